@@ -1,0 +1,193 @@
+"""The one way in which analyses call a predictor: in chunks, without gradients, with checks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from mixlens.errors import MixlensError, require_integer
+from mixlens.models.fused import FusedPass
+from mixlens.models.hooked import eval_mode, forward_pass, is_stock
+from mixlens.models.lens import HookedTransformer, is_hooked_transformer
+from mixlens.models.sites import Edits, Trace
+from mixlens.tasks.task import Batch, Predictor
+
+_MEMORY_BUDGET = 2**28
+# On a CPU a small model is fastest while a chunk's activations stay in the cache.
+_CPU_TOKENS = 2**12
+# A plain function may be any model, so it gets few tokens: GPT-2's logits for these take 400 MB.
+_PLAIN_TOKENS = 2**11
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some `rows` of a batch, and the positions at which logits are wanted."""
+
+    rows: Int[Tensor, "batch"]
+    tokens: Int[Tensor, "batch pos"]
+    mask: Bool[Tensor, "batch pos"]
+    select: Bool[Tensor, "batch pos"]
+
+    def take(self, values: Tensor) -> Tensor:
+        """Of an array `[batch, pos, ...]` over the whole batch, the entries at the selection."""
+        rows, positions = self.places()
+        return values[rows, positions]
+
+    def places(self) -> tuple[Int[Tensor, "selected"], Int[Tensor, "selected"]]:
+        """The row in the whole batch and the position of each selected entry."""
+        rows, positions = self.select.nonzero(as_tuple=True)
+        return self.rows[rows], positions
+
+
+class EditedModel:
+    """A model with activations replaced: a predictor that also needs to know a chunk's rows."""
+
+    model: HookedTransformer
+
+    def edits(self, chunk: Chunk) -> Edits:
+        raise NotImplementedError
+
+
+class Caller:
+    """A predictor, made ready to be called many times."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        if not callable(predictor):
+            raise MixlensError(
+                f"expected a model or a function from tokens to logits, not {predictor!r:.60}"
+            )
+        self._predictor = predictor
+        model: Any = predictor.model if isinstance(predictor, EditedModel) else predictor
+        self.model = model if is_hooked_transformer(model) else None
+        module = isinstance(model, torch.nn.Module)
+        self.device = next(model.parameters(), torch.empty(0)).device if module else "cpu"
+        if self.model is None:
+            self._causal = bool(getattr(predictor, "causal", False))
+        else:
+            # A user's hook may read "the last position", so it never sees padding either.
+            self._causal = model.cfg.attention_dir == "causal" and is_stock(model)
+            with torch.no_grad():
+                self._forward = forward_pass(model)
+
+    def chunks(
+        self, batch: Batch, select: Bool[Tensor, "batch pos"], batch_size: int | None = None
+    ) -> Iterator[Chunk]:
+        """The rows with a selected position, longest first, within the memory budget.
+
+        A causal predictor reads no further than it must. Any other gets rows of equal length, so
+        that no padding can reach it.
+        """
+        if batch_size is not None:
+            require_integer("batch_size", batch_size, 1)
+        self._check(batch)
+        ends = torch.arange(1, select.shape[1] + 1)
+        needed = ((select if self._causal else batch.mask) * ends).amax(dim=1) * select.any(dim=1)
+        lengths, order = needed.sort(descending=True, stable=True)
+        start, most = 0, int(select.sum(dim=1).max())
+        while start < len(order) and (length := int(lengths[start])):
+            stop = start + (batch_size or self._rows_that_fit(length, most))
+            fits = lengths[start:stop] > 0 if self._causal else lengths[start:stop] == length
+            rows = order[start:stop][fits]
+            arrays = (array[rows, :length] for array in (batch.tokens, batch.mask, select))
+            yield Chunk(rows, *arrays)
+            start += len(rows)
+
+    @torch.no_grad()
+    def __call__(
+        self, chunk: Chunk, edits: Edits | None = None, trace: Trace | None = None
+    ) -> Float[Tensor, "selected vocab"]:
+        """Logits on the CPU. `edits` follow the predictor's own; `FusedPass` explains `trace`."""
+        tokens, select = chunk.tokens.to(self.device), chunk.select.to(self.device)
+        if self.model is None:
+            with eval_mode(self._predictor):
+                logits = _checked(self._predictor(tokens.clone()), tokens)[chunk.select]
+        elif isinstance(self._predictor, EditedModel):
+            own = dict(self._predictor.edits(chunk))
+            for site, edit in (edits or {}).items():
+                first = own.get(site, lambda x: x)
+                own[site] = lambda x, first=first, edit=edit: edit(first(x))  # type: ignore[misc]
+            logits = self._forward(tokens, select, own)
+        else:
+            logits = self._forward(tokens, select, edits, trace)
+        return logits.to("cpu", torch.promote_types(logits.dtype, torch.float32))
+
+    def again(self, batch: Batch, chunk: Chunk) -> Float[Tensor, "selected vocab"]:
+        """Logits for a chunk that another predictor cut, perhaps shorter or with padding."""
+        part = batch[chunk.rows]
+        select = F.pad(chunk.select, (0, part.mask.shape[1] - chunk.select.shape[1]))
+        pieces = list(self.chunks(part, select))
+        logits = torch.cat([self(replace(piece, rows=chunk.rows[piece.rows])) for piece in pieces])
+        return logits[torch.cat([piece.places()[0] for piece in pieces]).argsort(stable=True)]
+
+    def _check(self, batch: Batch) -> None:
+        if self.model is None:
+            return
+        cfg, longest = self.model.cfg, int(batch.mask.sum(dim=1).max())
+        if longest > cfg.n_ctx:
+            raise MixlensError(
+                f"a prompt has {longest} tokens, but the model's context n_ctx is {cfg.n_ctx}: "
+                "shorten it"
+            )
+        for token in batch.tokens[(batch.tokens < 0) | (batch.tokens >= cfg.d_vocab)][:1]:
+            raise MixlensError(
+                f"token {int(token)} is outside the model's vocabulary of {cfg.d_vocab} "
+                f"(0 to {cfg.d_vocab - 1})"
+            )
+
+    def _rows_that_fit(self, length: int, selected: int) -> int:
+        if self.model is None:
+            return max(1, _PLAIN_TOKENS // length)
+        cfg = self.model.cfg
+        per_token = 2 * (cfg.d_mlp or 0) + (8 + 2 * cfg.n_layers) * cfg.d_model
+        if not isinstance(self._forward, FusedPass):
+            per_token += cfg.n_heads * (4 * length + cfg.d_head * cfg.d_model * cfg.use_attn_result)
+        with_logits = selected if self._causal else length
+        rows = _MEMORY_BUDGET // (4 * (length * per_token + 4 * with_logits * cfg.d_vocab_out))
+        on_cpu = torch.device(self.device).type == "cpu"
+        return int(max(1, min(rows, _CPU_TOKENS // length) if on_cpu else 4 * rows))
+
+
+def _checked(output: Any, tokens: Tensor) -> Tensor:
+    logits = getattr(output, "logits", output)
+    logits = torch.as_tensor(logits) if hasattr(logits, "__array__") else logits
+    if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[:2] != tokens.shape:
+        found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        raise MixlensError(
+            f"a predictor must map tokens {list(tokens.shape)} to logits [batch, pos, vocab], "
+            f"but this one returned {found}"
+        )
+    return logits
+
+
+def normalised(
+    logits: Float[Tensor, "selected vocab"], scored: Sequence[int] | None
+) -> Float[Tensor, "selected scored"]:
+    """Log-probabilities over the scored tokens, in their order."""
+    if scored is not None and max(scored) >= logits.shape[-1]:
+        raise MixlensError(
+            f"the task scores token {max(scored)}, but the predictor has only {logits.shape[-1]} "
+            "logits: is this the task that it was trained on?"
+        )
+    log_probs = (logits if scored is None else logits[..., list(scored)]).log_softmax(dim=-1)
+    if log_probs.isnan().any():
+        raise MixlensError("the predictor's logits hold NaN or +inf, or rule out every token")
+    return log_probs
+
+
+def log_probs(
+    predictor: Predictor | Caller, batch: Batch, select: Bool[Tensor, "batch pos"]
+) -> Float[Tensor, "batch pos scored"]:
+    """A task's small distributions for a whole batch; uniform where they are not selected."""
+    caller = predictor if isinstance(predictor, Caller) else Caller(predictor)
+    out = None
+    for chunk in caller.chunks(batch, select):
+        values = normalised(caller(chunk), batch.scored_tokens)
+        if out is None:
+            out = torch.zeros(*select.shape, values.shape[-1]).log_softmax(dim=-1)
+        out[chunk.places()] = values.float()
+    assert out is not None
+    return out

@@ -1,0 +1,24 @@
+"""Plots of results. Each takes a result and `ax=`, and returns the axes.
+
+Seeds are averaged, and a band shows their range; with one seed it shows the 95% interval. Select
+one value of any other dimension that a plot has no room for, as in `result.sel(n_chains=64)`.
+"""
+
+from mixlens.interp.plots.curves import (
+    by_position,
+    kl_by_context,
+    kl_over_training,
+    ood_prediction,
+    weights,
+)
+from mixlens.interp.plots.phases import ood_map, phase_diagram
+
+__all__ = [
+    "by_position",
+    "kl_by_context",
+    "kl_over_training",
+    "ood_map",
+    "ood_prediction",
+    "phase_diagram",
+    "weights",
+]

@@ -1,0 +1,100 @@
+"""Mechanism weights and KL divergences of one run, over training or over the context."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from mixlens.errors import require_choice
+from mixlens.interp.plots.style import (
+    INK,
+    axes,
+    colours,
+    curve,
+    finish,
+    in_space,
+    label,
+    reduce,
+    require,
+    step_axis,
+    text,
+)
+
+_DASHES = ["-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1))]
+
+
+def _mechanism_curves(ax: Axes, result: xr.Dataset, variable: str, x: str, width: float) -> None:
+    """Each has a dash of its own, so that colour isn't all that tells them apart."""
+    for index, (name, colour) in enumerate(colours(result["mechanism"].values).items()):
+        style = {"color": colour, "linestyle": _DASHES[index % len(_DASHES)], "linewidth": width}
+        curve(ax, result.sel(mechanism=name), variable, x, label=text(name), **style)
+
+
+def weights(
+    result: xr.Dataset | xr.DataArray, *, space: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """The weights of `decompose`, or a change in them: bars for a model, curves for a series."""
+    result = result.to_dataset(name="weight") if isinstance(result, xr.DataArray) else result
+    require(result, "weight", "decompose")
+    ax = axes(ax)
+    result = in_space(result, space)
+    ylabel = f"weight ({result['space'].item()} space)" if "space" in result.coords else "weight"
+    if "step" in result.dims:
+        _mechanism_curves(ax, result, "weight", "step", 1.8)
+        step_axis(ax, result["step"].values)
+        return finish(ax, label("step"), ylabel)
+    values = reduce(result["weight"], "mechanism")
+    palette, places = colours(values["mechanism"].values), np.arange(len(values))
+    ax.bar(places, values.values, color=list(palette.values()))
+    if "weight_low" in result:
+        low, high = (reduce(result[f"weight_{end}"], "mechanism") for end in ("low", "high"))
+        ax.vlines(places, low.values, high.values, color=INK)
+    ax.axhline(0, color=INK, linewidth=0.8)
+    ax.set_xticks(places, [text(name) for name in palette])
+    return finish(ax, "", ylabel)
+
+
+def ood_prediction(result: xr.Dataset, *, space: str | None = None, ax: Axes | None = None) -> Axes:
+    """OOD KL over training as measured, and as the in-distribution weights predict it."""
+    require(result, "predicted_ood_kl", "decompose")
+    ax, result = axes(ax), in_space(result, space)
+    curve(ax, result, "ood_kl", "step", color=INK, label="measured")
+    curve(ax, result, "predicted_ood_kl", "step", color="#cc79a7", ls="--", label="predicted")
+    step_axis(ax, result["step"].values)
+    return finish(ax, label("step"), "OOD KL (nats)")
+
+
+def kl_over_training(result: xr.Dataset, *, data: str = "ood", ax: Axes | None = None) -> Axes:
+    """The model's KL from the truth on "id" or "ood" data, against each mechanism's."""
+    require_choice("data", data, ["id", "ood"])
+    require(result, f"mechanism_{data}_kl", "decompose")
+    ax = axes(ax)
+    curve(ax, result, f"{data}_kl", "step", color=INK, linewidth=2, label="model")
+    _mechanism_curves(ax, result, f"mechanism_{data}_kl", "step", 1.2)
+    step_axis(ax, result["step"].values)
+    ax.set_ylim(bottom=0)
+    return finish(ax, label("step"), f"{data.upper()} KL (nats)")
+
+
+def kl_by_context(result: xr.Dataset, *, data: str = "ood", ax: Axes | None = None) -> Axes:
+    """KL by context length, for the model (of a series, the last) and for each mechanism."""
+    require_choice("data", data, ["id", "ood"])
+    require(result, "mechanism_kl", "kl_by_context")
+    ax, result = axes(ax), result.sel(data=data)
+    if "step" in result.dims:
+        known = result["kl"].notnull().any([dim for dim in result["kl"].dims if dim != "step"])
+        result = result.isel(step=int(np.flatnonzero(known.values)[-1]) if known.any() else -1)
+    name = f"model, step {result['step'].item()}" if "step" in result.coords else "model"
+    curve(ax, result, "kl", "context", color=INK, linewidth=2, label=name)
+    _mechanism_curves(ax, result, "mechanism_kl", "context", 1.2)
+    step_axis(ax, result["context"].values)
+    ax.set_ylim(bottom=0)
+    return finish(ax, label("context"), f"{data.upper()} KL (nats)")
+
+
+def by_position(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
+    """The result of `loss` or `kl` at each position."""
+    name = "loss" if "loss" in result else "kl"
+    require(result, f"{name}_by_position", "loss or kl")
+    ax = axes(ax)
+    curve(ax, result, f"{name}_by_position", "position", color=INK)
+    return finish(ax, "position", f"{name.replace('kl', 'KL')} (nats)")

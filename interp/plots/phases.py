@@ -1,0 +1,132 @@
+"""The phase diagram, and OOD KL over the same plane."""
+
+import numpy as np
+import scipy.ndimage
+import xarray as xr
+from matplotlib import patheffects
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection, PatchCollection
+from matplotlib.colors import to_rgb
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch, Rectangle
+from numpy.typing import NDArray
+
+from mixlens.interp.plots import cells
+from mixlens.interp.plots.style import INK, axes, colours, in_space, reduce, require, text
+
+_HATCH = {"facecolor": (1, 1, 1, 0.6), "edgecolor": "#666666", "hatch": "////", "linewidth": 0}
+
+
+def _plane(result: xr.Dataset, variable: str, x: str, y: str | None) -> tuple[xr.Dataset, str]:
+    y = y or cells.other_axis(result[variable], x, "mechanism", "space")
+    return (result.expand_dims(run=[""]), "run") if y is None else (result, y)
+
+
+def phase_diagram(
+    result: xr.Dataset,
+    *,
+    x: str = "step",
+    y: str | None = None,
+    space: str | None = None,
+    legend: bool = True,
+    ax: Axes | None = None,
+) -> Axes:
+    """Paint each cell with the mechanisms' colours, mixed by weight, and label who leads where.
+
+    Hatched cells are poorly fitted. A dot marks a cell whose leader differs in the other space.
+    Seeds are averaged. `y` is by default the sweep's axis.
+    """
+    require(result, "weight", "phase_diagram")
+    ax = axes(ax, (6.4, 4.4))
+    both, y = _plane(result, "weight", x, y)
+    result = in_space(both, space)
+    weight = reduce(cells.fill_gaps(result["weight"], result), y, x, "mechanism")
+    explained = result["explained"].where(result["r2"].notnull())
+    poor = reduce(cells.fill_gaps(explained, result), y, x).values <= 0.5
+    known = weight.notnull().any("mechanism").values
+    shares = weight.fillna(0).values
+    palette = colours(weight["mechanism"].values)
+    mixed = (shares @ np.array([to_rgb(colour) for colour in palette.values()])).clip(0, 1)
+    xs, ys = cells.edges(weight[x]), cells.edges(weight[y])
+    ax.pcolormesh(xs, ys, np.where(known[..., None], mixed, 1.0), rasterized=True)
+
+    leader = np.where(known & ~poor, shares.argmax(axis=-1), -1)
+    _outline(ax, leader, xs, ys)
+    _label_regions(ax, leader, list(palette), xs, ys)
+    handles: list[Patch | Line2D] = [
+        Patch(color=colour, label=text(name)) for name, colour in palette.items()
+    ]
+    if poor.any():
+        boxes = [
+            Rectangle((xs[j], ys[i]), xs[j + 1] - xs[j], ys[i + 1] - ys[i])
+            for i, j in np.argwhere(poor)
+        ]
+        ax.add_collection(PatchCollection(boxes, **_HATCH))
+    handles.append(Patch(label="unexplained", **_HATCH))  # type: ignore[arg-type]
+    if "space" in both.dims:
+        by_space = reduce(both["weight"], "space", y, x, "mechanism").fillna(0).values.argmax(-1)
+        i, j = np.nonzero(by_space[0] != by_space[1])
+        places = cells.centres(weight[x])[j], ys[i] + 0.15 * (ys[i + 1] - ys[i])
+        dots = {"ms": 3.5, "mfc": "white", "mec": INK, "mew": 0.6}
+        handles += ax.plot(*places, "o", label="spaces disagree", **dots)  # type: ignore[arg-type]
+    cells.label_axes(ax, weight[x], weight[y])
+    ax.set_title(f"{result['space'].item()} space", fontsize=10)
+    if legend:
+        names = [str(handle.get_label()) for handle in handles]
+        ax.legend(
+            handles, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8
+        )
+    return ax
+
+
+def _outline(ax: Axes, leader: NDArray[np.int64], xs: np.ndarray, ys: np.ndarray) -> None:
+    upright = np.argwhere(leader[:, 1:] != leader[:, :-1])
+    level = np.argwhere(leader[1:] != leader[:-1])
+    lines = [[(xs[j + 1], ys[i]), (xs[j + 1], ys[i + 1])] for i, j in upright]
+    lines += [[(xs[j], ys[i + 1]), (xs[j + 1], ys[i + 1])] for i, j in level]
+    ax.add_collection(LineCollection(lines, colors="white", linewidths=1.1))
+
+
+def _label_regions(
+    ax: Axes, leader: NDArray[np.int64], names: list[str], xs: np.ndarray, ys: np.ndarray
+) -> None:
+    """Name each mechanism's largest region, and any other large one, at its innermost point."""
+    fine_x, fine_y = (np.linspace(e[0], e[-1], 241)[1::2] for e in (xs, ys))
+    image = leader[np.ix_(np.searchsorted(ys, fine_y) - 1, np.searchsorted(xs, fine_x) - 1)]
+    halo = [patheffects.withStroke(linewidth=2.2, foreground=INK)]
+    for index, name in enumerate(names):
+        regions, count = scipy.ndimage.label(image == index)
+        sizes = np.bincount(regions.ravel())[1:]
+        for number in range(count):
+            if number == sizes.argmax() or sizes[number] > 0.04 * image.size:
+                inside = np.pad(regions == number + 1, 1)
+                depth = scipy.ndimage.distance_transform_edt(inside, sampling=(2, 1))[1:-1, 1:-1]
+                i, j = np.unravel_index(
+                    scipy.ndimage.gaussian_filter(depth, 2).argmax(), depth.shape
+                )
+                narrow = inside[i + 1].sum() < 1.9 * len(name)
+                ax.text(
+                    *(fine_x[j], fine_y[i], text(name)),
+                    rotation=90 if narrow else 0,
+                    color="white",
+                    fontsize=9,
+                    fontweight="bold",
+                    ha="center",
+                    va="center",
+                    path_effects=halo,
+                )
+
+
+def ood_map(
+    result: xr.Dataset, *, x: str = "step", y: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """OOD KL over training and the sweep's axis. Brighter is worse."""
+    require(result, "ood_kl", "phase_diagram")
+    ax = axes(ax, (6.0, 4.0))
+    result, y = _plane(result, "ood_kl", x, y)
+    values = reduce(cells.fill_gaps(result["ood_kl"], result), y, x)
+    corners = cells.edges(values[x]), cells.edges(values[y])
+    mesh = ax.pcolormesh(*corners, values.values, cmap="magma", rasterized=True)
+    ax.figure.colorbar(mesh, ax=ax, label="OOD KL (nats)")
+    cells.label_axes(ax, values[x], values[y])
+    return ax

@@ -1,0 +1,133 @@
+"""What all plots share: colours, text that stays text, axes, and cutting a result down to size."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, NullLocator
+
+from mixlens.errors import MixlensError
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+BLUE, ORANGE, GREEN, RED = "#0072b2", "#e69f00", "#009e73", "#c8372d"
+PURPLE, SKY, OLIVE, GREY, INK = "#cc79a7", "#56b4e9", "#8c8a1f", "#c4c4c4", "#222222"
+CYCLE = [BLUE, ORANGE, GREEN, RED, PURPLE, SKY, OLIVE, "#6b4c9a", "#8c564b", "#555555"]
+_KNOWN = {
+    **{"ULBA": ORANGE, "BLBA": RED, "UICL": GREEN, "BICL": BLUE, "uniform": GREY},
+    **{"bayes": RED, "generalist": BLUE, "tempered": PURPLE},
+}
+_LABELS = {
+    "step": "training step",
+    "n_chains": "number of chains n",
+    "context": "context length",
+    "length": "prompt length",
+}
+
+
+def text(value: object) -> str:
+    """A user's name as it stands: matplotlib would typeset what lies between dollar signs."""
+    return str(value).replace("$", r"\$")
+
+
+def label(dim: object) -> str:
+    return _LABELS.get(str(dim), text(dim))
+
+
+def colours(names: Iterable[object]) -> dict[str, str]:
+    words = [str(name) for name in names]
+    used = {_KNOWN.get(name) for name in words}
+    spare = [colour for colour in CYCLE if colour not in used]
+    others = [name for name in words if name not in _KNOWN]
+    return {name: _KNOWN.get(name) or spare[others.index(name) % len(spare)] for name in words}
+
+
+def axes(ax: Axes | None, size: tuple[float, float] = (5.6, 3.6), **options: Any) -> Axes:
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.figure(figsize=size, layout="constrained").add_subplot(**options)
+    return ax
+
+
+def finish(ax: Axes, xlabel: str, ylabel: str, *, legend: bool = True) -> Axes:
+    ax.set(xlabel=xlabel, ylabel=ylabel)
+    ax.spines[["top", "right"]].set_visible(False)
+    lines = [line for line in ax.get_lines() if not str(line.get_label()).startswith("_child")]
+    if legend and lines:
+        names = [str(line.get_label()) for line in lines]
+        ax.legend(lines, names, fontsize=8, frameon=False, ncols=1 + len(lines) // 7)
+    return ax
+
+
+def step_axis(ax: Axes, steps: Sequence[float] | np.ndarray) -> None:
+    """A logarithmic axis that still has a place for step 0."""
+    positive = [step for step in steps if step > 0]
+    if not positive:
+        return
+    if len(positive) < len(steps):
+        ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(min(positive))), linscale=0.3)
+        ax.set_xlim(left=0)
+    else:
+        ax.set_xscale("log")
+    ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short(value)))
+    ax.xaxis.set_minor_locator(NullLocator())
+
+
+def short(value: float) -> str:
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if value >= size:
+            return f"{value / size:.3g}{suffix}"
+    return f"{value:.3g}"
+
+
+def require(result: xr.Dataset, variable: str, analysis: str) -> None:
+    if not isinstance(result, xr.Dataset) or variable not in result:
+        raise MixlensError(f"this plot needs the result of {analysis}, which has {variable}")
+
+
+def reduce(array: xr.DataArray, *keep: str) -> xr.DataArray:
+    """`array` over `keep` alone: seeds are averaged, and any other choice is the caller's."""
+    for dim in keep:
+        if dim not in array.dims:
+            raise MixlensError(f"this plot needs the dimension {dim}; there are {array.dims}")
+    for dim in [dim for dim in array.dims if dim not in keep]:
+        if array.sizes[dim] > 1 and not is_seed(dim):
+            example = (
+                array[dim].values[0].item() if array[dim].dtype != object else array[dim].values[0]
+            )
+            raise MixlensError(f"choose one {dim} to plot: result.sel({{{dim!r}: {example!r}}})")
+        array = array.astype(float).mean(dim)
+    return array.transpose(*keep)
+
+
+def is_seed(dim: object) -> bool:
+    return str(dim).endswith("seed")
+
+
+def in_space(result: xr.Dataset, space: str | None) -> xr.Dataset:
+    """One space of a decomposition; where it has both, by default probabilities, the closer fit."""
+    if "space" in result.dims:
+        return result.sel(space=space or "probability")
+    if space is not None and result["space"].item() != space:
+        raise MixlensError(f"this result is in {result['space'].item()} space, not {space}")
+    return result
+
+
+def curve(ax: Axes, result: xr.Dataset, name: str, x: str, **style: Any) -> None:
+    """A variable over `x`, with a band: the range over seeds, or with one seed its interval."""
+    values = result[name]
+    seeds = [dim for dim in values.dims if is_seed(dim) and dim != x and values.sizes[dim] > 1]
+    if seeds:
+        band = [values.min(seeds), values.max(seeds)]
+    else:
+        band = [result[key] for key in (f"{name}_low", f"{name}_high") if key in result]
+    middle = reduce(values, x)
+    known = np.isfinite(middle.values)
+    where = middle[x].values[known]
+    style.setdefault("marker", "o" if known.sum() == 1 else None)
+    (line,) = ax.plot(where, middle.values[known], **style)
+    if band:
+        low, high = (reduce(edge, x).values[known] for edge in band)
+        ax.fill_between(where, low, high, color=line.get_color(), alpha=0.18, linewidth=0)

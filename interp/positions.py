@@ -1,0 +1,85 @@
+"""Which positions of each prompt are meant."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from mixlens.errors import MixlensError
+from mixlens.settings import plain
+
+Positions = slice | int | str | Sequence[int] | Sequence[Sequence[int]] | Tensor | np.ndarray | None
+"""A slice, indices, or a list of indices for each prompt; or text: "9:13", "-1", "3,5", "50%:".
+They count a prompt's real tokens, so -1 is its last. None is all."""
+
+_BOUND = r"\s*(-?\d+|\d+(?:\.\d+)?%)?\s*"
+
+
+def select(
+    positions: Positions, mask: Bool[Tensor, "batch pos"], name: str = "positions"
+) -> Bool[Tensor, "batch pos"]:
+    """The positions as a mask. Prompts are padded on the right."""
+    if positions is None:
+        return mask
+    lengths, chosen = mask.sum(dim=1), torch.zeros_like(mask)
+    spec = plain(positions.tolist() if isinstance(positions, Tensor) else positions)
+    if isinstance(spec, list) and any(isinstance(item, list | range) for item in spec):
+        if len(spec) != len(mask):
+            raise MixlensError(f"{name} has {len(spec)} lists: give one for each of {len(mask)}")
+        for row, item in enumerate(spec):
+            chosen[row, _indices(item, int(lengths[row]), name)] = True
+    else:
+        for length in lengths.unique().tolist():
+            rows = (lengths == length).nonzero()
+            chosen[rows, torch.tensor(_indices(spec, length, name), dtype=torch.long)] = True
+    if not chosen.any():
+        raise MixlensError(
+            f"{name} {describe(positions)} select nothing in prompts of up to "
+            f"{int(lengths.max())} tokens"
+        )
+    return chosen
+
+
+def _indices(spec: Any, length: int, name: str) -> list[int]:
+    if isinstance(spec, str):
+        spec = _parse(spec, length, name)
+    if isinstance(spec, slice):
+        try:
+            return list(range(length)[spec])
+        except (TypeError, ValueError):
+            raise MixlensError(f"{name} can't be {spec}: use whole numbers") from None
+    indices = list(spec) if isinstance(spec, list | range) else [spec]
+    for index in indices:
+        if type(index) is not int:
+            raise MixlensError(f"{name} must be whole numbers, not {index!r}")
+        if not -length <= index < length:
+            raise MixlensError(f"{name} has {index}, but a prompt has only {length} tokens")
+    return [index % length for index in indices]
+
+
+def _parse(text: str, length: int, name: str) -> slice | list[int]:
+    if match := re.fullmatch(f"{_BOUND}:{_BOUND}(?::\\s*(\\d+))?", text):
+        return slice(*(_bound(bound, length) for bound in match.groups()))
+    if re.fullmatch(r"\s*-?\d+(\s*,\s*-?\d+)*\s*", text):
+        return [int(index) for index in text.split(",")]
+    raise MixlensError(f"{name} can't be {text!r}: write 9:13, -1, 3,5,7 or 50%:")
+
+
+def _bound(text: str | None, length: int) -> int | None:
+    if text is None:
+        return None
+    return int(length * float(text[:-1]) / 100) if text.endswith("%") else int(text)
+
+
+def describe(positions: Positions) -> Any:
+    """The positions as JSON that `select` takes back."""
+    if isinstance(positions, slice):
+        bounds = [positions.start, positions.stop, *([positions.step] if positions.step else [])]
+        return ":".join("" if bound is None else str(bound) for bound in bounds)
+    if isinstance(positions, range):
+        return list(positions)
+    return plain(positions.tolist() if isinstance(positions, Tensor) else positions)

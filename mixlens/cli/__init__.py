@@ -1,0 +1,45 @@
+"""The command line. Commands import what they need when they run, so `--help` needs no torch."""
+
+import os
+import sys
+
+import typer
+
+from mixlens.cli import analyse, study
+from mixlens.errors import MixlensError
+
+app = typer.Typer(
+    help="Which algorithm does a transformer run, when did it take it up, and which heads carry it?",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (study.study, study.train, analyse.decompose):
+    app.command()(command)
+app.command(
+    "phase-diagram",
+    help="Decompose every checkpoint of a sweep or a series; with --out, draw the phase diagram.",
+)(analyse.decompose)
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command and return its exit status."""
+    try:
+        return int(app(arguments or ["--help"], prog_name="mixlens", standalone_mode=False) or 0)
+    except MixlensError as error:
+        message = str(error)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:
+        # Where usage errors come from depends on typer's version; all have this method.
+        if not hasattr(error, "format_message"):
+            raise
+        message = f"{error.format_message().rstrip('.')}: see --help"
+    print("error:", " ".join(message.split()), file=sys.stderr)
+    return 2
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,42 @@
+"""Errors that a user can cause. Each message is one line that names the cause and the mend."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class MixlensError(Exception):
+    """Bad input: a file, a setting or an argument that mixlens can't work with."""
+
+
+class DivergedError(MixlensError):
+    """Training produced a loss or a weight that is not finite."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The mend for an unknown `word`: the nearest choice, or else all of them."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.7)
+    return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(choices)}"
+
+
+def require_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        raise MixlensError(f"{name} can't be {value!r}: {suggest(str(value), choices)}")
+
+
+def require_integer(name: str, value: object, minimum: int) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < minimum:
+        raise MixlensError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+
+
+def brief(items: Iterable[object], most: int = 6) -> str:
+    """A list for a message, cut short when it is long."""
+    words = [str(item) for item in items]
+    more = f" and {len(words) - most} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + more
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's exception says, fit for a one-line message."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]

@@ -1,0 +1,1 @@
+"""Studies: from a TOML file to trained runs, results, figures and findings."""

@@ -1,0 +1,6 @@
+"""The analyses that a study file can name, each with its tables, figures and findings."""
+
+from mixlens.studies.analyses.analysis import StudyAnalysis
+from mixlens.studies.analyses.decomposition import Context, Decomposition
+
+ANALYSES: dict[str, type[StudyAnalysis]] = {"decomposition": Decomposition, "context": Context}

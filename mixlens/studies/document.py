@@ -1,0 +1,206 @@
+"""A study file as nested tables: finding it, naming its fields, and applying `--set`."""
+
+import copy
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mixlens.errors import MixlensError, suggest
+from mixlens.files import PathLike, check_format, read_table
+from mixlens.models.config import ModelConfig, TrainConfig
+from mixlens.models.run_folder import RunFolder
+from mixlens.settings import plain
+from mixlens.studies.task_specs import inline_array, spec_class
+
+FORMAT_VERSION = 1
+STUDY_FILE = "study.toml"
+RUN_TABLES = ("task", "model", "train")
+_TABLES = (*RUN_TABLES, "sweep", "analyses")
+_TEXTS = ("name", "description")
+_PRESETS = Path(__file__).with_name("presets")
+
+Document = dict[str, Any]
+"""In `sweep`, each key is `table.field` with a list of values, or any name with named cases, each
+a mapping from `table.field` to a value."""
+
+
+def presets() -> list[str]:
+    return sorted(file.stem for file in _PRESETS.glob("*.toml"))
+
+
+def locate(source: PathLike) -> Path:
+    """The file of a built-in study's name, of a study's folder, or the file itself."""
+    path = Path(source)
+    if str(source) in presets():
+        return _PRESETS / f"{source}.toml"
+    if path.is_dir() and (path / STUDY_FILE).is_file():
+        return path / STUDY_FILE
+    if not path.is_file():
+        raise MixlensError(
+            f"{source} is neither a study file nor a built-in study: "
+            f"{suggest(str(source), presets())}"
+        )
+    return path
+
+
+def read_document(source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any]) -> Document:
+    if isinstance(source, Mapping):
+        document, folder = {"name": "study"} | copy.deepcopy(plain(source)), Path()
+    else:
+        path = locate(source)
+        document, folder = {"name": path.stem} | read_table(path, default="toml"), path.parent
+        check_format(path, document.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    _check_tables(document)
+    document |= {table: document.get(table, {}) for table in (*RUN_TABLES, "sweep")}
+    document["task"] = {k: inline_array(k, v, folder) for k, v in document["task"].items()}
+    document["sweep"] = _axes(document, document["sweep"], folder)
+    for key, value in overrides.items():
+        _override(document, key, plain(value))
+    _check_tables(document)
+    return document
+
+
+def _check_tables(document: Document) -> None:
+    for key, value in document.items():
+        if key not in (*_TABLES, *_TEXTS):
+            homes = [table for table, names in _fields({}).items() if key in names]
+            mend = f"put it under [{homes[-1]}]" if homes else suggest(key, (*_TABLES, *_TEXTS))
+            raise MixlensError(f"{key} is not a part of a study file: {mend}")
+        if not isinstance(value, dict if key in _TABLES else str):
+            wanted = f"a table, [{key}]" if key in _TABLES else "text"
+            raise MixlensError(f"{key} must be {wanted}, not {value!r:.60}")
+
+
+def _fields(document: Document) -> dict[str, list[str]]:
+    classes = spec_class(document.get("task", {})), ModelConfig, TrainConfig
+    return {table: list(cls.model_fields) for table, cls in zip(RUN_TABLES, classes, strict=True)}
+
+
+def full_key(document: Document, key: str, context: str = "") -> str:
+    """`table.field` for a key that may be bare. A bare `seed` is the training seed."""
+    every = [f"{table}.{name}" for table, names in _fields(document).items() for name in names]
+    matches = [full for full in every if key in (full, full.partition(".")[2])]
+    if key == "seed":
+        return "train.seed"
+    if len(matches) > 1:
+        raise MixlensError(f"{context}{key} is ambiguous: write {' or '.join(matches)}")
+    if not matches:
+        names = every if "." in key else [full.partition(".")[2] for full in every]
+        raise MixlensError(f"{context}{key} is not a setting: {suggest(key, names)}")
+    return matches[0]
+
+
+def axis_name(document: Document, key: str) -> str:
+    """The shortest name that `full_key` takes back."""
+    bare = key.partition(".")[2] or key
+    homes = [table for table, names in _fields(document).items() if bare in names]
+    return bare if len(homes) <= 1 or key == "train.seed" else key
+
+
+def _dotted(table: Mapping[str, Any]) -> dict[str, Any]:
+    """TOML reads `train.seed = 1` as a nested table; undo that."""
+    flat = {}
+    for key, value in table.items():
+        nested = key in RUN_TABLES and isinstance(value, dict)
+        flat |= {f"{key}.{k}": v for k, v in value.items()} if nested else {key: value}
+    return flat
+
+
+def _axes(document: Document, table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    axes: dict[str, Any] = {}
+    for name, values in _dotted(table).items():
+        if not isinstance(values, list | dict) or not values:
+            raise MixlensError(f"sweep.{name} must list its values, as [1, 2], not {values!r}")
+        key = name if isinstance(values, dict) else full_key(document, name, "sweep.")
+        if key in axes:
+            raise MixlensError(f"sweep.{name} is given twice: remove one")
+        if isinstance(values, list):
+            axes[key] = [inline_array(key.partition(".")[2], value, folder) for value in values]
+            continue
+        if not re.fullmatch(r"[A-Za-z]\w*", name):
+            raise MixlensError(f"sweep.{name} must be named with letters, digits and _")
+        axes[key] = {}
+        for case, settings in values.items():
+            if not isinstance(settings, dict):
+                raise MixlensError(f"sweep.{name}.{case} must be a table, as {{ train.lr = 0.01 }}")
+            pairs = [
+                (full_key(document, k, f"sweep.{name}.{case}."), v)
+                for k, v in _dotted(settings).items()
+            ]
+            axes[key][case] = {k: inline_array(k.partition(".")[2], v, folder) for k, v in pairs}
+    return axes
+
+
+def _override(document: Document, key: str, value: Any) -> None:
+    table, _, rest = key.partition(".")
+    sweep = document["sweep"]
+    if table in _TEXTS:
+        document[table] = value
+    elif table == "analyses":
+        _override_analysis(document, rest, value)
+    elif table == "sweep":
+        values = value if isinstance(value, list | dict) else [value]
+        if isinstance(sweep.get(rest), dict) and isinstance(values, list):
+            for case in (case for case in values if str(case) not in sweep[rest]):
+                raise MixlensError(f"{key} has no case {case}: {suggest(str(case), sweep[rest])}")
+            sweep[rest] = {str(case): sweep[rest][str(case)] for case in values}
+        else:
+            sweep |= _axes(document, {rest: values}, Path())
+    else:
+        key = full_key(document, key)
+        table, _, field = key.partition(".")
+        value = inline_array(field, value, Path())
+        # What is set here holds for every run, whatever the sweep said of it.
+        for cases in (axis for axis in sweep.values() if isinstance(axis, dict)):
+            for settings in cases.values():
+                settings.pop(key, None)
+        if key in sweep:
+            sweep[key] = [value]
+        document[table][field] = value
+
+
+def _override_analysis(document: Document, key: str, value: Any) -> None:
+    defaults = spec_class(document["task"]).default_analyses
+    analyses = document.setdefault("analyses", {name: {} for name in defaults})
+    name, _, field = key.partition(".")
+    if not name:
+        document["analyses"] = value
+    elif not field:
+        analyses[name] = value
+    else:
+        options = analyses.get(name)
+        analyses[name] = (options if isinstance(options, dict) else {}) | {field: value}
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    """`KEY=VALUE`, with the value in TOML; text needs no quotes, and a list no brackets."""
+    key, equals, raw = text.partition("=")
+    if not equals or not key.strip():
+        raise MixlensError(f"--set {text} must be KEY=VALUE, as train.steps=500")
+    raw = {"True": "true", "False": "false"}.get(raw.strip(), raw.strip())
+    for candidate in [raw, f"[{raw}]"] if "," in raw else [raw]:
+        try:
+            return key.strip(), tomllib.loads(f"value = {candidate}")["value"]
+        except tomllib.TOMLDecodeError:
+            continue
+    if key.strip().startswith("sweep."):
+        return key.strip(), [word.strip() for word in raw.strip("[]").split(",")]
+    return key.strip(), raw
+
+
+def run_document(folder: Path) -> Document | None:
+    """The study that gives the single run in `folder`, if that is a run of ours."""
+    run = RunFolder(folder)
+    if (record := run.record()) is None:
+        return None
+    task = read_table(run.task_file)
+    if "data" not in task:
+        raise MixlensError(f"{folder} has a task of your own: continue it as you started it")
+    return {
+        "task": {"kind": task["kind"], **task["data"]},
+        "model": record["settings"]["model"],
+        "train": record["settings"]["train"] | {k: record[k] for k in ("steps", "device")},
+        "analyses": {},
+    }

@@ -1,0 +1,44 @@
+"""Writing an analysis's result, table and figures into a folder."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import matplotlib
+import pandas as pd
+import xarray as xr
+from matplotlib.figure import Figure
+
+from mixlens.files import write_bytes
+from mixlens.interp.results import csv_text, save_result
+from mixlens.studies.analyses.analysis import Finding, StudyAnalysis
+
+
+def write_result(out: Path, name: str, analysis: StudyAnalysis, result: xr.Dataset) -> None:
+    save_result(result, out / "results" / f"{name}.nc")
+    write_bytes(out / "results" / f"{name}.csv", csv_text(analysis.table(result)).encode())
+
+
+def write_figures(out: Path, analysis: StudyAnalysis, result: xr.Dataset) -> list[Path]:
+    """Each figure as PNG and as SVG. Returns the PNG files."""
+    written = []
+    for name, figure in analysis.figures(result):
+        for suffix in ("svg", "png"):
+            write_bytes(path := out / "figures" / f"{name}.{suffix}", render(figure, suffix))
+        written.append(path)
+    return written
+
+
+def render(figure: Figure, suffix: str) -> bytes:
+    buffer = io.BytesIO()
+    dpi = min(150, 8000 / max(figure.get_size_inches()))
+    with matplotlib.rc_context({"svg.hashsalt": "mixlens"}):
+        figure.savefig(buffer, format=suffix, dpi=dpi, metadata={"Date": None})
+    figure.set_layout_engine("none")  # laid out once is enough
+    return buffer.getvalue()
+
+
+def write_findings(out: Path, findings: Sequence[Finding]) -> None:
+    frame = pd.DataFrame(map(asdict, findings), columns=["claim", "where", "measured", "verdict"])
+    write_bytes(out / "results" / "findings.csv", csv_text(frame).encode())

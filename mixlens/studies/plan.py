@@ -1,0 +1,156 @@
+"""A study, checked from end to end before any training: its runs and its analyses."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from mixlens.errors import MixlensError, require_choice
+from mixlens.files import PathLike
+from mixlens.models.config import ModelConfig, TrainConfig
+from mixlens.models.cost import require_fits, step_flops
+from mixlens.models.sweep import AxisValue, Point, axis_value, folder_name
+from mixlens.studies.analyses import ANALYSES
+from mixlens.studies.analyses.analysis import StudyAnalysis
+from mixlens.studies.document import FORMAT_VERSION, RUN_TABLES, Document, axis_name, read_document
+from mixlens.studies.task_specs import TaskSpec, build_task, parse_task, spec_class
+from mixlens.tasks.task import Task
+
+MAX_RUNS = 10_000
+
+
+@dataclass(frozen=True)
+class Run:
+    point: Point
+    task: Task
+    spec: TaskSpec
+    model: ModelConfig
+    recipe: TrainConfig
+
+    @property
+    def name(self) -> str:
+        return folder_name(self.point)
+
+    def folder(self, out: Path) -> Path:
+        return out / "runs" / self.name
+
+    @property
+    def flops(self) -> float:
+        return step_flops(self.task, self.model, self.recipe) * self.recipe.steps
+
+
+@dataclass(frozen=True)
+class Study:
+    document: Document
+    runs: list[Run]
+    analyses: dict[str, StudyAnalysis]
+
+    @property
+    def name(self) -> str:
+        return str(self.document["name"])
+
+    def to_toml(self) -> str:
+        """The study with its defaults written out, which gives the same study again."""
+        first, sweep = self.runs[0], self.document["sweep"]
+        resolved = {
+            "task": first.spec.written(),
+            "model": first.model.model_dump(exclude_none=True),
+            "train": first.recipe.model_dump(exclude_none=True),
+        }
+        for key in _swept_keys(sweep):
+            table, _, field = key.partition(".")
+            resolved[table].pop(field, None)
+            if key not in sweep and field in self.document[table]:
+                resolved[table][field] = self.document[table][field]
+        content = {
+            "format_version": FORMAT_VERSION,
+            **{key: self.document[key] for key in ("name", "description") if key in self.document},
+            **resolved,
+            "sweep": {axis_name(self.document, key): values for key, values in sweep.items()},
+            "analyses": {k: v.model_dump(exclude_none=True) for k, v in self.analyses.items()},
+        }
+        return tomli_w.dumps(content)
+
+
+def _swept_keys(sweep: Mapping[str, Any]) -> list[str]:
+    """Each field that an axis sets, once for each such axis."""
+    by_axis = [
+        {key for case in axis.values() for key in case} if isinstance(axis, dict) else {name}
+        for name, axis in sweep.items()
+    ]
+    return [key for keys in by_axis for key in sorted(keys)]
+
+
+def plan_study(
+    source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+) -> Study:
+    document = read_document(source, overrides or {})
+    sweep = document["sweep"]
+    if (count := math.prod(len(values) for values in sweep.values())) > MAX_RUNS:
+        raise MixlensError(f"sweep has {count:,} runs, past the limit of {MAX_RUNS:,}: shorten it")
+    swept = _swept_keys(sweep)
+    for key in (key for key in swept if swept.count(key) > 1):
+        raise MixlensError(f"two axes of sweep set {key}: leave it to one")
+    analyses = _analyses(document)
+    tasks: dict[str, Task] = {}
+    checked: set[tuple[int, ModelConfig]] = set()
+    runs = []
+    for choices in itertools.product(*(_choices(key, values) for key, values in sweep.items())):
+        tables = {table: dict(document[table]) for table in RUN_TABLES}
+        for key, value in (item for _, settings in choices for item in settings.items()):
+            table, _, field = key.partition(".")
+            tables[table][field] = value
+        spec = parse_task(tables["task"])
+        model = ModelConfig.parse(tables["model"], "model")
+        recipe = TrainConfig.parse(tables["train"], "train")
+        if (key := spec.model_dump_json()) not in tasks:
+            tasks[key] = build_task(spec)
+        require_fits(tasks[key], model, recipe)
+        if (id(tasks[key]), model) not in checked:
+            checked.add((id(tasks[key]), model))
+            _check_analyses(analyses, tasks[key], model)
+        names = (axis_name(document, key) for key in sweep)
+        point = {name: label for name, (label, _) in zip(names, choices, strict=True)}
+        runs.append(Run(point, tasks[key], spec, model, recipe))
+    return Study(document, runs, analyses)
+
+
+def _choices(key: str, values: Any) -> list[tuple[AxisValue, dict[str, Any]]]:
+    """Each value of an axis: its label, and the fields that it sets."""
+    if isinstance(values, dict):
+        return list(values.items())
+    labels = [axis_value(value) for value in values]
+    if any(isinstance(label, str) for label in labels):
+        labels = [_shortened(str(label)) for label in labels]
+    for label in (label for label in labels if labels.count(label) > 1):
+        raise MixlensError(f"sweep.{key} has {label} twice: remove one")
+    return [(label, {key: value}) for label, value in zip(labels, values, strict=True)]
+
+
+def _shortened(label: str) -> str:
+    return label if len(label) <= 32 else hashlib.sha256(label.encode()).hexdigest()[:8]
+
+
+def _analyses(document: Document) -> dict[str, StudyAnalysis]:
+    defaults = spec_class(document["task"]).default_analyses
+    tables = document.get("analyses", dict.fromkeys(defaults, True))
+    for name in tables:
+        require_choice("an entry of analyses", name, ANALYSES)
+    return {
+        name: ANALYSES[name].parse({} if options is True else options, f"analyses.{name}")
+        for name, options in tables.items()
+        if options is not False
+    }
+
+
+def _check_analyses(analyses: dict[str, StudyAnalysis], task: Task, model: ModelConfig) -> None:
+    for name, analysis in analyses.items():
+        try:
+            analysis.check(task, model)
+        except MixlensError as error:
+            raise MixlensError(f"analyses.{name}: {error}") from None

@@ -1,0 +1,81 @@
+"""Progress bars on stderr. Workers report through a small file in their run's folder."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+
+_FILE = ".progress"
+_SECONDS = 0.5
+
+
+class Reporter:
+    """The worker's end."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._written = folder / _FILE, 0.0
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        if done == total or time.monotonic() - self._written > _SECONDS:
+            self._written = time.monotonic()
+            with contextlib.suppress(OSError):
+                self._path.write_text(f"{stage} {done} {total}\n")
+
+
+def bars(*, show: bool = True) -> Progress:
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TextColumn("{task.completed:.0f}/{task.total:.0f}"),
+        TimeElapsedColumn(),
+    )
+    console = Console(stderr=True)
+    live = show and (console.is_terminal or console.is_jupyter)
+    return Progress(*columns, console=console, disable=not live, transient=True)
+
+
+@contextlib.contextmanager
+def watch(folders: Mapping[str, Path], *, show: bool) -> Iterator[None]:
+    """A bar for the study and one for each run at work; in a log, a line for each that ends."""
+    display, stop = bars(show=show), threading.Event()
+    overall = display.add_task("runs", total=len(folders))
+    waiting, shown = dict(folders), dict[str, TaskID]()
+    for folder in folders.values():
+        with contextlib.suppress(OSError):
+            (folder / _FILE).unlink()
+
+    def refresh() -> None:
+        for name, folder in list(waiting.items()):
+            try:
+                stage, done, total = (folder / _FILE).read_text().split()
+            except (OSError, ValueError):
+                continue
+            if name not in shown:
+                shown[name] = display.add_task(name, total=1)
+            counts = {"completed": int(done), "total": int(total)}
+            display.update(shown[name], description=f"{name}: {stage}", **counts)  # type: ignore[arg-type]
+            if stage == "done":
+                display.remove_task(shown.pop(name))
+                display.advance(overall)
+                del waiting[name]
+                if show:
+                    line = f"[{len(folders) - len(waiting)}/{len(folders)}] {name}"
+                    display.console.print(line, markup=False, highlight=False)
+
+    def poll() -> None:
+        while not stop.wait(_SECONDS):
+            refresh()
+
+    thread = threading.Thread(target=poll, daemon=True)
+    with display:
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+            refresh()

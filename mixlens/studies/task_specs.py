@@ -1,0 +1,117 @@
+"""The table `[task]` of a study file, or a task file of its own."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field
+
+from mixlens.errors import MixlensError, first_line, require_choice
+from mixlens.files import PathLike, read_structured, read_table
+from mixlens.models.config import Count, Positive
+from mixlens.settings import Settings
+from mixlens.tasks.markov import MarkovMixture
+from mixlens.tasks.storage import load_task
+from mixlens.tasks.task import Task
+
+Token = Annotated[int, Field(ge=0)]
+ArrayOrFile = list[Any] | str | None
+
+
+class TaskSpec(Settings):
+    """The arguments of one kind of task."""
+
+    default_analyses: ClassVar[tuple[str, ...]] = ("decomposition", "context")
+    array_fields: ClassVar[tuple[str, ...]] = ()
+
+    def build(self) -> Task:
+        raise NotImplementedError
+
+    def written(self) -> dict[str, Any]:
+        """The table that gives this task again."""
+        return self.model_dump(exclude_none=True)
+
+
+class MarkovSpec(TaskSpec):
+    array_fields = ("matrices", "prior", "initial", "ood")
+
+    kind: Literal["markov"] = "markov"
+    n_chains: Count = 64
+    n_states: Annotated[int, Field(ge=2)] = 4
+    length: Annotated[int, Field(ge=2)] = 96
+    seed: Annotated[int, Field(ge=0)] = 0
+    alpha: Positive = 1.0
+    transition_tokens: bool = False
+    matrices: ArrayOrFile = None
+    prior: ArrayOrFile = None
+    initial: ArrayOrFile = None
+    ood: ArrayOrFile = None
+    token_ids: list[Token] | None = None
+    bos: Token | None = None
+
+    _DRAWN: ClassVar[set[str]] = {"n_chains", "n_states", "seed"}
+
+    def build(self) -> Task:
+        if self.matrices is None:
+            return MarkovMixture(**self.model_dump(exclude={"kind", "matrices"}))
+        task = MarkovMixture.from_matrices(**self.model_dump(exclude={"kind", *self._DRAWN}))
+        for key in sorted(self.model_fields_set & {"n_chains", "n_states"}):
+            if getattr(self, key) != getattr(task, key):
+                raise MixlensError(
+                    f"{key} is {getattr(self, key)}, but the matrices have {getattr(task, key)}: "
+                    "leave it out"
+                )
+        return task
+
+    def written(self) -> dict[str, Any]:
+        unused = set() if self.matrices is None else self._DRAWN
+        return self.model_dump(exclude_none=True, exclude=unused)
+
+
+KINDS: dict[str, type[TaskSpec]] = {"markov": MarkovSpec}
+
+
+def spec_class(table: Mapping[str, Any]) -> type[TaskSpec]:
+    kind = table.get("kind", "markov")
+    require_choice("task.kind", kind, KINDS)
+    return KINDS[kind]
+
+
+def parse_task(table: Mapping[str, Any]) -> TaskSpec:
+    return spec_class(table).parse(table, "task")
+
+
+def build_task(spec: TaskSpec) -> Task:
+    try:
+        return spec.build()
+    except MixlensError as error:
+        starts_with_key = str(error).replace("[", " ").split()[0] in type(spec).model_fields
+        raise MixlensError(f"task{'.' if starts_with_key else ': '}{error}") from None
+
+
+def inline_array(key: str, value: Any, folder: Path) -> Any:
+    """The numbers of a file that an array's field names, so that the study stands alone."""
+    if not isinstance(value, str) or not any(key in cls.array_fields for cls in KINDS.values()):
+        return value
+    path = folder / value.replace("\\", "/")
+    if path.suffix.lower() != ".npy":
+        return read_structured(path)
+    try:
+        return np.load(path, allow_pickle=False).tolist()
+    except (OSError, ValueError, EOFError) as error:
+        raise MixlensError(f"task.{key}: can't read {path}: {first_line(error)}") from error
+
+
+def open_task(path: PathLike) -> Task:
+    """The task of a TOML or JSON file: a table `[task]` or its keys alone, or a run's `task.json`."""
+    path = Path(path)
+    content = read_table(path, default="toml")
+    if "format_version" in content and ("data" in content or "label" in content):
+        if (stored := load_task(path)) is None:
+            raise MixlensError(f"{path} only labels a class of your own: name it in a task file")
+        return stored
+    table = content.get("task", content)
+    if not isinstance(table, dict):
+        raise MixlensError(f"task in {path} must be a table of settings, not {table!r}")
+    return build_task(parse_task({k: inline_array(k, v, path.parent) for k, v in table.items()}))

@@ -1,0 +1,1 @@
+"""Building, training, running and storing transformers. Nothing here knows an analysis."""

@@ -1,0 +1,43 @@
+"""What a run costs, from its shapes alone, and the limits on that."""
+
+from mixlens.errors import MixlensError
+from mixlens.models.config import ModelConfig, TrainConfig, lens_fields
+from mixlens.tasks.task import Task, require_size
+
+MAX_PARAMETERS = 10**9
+MAX_LAYERS = 1024
+
+
+def parameter_count(task: Task, model: ModelConfig) -> int:
+    """The entries of the matrices."""
+    cfg = lens_fields(model, task)
+    positions = 0 if model.positional_embedding_type == "rotary" else cfg["n_ctx"]
+    embeddings = model.d_model * (task.d_vocab + task.d_vocab_out + positions)
+    return int(model.n_layers * _block_parameters(task, model) + embeddings)
+
+
+def step_flops(task: Task, model: ModelConfig, recipe: TrainConfig) -> float:
+    """Floating-point operations of one step's matrix products, with attention counted in full."""
+    attention = 2 * task.length * model.n_heads * lens_fields(model, task)["d_head"]
+    per_token = model.n_layers * (_block_parameters(task, model) + attention)
+    return float(
+        6 * recipe.batch_size * task.length * (per_token + model.d_model * task.d_vocab_out)
+    )
+
+
+def _block_parameters(task: Task, model: ModelConfig) -> int:
+    cfg = lens_fields(model, task)
+    mlp = 0 if model.attn_only else 2 * cfg["d_mlp"]
+    return int(model.d_model * (4 * model.n_heads * cfg["d_head"] + mlp))
+
+
+def require_fits(task: Task, model: ModelConfig, recipe: TrainConfig) -> None:
+    if model.n_layers > MAX_LAYERS:
+        raise MixlensError(f"model.n_layers is past the limit of {MAX_LAYERS}: lower it")
+    if (count := parameter_count(task, model)) > MAX_PARAMETERS:
+        raise MixlensError(
+            f"the model has {count:,} parameters, past the limit of {MAX_PARAMETERS:,}: "
+            "lower model.d_model, d_mlp, n_ctx or n_layers"
+        )
+    elements = recipe.batch_size * task.length * max(task.d_vocab_out, 8)
+    require_size("train.batch_size × task.length × vocabulary", elements)

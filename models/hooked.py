@@ -1,0 +1,108 @@
+"""The stock forward pass, edited through hooks: the path for all that `fused.py` doesn't take."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from mixlens.errors import MixlensError
+from mixlens.models import fused
+from mixlens.models.lens import HookedTransformer
+from mixlens.models.sites import Edits, Site, Trace
+
+
+def is_stock(model: HookedTransformer) -> bool:
+    """Whether the model is as TransformerLens built it: no hook, subclass or patched module."""
+    return not any(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or "forward" in vars(module)
+        or not (
+            type(module).__module__.startswith("transformer_lens.")
+            or type(module) is torch.nn.ModuleList
+        )
+        for module in model.modules()
+    )
+
+
+def forward_pass(model: HookedTransformer) -> "fused.FusedPass | HookedPass":
+    """The fastest pass that computes what `model(tokens)` does."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    same_dtype = all(value.dtype == model.cfg.dtype for value in parameters.values())
+    if is_stock(model) and same_dtype and fused.supports(model.cfg):
+        return fused.FusedPass(parameters, model.cfg)
+    return HookedPass(model)
+
+
+@contextmanager
+def eval_mode(module: object) -> Iterator[None]:
+    """Evaluate a module for a while; each submodule then gets its own mode back."""
+    modules = module.modules() if isinstance(module, torch.nn.Module) else ()
+    training = [submodule for submodule in modules if submodule.training]
+    try:
+        for submodule in training:
+            submodule.training = False
+        yield
+    finally:
+        for submodule in training:
+            submodule.training = True
+
+
+@contextmanager
+def hooks(
+    model: HookedTransformer, functions: Mapping[str, Callable[[Tensor], Tensor | None]]
+) -> Iterator[None]:
+    """Hooks by name that run after the user's own, and are gone afterwards whatever happens."""
+    with ExitStack() as stack:
+        for name, function in functions.items():
+            if name not in model.hook_dict:
+                raise MixlensError(f"this model has no hook point {name}")
+            handle = model.hook_dict[name].register_forward_hook(
+                lambda _module, _inputs, output, function=function: function(output)
+            )
+            stack.callback(handle.remove)
+        yield
+
+
+class HookedPass:
+    """Called like `FusedPass`. A model with hooks of the user's always runs from end to end."""
+
+    def __init__(self, model: HookedTransformer) -> None:
+        self._model, self._stock = model, is_stock(model)
+
+    def __call__(
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        select: Bool[Tensor, "batch pos"] | None = None,
+        edits: Edits | None = None,
+        trace: Trace | None = None,
+    ) -> Float[Tensor, "selected vocab"]:
+        model, cfg = self._model, self._model.cfg
+        select = torch.ones_like(tokens, dtype=torch.bool) if select is None else select
+        functions: dict[str, Callable[[Tensor], Tensor | None]] = {
+            site.hook_name: edit for site, edit in (edits or {}).items()
+        }
+        # Without a mask, a tokenizer that pads on the left would hide tokens that it takes for pads.
+        masked = getattr(model.tokenizer, "padding_side", None) == "left"
+        options = {"attention_mask": torch.ones_like(tokens)} if masked else {}
+        resumable = self._stock and cfg.positional_embedding_type != "shortformer"
+        start = tokens
+        if resumable and edits and trace:
+            first = min(site.layer for site in edits)
+            start, options = trace[Site("resid_pre", first)], options | {"start_at_layer": first}  # type: ignore[dict-item]
+        elif resumable and not edits and trace is not None:
+            for site in (Site("resid_pre", layer) for layer in range(cfg.n_layers)):
+                functions[site.hook_name] = partial(trace.__setitem__, site)
+        with eval_mode(model), hooks(model, functions), ExitStack() as stack:
+            if not self._stock:
+                logits: Tensor = model(start, **options)[select]
+                return logits
+            unembed_only_selected = model.unembed.register_forward_pre_hook(
+                lambda _module, inputs: (inputs[0][select][None],)
+            )
+            stack.callback(unembed_only_selected.remove)
+            logits = model(start, **options)[0]
+            return logits

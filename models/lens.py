@@ -1,0 +1,47 @@
+"""The one place that imports TransformerLens, which takes seconds and so is done on first use."""
+
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from mixlens.errors import MixlensError
+
+if TYPE_CHECKING:
+    from transformer_lens import HookedTransformer as HookedTransformer
+else:
+    HookedTransformer = Any
+
+
+@contextmanager
+def transformer_lens() -> Iterator[Any]:
+    """The package, with its deprecation warnings silenced and torch's random state protected."""
+    found = version("transformer-lens")
+    if found.split(".")[0] != "3":
+        raise MixlensError(
+            f"TransformerLens {found} is installed, but mixlens needs the HookedTransformer of "
+            "version 3: pip install 'transformer-lens>=3,<4'"
+        )
+    with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.simplefilter("ignore", FutureWarning)
+        import transformer_lens
+
+        yield transformer_lens
+
+
+def is_hooked_transformer(predictor: object) -> bool:
+    if "transformer_lens" not in sys.modules or not isinstance(predictor, torch.nn.Module):
+        return False
+    return any(cls.__name__ == "HookedTransformer" for cls in type(predictor).__mro__)
+
+
+def empty_model(fields: Mapping[str, Any]) -> HookedTransformer:
+    """A model on the CPU, in eval mode, with a config of its own and weights yet to be set."""
+    with transformer_lens() as lens:
+        config = lens.HookedTransformerConfig(**fields, device="cpu", init_weights=False)
+        return lens.HookedTransformer(config, move_to_device=False).eval()

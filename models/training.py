@@ -1,0 +1,108 @@
+"""The training loop."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mixlens.errors import DivergedError
+from mixlens.files import PathLike
+from mixlens.models.checkpoint import read_tensors, save_checkpoint, write_tensors
+from mixlens.models.config import ModelConfig, TrainConfig, checkpoint_steps, lens_fields
+from mixlens.models.cost import require_fits
+from mixlens.models.run_folder import RunFolder, identity
+from mixlens.models.series import Series, open_series
+from mixlens.models.threads import threads
+from mixlens.models.trainer import Trainer, require_device
+from mixlens.tasks.storage import save_task
+from mixlens.tasks.task import Task, require_task
+
+# Log-spaced checkpoints end up hours apart, so the resume file is also written by the clock.
+_RESUME_SECONDS = 120
+
+
+def train(
+    task: Task,
+    out: PathLike,
+    *,
+    model: ModelConfig | Mapping[str, Any] | None = None,
+    progress: Callable[[int], None] | None = None,
+    **recipe: Any,
+) -> Series:
+    """Train a `HookedTransformer` on `task`, saving log-spaced checkpoints in the folder `out`.
+
+    Called again, it continues an interrupted run or extends a finished one, exactly as if it had
+    never stopped. It refuses a folder that holds a run with other settings.
+
+    Args:
+        model: the architecture, as a `ModelConfig` or its fields.
+        progress: called with each step that is done.
+        recipe: the fields of `TrainConfig`, such as `steps`, `batch_size`, `lr` and `seed`.
+
+    Raises:
+        DivergedError: the loss stopped being finite. The checkpoints before that are kept.
+    """
+    task, folder = require_task(task), RunFolder(Path(out))
+    architecture, config = ModelConfig.parse(model or {}, "model"), TrainConfig(**recipe)
+    require_device(config.device)
+    require_fits(task, architecture, config)
+    folder.require_room_for(identity(task, architecture, config), config.steps)
+    record = folder.record() or {}
+    whole = set(checkpoint_steps(config)) <= folder.checkpoints().keys() if record else False
+    if not whole or record["status"] != "finished":
+        with threads(config.threads), torch.enable_grad():
+            _run(task, architecture, config, folder, progress or (lambda step: None))
+    return open_series(folder.path, task=task)
+
+
+def _run(
+    task: Task,
+    model: ModelConfig,
+    recipe: TrainConfig,
+    folder: RunFolder,
+    progress: Callable[[int], None],
+) -> None:
+    settings, fields = identity(task, model, recipe), lens_fields(model, task)
+    wanted = set(checkpoint_steps(recipe))
+    trainer = Trainer(task, model, recipe)
+    done = _resume(trainer, folder, wanted)
+
+    def record(status: str, step: int) -> None:
+        folder.write_record(
+            settings, status=status, step=step, steps=recipe.steps, **trainer.hardware()
+        )
+
+    record("running", done)
+    save_task(task, folder.task_file)
+    folder.remove_partial_files()
+    saved_at = time.monotonic()
+    for step in range(done, recipe.steps + 1):
+        loss = trainer.step(step) if step > done else 0.0
+        save = step in wanted or time.monotonic() - saved_at > _RESUME_SECONDS
+        if not math.isfinite(loss) or (save and not trainer.is_finite()):
+            record("failed", step)
+            raise DivergedError(f"{folder.path} diverged at step {step}: lower the learning rate")
+        if step in wanted:
+            digest = settings["task"]["digest"]
+            save_checkpoint(folder.checkpoint_file(step), trainer.tensors(), fields, step, digest)
+        if save:
+            write_tensors(folder.resume_file, trainer.state(), step=step)
+            saved_at = time.monotonic()
+        progress(step)
+    record("finished", recipe.steps)
+
+
+def _resume(trainer: Trainer, folder: RunFolder, wanted: set[int]) -> int:
+    """Restore the trainer, and return the step that it is then at."""
+    if not folder.resume_file.exists():
+        return 0
+    state, metadata = read_tensors(folder.resume_file)
+    done = int(metadata["step"])
+    # A checkpoint that is wanted and absent lies behind the resume file: train up to it again.
+    if any(step < done for step in wanted - folder.checkpoints().keys()):
+        return 0
+    trainer.restore(state)
+    return done

@@ -1,0 +1,1 @@
+"""Mixture tasks and their closed-form mechanisms. Nothing here knows a transformer."""

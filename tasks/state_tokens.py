@@ -1,0 +1,103 @@
+"""How the states of a chain are written as tokens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mixlens.errors import MixlensError, brief, require_integer
+
+
+@dataclass(frozen=True)
+class StateTokens:
+    """State i is the token `ids[i]`, after an optional start token `bos`.
+
+    With `transitions`, the input at t is (xₜ + 1)·k + xₜ₋₁ (x₀ itself first), and the output is
+    still one of the k states.
+    """
+
+    ids: tuple[int, ...]
+    bos: int | None = None
+    transitions: bool = False
+
+    def __post_init__(self) -> None:
+        for token in self.ids:
+            require_integer("each of token_ids", token, 0)
+        if len(set(self.ids)) < len(self.ids):
+            raise MixlensError(f"token_ids repeats a token in {brief(self.ids)}: make them differ")
+        if self.bos is not None:
+            require_integer("bos", self.bos, 0)
+        if self.bos in self.ids:
+            raise MixlensError(f"bos is {self.bos}, a state's token: move it, or set token_ids")
+        if self.transitions and (self.bos is not None or self.ids != tuple(range(len(self.ids)))):
+            raise MixlensError("transition_tokens numbers its own tokens: drop token_ids and bos")
+
+    @property
+    def offset(self) -> int:
+        """The number of tokens before the first state."""
+        return int(self.bos is not None)
+
+    @property
+    def d_vocab_out(self) -> int:
+        return max(*self.ids, self.bos or 0) + 1
+
+    @property
+    def d_vocab(self) -> int:
+        k = len(self.ids)
+        return k * (k + 1) if self.transitions else self.d_vocab_out
+
+    def encode(self, states: Int[Tensor, "batch state_pos"]) -> Int[Tensor, "batch pos"]:
+        if self.transitions:
+            pairs = (states[:, 1:] + 1) * len(self.ids) + states[:, :-1]
+            return torch.cat([states[:, :1], pairs], dim=1)
+        tokens = torch.tensor(self.ids, device=states.device)[states]
+        return tokens if self.bos is None else F.pad(tokens, (1, 0), value=self.bos)
+
+    def decode(self, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch state_pos"]:
+        k = len(self.ids)
+        if self.bos is not None and (tokens[:, 0] != self.bos).any():
+            raise MixlensError(f"each prompt of this task must begin with the token {self.bos}")
+        tokens = tokens[:, self.offset :]
+        if self.transitions:
+            known = (tokens >= 0) & (tokens < self.d_vocab)
+            states = torch.where(tokens < k, tokens, tokens // k - 1)
+        else:
+            ids, order = torch.tensor(self.ids, device=tokens.device).sort()
+            place = torch.searchsorted(ids, tokens.long().contiguous()).clamp(max=k - 1)
+            known, states = ids[place] == tokens, order[place]
+        if not known.all():
+            allowed = f"0 to {self.d_vocab - 1}" if self.transitions else brief(self.ids)
+            raise MixlensError(f"token {int(tokens[~known][0])} is not this task's: use {allowed}")
+        return states
+
+    def spread(self, log_probs: Float[Tensor, "*shape state"]) -> Float[Tensor, "*shape vocab"]:
+        """Log-probabilities of states, placed at their tokens; other tokens are impossible."""
+        if self.ids == tuple(range(self.d_vocab_out)):
+            return log_probs
+        spread = log_probs.new_full((*log_probs.shape[:-1], self.d_vocab_out), -torch.inf)
+        spread[..., list(self.ids)] = log_probs
+        return spread
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OnTokens:
+    """A mechanism over states, as a predictor over tokens. `first` is its guess of x₀."""
+
+    mechanism: Callable[[Int[Tensor, "batch pos"]], Float[Tensor, "batch pos state"]]
+    codec: StateTokens
+    first: Float[Tensor, "state"]
+    causal: ClassVar[bool] = True
+
+    def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
+        states = self.codec.decode(tokens)
+        parts = [self.first.to(tokens.device).expand(len(tokens), self.codec.offset, -1)]
+        if states.shape[1]:
+            parts.append(self.mechanism(states))
+        return self.codec.spread(torch.cat(parts, dim=1))
+
+    def __repr__(self) -> str:
+        return repr(self.mechanism)

@@ -1,0 +1,56 @@
+"""A task as a file: its kind and its data. A user's class is stored as a label, never as code."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from mixlens.errors import MixlensError
+from mixlens.files import check_format, read_table, write_json
+from mixlens.tasks.markov import MarkovMixture
+from mixlens.tasks.task import Task
+
+FORMAT_VERSION = 1
+_BUILT_IN: dict[str, Any] = {cls.kind: cls for cls in [MarkovMixture]}
+
+
+def _record(task: Task) -> dict[str, Any]:
+    stored: Any = task
+    if type(task) in _BUILT_IN.values():
+        return {"kind": stored.kind, "data": stored.to_dict()}
+    # All that can be known of a user's task from outside is what it generates.
+    batch = task.sample(64, seed=0)
+    arrays = [batch.tokens, batch.targets, batch.truth]
+    sample = b"".join(array.numpy().tobytes() for array in arrays if array is not None)
+    return {
+        "kind": "custom",
+        "label": type(task).__qualname__,
+        "sample": hashlib.sha256(sample).hexdigest(),
+    }
+
+
+def task_digest(task: Task) -> str:
+    return hashlib.sha256(json.dumps(_record(task), sort_keys=True).encode()).hexdigest()[:16]
+
+
+def describe_task(task: Task) -> dict[str, str]:
+    """What a result records of its task."""
+    name = repr(task) if type(task) in _BUILT_IN.values() else type(task).__qualname__
+    return {"name": name, "digest": task_digest(task)}
+
+
+def save_task(task: Task, path: Path) -> None:
+    write_json(path, {"format_version": FORMAT_VERSION, **_record(task)}, indent=None)
+
+
+def load_task(path: Path) -> Task | None:
+    """The stored task, or None where it is a user's own class."""
+    record = read_table(path)
+    check_format(path, record.get("format_version"), FORMAT_VERSION)
+    if record.get("kind") == "custom":
+        return None
+    try:
+        task: Task = _BUILT_IN[record["kind"]].from_dict(record["data"])
+    except (KeyError, TypeError, MixlensError) as error:
+        raise MixlensError(f"{path} is not a task as mixlens stores it: {error}") from error
+    return task
