@@ -192,7 +192,7 @@ class Decomposer:
 
     def _epsilon_warning(self, fitted: Tensor, weights: Array) -> Sequence[str]:
         shift = max(abs(other.weights(fitted) - weights).max() for other in self._other_floors)
-        message = f"a weight moves by {shift:.2f} when the floor epsilon changes tenfold"
+        message = f"a weight moves by over {_EPSILON_SHIFT} if the floor epsilon changes tenfold"
         return [message] if shift > _EPSILON_SHIFT else []
 
 

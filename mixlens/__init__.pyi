@@ -1,5 +1,6 @@
 from .errors import DivergedError as DivergedError
 from .errors import MixlensError as MixlensError
+from .errors import MixlensWarning as MixlensWarning
 from .interp import plots as plots
 from .interp.context import kl_by_context as kl_by_context
 from .interp.decomposition import decompose as decompose

@@ -12,6 +12,10 @@ class DivergedError(MixlensError):
     """Training produced a loss or a weight that is not finite."""
 
 
+class MixlensWarning(UserWarning):
+    """Something that was assumed or left out, and that could change a result."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The mend for an unknown `word`: the nearest choice, or else all of them."""
     choices = list(choices)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-_TILE_ELEMENTS = 2**16
+_TILE_ELEMENTS = 2**17
 _MIN_TILE_ROWS = 64
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from mixlens.interp.plots import cells
 from mixlens.interp.plots.style import INK, axes, colours, in_space, reduce, require, text
 
-_HATCH = {"facecolor": (1, 1, 1, 0.6), "edgecolor": "#666666", "hatch": "////", "linewidth": 0}
+_HATCH = {"facecolor": (1, 1, 1, 0.35), "edgecolor": "#555555", "hatch": "///", "linewidth": 0}
 
 
 def _plane(result: xr.Dataset, variable: str, x: str, y: str | None) -> tuple[xr.Dataset, str]:
@@ -33,7 +33,8 @@ def phase_diagram(
 ) -> Axes:
     """Paint each cell with the mechanisms' colours, mixed by weight, and label who leads where.
 
-    Hatched cells are poorly fitted. A dot marks a cell whose leader differs in the other space.
+    Hatched cells are poorly fitted; below an R² of 0.5 they also lose their colour and label.
+    A dot marks a cell whose leader differs in the other space.
     Seeds are averaged. `y` is by default the sweep's axis.
     """
     require(result, "weight", "phase_diagram")
@@ -48,11 +49,12 @@ def phase_diagram(
     palette = colours(weight["mechanism"].values)
     mixed = (shares @ np.array([to_rgb(colour) for colour in palette.values()])).clip(0, 1)
     xs, ys = cells.edges(weight[x]), cells.edges(weight[y])
-    ax.pcolormesh(xs, ys, np.where(known[..., None], mixed, 1.0), rasterized=True)
-
-    leader = np.where(known & ~poor, shares.argmax(axis=-1), -1)
+    # Where the fit misses more than it explains, no mechanism is named and the colour is wiped.
+    lost = poor & (reduce(cells.fill_gaps(result["r2"], result), y, x).values < 0.5)
+    ax.pcolormesh(xs, ys, np.where((known & ~lost)[..., None], mixed, 1.0), rasterized=True)
+    leader = np.where(lost, len(palette), np.where(known, shares.argmax(axis=-1), -1))
     _outline(ax, leader, xs, ys)
-    _label_regions(ax, leader, list(palette), xs, ys)
+    _label_regions(ax, leader, [*palette, "unexplained"], xs, ys)
     handles: list[Patch | Line2D] = [
         Patch(color=colour, label=text(name)) for name, colour in palette.items()
     ]
@@ -62,7 +64,7 @@ def phase_diagram(
             for i, j in np.argwhere(poor)
         ]
         ax.add_collection(PatchCollection(boxes, **_HATCH))
-    handles.append(Patch(label="unexplained", **_HATCH))  # type: ignore[arg-type]
+    handles.append(Patch(label="poor fit", **_HATCH))  # type: ignore[arg-type]
     if "space" in both.dims:
         by_space = reduce(both["weight"], "space", y, x, "mechanism").fillna(0).values.argmax(-1)
         i, j = np.nonzero(by_space[0] != by_space[1])

@@ -2,11 +2,12 @@
 
 import os
 import sys
+import warnings
 
 import typer
 
 from mixlens.cli import analyse, study
-from mixlens.errors import MixlensError
+from mixlens.errors import MixlensError, MixlensWarning
 
 app = typer.Typer(
     help="Which algorithm does a transformer run, when did it take it up, and which heads carry it?",
@@ -26,7 +27,11 @@ app.command(
 def run(arguments: list[str]) -> int:
     """Run a command and return its exit status."""
     try:
-        return int(app(arguments or ["--help"], prog_name="mixlens", standalone_mode=False) or 0)
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", MixlensWarning)
+            warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
+            status = app(arguments or ["--help"], prog_name="mixlens", standalone_mode=False)
+        return int(status or 0)
     except MixlensError as error:
         message = str(error)
     except BrokenPipeError:
