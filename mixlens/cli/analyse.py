@@ -29,6 +29,8 @@ def _wide(result: "xr.Dataset") -> "pd.DataFrame":
 def decompose(
     path: options.Source,
     task: options.TaskFile = None,
+    config: options.Config = None,
+    trust: options.Trust = False,
     space: Space = None,
     positions: options.Positions = None,
     tempered: Tempered = None,
@@ -44,7 +46,7 @@ def decompose(
     from mixlens.cli.sources import deliver, open_source
     from mixlens.studies.analyses.decomposition import Decomposition
 
-    opened = open_source(path, task)
+    opened = open_source(path, task, config, trust)
     flags = {"space": space, "positions": positions, "tempered": tempered}
     analysis = opened.analysis(
         Decomposition, "decomposition", n_sequences=n_sequences, seed=seed, **flags

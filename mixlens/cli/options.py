@@ -13,6 +13,13 @@ Json = Annotated[bool, Option("--json", help="Print a list of flat records inste
 TaskFile = Annotated[
     Path | None, Option(metavar="FILE", help="The task that the model was trained on.")
 ]
+Config = Annotated[
+    Path | None, Option(metavar="FILE", help="The architecture, as JSON, YAML, TOML or a pickle.")
+]
+Trust = Annotated[
+    bool,
+    Option("--trust", help="Open pickles that run code. Only for files whose author you trust."),
+]
 Positions = Annotated[
     str | None, Option(metavar="A:B", help="The positions that predict: 9:13, -1, 3,5 or 50%:.")
 ]

@@ -10,19 +10,16 @@ import pandas as pd
 import xarray as xr
 
 from mixlens.cli import printing
-from mixlens.errors import MixlensError
 from mixlens.files import read_table
 from mixlens.interp.lift import on_checkpoint
-from mixlens.models.checkpoint import load_checkpoint
-from mixlens.models.run_folder import RunFolder
-from mixlens.models.series import Series, open_series
-from mixlens.models.sweep import Sweep, is_sweep, open_sweep
+from mixlens.models.opening import open_any
+from mixlens.models.series import Series
+from mixlens.models.sweep import Sweep
 from mixlens.studies.analyses.analysis import StudyAnalysis
 from mixlens.studies.document import STUDY_FILE
 from mixlens.studies.outputs import write_figures, write_result
 from mixlens.studies.progress import bars
 from mixlens.studies.task_specs import open_task
-from mixlens.tasks.storage import load_task
 from mixlens.tasks.task import Task
 
 A = TypeVar("A", bound=StudyAnalysis)
@@ -55,17 +52,12 @@ class Opened:
                 on_checkpoint.reset(token)
 
 
-def open_source(name: str, task_file: Path | None) -> Opened:
-    path, task = Path(name), None if task_file is None else open_task(task_file)
-    if not path.exists():
-        raise MixlensError(f"{path} doesn't exist")
-    if is_sweep(path):
-        return Opened(path, open_sweep(path, task=task), None)
-    if path.is_dir():
-        return Opened(path, open_series(path, task=task), None)
-    run = RunFolder(path.parent)
-    task = task or (load_task(run.task_file) if run.record() else None)
-    return Opened(path, load_checkpoint(path), task)
+def open_source(
+    name: str, task_file: Path | None, config: Path | None = None, trust: bool = False
+) -> Opened:
+    task = None if task_file is None else open_task(task_file)
+    source, task = open_any(name, config=config, task=task, trust=trust, _read_task=open_task)
+    return Opened(Path(name), source, task)
 
 
 def deliver(

@@ -1,0 +1,1 @@
+"""Opening checkpoints that others saved: finding them, reading them safely, naming their parts."""
