@@ -22,7 +22,7 @@ def is_stock(model: HookedTransformer) -> bool:
         or "forward" in vars(module)
         or not (
             type(module).__module__.startswith("transformer_lens.")
-            or type(module) is torch.nn.ModuleList
+            or type(module) in (torch.nn.ModuleList, torch.nn.Identity)
         )
         for module in model.modules()
     )

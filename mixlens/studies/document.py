@@ -47,11 +47,12 @@ def locate(source: PathLike) -> Path:
 
 def read_document(source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any]) -> Document:
     if isinstance(source, Mapping):
-        document, folder = {"name": "study"} | copy.deepcopy(plain(source)), Path()
+        path = Path("study")
+        document, folder = {"name": path.stem} | copy.deepcopy(plain(source)), Path()
     else:
         path = locate(source)
         document, folder = {"name": path.stem} | read_table(path, default="toml"), path.parent
-        check_format(path, document.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    check_format(path, document.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
     _check_tables(document)
     document |= {table: document.get(table, {}) for table in (*RUN_TABLES, "sweep")}
     document["task"] = {k: inline_array(k, v, folder) for k, v in document["task"].items()}

@@ -1,0 +1,1 @@
+"""Side-by-side timings. Run `make bench`, or `make bench ONLY=training`."""

@@ -1,0 +1,95 @@
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import matplotlib
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import mixlens as ml
+from mixlens import cli as command_line
+from mixlens.models.lens import empty_model
+
+ROOT = Path(__file__).resolve().parent.parent
+
+matplotlib.use("agg")
+settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    from matplotlib import pyplot
+
+    pyplot.close("all")
+
+
+@pytest.fixture(scope="session")
+def root():
+    return ROOT
+
+
+@pytest.fixture(scope="session")
+def real():
+    folder = ROOT.parent / "shared" / "real"
+    if not folder.is_dir():
+        pytest.skip("other people's checkpoints aren't part of this repository")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def random_model():
+    """Makes a HookedTransformer in which every parameter, biases and gains too, matters."""
+
+    def make(seed=0, **fields):
+        base = {"n_layers": 2, "d_model": 16, "n_heads": 2, "d_head": 4, "d_mlp": 24}
+        model = empty_model(base | {"n_ctx": 40, "d_vocab": 7, "act_fn": "relu"} | fields)
+        generator = torch.Generator().manual_seed(seed)
+        with torch.no_grad():
+            for name, parameter in model.named_parameters():
+                parameter.normal_(float(name.endswith(".w")), 0.3, generator=generator)
+        return model
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_study(tmp_path_factory):
+    """The built-in Markov study, shrunk to seconds."""
+    overrides = {
+        "train.steps": 30,
+        "task.length": 16,
+        "model.d_model": 16,
+        "sweep.n_chains": [1, 8],
+        "analyses.decomposition.n_sequences": 40,
+        "analyses.context.n_sequences": 40,
+    }
+    out = tmp_path_factory.mktemp("study")
+    return ml.run_study("markov", out, overrides=overrides, jobs=1, progress=False)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = command_line.run([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err, json=lambda: json.loads(out))
+
+    return run

@@ -1,0 +1,39 @@
+"""The Python in the manual runs, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from mixlens.studies.plan import plan_study
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"(?<!<!-- not run -->\n)```{language}\n(.*?)```", page.read_text(), re.S)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "page"}
+    for block in blocks(page, "python"):
+        exec(compile(block, page.name, "exec"), namespace)
+    assert len(namespace) > 2
+
+
+def test_study_files_in_the_manual_are_valid(tmp_path):
+    studies = blocks(ROOT / "docs/study-files.md", "toml")
+    assert studies
+    for text in studies:
+        (tmp_path / "study.toml").write_text(text)
+        assert plan_study(tmp_path / "study.toml").runs
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_resolve(page):
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

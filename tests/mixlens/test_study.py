@@ -1,0 +1,137 @@
+import subprocess
+import sys
+import tomllib
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import mixlens as ml
+from mixlens.studies.document import presets
+from mixlens.studies.plan import plan_study
+
+BARE = {
+    "task": {"n_chains": 2, "length": 8},
+    "model": {"d_model": 8, "n_heads": 2},
+    "train": {"steps": 4},
+    "analyses": {"context": {"n_sequences": 8}},
+}
+
+
+def test_study_writes_the_documented_files(tiny_study):
+    out = tiny_study.out
+    assert (out / "runs/n_chains=8,seed=0/step_000000.safetensors").is_file()
+    assert all(path.is_file() and path.with_suffix(".svg").is_file() for path in tiny_study.figures)
+    assert "phase_diagram" in [path.stem for path in tiny_study.figures]
+    table = pd.read_csv(out / "results/decomposition.csv")
+    keys = ["n_chains", "seed", "step", "space", "mechanism"]
+    assert list(table.columns[:6]) == [*keys, "weight"]
+    assert not table.duplicated(keys).any()
+    np.testing.assert_allclose(table.groupby(keys[:-1])["weight"].sum(), 1)
+
+
+def test_findings_say_no_to_a_short_run(tiny_study):
+    verdicts = {found.claim: found.verdict for found in tiny_study.findings}
+    assert verdicts["With many chains, BICL ends above 0.85"] == "not reproduced"
+
+
+def test_jobs_change_no_number(tmp_path):
+    study = BARE | {"sweep": {"seed": [0, 1]}}
+    one, two = (ml.run_study(study, tmp_path / str(j), jobs=j, progress=False) for j in (1, 2))
+    xr.testing.assert_equal(one.results["context"], two.results["context"])
+    assert not one.results["context"]["kl"][0].equals(one.results["context"]["kl"][1])
+
+
+def test_a_diverging_run_leaves_the_others_whole(tmp_path):
+    done = ml.run_study(BARE | {"sweep": {"lr": [1e30, 0.01]}}, tmp_path, jobs=1, progress=False)
+    status = done.results["context"]["run_status"]
+    assert status.sel(lr=0.01) == "finished"
+    assert "diverged at step" in status.sel(lr=1e30).item()
+    assert len(done.failures) == 1
+
+
+@pytest.mark.parametrize("name", presets())
+def test_dry_run_prints_a_file_that_gives_the_same_study(cli, tmp_path, name):
+    printed = cli("study", name, "--dry-run").out
+    (tmp_path / "mine.toml").write_bytes(b"\xef\xbb\xbf" + printed.replace("\n", "\r\n").encode())
+    original, copy = plan_study(name), plan_study(tmp_path / "mine.toml")
+    assert copy.to_toml() == original.to_toml()
+    for a, b in zip(original.runs, copy.runs, strict=True):
+        assert (a.point, a.spec, a.model, a.recipe) == (b.point, b.spec, b.model, b.recipe)
+
+
+def test_any_field_is_an_axis_and_set_wins_over_the_sweep():
+    cases = {"wide": {"model": {"d_model": 16}, "steps": 9}, "plain": {}}
+    study = BARE | {"sweep": {"task": {"seed": [1, 2]}, "attn_only": [True], "size": cases}}
+    runs = plan_study(study).runs
+    assert runs[0].point == {"task.seed": 1, "attn_only": "true", "size": "wide"}
+    assert [(r.model.d_model, r.recipe.steps) for r in runs[:2]] == [(16, 9), (8, 4)]
+    again = plan_study(tomllib.loads(plan_study(study).to_toml())).runs
+    assert [(r.spec, r.model, r.recipe) for r in again] == [
+        (r.spec, r.model, r.recipe) for r in runs
+    ]
+    runs = plan_study(study, {"train.steps": 2, "task.seed": 7}).runs
+    assert [(run.recipe.steps, run.spec.seed) for run in runs] == [(2, 7), (2, 7)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[train]\nstpes = 5", "train.stpes is not a setting: did you mean steps?"),
+        ("[trian]\nsteps = 5", "did you mean train?"),
+        ("steps = 5", "put it under [train]"),
+        ('[train]\nsteps = "many"', "train.steps can't be 'many': it should be a valid integer"),
+        ("[train]\nlr = -1", "train.lr can't be -1: it should be greater than 0"),
+        ("[train]\nlr = nan", "train.lr can't be nan"),
+        ('[train]\nschedule = "cosine"', "train.horizon"),
+        ('[train]\ndevice = "cuda:99"', "no such GPU"),
+        ("[model]\nn_heads = 5", "model.n_heads is 5"),
+        ("[model]\nn_ctx = 5", "model.n_ctx is 5"),
+        ("[model]\nd_model = 1000000", "past the limit"),
+        ('[task]\nkind = "markvo"', "did you mean markov?"),
+        ("[task]\nn_chains = 1000000000000", "past the limit"),
+        ("[task]\nmatrices = [[[0.5, 0.5], [0.5, 0.6]]]", "task.matrices[0, 1] sums to 1.1"),
+        ("[sweep]\nn_chain = [1]", "sweep.n_chain is not a setting: did you mean n_chains?"),
+        ("[sweep]\nn_chains = [4, 0]", "task.n_chains can't be 0"),
+        ("[sweep]\nn_chains = [4, 4]", "twice"),
+        ("[sweep]\nn_chains = []", "must list its values"),
+        ("[analyses.decompostion]", "did you mean decomposition?"),
+        ('[analyses.decomposition]\npositions = "500:"', "select nothing"),
+        ("[train", "not valid TOML"),
+    ],
+)
+def test_bad_study_gets_one_line_before_training(cli, tmp_path, text, message):
+    (tmp_path / "bad.toml").write_text(text)
+    done = cli("study", tmp_path / "bad.toml", "--out", tmp_path / "out")
+    assert (done.status, done.out, done.err.count("\n")) == (2, "", 1)
+    assert message in done.err
+    assert not (tmp_path / "out").exists()
+
+
+def test_study_refuses_a_folder_with_other_runs(cli, tiny_study):
+    before = (tiny_study.out / "study.toml").read_text()
+    done = cli("study", tiny_study.out, "--set", "lr=0.1")
+    assert (done.status, "train.lr" in done.err) == (2, True)
+    assert (tiny_study.out / "study.toml").read_text() == before
+
+
+def test_commands_on_existing_folders(cli, tiny_study, tmp_path):
+    rows = cli("phase-diagram", tiny_study.out, "--json").json()
+    expected = tiny_study.results["decomposition"]["weight"].values.ravel()
+    np.testing.assert_allclose([row["weight"] for row in rows], expected, atol=1e-4)
+    assert (
+        cli("train", "--out", tmp_path / "run", "--set", "steps=2", "--set", "length=8").status == 0
+    )
+    assert cli("train", tmp_path / "run", "--set", "steps=3").status == 0
+    assert ml.open_series(tmp_path / "run").steps == [0, 2, 3]
+    done = cli("decompose", tmp_path / "run/step_000003.safetensors", "--out", tmp_path)
+    assert "BICL" in done.out
+    assert (tmp_path / "figures/weights.png").is_file()
+    assert cli("decompose", "--nonsense").status == 2
+
+
+def test_help_needs_no_torch():
+    code = "import sys, mixlens.cli as c; c.run(['--help']); sys.exit('torch' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, "phase-diagram" in done.stdout) == (0, True)

@@ -1,0 +1,123 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mixlens.models import attention, mlp
+from mixlens.models.fused import FusedPass
+from mixlens.models.hooked import HookedPass, forward_pass
+from mixlens.models.sites import Site
+
+CONFIGS = st.fixed_dictionaries(
+    {
+        "n_layers": st.integers(1, 3),
+        "n_heads": st.integers(1, 3),
+        "d_head": st.sampled_from([4, 8, 40]),
+        "d_vocab_out": st.sampled_from([2, 7]),
+        "attn_only": st.booleans(),
+        "act_fn": st.sampled_from(list(mlp.ACTIVATIONS)),
+        "normalization_type": st.sampled_from(["LN", "LNPre", "RMS", "RMSPre", None]),
+        "positional_embedding_type": st.sampled_from(["standard", "rotary"]),
+        "rotary_adjacent_pairs": st.booleans(),
+        "rotary_dim": st.sampled_from([None, 2, 4]),
+        "rotary_base": st.sampled_from([100, 10_000]),
+        "attention_dir": st.sampled_from(["causal", "causal", "bidirectional"]),
+        "use_attn_scale": st.booleans(),
+        "scale_attn_by_inverse_layer_idx": st.booleans(),
+    }
+)
+
+
+def tokens_of(length, rows=3):
+    return torch.randint(7, (rows, length), generator=torch.Generator().manual_seed(length))
+
+
+def assert_close(found, expected):
+    assert (found - expected).abs().max() <= 1e-4 * max(1, expected.abs().max())
+
+
+@settings(max_examples=60)
+@given(fields=CONFIGS, length=st.integers(1, 40))
+def test_fused_equals_stock_in_logits_and_gradients(random_model, fields, length):
+    model, tokens = random_model(**fields), tokens_of(length)
+    fused = forward_pass(model)
+    assert isinstance(fused, FusedPass)
+    found, expected = fused(tokens), model(tokens).flatten(0, 1)
+    assert_close(found, expected)
+    gradients = (
+        torch.autograd.grad(logits.log_softmax(-1)[:, 0].mean(), list(model.parameters()))
+        for logits in (found, expected)
+    )
+    for pair in zip(*gradients, strict=True):
+        assert_close(*pair)
+
+
+@given(fields=CONFIGS, layer=st.integers(0, 2), kind=st.sampled_from(["z", "mlp_out"]))
+def test_edits_from_a_trace_equal_stock_hooks(random_model, fields, layer, kind):
+    model, tokens = random_model(**fields), tokens_of(9)
+    site = Site("z" if fields["attn_only"] else kind, layer % fields["n_layers"])
+    expected = model.run_with_hooks(tokens, fwd_hooks=[(site.hook_name, lambda x, hook: x.sin())])
+    for forward in (forward_pass(model), HookedPass(model)):
+        trace = {}
+        assert_close(forward(tokens, tokens > 2, trace=trace), model(tokens)[tokens > 2])
+        assert_close(forward(tokens, tokens > 2, {site: torch.sin}, trace), expected[tokens > 2])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"n_key_value_heads": 1},
+        {"act_fn": "solu_ln"},
+        {"gated_mlp": True},
+        {"parallel_attn_mlp": True},
+        {"positional_embedding_type": "shortformer"},
+        {"positional_embedding_type": "alibi"},
+        {"use_local_attn": True, "window_size": 3, "attn_types": ["local", "global"]},
+        {"output_logits_soft_cap": 1.0},
+    ],
+)
+def test_other_configurations_take_the_hook_path(random_model, fields):
+    model, tokens = random_model(**fields), tokens_of(9)
+    assert isinstance(forward_pass(model), HookedPass)
+    assert_close(forward_pass(model)(tokens), model(tokens).flatten(0, 1))
+
+
+@pytest.mark.parametrize("d_head", [1, 2, 5, 16, 20, 32])
+@pytest.mark.parametrize("scale", [0.5, 6.0])
+def test_native_attention_equals_torch(d_head, scale):
+    if attention.native_kernel(d_head, "cpu") is None:
+        pytest.skip("no C compiler")
+    torch.manual_seed(d_head)
+    for length in (1, 15, 16, 17, 70):
+        qkv = (scale * torch.randn(2, length, 3, 3, d_head)).requires_grad_()
+        angles, weights = torch.randn(length, d_head // 2), torch.randn(2, length, 3, d_head)
+        turn = None if d_head % 2 else torch.stack([angles.cos(), angles.sin()], dim=-1)
+        native = attention.attend(qkv, turn, causal=True)
+        exact = attention.attend(qkv.double(), turn if turn is None else turn.double(), causal=True)
+        assert_close(native, exact)
+        assert_close(*(torch.autograd.grad((z * weights).sum(), qkv)[0] for z in (native, exact)))
+
+
+def test_native_attention_does_not_hide_nan():
+    qkv = torch.ones(1, 20, 3, 1, 4)
+    qkv[0, 5, 0] = torch.nan
+    assert attention.attend(qkv, None, causal=True)[0, 5].isnan().all()
+
+
+def test_missing_compiler_falls_back_silently(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert attention._compile.__wrapped__(4) is None
+
+
+@pytest.mark.parametrize("act_fn", list(mlp.ACTIVATIONS))
+def test_tiled_mlp_equals_untiled(act_fn, monkeypatch):
+    torch.manual_seed(0)
+    shapes = [(700, 5), (5, 8), (8,), (8, 5), (5,)]
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    plain = mlp.mlp(*inputs, act_fn)
+    monkeypatch.setattr(mlp, "_TILE_ELEMENTS", 8 * 64)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    tiled = mlp.mlp(*inputs, act_fn)
+    assert "Tiled" in tiled.grad_fn.name()
+    outputs = [(y, *torch.autograd.grad(y.square().sum(), inputs)) for y in (tiled, plain)]
+    torch.testing.assert_close(*outputs)
