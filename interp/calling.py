@@ -1,7 +1,8 @@
 """The one way in which analyses call a predictor: in chunks, without gradients, with checks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError, require_integer
+from mixlens.interp.data import as_batch
 from mixlens.models.fused import FusedPass
-from mixlens.models.hooked import eval_mode, forward_pass, is_stock
+from mixlens.models.hooked import HookedPass, eval_mode, forward_pass, is_stock
 from mixlens.models.lens import HookedTransformer, is_hooked_transformer
-from mixlens.models.sites import Edits, Trace
+from mixlens.models.sites import Edits, Site, Trace
 from mixlens.tasks.task import Batch, Predictor
 
 _MEMORY_BUDGET = 2**28
@@ -25,12 +27,22 @@ _PLAIN_TOKENS = 2**11
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some `rows` of a batch, and the positions at which logits are wanted."""
+    """Some `rows` of a batch, and the positions at which logits are wanted.
+
+    `lengths` are those of the whole prompts, of which a causal predictor may get only the start.
+    """
 
     rows: Int[Tensor, "batch"]
     tokens: Int[Tensor, "batch pos"]
     mask: Bool[Tensor, "batch pos"]
     select: Bool[Tensor, "batch pos"]
+    lengths: Int[Tensor, "batch"]
+
+    @classmethod
+    def whole(cls, tokens: Int[Tensor, "batch pos"]) -> "Chunk":
+        """All positions of prompts without padding."""
+        every = torch.ones(tokens.shape, dtype=torch.bool)
+        return cls(torch.arange(len(tokens)), tokens, every, every, every.sum(dim=1))
 
     def take(self, values: Tensor) -> Tensor:
         """Of an array `[batch, pos, ...]` over the whole batch, the entries at the selection."""
@@ -51,11 +63,27 @@ class EditedModel:
     def edits(self, chunk: Chunk) -> Edits:
         raise NotImplementedError
 
+    def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
+        batch, caller = as_batch(tokens), Caller(self)
+        if not batch.mask.all():
+            raise MixlensError("these prompts differ in length: give them to an analysis instead")
+        logits = [caller(chunk) for chunk in caller.chunks(batch, batch.mask)]
+        return torch.cat(logits).unflatten(0, batch.tokens.shape).to(caller.device)
+
+
+def chained(first: Edits, second: Edits) -> Edits:
+    """Both edits; where they share a site, one after the other."""
+
+    def both(site: Site, activation: Tensor) -> Tensor:
+        return second[site](first[site](activation))
+
+    return {**first, **second, **{site: partial(both, site) for site in first if site in second}}
+
 
 class Caller:
-    """A predictor, made ready to be called many times."""
+    """A predictor, made ready to be called many times. `hooked` keeps to the stock forward pass."""
 
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(self, predictor: Predictor, *, hooked: bool = False) -> None:
         if not callable(predictor):
             raise MixlensError(
                 f"expected a model or a function from tokens to logits, not {predictor!r:.60}"
@@ -71,7 +99,15 @@ class Caller:
             # A user's hook may read "the last position", so it never sees padding either.
             self._causal = model.cfg.attention_dir == "causal" and is_stock(model)
             with torch.no_grad():
-                self._forward = forward_pass(model)
+                self._forward = HookedPass(model) if hooked else forward_pass(model)
+
+    @property
+    def transformer(self) -> HookedTransformer:
+        if self.model is None:
+            raise MixlensError(
+                f"this needs the heads of a HookedTransformer, not a {type(self._predictor).__name__}"
+            )
+        return self.model
 
     def chunks(
         self, batch: Batch, select: Bool[Tensor, "batch pos"], batch_size: int | None = None
@@ -93,7 +129,7 @@ class Caller:
             fits = lengths[start:stop] > 0 if self._causal else lengths[start:stop] == length
             rows = order[start:stop][fits]
             arrays = (array[rows, :length] for array in (batch.tokens, batch.mask, select))
-            yield Chunk(rows, *arrays)
+            yield Chunk(rows, *arrays, batch.mask[rows].sum(dim=1))  # type: ignore[call-arg]
             start += len(rows)
 
     @torch.no_grad()
@@ -106,14 +142,23 @@ class Caller:
             with eval_mode(self._predictor):
                 logits = _checked(self._predictor(tokens.clone()), tokens)[chunk.select]
         elif isinstance(self._predictor, EditedModel):
-            own = dict(self._predictor.edits(chunk))
-            for site, edit in (edits or {}).items():
-                first = own.get(site, lambda x: x)
-                own[site] = lambda x, first=first, edit=edit: edit(first(x))  # type: ignore[misc]
-            logits = self._forward(tokens, select, own)
+            own = self._predictor.edits(chunk)
+            logits = self._forward(tokens, select, chained(own, edits or {}))
         else:
             logits = self._forward(tokens, select, edits, trace)
         return logits.to("cpu", torch.promote_types(logits.dtype, torch.float32))
+
+    def activations(
+        self, batch: Batch, sites: Iterable[Site], most: int | None = None
+    ) -> Iterator[tuple[Chunk, Trace]]:
+        """The activations at `sites`, chunk by chunk, for at least the first `most` positions."""
+        lengths = batch.mask.sum(dim=1, keepdim=True).clamp(max=most or batch.mask.shape[1])
+        found: Trace = {}
+        recorders = {site: partial(found.setdefault, site) for site in sites}
+        for chunk in self.chunks(batch, torch.arange(batch.mask.shape[1]) == lengths - 1):
+            self(chunk, recorders)
+            yield chunk, dict(found)
+            found.clear()
 
     def again(self, batch: Batch, chunk: Chunk) -> Float[Tensor, "selected vocab"]:
         """Logits for a chunk that another predictor cut, perhaps shorter or with padding."""
@@ -144,7 +189,8 @@ class Caller:
         cfg = self.model.cfg
         per_token = 2 * (cfg.d_mlp or 0) + (8 + 2 * cfg.n_layers) * cfg.d_model
         if not isinstance(self._forward, FusedPass):
-            per_token += cfg.n_heads * (4 * length + cfg.d_head * cfg.d_model * cfg.use_attn_result)
+            results = cfg.d_head * cfg.d_model * cfg.use_attn_result
+            per_token += cfg.n_heads * ((4 + 2 * cfg.n_layers) * length + results)
         with_logits = selected if self._causal else length
         rows = _MEMORY_BUDGET // (4 * (length * per_token + 4 * with_logits * cfg.d_vocab_out))
         on_cpu = torch.device(self.device).type == "cpu"

@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mixlens.errors import MixlensError, require_integer
+from mixlens.interp.positions import Positions, select
+from mixlens.models.series import Series
+from mixlens.models.sweep import Sweep
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import IGNORE, Batch, Task, require_size
 
@@ -30,10 +33,11 @@ def as_batch(
     seed: int = 0,
     pad_token: int | None = None,
     labels: Tokens | None = None,
+    positions: Positions = None,
 ) -> Batch:
     """A task is sampled. Of plain tokens, each position's target is the next token.
 
-    `labels` with one for each prompt become the target of every position in it.
+    `labels` with one for each prompt need `positions` that name one position of each.
     """
     if isinstance(data, Task):
         data = data.sample(n_sequences, seed=seed)
@@ -49,7 +53,8 @@ def as_batch(
         batch, width = _next_token_batch(tokens, real), given.sum(dim=1)
     if labels is None:
         return batch
-    return replace(batch, targets=_label_targets(labels, real, width), scored_tokens=None)
+    targets = _label_targets(labels, real, width, select(positions, batch.mask))
+    return replace(batch, targets=targets, scored_tokens=None)
 
 
 def _next_token_batch(tokens: Int[Tensor, "batch pos"], real: Bool[Tensor, "batch pos"]) -> Batch:
@@ -72,7 +77,10 @@ def _flush_left(values: Tensor, real: Bool[Tensor, "batch pos"], fill: int) -> T
 
 
 def _label_targets(
-    labels: Tokens, real: Bool[Tensor, "batch pos"], width: Int[Tensor, "batch"]
+    labels: Tokens,
+    real: Bool[Tensor, "batch given_pos"],
+    width: Int[Tensor, "batch"],
+    chosen: Bool[Tensor, "batch pos"],
 ) -> Int[Tensor, "batch pos"]:
     values, given = _grid(labels, "labels")
     if len(values) == 1 and len(real) > 1:
@@ -87,7 +95,12 @@ def _label_targets(
         )
     counts = given.sum(dim=1)
     if values.shape[1] == 1:
-        return _flush_left(values.expand(real.shape), real, IGNORE)
+        if chosen.sum(dim=1).max() > 1:
+            raise MixlensError(
+                "there is one label for each prompt: say which one position predicts it, with "
+                "positions such as 0 or -1"
+            )
+        return torch.where(chosen, values, IGNORE)
     if torch.equal(counts, width) or (values.shape == real.shape and given.all()):
         return _flush_left(F.pad(values, (0, real.shape[1] - values.shape[1])), real, IGNORE)
     for row in (counts != real.sum(dim=1)).nonzero()[:1]:
@@ -131,7 +144,38 @@ def whole_numbers(values: Any, name: str, *, ndim: int) -> NDArray[np.int64]:
     return array.astype(np.int64)
 
 
-def describe_data(data: Data, batch: Batch) -> dict[str, Any]:
+def _with_tokenizer(source: Any) -> Any:
+    source = source.series(**source.points[0]) if isinstance(source, Sweep) else source
+    model = source.load() if isinstance(source, Series) else getattr(source, "model", source)
+    if getattr(model, "tokenizer", None) is None or not hasattr(model, "to_tokens"):
+        raise MixlensError("this model has no tokenizer, so it can't read text: give tokens")
+    return model
+
+
+def tokenised(data: Any, source: Any) -> Any:
+    """Text prompts as the tokens of `source`, after the start token if it is set to have one."""
+    texts = [data] if isinstance(data, str) else data
+    if not isinstance(texts, list | tuple) or not any(isinstance(text, str) for text in texts):
+        return data
+    if not all(isinstance(text, str) for text in texts):
+        raise MixlensError("the prompts mix text and tokens: give one or the other")
+    model = _with_tokenizer(source)
+    return [model.to_tokens(text, truncate=False)[0].tolist() for text in texts]
+
+
+def single_tokens(words: Any, source: Any) -> Any:
+    """Words, or pairs of words, that are each one token of `source`. Tokens stay as they are."""
+    array = np.array(words, dtype=object) if isinstance(words, list | tuple) else np.empty(0)
+    if not array.size or not all(isinstance(word, str) for word in array.flat):
+        return words
+    model = _with_tokenizer(source)
+    found = {word: model.to_tokens(word, prepend_bos=False)[0].tolist() for word in array.flat}
+    for word in (word for word, tokens in found.items() if len(tokens) != 1):
+        raise MixlensError(f"the answer {word!r} is {len(found[word])} tokens: choose a single one")
+    return np.reshape([found[word][0] for word in array.flat], array.shape)
+
+
+def describe_data(data: object, batch: Batch) -> dict[str, Any]:
     """What a result records of its data."""
     content = batch.tokens.numpy().tobytes() + batch.targets.numpy().tobytes()
     record = {"n_sequences": len(batch), "digest": hashlib.sha256(content).hexdigest()[:16]}

@@ -167,7 +167,7 @@ class Decomposer:
     def _in_space(self, fit: Fit, fitted: Tensor, held_out: Tensor) -> xr.Dataset:
         moments = fit.moments(fitted)
         found = intervals.estimate(lambda c: fit.solve(moments, c), len(fitted), seed=self.seed)
-        weight, r2 = Estimate(*(x[:-1] for x in found)), Estimate(*(x[-1] for x in found))
+        weight, r2 = found.at(np.s_[:-1]), found.at(-1)
         warnings, leader = [], self.names[int(weight.value.argmax())]
         for group in confounded(fit.gram.sum(axis=0)):
             names = [self.names[index] for index in group]

@@ -22,6 +22,9 @@ class Estimate(NamedTuple):
     low: Array
     high: Array
 
+    def at(self, index: Any) -> "Estimate":
+        return Estimate(*(array[index] for array in self))
+
     def variables(self, name: str, dims: Sequence[str] = ()) -> dict[str, Any]:
         """`name`, `name_low` and `name_high`, for an `xarray.Dataset`."""
         names = name, f"{name}_low", f"{name}_high"

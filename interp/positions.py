@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool
+import torch.nn.functional as F
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError
@@ -25,23 +26,42 @@ def select(
     """The positions as a mask. Prompts are padded on the right."""
     if positions is None:
         return mask
-    lengths, chosen = mask.sum(dim=1), torch.zeros_like(mask)
-    spec = plain(positions.tolist() if isinstance(positions, Tensor) else positions)
-    if isinstance(spec, list) and any(isinstance(item, list | range) for item in spec):
-        if len(spec) != len(mask):
-            raise MixlensError(f"{name} has {len(spec)} lists: give one for each of {len(mask)}")
-        for row, item in enumerate(spec):
-            chosen[row, _indices(item, int(lengths[row]), name)] = True
-    else:
-        for length in lengths.unique().tolist():
-            rows = (lengths == length).nonzero()
-            chosen[rows, torch.tensor(_indices(spec, length, name), dtype=torch.long)] = True
+    lengths, spec = mask.sum(dim=1), _spec(positions)
+    if _per_prompt(spec) and len(spec) != len(mask):
+        raise MixlensError(f"{name} has {len(spec)} lists: give one for each of {len(mask)}")
+    chosen = select_in(positions, torch.arange(len(mask)), lengths, name)
+    chosen = F.pad(chosen, (0, mask.shape[1] - chosen.shape[1]))
     if not chosen.any():
         raise MixlensError(
             f"{name} {describe(positions)} select nothing in prompts of up to "
             f"{int(lengths.max())} tokens"
         )
     return chosen
+
+
+def select_in(
+    positions: Positions, rows: Int[Tensor, "batch"], lengths: Int[Tensor, "batch"], name: str
+) -> Bool[Tensor, "batch pos"]:
+    """The same for some rows of a batch, in which it may select nothing."""
+    chosen, spec = torch.zeros(len(rows), int(lengths.max()), dtype=torch.bool), _spec(positions)
+    if not _per_prompt(spec):
+        for length in lengths.unique().tolist():
+            same = (lengths == length).nonzero()
+            chosen[same, torch.tensor(_indices(spec, length, name), dtype=torch.long)] = True
+        return chosen
+    if rows.max() >= len(spec):
+        raise MixlensError(f"{name} has {len(spec)} lists, but there are more prompts")
+    for into, row, length in zip(chosen, rows.tolist(), lengths.tolist(), strict=True):
+        into[_indices(spec[row], length, name)] = True
+    return chosen
+
+
+def _spec(positions: Positions) -> Any:
+    return plain(positions.tolist() if isinstance(positions, Tensor) else positions)
+
+
+def _per_prompt(spec: Any) -> bool:
+    return isinstance(spec, list) and any(isinstance(item, list | range) for item in spec)
 
 
 def _indices(spec: Any, length: int, name: str) -> list[int]:
@@ -82,4 +102,4 @@ def describe(positions: Positions) -> Any:
         return ":".join("" if bound is None else str(bound) for bound in bounds)
     if isinstance(positions, range):
         return list(positions)
-    return plain(positions.tolist() if isinstance(positions, Tensor) else positions)
+    return _spec(positions)

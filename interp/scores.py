@@ -13,7 +13,7 @@ from torch import Tensor
 from mixlens.errors import MixlensError, require_choice
 from mixlens.interp import intervals
 from mixlens.interp.calling import Caller, Chunk, log_probs, normalised
-from mixlens.interp.data import N_SEQUENCES, Data, Tokens, as_batch, describe_data
+from mixlens.interp.data import N_SEQUENCES, Data, Tokens, as_batch, describe_data, tokenised
 from mixlens.interp.lift import Analysis, Source, given_or_own, lift
 from mixlens.interp.positions import Positions, describe, select
 from mixlens.interp.results import finished
@@ -94,10 +94,9 @@ def loss(
     """
 
     def prepare(own: Task | None) -> Analysis:
-        source = given_or_own(data, own, "data")
-        batch = as_batch(
-            source, n_sequences=n_sequences, seed=seed, pad_token=pad_token, labels=labels
-        )
+        source = given_or_own(tokenised(data, predictor), own, "data")
+        options: Any = {"pad_token": pad_token, "labels": labels, "positions": positions}
+        batch = as_batch(source, n_sequences=n_sequences, seed=seed, **options)
         chosen = with_target(batch, select(positions, batch.mask))
         settings = {"data": describe_data(source, batch), "positions": describe(positions)}
         score = partial(cross_entropy, batch)
@@ -130,7 +129,7 @@ def kl(
         require_choice("reference", reference, ["truth", "bayes"])
 
     def prepare(own: Task | None) -> Analysis:
-        source = given_or_own(data, own, "data")
+        source = given_or_own(tokenised(data, predictor), own, "data")
         task = source if isinstance(source, Task) else own
         if ood and not isinstance(source, Task):
             raise MixlensError("ood=True draws new sequences: give a task as the data")

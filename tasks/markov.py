@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from jaxtyping import Int
+import torch.nn.functional as F
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
@@ -194,6 +195,29 @@ class MarkovMixture:
             "UICL": OnTokens(UnigramICL(k, pseudocount), self._codec, uniform),
             "BICL": OnTokens(BigramICL(k), self._codec, uniform),
         }
+
+    @property
+    def component_names(self) -> list[str]:
+        return [f"chain {index}" for index in range(self.n_chains)]
+
+    def component_log_probs(
+        self, tokens: Int[Tensor, "batch pos"]
+    ) -> Float[Tensor, "batch pos chain vocab"]:
+        """What each chain predicts after each token."""
+        require_size("each chain's predictions", tokens.numel() * self.n_chains * self.d_vocab_out)
+        first = torch.tensor(self._start).float().expand(len(tokens), self._codec.offset, -1, -1)
+        rows = self.matrices.float().transpose(0, 1)[self.decode(tokens)]
+        return self._codec.spread(torch.cat([first, rows], dim=1).log())
+
+    def log_likelihoods(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos chain"]:
+        """log p(x₀…xₜ | chain)."""
+        require_size("each chain's likelihoods", 2 * tokens.numel() * self.n_chains)
+        states = self.decode(tokens)
+        first = torch.tensor(self._start).T[states[:, :1]]
+        steps = self.matrices.permute(1, 2, 0)[states[:, :-1], states[:, 1:]]
+        return F.pad(
+            torch.cat([first, steps], dim=1).log().cumsum(1), (0, 0, self._codec.offset, 0)
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """All that defines the task, as JSON."""

@@ -11,10 +11,14 @@ from mixlens.interp.plots.curves import (
     ood_prediction,
     weights,
 )
+from mixlens.interp.plots.heads import effects, effects_over_training, head_map
 from mixlens.interp.plots.phases import ood_map, phase_diagram
 
 __all__ = [
     "by_position",
+    "effects",
+    "effects_over_training",
+    "head_map",
     "kl_by_context",
     "kl_over_training",
     "ood_map",

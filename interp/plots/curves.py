@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 
 from mixlens.errors import require_choice
 from mixlens.interp.plots.style import (
+    DASHES,
     INK,
     axes,
     colours,
@@ -13,19 +14,18 @@ from mixlens.interp.plots.style import (
     finish,
     in_space,
     label,
+    last_checkpoint,
     reduce,
     require,
     step_axis,
     text,
 )
 
-_DASHES = ["-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1))]
-
 
 def _mechanism_curves(ax: Axes, result: xr.Dataset, variable: str, x: str, width: float) -> None:
     """Each has a dash of its own, so that colour isn't all that tells them apart."""
     for index, (name, colour) in enumerate(colours(result["mechanism"].values).items()):
-        style = {"color": colour, "linestyle": _DASHES[index % len(_DASHES)], "linewidth": width}
+        style = {"color": colour, "linestyle": DASHES[index % len(DASHES)], "linewidth": width}
         curve(ax, result.sel(mechanism=name), variable, x, label=text(name), **style)
 
 
@@ -79,10 +79,7 @@ def kl_by_context(result: xr.Dataset, *, data: str = "ood", ax: Axes | None = No
     """KL by context length, for the model (of a series, the last) and for each mechanism."""
     require_choice("data", data, ["id", "ood"])
     require(result, "mechanism_kl", "kl_by_context")
-    ax, result = axes(ax), result.sel(data=data)
-    if "step" in result.dims:
-        known = result["kl"].notnull().any([dim for dim in result["kl"].dims if dim != "step"])
-        result = result.isel(step=int(np.flatnonzero(known.values)[-1]) if known.any() else -1)
+    ax, result = axes(ax), last_checkpoint(result.sel(data=data), "kl")
     name = f"model, step {result['step'].item()}" if "step" in result.coords else "model"
     curve(ax, result, "kl", "context", color=INK, linewidth=2, label=name)
     _mechanism_curves(ax, result, "mechanism_kl", "context", 1.2)

@@ -14,6 +14,7 @@ from mixlens.errors import MixlensError
 BLUE, ORANGE, GREEN, RED = "#0072b2", "#e69f00", "#009e73", "#c8372d"
 PURPLE, SKY, OLIVE, GREY, INK = "#cc79a7", "#56b4e9", "#8c8a1f", "#c4c4c4", "#222222"
 CYCLE = [BLUE, ORANGE, GREEN, RED, PURPLE, SKY, OLIVE, "#6b4c9a", "#8c564b", "#555555"]
+DASHES: list[Any] = ["-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1))]
 _KNOWN = {
     **{"ULBA": ORANGE, "BLBA": RED, "UICL": GREEN, "BICL": BLUE, "uniform": GREY},
     **{"bayes": RED, "generalist": BLUE, "tempered": PURPLE},
@@ -100,6 +101,14 @@ def reduce(array: xr.DataArray, *keep: str) -> xr.DataArray:
             raise MixlensError(f"choose one {dim} to plot: result.sel({{{dim!r}: {example!r}}})")
         array = array.astype(float).mean(dim)
     return array.transpose(*keep)
+
+
+def last_checkpoint(result: xr.Dataset, variable: str) -> xr.Dataset:
+    """Of a series, the last step at which `variable` was measured."""
+    if "step" not in result.dims:
+        return result
+    known = result[variable].notnull().any([dim for dim in result[variable].dims if dim != "step"])
+    return result.isel(step=int(np.flatnonzero(known.values)[-1]) if known.any() else -1)
 
 
 def is_seed(dim: object) -> bool:

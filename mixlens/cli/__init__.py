@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from mixlens.cli import analyse, study
+from mixlens.cli import analyse, hypothesis, inspect, knockout, specialization, study
 from mixlens.errors import MixlensError, MixlensWarning
 
 app = typer.Typer(
@@ -16,7 +16,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (study.study, study.train, analyse.decompose):
+for command in (
+    study.study,
+    study.train,
+    inspect.inspect,
+    knockout.knockout,
+    specialization.specialization,
+    hypothesis.hypothesis,
+    analyse.decompose,
+):
     app.command()(command)
 app.command(
     "phase-diagram",

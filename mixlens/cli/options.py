@@ -30,3 +30,27 @@ Assignments = Annotated[
     Option("--set", metavar="KEY=VALUE", help="Override a setting, as train.steps=500."),
 ]
 Jobs = Annotated[int | None, Option(metavar="N", help="Runs side by side; one a core by default.")]
+Tokens = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Prompts, as .npy, .pt, JSON, CSV or text; else the task's."),
+]
+PadToken = Annotated[int | None, Option(metavar="N", help="The token that is padding.")]
+Ablation = Annotated[
+    str | None,
+    Option(metavar="noise|zero|mean|resample|counterfactual", help="What replaces a part."),
+]
+Parts = Annotated[
+    list[str] | None,
+    Option(
+        metavar="SET",
+        help='A set such as "0.1 mlp1" or "*.3", or heads, mlps, all, layers, indices, '
+        "all-but-one, all-but-one-index or pairs. May be repeated.",
+    ),
+]
+Checkpoints = Annotated[
+    int | None, Option(metavar="N", help="Only N checkpoints of a series; 1 is the last.")
+]
+Device = Annotated[str | None, Option(metavar="cpu|cuda[:N]", help="Where models compute.")]
+Scheduler = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Compute on the workers of this Dask scheduler.")
+]

@@ -40,6 +40,19 @@ class Opened:
         given = {key: value for key, value in flags.items() if value is not None}
         return cls(**(stored if isinstance(stored, dict) else {}) | given)
 
+    def measure(
+        self,
+        analysis: StudyAnalysis,
+        data: Any = None,
+        *,
+        device: str | None = None,
+        scheduler: str | None = None,
+        **inputs: Any,
+    ) -> xr.Dataset:
+        """Run `analysis` on `data`, or else on the task, with a progress bar."""
+        with self.progress():
+            return analysis.measure(self.source, self.task if data is None else data, **inputs)
+
     @contextmanager
     def progress(self) -> Iterator[None]:
         with bars(show=isinstance(self.source, Series | Sweep)) as display:
@@ -67,12 +80,14 @@ def deliver(
     out: Path | None,
     as_json: bool,
     summary: Callable[[xr.Dataset], pd.DataFrame],
+    rows: pd.DataFrame | None = None,
 ) -> None:
+    """Print the result, or `rows` in its place, and write it into `out`."""
     printing.note_trouble(result)
     if as_json:
-        printing.print_json(analysis.table(result))
+        printing.print_json(analysis.table(result) if rows is None else rows)
     else:
-        printing.print_table(summary(result))
+        printing.print_table(summary(result) if rows is None else rows)
     if out is not None:
         write_result(out, name, analysis, result)
         for path in write_figures(out, analysis, result):

@@ -11,6 +11,7 @@ from mixlens.errors import MixlensError, first_line, require_choice
 from mixlens.files import PathLike, read_structured, read_table
 from mixlens.models.config import Count, Positive
 from mixlens.settings import Settings
+from mixlens.tasks.coins import CoinMixture
 from mixlens.tasks.markov import MarkovMixture
 from mixlens.tasks.storage import load_task
 from mixlens.tasks.task import Task
@@ -69,7 +70,21 @@ class MarkovSpec(TaskSpec):
         return self.model_dump(exclude_none=True, exclude=unused)
 
 
-KINDS: dict[str, type[TaskSpec]] = {"markov": MarkovSpec}
+class CoinSpec(TaskSpec):
+    default_analyses = ("response", "span", "markov_test")
+    array_fields = ("prior",)
+
+    kind: Literal["coins"] = "coins"
+    biases: list[float] = [0.1, 0.6]  # noqa: RUF012
+    prior: ArrayOrFile = None
+    min_flips: Count = 1
+    max_flips: Count = 256
+
+    def build(self) -> Task:
+        return CoinMixture(**self.model_dump(exclude={"kind"}))
+
+
+KINDS: dict[str, type[TaskSpec]] = {"markov": MarkovSpec, "coins": CoinSpec}
 
 
 def spec_class(table: Mapping[str, Any]) -> type[TaskSpec]:

@@ -1,6 +1,13 @@
 """The analyses that a study file can name, each with its tables, figures and findings."""
 
+from mixlens.studies.analyses import dyck
 from mixlens.studies.analyses.analysis import StudyAnalysis
 from mixlens.studies.analyses.decomposition import Context, Decomposition
+from mixlens.studies.analyses.knockouts import Knockout
 
-ANALYSES: dict[str, type[StudyAnalysis]] = {"decomposition": Decomposition, "context": Context}
+ANALYSES: dict[str, type[StudyAnalysis]] = {
+    "decomposition": Decomposition,
+    "context": Context,
+    "knockout": Knockout,
+    **dyck.ANALYSES,
+}

@@ -14,9 +14,9 @@ from pydantic import Field
 from mixlens.interp.data import N_SEQUENCES
 from mixlens.interp.plots.style import is_seed, text
 from mixlens.interp.results import provenance, table
-from mixlens.models.config import ModelConfig
+from mixlens.models.config import Count, ModelConfig
 from mixlens.settings import Settings
-from mixlens.tasks.task import Task
+from mixlens.tasks.task import Task, require_sample_size
 
 Verdict = Literal["reproduced", "not reproduced", "inconclusive"]
 PositionsSetting = str | int | list[int] | None
@@ -34,17 +34,27 @@ class Finding:
 
 
 class StudyAnalysis(Settings):
-    """The options of one analysis. `main` is the variable whose entries are its table's rows."""
+    """The options of one analysis. `main` is the variable whose entries are its table's rows.
+
+    `checkpoints` thins a series to that many, evenly spread and ending with the last.
+    """
 
     main: ClassVar[str]
 
     n_sequences: Annotated[int, Field(ge=2, le=10**7)] = N_SEQUENCES
     seed: Annotated[int, Field(ge=0)] = 0
+    checkpoints: Count | None = None
+
+    def options(self, *without: str) -> dict[str, Any]:
+        """The fields that are arguments of the function behind `measure`."""
+        return self.model_dump(exclude={"checkpoints", *without})
 
     def check(self, task: Task, model: ModelConfig) -> None:
         """Raise, before any training, what `measure` would raise after it."""
+        require_sample_size(self.n_sequences, task.length, 16 * task.d_vocab_out)
 
-    def measure(self, source: Any) -> xr.Dataset:
+    def measure(self, source: Any, task: Task | None = None) -> xr.Dataset:
+        """`source` is a model with its task, or a series or a sweep, which know their own."""
         raise NotImplementedError
 
     def table(self, result: xr.Dataset) -> pd.DataFrame:

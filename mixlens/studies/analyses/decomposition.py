@@ -20,7 +20,7 @@ from mixlens.studies.analyses.analysis import (
     run_axes,
 )
 from mixlens.studies.analyses.markov_findings import phase_findings, prediction_finding
-from mixlens.tasks.task import Task, require_sample_size
+from mixlens.tasks.task import Task
 
 
 class Decomposition(StudyAnalysis):
@@ -34,11 +34,11 @@ class Decomposition(StudyAnalysis):
     reverse: bool = False
 
     def check(self, task: Task, model: ModelConfig) -> None:
-        require_sample_size(self.n_sequences, task.length, 16 * task.d_vocab_out)
-        Decomposer(task, **self.model_dump() | {"n_sequences": 16})
+        super().check(task, model)
+        Decomposer(task, **self.options() | {"n_sequences": 16})
 
     def measure(self, source: Any, task: Task | None = None) -> xr.Dataset:
-        return decompose(source, task, **self.model_dump())
+        return decompose(source, task, **self.options())
 
     def figures(self, result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
         axes, spaces = run_axes(result), result["space"].values.reshape(-1).tolist()
@@ -78,11 +78,8 @@ def diversity_axis(result: xr.Dataset) -> str | None:
 class Context(StudyAnalysis):
     main = "kl"
 
-    def check(self, task: Task, model: ModelConfig) -> None:
-        require_sample_size(self.n_sequences, task.length, 16 * task.d_vocab_out)
-
-    def measure(self, source: Any) -> xr.Dataset:
-        return kl_by_context(source, **self.model_dump())
+    def measure(self, source: Any, task: Task | None = None) -> xr.Dataset:
+        return kl_by_context(source, task, **self.options())
 
     def figures(self, result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
         draws = [partial(plots.kl_by_context, data=data) for data in ("id", "ood")]

@@ -1,0 +1,273 @@
+"""How much a metric changes when heads or MLPs are knocked out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict, Unpack
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from mixlens.errors import MixlensError, require_choice, require_integer
+from mixlens.interp import intervals
+from mixlens.interp.calling import Caller, Chunk
+from mixlens.interp.data import (
+    N_SEQUENCES,
+    Data,
+    Tokens,
+    as_batch,
+    describe_data,
+    single_tokens,
+    tokenised,
+)
+from mixlens.interp.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.metrics import Metric, Scoring, scoring
+from mixlens.interp.parts import Part, as_text, named_sets
+from mixlens.interp.positions import Positions, describe, select
+from mixlens.interp.replacements import (
+    ABLATIONS,
+    RANDOM,
+    Ablation,
+    Replacements,
+    acting_positions,
+    replace_parts,
+)
+from mixlens.interp.results import finished
+from mixlens.interp.timeline import lasting_from
+from mixlens.models.sites import Trace
+from mixlens.tasks.counterfactuals import counterfactuals
+from mixlens.tasks.task import Batch, Task, require_size
+
+DRAWS = 3
+TOLERANCE = 0.05
+
+
+@dataclass(frozen=True)
+class Knockouts:
+    """Many knockouts of one model. Each reuses the intact pass up to the first layer it touches."""
+
+    caller: Caller
+    sets: Sequence[frozenset[Part]]
+    replacements: Replacements
+    at: Positions = None
+    draws: int = 1
+
+    @classmethod
+    def of(
+        cls,
+        caller: Caller,
+        sets: Sequence[frozenset[Part]],
+        ablation: str,
+        reference: Batch | None,
+        *,
+        at: Positions = None,
+        draws: int = DRAWS,
+        seed: int = 0,
+    ) -> "Knockouts":
+        require_integer("draws", draws, 1)
+        sites = [part.site for parts in sets for part in parts]
+        replacements = Replacements(caller, ablation, reference, sites, seed)
+        return cls(caller, sets, replacements, at, draws if ablation in RANDOM else 1)
+
+    def run(
+        self, batch: Batch, chosen: Bool[Tensor, "batch pos"], batch_size: int | None = None
+    ) -> Iterator[tuple[Chunk, Tensor, Iterator[tuple[int, int, Tensor]]]]:
+        """Each chunk, its intact logits, and then (draw, index of the set, logits) one by one."""
+        for chunk in self.caller.chunks(batch, chosen, batch_size):
+            trace: Trace = {}
+            intact = self.caller(chunk, trace=trace)
+            yield chunk, intact, self._edited(chunk, intact, trace)
+
+    def _edited(
+        self, chunk: Chunk, intact: Tensor, trace: Trace
+    ) -> Iterator[tuple[int, int, Tensor]]:
+        where = acting_positions(self.at, chunk)
+        for draw in range(self.draws):
+            values = self.replacements.values(chunk, draw)
+            for index, parts in enumerate(self.sets):
+                edits = replace_parts(parts, values, where)
+                yield draw, index, self.caller(chunk, edits, trace) if edits else intact
+
+    def sums(
+        self, batch: Batch, metric: Scoring, batch_size: int | None = None
+    ) -> tuple[Float[Tensor, "batch"], Float[Tensor, "batch set"]]:
+        """The metric summed over each prompt's positions: intact, and its change in each set."""
+        require_size("the effects on each prompt", 2 * len(batch) * len(self.sets))
+        before = torch.zeros(len(batch), dtype=torch.float64)
+        change = torch.zeros(len(self.sets), len(batch), dtype=torch.float64)
+        for chunk, intact, edited in self.run(batch, metric.chosen, batch_size):
+            score, rows = metric.for_chunk(chunk, intact), chunk.places()[0]
+            baseline = score(intact).double()
+            before.index_add_(0, rows, baseline)
+            for _, index, logits in edited:
+                change[index].index_add_(0, rows, score(logits) - baseline, alpha=1 / self.draws)
+        return before, change.T
+
+
+def reference_batch(
+    ablation: str, reference: Any, batch: Batch, task: Task | None, **options: Any
+) -> Batch:
+    """The data that means and donors come from. `options` are those of `as_batch`."""
+    if ablation != "counterfactual":
+        return batch if reference is None else as_batch(reference, **options)
+    if reference is None or isinstance(reference, str):
+        task = given_or_own(None, task, "the counterfactual prompts as reference, or a task")
+        return counterfactuals(task, batch, reference or "component", seed=options["seed"])
+    others = as_batch(reference, **options)
+    if not torch.equal(others.mask.sum(dim=1), batch.mask.sum(dim=1)):
+        raise MixlensError(
+            f"the counterfactuals have the shape {list(others.tokens.shape)} and the prompts "
+            f"{list(batch.tokens.shape)}: give each prompt one of its own length"
+        )
+    return others
+
+
+def ablate(
+    model: Source,
+    data: Data | None = None,
+    parts: Any = "all",
+    *,
+    ablation: Ablation = "noise",
+    metric: Metric = "loss",
+    positions: Positions = None,
+    at: Positions = None,
+    labels: Tokens | None = None,
+    answers: Tokens | None = None,
+    reference: Data | None = None,
+    pad_token: int | None = None,
+    batch_size: int | None = None,
+    draws: int = DRAWS,
+    tolerance: float = TOLERANCE,
+    n_sequences: int = N_SEQUENCES,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Knock out each set of heads and MLPs in turn: `effect[part]` = metric after − before.
+
+    Args:
+        data: a task, a batch, tokens, or text for a model with a tokenizer.
+        parts: a list of sets such as "0.1 mlp1", or a mapping from names to sets. A list may hold
+            the families "heads", "mlps", "all" (both), "layers", "indices" (each head index in
+            every layer), "all-but-one", "all-but-one-index" and "pairs".
+        ablation: as in `Knockout`.
+        metric: "loss"; "kl" from the intact model; "kl_truth" from the generating component;
+            "accuracy"; "logit_diff"; or a function from logits `[n, vocab]` and targets `[n]` to `[n]`.
+        positions: the positions that are scored. By default all, and for "logit_diff" the last.
+        at: the positions at which the knockout acts; by default all.
+        labels: `[batch, pos]`, or `[batch]` with one position, in place of the next tokens.
+        answers: the right and the wrong token, `[2]` or `[batch, 2]`.
+        reference: where means and donors come from; by default `data`. For "counterfactual", one
+            prompt for each prompt, or the task's own "component" or "shuffled".
+        pad_token: is removed from the prompts wherever it stands.
+        batch_size: prompts at a time; by default to a memory budget. It changes no result.
+        draws: of noise or donors, over which the metric is averaged.
+        tolerance: the harm, in the metric's units, that a part must be sure to do to be `necessary`.
+
+    Returns:
+        `effect[part]`, `baseline`, `effect_by_prompt[part, prompt]`, `baseline_by_prompt[prompt]` and
+        `necessary[part]`. Pairs have `interaction`, their effect less those of their two parts. A
+        series has `necessary_from[part]`, the step from which a part stays necessary.
+    """
+    require_choice("ablation", ablation, ABLATIONS)
+    data, answers = tokenised(data, model), single_tokens(answers, model)
+    if not (ablation == "counterfactual" and isinstance(reference, str)):
+        reference = tokenised(reference, model)
+
+    def prepare(own: Task | None) -> Analysis:
+        source = given_or_own(data, own, "data")
+        options: dict[str, Any] = {"n_sequences": n_sequences, "seed": seed, "pad_token": pad_token}
+        batch = as_batch(source, labels=labels, positions=positions, **options)
+        task = source if isinstance(source, Task) else own
+        donors = reference_batch(ablation, reference, batch, task, **options)
+        scored, _ = scoring(metric, batch, positions, answers), select(at, batch.mask, "at")
+        settings = {
+            **{"data": describe_data(source, batch), "reference": describe_data(reference, donors)},
+            **{"ablation": ablation, "metric": scored.name, "draws": draws, "seed": seed},
+            **{"positions": describe(positions), "at": describe(at), "answers": describe(answers)},
+            "tolerance": tolerance,
+        }
+
+        def analyse(predictor: Any) -> xr.Dataset:
+            caller = Caller(predictor)
+            sets = named_sets(parts, caller.transformer.cfg)
+            pairs = [found for found in sets.values() if len(found) == 2]
+            singles = [frozenset([part]) for pair in pairs for part in pair]
+            every = list(dict.fromkeys([*sets.values(), *singles]))
+            sweep = Knockouts.of(caller, every, ablation, donors, at=at, draws=draws, seed=seed)
+            before, change = (x.numpy() for x in sweep.sums(batch, scored, batch_size))
+            changes = dict(zip(every, change.T, strict=True))
+            variables = _effects(list(sets.values()), before, changes, scored, tolerance, seed)
+            coords = {"part": list(sets), "prompt": np.arange(len(batch))}
+            record = settings | {"parts": {name: as_text(found) for name, found in sets.items()}}
+            notes = sweep.replacements.warnings()
+            return finished("ablate", variables, coords, settings=record, warnings=notes)
+
+        return analyse
+
+    result = lift(model, prepare)
+    if "step" in result.dims:
+        result["necessary_from"] = lasting_from(result["necessary"], result["effect"].notnull())
+    return result
+
+
+def _effects(
+    sets: list[frozenset[Part]],
+    before: intervals.Array,
+    changes: dict[frozenset[Part], intervals.Array],
+    metric: Scoring,
+    tolerance: float,
+    seed: int,
+) -> dict[str, Any]:
+    sizes = metric.chosen.sum(dim=1).numpy()
+    sums = np.stack([changes[parts] for parts in sets], axis=1)
+    effect = intervals.mean(sums, sizes, seed=seed)
+    variables = effect.variables("effect", ["part"])
+    variables |= intervals.mean(before, sizes, seed=seed).variables("baseline")
+    rises, falls = effect.low > tolerance, effect.high < -tolerance
+    variables["necessary"] = "part", {1: rises, -1: falls, 0: rises | falls}[metric.harm]
+    if any(len(parts) == 2 for parts in sets):
+        alone = [
+            sum(changes[frozenset([part])] for part in parts)
+            if len(parts) == 2
+            else before * np.nan
+            for parts in sets
+        ]
+        interaction = intervals.mean(sums - np.stack(alone, axis=1), sizes, seed=seed)
+        variables |= interaction.variables("interaction", ["part"])
+    per_position = np.where(sizes > 0, 1 / sizes.clip(min=1), np.nan)
+    variables["effect_by_prompt"] = ("part", "prompt"), sums.T * per_position
+    variables["baseline_by_prompt"] = "prompt", before * per_position
+    return variables
+
+
+class Options(TypedDict, total=False):
+    ablation: Ablation
+    metric: Metric
+    positions: Positions
+    at: Positions
+    labels: Tokens | None
+    answers: Tokens | None
+    reference: Data | None
+    pad_token: int | None
+    batch_size: int | None
+    draws: int
+    tolerance: float
+    n_sequences: int
+    seed: int
+
+
+def knockout(model: Source, data: Data | None = None, **options: Unpack[Options]) -> xr.Dataset:
+    """`ablate` for every head, as `effect[layer, head]`. It takes the options of `ablate`."""
+    return by_head(ablate(model, data, "heads", **options))
+
+
+def by_head(result: xr.Dataset) -> xr.Dataset:
+    """The dimension `part` of single heads, as `layer` and `head` in its place."""
+    places = np.array([str(name).split(".") for name in result["part"].values], dtype=int)
+    layers, heads = (np.arange(column.max() + 1) for column in places.T)
+    names = [[f"{layer}.{head}" for head in heads] for layer in layers]
+    fill = {name: False for name, array in result.items() if array.dtype == bool}
+    result = result.reindex(part=np.ravel(names), fill_value=fill)
+    grid = xr.DataArray(names, {"layer": layers, "head": heads})
+    return result.sel(part=grid).drop_vars("part")

@@ -1,0 +1,117 @@
+"""A number for each head or set of parts: as a map, as bars, or over training."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from mixlens.errors import MixlensError
+from mixlens.interp.plots.style import (
+    BLUE,
+    CYCLE,
+    DASHES,
+    INK,
+    axes,
+    curve,
+    finish,
+    label,
+    last_checkpoint,
+    reduce,
+    require,
+    step_axis,
+    text,
+)
+from mixlens.interp.results import provenance
+
+_MOST_NUMBERS = 64
+_MOST_BARS = 40
+_METRICS = {
+    "loss": "loss (nats)",
+    "kl": "KL from the intact model (nats)",
+    "kl_truth": "KL from the truth (nats)",
+    "logit_diff": "logit difference",
+}
+
+
+def _unit(result: xr.Dataset, variable: str) -> str:
+    metric = provenance(result).get("settings", {}).get("metric")
+    if variable != "effect" or metric is None:
+        return text(variable.replace("_", " "))
+    return f"change in {_METRICS.get(metric, text(metric))}"
+
+
+def heat_map(
+    values: xr.DataArray, unit: str, ax: Axes, *, limit: float | None = None, signed: bool = True
+) -> Axes:
+    """Two dimensions, the first downwards, on a scale with white at 0."""
+    numbers = values.values
+    limit = limit or float(abs(numbers[np.isfinite(numbers)]).max(initial=0)) or 1.0
+    scale = {"cmap": "RdBu_r", "vmin": -limit} if signed else {"cmap": "Blues", "vmin": 0}
+    image = ax.imshow(numbers, aspect="auto", vmax=limit, **scale)  # type: ignore[arg-type]
+    ax.figure.colorbar(image, ax=ax, label=unit)
+    for axis, dim in zip((ax.yaxis, ax.xaxis), values.dims, strict=True):
+        every = slice(None, None, 1 + values.sizes[dim] // 25)
+        names = [text(name) for name in values[dim].values]
+        axis.set_ticks(np.arange(len(names))[every], names[every])
+        axis.set_label_text(label(dim))
+    for (row, column), number in np.ndenumerate(numbers if numbers.size <= _MOST_NUMBERS else []):
+        colour = "white" if abs(number) > 0.6 * limit else INK
+        written = "" if np.isnan(number) else f"{number:z.{2 + (limit < 0.1)}f}"
+        ax.text(column, row, written, ha="center", va="center", fontsize=8, color=colour)
+    return ax
+
+
+def head_map(
+    result: xr.Dataset | xr.DataArray, *, variable: str = "effect", ax: Axes | None = None
+) -> Axes:
+    """A layer × head map of `knockout`, or of any such variable. Of a series, the last checkpoint."""
+    if isinstance(result, xr.DataArray):
+        result = result.to_dataset(name=(variable := str(result.name or "value")))
+    require(result, variable, "knockout")
+    ax, result = axes(ax), last_checkpoint(result, variable)
+    if "step" in result.coords:
+        ax.set_title(f"step {result['step'].item()}", fontsize=10)
+    return heat_map(reduce(result[variable], "layer", "head"), _unit(result, variable), ax)
+
+
+def _by_part(result: xr.Dataset, variable: str, most: int) -> list[tuple[str, xr.Dataset]]:
+    """The parts with the largest values, in their own order."""
+    if "part" in result[variable].dims:
+        parts = [(str(name), result.sel(part=name)) for name in result["part"].values]
+    elif {"layer", "head"} <= set(result[variable].dims):
+        places = [(i, j) for i in result["layer"].values for j in result["head"].values]
+        parts = [(f"{i}.{j}", result.sel({"layer": i, "head": j})) for i, j in places]
+    else:
+        raise MixlensError(f"this plot needs {variable} by part, or by layer and head")
+    sizes = [-abs(part[variable]).fillna(0).max().item() for _, part in parts]
+    return [parts[index] for index in sorted(np.argsort(sizes, kind="stable")[:most])]
+
+
+def effects(result: xr.Dataset, *, variable: str = "effect", ax: Axes | None = None) -> Axes:
+    """A bar with its interval for each part of `ablate` or `knockout`; at most the 40 largest."""
+    require(result, variable, "ablate")
+    parts = _by_part(last_checkpoint(result, variable), variable, _MOST_BARS)
+    ax = axes(ax, (5.6, 1 + 0.22 * len(parts)))
+    ax.barh(range(len(parts)), [reduce(part[variable]).item() for _, part in parts], color=BLUE)
+    if f"{variable}_low" in result:
+        ends = ([reduce(p[f"{variable}_{e}"]).item() for _, p in parts] for e in ("low", "high"))
+        ax.hlines(range(len(parts)), *ends, color=INK)
+    ax.set_yticks(range(len(parts)), [text(name) for name, _ in parts], fontsize=8)
+    ax.set_ylim(len(parts) - 0.4, -0.6)
+    return finish(ax, _unit(result, variable), "knocked out")
+
+
+def effects_over_training(
+    result: xr.Dataset, *, variable: str = "effect", most: int = 10, ax: Axes | None = None
+) -> Axes:
+    """A curve for each of the `most` largest parts. A dot marks where one became necessary."""
+    require(result, variable, "knockout")
+    ax = axes(ax)
+    for index, (name, part) in enumerate(_by_part(result, variable, most)):
+        colour, dash = CYCLE[index % len(CYCLE)], DASHES[index // 4 % len(DASHES)]
+        curve(ax, part, variable, "step", color=colour, linestyle=dash, label=text(name))
+        onset = part.get("necessary_from") if variable == "effect" else None
+        if onset is not None and onset.size == 1 and onset.notnull():
+            height = part[variable].sel(step=onset.item()).item()
+            ax.plot(onset.item(), height, "o", color=colour, markersize=5)
+    step_axis(ax, result["step"].values)
+    return finish(ax, label("step"), _unit(result, variable))

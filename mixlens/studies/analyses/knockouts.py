@@ -1,0 +1,43 @@
+"""Knockouts of each head, or of named sets of parts."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import xarray as xr
+from matplotlib.figure import Figure
+from pydantic import Field
+
+from mixlens.interp import plots
+from mixlens.interp.knockouts import DRAWS, TOLERANCE, ablate, knockout
+from mixlens.interp.metrics import MetricName
+from mixlens.interp.replacements import Ablation
+from mixlens.models.config import Count
+from mixlens.studies.analyses.analysis import PositionsSetting, StudyAnalysis, panels, run_axes
+
+
+class Knockout(StudyAnalysis):
+    main = "effect"
+
+    parts: list[str] | str | None = None
+    ablation: Ablation = "noise"
+    metric: MetricName = "loss"
+    positions: PositionsSetting = None
+    at: PositionsSetting = None
+    draws: Count = DRAWS
+    tolerance: Annotated[float, Field(ge=0)] = TOLERANCE
+
+    def measure(self, source: Any, data: Any = None, **inputs: Any) -> xr.Dataset:
+        options = self.options("parts") | inputs
+        if self.parts is None:
+            return knockout(source, data, **options)
+        return ablate(source, data, self.parts, **options)
+
+    def figures(self, result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
+        # Head 0.1 of one seed has nothing to do with head 0.1 of another.
+        runs = run_axes(result) + run_axes(result, seeds=True)
+        draw = plots.effects if "part" in result.dims else plots.head_map
+        size = (5.6, 4.2) if not runs else (3.6, 2.8)
+        yield "knockout", panels(result, runs, [draw], size=size, share=False)
+        if "step" in result.dims:
+            draws = [plots.effects_over_training]
+            yield "knockout_over_training", panels(result, runs, draws, size=size, share=False)

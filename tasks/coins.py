@@ -1,0 +1,213 @@
+"""A mixture of biased coins."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from mixlens.errors import MixlensError, require_integer
+from mixlens.seeds import stream
+from mixlens.tasks.components import PosteriorPredictive
+from mixlens.tasks.distributions import Array, as_array, component_prior
+from mixlens.tasks.task import IGNORE, Batch, Predictor, require_sample_size
+
+SOS, EOS, PAD, TAILS, HEADS = range(5)
+
+
+def _flip_counts(
+    tokens: Int[Tensor, "batch pos"], window: int | None = None
+) -> Int[Tensor, "batch pos 2"]:
+    """Tails and heads so far, or among the last `window` tokens."""
+    for token in tokens[(tokens < SOS) | (tokens > HEADS)][:1]:
+        raise MixlensError(f"token {int(token)} is not a coin's: tails is 3 and heads is 4")
+    counts = torch.stack([tokens == TAILS, tokens == HEADS], dim=-1).cumsum(dim=1)
+    if window is None or window >= tokens.shape[1]:
+        return counts
+    return counts - F.pad(counts[:, :-window], (0, 0, window, 0))
+
+
+def _over_tokens(heads: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape 5"]:
+    """P(heads) as log-probabilities of the five tokens."""
+    return F.pad(torch.stack([1 - heads, heads], dim=-1).log().float(), (3, 0), value=-torch.inf)
+
+
+def _probabilities(name: str, values: ArrayLike) -> Array:
+    array = np.atleast_1d(as_array(name, values))
+    if array.ndim != 1 or not array.size or not ((array >= 0) & (array <= 1)).all():
+        raise MixlensError(f"{name} must be probabilities between 0 and 1, not {values!r:.60}")
+    return array
+
+
+@dataclass(frozen=True)
+class Generalist:
+    """The share of heads so far: (heads + s) / (flips + 2s)."""
+
+    pseudocount: float = 1.0
+    causal: ClassVar[bool] = True
+
+    def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos 5"]:
+        counts = _flip_counts(tokens).double() + self.pseudocount
+        return _over_tokens(counts[..., 1] / counts.sum(dim=-1))
+
+
+class _Coins:
+    """The coins as hypotheses about the last `window` flips; None is all of them."""
+
+    def __init__(self, biases: Tensor, prior: Tensor, window: int | None = None) -> None:
+        self.biases, self.prior, self._window = biases, prior, window
+
+    def __repr__(self) -> str:
+        return f"Coins({self.biases.tolist()}, window={self._window})"
+
+    @property
+    def component_names(self) -> list[str]:
+        return [f"bias {bias:g}" for bias in self.biases.tolist()]
+
+    def component_log_probs(
+        self, tokens: Int[Tensor, "batch pos"]
+    ) -> Float[Tensor, "batch pos coin 5"]:
+        """What each coin predicts after each token."""
+        return _over_tokens(self.biases).to(tokens.device).expand(*tokens.shape, -1, -1)
+
+    def log_likelihoods(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos coin"]:
+        """heads · log bias + tails · log(1 − bias)."""
+        tails, heads = _flip_counts(tokens, self._window).split(1, dim=-1)
+        biases = self.biases.to(tokens.device)
+        return torch.xlogy(heads, biases) + torch.xlogy(tails, 1 - biases)
+
+
+class CoinMixture(_Coins):
+    """Each sequence is SOS (0), flips of one coin (tails 3, heads 4) and EOS (1). PAD is 2.
+
+    Only flips are scored, so P(heads) is renormalised over the two coin tokens.
+
+    Args:
+        biases: each coin's probability of heads.
+        prior: the probability of each coin; uniform by default.
+        min_flips: with `max_flips`, the range from which a sequence's length is drawn, uniformly.
+    """
+
+    kind: ClassVar[str] = "coins"
+    d_vocab = d_vocab_out = 5
+    scored_tokens = (TAILS, HEADS)
+
+    def __init__(
+        self,
+        biases: Sequence[float] = (0.1, 0.6),
+        prior: ArrayLike | None = None,
+        *,
+        min_flips: int = 1,
+        max_flips: int = 256,
+    ) -> None:
+        array = _probabilities("biases", biases)
+        if len(set(array)) < len(array):
+            raise MixlensError(f"biases repeats a coin in {array.tolist()}: weight it with prior")
+        require_integer("min_flips", min_flips, 1)
+        require_integer("max_flips", max_flips, min_flips)
+        super().__init__(torch.tensor(array), torch.tensor(component_prior(prior, len(array))))
+        self.min_flips, self.max_flips = int(min_flips), int(max_flips)
+
+    @property
+    def length(self) -> int:
+        return self.max_flips + 1
+
+    def __repr__(self) -> str:
+        return f"CoinMixture(biases={self.biases.tolist()}, max_flips={self.max_flips})"
+
+    @property
+    def bayes(self) -> Predictor:
+        """The posterior mean of the bias."""
+        return self.tempered(1.0)
+
+    def tempered(self, temperature: float) -> Predictor:
+        """Bayes with its likelihoods raised to 1 / temperature."""
+        return PosteriorPredictive(self, temperature)
+
+    def windowed(self, window: int) -> Predictor:
+        """Bayes on the last `window` flips."""
+        require_integer("window", window, 1)
+        return PosteriorPredictive(_Coins(self.biases, self.prior, int(window)))
+
+    def mechanisms(self) -> dict[str, Predictor]:
+        """Bayes and the generalist. Add `tempered(t)` or `windowed(w)` through `mechanisms=`."""
+        return {"bayes": self.bayes, "generalist": Generalist()}
+
+    def sample(self, n: int, *, seed: int = 0) -> Batch:
+        """Sequences from the training coins."""
+        require_sample_size(n, self.length, self.d_vocab)
+        rng = stream(seed, "sample")
+        coin = rng.choice(len(self.biases), size=n, p=self.prior.numpy())
+        return self._of_any_length(self.biases.numpy()[coin], coin, rng)
+
+    def sample_ood(self, n: int, *, seed: int = 0) -> Batch:
+        """Sequences whose biases are uniform between 0 and 1."""
+        require_sample_size(n, self.length, self.d_vocab)
+        rng = stream(seed, "sample_ood")
+        return self._of_any_length(rng.random(n), np.full(n, -1), rng)
+
+    def prompts(
+        self, n: int, length: int, *, bias: ArrayLike | None = None, seed: int = 0
+    ) -> Batch:
+        """SOS and exactly `length` flips, of one bias, one for each prompt, or uniform ones."""
+        require_integer("length", length, 1)
+        require_sample_size(n, length + 1, self.d_vocab)
+        rng = stream(seed, "prompts")
+        biases = rng.random(n) if bias is None else _probabilities("bias", bias)
+        if len(biases) not in (1, n):
+            raise MixlensError(f"bias has {len(biases)} entries: give one, or one for each of {n}")
+        heads = np.broadcast_to(biases[:, None], (n, length + 1))
+        return _batch(rng.random(heads.shape) < heads, heads, np.full(n, -1))
+
+    def markov_prompts(
+        self, n: int, length: int, *, stay: tuple[float, float] = (0.7, 0.8), seed: int = 0
+    ) -> Batch:
+        """`length` flips of the stationary chain with `stay` = P(T | T), P(H | H)."""
+        require_integer("length", length, 1)
+        require_sample_size(n, length + 1, self.d_vocab)
+        if len(kept := _probabilities("stay", stay)) != 2 or kept.sum() == 2:
+            raise MixlensError("stay must be P(T | T) and P(H | H), not both of them 1")
+        after = np.array([1 - kept[0], kept[1]])
+        uniform = stream(seed, "markov_prompts").random((n, length + 1))
+        heads = np.full(uniform.shape, after[0] / (2 - kept.sum()))
+        for t in range(length):
+            heads[:, t + 1] = after[(uniform[:, t] < heads[:, t]).astype(int)]
+        return _batch(uniform < heads, heads, np.full(n, -1))
+
+    def to_dict(self) -> dict[str, Any]:
+        """All that defines the task, as JSON."""
+        lengths = {"min_flips": self.min_flips, "max_flips": self.max_flips}
+        return {"biases": self.biases.tolist(), "prior": self.prior.tolist(), **lengths}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        """The inverse of `to_dict`."""
+        return cls(**data)
+
+    def _of_any_length(
+        self, biases: Array, component: NDArray[np.int64], rng: np.random.Generator
+    ) -> Batch:
+        heads = np.broadcast_to(biases[:, None], (len(biases), self.length))
+        batch = _batch(rng.random(heads.shape) < heads, heads, component)
+        flips = torch.from_numpy(rng.integers(self.min_flips, self.length, size=(len(biases), 1)))
+        past = torch.arange(self.length) > flips
+        batch.mask[past], batch.tokens[past], batch.targets[past] = False, PAD, IGNORE
+        batch.targets.scatter_(1, flips, EOS)
+        return batch
+
+
+def _batch(flips: NDArray[np.bool_], heads: Array, component: NDArray[np.int64]) -> Batch:
+    targets = torch.from_numpy(flips).long() + TAILS
+    return Batch(
+        tokens=F.pad(targets[:, :-1], (1, 0), value=SOS),
+        targets=targets,
+        mask=torch.ones(targets.shape, dtype=torch.bool),
+        component=torch.from_numpy(component),
+        truth=_over_tokens(torch.tensor(heads)),
+        scored_tokens=(TAILS, HEADS),
+    )

@@ -1,0 +1,67 @@
+"""Inputs that differ from a task's prompts in one respect, for patching and resampling."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from mixlens.errors import MixlensError, require_choice
+from mixlens.seeds import derive_seed, stream
+from mixlens.tasks.task import IGNORE, Batch, Task, symbols_of, tokens_of
+
+_POOL = 1024
+
+
+def counterfactuals(task: Task, batch: Batch, kind: str = "component", *, seed: int = 0) -> Batch:
+    """One prompt of the same length for each prompt of `batch`, without targets or truth.
+
+    Args:
+        kind: "component" draws it from another component: of a thousand sequences, the one whose
+            symbols are most nearly as frequent as the prompt's. "shuffled" permutes the symbols
+            before the last, which keeps their counts and destroys their order.
+
+    A task with a method `counterfactuals(batch, kind, seed=)` makes its own.
+    """
+    if hasattr(task, "counterfactuals"):
+        own: Batch = task.counterfactuals(batch, kind, seed=seed)
+        return own
+    require_choice("the kind of counterfactual", kind, ["component", "shuffled"])
+    tokens = (_shuffled if kind == "shuffled" else _of_another_component)(task, batch, seed)
+    targets = torch.full_like(tokens, IGNORE)
+    return replace(batch, tokens=tokens, targets=targets, component=None, truth=None)
+
+
+def _shuffled(task: Task, batch: Batch, seed: int) -> torch.Tensor:
+    symbols, movable = symbols_of(task, batch.tokens)
+    lengths = batch.mask.sum(dim=1) - (batch.tokens.shape[1] - symbols.shape[1])
+    for row, length in enumerate(lengths.tolist()):
+        places = movable[row, : max(0, length - 1)].nonzero()[:, 0]
+        order = stream(seed, "shuffle", row).permutation(len(places))
+        symbols[row, places] = symbols[row, places[order]]
+    return tokens_of(task, symbols)
+
+
+def _of_another_component(task: Task, batch: Batch, seed: int) -> torch.Tensor:
+    if batch.component is None:
+        raise MixlensError("plain tokens have no known component: give a task, or your own pairs")
+    pool = task.sample(_POOL, seed=derive_seed(seed, "counterfactuals"))
+    assert pool.component is not None
+    theirs, ours = (symbols_of(task, part.tokens)[0].numpy() for part in (pool, batch))
+    width = int(max(theirs.max(), ours.max())) + 1
+    offset, chosen = batch.tokens.shape[1] - ours.shape[1], np.empty(len(batch), dtype=np.int64)
+    lengths, room = batch.mask.sum(dim=1).numpy(), pool.mask.sum(dim=1).numpy()
+    for length in np.unique(lengths):
+        counts = np.stack([np.bincount(row[: length - offset], minlength=width) for row in theirs])
+        for row in np.flatnonzero(lengths == length):
+            distance = abs(counts - np.bincount(ours[row, : length - offset], minlength=width))
+            other = (pool.component != batch.component[row]).numpy()
+            if not other.any():
+                raise MixlensError('this task has no other component: use "shuffled"')
+            # A sequence that is too short is the last resort, and is filled up by repeating it.
+            cost = distance.sum(axis=1) + 4 * length * (length - room).clip(min=0)
+            chosen[row] = np.where(other, cost, np.inf).argmin()
+    places = torch.arange(batch.tokens.shape[1]).expand(len(batch), -1)
+    period = (torch.from_numpy(room[chosen])[:, None] - 1).clamp(min=1)
+    places = F.pad(1 + (places[:, 1:] - 1) % period, (1, 0))
+    return pool.tokens[chosen].gather(1, places)
