@@ -3,17 +3,21 @@
 import codecs
 import json
 import os
+import re
 import tomllib
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from mixlens.errors import MixlensError, first_line
 
 PathLike = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 256 * 2**20
+MAX_YAML_SIZE = 2**21
 PARTIAL_SUFFIX = ".partial"
 
 
@@ -64,10 +68,63 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
+class _YamlLoader(yaml.SafeLoader):
+    """Safe YAML, in which 1e-5 is a number, a tuple is a list and a key is given once."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        pairs = node.value if isinstance(node, yaml.MappingNode) else []
+        scalars = [(key, value) for key, value in pairs if isinstance(key, yaml.ScalarNode)]
+        # Keys that a merge brings in may be overridden, and a node is flattened only once.
+        if not hasattr(node, "merged"):
+            _unique_keys([(key.value, value.value) for key, value in scalars if key.value != "<<"])
+        return super().construct_mapping(node, deep)
+
+    def flatten_mapping(self, node: Any) -> None:
+        node.merged = True
+        super().flatten_mapping(node)
+
+
+_YamlLoader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
+_YamlLoader.add_constructor("tag:yaml.org,2002:python/tuple", _YamlLoader.construct_sequence)
+
+
+def _expanded_size(node: yaml.Node, known: dict[int, int]) -> int:
+    """The size with each alias written out: a few lines of aliases can stand for gigabytes."""
+    if isinstance(node, yaml.ScalarNode):
+        return 1 + len(node.value)
+    if id(node) not in known:
+        known[id(node)] = MAX_YAML_SIZE  # what a node that holds itself finds
+        mapping = isinstance(node, yaml.MappingNode)
+        children = [part for pair in node.value for part in pair] if mapping else node.value
+        known[id(node)] = 1 + sum(_expanded_size(child, known) for child in children)
+    return known[id(node)]
+
+
+def _parse_yaml(text: str) -> Any:
+    if len(text) > MAX_YAML_SIZE:
+        raise ValueError("it is past the limit of 2 MiB: use JSON")
+    try:
+        loader = _YamlLoader(text)
+        node = loader.get_single_node()
+        if node is not None and _expanded_size(node, {}) > MAX_YAML_SIZE:
+            raise ValueError("its aliases expand past the limit of 2 MiB")
+        return None if node is None else loader.construct_document(node)  # type: ignore[no-untyped-call]
+    except yaml.MarkedYAMLError as error:
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ValueError(f"{error.problem}{line}") from error
+    except (yaml.YAMLError, AttributeError, KeyError) as error:
+        raise ValueError(first_line(error)) from error
+
+
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "json": lambda text: json.loads(text, object_pairs_hook=_unique_keys),
     "toml": tomllib.loads,
+    "yaml": _parse_yaml,
+    "yml": _parse_yaml,
 }
+STRUCTURED_SUFFIXES = tuple(f".{syntax}" for syntax in _PARSERS)
 
 
 def read_structured(path: Path, *, default: str = "json") -> Any:

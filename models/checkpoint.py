@@ -10,8 +10,7 @@ import safetensors.torch
 from torch import Tensor
 
 from mixlens.errors import MixlensError, first_line
-from mixlens.files import check_format, write_bytes
-from mixlens.models.lens import HookedTransformer, empty_model
+from mixlens.files import write_bytes
 
 FORMAT_VERSION = 1
 
@@ -37,9 +36,7 @@ def save_checkpoint(
     write_tensors(path, tensors, config=json.dumps(config), step=step, task_digest=task)
 
 
-def load_checkpoint(path: Path) -> HookedTransformer:
-    tensors, metadata = read_tensors(Path(path))
-    check_format(path, metadata.get("format_version"), FORMAT_VERSION)
-    model = empty_model(json.loads(metadata["config"]))
-    model.load_state_dict(tensors)
-    return model
+def load_checkpoint(path: Path, config: Any = None, *, trust: bool = False) -> Any:
+    from mixlens.models import loading
+
+    return loading.load_checkpoint(path, config, trust=trust)

@@ -1,15 +1,30 @@
 """What a name stands for: one model, a series or a sweep."""
 
+import os
 from pathlib import Path
 from typing import Any
 
-from mixlens.errors import MixlensError
-from mixlens.models.checkpoint import load_checkpoint
-from mixlens.models.run_folder import RunFolder
-from mixlens.models.series import open_series
-from mixlens.models.sweep import is_sweep, open_sweep
+from mixlens.models.loading.reader import Loaded, Reader
+from mixlens.models.series import Series, find_series, task_beside
+from mixlens.models.sweep import ReadTask, Sweep, is_sweep, open_sweep
 from mixlens.tasks.storage import load_task
 from mixlens.tasks.task import Task
+
+
+def identify(
+    name: str, config: Any, task: Task | None, trust: bool, read_task: ReadTask
+) -> tuple[Loaded | Series | Sweep, Task | None]:
+    """As `open_any`, but a single model comes with the account of how it was read."""
+    path = Path(name).expanduser()
+    if not os.path.exists(path):
+        return Reader(config, trust=trust).open(name), task
+    if is_sweep(path):
+        return open_sweep(path, config, task, trust=trust, _read_task=read_task), None
+    reader = Reader(config, trust=trust)
+    if (series := find_series(path, reader, task)) is not None:
+        return series, None
+    loaded = reader.open(path)
+    return loaded, task_beside(loaded.file or path, reader, task)
 
 
 def open_any(
@@ -18,15 +33,11 @@ def open_any(
     config: Any = None,
     task: Task | None = None,
     trust: bool = False,
-    _read_task: Any = load_task,
+    _read_task: ReadTask = load_task,
 ) -> tuple[Any, Task | None]:
     """A model with its task if known, or a `Series` or `Sweep`, which carry their own, and None."""
-    path = Path(name)
-    if not path.exists():
-        raise MixlensError(f"{path} doesn't exist")
-    if is_sweep(path):
-        return open_sweep(path, task=task), None
-    if path.is_dir():
-        return open_series(path, task=task), None
-    run = RunFolder(path.parent)
-    return load_checkpoint(path), task or (load_task(run.task_file) if run.record() else None)
+    source, task = identify(name, config, task, trust, _read_task)
+    if not isinstance(source, Loaded):
+        return source, None
+    Reader().warn(source.notes)
+    return source.model, task

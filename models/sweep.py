@@ -1,7 +1,7 @@
 """Runs that differ along named axes, such as `n_chains` and `seed`."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,16 +9,33 @@ from urllib.parse import quote, unquote
 
 import tomli_w
 
-from mixlens.errors import MixlensError, brief
-from mixlens.files import PathLike, check_format, read_table, write_bytes
-from mixlens.models.series import Series, open_series
+from mixlens.errors import MixlensError, brief, suggest
+from mixlens.files import STRUCTURED_SUFFIXES, PathLike, check_format, read_table, write_bytes
+from mixlens.models.loading.reader import Loader, Reader
+from mixlens.models.run_folder import RunFolder
+from mixlens.models.series import Series, series_of
+from mixlens.tasks.storage import load_task
+from mixlens.tasks.task import Task
 
 FORMAT_VERSION = 1
 MANIFEST = "sweep.toml"
+_FILE_KEYS = ("path", "config", "task")
+_DECIMAL = r"-?\d*\.?\d+(?:[eE][-+]?\d+)?"
+_STEP_NAMES = re.compile(r"((global|ckpt|checkpoint|model)[_-])?(step|epoch|iter|iteration)")
 
 AxisValue = int | float | str
 Point = Mapping[str, AxisValue]
 """A run's value on each axis."""
+ReadTask = Callable[[Path], Task | None]
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Where a run is, and the files that a manifest names for it."""
+
+    path: Path
+    config: Path | None = None
+    task: Path | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,8 +49,10 @@ class Sweep:
 
     path: Path
     points: Sequence[Point]
-    _folders: Sequence[Path]
-    _options: Mapping[str, Any]
+    _runs: Sequence[_Run]
+    _reader: Reader
+    _task: Task | None
+    _read_task: ReadTask
 
     @property
     def axes(self) -> dict[str, list[AxisValue]]:
@@ -42,11 +61,14 @@ class Sweep:
 
     def series(self, **point: AxisValue) -> Series:
         """The one run with these values; an axis with a single value may be left out."""
-        runs = zip(self.points, self._folders, strict=True)
-        found = [folder for place, folder in runs if point.items() <= place.items()]
+        runs = zip(self.points, self._runs, strict=True)
+        found = [run for place, run in runs if point.items() <= place.items()]
         if len(found) != 1:
             raise MixlensError(f"{len(found)} runs have {point}: choose one from {self.axes}")
-        return open_series(found[0], **self._options)
+        [run], task = found, self._task
+        if task is None and run.task is not None:
+            task = self._read_task(run.task)
+        return series_of(run.path, self._reader.for_run(run.config), task)
 
     def __len__(self) -> int:
         return len(self.points)
@@ -77,34 +99,40 @@ def write_manifest(folder: Path, runs: Iterable[tuple[Point, Path]]) -> None:
 
 
 def is_sweep(path: Path) -> bool:
-    return path.suffix == ".toml" or (path / MANIFEST).is_file() or bool(_named_folders(path))
+    if not path.is_dir():
+        return path.suffix.lower() in STRUCTURED_SUFFIXES
+    if (path / MANIFEST).is_file():
+        return True
+    return RunFolder(path).record() is None and bool(_named_folders(path))
 
 
-def open_sweep(folder: PathLike, **options: Any) -> Sweep:
-    """Open a study's folder, a folder of series, or a manifest.
-
-    A folder of series takes its axes from names such as `n=64,seed=0` or `n=64/seed=0`. A manifest
-    is a TOML file with one `[[run]]` table for each series: its `path`, its value on each axis, and
-    optionally its `config` and `task` files.
-
-    Args:
-        options: passed to `open_series` for each run.
-    """
-    path = Path(folder)
+def open_sweep(
+    folder: PathLike,
+    config: Any = None,
+    task: Task | None = None,
+    loader: Loader | None = None,
+    *,
+    trust: bool = False,
+    _read_task: ReadTask = load_task,
+) -> Sweep:
+    """`mixlens.open_sweep`, given the way to read the task files that a manifest names."""
+    path = Path(folder).expanduser()
     if not path.exists():
         raise MixlensError(f"{path} doesn't exist")
     manifest = path if path.is_file() else path / MANIFEST
-    runs = _read_manifest(manifest) if manifest.is_file() else _named_folders(path)
-    if not runs:
+    found = _read_manifest(manifest) if manifest.is_file() else _named_folders(path)
+    if not found:
         raise MixlensError(
             f"{path} is not a sweep: name its folders like n=64, or list them in {MANIFEST}"
         )
-    points, folders = _aligned([point for point, _ in runs]), [folder for _, folder in runs]
-    seen: dict[frozenset[object], Path] = {}
-    for point, where in zip(points, folders, strict=True):
-        if (first := seen.setdefault(frozenset(point.items()), where)) is not where:
-            raise MixlensError(f"{first} and {where} both have {point}: add an axis to part them")
-    return Sweep(path, points, folders, options)
+    points, runs = _aligned([point for point, _ in found]), [run for _, run in found]
+    seen: dict[frozenset[object], _Run] = {}
+    for point, run in zip(points, runs, strict=True):
+        if (first := seen.setdefault(frozenset(point.items()), run)) is not run:
+            raise MixlensError(
+                f"{first.path} and {run.path} both have {point}: add an axis to part them"
+            )
+    return Sweep(path, points, runs, Reader(config, loader, trust=trust), task, _read_task)
 
 
 def _aligned(points: list[Point]) -> list[Point]:
@@ -119,18 +147,40 @@ def _aligned(points: list[Point]) -> list[Point]:
     return [{k: str(point[k]) if k in text else point[k] for k in points[0]} for point in points]
 
 
-def _read_manifest(path: Path) -> list[tuple[Point, Path]]:
+def _read_manifest(path: Path) -> list[tuple[Point, _Run]]:
     content = read_table(path, default="toml")
-    check_format(path, content.get("format_version", 1), FORMAT_VERSION)
     entries = content.get("run")
     if not isinstance(entries, list) or not all(
-        isinstance(entry, dict) and isinstance(entry.get("path"), str) for entry in entries
+        isinstance(entry, dict) and "path" in entry for entry in entries
     ):
-        raise MixlensError(f"{path} must have a [[run]] table with a path for each series")
-    return [
-        ({k: axis_value(v) for k, v in entry.items() if k != "path"}, path.parent / entry["path"])
-        for entry in entries
-    ]
+        raise MixlensError(
+            f"{path} is not a manifest, which has a [[run]] table with a path for each series; "
+            "to open a model, name its checkpoint or its folder"
+        )
+    check_format(path, content.get("format_version", 1), FORMAT_VERSION)
+    known = ("run", "config", "task", "format_version")
+    for key in content.keys() - set(known):
+        raise MixlensError(f"{path} has the unknown key {key}: {suggest(str(key), known)}")
+    shared = {key: content[key] for key in _FILE_KEYS if key in content}
+    return [_manifest_run(shared | entry, path) for entry in entries]
+
+
+def _manifest_run(entry: Mapping[Any, Any], manifest: Path) -> tuple[Point, _Run]:
+    files, point = {}, {}
+    for key, value in entry.items():
+        name = str(key).strip()
+        if name.lower() in _FILE_KEYS:
+            if isinstance(value, bool) or not isinstance(value, str | int):
+                raise MixlensError(f"{manifest}: {name} must name a file, not {value!r:.60}")
+            written = Path(str(value).strip().replace("\\", "/")).expanduser()
+            files[name.lower()] = manifest.parent / written
+        elif value is None or isinstance(value, dict) or value != value:
+            raise MixlensError(
+                f"{manifest}: the axis {name} needs a number or a name, not {value!r:.60}"
+            )
+        else:
+            point[name] = axis_value(value)
+    return point, _Run(**files)
 
 
 def axis_value(value: object) -> AxisValue:
@@ -142,19 +192,31 @@ def axis_value(value: object) -> AxisValue:
     return value if isinstance(value, int | float) else str(value)
 
 
-def _named_folders(folder: Path) -> list[tuple[Point, Path]]:
-    runs: list[tuple[Point, Path]] = []
-    for child in sorted(folder.iterdir()) if folder.is_dir() else ():
-        pairs = re.findall(r"([^,=]+)=([^,=]+)", child.name) if child.is_dir() else []
-        point = {unquote(name.strip()): _number_or_text(unquote(value)) for name, value in pairs}
+def _named_folders(folder: Path, depth: int = 8) -> list[tuple[Point, _Run]]:
+    runs: list[tuple[Point, _Run]] = []
+    for child in sorted(folder.iterdir()) if folder.is_dir() and depth else ():
+        point = _point_in(child.name) if child.is_dir() and child.name[0] != "." else {}
         # Folders such as step=100 are the checkpoints of one series.
-        if point and not point.keys() & {"step", "epoch", "iter", "global_step"}:
-            below = _named_folders(child) or [({}, child)]
-            runs += [({**point, **inner}, path) for inner, path in below]
+        if point and not any(map(_STEP_NAMES.fullmatch, point)):
+            below = _named_folders(child, depth - 1) or [({}, _Run(child))]
+            runs += [({**point, **inner}, run) for inner, run in below]
     return runs
+
+
+def _point_in(name: str) -> Point:
+    """The pairs in `n=64,seed=0`, and in `rmlp=0.25_n_chains=4` with _, - or a space between."""
+    point = {}
+    for part in name.split(","):
+        while (match := re.fullmatch(r"([^=]+)=([^=]+=.+)", part)) and (
+            pair := re.fullmatch(rf"({_DECIMAL}|[^=]+)[_ -]([^=]+=.+)", match[2])
+        ):
+            point[match[1]], part = pair[1], pair[2]
+        if match := re.fullmatch(r"([^=]+)=([^=]+)", part):
+            point[match[1]] = match[2]
+    return {unquote(key.strip()): _number_or_text(unquote(text)) for key, text in point.items()}
 
 
 def _number_or_text(text: str) -> AxisValue:
     if re.fullmatch(r"-?\d+", text):
         return int(text)
-    return float(text) if re.fullmatch(r"-?\d*\.?\d+(e[-+]?\d+)?", text) else text
+    return float(text) if re.fullmatch(_DECIMAL, text) else text

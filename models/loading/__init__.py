@@ -1,1 +1,3 @@
-"""Opening checkpoints that others saved: finding them, reading them safely, naming their parts."""
+"""Opening checkpoints, ours and other people's."""
+
+from mixlens.models.loading.reader import load_checkpoint as load_checkpoint

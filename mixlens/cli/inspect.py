@@ -1,0 +1,136 @@
+"""The command that says what a checkpoint is, before any number is computed from it."""
+
+import json
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from mixlens.cli import options
+from mixlens.errors import MixlensError, MixlensWarning
+
+if TYPE_CHECKING:
+    from mixlens.models.loading.reader import Loaded
+    from mixlens.models.series import Series
+    from mixlens.models.sweep import Sweep
+    from mixlens.tasks.task import Task
+
+Record = dict[str, Any]
+
+_SIZES = ("n_layers", "n_heads", "n_key_value_heads", "d_model", "d_head", "d_mlp", "n_ctx")
+_KINDS = ("d_vocab", "d_vocab_out", "attn_only", "act_fn", "normalization_type", "attention_dir")
+_ROTARY = ("rotary_dim", "rotary_base", "rotary_adjacent_pairs")
+
+
+def inspect(
+    path: options.Source,
+    config: options.Config = None,
+    task: options.TaskFile = None,
+    trust: options.Trust = False,
+    as_json: options.Json = False,
+) -> None:
+    """Show the architecture, the steps and the task, and what was assumed or left out.
+
+    Reads every checkpoint, and names those that are damaged or repeat another.
+    """
+    from mixlens.models.opening import identify
+    from mixlens.models.series import Series
+    from mixlens.models.sweep import Sweep
+    from mixlens.studies.task_specs import open_task
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", MixlensWarning)  # The records say it all, and in full.
+        given = None if task is None else open_task(task)
+        source, own = identify(path, config, given, trust, open_task)
+        if isinstance(source, Sweep):
+            records = _of_sweep(source)
+        elif isinstance(source, Series):
+            records = [_of_series(source)]
+        else:
+            records = [{"path": path, **_of_model(source, own), **_sorted_notes(source.notes)}]
+    if as_json:
+        print(json.dumps(records, indent=1, allow_nan=False))
+    else:
+        print("\n\n".join(map(_text, records)))
+
+
+def _of_model(loaded: "Loaded", task: "Task | None") -> Record:
+    from mixlens.tasks.storage import describe_task
+
+    cfg = loaded.model.cfg
+    names = [*_SIZES, *_KINDS, "positional_embedding_type"]
+    names += _ROTARY if cfg.positional_embedding_type == "rotary" else ()
+    unused = {"d_mlp", "act_fn"} if cfg.attn_only else set()
+    unused |= set() if cfg.n_key_value_heads else {"n_key_value_heads"}
+    return {
+        "format": loaded.layout,
+        "config": loaded.config.origin,
+        **{name: getattr(cfg, name) for name in names if name not in unused},
+        "parameters": sum(parameter.numel() for parameter in loaded.model.parameters()),
+        "tokenizer": loaded.model.tokenizer is not None,
+        "task": None if task is None else describe_task(task)["name"],
+        "unused_keys": list(loaded.config.ignored),
+    }
+
+
+def _sorted_notes(notes: Any) -> Record:
+    return {
+        key: [note.removeprefix(start) for note in dict.fromkeys(notes) if note.startswith(start)]
+        for key, start in (("assumed", "assumed "), ("left_out", "left out "))
+    }
+
+
+def _of_series(series: "Series") -> Record:
+    from mixlens.interp.lift import weights_digest
+
+    model: Record = {}
+    notes = [*series._notes, *(f"left out {name}" for name in series._left_out)]
+    problems, errors, first_with = [], [], dict[str | None, int]()
+    for step in series.steps:
+        try:
+            loaded = series._read.open(series._sources[step])
+        except MixlensError as error:
+            errors.append(error)
+            problems.append(f"step {step}: {error}")
+            continue
+        notes += loaded.notes
+        found = _of_model(loaded, series.task)
+        if model and (changed := [k for k in (*_SIZES, *_KINDS) if found.get(k) != model.get(k)]):
+            problems.append(f"step {step}: another {', '.join(changed)} than the step before")
+        model = found
+        if (twin := first_with.setdefault(weights_digest(loaded.model), step)) != step:
+            problems.append(f"step {step}: same weights as step {twin}")
+        del loaded
+    if not model:
+        raise errors[-1]
+    run = {"steps": series.steps, "status": series.status, "problems": problems}
+    return {"path": str(series.path), **model, **run, **_sorted_notes(notes)}
+
+
+def _of_sweep(sweep: "Sweep") -> list[Record]:
+    from mixlens.models.sweep import folder_name
+
+    records, errors = [], []
+    for point in sweep.points:
+        try:
+            record = _of_series(sweep.series(**point))
+        except MixlensError as error:
+            errors.append(error)
+            record = {"status": f"failed: {error}"}
+        records.append({"run": folder_name(point), **record})
+    if len(errors) == len(records):
+        raise errors[0]
+    return records
+
+
+def _text(record: Record) -> str:
+    rows: list[tuple[str, Any]] = []
+    for key, value in record.items():
+        if key == "steps":
+            rows.append((f"steps ({len(value)})", ", ".join(map(str, value))))
+        elif key == "unused_keys":
+            rows += [(key, ", ".join(value))] * bool(value)
+        elif isinstance(value, list):
+            rows += [("" if i else key, item) for i, item in enumerate(value or ["none"])]
+        else:
+            rows.append((key, "unknown: give --task" if key == "task" and not value else value))
+    width = max(len(key) for key, _ in rows)
+    return "\n".join(f"{key:<{width}}  {value}" for key, value in rows)

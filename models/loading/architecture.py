@@ -1,0 +1,158 @@
+"""A model from tensors and a config: the tensors tell what they can, and the config must agree."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from mixlens.errors import MixlensError, brief, first_line, require_choice
+from mixlens.models.lens import HookedTransformer, empty_model
+from mixlens.models.loading.contents import Tensors
+from mixlens.models.loading.layouts import Converted, key_error
+from mixlens.models.loading.rotary import check_rotary, read_rotary
+
+_DIMENSIONS = {
+    "embed.W_E": ("d_vocab", "d_model"),
+    "pos_embed.W_pos": ("n_ctx", "d_model"),
+    "unembed.W_U": ("d_model", "d_vocab_out"),
+    "unembed.b_U": ("d_vocab_out",),
+    "attn.W_Q": ("n_heads", "d_model", "d_head"),
+    "attn.W_O": ("n_heads", "d_head", "d_model"),
+    "attn._W_K": ("n_key_value_heads", "d_model", "d_head"),
+    "attn.rotary_sin": (None, "rotary_dim"),
+    "mlp.W_in": ("d_model", "d_mlp"),
+    "mlp.W_out": ("d_mlp", "d_model"),
+}
+_CHOICES: dict[str, dict[str, Any]] = {
+    "attention_dir": {"causal": "causal", "bidirectional": "bidirectional"},
+    "normalization_type": {n.lower(): n for n in ("LN", "LNPre", "RMS", "RMSPre")} | {"none": None},
+    "positional_embedding_type": {
+        **{name: name for name in ("standard", "rotary", "shortformer", "alibi")},
+        # Each of these is a stored W_pos.
+        **dict.fromkeys(("learned", "sinusoidal", "none"), "standard"),
+    },
+}
+# The model makes these from its config. Their size and value differ between versions.
+_BUFFER = re.compile(r"\.attn\.(mask|IGNORE|rotary_sin|rotary_cos)$")
+
+
+def build(converted: Converted, given: Mapping[str, Any]) -> tuple[HookedTransformer, list[str]]:
+    """The model, and each `field = value` that had to be assumed."""
+    tensors, fields = converted.tensors, _spelled(given)
+    for name, value in _measured(tensors).items():
+        if fields.setdefault(name, value) != value:
+            raise _disagreement(name, fields[name], value)
+    for name, key in (("d_vocab", "embed.W_E"), ("d_head", "blocks.0.attn.W_Q")):
+        if name not in fields:
+            raise key_error([key], [])
+    # What a whole config leaves out is at its default; what a few fields leave out is unknown.
+    assumed = _complete(fields, converted, whole={"n_layers", "d_model"} <= given.keys())
+    double = any(v.dtype == torch.float64 for k, v in tensors.items() if not _BUFFER.search(k))
+    try:
+        model = empty_model(fields | {"dtype": torch.float64 if double else torch.float32})
+    except (AssertionError, ValueError, TypeError, LookupError, RuntimeError) as error:
+        raise MixlensError(f"TransformerLens refuses the config: {first_line(error)}") from error
+    check_rotary(model, tensors)
+    fill(model, tensors)
+    return model, [f"{name} = {fields[name]!r}" for name in assumed]
+
+
+def fill(model: HookedTransformer, tensors: Tensors) -> None:
+    """Set every parameter, and use every tensor."""
+    own = {key: value for key, value in model.state_dict().items() if not _BUFFER.search(key)}
+    stored = {key: value for key, value in tensors.items() if not _BUFFER.search(key)}
+    if own.keys() != stored.keys():
+        raise key_error([k for k in own if k not in stored], [k for k in stored if k not in own])
+    for key, value in stored.items():
+        if value.shape != own[key].shape:
+            raise MixlensError(
+                f"{key} has the shape {list(value.shape)}, but the other tensors and the config "
+                f"need {list(own[key].shape)}"
+            )
+        if not value.is_floating_point() or value.is_meta or value.layout != torch.strided:
+            raise MixlensError(f"{key} is quantised, sparse or has no data: save plain weights")
+        own[key].copy_(value.detach())
+    if broken := [key for key, value in own.items() if not value.isfinite().all()]:
+        raise MixlensError(
+            f"it has NaN or infinite weights, in {brief(broken, 3)}: use another step"
+        )
+
+
+def _disagreement(name: str, given: object, found: object) -> MixlensError:
+    return MixlensError(
+        f"the config has {name} = {given!r}, but the tensors have {found}: correct the config"
+    )
+
+
+def _spelled(given: Mapping[str, Any]) -> dict[str, Any]:
+    fields = dict(given)
+    for name, choices in _CHOICES.items():
+        if name in fields:
+            require_choice(name, str(fields[name]).lower(), choices)
+            fields[name] = choices[str(fields[name]).lower()]
+    if "act_fn" in fields:
+        fields["act_fn"] = fields["act_fn"].lower()
+    for name in ("eps", "n_ctx", "rotary_base", "rotary_dim"):
+        if fields.get(name, 1) <= 0 and (name, fields[name]) != ("eps", 0):
+            raise MixlensError(f"the config has {name} = {fields[name]}: it must be positive")
+    return fields
+
+
+def _has(tensors: Tensors, pattern: str) -> bool:
+    return any(re.search(pattern, key) for key in tensors)
+
+
+def _measured(tensors: Tensors) -> dict[str, Any]:
+    """The fields that the names and shapes settle."""
+    layers = {key.split(".")[1] for key in tensors if key.startswith("blocks.")}
+    found: dict[str, Any] = {"n_layers": len(layers), "attn_only": not _has(tensors, r"\.mlp\.")}
+    for ending, names in _DIMENSIONS.items():
+        for key, value in tensors.items():
+            if f".{key}".endswith(f".{ending}") and value.ndim == len(names):
+                found = {n: size for n, size in zip(names, value.shape, strict=True) if n} | found
+    if "rotary_dim" in found:
+        found["positional_embedding_type"] = "rotary"
+    if "d_mlp" in found:
+        found["gated_mlp"] = _has(tensors, r"mlp\.W_gate$")
+    if _has(tensors, r"^embed\.ln\."):
+        found["post_embedding_ln"] = True
+    if _has(tensors, r"\.ln[12]\.[wb]$"):
+        found["normalization_type"] = "LN" if _has(tensors, r"\.ln[12]\.b$") else "RMS"
+    return found
+
+
+def _complete(fields: dict[str, Any], converted: Converted, *, whole: bool) -> list[str]:
+    """Add the fields that neither the config nor the tensors gave, and name the doubtful ones."""
+    tensors, assumed = converted.tensors, []
+
+    def assume(name: str, value: Any, *, doubtful: bool = True) -> None:
+        if name not in fields:
+            fields[name] = converted.implied.get(name, value)
+            if doubtful and not (whole and name in converted.implied):
+                assumed.append(name)
+
+    if not _has(tensors, r"(\.ln[12]|ln_final)\."):
+        if fields.get("normalization_type") in ("LN", "RMS"):
+            found = "no gains, as with 'LNPre' or None"
+            raise _disagreement("normalization_type", fields["normalization_type"], found)
+        # Folding a LayerNorm away leaves the matrices that read from it centred.
+        unembed = tensors.get("unembed.W_U", torch.zeros(1, 1)).float()
+        centred = unembed.mean(dim=0).abs().max() < 1e-3 * unembed.abs().mean()
+        assume("normalization_type", "LNPre" if centred else None)
+    if not fields["attn_only"]:
+        assume("act_fn", "solu_ln" if _has(tensors, r"mlp\.ln\.") else "relu")
+    assume("attention_dir", "causal", doubtful=not whole)
+    if fields.get("positional_embedding_type") == "rotary":
+        if "pos_embed.W_pos" in tensors:
+            raise _disagreement("positional_embedding_type", "rotary", "'standard' (a W_pos)")
+        for name, value in read_rotary(tensors).items():
+            assume(name, value, doubtful=False)
+        assume("rotary_adjacent_pairs", False, doubtful=not whole)
+        assume("rotary_base", 10_000, doubtful=not whole)
+    assume("positional_embedding_type", "standard", doubtful=not whole)
+    stored = tensors.get("blocks.0.attn.rotary_sin")
+    assume("n_ctx", len(stored) if stored is not None and stored.ndim else 2048)
+    if fields.get("normalization_type", "LN"):
+        assume("eps", 1e-5, doubtful=not whole)
+    return assumed

@@ -1,0 +1,236 @@
+"""Other people's configs: where they lie, and what they say in `HookedTransformerConfig`'s names."""
+
+import dataclasses
+import difflib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import pydantic
+
+from mixlens.errors import MixlensError, brief
+from mixlens.files import STRUCTURED_SUFFIXES, read_table
+from mixlens.models.lens import transformer_lens
+from mixlens.models.loading import markov_runs
+from mixlens.models.loading.stored import WEIGHT_SUFFIXES, read_stored
+
+# With these the constructor would fetch and run code, reseed, or leave the CPU and its precision.
+_DROPPED = {
+    *("trust_remote_code", "tokenizer_name", "device", "seed", "n_devices", "init_weights"),
+    *("dtype", "load_in_4bit", "quantization_method", "n_params"),
+}
+_SYNONYMS = {
+    "n_layers": ("n_layer", "num_layers"),
+    "n_heads": ("n_head", "num_heads"),
+    "d_model": ("n_embd",),
+    "n_ctx": ("n_positions", "block_size"),
+    "d_vocab": ("vocab_size",),
+    "act_fn": ("act_type", "activation", "activation_function"),
+    "eps": ("ln_eps", "layer_norm_eps", "layer_norm_epsilon"),
+    "normalization_type": ("normalization", "normalisation_type"),
+    "use_attn_scale": ("scale_attn_weights",),
+}
+_SWITCHES: dict[str, tuple[str, dict[bool, Any]]] = {
+    "shortformer_pos": ("positional_embedding_type", {True: "shortformer"}),
+    "use_ln": ("normalization_type", {False: None}),
+    "causal": ("attention_dir", {True: "causal", False: "bidirectional"}),
+    "bidirectional": ("attention_dir", {True: "bidirectional", False: "causal"}),
+}
+_SUSPECT = re.compile(r"rope|rotary|alibi|causal|bidirect|attention_d|attn_dir|act_f|norm_type")
+_USUAL_NAMES = ("config", "cfg", "model_config", "model_cfg", "train_config", "hparams", "args")
+
+
+@dataclass(frozen=True)
+class Config:
+    """`fields` are checked and safe to build from; `document` is all that was there."""
+
+    origin: str = "the tensors"
+    fields: dict[str, Any] = field(default_factory=dict)
+    document: Mapping[str, Any] = field(default_factory=dict)
+    ignored: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+@cache
+def _validators() -> dict[str, pydantic.TypeAdapter[Any]]:
+    with transformer_lens() as lens:
+        cls = lens.HookedTransformerConfig
+    hints, names = get_type_hints(cls), {item.name for item in dataclasses.fields(cls)}
+    finite = pydantic.ConfigDict(allow_inf_nan=False)
+    return {name: pydantic.TypeAdapter(hints[name], config=finite) for name in names - _DROPPED}
+
+
+def given_config(config: Any, *, trust: bool) -> Config:
+    """A path, a dict or a config object. The result shares nothing with it."""
+    if isinstance(config, str | os.PathLike):
+        origin, content = str(config), _read(Path(config), trust)
+    else:
+        origin, content = "the given config", config
+    found = parse_config(content, origin)
+    if not found.fields and content != {}:
+        held = f"has only {brief(found.ignored)}" if found.ignored else "has no settings"
+        raise MixlensError(
+            f"{origin} {held}: give fields of HookedTransformerConfig, such as act_fn"
+        )
+    return found
+
+
+def config_beside(file: Path, *, trust: bool) -> Config:
+    """The first config that describes a model, in the file's folder or its run's."""
+    for path, usual in _candidates(file):
+        try:
+            found = parse_config(_read(path, trust), str(path))
+        except MixlensError:
+            if usual:
+                raise
+            continue
+        if found.fields:
+            guess = () if usual else (f"assumed that {path.name} is the config",)
+            return dataclasses.replace(found, notes=found.notes + guess)
+    return Config()
+
+
+def _candidates(file: Path) -> Iterator[tuple[Path, bool]]:
+    """Each file that may be the config, and whether its name says so for certain."""
+    folders = [file.absolute().parent]
+    while len(folders) < 3 and re.search(
+        r"^\d+$|checkpoint|ckpt|^(models?|weights|saves)$|(step|iter|epoch|model)\D?\d+$",
+        folders[-1].name.lower(),
+    ):
+        folders.append(folders[-1].parent)
+    for folder in folders:
+        names = {name.lower(): folder / name for name in sorted(os.listdir(folder))}
+        own = [f"{file.stem.lower()}{end}" for end in ("_config", ".config", "_cfg", "")]
+        for stem in (*own, *_USUAL_NAMES):
+            pickles = WEIGHT_SUFFIXES if re.search("config|cfg", stem) else ()
+            for path in (names.get(stem + suffix) for suffix in (*STRUCTURED_SUFFIXES, *pickles)):
+                if path is not None and path != file.absolute() and path.is_file():
+                    yield path, True
+        others = [
+            p for n, p in names.items() if re.search(r"(config|cfg).*\.(json|ya?ml|toml)$", n)
+        ]
+        if len(others) == 1:
+            yield others[0], False
+
+
+def _read(path: Path, trust: bool) -> Any:
+    if path.suffix.lower() in WEIGHT_SUFFIXES:
+        return read_stored(path, trust=trust)
+    return read_table(path)
+
+
+def parse_config(content: Any, origin: str) -> Config:
+    if isinstance(content, str):
+        try:
+            content = json.loads(content)
+        except (ValueError, RecursionError):
+            return Config(origin)
+    document = _plain(content, depth=6)
+    if not isinstance(document, dict):
+        return Config(origin)
+    if markov_runs.is_run_config(document):
+        fields, notes = markov_runs.architecture(document, origin)
+        return Config(origin, _checked(fields, origin), document, notes=notes)
+    table = _model_table(document, origin)
+    fields, ignored = _translated(table, origin)
+    return Config(
+        origin, _checked(fields, origin), document, ignored, _doubts(table, ignored, fields)
+    )
+
+
+def _plain(value: Any, depth: int) -> Any:
+    """Dicts, lists and Python's own scalars; wandb's `key: {value: x}` becomes `key: x`."""
+    if hasattr(value, "tolist"):
+        return value.tolist() if getattr(value, "ndim", 0) == 0 else None
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth - 1) for item in value] if depth else None
+    table = value if isinstance(value, Mapping) else getattr(value, "__dict__", None)
+    if table is None or callable(value) or not depth:
+        return None
+    if "value" in table and set(table) <= {"value", "desc"}:
+        return _plain(table["value"], depth - 1)
+    return {str(key).strip(): _plain(item, depth - 1) for key, item in table.items()}
+
+
+def _field_of(key: str) -> str | None:
+    key = key.lower().replace("-", "_").replace(" ", "_")
+    synonym = next((name for name, others in _SYNONYMS.items() if key in others), None)
+    return synonym or next((name for name in _validators() if name.lower() == key), None)
+
+
+def _model_table(document: dict[str, Any], origin: str) -> dict[str, Any]:
+    """The table with the most fields, over the plain keys of the tables that hold it."""
+
+    def tables(table: dict[str, Any], outer: dict[str, Any], name: str) -> Iterator[Any]:
+        own = {key: value for key, value in table.items() if not isinstance(value, dict)}
+        # An optimiser has an eps of its own.
+        known = {k: v for k, v in own.items() if _field_of(k) not in (None, "eps")}
+        yield len(known), name, known, outer | own
+        for key, inner in table.items():
+            if isinstance(inner, dict):
+                yield from tables(inner, outer | known, key)
+
+    best, *others = sorted(tables(document, {}, "the top level"), key=lambda found: -found[0])
+    for count, name, known, _ in others:
+        if count == best[0] and any(best[2].get(key, v) != v for key, v in known.items()):
+            raise MixlensError(f"{origin} describes two models, in {best[1]} and {name}: keep one")
+    return dict(best[3])
+
+
+def _translated(table: dict[str, Any], origin: str) -> tuple[dict[str, Any], tuple[str, ...]]:
+    fields: dict[str, Any] = {}
+    ignored = []
+    for key, value in table.items():
+        name = _field_of(key)
+        if key in _SWITCHES and isinstance(value, bool) and value in _SWITCHES[key][1]:
+            name, value = _SWITCHES[key][0], _SWITCHES[key][1][value]
+        if name is None:
+            ignored.append(key)
+        elif value is None and name != "normalization_type":
+            continue
+        elif name == "eps" and key.lower() == "eps" and table.keys() & set(_SYNONYMS[name]):
+            ignored.append(key)
+        elif fields.setdefault(name, value) != value:
+            raise MixlensError(
+                f"{origin} gives {name} as {fields[name]!r} and, in {key}, as {value!r}: keep one"
+            )
+    return fields, tuple(ignored)
+
+
+def _checked(fields: dict[str, Any], origin: str) -> dict[str, Any]:
+    checked = {}
+    for name, value in fields.items():
+        try:
+            value = _validators()[name].validate_python(value)
+        except pydantic.ValidationError as error:
+            reason = error.errors()[0]["msg"].lower()
+            raise MixlensError(f"{origin}: {name} can't be {value!r:.60}: {reason}") from None
+        # TransformerLens writes -1 for a size that is still to be worked out.
+        if value != -1 or name not in ("n_heads", "d_vocab", "d_vocab_out", "d_mlp"):
+            checked[name] = value.strip() if isinstance(value, str) else value
+    return checked
+
+
+def _doubts(
+    table: dict[str, Any], ignored: tuple[str, ...], fields: dict[str, Any]
+) -> tuple[str, ...]:
+    """Training keys are dropped in silence, but not a key that may describe the model."""
+    notes = [
+        f"left out the config's {key}: nothing that a checkpoint names is fetched or run"
+        for key in ("tokenizer_name", "trust_remote_code")
+        if table.get(key)
+    ]
+    absent = _validators().keys() - fields.keys()
+    for key in ignored:
+        near = difflib.get_close_matches(key, absent, n=1, cutoff=0.85)
+        if key not in _DROPPED and (near or (table[key] and _SUSPECT.search(key))):
+            mend = f": did you mean {near[0]}?" if near else ", which TransformerLens doesn't know"
+            notes.append(f"left out the config's {key} = {table[key]!r:.40}{mend}")
+    return tuple(notes)

@@ -1,0 +1,128 @@
+"""Where training scripts put the weights, the config and the step in the object that they save."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixlens.errors import MixlensError, brief
+
+Tensors = dict[str, Tensor]
+
+_WEIGHT_KEYS = ("model", "state_dict", "model_state_dict")
+_CONFIG_KEYS = ("model_args", "cfg", "model_config", "config", "hyper_parameters", "args")
+_STEP_KEYS = ("step", "global_step", "iter_num", "iteration", "iter", "epoch")
+_KNOWN_TENSOR = re.compile(
+    r"(^|\.)(embed\.W_E|blocks\.\d+\.attn\.W_[QO]|wte\.weight|attn\.c_attn\.weight)$"
+)
+
+
+@dataclass
+class Contents:
+    """What was found in a file. A `history` is the state dicts of several steps."""
+
+    weights: Tensors | None = None
+    history: dict[int, Tensors] = field(default_factory=dict)
+    configs: list[Any] = field(default_factory=list)
+    step: int | None = None
+    numbered_by_place: bool = False
+    left_out: list[str] = field(default_factory=list)
+
+
+def unpack(stored: Any) -> Contents:
+    """The contents, with weights or a history: anything else is an error that lists the keys."""
+    found = _search(stored, depth=3)
+    if found.weights is None and not found.history:
+        inner = stored
+        if isinstance(stored, Mapping):
+            inner = next((stored[key] for key in _WEIGHT_KEYS if key in stored), stored)
+        held = f"the keys {brief(inner)}" if isinstance(inner, Mapping) and inner else "no keys"
+        raise MixlensError(
+            f"it holds {held}, and none is a weight of TransformerLens (embed.W_E, …) or nanoGPT "
+            "(wte.weight, …): open it with open_series(loader=)"
+        )
+    return found
+
+
+def _search(stored: Any, depth: int) -> Contents:
+    if isinstance(stored, torch.nn.Module):
+        configs = [vars(stored)[key] for key in _CONFIG_KEYS if key in vars(stored)]
+        return Contents(_search(stored.state_dict(), 1).weights, configs=configs)
+    if isinstance(stored, list | tuple) and depth:
+        return _history(dict(enumerate(stored)), depth, by_place=True)
+    if not isinstance(stored, Mapping) or not depth:
+        return Contents()
+    if stored and all(_whole(key) is not None for key in stored):
+        return _history(
+            {_whole(key) or 0: item for key, item in stored.items()}, depth, by_place=False
+        )
+    tensors = {str(key): value for key, value in stored.items() if isinstance(value, Tensor)}
+    found = Contents(tensors) if any(map(_KNOWN_TENSOR.search, tensors)) else _below(stored, depth)
+    found.configs += [stored[key] for key in _CONFIG_KEYS if key in stored]
+    steps = (_whole(stored.get(key)) for key in _STEP_KEYS)
+    found.step = next((step for step in steps if step is not None), found.step)
+    return found
+
+
+def _below(stored: Mapping[Any, Any], depth: int) -> Contents:
+    parts = {key: _search(value, depth - 1) for key, value in stored.items()}
+    models = [key for key, part in parts.items() if part.weights]
+    histories = [key for key, part in parts.items() if part.history]
+    usual = [key for key in _WEIGHT_KEYS if key in models]
+    if len(histories) > 1 or (len(models) > 1 and not usual and not histories):
+        several = histories if len(histories) > 1 else models
+        raise MixlensError(f"it holds several models, under {brief(several)}: save one by itself")
+    chosen = (usual or (models if len(models) == 1 else []))[:1]
+    found = parts[chosen[0]] if chosen else Contents()
+    found.left_out += [f"the weights under {key!r}" for key in models if key not in chosen]
+    for run in (parts[key] for key in histories):
+        found.history, found.numbered_by_place = run.history, run.numbered_by_place
+        found.configs += run.configs
+        if run.numbered_by_place and (steps := _listed_steps(stored, len(run.history))):
+            found.history = dict(zip(steps, run.history.values(), strict=True))
+            found.numbered_by_place = False
+    return found
+
+
+def _history(items: Mapping[int, Any], depth: int, *, by_place: bool) -> Contents:
+    parts = {
+        place: part
+        for place, item in items.items()
+        if isinstance(item, Mapping | torch.nn.Module) and (part := _search(item, depth)).weights
+    }
+    if not parts:
+        return Contents()
+    if len(parts) == 1 and by_place:
+        # A pair such as (state_dict, config), or (state_dict, the optimiser's).
+        [(place, only)] = parts.items()
+        if len(items) > 1:
+            only.configs += [item for other, item in items.items() if other != place]
+            return only
+    own = [part.step for part in parts.values() if part.step is not None]
+    numbered = by_place and len(set(own)) == len(parts)
+    pairs = zip(own if numbered else parts, parts.values(), strict=True)
+    history = {step: part.weights or {} for step, part in pairs}
+    configs = next(iter(parts.values())).configs
+    return Contents(history=history, configs=configs, numbered_by_place=by_place and not numbered)
+
+
+def _listed_steps(stored: Mapping[Any, Any], count: int) -> list[int] | None:
+    """A list such as `checkpoint_epochs`, with a different whole number for each state dict."""
+    for word in ("step", "iter", "epoch"):
+        for key, value in stored.items():
+            if word not in str(key).lower():
+                continue
+            listed = value.tolist() if hasattr(value, "tolist") else value
+            if isinstance(listed, list | tuple) and len(listed) == count:
+                steps = [step for step in map(_whole, listed) if step is not None]
+                if len(set(steps)) == count:
+                    return steps
+    return None
+
+
+def _whole(value: object) -> int | None:
+    match = isinstance(value, int | float | str) and re.fullmatch(r"(\d{1,18})(\.0)?", str(value))
+    return int(match[1]) if match else None

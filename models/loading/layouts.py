@@ -1,0 +1,160 @@
+"""State dicts of other code bases, under the names and in the shapes of TransformerLens."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixlens.errors import MixlensError, brief
+from mixlens.models.loading.contents import Tensors
+
+_LENS_ROOT = re.compile(r"(.*\.|)(?:embed\.W_E|blocks\.\d+\.attn\.W_[QO])")
+_GPT_ROOT = re.compile(r"(?:.*\.|)((?:wte|wpe|ln_f|lm_head)\.\w+|h\.\d+\..*)")
+_GPT_UNUSED = re.compile(r"(^|\.)(lin\.\w+|attn\.(masked_)?bias)$")
+
+
+@dataclass(frozen=True)
+class Converted:
+    """`implied` are the fields that the layout's own code fixes, where a config is silent."""
+
+    layout: str
+    tensors: Tensors
+    implied: dict[str, Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+def key_error(missing: list[str], unexpected: list[str]) -> MixlensError:
+    parts = [f"it lacks {brief(missing, 12)}"] if missing else []
+    parts += [f"it has {brief(unexpected, 12)}, which the model has no place for"] * bool(
+        unexpected
+    )
+    return MixlensError(f"{', and '.join(parts)}: check the file and its config")
+
+
+def to_lens(stored: Tensors, fields: Mapping[str, Any]) -> Converted:
+    # torch.compile may have wrapped the whole model, or each block.
+    tensors = {key.replace("_orig_mod.", ""): value for key, value in stored.items()}
+    prefix = next((match[1] for key in tensors if (match := _LENS_ROOT.fullmatch(key))), None)
+    if prefix is None:
+        return _from_gpt(tensors, fields)
+    if outside := [key for key in tensors if not key.startswith(prefix)]:
+        raise key_error([], outside)
+    tensors = {key.removeprefix(prefix): value for key, value in tensors.items()}
+    query, output = (tensors.get(f"blocks.0.attn.W_{name}", torch.empty(0)) for name in "QO")
+    if query.ndim == 3 and output.ndim == 2:
+        return _from_grokking(tensors)
+    return Converted("TransformerLens", tensors)
+
+
+def _from_grokking(stored: Tensors) -> Converted:
+    """The modular-addition code of Nanda et al.: matrices face left, and only MLPs have biases."""
+    n_heads, d_head, d_model = stored["blocks.0.attn.W_Q"].shape
+    tensors = {}
+    for key, value in stored.items():
+        if key.endswith("attn.W_O") and value.shape == (d_model, n_heads * d_head):
+            value = value.T.reshape(n_heads, d_head, d_model)
+            tensors[key.replace("W_O", "b_O")] = torch.zeros(d_model)
+            tensors |= {key.replace("W_O", f"b_{x}"): torch.zeros(n_heads, d_head) for x in "QKV"}
+        elif key == "unembed.W_U":
+            tensors["unembed.b_U"] = torch.zeros(value.shape[-1:])
+        elif re.search(r"\.W_(E|Q|K|V|in|out)$", key) and value.ndim > 1:
+            value = value.mT
+        tensors[key] = value
+    return Converted("grokking", tensors, {"normalization_type": None})
+
+
+class _Taker:
+    """Hands out each tensor once, so that what is missing or left over can be listed."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self.left, self.missing = dict(tensors), list[str]()
+
+    def __call__(self, key: str, *shape: int, stored: bool = True) -> Tensor:
+        """The tensor, which must have this shape; zeros where the layout doesn't store it."""
+        if not stored or key not in self.left:
+            self.missing += [key] * stored
+            return torch.zeros(shape)
+        if (value := self.left.pop(key)).shape != shape:
+            raise MixlensError(f"{key} has the shape {list(value.shape)}, not {list(shape)}")
+        return value
+
+
+def _from_gpt(stored: Tensors, fields: Mapping[str, Any]) -> Converted:
+    """nanoGPT, its descendants and Hugging Face's GPT-2, which share their names."""
+    named = {}
+    for key, value in stored.items():
+        if not _GPT_UNUSED.search(key):
+            short = match[1] if (match := _GPT_ROOT.fullmatch(key)) else key
+            named[key if short in named else short] = value
+    notes: tuple[str, ...] = ()
+    tied = [key for key in ("wte.weight", "lm_head.weight") if key in named]
+    if len(tied) == 1 and fields.get("tie_word_embeddings", True):
+        # safetensors stores a tied matrix once.
+        named["wte.weight"] = named["lm_head.weight"] = named[tied[0]]
+        notes = ("assumed that wte and lm_head are tied, since only one is stored",)
+
+    def shape(pattern: str) -> tuple[int, ...] | None:
+        matrices = (v for k, v in named.items() if re.search(pattern, k) and v.ndim == 2)
+        return next((tuple(matrix.shape) for matrix in matrices), None)
+
+    embedding, packed = shape(r"^wte\.weight"), shape(r"c_attn\.weight")
+    if embedding is None or packed is None:
+        raise key_error(["wte.weight" if embedding is None else "h.0.attn.c_attn.weight"], [])
+    (d_vocab, d_model), n_heads = embedding, fields.get("n_heads")
+    if n_heads is None:
+        raise MixlensError('its tensors don\'t tell the number of heads: give config={"n_head": N}')
+    if n_heads < 1 or d_model % n_heads:
+        raise MixlensError(f"the config has n_heads = {n_heads}, which doesn't divide {d_model}")
+    faces_right = packed == (d_model, 3 * d_model)
+    hidden = shape(r"mlp\.c_fc\.weight")
+    biased = any(re.search(r"(c_attn|c_proj|c_fc)\.bias", key) for key in named)
+    normed = any("ln_" in key for key in named) or fields.get("normalization_type", "LN") == "LN"
+    shifted = any(re.search(r"ln_\w\.bias", key) for key in named)
+    take, out = _Taker(named), dict[str, Tensor]()
+
+    def linear(name: str, d_in: int, d_out: int) -> tuple[Tensor, Tensor]:
+        key = f"{name}.weight"
+        weight = take(key, d_in, d_out) if faces_right else take(key, d_out, d_in).T
+        return weight, take(f"{name}.bias", d_out, stored=biased)
+
+    def norm(name: str, to: str) -> None:
+        if normed:
+            out[f"{to}.w"] = take(f"{name}.weight", d_model)
+        if normed and (shifted or fields.get("normalization_type") != "RMS"):
+            out[f"{to}.b"] = take(f"{name}.bias", d_model, stored=shifted)
+
+    out["embed.W_E"] = take("wte.weight", d_vocab, d_model)
+    positions = fields.get("positional_embedding_type", "standard")
+    if positions in ("rotary", "none"):
+        take.left.pop("wpe.weight", None)
+    if positions != "rotary":
+        n_ctx = (shape(r"^wpe\.weight") or (min(fields.get("n_ctx", 1024), 2**16),))[0]
+        out["pos_embed.W_pos"] = take("wpe.weight", n_ctx, d_model, stored=positions != "none")
+    for layer in range(len({key.split(".")[1] for key in named if key.startswith("h.")})):
+        old, new = f"h.{layer}", f"blocks.{layer}"
+        norm(f"{old}.ln_1", f"{new}.ln1")
+        weight, bias = linear(f"{old}.attn.c_attn", d_model, 3 * d_model)
+        for x, w, b in zip("QKV", weight.chunk(3, dim=1), bias.chunk(3), strict=True):
+            out[f"{new}.attn.W_{x}"] = w.reshape(d_model, n_heads, -1).transpose(0, 1)
+            out[f"{new}.attn.b_{x}"] = b.reshape(n_heads, -1)
+        weight, out[f"{new}.attn.b_O"] = linear(f"{old}.attn.c_proj", d_model, d_model)
+        out[f"{new}.attn.W_O"] = weight.reshape(n_heads, -1, d_model)
+        if hidden is None:
+            take.left = {k: v for k, v in take.left.items() if not k.startswith(f"{old}.ln_2.")}
+            continue
+        d_mlp, mlp = hidden[faces_right], f"{new}.mlp"
+        norm(f"{old}.ln_2", f"{new}.ln2")
+        out[f"{mlp}.W_in"], out[f"{mlp}.b_in"] = linear(f"{old}.mlp.c_fc", d_model, d_mlp)
+        out[f"{mlp}.W_out"], out[f"{mlp}.b_out"] = linear(f"{old}.mlp.c_proj", d_mlp, d_model)
+    norm("ln_f", "ln_final")
+    d_out = (shape(r"^lm_head\.weight") or embedding)[0]
+    out["unembed.W_U"] = take("lm_head.weight", d_out, d_model).T
+    out["unembed.b_U"] = take("lm_head.bias", d_out, stored="lm_head.bias" in named)
+    if take.missing or take.left:
+        raise key_error(take.missing, list(take.left))
+    if faces_right:
+        return Converted("GPT-2", out, {"act_fn": "gelu_new"}, notes)
+    return Converted("nanoGPT", out, {"act_fn": "gelu"}, notes)

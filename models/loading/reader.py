@@ -1,0 +1,215 @@
+"""From a path or a name to a model, with an account of what was assumed on the way."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from mixlens.errors import MixlensError, MixlensWarning, brief, first_line
+from mixlens.files import PathLike
+from mixlens.models.lens import HookedTransformer
+from mixlens.models.loading import huggingface, markov_runs
+from mixlens.models.loading.architecture import build
+from mixlens.models.loading.configs import Config, config_beside, given_config, parse_config
+from mixlens.models.loading.contents import Contents, unpack
+from mixlens.models.loading.layouts import to_lens
+from mixlens.models.loading.steps import weight_files
+from mixlens.models.loading.stored import read_stored
+from mixlens.tasks.task import Task
+
+Loader = Callable[[Path], Any]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One of the state dicts in a file that holds several."""
+
+    path: Path
+    step: int
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A model, and how it was read. Each note begins with "assumed" or "left out"."""
+
+    model: Any
+    layout: str
+    config: Config = field(default_factory=Config)
+    notes: tuple[str, ...] = ()
+    file: Path | None = None
+
+
+@contextmanager
+def _naming(source: object) -> Iterator[None]:
+    try:
+        yield
+    except MixlensError as error:
+        raise MixlensError(f"{source}: {error}") from error.__cause__
+
+
+class Reader:
+    """Reads checkpoints with one set of options, and warns of each thing once."""
+
+    def __init__(
+        self, config: Any = None, loader: Loader | None = None, *, trust: bool = False
+    ) -> None:
+        if loader is not None and not callable(loader):
+            raise MixlensError(f"loader must be a function from a path to a model, not {loader!r}")
+        self.config = None if config is None else given_config(config, trust=trust)
+        self.loader, self.trust = loader, trust
+        self._warned: set[str] = set()
+        self._history: dict[Path, Contents] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_history": {}}
+
+    def for_run(self, config: Path | None) -> "Reader":
+        """A reader for one run of a sweep, which doesn't repeat the warnings of the others."""
+        reader = Reader(None if self.config else config, self.loader, trust=self.trust)
+        reader.config, reader._warned = self.config or reader.config, self._warned
+        return reader
+
+    def __call__(self, source: PathLike | Entry) -> Any:
+        loaded = self.open(source)
+        self.warn(loaded.notes)
+        return loaded.model
+
+    def warn(self, notes: Iterable[str]) -> None:
+        for note in notes:
+            if note not in self._warned:
+                warnings.warn(note, MixlensWarning, stacklevel=_callers_level())
+                self._warned.add(note)
+
+    def open(self, source: PathLike | Entry) -> Loaded:
+        if isinstance(source, Entry):
+            return self._from_file(source.path, source.step)
+        if not isinstance(source, str | os.PathLike):
+            raise MixlensError(f"expected a path or a pretrained name, not {source!r:.60}")
+        path = Path(source).expanduser()
+        if self.loader is not None:
+            try:
+                return Loaded(self.loader(path), "a loader")
+            except Exception as error:
+                cause = f"{type(error).__name__}: {first_line(error)}"
+                raise MixlensError(f"the loader failed on {path} with {cause}") from error
+        if not os.path.exists(path):
+            return self._pretrained(huggingface.repository(source))
+        if folder := huggingface.folder_of(path):
+            return self._pretrained(folder)
+        return self._from_file(_only_file(path) if path.is_dir() else path)
+
+    def contents(self, path: Path) -> Contents:
+        """What the file holds. One with many steps is unpickled once."""
+        if path in self._history:
+            return self._history[path]
+        stored = read_stored(path, trust=self.trust)
+        with _naming(path):
+            found = unpack(stored)
+        if found.history:
+            self._history = {path: found}
+        return found
+
+    def holds_model(self, path: Path) -> bool:
+        try:
+            return path.is_dir() or bool(self.contents(path))
+        except MixlensError:
+            return False
+
+    def task_of(self, path: Path) -> Task | None:
+        """The task that the config of a checkpoint describes, if it does."""
+        try:
+            config = self.config or config_beside(path, trust=self.trust)
+        except MixlensError:
+            return None  # Loading reports it, if that config is needed at all.
+        if not markov_runs.is_run_config(config.document):
+            return None
+        return markov_runs.trained_task(config.document, config.origin)
+
+    def _pretrained(self, source: str | Path) -> Loaded:
+        with _naming(source):
+            files = huggingface.download_lens_files(source) if isinstance(source, str) else None
+            if files is None:
+                notes = ("left out the given config: a Hugging Face model has its own",)
+                model = huggingface.load_pretrained(source)
+                own = Config("its own config.json")
+                return Loaded(model, "Hugging Face", own, notes if self.config else ())
+            reader = Reader(files[1], trust=self.trust)
+            loaded = reader.open(files[0])
+            if tokenizer := loaded.config.document.get("tokenizer_name"):
+                huggingface.add_tokenizer(loaded.model, tokenizer)
+        return replace(loaded, notes=tuple(n for n in loaded.notes if "tokenizer_name" not in n))
+
+    def _from_file(self, path: Path, step: int | None = None) -> Loaded:
+        found = self.contents(path)
+        notes = [f"left out {what}" for what in found.left_out]
+        weights = found.weights if step is None else found.history[step]
+        if step is None and found.history:
+            others = len(found.history) - (weights is None)
+            notes += [f"left out {others} other state dicts: open_series gives them"] * bool(others)
+        config = self._config_of(path, found)
+        with _naming(path if step is None else f"{path}, step {step}"):
+            converted = to_lens(weights or found.history[max(found.history)], config.fields)
+            model, assumed = build(converted, config.fields)
+        if assumed:
+            notes.append(
+                f"assumed {', '.join(assumed)}, which the tensors don't tell: give a config"
+            )
+        return Loaded(
+            model, converted.layout, config, (*config.notes, *converted.notes, *notes), path
+        )
+
+    def _config_of(self, path: Path, found: Contents) -> Config:
+        """The given config over the one in the file; without either, the one beside it."""
+        parsed = (parse_config(content, f"the config in {path.name}") for content in found.configs)
+        inside = next((config for config in parsed if config.fields), None)
+        if self.config is None:
+            return inside or config_beside(path, trust=self.trust)
+        if inside is None:
+            return self.config
+        overruled = tuple(
+            f"left out the checkpoint's own {name} = {inside.fields[name]!r}, for the given {value!r}"
+            for name, value in self.config.fields.items()
+            if inside.fields.get(name, value) != value
+        )
+        fields = inside.fields | self.config.fields
+        return replace(self.config, fields=fields, notes=self.config.notes + overruled)
+
+
+def _only_file(folder: Path) -> Path:
+    files = weight_files(folder)
+    final = [file for file in files if "final" in file.stem.lower()]
+    if len(final or files) != 1:
+        held = f"holds {brief(file.name for file in files)}" if files else "holds no checkpoint"
+        raise MixlensError(f"{folder} {held}: name one file, or give open_series a series' folder")
+    return (final or files)[0]
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the first frame outside mixlens."""
+    frame: Any = sys._getframe(1)
+    level = 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("mixlens."):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def load_checkpoint(
+    path: PathLike, config: Any = None, *, trust: bool = False
+) -> HookedTransformer:
+    """One model, on the CPU and in eval mode, with its weights neither folded nor centred.
+
+    Half precision is widened to float32. Whatever had to be assumed or left out is a
+    `MixlensWarning`.
+
+    Args:
+        path: a TransformerLens or nanoGPT checkpoint, a Hugging Face folder, or a pretrained name
+            such as "gpt2" or "hf://OWNER/NAME".
+        config: a JSON, YAML, TOML or pickle file, a dict or a `HookedTransformerConfig`. By
+            default the one in the file, else the one beside it; sizes are read from the tensors.
+        trust: also open pickles that can run code. Only for files whose author you trust.
+    """
+    return Reader(config, trust=trust)(path)

@@ -1,0 +1,140 @@
+"""Which files of a folder are the steps of a run, going by their names."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
+from pathlib import Path
+
+from mixlens.errors import MixlensError, brief
+from mixlens.models.loading.huggingface import is_model_folder
+from mixlens.models.loading.stored import WEIGHT_SUFFIXES
+
+_NUMBER = re.compile(r"(\d+(?:\.\d+)?(?:e[-+]?\d\d?(?![\da-z]))?)([kmb](?![a-z]))?")
+_SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+_STEP_LABELS = (r"steps?", r"iter(ation)?s?|it", r"tokens?", r"epochs?|ep", r"ckpt|checkpoint")
+_OTHER_LABELS = r"seed|layer|head|rank|fold|shard|of|run|trial|v|version|n|lr|wd|loss|acc"
+_NOT_MODELS = re.compile(
+    r"(?<![a-z])(opt|optim[a-z]*|adamw?|probes?|sched[a-z]*|rng|scaler|sae|args|config|cfg|labels)"
+    r"(?![a-z])|^tokens\."
+)
+_NOT_STEPS = re.compile(r"(?<![a-z])(final|best|last|latest|ema)(?![a-z])")
+_CONTAINERS = re.compile(r"(model_|saved_)?(checkpoints?|ckpts?|models|weights|saves|snapshots)")
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except OSError as error:
+        raise MixlensError(f"can't read {folder}: {error.strerror or error}") from error
+
+
+def _is_weights(path: Path) -> bool:
+    return path.suffix.lower() in WEIGHT_SUFFIXES and not path.is_dir()
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files directly in `folder` that may be a model."""
+    return [
+        p for p in _children(folder) if _is_weights(p) and not _NOT_MODELS.search(p.name.lower())
+    ]
+
+
+def _candidates(folder: Path, anything: bool, depth: int = 2) -> Iterator[Path]:
+    for path in _children(folder):
+        numbered = bool(_NUMBER.search(path.name))
+        if not path.is_dir():
+            if _is_weights(path) or anything:
+                yield path
+        elif is_model_folder(path) or (anything and numbered):
+            yield path
+        elif depth and (numbered or _CONTAINERS.fullmatch(path.name.lower())):
+            yield from _candidates(path, anything, depth - 1)
+
+
+def _stem(name: str) -> str:
+    """The name without the suffixes of weights, which may differ within a series."""
+    return re.sub(f"({'|'.join(map(re.escape, WEIGHT_SUFFIXES))})+$", "", name.lower())
+
+
+def steps_in_names(names: Sequence[str]) -> list[int] | None:
+    """The step in each of some names of one pattern, or None where they hold none."""
+    stems = [_stem(name) for name in names]
+    if len({_NUMBER.sub("#", stem) for stem in stems}) > 1:
+        return None
+    labelled, unlabelled = defaultdict(list), []
+    for matches in zip(*map(_NUMBER.finditer, stems), strict=True):
+        values = [Decimal(match[1]) * _SCALES[match[2] or ""] for match in matches]
+        before, after = stems[0][: matches[0].start()], stems[0][matches[0].end() :]
+        word = re.split(r"[^a-z]", before.rstrip("_-=. "))[-1]
+        if any(value >= 2**63 or value % 1 for value in values) or re.fullmatch(
+            _OTHER_LABELS, word
+        ):
+            continue
+        steps = [int(value) for value in values]
+        rank = next((i for i, label in enumerate(_STEP_LABELS) if re.fullmatch(label, word)), None)
+        if rank is not None:
+            labelled[rank].append(steps)
+        # A number that never changes is a step only where it stands alone: not the 2 of gpt2.
+        elif len(set(steps)) > 1 or not (before[-1:].isalpha() or after[:1].isalpha()):
+            unlabelled.append(steps)
+    named = [steps for rank in sorted(labelled) for steps in labelled[rank]]
+    varying = [steps for steps in named if len(set(steps)) > 1]
+    others = [steps for steps in unlabelled if len(set(steps)) > 1]
+    if not varying and any(steps != others[0] for steps in others):
+        raise MixlensError(
+            f"several numbers change in {brief(names, 3)}: give a mapping from step to file"
+        )
+    return next(
+        iter(varying or (named if 0 in labelled else []) or others or named or unlabelled[-1:]),
+        None,
+    )
+
+
+def scan(
+    folder: Path, holds_model: Callable[[Path], bool] | None
+) -> tuple[dict[int, Path], list[str]]:
+    """The checkpoints by step, and the names of those left out.
+
+    `holds_model` reads a file, and is asked only where names can't decide. Without it, as with a
+    user's loader, files of any kind may be steps.
+    """
+    for anything in (False, True) if holds_model is None else (False,):
+        names = {p.relative_to(folder).as_posix(): p for p in _candidates(folder, anything)}
+        patterns = defaultdict(list)
+        for name in names:
+            patterns[_NUMBER.sub("#", _stem(name))].append(name)
+        groups = [group for group in patterns.values() if _is_numbered(group)]
+        groups = [group for group in groups if not _NOT_STEPS.search(group[0].lower())] or [
+            group for group in groups if len(group) > 1
+        ]
+        likely = [group for group in groups if not _NOT_MODELS.search(group[0].lower())]
+        if holds_model is not None and len(likely) != 1:
+            read = [g for g in likely or groups if any(holds_model(names[n]) for n in g[-3:])]
+            likely = read or likely
+        if likely:
+            chosen = _by_step(folder, likely)
+            left_out = sorted(names.keys() - set(chosen.values()))
+            return {step: names[name] for step, name in chosen.items()}, left_out
+    return {}, list(names)
+
+
+def _is_numbered(names: Sequence[str]) -> bool:
+    try:
+        return steps_in_names(names) is not None
+    except MixlensError:
+        return True
+
+
+def _by_step(folder: Path, groups: list[list[str]]) -> dict[int, str]:
+    names, *others = sorted(groups, key=len, reverse=True)
+    mend = "give a list of one run's files, or a mapping from step to file"
+    if others and len(others[0]) == len(names):
+        raise MixlensError(f"{folder} holds two series, {names[0]} and {others[0][0]}: {mend}")
+    chosen: dict[int, str] = {}
+    pairs = zip(steps_in_names(names) or (), names, strict=True)
+    # Of one step in two formats, the safetensors file comes first and is kept.
+    for step, name in sorted(pairs, key=lambda pair: (pair[0], "safetensors" not in pair[1])):
+        if _stem(first := chosen.setdefault(step, name)) != _stem(name):
+            raise MixlensError(f"in {folder}, {first} and {name} are both step {step}: {mend}")
+    return chosen

@@ -1,0 +1,153 @@
+"""What a file of weights holds, read without running any code that it names."""
+
+import pickle
+import re
+import warnings
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from mixlens.errors import MixlensError, first_line
+from mixlens.files import check_format
+from mixlens.models.checkpoint import FORMAT_VERSION, read_tensors
+
+WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".tar")
+_OLD_TORCH_MAGIC = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
+
+
+class _Fields:
+    """Stands in for a config class: it takes the attributes, and has no code to run."""
+
+
+class _Dtype:
+    """Stands in for numpy's, which would also admit arrays of objects."""
+
+    def __init__(self, code: str, *_: object) -> None:
+        if not re.fullmatch(r"[biufU]\d+", code):
+            raise _Refused(f"a numpy array of the type {code}")
+        self.dtype = np.dtype(code)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
+
+
+class _Array:
+    """Stands in for a numpy array, such as a run's losses or its epochs."""
+
+    def __init__(self, *_: object) -> None:
+        self.values: Any = np.empty(0)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, shape, dtype, fortran, data = state
+        flat = np.frombuffer(data, dtype.dtype)
+        self.values = flat.reshape(shape, order="F" if fortran else "C")
+
+    def tolist(self) -> Any:
+        return self.values.tolist()
+
+
+def _scalar(dtype: _Dtype, data: bytes) -> Any:
+    return np.frombuffer(data, dtype.dtype).item()
+
+
+def _path(*parts: str) -> str:
+    return "/".join(parts)
+
+
+# Each is a name that a pickle may use, and what it gets. None gets the thing that it names.
+_STAND_INS: dict[str, Any] = {
+    "transformer_lens.config.hooked_transformer_config.HookedTransformerConfig": _Fields,
+    "transformer_lens.config.HookedTransformerConfig.HookedTransformerConfig": _Fields,
+    "transformer_lens.HookedTransformerConfig.HookedTransformerConfig": _Fields,
+    "easy_transformer.EasyTransformerConfig.EasyTransformerConfig": _Fields,
+    "argparse.Namespace": _Fields,
+    "pathlib.PosixPath": _path,
+    "pathlib.WindowsPath": _path,
+    "numpy.dtype": _Dtype,
+    "numpy.ndarray": _Array,
+    **{f"numpy.{core}.multiarray.scalar": _scalar for core in ("core", "_core")},
+    **{f"numpy.{core}.multiarray._reconstruct": _Array for core in ("core", "_core")},
+}
+
+
+class _Refused(Exception):
+    """Names what a pickle wanted that is not on the list."""
+
+
+class _ConfigUnpickler(pickle.Unpickler):
+    """For `pickle.dump(config)`, whose protocol torch's safe reader doesn't know."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return name
+        plain = {"collections.OrderedDict": OrderedDict, "torch.device": _path}
+        if (found := (_STAND_INS | plain).get(f"{module}.{name}")) is None:
+            raise _Refused(f"{module}.{name}")
+        return found
+
+
+def read_stored(path: Path, *, trust: bool) -> Any:
+    """The object in a safetensors file, a file of `torch.save` or a pickle, on the CPU."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        raise MixlensError(f"can't read {path}: {error.strerror or error}") from error
+    if start.startswith(b"version https://git-lfs"):
+        raise MixlensError(f"{path} is a Git LFS pointer, not the file itself: run git lfs pull")
+    if start[4:9] == b"\0\0\0\0{":
+        return _read_safetensors(path)
+    if not start.startswith((b"PK", b"\x80")):
+        what = "is not a file of torch.save or safetensors" if start else "is empty"
+        raise MixlensError(f"{path} {what}: fetch it again, or open it with a loader of your own")
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+            warnings.simplefilter("ignore")
+            return _read_pickle(path, start, trust)
+    except _Refused as refused:
+        raise MixlensError(
+            f"{path} is a pickle that needs {refused}, and opening it could run any code: "
+            "if you trust its author, pass trust=True (--trust)"
+        ) from None
+    except (ImportError, AttributeError) as error:
+        raise MixlensError(f"{path} needs its author's code: {first_line(error)}") from error
+    except Exception as error:  # Damaged bytes make an unpickler raise almost anything.
+        cause = first_line(error).split(". ")[0]
+        raise MixlensError(f"{path} is truncated or damaged ({cause}): fetch it again") from error
+
+
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    tensors, metadata = read_tensors(path)
+    if "task_digest" in metadata:
+        check_format(path, metadata.get("format_version"), FORMAT_VERSION)
+    return {**metadata, "model": tensors}
+
+
+def _read_pickle(path: Path, start: bytes, trust: bool) -> Any:
+    zipped = start.startswith(b"PK")
+    by_torch = zipped or start.startswith(_OLD_TORCH_MAGIC)
+    try:
+        if by_torch:
+            return _safe_torch_load(path, zipped)
+        with path.open("rb") as file:
+            return _ConfigUnpickler(file).load()
+    except _Refused:
+        if not trust:
+            raise
+    if by_torch:
+        return torch.load(path, map_location="cpu", weights_only=False, mmap=zipped)
+    with path.open("rb") as file:
+        return pickle.load(file)
+
+
+def _safe_torch_load(path: Path, zipped: bool) -> Any:
+    try:
+        with torch.serialization.safe_globals([(cls, name) for name, cls in _STAND_INS.items()]):
+            # Mapped, a file with hundreds of state dicts is read only where it is used.
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+    except pickle.UnpicklingError as error:
+        wanted = re.search(r"GLOBAL (\S+)", str(error))
+        raise _Refused(wanted[1] if wanted else "more than tensors and plain data") from error
