@@ -8,51 +8,10 @@
  * turn: [pos, D / 2, (cos, sin)] for adjacent pairs, or NULL     lse: [batch, head, pos], base 2
  * Queries are scaled already.
  */
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
+#include "vectors.h"
 
-#if defined(__AVX512F__)
-#define W 16
-#elif defined(__AVX__)
-#define W 8
-#else
-#define W 4
-#endif
 #define ROW ((D + W - 1) / W) /* vectors that hold one position's D numbers */
-#define LOG2E 1.44269504088896341f
 #define FAR -1e30f
-#define EACH(i, n) _Pragma("GCC unroll 32") for (int i = 0; i < (n); i++)
-
-typedef float vec __attribute__((vector_size(4 * W)));
-typedef int ivec __attribute__((vector_size(4 * W)));
-
-static inline vec splat(float x) { return x - (vec){0}; }
-
-static inline vec choose(ivec test, vec yes, vec no) {
-    return (vec)((test & (ivec)yes) | (~test & (ivec)no));
-}
-
-static inline ivec positions(int first) {
-    ivec lanes;
-    EACH(l, W) lanes[l] = l;
-    return lanes + first;
-}
-
-/* 2^x for x <= 0, to 2e-7; exactly 0 below 2^-60, which keeps products clear of denormals. */
-static inline vec exp2v(vec x) {
-    vec shifted = x + 12582912.0f; /* 1.5 * 2^23 rounds x into the low bits */
-    vec f = x - (shifted - 12582912.0f);
-    vec p = splat(1.5403530e-4f);
-    p = p * f + 1.3333558e-3f;
-    p = p * f + 9.6181291e-3f;
-    p = p * f + 5.5504109e-2f;
-    p = p * f + 2.4022651e-1f;
-    p = p * f + 6.9314718e-1f;
-    p = p * f + 1.0f;
-    vec power = (vec)(((ivec)shifted + 127) << 23);
-    return choose(x < -60.0f, splat(0), p * power);
-}
 
 /* Copy one position's numbers, turned by `sign` times its angles. */
 static inline void rotate(float *restrict to, const float *restrict from, const float *turn,
@@ -180,7 +139,7 @@ static void backward_head(const float *qkv, const float *turn, const float *z, c
 
 /* Forward when grad_z is NULL, else backward. Returns 1 when memory ran out. Heads are
  * independent, so the number of threads changes no bit. */
-int attend(const float *qkv, const float *turn, float *z, float *lse, const float *grad_z,
+int attention(const float *qkv, const float *turn, float *z, float *lse, const float *grad_z,
            float *grad, long batch, long length, long heads, int threads) {
     int padded = (length + W - 1) / W * W, failed = 0;
 #pragma omp parallel num_threads(threads) reduction(| : failed)

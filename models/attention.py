@@ -5,17 +5,14 @@ else, and any machine without a C compiler, takes torch's `scaled_dot_product_at
 """
 
 import ctypes
-import functools
-import os
-import subprocess
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
+
+from mixlens.models.native import address, kernel
 
 _WIDEST_NATIVE_HEAD = 32
 
@@ -27,7 +24,7 @@ def attend(
     causal: bool,
 ) -> Float[Tensor, "batch pos head d_head"]:
     """softmax(q·k) v, for scaled queries. `turn` holds (cos, sin) for each adjacent pair."""
-    if causal and qkv.dtype == torch.float32 and native_kernel(qkv.shape[-1], qkv.device.type):
+    if causal and native_kernel(qkv.shape[-1], qkv):
         z: Tensor = _Native.apply(qkv.contiguous(), None if turn is None else turn.contiguous())
         return z
     qk, v = qkv.split([2, 1], dim=2)
@@ -38,38 +35,15 @@ def attend(
     return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=1.0).transpose(1, 2)
 
 
-def native_kernel(d_head: int, device: str) -> Any:
+def native_kernel(d_head: int, like: Tensor) -> Any:
     """The compiled function for this head width, or None where torch's kernel is used."""
-    if device != "cpu" or d_head > _WIDEST_NATIVE_HEAD or os.environ.get("MIXLENS_NATIVE") == "0":
-        return None
-    return _compile(d_head)
-
-
-@functools.cache
-def _compile(d_head: int) -> Any:
-    # Built afresh in each process, for this very processor: a cache in a home folder that a
-    # cluster shares would hand one machine another's instructions.
-    source = Path(__file__).with_name("attention.c")
-    command = [os.environ.get("CC", "cc"), "-O2", "-march=native", "-ffp-contract=fast"]
-    command += ["-fno-strict-aliasing", "-shared", "-fPIC", f"-DD={d_head}", str(source), "-lm"]
-    for threading in (["-fopenmp"], []):
-        try:
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                library = os.path.join(folder, "attention.so")
-                arguments = [*command, *threading, "-o", library]
-                subprocess.run(arguments, check=True, capture_output=True, timeout=120)
-                function = ctypes.CDLL(library).attend
-        except (OSError, subprocess.SubprocessError):
-            continue
-        function.argtypes = [ctypes.c_void_p] * 6 + [ctypes.c_long] * 3 + [ctypes.c_int]
-        return function
-    return None
+    return kernel("attention", like, f"-DD={d_head}") if d_head <= _WIDEST_NATIVE_HEAD else None
 
 
 def _launch(qkv: Tensor, *others: Tensor | None) -> None:
     batch, length, _, heads, d_head = qkv.shape
-    pointers = [None if x is None else x.data_ptr() for x in (qkv, *others)]
-    if _compile(d_head)(*pointers, batch, length, heads, torch.get_num_threads()):
+    pointers, sizes = map(address, (qkv, *others)), map(ctypes.c_long, (batch, length, heads))
+    if native_kernel(d_head, qkv)(*pointers, *sizes, torch.get_num_threads()):
         raise MemoryError("no memory left for attention")
 
 

@@ -5,6 +5,7 @@ computed only where they are asked for. `hooked.py` takes the models that `suppo
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mixlens.models.attention import attend
-from mixlens.models.mlp import ACTIVATIONS, mlp
+from mixlens.models.dense import ACTIVATIONS, NO_NORM, Linear, Norm, dense
 from mixlens.models.sites import Edits, Site, Trace
 
 _CHOICES: dict[str, tuple[object, ...]] = {
@@ -70,7 +71,10 @@ class FusedPass:
         known = trace if edits and trace else {}
         record = trace if trace is not None and not edits else None
         first = min(site.layer for site in edits) if known else 0
-        turn = self._turn(tokens.shape[1], tokens.device)
+        turn = None
+        if cfg.positional_embedding_type == "rotary":
+            rotary = cfg.d_head, cfg.rotary_dim, cfg.rotary_base
+            turn = _turns(tokens.shape[1], *rotary, cfg.dtype, tokens.device)
         if select is not None and select.all():
             select = None
 
@@ -91,11 +95,12 @@ class FusedPass:
             if select is not None and layer == cfg.n_layers - 1 and not edits.keys() & after:
                 # No position reads another from here on, so the unscored ones can go.
                 resid, z, select = resid[select], z[select], None
-            resid = resid + at(after[0], self._linear(z, f"blocks.{layer}.attn", "O"))
+            attn_out = dense(z, NO_NORM, self._linear(f"blocks.{layer}.attn", "O"))
+            resid = resid + at(after[0], attn_out)
             if not cfg.attn_only:
                 resid = resid + at(after[1], self._mlp(layer, resid))
         resid = resid.flatten(0, -2) if select is None else resid[select]
-        return self._linear(self._norm("ln_final", resid), "unembed", "U")
+        return dense(resid, self._norm("ln_final"), self._linear("unembed", "U"))
 
     def _embed(self, tokens: Tensor) -> Tensor:
         resid = F.embedding(tokens, self._weights["embed.W_E"])
@@ -104,52 +109,54 @@ class FusedPass:
         return resid
 
     def _attend(self, layer: int, resid: Tensor, turn: Tensor | None) -> Tensor:
-        qkv = F.linear(self._norm(f"blocks.{layer}.ln1", resid), *self._qkv[layer])
+        qkv = dense(resid, self._norm(f"blocks.{layer}.ln1"), self._qkv[layer])
         qkv = qkv.unflatten(-1, (3, self._cfg.n_heads, self._cfg.d_head))
         return attend(qkv, turn, causal=self._cfg.attention_dir == "causal")
 
     def _mlp(self, layer: int, resid: Tensor) -> Tensor:
-        normed = self._norm(f"blocks.{layer}.ln2", resid).flatten(0, -2)
-        names = "W_in", "b_in", "W_out", "b_out"
-        W_in, b_in, W_out, b_out = (self._weights[f"blocks.{layer}.mlp.{name}"] for name in names)
-        return mlp(normed, W_in, b_in, W_out, b_out, self._cfg.act_fn).view_as(resid)
+        first, second = (self._linear(f"blocks.{layer}.mlp", name) for name in ("in", "out"))
+        return dense(resid, self._norm(f"blocks.{layer}.ln2"), first, second, self._cfg.act_fn)
 
-    def _linear(self, x: Tensor, module: str, name: str) -> Tensor:
+    def _linear(self, module: str, name: str) -> Linear:
         weight = self._weights[f"{module}.W_{name}"].flatten(0, -2)
-        return F.linear(x, weight.T, self._weights[f"{module}.b_{name}"])
+        return weight, self._weights[f"{module}.b_{name}"]
 
-    def _norm(self, module: str, x: Tensor) -> Tensor:
-        kind, shape = self._cfg.normalization_type, x.shape[-1:]
-        if kind is None:
-            return x
+    def _norm(self, module: str) -> Norm:
         gain, bias = self._weights.get(f"{module}.w"), self._weights.get(f"{module}.b")
-        if kind.startswith("RMS"):
-            return F.rms_norm(x, shape, gain, self._cfg.eps)
-        return F.layer_norm(x, shape, gain, bias, self._cfg.eps)
+        return Norm(self._cfg.normalization_type, self._cfg.eps, gain, bias)
 
-    def _pack(self, layer: int) -> tuple[Float[Tensor, "qkv d_model"], Float[Tensor, "qkv"]]:
+    def _pack(self, layer: int) -> Linear:
         """One matrix and one bias, with the queries scaled and rotary partners side by side."""
-        cfg = self._cfg
+        cfg, prefix = self._cfg, f"blocks.{layer}.attn"
         scale = float(cfg.attn_scale) if cfg.use_attn_scale else 1.0
         scale *= layer + 1 if cfg.scale_attn_by_inverse_layer_idx else 1
-        packed = []
-        for kind in "Wb":
-            q, k, v = (self._weights[f"blocks.{layer}.attn.{kind}_{name}"] for name in "QKV")
-            qk = torch.stack([q / scale, k])
-            if cfg.positional_embedding_type == "rotary" and not cfg.rotary_adjacent_pairs:
-                # Reordering q and k alike leaves their products as they are.
-                pairs = torch.arange(cfg.rotary_dim).view(2, -1).T.flatten()
-                order = torch.cat([pairs, torch.arange(cfg.rotary_dim, cfg.d_head)])
-                qk = qk.index_select(-1, order.to(qk.device))
-            packed.append(torch.cat([qk, v[None]]))
-        return packed[0].mT.flatten(0, 2), packed[1].flatten()
+        W, b = (torch.stack([self._weights[f"{prefix}.{k}_{n}"] for n in "QKV"]) for k in "Wb")
+        halves = cfg.positional_embedding_type == "rotary" and not cfg.rotary_adjacent_pairs
+        maps = _head_maps(cfg.d_head, cfg.rotary_dim if halves else 0, scale, W.dtype, W.device)
+        packed = torch.bmm(torch.cat([W, b[:, :, None]], dim=2).flatten(1, 2), maps)
+        weight, bias = packed.unflatten(1, (cfg.n_heads, -1)).movedim(2, 0).split(cfg.d_model)
+        return weight.flatten(1), bias.flatten()
 
-    def _turn(self, length: int, device: torch.device) -> Float[Tensor, "pos pair 2"] | None:
-        cfg = self._cfg
-        if cfg.positional_embedding_type != "rotary":
-            return None
-        pair = torch.arange(cfg.d_head // 2, dtype=cfg.dtype, device=device)
-        period = cfg.rotary_base ** (pair / (cfg.rotary_dim / 2))
-        angles = torch.arange(length, dtype=cfg.dtype, device=device)[:, None] / period
-        angles = angles * (pair < cfg.rotary_dim // 2)
-        return torch.stack([angles.cos(), angles.sin()], dim=-1)
+
+@functools.lru_cache(maxsize=256)
+@torch.inference_mode(False)
+def _head_maps(
+    d_head: int, rotary_dim: int, scale: float, dtype: torch.dtype, device: torch.device
+) -> Float[Tensor, "3 d_head d_head"]:
+    """What packing does to q, k and v. Reordering q and k alike leaves their products as they are."""
+    pairs = torch.arange(rotary_dim).view(2, rotary_dim // 2).T.flatten()
+    same = torch.eye(d_head, dtype=dtype)
+    reorder = same[:, torch.cat([pairs, torch.arange(rotary_dim, d_head)])]
+    return torch.stack([reorder / scale, reorder, same]).to(device)
+
+
+@functools.lru_cache(maxsize=16)
+@torch.inference_mode(False)
+def _turns(
+    length: int, d_head: int, rotary_dim: int, base: int, dtype: torch.dtype, device: torch.device
+) -> Float[Tensor, "pos pair 2"]:
+    pair = torch.arange(d_head // 2, dtype=dtype, device=device)
+    period = base ** (pair / (rotary_dim / 2))
+    angles = torch.arange(length, dtype=dtype, device=device)[:, None] / period
+    angles = angles * (pair < rotary_dim // 2)
+    return torch.stack([angles.cos(), angles.sin()], dim=-1)

@@ -26,7 +26,7 @@ def orthogonalise(x: Float[Tensor, "matrix short long"]) -> Float[Tensor, "matri
     return x
 
 
-def _input_first(name: str, parameter: Tensor) -> Tensor:
+def _input_first(name: str, parameter: Any) -> Any:
     """A view whose first axis is `d_model`."""
     if name.endswith(("W_O", "W_out")):
         return parameter.movedim(-1, 0)
@@ -44,19 +44,14 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         lr, decay = self.param_groups[0]["lr"], self.param_groups[0]["weight_decay"]
         for matrices in self._by_size.values():
-            x = torch.stack(
-                [_input_first(name, self._nesterov(p)).flatten(1) for name, p in matrices]
-            )
+            x = torch.stack([_input_first(name, p.grad).flatten(1) for name, p in matrices])
+            # The momentum of all matrices of a size is kept under the first of them.
+            state = self.state[matrices[0][1]]
+            state.setdefault("momentum", torch.zeros_like(x)).lerp_(x, 1 - _MOMENTUM)
+            x = x.lerp_(state["momentum"], _MOMENTUM)
             x = orthogonalise(x) if x.shape[1] <= x.shape[2] else orthogonalise(x.mT).mT
             # This scale gives the update AdamW's usual size, 0.2 for each entry.
             rate = lr * 0.2 * max(x.shape[1:]) ** 0.5
             for (name, matrix), update in zip(matrices, x, strict=True):
                 view = _input_first(name, matrix.mul_(1 - lr * decay) if decay else matrix)
-                view.sub_(update.reshape(view.shape), alpha=rate)
-
-    def _nesterov(self, matrix: Tensor) -> Tensor:
-        assert matrix.grad is not None
-        state = self.state[matrix]
-        if not state:
-            state["momentum"] = torch.zeros_like(matrix)
-        return matrix.grad.lerp(state["momentum"].lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM)
+                view.sub_(update.view(view.shape), alpha=rate)

@@ -10,11 +10,11 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError
-from mixlens.models.attention import native_kernel
 from mixlens.models.config import ModelConfig, TrainConfig, lens_fields, rate_factor
 from mixlens.models.fused import FusedPass
 from mixlens.models.lens import HookedTransformer, empty_model
 from mixlens.models.muon import Muon
+from mixlens.models.native import kernel
 from mixlens.models.sites import Edits, Site
 from mixlens.seeds import derive_seed
 from mixlens.tasks.task import IGNORE, Task
@@ -22,7 +22,7 @@ from mixlens.tasks.task import IGNORE, Task
 # Samplers loop over positions, so the batches of several steps are drawn at once.
 _BLOCK_TOKENS = 2**16
 # A step's batch is cut into pieces of about this many tokens, which stay in the CPU's cache.
-_MICRO_TOKENS = 2**11
+_MICRO_TOKENS = 2**12
 
 
 def require_device(name: str) -> torch.device:
@@ -114,7 +114,9 @@ class Trainer:
             parameter.grad = None
         for piece in examples.pieces(_MICRO_TOKENS if self._device.type == "cpu" else 2**20):
             logits = FusedPass(self.tensors(), self._cfg)(piece.tokens, edits=edits)
-            loss = F.cross_entropy(logits, piece.wanted.flatten(0, 1), reduction="sum") / count
+            # Tokens go first, since torch reduces slowly over a short last axis.
+            log_probs = logits.T.log_softmax(dim=0)
+            loss = (log_probs * piece.wanted.flatten(0, 1).T).sum() / -count
             loss.backward()
             total += loss.detach()
         if self._recipe.grad_clip:
@@ -136,8 +138,8 @@ class Trainer:
 
     def hardware(self) -> dict[str, str]:
         """What the last bits of the weights depend on, besides the settings."""
-        native = native_kernel(self._cfg.d_head, self._device.type)
-        return {"device": str(self._device), "attention": "native" if native else "torch"}
+        native = kernel("dense", self._fixed["embed.W_E"])
+        return {"device": str(self._device), "kernels": "native" if native else "torch"}
 
     def state(self) -> dict[str, Tensor]:
         """All that `restore` needs to go on as if never stopped."""
@@ -193,7 +195,7 @@ class Trainer:
             # Bayes is a distribution over the scored tokens. Where another comes next (the end of
             # a coin sequence) the sampled token stays, which keeps the gradient unbiased.
             scored = torch.isin(targets, torch.tensor(task.scored_tokens, device=self._device))
-            wanted = torch.where(scored[..., None], task.bayes(tokens).softmax(dim=-1), wanted)
+            wanted = torch.where(scored[..., None], task.bayes(tokens).exp(), wanted)
         return Examples(tokens, torch.where(counted[..., None], wanted, 0), counted)
 
     def _dropout(self, step: int) -> Edits:

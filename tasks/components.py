@@ -15,6 +15,8 @@ from mixlens.seeds import stream
 from mixlens.tasks.distributions import component_prior, require_positive
 from mixlens.tasks.task import Batch, Mixed, Predictor, require_sample_size
 
+_MIN_LOG_WEIGHT = -60.0
+
 
 class Component(Protocol):
     """One source of sequences."""
@@ -33,13 +35,15 @@ def posterior(
     task: Mixed, tokens: Int[Tensor, "batch pos"], temperature: float = 1.0
 ) -> Float[Tensor, "batch pos component"]:
     """Log-probabilities of the components after each token, likelihoods raised to 1/temperature."""
-    joint = task.log_likelihoods(tokens).double() / temperature + task.prior.log().to(tokens.device)
-    for row, position in joint.isneginf().all(dim=-1).nonzero()[:1].tolist():
+    # torch reduces slowly over a short last axis, so the components go first.
+    likelihoods = task.log_likelihoods(tokens).movedim(-1, 0).double().contiguous()
+    joint = likelihoods / temperature + task.prior.log().to(likelihoods.device)[:, None, None]
+    for row, position in joint.amax(dim=0).isneginf().nonzero()[:1].tolist():
         raise MixlensError(
             f"Bayes is undefined on the prompt {tokens[row, : position + 1].tolist()!s:.80}: "
             "every component gives it likelihood zero"
         )
-    return joint.log_softmax(dim=-1)
+    return joint.log_softmax(dim=0).movedim(0, -1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,10 +58,13 @@ class PosteriorPredictive:
         require_positive("temperature", self.temperature)
 
     def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
-        weights = posterior(self.task, tokens, self.temperature).float()[..., None]
+        logs = posterior(self.task, tokens, self.temperature).float()
+        # The floor keeps what only an improbable component allows from becoming impossible.
+        weights = torch.where(logs.isneginf(), 0, logs.clamp(min=_MIN_LOG_WEIGHT).exp())
         # A component that is ruled out may predict anything, NaN included.
-        terms = (weights + self.task.component_log_probs(tokens)).where(weights > -np.inf, -np.inf)
-        return terms.logsumexp(dim=2).log_softmax(dim=-1)
+        predictions = self.task.component_log_probs(tokens).exp().nan_to_num_(0)
+        mixed = sum(weights[..., i, None] * part for i, part in enumerate(predictions.unbind(2)))
+        return torch.as_tensor(mixed).log()
 
 
 class Mixture:

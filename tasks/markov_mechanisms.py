@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-_CHUNK_ELEMENTS = 2**18
+_CHUNK_ELEMENTS = 2**17
 # Posterior weights are kept above e^-60, where exp is fast and products stay normal numbers.
 _MIN_LOG_WEIGHT = -60.0
 
@@ -36,21 +36,28 @@ class Retrieval:
     def __call__(self, states: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos state"]:
         n, k, _ = self.matrices.shape
         matrices = self.matrices.flatten(1).to(states.device)
-        table = torch.cat([self.evidence.flatten(0, 1), self.start]).to(states.device)
+        table = (
+            torch.cat([self.evidence.flatten(0, 1), self.start]).to(states.device)
+            / self.temperature
+        )
         events = torch.cat([k * k + states[:, :1], states[:, :-1] * k + states[:, 1:]], dim=1)
         out = torch.empty((*states.shape, k), device=states.device)
-        rows = max(1, _CHUNK_ELEMENTS // (states.shape[1] * max(n, k * k)))
-        for chunk, now, into in zip(*(x.split(rows) for x in (events, states, out)), strict=True):
-            averaged = (self._weights(F.embedding(chunk, table)) @ matrices).unflatten(-1, (k, k))
-            into.copy_(averaged.take_along_dim(now[..., None, None], dim=2).squeeze(2))
+        size = _CHUNK_ELEMENTS * (1 if states.is_cpu else 256) // max(n, k * k)
+        rows = max(1, min(len(states), size))
+        for top in range(0, len(states), rows):
+            running = self.log_prior.to(states.device)
+            for left in range(0, states.shape[1], span := max(1, size // rows)):
+                tile = slice(top, top + rows), slice(left, left + span)
+                log_weights = F.embedding(events[tile].T, table)
+                # On a CPU this loop is several times as fast as cumsum over so wide an array.
+                for gain in log_weights:
+                    running = gain.add_(running)
+                log_weights = log_weights - log_weights.amax(dim=-1, keepdim=True)
+                running = log_weights[-1].clone()
+                averaged = log_weights.clamp_(min=_MIN_LOG_WEIGHT).exp_() @ matrices
+                now = states[tile].T[..., None] * k + torch.arange(k, device=states.device)
+                out[tile] = averaged.gather(2, now).transpose(0, 1)
         return (out / out.sum(dim=-1, keepdim=True)).log()
-
-    def _weights(self, gains: Float[Tensor, "batch pos chain"]) -> Float[Tensor, "batch pos chain"]:
-        """The posterior, up to a factor at each position. Overwrites `gains`."""
-        log_weights = gains.cumsum_(dim=1).div_(self.temperature)
-        log_weights += self.log_prior.to(gains.device)
-        log_weights -= log_weights.amax(dim=-1, keepdim=True)
-        return log_weights.clamp_(min=_MIN_LOG_WEIGHT).exp_()
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mixlens.models import attention, mlp
+from mixlens.models import attention, dense, native
 from mixlens.models.fused import FusedPass
 from mixlens.models.hooked import HookedPass, forward_pass
 from mixlens.models.sites import Site
+from mixlens.models.threads import threads
 
 CONFIGS = st.fixed_dictionaries(
     {
@@ -15,7 +16,7 @@ CONFIGS = st.fixed_dictionaries(
         "d_head": st.sampled_from([4, 8, 40]),
         "d_vocab_out": st.sampled_from([2, 7]),
         "attn_only": st.booleans(),
-        "act_fn": st.sampled_from(list(mlp.ACTIVATIONS)),
+        "act_fn": st.sampled_from(list(dense.ACTIVATIONS)),
         "normalization_type": st.sampled_from(["LN", "LNPre", "RMS", "RMSPre", None]),
         "positional_embedding_type": st.sampled_from(["standard", "rotary"]),
         "rotary_adjacent_pairs": st.booleans(),
@@ -85,17 +86,17 @@ def test_other_configurations_take_the_hook_path(random_model, fields):
 @pytest.mark.parametrize("d_head", [1, 2, 5, 16, 20, 32])
 @pytest.mark.parametrize("scale", [0.5, 6.0])
 def test_native_attention_equals_torch(d_head, scale):
-    if attention.native_kernel(d_head, "cpu") is None:
+    if attention.native_kernel(d_head, torch.empty(0)) is None:
         pytest.skip("no C compiler")
     torch.manual_seed(d_head)
     for length in (1, 15, 16, 17, 70):
         qkv = (scale * torch.randn(2, length, 3, 3, d_head)).requires_grad_()
         angles, weights = torch.randn(length, d_head // 2), torch.randn(2, length, 3, d_head)
         turn = None if d_head % 2 else torch.stack([angles.cos(), angles.sin()], dim=-1)
-        native = attention.attend(qkv, turn, causal=True)
+        fast = attention.attend(qkv, turn, causal=True)
         exact = attention.attend(qkv.double(), turn if turn is None else turn.double(), causal=True)
-        assert_close(native, exact)
-        assert_close(*(torch.autograd.grad((z * weights).sum(), qkv)[0] for z in (native, exact)))
+        assert_close(fast, exact)
+        assert_close(*(torch.autograd.grad((z * weights).sum(), qkv)[0] for z in (fast, exact)))
 
 
 def test_native_attention_does_not_hide_nan():
@@ -106,18 +107,36 @@ def test_native_attention_does_not_hide_nan():
 
 def test_missing_compiler_falls_back_silently(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    assert attention._compile.__wrapped__(4) is None
+    assert native._load.__wrapped__("dense", ()) is None
 
 
-@pytest.mark.parametrize("act_fn", list(mlp.ACTIVATIONS))
-def test_tiled_mlp_equals_untiled(act_fn, monkeypatch):
+@settings(max_examples=80)
+@given(
+    sizes=st.tuples(st.integers(1, 220), st.integers(3, 70), st.integers(2, 150)),
+    kind=st.sampled_from([None, "LN", "LNPre", "RMS"]),
+    act_fn=st.sampled_from([None, *dense.ACTIVATIONS]),
+    count=st.integers(1, 2),
+)
+def test_native_dense_equals_torch(sizes, kind, act_fn, count):
     torch.manual_seed(0)
-    shapes = [(700, 5), (5, 8), (8,), (8, 5), (5,)]
-    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-    plain = mlp.mlp(*inputs, act_fn)
-    monkeypatch.setattr(mlp, "_TILE_ELEMENTS", 8 * 64)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    tiled = mlp.mlp(*inputs, act_fn)
-    assert "Tiled" in tiled.grad_fn.name()
-    outputs = [(y, *torch.autograd.grad(y.square().sum(), inputs)) for y in (tiled, plain)]
-    torch.testing.assert_close(*outputs)
+    rows, d, hidden = sizes
+    shapes = [(rows, d), (d,), (d,), (d, hidden), (hidden,), (hidden, d), (d,)]
+    arrays = [torch.randn(shape) for shape in shapes]
+
+    def outputs(dtype):
+        x, gain, bias, *layers = (array.to(dtype).requires_grad_() for array in arrays)
+        norm = dense.Norm(kind, 1e-3, *{"LN": [gain, bias], "RMS": [gain]}.get(kind, []))
+        with threads(count):
+            y = dense.dense(x, norm, layers[:2], act_fn and layers[2:], act_fn or "relu")
+            wanted = [x, gain, bias, *layers]
+            return y, *torch.autograd.grad(y.square().sum(), wanted, materialize_grads=True)
+
+    for pair in zip(outputs(torch.float32), outputs(torch.float64), strict=True):
+        assert_close(*pair)
+
+
+@pytest.mark.parametrize("act_fn", list(dense.ACTIVATIONS))
+def test_native_dense_does_not_hide_nan(act_fn):
+    first = torch.full((2, 3), torch.nan), torch.zeros(3)
+    second = torch.ones(3, 2), torch.zeros(2)
+    assert dense.dense(torch.ones(4, 2), dense.NO_NORM, first, second, act_fn).isnan().all()
