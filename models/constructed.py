@@ -1,0 +1,185 @@
+"""Transformers whose weights are set by hand, so that their circuits are known.
+
+Each is a stock two-layer `HookedTransformer` for a `MarkovMixture` whose tokens are its states.
+Its attribute `planted` holds the answer that a method should find.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from mixlens.errors import require_integer
+from mixlens.models.lens import HookedTransformer, empty_model
+from mixlens.seeds import derive_seed
+from mixlens.tasks.task import require_size
+
+# Attention scores by which a wanted position, and a wanted token, lead all others.
+_POSITION_LEAD, _TOKEN_LEAD = 20.0, 10.0
+_PERIOD_RATIO = 8
+_KNOT_RATIO = 1.25
+_SCRATCH = 4
+# A large constant in the residual stream makes RMS normalisation the identity, to a part in 10⁵.
+_BALLAST = 2.0**10
+
+
+@dataclass(frozen=True)
+class Planted:
+    """What a constructed model does, and with which parts, as text that `Circuit` reads.
+
+    Attributes:
+        mechanism: the name of the task's mechanism that it runs.
+        circuits: each smallest set of parts that suffices under mean or zero ablation.
+        edges: the same circuits, as edges.
+        redundant: heads of which any one is enough.
+        inert: parts whose output nothing reads.
+    """
+
+    mechanism: str
+    circuits: tuple[str, ...]
+    edges: tuple[str, ...]
+    redundant: str
+    inert: str
+
+
+def induction_model(
+    n_states: int = 4, *, length: int = 96, inert: int = 0, redundant: bool = False, seed: int = 0
+) -> HookedTransformer:
+    """Bigram in-context learning (BICL), by the circuit "0.0 1.0 mlp1".
+
+    Head 0.0 copies the previous token. Head 1.0 averages the tokens that followed the current one,
+    and MLP 1 takes the logarithm. The first position is an attention sink that holds the k
+    pseudocounts. Its token is lost to that, so the first transition isn't counted.
+
+    Args:
+        length: the longest prompt.
+        inert: the number of heads added to each layer. They attend at random, by `seed`, and write
+            where nothing reads.
+        redundant: add 0.1 as a copy of 0.0. MLP 0 then joins the circuit, and passes on a token that
+            either head reports.
+    """
+    layout = _Layout(n_states, length, inert, redundant, seed)
+    model, k = layout.model, n_states
+    previous = layout.copy_token(back=1)
+    attention = model.blocks[1].attn
+    attention.W_Q[0, layout.token, :k] = _TOKEN_LEAD * torch.eye(k)
+    attention.W_K[0, previous, :k] = torch.eye(k)
+    # A massive activation, beside which normalisation leaves nothing of the first position.
+    model.W_pos[0, layout.first] = 2**12 * _BALLAST
+    attention.b_Q[0, k] = _TOKEN_LEAD + math.log(k)
+    attention.W_K[0, layout.first, k] = 1 / _BALLAST
+    attention.W_V[0, layout.first, :k] = 1 / (k * _BALLAST)
+    layout.count(layout.token, smoothing=torch.zeros(length))
+    return layout.finished("BICL", reads="k")
+
+
+def unigram_model(
+    n_states: int = 4, *, length: int = 96, inert: int = 0, redundant: bool = False, seed: int = 0
+) -> HookedTransformer:
+    """Unigram in-context learning (UICL), by the circuit "1.0 mlp1".
+
+    Head 1.0 attends evenly, which gives each token's frequency p, and MLP 1 writes
+    log(p + 1 / (t + 1)). The options are those of `induction_model`. With `redundant`, head 1.0
+    counts a copy of the tokens that either of 0.0 and 0.1 supplies through MLP 0.
+    """
+    layout = _Layout(n_states, length, inert, redundant, seed)
+    counted = layout.copy_token(back=0) if redundant else layout.token
+    layout.count(counted, smoothing=1 / torch.arange(1, length + 1))
+    return layout.finished("UICL", reads="v" if redundant else None)
+
+
+class _Layout:
+    """A model of zeros whose residual stream is cut into named slices, and the parts to fill it."""
+
+    def __init__(self, k: int, length: int, inert: int, redundant: bool, seed: int) -> None:
+        require_integer("n_states", k, 2)
+        require_integer("length", length, 2)
+        require_integer("inert", inert, 0)
+        self.k, self.copies = k, 1 + bool(redundant)
+        # Clocks, each 8 times as slow as the last: two positions differ by 45° on at least one.
+        clocks = math.ceil(math.log(2 * length, _PERIOD_RATIO))
+        ends = list(accumulate([0, k, k, k, k, k, 2 * clocks, _SCRATCH, 1, 1, 1]))
+        slices = list(map(slice, ends, ends[1:]))
+        self.token, self.copy, self.either, self.frequency, self.logits = slices[:5]
+        self.position, self.scratch = slices[5:7]
+        self.first, self.smoothing, ballast = ends[7:10]
+        n_knots = math.ceil(math.log(4 * (length + k), _KNOT_RATIO))
+        self.knots = _KNOT_RATIO ** torch.arange(n_knots + 1).double() / (2 * (length + k))
+        sizes = {"d_model": ends[-1], "d_head": max(k + 1, 2 * clocks), "d_mlp": k * n_knots}
+        sizes |= {"n_heads": self.copies + inert, "n_layers": 2, "n_ctx": length, "d_vocab": k}
+        widths = 8 * sizes["n_heads"] * sizes["d_head"] + 4 * sizes["d_mlp"]
+        require_size("this model", widths * ends[-1] + 2 * length**2)
+        choices = {"act_fn": "relu", "normalization_type": "RMS", "use_attn_scale": False}
+        self.model = empty_model(sizes | choices).requires_grad_(False)
+        for name, parameter in self.model.named_parameters():
+            parameter.fill_(_BALLAST / math.sqrt(ends[-1]) if name.endswith(".w") else 0)
+        self.speeds = 2 * math.pi / _PERIOD_RATIO ** torch.arange(1, clocks + 1).double()
+        angles = torch.arange(length)[:, None] * self.speeds
+        self.model.W_E[:, self.token] = torch.eye(k)
+        self.model.W_pos[:, self.position] = torch.stack([angles.cos(), angles.sin()], 2).flatten(1)
+        self.model.W_pos[:, ballast] = _BALLAST
+        self.model.W_U[self.logits] = torch.eye(k)
+        self._seed = derive_seed(seed, "inert heads")
+
+    def copy_token(self, back: int) -> slice:
+        """Heads of layer 0 fetch the token `back` positions ago. Returns where it can be read."""
+        attention, mlp, k = self.model.blocks[0].attn, self.model.blocks[0].mlp, self.k
+        turns = [(math.cos(angle), math.sin(angle)) for angle in back * self.speeds]
+        rewind = torch.block_diag(*(torch.tensor([[c, -s], [s, c]]) for c, s in turns))
+        gain = _POSITION_LEAD / (1 - math.cos(2 * math.pi / _PERIOD_RATIO))
+        planted, width, same = slice(self.copies), len(rewind), torch.eye(k)
+        attention.W_Q[planted, self.position, :width] = gain * rewind
+        attention.W_K[planted, self.position, :width] = torch.eye(width)
+        attention.W_K[planted, self.first, :width] = self.model.W_pos[0, self.position] / _BALLAST
+        attention.W_V[planted, self.token, :k] = same
+        attention.W_O[planted, :k, self.copy] = same
+        if self.copies == 1:
+            return self.copy
+        # A ramp from 0 at 0.7 to 1 at 0.95: one report passes it, and an ablated head's mean doesn't.
+        for neurons, start, slope in ((slice(k), 0.7, 4), (slice(k, 2 * k), 0.95, -4)):
+            mlp.W_in[self.copy, neurons], mlp.b_in[neurons] = same, -start
+            mlp.W_out[neurons, self.either] = slope * same
+        return self.either
+
+    def count(self, counted: slice, smoothing: Tensor) -> None:
+        """Head 1.0 averages `counted`; MLP 1 interpolates log(average + smoothing) between knots."""
+        attention, mlp, same = (
+            self.model.blocks[1].attn,
+            self.model.blocks[1].mlp,
+            torch.eye(self.k),
+        )
+        attention.W_V[0, counted, : self.k] = same
+        attention.W_O[0, : self.k, self.frequency] = same
+        self.model.W_pos[:, self.smoothing] = smoothing
+        slopes = self.knots.log().diff() / self.knots.diff()
+        bends = slopes.diff(prepend=torch.zeros(1))
+        mlp.W_in[self.frequency], mlp.W_in[self.smoothing] = same.repeat(1, len(bends)), 1
+        mlp.b_in[:] = -self.knots[:-1].repeat_interleave(self.k)
+        mlp.W_out[:, self.logits] = torch.kron(bends[:, None].float(), same)
+
+    def finished(self, mechanism: str, reads: str | None) -> HookedTransformer:
+        """Fill the unused heads. `reads` is the input through which head 1.0 uses layer 0."""
+        model, gated = self.model, self.copies > 1
+        copiers = [f"0.{head}" for head in range(self.copies)] if reads else []
+        generator, inert = torch.Generator().manual_seed(self._seed), [] if gated else ["mlp0"]
+        for layer, used in enumerate((len(copiers), 1)):
+            attention = model.blocks[layer].attn
+            for head in range(used, model.cfg.n_heads):
+                inert.append(f"{layer}.{head}")
+                for matrix in (attention.W_Q, attention.W_K, attention.W_V):
+                    for source in (self.token, self.copy, self.position):
+                        matrix[head, source].normal_(0, 0.4, generator=generator)
+                attention.W_O[head, :, self.scratch].normal_(0, 0.4, generator=generator)
+        start = f"->mlp0 mlp0->1.0.{reads} " if gated else f"->1.0.{reads} "
+        parts = [f"{head} {'mlp0 ' * gated}" for head in copiers] or [""]
+        edges = [head + start for head in copiers] or [""]
+        model.planted = Planted(
+            mechanism,
+            circuits=tuple(f"{text}1.0 mlp1" for text in parts),
+            edges=tuple(f"{text}1.0->mlp1 mlp1->logits" for text in edges),
+            redundant=" ".join(copiers) if gated else "",
+            inert=" ".join(inert),
+        )
+        return model.requires_grad_(True)
