@@ -8,11 +8,12 @@ from typing import Any
 from mixlens.errors import MixlensError
 from mixlens.files import check_format, read_table, write_json
 from mixlens.tasks.coins import CoinMixture
+from mixlens.tasks.dyck import DyckMixture
 from mixlens.tasks.markov import MarkovMixture
 from mixlens.tasks.task import Task
 
 FORMAT_VERSION = 1
-_BUILT_IN: dict[str, Any] = {cls.kind: cls for cls in [MarkovMixture, CoinMixture]}
+_BUILT_IN: dict[str, Any] = {cls.kind: cls for cls in [MarkovMixture, CoinMixture, DyckMixture]}
 
 
 def _record(task: Task) -> dict[str, Any]:

@@ -11,7 +11,10 @@ from mixlens.errors import MixlensError, first_line, require_choice
 from mixlens.files import PathLike, read_structured, read_table
 from mixlens.models.config import Count, Positive
 from mixlens.settings import Settings
+from mixlens.tasks.brackets import BRACKETS
 from mixlens.tasks.coins import CoinMixture
+from mixlens.tasks.dyck import DyckMixture
+from mixlens.tasks.dyck_rules import Noise
 from mixlens.tasks.markov import MarkovMixture
 from mixlens.tasks.storage import load_task
 from mixlens.tasks.task import Task
@@ -84,7 +87,26 @@ class CoinSpec(TaskSpec):
         return CoinMixture(**self.model_dump(exclude={"kind"}))
 
 
-KINDS: dict[str, type[TaskSpec]] = {"markov": MarkovSpec, "coins": CoinSpec}
+class DyckSpec(TaskSpec):
+    default_analyses = ("grammar", "specialization")
+    array_fields = ("prior",)
+
+    kind: Literal["dyck"] = "dyck"
+    components: list[str] = ["()[]", "(){}", "[]{}"]  # noqa: RUF012
+    prior: ArrayOrFile = None
+    test: str | None = None
+    max_brackets: Count = 256
+    close: float = 0.5
+    end: float = 0.5
+    noise: Noise = "none"
+    noise_rate: float | None = None
+    brackets: str = BRACKETS
+
+    def build(self) -> Task:
+        return DyckMixture(**self.model_dump(exclude={"kind"}))
+
+
+KINDS: dict[str, type[TaskSpec]] = {"markov": MarkovSpec, "coins": CoinSpec, "dyck": DyckSpec}
 
 
 def spec_class(table: Mapping[str, Any]) -> type[TaskSpec]:

@@ -1,0 +1,89 @@
+"""The predictors of a Dyck mixture: Bayes, its generalizations, and the generalist."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mixlens.errors import MixlensError
+from mixlens.tasks.brackets import EOS, SOS, Alphabet
+from mixlens.tasks.dyck_automaton import read
+from mixlens.tasks.dyck_rules import Rules
+from mixlens.tasks.task import require_size
+
+Weighting = Literal["posterior", "tempered", "vote"]
+WEIGHTINGS: tuple[str, ...] = get_args(Weighting)
+PAPER_TEMPERATURE = 0.01
+
+
+def read_all(
+    rules: Rules, tokens: Int[Tensor, "batch pos"], *, stop_if_impossible: bool = False
+) -> tuple[Float[Tensor, "batch component pos vocab"], Float[Tensor, "batch component pos"]]:
+    """Each component's next-token probabilities and log-likelihood."""
+    n, d_vocab = len(rules.table), rules.table.shape[-1]
+    if not torch.is_tensor(tokens) or tokens.ndim != 2 or tokens.is_floating_point():
+        raise MixlensError("expected tokens [batch, pos]: for text, use task.from_text(…).tokens")
+    for token in tokens[(tokens < 0) | (tokens >= d_vocab)][:1]:
+        raise MixlensError(f"token {int(token)} is not this task's: use 0 to {d_vocab - 1}")
+    if not tokens.shape[1] or (tokens[:, 0] != SOS).any():
+        raise MixlensError(f"each prompt of this task must begin with the token {SOS}")
+    require_size("each component's predictions", tokens.numel() * n * d_vocab)
+    rows, which = tokens.cpu().long().numpy().repeat(n, axis=0), np.tile(np.arange(n), len(tokens))
+    found = read(rules, which, rows, stop_if_impossible=stop_if_impossible)
+    following, likelihood = (torch.from_numpy(array).unflatten(0, (-1, n)) for array in found)
+    return following, likelihood
+
+
+def as_log_probs(following: Float[Tensor, "*shape vocab"]) -> Float[Tensor, "*shape vocab"]:
+    """Past a string's end, where nothing was predicted, EOS is certain."""
+    following[..., EOS] += following.sum(dim=-1) == 0
+    return following.log()
+
+
+# Neither predictor says that it is `causal`: plain prompts are padded with their last token, which
+# here can make a possible prompt impossible.
+@dataclass(frozen=True, eq=False, repr=False)
+class WeightedComponents:
+    """Σᵢ wᵢ pᵢ(· | x), with wᵢ ∝ priorᵢ · pᵢ(x)^(1 / temperature).
+
+    At an infinite temperature, every component that the prompt hasn't ruled out has an equal vote.
+    """
+
+    name: str
+    rules: Rules
+    prior: Float[Tensor, "component"]
+    alphabet: Alphabet
+    temperature: float = 1.0
+
+    def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
+        following, likelihood = read_all(self.rules, tokens, stop_if_impossible=True)
+        joint = likelihood / self.temperature + self.prior.log()[:, None]
+        if self.temperature == np.inf:
+            joint = (likelihood > -np.inf).double().log()
+        for row, position in (joint.amax(dim=1) == -np.inf).nonzero()[:1].tolist():
+            prompt = self.alphabet.write(tokens[row, : position + 1].tolist())
+            raise MixlensError(
+                f"Bayes is undefined on the prompt {prompt!r:.80}: every component gives it "
+                "likelihood zero. task.generalized() allows for brackets that a component lacks"
+            )
+        weights = joint.softmax(dim=1).float()[..., None]
+        return as_log_probs(following.mul_(weights).sum(dim=1)).to(tokens.device)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Generalist:
+    """One nested language over all the types. It passes over a closer that doesn't match."""
+
+    rules: Rules
+
+    def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
+        return as_log_probs(read_all(self.rules, tokens)[0][:, 0]).to(tokens.device)
+
+    def __repr__(self) -> str:
+        return "Generalist()"

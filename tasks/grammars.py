@@ -1,0 +1,77 @@
+"""Dyck grammars: checking strings against them, and what a task with grammars offers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from mixlens.tasks.brackets import EOS, FIRST, SOS, Types
+from mixlens.tasks.task import Batch, Predictor
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """Balanced brackets of some types. Not `nested`, each type need only balance by itself."""
+
+    types: Types
+    nested: bool = True
+
+    def accepts(
+        self, tokens: Int[Tensor, "batch pos"], *, ignore_others: bool = False
+    ) -> Bool[Tensor, "batch"]:
+        """Whether each row is SOS, a string of the language, and EOS; what follows EOS is ignored.
+
+        With `ignore_others`, brackets of other types are deleted first.
+        """
+        body = tokens[:, 1:]
+        inside = (body == EOS).cumsum(dim=1) == 0
+        kind, step = (body - FIRST) // 2, 1 - 2 * ((body - FIRST) % 2)
+        own = inside & torch.isin(kind, torch.tensor(self.types))
+        legal = (body >= FIRST) if ignore_others else own
+        right = (tokens[:, 0] == SOS) & (body == EOS).any(dim=1) & (legal | ~inside).all(dim=1)
+        groups = [own] if self.nested else [own & (kind == each) for each in self.types]
+        for group in groups:
+            right &= _matched(step * group, kind)
+        return right
+
+
+def _matched(step: Int[Tensor, "batch pos"], kind: Int[Tensor, "batch pos"]) -> Tensor:
+    """`step` is 1 at an opener, −1 at a closer and 0 at what doesn't count."""
+    depth = step.cumsum(dim=1)
+    balanced = (depth >= 0).all(dim=1) & (step.sum(dim=1) == 0)
+    # Sorted by level, each opener stands right before its own closer.
+    level = (depth + (step < 0)).masked_fill(step == 0, step.shape[1] + 1)
+    kinds = kind.masked_fill(step == 0, -1).gather(1, level.argsort(dim=1, stable=True))
+    return balanced & (kinds[:, :-1:2] == kinds[:, 1::2]).all(dim=1)
+
+
+@runtime_checkable
+class Grammatical(Protocol):
+    """A task whose completions are right or wrong."""
+
+    @property
+    def stop_token(self) -> int:
+        """The token that ends a string."""
+
+    @property
+    def component_grammars(self) -> Sequence[Grammar]:
+        """In the order of `batch.component`."""
+
+    @property
+    def test_grammars(self) -> Mapping[str, Grammar]:
+        """What completions of OOD prompts are held to, by name; the strictest is last."""
+
+    def prompts(self, n: int, *, ood: bool = False, seed: int = 0) -> Batch:
+        """Unfinished strings, of a training component or of the test language."""
+
+    def generalized(self, noise: str, weighting: str) -> Predictor:
+        """Bayes over components that observation noise has widened."""
+
+    def chance(self, *, nested: bool = True) -> float:
+        """The probability that uniform tokens complete an OOD prompt rightly."""
+
+    def compositionality(self, *, nested: bool = True) -> float:
+        """How far the training grammars determine the completion of an OOD prompt."""
