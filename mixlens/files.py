@@ -84,10 +84,12 @@ class _YamlLoader(yaml.SafeLoader):
         super().flatten_mapping(node)
 
 
-_YamlLoader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_YamlLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
-_YamlLoader.add_constructor("tag:yaml.org,2002:python/tuple", _YamlLoader.construct_sequence)
+_YamlLoader.add_constructor(
+    "tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node)
+)
 
 
 def _expanded_size(node: yaml.Node, known: dict[int, int]) -> int:
@@ -110,7 +112,7 @@ def _parse_yaml(text: str) -> Any:
         node = loader.get_single_node()
         if node is not None and _expanded_size(node, {}) > MAX_YAML_SIZE:
             raise ValueError("its aliases expand past the limit of 2 MiB")
-        return None if node is None else loader.construct_document(node)  # type: ignore[no-untyped-call]
+        return None if node is None else loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ValueError(f"{error.problem}{line}") from error
@@ -140,6 +142,8 @@ def read_structured(path: Path, *, default: str = "json") -> Any:
 
 def read_table(path: Path, *, default: str = "json") -> dict[str, Any]:
     content = read_structured(path, default=default)
+    if content is None:
+        raise MixlensError(f"{path} is empty: it must hold keys and values")
     if not isinstance(content, dict):
         raise MixlensError(f"{path} must hold keys and values, not a {type(content).__name__}")
     return content

@@ -34,9 +34,3 @@ def save_checkpoint(
     path: Path, tensors: Mapping[str, Tensor], config: Mapping[str, Any], step: int, task: str
 ) -> None:
     write_tensors(path, tensors, config=json.dumps(config), step=step, task_digest=task)
-
-
-def load_checkpoint(path: Path, config: Any = None, *, trust: bool = False) -> Any:
-    from mixlens.models import loading
-
-    return loading.load_checkpoint(path, config, trust=trust)

@@ -162,10 +162,18 @@ def _read_manifest(path: Path) -> list[tuple[Point, _Run]]:
     for key in content.keys() - set(known):
         raise MixlensError(f"{path} has the unknown key {key}: {suggest(str(key), known)}")
     shared = {key: content[key] for key in _FILE_KEYS if key in content}
-    return [_manifest_run(shared | entry, path) for entry in entries]
+    # In a manifest that a person wrote, "64" is a number; in a study's own it is a name.
+    read_value = axis_value if "format_version" in content else _typed_value
+    return [_manifest_run(shared | entry, path, read_value) for entry in entries]
 
 
-def _manifest_run(entry: Mapping[Any, Any], manifest: Path) -> tuple[Point, _Run]:
+def _typed_value(value: object) -> AxisValue:
+    return _number_or_text(value.strip()) if isinstance(value, str) else axis_value(value)
+
+
+def _manifest_run(
+    entry: Mapping[Any, Any], manifest: Path, read_value: Callable[[object], AxisValue]
+) -> tuple[Point, _Run]:
     files, point = {}, {}
     for key, value in entry.items():
         name = str(key).strip()
@@ -174,12 +182,12 @@ def _manifest_run(entry: Mapping[Any, Any], manifest: Path) -> tuple[Point, _Run
                 raise MixlensError(f"{manifest}: {name} must name a file, not {value!r:.60}")
             written = Path(str(value).strip().replace("\\", "/")).expanduser()
             files[name.lower()] = manifest.parent / written
-        elif value is None or isinstance(value, dict) or value != value:
+        elif value in (None, "") or isinstance(value, dict) or value != value:
             raise MixlensError(
                 f"{manifest}: the axis {name} needs a number or a name, not {value!r:.60}"
             )
         else:
-            point[name] = axis_value(value)
+            point[name] = read_value(value)
     return point, _Run(**files)
 
 

@@ -101,7 +101,9 @@ def _of_series(series: "Series") -> Record:
         del loaded
     if not model:
         raise errors[-1]
-    run = {"steps": series.steps, "status": series.status, "problems": problems}
+    # Only a run of ours records how far it got.
+    status = {"status": series.status} if series._record else {}
+    run = {"steps": series.steps, **status, "problems": problems}
     return {"path": str(series.path), **model, **run, **_sorted_notes(notes)}
 
 

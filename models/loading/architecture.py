@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from mixlens.errors import MixlensError, brief, first_line, require_choice
-from mixlens.models.lens import HookedTransformer, empty_model
+from mixlens.models.lens import HookedTransformer, empty_model, transformer_lens
+from mixlens.models.loading.configs import is_whole
 from mixlens.models.loading.contents import Tensors
 from mixlens.models.loading.layouts import Converted, key_error
 from mixlens.models.loading.rotary import check_rotary, read_rotary
@@ -46,8 +47,7 @@ def build(converted: Converted, given: Mapping[str, Any]) -> tuple[HookedTransfo
     for name, key in (("d_vocab", "embed.W_E"), ("d_head", "blocks.0.attn.W_Q")):
         if name not in fields:
             raise key_error([key], [])
-    # What a whole config leaves out is at its default; what a few fields leave out is unknown.
-    assumed = _complete(fields, converted, whole={"n_layers", "d_model"} <= given.keys())
+    assumed = _complete(fields, converted, whole=is_whole(given))
     double = any(v.dtype == torch.float64 for k, v in tensors.items() if not _BUFFER.search(k))
     try:
         model = empty_model(fields | {"dtype": torch.float64 if double else torch.float32})
@@ -93,6 +93,10 @@ def _spelled(given: Mapping[str, Any]) -> dict[str, Any]:
             fields[name] = choices[str(fields[name]).lower()]
     if "act_fn" in fields:
         fields["act_fn"] = fields["act_fn"].lower()
+        with transformer_lens() as lens:
+            known = lens.utilities.activation_functions.SUPPORTED_ACTIVATIONS
+        if not fields.get("attn_only"):
+            require_choice("act_fn", fields["act_fn"], known)
     for name in ("eps", "n_ctx", "rotary_base", "rotary_dim"):
         if fields.get(name, 1) <= 0 and (name, fields[name]) != ("eps", 0):
             raise MixlensError(f"the config has {name} = {fields[name]}: it must be positive")

@@ -41,7 +41,9 @@ _SWITCHES: dict[str, tuple[str, dict[bool, Any]]] = {
     "causal": ("attention_dir", {True: "causal", False: "bidirectional"}),
     "bidirectional": ("attention_dir", {True: "bidirectional", False: "causal"}),
 }
-_SUSPECT = re.compile(r"rope|rotary|alibi|causal|bidirect|attention_d|attn_dir|act_f|norm_type")
+_SUSPECT = re.compile(
+    r"(?<![a-z])rope|rotary|alibi|causal|bidirect|attention_d|attn_dir|act_f|norm_type"
+)
 _USUAL_NAMES = ("config", "cfg", "model_config", "model_cfg", "train_config", "hparams", "args")
 
 
@@ -54,6 +56,11 @@ class Config:
     document: Mapping[str, Any] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+
+
+def is_whole(fields: Mapping[str, Any]) -> bool:
+    """What a whole config leaves out is at its default; what a few fields leave out is unknown."""
+    return {"n_layers", "d_model"} <= fields.keys()
 
 
 @cache
@@ -136,11 +143,10 @@ def parse_config(content: Any, origin: str) -> Config:
     if markov_runs.is_run_config(document):
         fields, notes = markov_runs.architecture(document, origin)
         return Config(origin, _checked(fields, origin), document, notes=notes)
-    table = _model_table(document, origin)
+    table, strays = _model_table(document, origin)
     fields, ignored = _translated(table, origin)
-    return Config(
-        origin, _checked(fields, origin), document, ignored, _doubts(table, ignored, fields)
-    )
+    notes = (*strays, *_doubts(table, ignored, fields))
+    return Config(origin, _checked(fields, origin), document, ignored, notes)
 
 
 def _plain(value: Any, depth: int) -> Any:
@@ -165,8 +171,12 @@ def _field_of(key: str) -> str | None:
     return synonym or next((name for name in _validators() if name.lower() == key), None)
 
 
-def _model_table(document: dict[str, Any], origin: str) -> dict[str, Any]:
-    """The table with the most fields, over the plain keys of the tables that hold it."""
+def _is_size(name: str | None) -> bool:
+    return str(name).startswith(("n_", "d_"))
+
+
+def _model_table(document: dict[str, Any], origin: str) -> tuple[dict[str, Any], list[str]]:
+    """The table with the most fields, over those that hold it; and fields that stand elsewhere."""
 
     def tables(table: dict[str, Any], outer: dict[str, Any], name: str) -> Iterator[Any]:
         own = {key: value for key, value in table.items() if not isinstance(value, dict)}
@@ -181,7 +191,13 @@ def _model_table(document: dict[str, Any], origin: str) -> dict[str, Any]:
     for count, name, known, _ in others:
         if count == best[0] and any(best[2].get(key, v) != v for key, v in known.items()):
             raise MixlensError(f"{origin} describes two models, in {best[1]} and {name}: keep one")
-    return dict(best[3])
+    strays = [
+        f"left out the config's {name}.{key} = {value!r:.40}, which is not in {best[1]}"
+        for _, name, known, _ in others
+        for key, value in known.items()
+        if key not in best[3] and not _is_size(_field_of(key))
+    ]
+    return best[3], strays
 
 
 def _translated(table: dict[str, Any], origin: str) -> tuple[dict[str, Any], tuple[str, ...]]:
@@ -197,7 +213,9 @@ def _translated(table: dict[str, Any], origin: str) -> tuple[dict[str, Any], tup
             continue
         elif name == "eps" and key.lower() == "eps" and table.keys() & set(_SYNONYMS[name]):
             ignored.append(key)
-        elif fields.setdefault(name, value) != value:
+        elif _is_size(name) and key != name and name in table:
+            ignored.append(key)  # such as the data's vocab_size, beside the model's d_vocab
+        elif fields.setdefault(name, value) is not value and fields[name] != value:
             raise MixlensError(
                 f"{origin} gives {name} as {fields[name]!r} and, in {key}, as {value!r}: keep one"
             )

@@ -65,7 +65,7 @@ def repository(name: object) -> str:
 
 
 @contextmanager
-def _transformers() -> Iterator[Any]:
+def _transformers(what: str = "a language model") -> Iterator[Any]:
     """The package, quiet, with whatever it raises for a bad or absent model as our error."""
     with transformer_lens():
         import transformers
@@ -83,9 +83,7 @@ def _transformers() -> Iterator[Any]:
                 raise MixlensError(
                     "it needs code of its own, which mixlens never runs: use open_series(loader=)"
                 ) from error
-            raise MixlensError(
-                f"it can't be opened as a language model: {first_line(error)}"
-            ) from error
+            raise MixlensError(f"it can't be opened as {what}: {first_line(error)}") from error
         finally:
             logging.set_verbosity(level)
             if bars:
@@ -107,13 +105,18 @@ def download_lens_files(name: str) -> tuple[Path, Path] | None:
         )
 
 
-def add_tokenizer(model: HookedTransformer, source: str | Path) -> None:
-    with _transformers() as transformers:
-        options = {"trust_remote_code": False, "add_bos_token": True}
-        model.set_tokenizer(transformers.AutoTokenizer.from_pretrained(source, **options))
+def add_tokenizer(model: HookedTransformer, source: str | Path) -> tuple[str, ...]:
+    """A model is of use without its tokenizer, so a failure is returned as a note."""
+    try:
+        with _transformers("a tokenizer") as transformers:
+            options = {"trust_remote_code": False, "add_bos_token": True}
+            model.set_tokenizer(transformers.AutoTokenizer.from_pretrained(source, **options))
+    except MixlensError as error:
+        return (f"left out the tokenizer: {error}",)
+    return ()
 
 
-def load_pretrained(source: str | Path) -> HookedTransformer:
+def load_pretrained(source: str | Path) -> tuple[HookedTransformer, tuple[str, ...]]:
     """A repository or a folder, with its tokenizer, checked against the original's logits."""
     with _transformers() as transformers, torch.no_grad():
         original, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -125,13 +128,16 @@ def load_pretrained(source: str | Path) -> HookedTransformer:
         original = original.float().eval()
         model = _convert(original, source)
         _require_same_logits(model, original)
+    notes: tuple[str, ...] = ()
+    if getattr(original.config, "auto_map", None):
+        notes = (f"left out its own code, and read it as a plain {type(original).__name__}",)
     # A trainer often saves the tokenizer once, above its checkpoint-N folders.
     homes = [source, source.parent] if isinstance(source, Path) else []
     homes = homes if homes and homes[0].name.startswith("checkpoint-") else homes[:1]
     found = [home for home in homes if any((home / name).is_file() for name in _TOKENIZER_FILES)]
     if found or not homes:
-        add_tokenizer(model, found[0] if found else source)
-    return model
+        notes += add_tokenizer(model, found[0] if found else source)
+    return model, notes
 
 
 def _convert(original: Any, source: str | Path) -> HookedTransformer:
@@ -163,7 +169,7 @@ def _convert(original: Any, source: str | Path) -> HookedTransformer:
 
 def _require_same_logits(model: HookedTransformer, original: Any) -> None:
     generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(model.cfg.d_vocab, (1, min(16, model.cfg.n_ctx)), generator=generator)
+    tokens = torch.randint(model.cfg.d_vocab, (1, min(64, model.cfg.n_ctx)), generator=generator)
     expected = original(tokens).logits.log_softmax(dim=-1)
     gap = float((model(tokens).log_softmax(dim=-1) - expected).abs().max())
     if not gap <= 1e-4 + 5e-3 * float(expected.std()):

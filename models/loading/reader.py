@@ -14,7 +14,13 @@ from mixlens.files import PathLike
 from mixlens.models.lens import HookedTransformer
 from mixlens.models.loading import huggingface, markov_runs
 from mixlens.models.loading.architecture import build
-from mixlens.models.loading.configs import Config, config_beside, given_config, parse_config
+from mixlens.models.loading.configs import (
+    Config,
+    config_beside,
+    given_config,
+    is_whole,
+    parse_config,
+)
 from mixlens.models.loading.contents import Contents, unpack
 from mixlens.models.loading.layouts import to_lens
 from mixlens.models.loading.steps import weight_files
@@ -62,7 +68,7 @@ class Reader:
         self.config = None if config is None else given_config(config, trust=trust)
         self.loader, self.trust = loader, trust
         self._warned: set[str] = set()
-        self._history: dict[Path, Contents] = {}
+        self._history: dict[tuple[Path, int, int], Contents] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_history": {}}
@@ -103,14 +109,16 @@ class Reader:
         return self._from_file(_only_file(path) if path.is_dir() else path)
 
     def contents(self, path: Path) -> Contents:
-        """What the file holds. One with many steps is unpickled once."""
-        if path in self._history:
-            return self._history[path]
+        """What the file holds. One with many steps is unpickled once, until it is rewritten."""
+        status = path.stat() if os.path.exists(path) else None
+        version = (path, status.st_size, status.st_mtime_ns) if status else (path, 0, 0)
+        if version in self._history:
+            return self._history[version]
         stored = read_stored(path, trust=self.trust)
         with _naming(path):
             found = unpack(stored)
         if found.history:
-            self._history = {path: found}
+            self._history = {version: found}
         return found
 
     def holds_model(self, path: Path) -> bool:
@@ -121,8 +129,10 @@ class Reader:
 
     def task_of(self, path: Path) -> Task | None:
         """The task that the config of a checkpoint describes, if it does."""
+        config = self.config
         try:
-            config = self.config or config_beside(path, trust=self.trust)
+            if config is None or not markov_runs.is_run_config(config.document):
+                config = config_beside(path, trust=self.trust)
         except MixlensError:
             return None  # Loading reports it, if that config is needed at all.
         if not markov_runs.is_run_config(config.document):
@@ -133,18 +143,21 @@ class Reader:
         with _naming(source):
             files = huggingface.download_lens_files(source) if isinstance(source, str) else None
             if files is None:
-                notes = ("left out the given config: a Hugging Face model has its own",)
-                model = huggingface.load_pretrained(source)
-                own = Config("its own config.json")
-                return Loaded(model, "Hugging Face", own, notes if self.config else ())
+                model, notes = huggingface.load_pretrained(source)
+                if self.config:
+                    notes += ("left out the given config: a Hugging Face model has its own",)
+                return Loaded(model, "Hugging Face", Config("its own config.json"), notes)
             reader = Reader(files[1], trust=self.trust)
             loaded = reader.open(files[0])
-            if tokenizer := loaded.config.document.get("tokenizer_name"):
-                huggingface.add_tokenizer(loaded.model, tokenizer)
-        return replace(loaded, notes=tuple(n for n in loaded.notes if "tokenizer_name" not in n))
+        notes = tuple(note for note in loaded.notes if "tokenizer_name" not in note)
+        if tokenizer := loaded.config.document.get("tokenizer_name"):
+            notes += huggingface.add_tokenizer(loaded.model, tokenizer)
+        return replace(loaded, notes=notes)
 
     def _from_file(self, path: Path, step: int | None = None) -> Loaded:
         found = self.contents(path)
+        if step is not None and step not in found.history:
+            raise MixlensError(f"{path} no longer holds step {step}: open the series again")
         notes = [f"left out {what}" for what in found.left_out]
         weights = found.weights if step is None else found.history[step]
         if step is None and found.history:
@@ -163,20 +176,21 @@ class Reader:
         )
 
     def _config_of(self, path: Path, found: Contents) -> Config:
-        """The given config over the one in the file; without either, the one beside it."""
+        """The given fields over the config in the file, or else over the one beside it."""
         parsed = (parse_config(content, f"the config in {path.name}") for content in found.configs)
-        inside = next((config for config in parsed if config.fields), None)
-        if self.config is None:
-            return inside or config_beside(path, trust=self.trust)
-        if inside is None:
-            return self.config
+        own, given = next((config for config in parsed if config.fields), None), self.config
+        if own is None and given is not None and is_whole(given.fields):
+            return given
+        own = own or config_beside(path, trust=self.trust)
+        if given is None or not own.fields:
+            return given or own
         overruled = tuple(
-            f"left out the checkpoint's own {name} = {inside.fields[name]!r}, for the given {value!r}"
-            for name, value in self.config.fields.items()
-            if inside.fields.get(name, value) != value
+            f"left out {name} = {own.fields[name]!r} of {own.origin}, for the given {value!r}"
+            for name, value in given.fields.items()
+            if own.fields.get(name, value) != value
         )
-        fields = inside.fields | self.config.fields
-        return replace(self.config, fields=fields, notes=self.config.notes + overruled)
+        origin, notes = f"{given.origin}, over {own.origin}", given.notes + own.notes + overruled
+        return replace(given, origin=origin, fields=own.fields | given.fields, notes=notes)
 
 
 def _only_file(folder: Path) -> Path:

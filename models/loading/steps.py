@@ -13,7 +13,8 @@ from mixlens.models.loading.stored import WEIGHT_SUFFIXES
 _NUMBER = re.compile(r"(\d+(?:\.\d+)?(?:e[-+]?\d\d?(?![\da-z]))?)([kmb](?![a-z]))?")
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 _STEP_LABELS = (r"steps?", r"iter(ation)?s?|it", r"tokens?", r"epochs?|ep", r"ckpt|checkpoint")
-_OTHER_LABELS = r"seed|layer|head|rank|fold|shard|of|run|trial|v|version|n|lr|wd|loss|acc"
+_RUN_LABELS = r"seed|layer|head|rank|fold|shard|run|trial|v|version|n|lr|wd"
+_SHARD = re.compile(r"\d-of-\d")
 _NOT_MODELS = re.compile(
     r"(?<![a-z])(opt|optim[a-z]*|adamw?|probes?|sched[a-z]*|rng|scaler|sae|args|config|cfg|labels)"
     r"(?![a-z])|^tokens\."
@@ -60,35 +61,33 @@ def _stem(name: str) -> str:
 def steps_in_names(names: Sequence[str]) -> list[int] | None:
     """The step in each of some names of one pattern, or None where they hold none."""
     stems = [_stem(name) for name in names]
-    if len({_NUMBER.sub("#", stem) for stem in stems}) > 1:
+    if len({_NUMBER.sub("#", stem) for stem in stems}) > 1 or _SHARD.search(stems[0]):
         return None
-    labelled, unlabelled = defaultdict(list), []
+    # By rank: the labels in their order, then numbers without a label.
+    found: list[tuple[int, list[int]]] = []
+    bare, runs_differ = len(_STEP_LABELS), False
     for matches in zip(*map(_NUMBER.finditer, stems), strict=True):
         values = [Decimal(match[1]) * _SCALES[match[2] or ""] for match in matches]
         before, after = stems[0][: matches[0].start()], stems[0][matches[0].end() :]
-        word = re.split(r"[^a-z]", before.rstrip("_-=. "))[-1]
-        if any(value >= 2**63 or value % 1 for value in values) or re.fullmatch(
-            _OTHER_LABELS, word
-        ):
-            continue
-        steps = [int(value) for value in values]
-        rank = next((i for i, label in enumerate(_STEP_LABELS) if re.fullmatch(label, word)), None)
-        if rank is not None:
-            labelled[rank].append(steps)
-        # A number that never changes is a step only where it stands alone: not the 2 of gpt2.
-        elif len(set(steps)) > 1 or not (before[-1:].isalpha() or after[:1].isalpha()):
-            unlabelled.append(steps)
-    named = [steps for rank in sorted(labelled) for steps in labelled[rank]]
-    varying = [steps for steps in named if len(set(steps)) > 1]
-    others = [steps for steps in unlabelled if len(set(steps)) > 1]
-    if not varying and any(steps != others[0] for steps in others):
+        word, changes = re.split(r"[^a-z]", before.rstrip("_-=. "))[-1], len(set(values)) > 1
+        if re.fullmatch(_RUN_LABELS, word):
+            runs_differ |= changes
+        elif word not in ("loss", "acc") and all(v < 2**63 and v % 1 == 0 for v in values):
+            ranks = (rank for rank, label in enumerate(_STEP_LABELS) if re.fullmatch(label, word))
+            rank = next(ranks, bare)
+            # A number that never changes is a step only where it stands alone: not gpt2's 2.
+            if rank < bare or changes or not (before[-1:].isalpha() or after[:1].isalpha()):
+                found.append((rank, [int(value) for value in values]))
+    if not found:
+        return None
+    changing = [(rank, steps) for rank, steps in found if len(set(steps)) > 1]
+    _, best = min(reversed(changing or found), key=lambda pair: pair[0])
+    if runs_differ or any(rank == bare and steps != best for rank, steps in changing):
         raise MixlensError(
-            f"several numbers change in {brief(names, 3)}: give a mapping from step to file"
+            f"several numbers change in {brief(names, 3)}, so these may be several runs: name "
+            "one run's folder, or give a mapping from step to file"
         )
-    return next(
-        iter(varying or (named if 0 in labelled else []) or others or named or unlabelled[-1:]),
-        None,
-    )
+    return best
 
 
 def scan(

@@ -144,10 +144,16 @@ def _read_pickle(path: Path, start: bytes, trust: bool) -> Any:
 
 
 def _safe_torch_load(path: Path, zipped: bool) -> Any:
+    # What the caller has allowed is set aside: the real numpy.dtype doesn't mix with stand-ins.
+    allowed = torch.serialization.get_safe_globals()
     try:
-        with torch.serialization.safe_globals([(cls, name) for name, cls in _STAND_INS.items()]):
-            # Mapped, a file with hundreds of state dicts is read only where it is used.
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+        torch.serialization.clear_safe_globals()
+        torch.serialization.add_safe_globals([(cls, name) for name, cls in _STAND_INS.items()])
+        # Mapped, a file with hundreds of state dicts is read only where it is used.
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
     except pickle.UnpicklingError as error:
         wanted = re.search(r"GLOBAL (\S+)", str(error))
         raise _Refused(wanted[1] if wanted else "more than tensors and plain data") from error
+    finally:
+        torch.serialization.clear_safe_globals()
+        torch.serialization.add_safe_globals(allowed)
