@@ -79,6 +79,9 @@ class _YamlLoader(yaml.SafeLoader):
             _unique_keys([(key.value, value.value) for key, value in scalars if key.value != "<<"])
         return super().construct_mapping(node, deep)
 
+    def construct_tuple(self, node: Any) -> list[Any]:
+        return self.construct_sequence(node)
+
     def flatten_mapping(self, node: Any) -> None:
         node.merged = True
         super().flatten_mapping(node)
@@ -87,9 +90,7 @@ class _YamlLoader(yaml.SafeLoader):
 _YamlLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
-_YamlLoader.add_constructor(
-    "tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node)
-)
+_YamlLoader.add_constructor("tag:yaml.org,2002:python/tuple", _YamlLoader.construct_tuple)
 
 
 def _expanded_size(node: yaml.Node, known: dict[int, int]) -> int:
