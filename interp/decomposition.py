@@ -16,7 +16,8 @@ from mixlens.interp import intervals
 from mixlens.interp.calling import Caller
 from mixlens.interp.data import N_SEQUENCES
 from mixlens.interp.intervals import Array, Estimate
-from mixlens.interp.lift import Source, given_or_own, lift, stack
+from mixlens.interp.joining import stack
+from mixlens.interp.lift import Source, given_or_own, lift
 from mixlens.interp.mechanism_data import UNIFORM, MechanismData, Mechanisms, named_mechanisms
 from mixlens.interp.positions import Positions, describe, select
 from mixlens.interp.results import finished

@@ -1,12 +1,16 @@
 """A knockout as a value, and the predictor that comes of applying it."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
+
+import xarray as xr
 
 from mixlens.errors import MixlensError, MixlensWarning, require_choice, require_integer
 from mixlens.interp.calling import Caller, Chunk, EditedModel, chained
 from mixlens.interp.data import Data, as_batch, tokenised
+from mixlens.interp.joining import stack
 from mixlens.interp.parts import Part, PartSet, as_text, named_sets, resolve
 from mixlens.interp.positions import Positions, describe
 from mixlens.interp.replacements import (
@@ -117,3 +121,30 @@ def knocked_out(
         name: [KnockedOut(model, found, shared, draw=draw) for draw in each]
         for name, found in sets.items()
     }
+
+
+@dataclass(frozen=True)
+class KnockoutOptions:
+    """The arguments by which an analysis is repeated under knockouts."""
+
+    knockouts: Any
+    ablation: str
+    draws: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        # An analysis gives its own prompts as the reference, which makes no counterfactuals.
+        require_choice("ablation", self.ablation, [a for a in ABLATIONS if a != "counterfactual"])
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"seed": self.seed} if self.knockouts is None else dict(vars(self))
+
+    def each(
+        self, model: Any, reference: Batch, analyse: Callable[[list[Predictor]], xr.Dataset]
+    ) -> xr.Dataset:
+        """`analyse` gets a predictor for each draw. Knockouts add the dimension `part`."""
+        options = {"draws": self.draws, "seed": self.seed}
+        predictors = knocked_out(model, self.knockouts, self.ablation, reference, **options)
+        results = {name: analyse(draws) for name, draws in predictors.items()}
+        return results[INTACT] if self.knockouts is None else stack(results, "part", list(results))

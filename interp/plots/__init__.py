@@ -4,6 +4,13 @@ Seeds are averaged, and a band shows their range; with one seed it shows the 95%
 one value of any other dimension that a plot has no room for, as in `result.sel(n_chains=64)`.
 """
 
+from mixlens.interp.plots.coins import (
+    causal_profile,
+    markov_test,
+    response_curve,
+    response_error,
+    span,
+)
 from mixlens.interp.plots.curves import (
     by_position,
     kl_by_context,
@@ -16,13 +23,18 @@ from mixlens.interp.plots.phases import ood_map, phase_diagram
 
 __all__ = [
     "by_position",
+    "causal_profile",
     "effects",
     "effects_over_training",
     "head_map",
     "kl_by_context",
     "kl_over_training",
+    "markov_test",
     "ood_map",
     "ood_prediction",
     "phase_diagram",
+    "response_curve",
+    "response_error",
+    "span",
     "weights",
 ]

@@ -124,19 +124,24 @@ def in_space(result: xr.Dataset, space: str | None) -> xr.Dataset:
     return result
 
 
-def curve(ax: Axes, result: xr.Dataset, name: str, x: str, **style: Any) -> None:
-    """A variable over `x`, with a band: the range over seeds, or with one seed its interval."""
+def band(result: xr.Dataset, name: str, x: str) -> list[np.ndarray]:
+    """The low and high end of a variable: its range over seeds, or with one seed its interval."""
     values = result[name]
     seeds = [dim for dim in values.dims if is_seed(dim) and dim != x and values.sizes[dim] > 1]
     if seeds:
-        band = [values.min(seeds), values.max(seeds)]
+        edges = [values.min(seeds), values.max(seeds)]
     else:
-        band = [result[key] for key in (f"{name}_low", f"{name}_high") if key in result]
-    middle = reduce(values, x)
+        edges = [result[key] for key in (f"{name}_low", f"{name}_high") if key in result]
+    return [reduce(edge, x).values for edge in edges]
+
+
+def curve(ax: Axes, result: xr.Dataset, name: str, x: str, **style: Any) -> None:
+    """A variable over `x`, with its `band`."""
+    middle = reduce(result[name], x)
     known = np.isfinite(middle.values)
     where = middle[x].values[known]
     style.setdefault("marker", "o" if known.sum() == 1 else None)
     (line,) = ax.plot(where, middle.values[known], **style)
-    if band:
-        low, high = (reduce(edge, x).values[known] for edge in band)
+    if edges := band(result, name, x):
+        low, high = (edge[known] for edge in edges)
         ax.fill_between(where, low, high, color=line.get_color(), alpha=0.18, linewidth=0)

@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from mixlens.cli import analyse, hypothesis, inspect, knockout, specialization, study
+from mixlens.cli import analyse, hypothesis, inspect, knockout, span, specialization, study
 from mixlens.errors import MixlensError, MixlensWarning
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ for command in (
     study.train,
     inspect.inspect,
     knockout.knockout,
+    span.span,
     specialization.specialization,
     hypothesis.hypothesis,
     analyse.decompose,

@@ -2,6 +2,7 @@
 
 from mixlens.studies.analyses import dyck
 from mixlens.studies.analyses.analysis import StudyAnalysis
+from mixlens.studies.analyses.coins import MarkovTest, Profile, Response, Span
 from mixlens.studies.analyses.decomposition import Context, Decomposition
 from mixlens.studies.analyses.knockouts import Knockout
 
@@ -9,5 +10,9 @@ ANALYSES: dict[str, type[StudyAnalysis]] = {
     "decomposition": Decomposition,
     "context": Context,
     "knockout": Knockout,
+    "response": Response,
+    "span": Span,
+    "profile": Profile,
+    "markov_test": MarkovTest,
     **dyck.ANALYSES,
 }

@@ -12,9 +12,10 @@ from matplotlib.figure import Figure
 from pydantic import Field
 
 from mixlens.interp.data import N_SEQUENCES
+from mixlens.interp.parts import named_sets
 from mixlens.interp.plots.style import is_seed, text
 from mixlens.interp.results import provenance, table
-from mixlens.models.config import Count, ModelConfig
+from mixlens.models.config import Count, ModelConfig, resolve
 from mixlens.settings import Settings
 from mixlens.tasks.task import Task, require_sample_size
 
@@ -49,6 +50,10 @@ class StudyAnalysis(Settings):
         """The fields that are arguments of the function behind `measure`."""
         return self.model_dump(exclude={"checkpoints", *without})
 
+    def is_plain_data(self) -> bool:
+        """Whether the options say all there is to say, so that results may be cached."""
+        return True
+
     def check(self, task: Task, model: ModelConfig) -> None:
         """Raise, before any training, what `measure` would raise after it."""
         require_sample_size(self.n_sequences, task.length, 16 * task.d_vocab_out)
@@ -65,6 +70,11 @@ class StudyAnalysis(Settings):
 
     def findings(self, result: xr.Dataset) -> Iterator[Finding]:
         yield from ()
+
+
+def require_parts(parts: Any, task: Task, model: ModelConfig) -> None:
+    if parts is not None:
+        named_sets(parts, resolve(model, task))
 
 
 def unanimous(outcomes: Sequence[bool | None]) -> Verdict:
@@ -114,8 +124,11 @@ def panels(
             ax = draw(
                 part, ax=figure.add_subplot(grid[place[::-1] if across else place], **options)
             )
-            if title and (across or row == 0):
-                ax.set_title("\n".join(filter(None, [text(title), ax.get_title()])), fontsize=10)
+            # A plot that names its prompt length needn't have it named again.
+            words = [word for word in title.split(", ") if not word.startswith("length = ")]
+            heading = ", ".join(words) if ax.get_title().startswith("length ") else title
+            if heading and (across or row == 0):
+                ax.set_title("\n".join(filter(None, [text(heading), ax.get_title()])), fontsize=10)
             drawn.append(ax)
         if share:
             _share(drawn, columns)

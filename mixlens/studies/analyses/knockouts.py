@@ -9,10 +9,18 @@ from pydantic import Field
 
 from mixlens.interp import plots
 from mixlens.interp.knockouts import DRAWS, TOLERANCE, ablate, knockout
-from mixlens.interp.metrics import MetricName
+from mixlens.interp.metrics import MetricName, scoring
+from mixlens.interp.positions import select
 from mixlens.interp.replacements import Ablation
-from mixlens.models.config import Count
-from mixlens.studies.analyses.analysis import PositionsSetting, StudyAnalysis, panels, run_axes
+from mixlens.models.config import Count, ModelConfig
+from mixlens.studies.analyses.analysis import (
+    PositionsSetting,
+    StudyAnalysis,
+    panels,
+    require_parts,
+    run_axes,
+)
+from mixlens.tasks.task import Task
 
 
 class Knockout(StudyAnalysis):
@@ -25,6 +33,13 @@ class Knockout(StudyAnalysis):
     at: PositionsSetting = None
     draws: Count = DRAWS
     tolerance: Annotated[float, Field(ge=0)] = TOLERANCE
+
+    def check(self, task: Task, model: ModelConfig) -> None:
+        super().check(task, model)
+        require_parts(self.parts, task, model)
+        batch = task.sample(self.n_sequences, seed=self.seed)
+        scoring(self.metric, batch, self.positions)
+        select(self.at, batch.mask, "at")
 
     def measure(self, source: Any, data: Any = None, **inputs: Any) -> xr.Dataset:
         options = self.options("parts") | inputs

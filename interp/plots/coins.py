@@ -1,0 +1,178 @@
+"""Response curves, fitted temperatures and windows, causal profiles, and the Markov test."""
+
+import matplotlib
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from mixlens.errors import require_choice
+from mixlens.interp.interventions import INTACT
+from mixlens.interp.plots.style import (
+    BLUE,
+    CYCLE,
+    DASHES,
+    GREY,
+    INK,
+    PURPLE,
+    RED,
+    axes,
+    band,
+    colours,
+    curve,
+    finish,
+    last_checkpoint,
+    reduce,
+    require,
+    step_axis,
+    text,
+)
+from mixlens.interp.results import provenance
+
+_BEYOND = "longer than in training"
+
+
+def _beyond(result: xr.Dataset) -> bool:
+    return bool(result["beyond_training"].any())
+
+
+def _lines(result: xr.Dataset) -> list[tuple[xr.Dataset, dict[str, object]]]:
+    """A line for each knockout, or else for each length, with its style."""
+    if result.sizes.get("part", 1) > 1:
+        names = [str(name) for name in result["part"].values]
+        styles: list[dict[str, object]] = [
+            {"color": INK, "linewidth": 2.2}
+            if name == INTACT
+            else {"color": CYCLE[(index - 1) % len(CYCLE)], "linestyle": DASHES[index // 5 % 4]}
+            for index, name in enumerate(names)
+        ]
+        pairs = zip(names, styles, strict=True)
+        return [(result.sel(part=name), style | {"label": text(name)}) for name, style in pairs]
+    if result.sizes.get("length", 1) == 1:
+        return [(result, {"color": INK, "linewidth": 2.2, "label": "model"})]
+    shades = matplotlib.colormaps["viridis"](np.linspace(0.85, 0, result.sizes["length"]))
+    lines = []
+    for length, shade in zip(result["length"].values, shades, strict=True):
+        beyond = _beyond(part := result.sel(length=length))
+        name = f"length {length}" + ", past training" * beyond
+        lines.append((part, {"color": shade, "linestyle": "--" if beyond else "-", "label": name}))
+    return lines
+
+
+def _name_length(ax: Axes, result: xr.Dataset) -> bool:
+    if single := "length" in result.coords and result["length"].size == 1:
+        ax.set_title(f"length {result['length'].item()}" + f", {_BEYOND}" * _beyond(result), size=9)
+    return single
+
+
+def response_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
+    """P(heads) by the prompt's bias: for each length, or at one length for each knockout.
+
+    One length is drawn against Bayes and tempered Bayes. The training biases bound the shading.
+    """
+    require(result, "p_heads", "response_curve")
+    ax, result = axes(ax, (5.0, 4.2)), last_checkpoint(result, "p_heads")
+    trained = provenance(result)["settings"]["training_biases"]
+    ax.axvspan(min(trained), max(trained), color=GREY, alpha=0.25, linewidth=0)
+    ax.plot([0, 1], [0, 1], color=GREY, linewidth=1, label="true bias")
+    for part, style in _lines(result):
+        curve(ax, part, "p_heads", "bias", **style)
+    if _name_length(ax, result):
+        intact = result.sel(part=INTACT) if "part" in result.dims else result
+        curve(ax, intact, "bayes", "bias", color=RED, linestyle=":", label="Bayes")
+        if result.sizes.get("part", 1) == 1:
+            name = f"tempered, t = {np.exp(reduce(np.log(intact['temperature'])).item()):.1f}"
+            curve(ax, intact, "tempered", "bias", color=PURPLE, linestyle="--", label=name)
+    ax.set(xlim=(0, 1), ylim=(0, 1))
+    return finish(ax, "bias of the prompt", "P(heads)")
+
+
+def response_error(result: xr.Dataset, *, region: str = "inside", ax: Axes | None = None) -> Axes:
+    """The error of the model and of Bayes by length, "inside" or "outside" the training biases."""
+    require_choice("region", region, ["inside", "outside"])
+    require(result, "bayes_error", "response_curve")
+    ax, result = axes(ax), last_checkpoint(result, "error").sel(region=region)
+    curve(ax, result, "error", "length", color=INK, marker="o", label="model")
+    curve(ax, result, "bayes_error", "length", color=RED, marker="s", linestyle=":", label="Bayes")
+    ax.set_title(f"{region} the training biases", size=9)
+    return finish(_length_axis(ax, result), "prompt length", "mean |P(heads) − bias|")
+
+
+def _length_axis(ax: Axes, result: xr.Dataset) -> Axes:
+    lengths = result["length"].values
+    beyond = [_beyond(result.sel(length=length)) for length in lengths]
+    step_axis(ax, lengths)
+    ax.set_xticks(lengths, [f"{n}" + "*" * past for n, past in zip(lengths, beyond, strict=True)])
+    if any(beyond):
+        ax.plot([], [], " ", label=f"* {_BEYOND}")
+    return ax
+
+
+def span(result: xr.Dataset, *, variable: str = "span", ax: Axes | None = None) -> Axes:
+    """The fitted "span" or "temperature": for each knockout, or else over training or by length.
+
+    A hollow mark is a fit that doesn't explain the predictor; a triangle is a lower bound.
+    """
+    require_choice("variable", variable, ["span", "temperature"])
+    require(result, variable, "attention_span")
+    ax = axes(ax)
+    x = next((dim for dim in ("part", "step", "length") if result.sizes.get(dim, 1) > 1), None)
+    result = result if x == "step" else last_checkpoint(result, variable)
+    if x is None:
+        x, result = "part", result if "part" in result.dims else result.expand_dims(part=[INTACT])
+    values = np.exp(reduce(np.log(result[variable]), x).values)
+    places = np.arange(len(values)) if x == "part" else result[x].values
+    ax.vlines(places, *band(result, variable, x), color=BLUE, alpha=0.6)
+    named = result["explanation"].isin(["bayes", "windowed" if variable == "span" else "tempered"])
+    bound = reduce(result["span_is_lower_bound"], x).values * (variable == "span") > 0.5
+    for place, value, fits, lower in zip(
+        places, values, reduce(named, x) > 0.5, bound, strict=True
+    ):
+        ax.plot(place, value, "^" if lower else "o", color=BLUE, mfc=BLUE if fits else "white")
+    ax.plot([], [], "o", color=BLUE, mfc="white", label="doesn't explain")
+    if bound.any():
+        ax.plot([], [], "^", color=BLUE, label="lower bound")
+    if x == "part":
+        ax.set_xticks(places, [text(name) for name in result[x].values], rotation=45, ha="right")
+    elif x == "step":
+        step_axis(ax, places)
+    else:
+        _length_axis(ax, result)
+    ax.set_yscale("log")
+    _name_length(ax, result)
+    names = {"part": "knocked out", "step": "training step", "length": "prompt length"}
+    return finish(
+        ax, names[x], "best window (tokens)" if variable == "span" else "best temperature"
+    )
+
+
+def causal_profile(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
+    """The effect of changing one token by its distance, for each knockout or each length."""
+    require(result, "influence", "causal_profile or attention_span")
+    ax, result = axes(ax), last_checkpoint(result, "influence")
+    for part, style in _lines(result):
+        curve(ax, part, "influence", "distance", **style)
+    _name_length(ax, result)
+    ax.set_ylim(bottom=0)
+    return finish(ax, "distance from the end (tokens)", "effect of one changed token (TV)")
+
+
+def markov_test(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
+    """P(heads) after tails and after heads, for each predictor, with its loss in the legend."""
+    require(result, "transition", "markov_test")
+    ax, result = axes(ax), last_checkpoint(result, "nll").sel(next="heads")
+    palette = colours(result["predictor"].values) | {"model": INK, "chain": GREY}
+    for index, (name, colour) in enumerate(palette.items()):
+        part = result.sel(predictor=name)
+        style = {"color": colour, "marker": "osD^v"[index % 5], "linestyle": DASHES[index % 4]}
+        written = f"{text(name)}, NLL {reduce(part['nll']).item():.3f}"
+        curve(
+            ax,
+            part.assign_coords(previous=[0, 1]),
+            "transition",
+            "previous",
+            label=written,
+            **style,
+        )
+    ax.set_xticks([0, 1], result["previous"].values)
+    ax.set(xlim=(-0.2, 1.2), ylim=(0, 1))
+    return finish(ax, "previous flip", "P(heads)")
