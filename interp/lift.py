@@ -1,18 +1,24 @@
 """Run an analysis of one predictor over a `Series` or a `Sweep`, one checkpoint at a time."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 import xarray as xr
 
 from mixlens.errors import MixlensError
-from mixlens.interp.results import provenance, stamped, with_provenance
+from mixlens.interp.cache import remembered
+from mixlens.interp.joining import combine, stack
+from mixlens.interp.results import stamped
+from mixlens.interp.workers import Computing, cluster_executor, current, on_device
 from mixlens.models.series import Series
-from mixlens.models.sweep import AxisValue, Point, Sweep, axes_of, folder_name
+from mixlens.models.sweep import Sweep
+from mixlens.models.trainer import require_device
+from mixlens.tasks.storage import is_built_in, task_digest
 from mixlens.tasks.task import Predictor, Task
 
 Source = Predictor | Series | Sweep
@@ -20,8 +26,8 @@ Analysis = Callable[[Any], xr.Dataset]
 Prepare = Callable[[Task | None], Analysis]
 """Does once, given a run's own task, all the work that doesn't depend on the checkpoint."""
 
-on_checkpoint: ContextVar[Callable[[], None]] = ContextVar("on_checkpoint", default=lambda: None)
-"""Called after each checkpoint, for progress bars."""
+_Measured = tuple[xr.Dataset, str | None] | MixlensError
+"""A checkpoint's result with the digest of its weights, or why there is none."""
 
 
 def lift(source: Source, prepare: Prepare) -> xr.Dataset:
@@ -50,103 +56,107 @@ def weights_digest(predictor: object) -> str | None:
     return digest.hexdigest()[:16]
 
 
-def _over_series(series: Series, prepare: Prepare) -> xr.Dataset:
-    analyse = prepare(series.task)
-    results, status, errors = {}, {}, []
+def _measure(
+    series: Series, steps: Sequence[int], prepare: Prepare, how: Computing, key: str | None
+) -> dict[int, _Measured]:
+    """The job of one worker. Work that no checkpoint needs, as all are cached, is never done."""
+    if how.device is not None:
+        require_device(how.device)
+    # Only our own runs are written into, and a user's task may change without its digest.
+    cached = key is not None and series._record and is_built_in(series.task)
+    prepared = cache(lambda: prepare(series.task))
+    setting = (key, task_digest(series.task)) if cached and series.task else prepared()
+    measured: dict[int, _Measured] = {}
+
+    def analyse(model: Any) -> xr.Dataset:
+        return prepared()(on_device(model, how.device))
+
+    for step in steps:
+        try:
+            digest = weights_digest(model := series.load(step))
+            if cached:
+                entry = (
+                    setting,
+                    digest,
+                    repr(model.cfg),
+                    how.device or "cpu",
+                    torch.get_num_threads(),
+                )
+                measured[step] = remembered(series.path, entry, partial(analyse, model)), digest
+            else:
+                measured[step] = analyse(model), digest
+            del model
+        except MixlensError as error:
+            measured[step] = error.with_traceback(None)
+        how.on_checkpoint()
+    return measured
+
+
+def _start(
+    runs: Sequence[Series], prepare: Prepare
+) -> Iterator[Callable[[], dict[int, _Measured]]]:
+    """For each run, a function that waits for its checkpoints' results."""
+    how = current.get()
+    key = how.cache and how.cache.next_key()
+    if how.client is None:
+        yield from (partial(_measure, run, run.steps, prepare, how, key) for run in runs)
+        return
+    executor = cluster_executor(how.client, [run.path for run in runs])
+    shares, remote = (
+        -(-max(1, len(how.client.nthreads())) // len(runs)),
+        Computing(device=how.device),
+    )
+
+    def gather(jobs: list[Future[dict[int, _Measured]]]) -> dict[int, _Measured]:
+        measured = {step: found for job in jobs for step, found in job.result().items()}
+        for _ in measured:
+            how.on_checkpoint()
+        return measured
+
+    def submit(run: Series, steps: list[int]) -> Future[dict[int, _Measured]]:
+        # As a closure, so that Dask doesn't look for tasks of its own among the arguments.
+        there = replace(run, path=run.path.absolute())
+        return executor.submit(lambda: _measure(there, steps, prepare, remote, key))
+
+    cut = [
+        [submit(run, run.steps[i::shares]) for i in range(min(shares, len(run)))] for run in runs
+    ]
+    yield from (partial(gather, jobs) for jobs in cut)
+
+
+def _joined(series: Series, measured: Mapping[int, _Measured]) -> xr.Dataset:
+    results, status = {}, []
     first_with: dict[str, int] = {}
     for step in series.steps:
-        try:
-            model = series.load(step)
-            results[step] = analyse(model)
-        except MixlensError as error:
-            errors.append(error)
-            status[step] = f"failed: {error}"
-        else:
-            twin = first_with.setdefault(weights_digest(model) or str(step), step)
-            status[step] = "ok" if twin == step else f"same weights as step {twin}"
-            del model
-        on_checkpoint.get()()
-    if not results:
-        raise errors[-1]
+        if isinstance(found := measured[step], MixlensError):
+            status.append(f"failed: {found}")
+            continue
+        results[step], twin = found[0], first_with.setdefault(found[1] or str(step), step)
+        status.append("ok" if twin == step else f"same weights as step {twin}")
+    if isinstance(found, MixlensError) and not results:
+        raise found
     result = stack(results, "step", series.steps)
-    result = result.assign(status=("step", list(status.values())), run_status=series.status)
+    result = result.assign(status=("step", status), run_status=series.status)
     return stamped(result, {"path": series.path, "run": series._record.get("settings")})
 
 
+def _over_series(series: Series, prepare: Prepare) -> xr.Dataset:
+    [wait] = _start([series], prepare)
+    return _joined(series, wait())
+
+
 def _over_sweep(sweep: Sweep, prepare: Prepare) -> xr.Dataset:
-    outcomes: list[xr.Dataset | MixlensError] = []
-    for point in sweep.points:
+    outcomes: dict[int, xr.Dataset | MixlensError] = {}
+    runs = {}
+    for index, point in enumerate(sweep.points):
         try:
-            outcomes.append(_over_series(sweep.series(**point), prepare))
+            runs[index] = sweep.series(**point)
         except MixlensError as error:
-            outcomes.append(error)
-    return combine(sweep.points, outcomes)
-
-
-def combine(points: Sequence[Point], outcomes: Sequence[xr.Dataset | MixlensError]) -> xr.Dataset:
-    """The results of a sweep's runs along its axes. A run that failed is NaN, and says why."""
-    results = [outcome for outcome in outcomes if isinstance(outcome, xr.Dataset)]
-    if not results:
-        assert isinstance(outcomes[0], MixlensError)
-        raise outcomes[0]
-    taken = {*results[0].variables, *results[0].dims}
-    points = [{f"run_{k}" if k in taken else k: v for k, v in point.items()} for point in points]
-    axes = axes_of(points)
-    blank = xr.Dataset(attrs=results[0].attrs)
-    runs = [
-        (
-            point,
-            found if isinstance(found, xr.Dataset) else blank.assign(run_status=f"failed: {found}"),
-        )
-        for point, found in zip(points, outcomes, strict=True)
-    ]
-    result = _nest(runs, axes)
-    for name in {"status", "run_status"} & set(result.data_vars):
-        result[name] = result[name].where(result[name] != "", "missing")
-    pairs = zip(points, outcomes, strict=True)
-    of_runs = {folder_name(p): provenance(r) for p, r in pairs if isinstance(r, xr.Dataset)}
-    return with_provenance(result, axes=list(axes), source={"runs": of_runs})
-
-
-def _nest(runs: list[tuple[Point, xr.Dataset]], axes: Mapping[str, list[AxisValue]]) -> xr.Dataset:
-    if not axes:
-        return runs[0][1]
-    name, *rest = axes
-    groups = {value: [run for run in runs if run[0][name] == value] for value in axes[name]}
-    inner = {key: axes[key] for key in rest}
-    nested = {value: _nest(group, inner) for value, group in groups.items() if group}
-    return stack(nested, name, axes[name])
-
-
-def stack(results: Mapping[Any, xr.Dataset], dim: str, labels: Sequence[Any]) -> xr.Dataset:
-    """Join along a new dimension. What is absent is NaN, False or empty text."""
-    parts = list(results.values())
-    fill: dict[Any, Any] = {}
-    for part in parts:
-        fill |= {
-            k: {"b": False, "U": "", "O": ""}.get(v.dtype.kind, np.nan) for k, v in part.items()
-        }
-    # An outer join would sort names, such as those of mechanisms, when runs differ in them.
-    indexes = {}
-    for name in {name for part in parts for name in part.indexes}:
-        values = dict.fromkeys(
-            v for part in parts if name in part.indexes for v in part.indexes[name]
-        )
-        indexes[name] = list(values) if isinstance(next(iter(values), ""), str) else sorted(values)
-    template = max(parts, key=lambda part: len(part.data_vars))
-
-    def whole(part: xr.Dataset) -> xr.Dataset:
-        own = {k: v for k, v in indexes.items() if k in part.dims and list(part.indexes[k]) != v}
-        return part.reindex(own, fill_value=fill) if own else part
-
-    template = whole(template)
-    blank = template.map(lambda v: v.copy(data=np.full(v.shape, fill[v.name])))
-    filled = [whole(results[label]) if label in results else blank for label in labels]
-    variables = {
-        name: (
-            (dim, *array.dims),
-            np.stack([(part if name in part else blank)[name].values for part in filled]),
-        )
-        for name, array in template.data_vars.items()
-    }
-    return xr.Dataset(variables, {dim: list(labels), **template.coords}, template.attrs)
+            outcomes[index] = error
+    waits = _start(list(runs.values()), prepare) if runs else ()
+    for (index, run), wait in zip(runs.items(), waits, strict=True):
+        try:
+            outcomes[index] = _joined(run, wait())
+        except MixlensError as error:
+            outcomes[index] = error
+    return combine(sweep.points, [outcomes[index] for index in range(len(sweep))])

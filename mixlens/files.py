@@ -18,12 +18,12 @@ PathLike = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 256 * 2**20
 MAX_YAML_SIZE = 2**21
-PARTIAL_SUFFIX = ".partial"
+_PARTIAL_SUFFIX = ".partial"
 
 
 def write_bytes(path: Path, data: bytes) -> None:
     """Write under a unique name, sync and rename: `path` is whole, or else as it was."""
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -36,6 +36,12 @@ def write_bytes(path: Path, data: bytes) -> None:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise MixlensError(f"can't write {path}: {error.strerror or error}") from error
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Clear up after a writer that was killed. Only for a folder in which no other can be at work."""
+    for file in folder.glob(f".*{_PARTIAL_SUFFIX}"):
+        file.unlink(missing_ok=True)
 
 
 def write_json(path: Path, content: Any, *, indent: int | None = 1) -> None:

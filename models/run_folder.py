@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mixlens.errors import MixlensError
-from mixlens.files import PARTIAL_SUFFIX, check_format, read_table, write_json
+from mixlens.files import check_format, read_table, write_json
 from mixlens.models.config import ModelConfig, TrainConfig, resolve
 from mixlens.tasks.storage import task_digest
 from mixlens.tasks.task import Task
@@ -91,7 +91,3 @@ class RunFolder:
                 f"{self.path} is trained to step {reached}, past train.steps = {steps}: "
                 "raise that, or choose another folder"
             )
-
-    def remove_partial_files(self) -> None:
-        for file in self.path.glob(f".*{PARTIAL_SUFFIX}"):
-            file.unlink(missing_ok=True)

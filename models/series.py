@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from mixlens.errors import MixlensError, brief, require_integer
 from mixlens.files import PathLike
@@ -48,6 +50,13 @@ class Series:
             nearest = sorted(sorted(self.steps, key=lambda other: abs(other - step))[:4])
             raise MixlensError(f"{self.path} has no step {step}: the nearest are {brief(nearest)}")
         return self._read(self._sources[step])
+
+    def thinned(self, count: int) -> "Series":
+        """At most `count` of the checkpoints, evenly spread among them and ending with the last."""
+        require_integer("count", count, 1)
+        places = np.linspace(len(self) - 1, 0, min(count, len(self))).round().astype(int)
+        kept = {self.steps[place] for place in places}
+        return replace(self, _sources={step: self._sources[step] for step in sorted(kept)})
 
     def __len__(self) -> int:
         return len(self._sources)
@@ -124,7 +133,15 @@ def _own_run(
         "failed": f"failed: diverged at step {record['step']}",
     }.get(record["status"], f"unfinished: {record['steps']} steps were planned")
     task = load_task(folder.task_file) if task is None else require_task(task)
-    return Series(folder.path, folder.checkpoints(), reader, task, status, record)
+    return Series(folder.path, _anchored(folder.checkpoints()), reader, task, status, record)
+
+
+def _anchored(sources: Mapping[int, Path | Entry]) -> dict[int, Path | Entry]:
+    """By absolute paths, which hold on a worker and after a change of folder."""
+    return {
+        step: Entry(file.path.absolute(), file.step) if isinstance(file, Entry) else file.absolute()
+        for step, file in sources.items()
+    }
 
 
 def _of_files(source: Any, reader: Reader, task: Task | None) -> Series:
@@ -171,7 +188,9 @@ def _series(
 ) -> Series:
     last = sources[max(sources)]
     task = task_beside(last.path if isinstance(last, Entry) else last, reader, task)
-    series = Series(path, sources, reader, task, _notes=tuple(notes), _left_out=tuple(left_out))
+    series = Series(
+        path, _anchored(sources), reader, task, _notes=tuple(notes), _left_out=tuple(left_out)
+    )
     reader.warn(series._notes)
     if series._left_out:
         reader.warn([f"left out {brief(series._left_out)}, as not steps of the series"])

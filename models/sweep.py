@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
 import tomli_w
 
-from mixlens.errors import MixlensError, brief, suggest
+from mixlens.errors import MixlensError, brief, require_integer, suggest
 from mixlens.files import STRUCTURED_SUFFIXES, PathLike, check_format, read_table, write_bytes
 from mixlens.models.loading.reader import Loader, Reader
 from mixlens.models.run_folder import RunFolder
@@ -53,6 +53,7 @@ class Sweep:
     _reader: Reader
     _task: Task | None
     _read_task: ReadTask
+    _most: int | None = None
 
     @property
     def axes(self) -> dict[str, list[AxisValue]]:
@@ -68,7 +69,13 @@ class Sweep:
         [run], task = found, self._task
         if task is None and run.task is not None:
             task = self._read_task(run.task)
-        return series_of(run.path, self._reader.for_run(run.config), task)
+        series = series_of(run.path, self._reader.for_run(run.config), task)
+        return series if self._most is None else series.thinned(self._most)
+
+    def thinned(self, count: int) -> "Sweep":
+        """The same runs, each `thinned` to at most `count` checkpoints."""
+        require_integer("count", count, 1)
+        return replace(self, _most=count)
 
     def __len__(self) -> int:
         return len(self.points)

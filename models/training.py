@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from mixlens.errors import DivergedError
-from mixlens.files import PathLike
+from mixlens.files import PathLike, remove_partial_files
 from mixlens.models.checkpoint import read_tensors, save_checkpoint, write_tensors
 from mixlens.models.config import ModelConfig, TrainConfig, checkpoint_steps, lens_fields
 from mixlens.models.cost import require_fits
+from mixlens.models.lease import Lease, lease
 from mixlens.models.run_folder import RunFolder, identity
 from mixlens.models.series import Series, open_series
 from mixlens.models.threads import threads
@@ -35,7 +36,8 @@ def train(
     """Train a `HookedTransformer` on `task`, saving log-spaced checkpoints in the folder `out`.
 
     Called again, it continues an interrupted run or extends a finished one, exactly as if it had
-    never stopped. It refuses a folder that holds a run with other settings.
+    never stopped. It refuses a folder that holds a run with other settings, or in which another
+    process is training.
 
     Args:
         model: the architecture, as a `ModelConfig` or its fields.
@@ -53,8 +55,10 @@ def train(
     record = folder.record() or {}
     whole = set(checkpoint_steps(config)) <= folder.checkpoints().keys() if record else False
     if not whole or record["status"] != "finished":
-        with threads(config.threads), torch.enable_grad():
-            _run(task, architecture, config, folder, progress or (lambda step: None))
+        with lease(folder.path) as held, threads(config.threads), torch.enable_grad():
+            # Another process may have written here while this one waited for the lock.
+            folder.require_room_for(identity(task, architecture, config), config.steps)
+            _run(task, architecture, config, folder, held, progress or (lambda step: None))
     return open_series(folder.path, task=task)
 
 
@@ -63,6 +67,7 @@ def _run(
     model: ModelConfig,
     recipe: TrainConfig,
     folder: RunFolder,
+    held: Lease,
     progress: Callable[[int], None],
 ) -> None:
     settings, fields = identity(task, model, recipe), lens_fields(model, task)
@@ -71,13 +76,14 @@ def _run(
     done = _resume(trainer, folder, wanted)
 
     def record(status: str, step: int) -> None:
+        held.require()
         folder.write_record(
             settings, status=status, step=step, steps=recipe.steps, **trainer.hardware()
         )
 
     record("running", done)
     save_task(task, folder.task_file)
-    folder.remove_partial_files()
+    remove_partial_files(folder.path)
     saved_at = time.monotonic()
     for step in range(done, recipe.steps + 1):
         loss = trainer.step(step) if step > done else 0.0
@@ -85,6 +91,8 @@ def _run(
         if not math.isfinite(loss) or (save and not trainer.is_finite()):
             record("failed", step)
             raise DivergedError(f"{folder.path} diverged at step {step}: lower the learning rate")
+        if save:
+            held.require()
         if step in wanted:
             digest = settings["task"]["digest"]
             save_checkpoint(folder.checkpoint_file(step), trainer.tensors(), fields, step, digest)

@@ -16,9 +16,13 @@ FORMAT_VERSION = 1
 _BUILT_IN: dict[str, Any] = {cls.kind: cls for cls in [MarkovMixture, CoinMixture, DyckMixture]}
 
 
+def is_built_in(task: object) -> bool:
+    return type(task) in _BUILT_IN.values()
+
+
 def _record(task: Task) -> dict[str, Any]:
     stored: Any = task
-    if type(task) in _BUILT_IN.values():
+    if is_built_in(task):
         return {"kind": stored.kind, "data": stored.to_dict()}
     # All that can be known of a user's task from outside is what it generates.
     batch = task.sample(64, seed=0)
@@ -37,7 +41,7 @@ def task_digest(task: Task) -> str:
 
 def describe_task(task: Task) -> dict[str, str]:
     """What a result records of its task."""
-    name = repr(task) if type(task) in _BUILT_IN.values() else type(task).__qualname__
+    name = repr(task) if is_built_in(task) else type(task).__qualname__
     return {"name": name, "digest": task_digest(task)}
 
 

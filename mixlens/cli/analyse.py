@@ -35,7 +35,10 @@ def decompose(
     positions: options.Positions = None,
     tempered: Tempered = None,
     n_sequences: options.Sequences = None,
+    checkpoints: options.Checkpoints = None,
     seed: options.Seed = None,
+    device: options.Device = None,
+    scheduler: options.Scheduler = None,
     out: options.Out = None,
     as_json: options.Json = False,
 ) -> None:
@@ -47,10 +50,14 @@ def decompose(
     from mixlens.studies.analyses.decomposition import Decomposition
 
     opened = open_source(path, task, config, trust)
-    flags = {"space": space, "positions": positions, "tempered": tempered}
+    flags = {
+        "space": space,
+        "positions": positions,
+        "tempered": tempered,
+        "checkpoints": checkpoints,
+    }
     analysis = opened.analysis(
         Decomposition, "decomposition", n_sequences=n_sequences, seed=seed, **flags
     )
-    with opened.progress():
-        result = analysis.measure(opened.source, opened.task)
+    result = opened.measure(analysis, device=device, scheduler=scheduler)
     deliver("decomposition", analysis, result, out, as_json, _wide)

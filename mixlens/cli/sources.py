@@ -11,17 +11,20 @@ import xarray as xr
 
 from mixlens.cli import printing
 from mixlens.files import read_table
-from mixlens.interp.lift import on_checkpoint
+from mixlens.interp.workers import adjusted, computing
 from mixlens.models.opening import open_any
 from mixlens.models.series import Series
 from mixlens.models.sweep import Sweep
+from mixlens.models.trainer import require_device
 from mixlens.studies.analyses.analysis import StudyAnalysis
 from mixlens.studies.document import STUDY_FILE
+from mixlens.studies.measuring import measure
 from mixlens.studies.outputs import write_figures, write_result
 from mixlens.studies.progress import bars
 from mixlens.studies.task_specs import open_task
 from mixlens.tasks.task import Task
 
+_NOTED = ["warnings", "status", "run_status"]
 A = TypeVar("A", bound=StudyAnalysis)
 
 
@@ -50,19 +53,17 @@ class Opened:
         **inputs: Any,
     ) -> xr.Dataset:
         """Run `analysis` on `data`, or else on the task, with a progress bar."""
-        with self.progress():
-            return analysis.measure(self.source, self.task if data is None else data, **inputs)
+        if device is not None and scheduler is None:
+            require_device(device)
+        with self.progress(), computing(client=scheduler, device=device):
+            return measure(analysis, self.source, self.task if data is None else data, **inputs)
 
     @contextmanager
     def progress(self) -> Iterator[None]:
         with bars(show=isinstance(self.source, Series | Sweep)) as display:
-            total = len(self.source) if isinstance(self.source, Series) else 0
-            bar = display.add_task("checkpoints", total=total)
-            token = on_checkpoint.set(lambda: display.advance(bar))
-            try:
+            bar = display.add_task("checkpoints", total=None)
+            with adjusted(on_checkpoint=lambda: display.advance(bar)):
                 yield
-            finally:
-                on_checkpoint.reset(token)
 
 
 def open_source(
@@ -79,7 +80,7 @@ def deliver(
     result: xr.Dataset,
     out: Path | None,
     as_json: bool,
-    summary: Callable[[xr.Dataset], pd.DataFrame],
+    summary: Callable[[xr.Dataset], pd.DataFrame] | None = None,
     rows: pd.DataFrame | None = None,
 ) -> None:
     """Print the result, or `rows` in its place, and write it into `out`."""
@@ -87,7 +88,10 @@ def deliver(
     if as_json:
         printing.print_json(analysis.table(result) if rows is None else rows)
     else:
-        printing.print_table(summary(result) if rows is None else rows)
+        brief = summary or (
+            lambda whole: analysis.table(whole).drop(columns=_NOTED, errors="ignore")
+        )
+        printing.print_table(brief(result) if rows is None else rows)
     if out is not None:
         write_result(out, name, analysis, result)
         for path in write_figures(out, analysis, result):

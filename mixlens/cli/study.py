@@ -12,11 +12,12 @@ if TYPE_CHECKING:
     from mixlens.studies.plan import Study
 
 
-def _plan(source: Any, assignments: list[str] | None) -> "Study":
+def _plan(source: Any, assignments: list[str] | None, device: str | None) -> "Study":
     from mixlens.studies.document import parse_assignment
     from mixlens.studies.plan import plan_study
 
-    return plan_study(source, dict(map(parse_assignment, assignments or [])))
+    overrides = dict(map(parse_assignment, assignments or []))
+    return plan_study(source, overrides | ({"train.device": device} if device else {}))
 
 
 def _interrupted(out: Path) -> Exit:
@@ -26,12 +27,22 @@ def _interrupted(out: Path) -> Exit:
     return Exit(130)
 
 
-def _carry_out(plan: "Study", out: Path, jobs: int | None, *, analyse: bool) -> None:
+def _print_estimate(plan: "Study", jobs: int | None) -> None:
+    from mixlens.cli.printing import note
+    from mixlens.studies.estimates import estimate_cost
+
+    try:
+        note(estimate_cost(plan, jobs))
+    except MixlensError as error:
+        note(f"No estimate: {error}")
+
+
+def _carry_out(plan: "Study", out: Path, **how: Any) -> None:
     from mixlens.cli import printing
     from mixlens.studies.running import carry_out
 
     try:
-        done = carry_out(plan, out, jobs, True, analyse=analyse)
+        done = carry_out(plan, out, **how)
     except KeyboardInterrupt:
         raise _interrupted(out) from None
     for result in done.results.values():
@@ -54,8 +65,10 @@ def study(
     out: Annotated[Path | None, Option(metavar="DIR", help="By default out/NAME.")] = None,
     assignments: options.Assignments = None,
     jobs: options.Jobs = None,
+    device: options.Device = None,
+    scheduler: options.Scheduler = None,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Check the study and print it as a file to edit.")
+        bool, Option("--dry-run", help="Print the study as a file to edit, and estimate its cost.")
     ] = False,
 ) -> None:
     """Train a sweep, analyse it, draw the figures and print the findings.
@@ -64,11 +77,11 @@ def study(
     """
     from mixlens.studies.running import default_out
 
-    plan = _plan(name, assignments)
+    plan = _plan(name, assignments, device)
     if dry_run:
-        print(plan.to_toml(), end="")
-        return
-    _carry_out(plan, out or default_out(name, plan), jobs, analyse=True)
+        print(plan.to_toml(), end="", flush=True)
+        return _print_estimate(plan, jobs)
+    _carry_out(plan, out or default_out(name, plan), jobs=jobs, client=scheduler)
 
 
 def train(
@@ -79,8 +92,10 @@ def train(
     out: Annotated[Path | None, Option(metavar="DIR", help="The folder to train into.")] = None,
     assignments: options.Assignments = None,
     jobs: options.Jobs = None,
+    device: options.Device = None,
+    scheduler: options.Scheduler = None,
 ) -> None:
-    """Train without analysing. Without a sweep, DIR itself becomes the series."""
+    """Train without analysing. Without a sweep or a scheduler, DIR itself becomes the series."""
     from mixlens.models import training
     from mixlens.studies.document import run_document
     from mixlens.studies.progress import bars
@@ -88,14 +103,16 @@ def train(
 
     stored = run_document(Path(name)) if name else None
     source = (stored or name) or {"analyses": {}}
-    plan = _plan(source, assignments)
-    if name and plan.runs[0].point:
-        return _carry_out(plan, out or default_out(name, plan), jobs, analyse=False)
-    out = out or (Path(name) if name and stored else None)
+    plan = _plan(source, assignments, device)
+    sweep = bool(plan.runs[0].point or scheduler)
+    if out is None and name and (stored or sweep):
+        out = Path(name) if stored else default_out(name, plan)
     if out is None:
         raise MixlensError("say where to train with --out DIR")
-    if plan.runs[0].point:
-        return _carry_out(plan, out, jobs, analyse=False)
+    if stored and scheduler:
+        raise MixlensError(f"{name} is a single run, which trains here: drop --scheduler")
+    if sweep:
+        return _carry_out(plan, out, jobs=jobs, client=scheduler, analyse=False)
     run = plan.runs[0]
     try:
         with bars() as display:

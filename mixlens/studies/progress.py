@@ -3,25 +3,33 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskID,
+    TextColumn,
+    TimeElapsedColumn,
+)
 
 _FILE = ".progress"
 _SECONDS = 0.5
 
 
 class Reporter:
-    """The worker's end."""
+    """The worker's end. `check` is called at each report, and may raise to stop the work."""
 
-    def __init__(self, folder: Path) -> None:
-        self._path, self._written = folder / _FILE, 0.0
+    def __init__(self, folder: Path, check: Callable[[], None]) -> None:
+        self._path, self._check, self._written = folder / _FILE, check, 0.0
 
     def __call__(self, stage: str, done: int, total: int) -> None:
         if done == total or time.monotonic() - self._written > _SECONDS:
             self._written = time.monotonic()
+            self._check()
             with contextlib.suppress(OSError):
                 self._path.write_text(f"{stage} {done} {total}\n")
 
@@ -30,7 +38,7 @@ def bars(*, show: bool = True) -> Progress:
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
-        TextColumn("{task.completed:.0f}/{task.total:.0f}"),
+        MofNCompleteColumn(),
         TimeElapsedColumn(),
     )
     console = Console(stderr=True)

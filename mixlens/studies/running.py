@@ -1,29 +1,29 @@
 """Carrying a study out: train each run, measure it, and write what the runs show together."""
 
-import itertools
 from collections.abc import Mapping
-from concurrent.futures import BrokenExecutor
+from concurrent.futures import BrokenExecutor, Executor, as_completed
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
 
-from mixlens.errors import DivergedError, MixlensError, require_integer
-from mixlens.files import PathLike, read_table, write_bytes
-from mixlens.interp.lift import combine, on_checkpoint
+from mixlens.errors import MixlensError, require_integer
+from mixlens.files import PathLike, read_table, remove_partial_files, write_bytes
+from mixlens.interp.joining import combine
+from mixlens.interp.workers import connected
+from mixlens.models.lease import Lease, lease
 from mixlens.models.run_folder import RunFolder, identity
-from mixlens.models.series import open_series
 from mixlens.models.sweep import MANIFEST, Sweep, folder_name, open_sweep, write_manifest
-from mixlens.models.threads import threads
 from mixlens.models.trainer import require_device
-from mixlens.models.training import train
 from mixlens.studies.analyses.analysis import Finding, StudyAnalysis
 from mixlens.studies.document import STUDY_FILE, locate
-from mixlens.studies.executors import cores, local_executor
+from mixlens.studies.executors import default_jobs, executor_for
+from mixlens.studies.jobs import Outcome, work
 from mixlens.studies.outputs import write_figures, write_findings, write_result
 from mixlens.studies.plan import Run, Study, plan_study
-from mixlens.studies.progress import Reporter, watch
+from mixlens.studies.progress import watch
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,18 +52,13 @@ class StudyResult:
         return "\n".join([*lines, *(f"  failed: {failure}" for failure in self.failures)])
 
 
-@dataclass(frozen=True)
-class _Outcome:
-    failures: list[str]
-    results: dict[str, xr.Dataset | MixlensError]
-
-
 def run_study(
     study: PathLike | Mapping[str, Any],
     out: PathLike | None = None,
     *,
     overrides: Mapping[str, Any] | None = None,
     jobs: int | None = None,
+    client: Any = None,
     progress: bool = True,
 ) -> StudyResult:
     """Run a study, or continue it where it stopped.
@@ -72,12 +67,15 @@ def run_study(
         study: a built-in study's name, a TOML file, a study's folder, or the tables as a dict.
         out: the folder for runs, results and figures; by default `out/<name>`.
         overrides: settings by key, as `{"train.steps": 500}`.
-        jobs: how many runs go side by side; by default as many as the cores allow. It changes no
-            result.
+        jobs: how many runs go side by side; by default as many as the cores allow, or one for each
+            GPU. It changes no result.
+        client: a `dask.distributed.Client` or a scheduler's address, whose workers then do the work.
+            They must see `out` under the same path.
         progress: show progress on stderr.
     """
     plan = plan_study(study, overrides)
-    return carry_out(plan, default_out(study, plan) if out is None else Path(out), jobs, progress)
+    folder = default_out(study, plan) if out is None else Path(out)
+    return carry_out(plan, folder, jobs=jobs, client=client, progress=progress)
 
 
 def default_out(source: PathLike | Mapping[str, Any], study: Study) -> Path:
@@ -87,27 +85,31 @@ def default_out(source: PathLike | Mapping[str, Any], study: Study) -> Path:
 
 
 def carry_out(
-    study: Study, out: Path, jobs: int | None, progress: bool, *, analyse: bool = True
+    study: Study,
+    out: Path,
+    *,
+    jobs: int | None = None,
+    client: Any = None,
+    progress: bool = True,
+    analyse: bool = True,
 ) -> StudyResult:
     runs, analyses = study.runs, study.analyses if analyse else {}
-    jobs = max(1, cores() // max(run.recipe.threads for run in runs)) if jobs is None else jobs
+    devices = {run.recipe.device for run in runs}
+    jobs = default_jobs(devices, max(run.recipe.threads for run in runs)) if jobs is None else jobs
     require_integer("jobs", jobs, 1)
-    _claim(study, out)
-    folders = {run.name: run.folder(out).absolute() for run in runs}
-    with local_executor(min(jobs, len(runs))) as executor:
-        with watch(folders, show=progress):
-            futures = {
-                run.name: executor.submit(_work, run, folders[run.name], analyses)
-                for run in sorted(runs, key=lambda run: -run.flops)
-            }
-            try:
-                outcomes = [futures[run.name].result() for run in runs]
-            except BrokenExecutor as error:
-                raise MixlensError(
-                    "a worker was killed, perhaps for want of memory: run the same command again "
-                    "to continue, with fewer --jobs"
-                ) from error
-        failures = [failure for outcome in outcomes for failure in outcome.failures]
+    for device in devices if client is None else ():
+        require_device(device)
+    _require_room(study, out)
+    with (
+        connected(client) as cluster,
+        lease(out) as held,
+        executor_for(min(jobs, len(runs)), cluster, held.path) as executor,
+    ):
+        for folder in (out, out / "results", out / "figures"):
+            remove_partial_files(folder)
+        write_manifest(out, [(run.point, run.folder(out)) for run in runs])
+        write_bytes(out / STUDY_FILE, study.to_toml().encode())
+        outcomes = _run_jobs(executor, runs, analyses, held, progress)
         results = {}
         for name, analysis in analyses.items():
             parts = [outcome.results[name] for outcome in outcomes]
@@ -115,18 +117,45 @@ def carry_out(
                 results[name] = combine([run.point for run in runs], parts)
                 write_result(out, name, analysis, results[name])
         drawing = [
-            executor.submit(write_figures, out.absolute(), analyses[name], result)
+            executor.submit(partial(write_figures, out.absolute(), analyses[name], result))
             for name, result in results.items()
         ]
         findings = [item for name in results for item in analyses[name].findings(results[name])]
         figures = [out / "figures" / path.name for job in drawing for path in job.result()]
-    if analyses:
-        write_findings(out, findings)
+        if analyses:
+            write_findings(out, findings)
+    failures = [failure for outcome in outcomes for failure in outcome.failures]
     return StudyResult(out, open_sweep(out), results, findings, figures, failures)
 
 
-def _claim(study: Study, out: Path) -> None:
-    """Make sure that nothing in `out` would be lost, and then record the study there."""
+def _run_jobs(
+    executor: Executor,
+    runs: list[Run],
+    analyses: dict[str, StudyAnalysis],
+    held: Lease,
+    progress: bool,
+) -> list[Outcome]:
+    folders = {run.name: run.folder(held.path.parent) for run in runs}
+    with watch(folders, show=progress):
+        futures = {
+            run.name: executor.submit(partial(work, run, folders[run.name], analyses, held))
+            for run in sorted(runs, key=lambda run: -run.flops)
+        }
+        try:
+            for future in as_completed(futures.values()):
+                future.result()
+        except Exception as error:
+            if not isinstance(error, BrokenExecutor) and type(error).__name__ != "KilledWorker":
+                raise
+            raise MixlensError(
+                "a worker was killed, perhaps for want of memory: run the same command again "
+                "to continue, with fewer --jobs"
+            ) from error
+    return [futures[run.name].result() for run in runs]
+
+
+def _require_room(study: Study, out: Path) -> None:
+    """Make sure that nothing in `out` would be lost."""
     if out.exists() and not out.is_dir():
         raise MixlensError(f"{out} is a file: choose a folder with --out")
     if (out / STUDY_FILE).exists() or (out / MANIFEST).exists():
@@ -138,41 +167,5 @@ def _claim(study: Study, out: Path) -> None:
                 f"{out} holds a study with the axes {before}, not {now}: choose another --out"
             )
     for run in study.runs:
-        require_device(run.recipe.device)
         settings = identity(run.task, run.model, run.recipe)
         RunFolder(run.folder(out)).require_room_for(settings, run.recipe.steps)
-    write_manifest(out, [(run.point, run.folder(out)) for run in study.runs])
-    write_bytes(out / STUDY_FILE, study.to_toml().encode())
-
-
-def _work(run: Run, folder: Path, analyses: dict[str, StudyAnalysis]) -> _Outcome:
-    """One run's job. What a user can cause comes back as a value, so that the others go on."""
-    report, outcome = Reporter(folder), _Outcome([], {})
-    try:
-        try:
-            series = train(
-                run.task,
-                folder,
-                model=run.model,
-                progress=lambda step: report("training", step, run.recipe.steps),
-                **run.recipe.model_dump(),
-            )
-        except DivergedError as error:
-            outcome.failures.append(str(error))
-            series = open_series(folder, task=run.task)
-    except MixlensError as error:
-        report("done", 1, 1)
-        return _Outcome([str(error)], dict.fromkeys(analyses, error))
-    for name, analysis in analyses.items():
-        count = itertools.count(1)
-        token = on_checkpoint.set(lambda: report(name, next(count), len(series)))  # noqa: B023
-        try:
-            with threads(run.recipe.threads):
-                outcome.results[name] = analysis.measure(series)
-        except MixlensError as error:
-            outcome.results[name] = error
-            outcome.failures.append(f"{name} of {run.name}: {error}")
-        finally:
-            on_checkpoint.reset(token)
-    report("done", 1, 1)
-    return outcome

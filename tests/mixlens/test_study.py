@@ -52,8 +52,8 @@ def test_a_diverging_run_leaves_the_others_whole(tmp_path):
 
 
 @pytest.mark.parametrize("name", presets())
-def test_dry_run_prints_a_file_that_gives_the_same_study(cli, tmp_path, name):
-    printed = cli("study", name, "--dry-run").out
+def test_a_study_prints_as_a_file_that_gives_the_same_study(tmp_path, name):
+    printed = plan_study(name).to_toml()
     (tmp_path / "mine.toml").write_bytes(b"\xef\xbb\xbf" + printed.replace("\n", "\r\n").encode())
     original, copy = plan_study(name), plan_study(tmp_path / "mine.toml")
     assert copy.to_toml() == original.to_toml()

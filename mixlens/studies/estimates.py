@@ -1,0 +1,105 @@
+"""What a study will cost, from a few timed steps and analyses on this machine."""
+
+import contextlib
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from mixlens.errors import MixlensError
+from mixlens.interp.workers import adjusted
+from mixlens.models.config import checkpoint_steps
+from mixlens.models.cost import parameter_count, step_flops
+from mixlens.models.loading.reader import Reader
+from mixlens.models.series import Series
+from mixlens.models.threads import threads
+from mixlens.models.trainer import Trainer, build_model
+from mixlens.studies.analyses.analysis import StudyAnalysis
+from mixlens.studies.executors import default_jobs
+from mixlens.studies.plan import Run, Study
+
+_TIMED_TOKENS = 2**13
+_TIMED_STEPS = 8
+_ANALYSED_TOKENS = 2**14
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Seconds of work over all runs, and bytes. `memory` is that of one worker."""
+
+    runs: int
+    jobs: int
+    training: float
+    analysis: float
+    memory: float
+    disk: float
+
+    def __str__(self) -> str:
+        rounds = -(-self.runs // self.jobs)
+        wall = (self.training + self.analysis) / self.runs * rounds
+        memory = f"{self.memory / 1e9:.1f} GB of memory for each job, " if self.memory else ""
+        return (
+            f"Estimate for {self.runs} runs, {self.jobs} at a time: about {_duration(wall)} "
+            f"({_duration(self.training)} of training and {_duration(self.analysis)} of analysis in "
+            f"all), {memory}{self.disk / 1e6:,.0f} MB of checkpoints."
+        )
+
+
+def _duration(seconds: float) -> str:
+    units = ("days", 86_400), ("h", 3600), ("min", 60), ("s", 1)
+    name, size = next((unit for unit in units if seconds >= 2 * unit[1]), units[-1])
+    return f"{seconds / size:.1f} {name}"
+
+
+def estimate_cost(study: Study, jobs: int | None = None) -> Cost:
+    """The first and the last run are timed, and the others scaled from them by their FLOPs."""
+    runs, timed = study.runs, {run.name: run for run in (study.runs[0], study.runs[-1])}
+    per_flop = sum(map(_seconds_per_flop, timed.values())) / len(timed)
+    training = per_flop * sum(run.flops for run in runs)
+    analysis = len(runs) * sum(_analysis_seconds(runs[-1], a) for a in study.analyses.values())
+    # The resume file holds the weights and two moments.
+    files = [(len(checkpoint_steps(run.recipe)) + 3, run) for run in runs]
+    disk = sum(n * (4 * parameter_count(r.task, r.model) + _buffers(r)) for n, r in files)
+    devices = {run.recipe.device for run in runs}
+    jobs = jobs or default_jobs(devices, max(run.recipe.threads for run in runs))
+    return Cost(len(runs), min(jobs, len(runs)), training, analysis, _peak_memory(), disk)
+
+
+def _buffers(run: Run) -> int:
+    """Bytes of the rotary tables and of the header."""
+    return 8 * (run.model.n_ctx or run.task.length) * run.model.d_model + 4096
+
+
+def _seconds_per_flop(run: Run) -> float:
+    rows = max(1, _TIMED_TOKENS // run.task.length) if run.recipe.device == "cpu" else 2**30
+    recipe = run.recipe.model_copy(update={"batch_size": min(run.recipe.batch_size, rows)})
+    with threads(recipe.threads):
+        trainer = Trainer(run.task, run.model, recipe)
+        trainer.step(1)
+        start = time.perf_counter()
+        for step in range(2, 2 + _TIMED_STEPS):
+            trainer.step(step)
+    return (time.perf_counter() - start) / _TIMED_STEPS / step_flops(run.task, run.model, recipe)
+
+
+def _analysis_seconds(run: Run, analysis: StudyAnalysis) -> float:
+    """Timed on the untrained model, and on fewer sequences where they are many or long."""
+    few = min(analysis.n_sequences, max(16, _ANALYSED_TOKENS // run.task.length))
+    count = min(len(checkpoint_steps(run.recipe)), analysis.checkpoints or 2**30)
+    model, marks = build_model(run.task, run.model), [time.perf_counter()]
+    sources = dict.fromkeys(range(min(count, 2)), Path())
+    series = Series(Path(), sources, Reader(loader=lambda _: model), run.task)
+    timing = adjusted(
+        device=run.recipe.device, on_checkpoint=lambda: marks.append(time.perf_counter())
+    )
+    # An untrained model may fail an analysis, such as one that selects runs by accuracy.
+    with threads(run.recipe.threads), timing, contextlib.suppress(MixlensError):
+        analysis.model_copy(update={"n_sequences": few}).measure(series)
+    further = marks[-1] - marks[-2] if len(marks) > 2 else 0.0
+    total = time.perf_counter() - marks[0] + further * (count - len(sources))
+    return total * analysis.n_sequences / few
+
+
+def _peak_memory() -> float:
+    with contextlib.suppress(OSError, IndexError):
+        return 1024.0 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return 0.0

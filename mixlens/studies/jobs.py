@@ -1,0 +1,80 @@
+"""One run's job in a study: train it, and then measure it."""
+
+import itertools
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import xarray as xr
+
+from mixlens.errors import DivergedError, MixlensError
+from mixlens.interp.workers import adjusted, unshared
+from mixlens.models.lease import Lease
+from mixlens.models.series import Series, open_series
+from mixlens.models.threads import threads
+from mixlens.models.training import train
+from mixlens.studies.analyses.analysis import StudyAnalysis
+from mixlens.studies.measuring import measure
+from mixlens.studies.plan import Run
+from mixlens.studies.progress import Reporter
+
+
+@dataclass(frozen=True)
+class Outcome:
+    failures: list[str] = field(default_factory=list)
+    results: dict[str, xr.Dataset | MixlensError] = field(default_factory=dict)
+
+
+class _Abandoned(Exception):
+    """The study that this job belongs to has stopped."""
+
+
+def work(run: Run, folder: Path, analyses: dict[str, StudyAnalysis], study: Lease) -> Outcome:
+    """What a user can cause comes back as a value, so that the other runs go on."""
+    if not study.is_held():
+        raise unshared(study.path.parent)
+
+    def still_wanted() -> None:
+        if not study.is_held():
+            raise _Abandoned(f"the study in {study.path.parent} was stopped")
+
+    report, outcome = Reporter(folder, still_wanted), Outcome()
+    try:
+        series = _trained(run, folder, report, outcome)
+    except MixlensError as error:
+        outcome = Outcome([str(error)], dict.fromkeys(analyses, error))
+    else:
+        for name, analysis in analyses.items():
+            _measure(run, series, name, analysis, report, outcome)
+    report("done", 1, 1)
+    return outcome
+
+
+def _trained(run: Run, folder: Path, report: Reporter, outcome: Outcome) -> Series:
+    try:
+        return train(
+            run.task,
+            folder,
+            model=run.model,
+            progress=lambda step: report("training", step, run.recipe.steps),
+            **run.recipe.model_dump(),
+        )
+    except DivergedError as error:
+        outcome.failures.append(str(error))
+        return open_series(folder, task=run.task)
+
+
+def _measure(
+    run: Run, series: Series, name: str, analysis: StudyAnalysis, report: Reporter, outcome: Outcome
+) -> None:
+    count, total = itertools.count(1), min(len(series), analysis.checkpoints or len(series))
+
+    def advance() -> None:
+        report(name, min(next(count), total), total)
+
+    try:
+        here = adjusted(client=None, device=run.recipe.device, on_checkpoint=advance)
+        with threads(run.recipe.threads), here:
+            outcome.results[name] = measure(analysis, series)
+    except MixlensError as error:
+        outcome.results[name] = error
+        outcome.failures.append(f"{name} of {run.name}: {error}")
