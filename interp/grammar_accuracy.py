@@ -75,7 +75,8 @@ def grammar_accuracy(
 
     Returns:
         `accuracy[language]`; `validation`, the accuracy on other ID prompts, for `select_runs`;
-        `chance[language]` and `compositionality[language]`; and
+        `chance[language]` and `compositionality[language]`; the task's `n_components`,
+        `types_per_component` and `training_noise`; and
         `bayes_accuracy[bayes_noise, weighting, language]`, of `task.generalized(noise, weighting)`.
     """
 
@@ -103,13 +104,14 @@ def grammar_accuracy(
 def _of_the_task(examiner: Examiner) -> dict[str, Any]:
     task = examiner.task
     nestings = [grammar.nested for grammar in task.test_grammars.values()]
-    return {
+    measures = {"chance": task.chance, "compositionality": task.compositionality}
+    variables: dict[str, Any] = {
         name: ("language", [np.nan, *(measure(nested=nested) for nested in nestings)])
-        for name, measure in {
-            "chance": task.chance,
-            "compositionality": task.compositionality,
-        }.items()
+        for name, measure in measures.items()
     }
+    sizes = [len(grammar.types) for grammar in task.component_grammars]
+    variables |= {"n_components": len(sizes), "types_per_component": np.mean(sizes)}
+    return variables | {"training_noise": task.noise}
 
 
 def require_bayes_tokens(examiner: Examiner, count: int | None) -> None:

@@ -70,13 +70,8 @@ def specialization(
 
     def prepare(own: Task | None) -> Analysis:
         options: Any = {"score": score, "components": components, "positions": positions}
-        scoring = ComponentScores(
-            given_or_own(task, own), n_sequences=n_sequences, seed=seed, **options
-        )
-        if len(scoring.names) < 2:
-            raise MixlensError(
-                f"specialization compares components, but there is only {scoring.names[0]}"
-            )
+        used = given_or_own(task, own)
+        scoring = compared_components(used, n_sequences=n_sequences, seed=seed, **options)
         settings = scoring.settings | {"ablation": ablation, "draws": draws, "margin": margin}
 
         def analyse(predictor: Any) -> xr.Dataset:
@@ -95,6 +90,15 @@ def specialization(
     if "step" in result.dims:
         result["specialized_from"] = lasting_from(result["specialized"], result["total"].notnull())
     return result
+
+
+def compared_components(task: Task, **options: Any) -> ComponentScores:
+    scoring = ComponentScores(task, **options)
+    if len(scoring.names) < 2:
+        raise MixlensError(
+            f"specialization compares components, but there is only {scoring.names[0]}"
+        )
+    return scoring
 
 
 def selectivity(harm: Array) -> Array:

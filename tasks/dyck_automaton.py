@@ -12,7 +12,7 @@ from mixlens.tasks.dyck_rules import CLOSING, FORCED, FREE, START, Rules
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
-_BELIEF_ELEMENTS = 2**22
+_BELIEF_ELEMENTS = 2**23
 
 
 class _Stacks:
@@ -59,7 +59,7 @@ class _Visible:
 
 
 class _Beliefs:
-    """The exact posterior over a hidden stack, in cubic time where the stacks are exponential.
+    """The exact posterior over a hidden stack, in polynomial time where the stacks are exponential.
 
     A move depends on the stack through its top alone, so the stack is a Markov chain from the top
     down: `_top[j]` is the probability that the opener at position j is on top, and `_under[k, j]`
@@ -67,31 +67,33 @@ class _Beliefs:
     """
 
     def __init__(self, n: int, width: int, empty: int) -> None:
-        self._top, self._under = np.zeros((n, width)), np.zeros((n, width, width))
-        self._kind, self._empty = np.full((n, width), empty), empty
-        self._top[:, 0] = 1
+        self._top, self._under = np.zeros((width, n)), np.empty((width, n, width))
+        self._top[0], self._kinds = 1, empty + 1
+        self._closer = np.full((width, n), -1, dtype=np.int32)
+        # Where each position's type lies in an array [row, type].
+        self._cell = np.tile(self._kinds * np.arange(n) + empty, (width, 1))
 
-    def tops(self, rows: Ints, t: int) -> Array:
-        """`[row, type]` after position t."""
-        cells = self._kind[rows, : t + 1] + (self._empty + 1) * np.arange(len(rows))[:, None]
-        size = len(rows) * (self._empty + 1)
-        sums = np.bincount(cells.ravel(), self._top[rows, : t + 1].ravel(), size)
-        return sums.reshape(len(rows), self._empty + 1).astype(float)
+    def tops(self, n: int, t: int) -> Array:
+        """`[row, type]` of the first `n` rows, after position t."""
+        cells, weights = self._cell[: t + 1, :n].ravel(), self._top[: t + 1, :n].ravel()
+        return np.bincount(cells, weights, n * self._kinds).reshape(n, self._kinds).astype(float)
 
-    def advance(self, rows: Ints, t: int, tokens: Ints, given_top: Array, push: Array) -> None:
-        """Read the tokens at position t, whose probability under each type of top is `given_top`."""
-        kind, before = self._kind[rows, :t], self._top[rows, :t]
-        top = before * np.take_along_axis(given_top, kind, axis=1)
-        total = top.sum(axis=1, keepdims=True)
-        top = np.divide(top, total, out=before, where=total > 0)
-        opened = push > 0
-        self._under[rows[opened], t, :t] = top[opened]
-        self._kind[rows[opened], t] = (tokens[opened] - FIRST) // 2
-        popped = top * (tokens[:, None] == FIRST + 1 + 2 * kind)
-        top = (top - popped) * (1 - push[:, None])
-        closed = popped.any(axis=1)
-        top[closed] += (popped[closed, None] @ self._under[rows[closed], :t, :t])[:, 0]
-        self._top[rows, :t], self._top[rows, t] = top, push
+    def advance(self, t: int, tokens: Ints, given_top: Array, push: Array) -> None:
+        """Read the first rows' tokens at t, whose probability under each top is `given_top`."""
+        n, opened = len(tokens), np.flatnonzero(push)
+        impossible = (total := (given_top * self.tops(n, t - 1)).sum(axis=1, keepdims=True)) == 0
+        top = self._top[:t, :n]
+        top *= ((given_top + impossible) / (total + impossible)).take(self._cell[:t, :n])
+        self._under[t, opened, :t], self._under[t, opened, t:] = top[:, opened].T, 0
+        self._top[t, :n] = push
+        self._closer[t, opened] = tokens[opened] + 1
+        self._cell[t, opened] = self._kinds * opened + (tokens[opened] - FIRST) // 2
+        rows, places = ((self._closer[:t, :n] == tokens) & (top > 0)).T.nonzero()
+        uncovered = self._under[places, rows, :t] * top[places, rows, None]
+        top[places, rows] = 0
+        top *= 1 - push
+        firsts = np.flatnonzero(np.diff(rows, prepend=-1))
+        top[:, rows[firsts]] += np.add.reduceat(uncovered, firsts).T
 
 
 class Reading(NamedTuple):
@@ -103,18 +105,20 @@ class Reading(NamedTuple):
 
 
 def read(rules: Rules, component: Ints, tokens: Ints, *, stop_if_impossible: bool) -> Reading:
-    """Each row as its `component` sees it. Unless it stops there, it skips an impossible token."""
+    """Each row as its `component` sees it. It passes over an impossible token, or may stop there."""
     reading = Reading(
         np.zeros((*tokens.shape, rules.table.shape[-1]), dtype=np.float32), np.zeros(tokens.shape)
     )
     ended = (tokens == EOS) | (tokens == PAD)
-    lengths = np.where(ended.any(axis=1), ended.argmax(axis=1) + 1, tokens.shape[1])
+    lengths = np.where(ended.any(axis=1), ended.argmax(axis=1), tokens.shape[1]) + 1
+    # Longest first, and none stopped: the rows that `_Beliefs` has yet to read are its first.
+    stop = stop_if_impossible and not rules.push
     order = np.argsort(-lengths, kind="stable") if rules.push else np.arange(len(tokens))
     while len(order):
         width = lengths[order].max()
         size = max(1, _BELIEF_ELEMENTS // width**2) if rules.push else len(order)
         part, order = order[:size], order[size:]
-        _read_part(rules, component[part], tokens[part, :width], part, reading, stop_if_impossible)
+        _read_part(rules, component[part], tokens[part, :width], part, reading, stop)
     np.cumsum(reading.likelihood, axis=1, out=reading.likelihood)
     return reading
 
@@ -129,9 +133,8 @@ def _read_part(
         which, phase = component[rows], visible.phase(rows, t)
         following = rules.table[which, phase, visible.stacks.top[rows]]
         if beliefs is not None:
-            unsure = phase != FORCED
-            tops = beliefs.tops(rows[unsure], t)[:, None]
-            following[unsure] = (tops @ rules.table[which[unsure], phase[unsure]])[:, 0]
+            blend = np.einsum("rk,rkv->rv", beliefs.tops(len(rows), t), rules.table[which, phase])
+            following = np.where((phase == FORCED)[:, None], following, blend)
         into.following[place[rows], t] = following
         if t + 1 == width:
             return
@@ -143,7 +146,7 @@ def _read_part(
         rows, token = rows[on], token[on]
         push = visible.advance(rows, token)
         if beliefs is not None:
-            beliefs.advance(rows, t + 1, token, rules.table[which[on], phase[on], :, token], push)
+            beliefs.advance(t + 1, token, rules.table[which[on], phase[on], :, token], push)
 
 
 def generate(rules: Rules, component: Ints, rng: np.random.Generator) -> Ints:

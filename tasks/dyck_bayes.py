@@ -39,8 +39,9 @@ def read_all(
 
 def as_log_probs(following: Float[Tensor, "*shape vocab"]) -> Float[Tensor, "*shape vocab"]:
     """Past a string's end, where nothing was predicted, EOS is certain."""
-    following[..., EOS] += following.sum(dim=-1) == 0
-    return following.log()
+    following[..., EOS] += following @ torch.ones(following.shape[-1]) == 0
+    with np.errstate(divide="ignore"):  # torch's logarithm of 0 is many times slower
+        return torch.from_numpy(np.log(following.numpy()))
 
 
 # Neither predictor says that it is `causal`: plain prompts are padded with their last token, which
@@ -62,7 +63,7 @@ class WeightedComponents:
         following, likelihood = read_all(self.rules, tokens, stop_if_impossible=True)
         joint = likelihood / self.temperature + self.prior.log()[:, None]
         if self.temperature == np.inf:
-            joint = (likelihood > -np.inf).double().log()
+            joint = likelihood.where(likelihood.isneginf(), 0)
         for row, position in (joint.amax(dim=1) == -np.inf).nonzero()[:1].tolist():
             prompt = self.alphabet.write(tokens[row, : position + 1].tolist())
             raise MixlensError(

@@ -57,6 +57,10 @@ class Grammatical(Protocol):
         """The token that ends a string."""
 
     @property
+    def noise(self) -> str:
+        """The kind of observation noise in the training strings, or "none"."""
+
+    @property
     def component_grammars(self) -> Sequence[Grammar]:
         """In the order of `batch.component`."""
 

@@ -1,0 +1,161 @@
+"""Which parts serve which components: on barycentric axes, as a map, and over training."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from mixlens.errors import MixlensError, require_choice
+from mixlens.interp.intervals import Array
+from mixlens.interp.interventions import INTACT
+from mixlens.interp.plots.heads import effects_over_training, heat_map
+from mixlens.interp.plots.style import (
+    CYCLE,
+    INK,
+    axes,
+    last_checkpoint,
+    reduce,
+    require,
+    text,
+)
+from mixlens.interp.plots.ternary import interval_region, polygon_axes, shares, ternary_axes
+
+_MARKERS = "osD^vP<X>h"
+_Place = Callable[[Array], Any]
+"""Rows of shares, as the arguments of a drawing method."""
+
+
+def _one_run(result: xr.Dataset, *keep: str) -> xr.Dataset:
+    """Head 0.1 of one seed has nothing to do with head 0.1 of another, so none is averaged."""
+    require(result, "barycentric", "specialization")
+    others = [dim for dim in result["score"].dims if dim not in ("part", "component", "step")]
+    for dim in (dim for dim in others if result.sizes[dim] > 1):
+        raise MixlensError(
+            f"choose one {dim} to plot: result.sel({dim}={result[dim].values.tolist()[0]!r})"
+        )
+    result = result.squeeze(others, drop=True)
+    if (known := result["score"].notnull()).any():  # a sweep's other runs may have more of either
+        result = result.isel(
+            {dim: known.any(set(known.dims) - {dim}) for dim in ("part", "component")}
+        )
+    if keep:
+        reduce(result["score"], "part", "component", *keep)
+        return result
+    return last_checkpoint(result, "score")
+
+
+def _leading(result: xr.Dataset, most: int) -> list[str]:
+    """The intact model, and the most specialized parts in their own order."""
+    index = result["specialization"].drop_sel(part=INTACT).fillna(-1)
+    order = np.sort(np.argsort(-index.values, kind="stable")[:most])
+    return [INTACT, *index["part"].values[order].tolist()]
+
+
+def _simplex(ax: Axes | None, corners: Any, shown: Array, zoom: bool) -> tuple[Any, _Place]:
+    if len(corners) != 3:
+        ax, vertices = polygon_axes(ax, corners)
+        return ax, lambda rows: (rows @ vertices).T
+    least = np.floor(20 * np.nanmin(shown, initial=0.3) - 0.2) / 20 if zoom else 0
+    return ternary_axes(ax, corners, least=max(0, least)), np.transpose
+
+
+def _arrow(ax: Any, start: Array, end: Array, colour: str) -> None:
+    """From and to the arguments of a drawing method, on either kind of axes."""
+    (line,) = ax.plot(*np.column_stack([start, end]), visible=False)
+    style = {"arrowstyle": "-|>", "color": colour, "shrinkA": 3, "shrinkB": 4, "linewidth": 1.1}
+    ax.annotate("", *line.get_xydata()[::-1], arrowprops=style, annotation_clip=False)
+
+
+def _style(index: int) -> dict[str, Any]:
+    if index == 0:
+        return {"color": INK, "marker": "*", "markersize": 11, "zorder": 4, "clip_on": False}
+    colour, marker = CYCLE[(index - 1) % len(CYCLE)], _MARKERS[(index - 1) % len(_MARKERS)]
+    return {"color": colour, "marker": marker, "markersize": 5, "zorder": 3, "clip_on": False}
+
+
+def _legend(ax: Axes, lines: list[Any], names: list[str], title: str) -> None:
+    place: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.14), "ncols": 2}
+    ax.legend(lines, names, title=title, fontsize=8, title_fontsize=8, frameon=False, **place)
+
+
+def specialization(
+    result: xr.Dataset, *, most: int = 10, zoom: bool = True, ax: Axes | None = None
+) -> Axes:
+    """Figure 6 of the Bayes paper: each knockout's scores in barycentric coordinates.
+
+    An arrow leads from the intact model; away from a corner, the part served that component. Three
+    components get ternary axes, with the 95% intervals shaded, and any other number a polygon. Of a
+    series it shows the last checkpoint, and of many parts the `most` specialized.
+
+    Args:
+        zoom: magnify the middle of the triangle as far as the points allow.
+        ax: on three components, plain axes are replaced by ternary ones, which are returned.
+    """
+    result = _one_run(result)
+    result = result.sel(part=_leading(result, most)).transpose("part", "component")
+    points = shares(result["score"])
+    low, high = result["barycentric_low"].values, result["barycentric_high"].values
+    ax, place = _simplex(ax, result["component"].values, np.fmin(points, low), zoom)
+    assert ax is not None
+    lines, names = [], []
+    for index, (part, point) in enumerate(zip(result["part"].values, points, strict=True)):
+        style, serves = _style(index), result["serves"].values[index]
+        lines += ax.plot(*place(point[None]), linestyle="", **style)
+        name = f"{part}: {result['total'].values[index]:.2f}" + (
+            f", serves {serves}" if serves else ""
+        )
+        names.append(text(name) + ", no position" * bool(np.isnan(point).any()))
+        if len(point) == 3 and len(region := interval_region(low[index], high[index])):
+            ax.fill(*region.T, color=style["color"], alpha=0.13, linewidth=0)
+        if index and abs(point - points[0]).max() > 1e-3:
+            _arrow(ax, place(points[0]), place(point), style["color"])
+    _legend(ax, lines, names, "knocked out: mean score")
+    return ax
+
+
+def specialization_paths(
+    result: xr.Dataset, *, most: int = 10, zoom: bool = True, ax: Axes | None = None
+) -> Axes:
+    """The points of `specialization` over training. Each path thickens towards its last step."""
+    result = _one_run(result, "step")
+    parts = _leading(last_checkpoint(result, "score"), most)
+    paths = shares(result["score"].sel(part=parts).transpose("part", "step", "component"))
+    ax, place = _simplex(ax, result["component"].values, paths, zoom)
+    assert ax is not None
+    lines = []
+    for index, whole in enumerate(paths):
+        path, style = whole[np.isfinite(whole).all(axis=1)], _style(index)
+        for step in range(1, len(path)):
+            late = step / (len(path) - 1)
+            look = {
+                "color": style["color"],
+                "alpha": 0.2 + 0.7 * late,
+                "linewidth": 0.5 + 1.2 * late,
+            }
+            ax.plot(*place(path[step - 1 : step + 1]), **look)
+        lines += ax.plot(*place(path[-1:]), linestyle="", **style)
+    steps = result["step"].values
+    _legend(
+        ax, lines, [text(part) for part in parts], f"knocked out, steps {steps[0]} to {steps[-1]}"
+    )
+    return ax
+
+
+def component_map(result: xr.Dataset, *, variable: str = "score", ax: Axes | None = None) -> Axes:
+    """A part × component map of `specialization`'s "score", "harm" or "selectivity"."""
+    require_choice("variable", variable, ["score", "harm", "selectivity"])
+    values = _one_run(result)[variable].transpose("part", "component").rename(part="knocked out")
+    ax = heat_map(values, variable, axes(ax), limit=1, signed=variable != "score")
+    if values.sizes["component"] > 5:
+        ax.tick_params(axis="x", labelrotation=90)
+    return ax
+
+
+def specialization_over_training(
+    result: xr.Dataset, *, most: int = 10, ax: Axes | None = None
+) -> Axes:
+    """The specialization index of the `most` specialized parts at each checkpoint."""
+    parts = _one_run(result, "step").drop_sel(part=INTACT)
+    return effects_over_training(parts, variable="specialization", most=most, ax=ax)

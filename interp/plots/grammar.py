@@ -1,0 +1,65 @@
+"""Grammatical accuracy: as the tables of the Bayes paper, and over training."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from mixlens.errors import require_choice
+from mixlens.interp.plots.style import (
+    CYCLE,
+    DASHES,
+    INK,
+    axes,
+    curve,
+    finish,
+    label,
+    require,
+    step_axis,
+    text,
+)
+
+
+def accuracy_table(table: xr.Dataset, *, model: str | None = None, ax: Axes | None = None) -> Axes:
+    """One `model` of an `accuracy_table`, by default the first: training mixture × test language.
+
+    A cell has the mean and the spread over seeds. It is bold where no model of the table is better.
+    """
+    require(table, "spread", "accuracy_table")
+    models = table["model"].values.tolist()
+    require_choice("model", model := model or models[0], models)
+    table = table.assign(best=table["accuracy"].max("model")).sel(model=model)
+    dims = [dim for dim in table["accuracy"].dims if dim != "language"]
+    mean, spread, best = (
+        table[name].transpose(*dims, "language").values.reshape(-1, table.sizes["language"])
+        for name in ("accuracy", "spread", "best")
+    )
+    places = np.ndindex(*(table.sizes[dim] for dim in dims))
+    rows = [
+        ", ".join(text(table[d].values[i]) for d, i in zip(dims, at, strict=True)) for at in places
+    ]
+    ax = axes(ax, (4.4, 1.2 + 0.5 * len(rows)))
+    ax.imshow(mean, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    for at, value in np.ndenumerate(mean):
+        written = f"{value:.2f}" + (f"\n± {spread[at]:.2f}" if np.isfinite(spread[at]) else "")
+        weight = "bold" if value >= best[at] - 1e-9 else "normal"
+        look = {"color": "white" if value > 0.6 else INK, "fontsize": 8, "fontweight": weight}
+        ax.text(
+            *at[::-1], "no run" if np.isnan(value) else written, ha="center", va="center", **look
+        )  # type: ignore[arg-type]
+    ax.set_xticks(range(mean.shape[1]), [text(name) for name in table["language"].values])
+    ax.set_yticks(range(len(rows)), rows)
+    ax.tick_params(length=0, labelsize=8)
+    ax.set_title(text(model), fontsize=9)
+    return ax
+
+
+def accuracy_over_training(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
+    """`grammar_accuracy` of a series, with a curve for each language."""
+    require(result, "validation", "grammar_accuracy")
+    ax = axes(ax)
+    for index, name in enumerate(result["language"].values):
+        look = {"color": CYCLE[index % len(CYCLE)], "linestyle": DASHES[index % len(DASHES)]}
+        curve(ax, result.sel(language=name), "accuracy", "step", label=text(name), **look)
+    step_axis(ax, result["step"].values)
+    ax.set_ylim(-0.03, 1.03)
+    return finish(ax, label("step"), "right completions")

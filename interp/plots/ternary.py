@@ -1,0 +1,84 @@
+"""Axes for shares that sum to 1: a triangle for three, and a regular polygon for more."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import mpltern  # noqa: F401  (registers the projection "ternary")
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
+
+from mixlens.errors import MixlensError
+from mixlens.interp.intervals import Array
+from mixlens.interp.plots.style import GREY, axes, text
+
+_SIZE = (5.6, 4.2)
+
+
+def shares(rows: ArrayLike) -> Array:
+    """Each row divided by its sum. A row of zeros has no position, and becomes NaN."""
+    values = np.asarray(rows, dtype=np.float64)
+    if (values < 0).any():
+        raise MixlensError(f"a share can't be negative, as {values[values < 0][0]:g} is")
+    totals = values.sum(axis=-1, keepdims=True)
+    normalised: Array = values / np.where(totals > 0, totals, np.nan)
+    return normalised
+
+
+def ternary_axes(ax: Axes | None, corners: Sequence[object], *, least: float = 0.0) -> Any:
+    """`mpltern` axes with `corners` at the top, left and right: draw with `ax.plot(a, b, c)`.
+
+    Args:
+        ax: ternary axes; or plain ones, whose place in the figure the new ones take.
+        least: the smallest share shown. Above 0 it magnifies the middle of the triangle.
+    """
+    if len(corners) != 3:
+        raise MixlensError(f"a triangle has 3 corners, not {len(corners)}")
+    found: Any = axes(ax, _SIZE, projection="ternary")
+    if found.name != "ternary":
+        figure, place = found.figure, found.get_subplotspec()
+        box = found.get_position().bounds
+        found.remove()
+        add = figure.add_axes if place is None else figure.add_subplot
+        found = add(box if place is None else place, projection="ternary")
+    found.set_ternary_min(least, least, least)
+    for axis, name in zip((found.taxis, found.laxis, found.raxis), corners, strict=True):
+        axis.set_label_text(text(name), fontsize=10)
+        axis.set_label_rotation_mode("horizontal")
+        axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10], prune="both"))
+    found.tick_params(labelsize=7, labelrotation="horizontal")
+    found.grid(color=GREY, linewidth=0.4)
+    return found
+
+
+def polygon_axes(ax: Axes | None, corners: Sequence[object]) -> tuple[Axes, Array]:
+    """Axes with a labelled polygon, and its vertices: a row of shares lies at `row @ vertices`."""
+    ax = axes(ax, _SIZE)
+    angles = np.pi / 2 + 2 * np.pi * np.arange(len(corners)) / len(corners)
+    vertices = np.column_stack([np.cos(angles), np.sin(angles)])
+    ax.fill(*vertices.T, facecolor="none", edgecolor="black", linewidth=0.8)
+    every = 1 + len(corners) // 24
+    for (x, y), name in list(zip(vertices, corners, strict=True))[::every]:
+        ax.plot([0, x], [0, y], color=GREY, linewidth=0.4, zorder=0)
+        side = "center" if abs(x) < 0.1 else "left" if x > 0 else "right"
+        ax.text(1.06 * x, 1.1 * y, text(name), ha=side, va="center", fontsize=9)
+    ax.set(aspect="equal", xlim=(-1.4, 1.4), ylim=(-1.2, 1.2))
+    ax.set_axis_off()
+    return ax, vertices
+
+
+def interval_region(low: Array, high: Array) -> Array:
+    """The corners, in order, of the part of the triangle where each share is within its interval."""
+    points = []
+    for free, ends in itertools.product(range(3), itertools.product((low, high), repeat=2)):
+        point = np.zeros(3)
+        point[free - 1], point[free - 2] = ends[0][free - 1], ends[1][free - 2]
+        point[free] = 1 - point.sum()
+        if low[free] - 1e-9 <= point[free] <= high[free] + 1e-9:
+            points.append(point)
+    region = np.reshape(points, (-1, 3))
+    offset = region - region.sum(axis=0) / max(1, len(region))
+    ordered: Array = region[np.argsort(np.arctan2(offset[:, 0], offset[:, 1] - offset[:, 2]))]
+    return ordered
