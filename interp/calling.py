@@ -1,9 +1,9 @@
 """The one way in which analyses call a predictor: in chunks, without gradients, with checks."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, get_args
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,7 @@ from mixlens.interp.data import as_batch
 from mixlens.models.fused import FusedPass
 from mixlens.models.hooked import HookedPass, eval_mode, forward_pass, is_stock
 from mixlens.models.lens import HookedTransformer, is_hooked_transformer
-from mixlens.models.sites import Edits, Site, Trace
+from mixlens.models.sites import Edits, InputKind, Site, Trace
 from mixlens.tasks.task import Batch, Predictor
 
 _MEMORY_BUDGET = 2**28
@@ -59,6 +59,8 @@ class EditedModel:
     """A model with activations replaced: a predictor that also needs to know a chunk's rows."""
 
     model: HookedTransformer
+    floats_per_token = 0
+    """The memory that its edits take, beyond that of the forward pass."""
 
     def edits(self, chunk: Chunk) -> Edits:
         raise NotImplementedError
@@ -71,24 +73,48 @@ class EditedModel:
         return torch.cat(logits).unflatten(0, batch.tokens.shape).to(caller.device)
 
 
+@dataclass(frozen=True)
+class Tap:
+    """An edit after which `read` sees what the site passes on, even when more edits are chained."""
+
+    read: Callable[[Tensor], None]
+    edit: Callable[[Tensor], Tensor] = lambda activation: activation
+
+    def __call__(self, activation: Tensor) -> Tensor:
+        self.read(activation := self.edit(activation))
+        return activation
+
+
 def chained(first: Edits, second: Edits) -> Edits:
     """Both edits; where they share a site, one after the other."""
 
-    def both(site: Site, activation: Tensor) -> Tensor:
-        return second[site](first[site](activation))
+    def both(a: Callable[[Tensor], Tensor], b: Callable[[Tensor], Tensor]) -> Any:
+        if isinstance(a, Tap) and isinstance(b, Tap):
+            raise MixlensError("this model's edges are cut already: start from the intact model")
+        if isinstance(a, Tap):
+            return Tap(a.read, both(a.edit, b))
+        return Tap(b.read, both(a, b.edit)) if isinstance(b, Tap) else lambda x: b(a(x))
 
-    return {**first, **second, **{site: partial(both, site) for site in first if site in second}}
+    shared = {site: both(first[site], second[site]) for site in first if site in second}
+    return {**first, **second, **shared}
 
 
 class Caller:
-    """A predictor, made ready to be called many times. `hooked` keeps to the stock forward pass."""
+    """A predictor, made ready to be called many times. `hooked` keeps to the stock forward pass.
 
-    def __init__(self, predictor: Predictor, *, hooked: bool = False) -> None:
+    `floats_per_token` is the memory that the edits of its calls will take.
+    """
+
+    def __init__(
+        self, predictor: Predictor, *, hooked: bool = False, floats_per_token: int = 0
+    ) -> None:
         if not callable(predictor):
             raise MixlensError(
                 f"expected a model or a function from tokens to logits, not {predictor!r:.60}"
             )
         self._predictor = predictor
+        own = predictor.floats_per_token if isinstance(predictor, EditedModel) else 0
+        self._floats_per_token = floats_per_token + own
         model: Any = predictor.model if isinstance(predictor, EditedModel) else predictor
         self.model = model if is_hooked_transformer(model) else None
         module = isinstance(model, torch.nn.Module)
@@ -137,28 +163,40 @@ class Caller:
         self, chunk: Chunk, edits: Edits | None = None, trace: Trace | None = None
     ) -> Float[Tensor, "selected vocab"]:
         """Logits on the CPU. `edits` follow the predictor's own; `FusedPass` explains `trace`."""
+        return self.differentiable(chunk, edits, trace)
+
+    def differentiable(
+        self, chunk: Chunk, edits: Edits | None = None, trace: Trace | None = None
+    ) -> Float[Tensor, "selected vocab"]:
+        """The same logits, through which gradients flow back into the edits."""
         tokens, select = chunk.tokens.to(self.device), chunk.select.to(self.device)
         if self.model is None:
             with eval_mode(self._predictor):
                 logits = _checked(self._predictor(tokens.clone()), tokens)[chunk.select]
-        elif isinstance(self._predictor, EditedModel):
-            own = self._predictor.edits(chunk)
-            logits = self._forward(tokens, select, chained(own, edits or {}))
         else:
-            logits = self._forward(tokens, select, edits, trace)
+            if isinstance(self._predictor, EditedModel):
+                edits, trace = chained(self._predictor.edits(chunk), edits or {}), None
+            at_inputs = any(site.kind in get_args(InputKind) for site in edits or ())
+            logits = (self._hooked if at_inputs else self._forward)(tokens, select, edits, trace)
         return logits.to("cpu", torch.promote_types(logits.dtype, torch.float32))
+
+    @cached_property
+    def _hooked(self) -> HookedPass:
+        return HookedPass(self.transformer)
+
+    def recorded(self, chunk: Chunk, sites: Iterable[Site]) -> tuple[Tensor, Trace]:
+        """A chunk's logits, and its activations at `sites`."""
+        found: Trace = {}
+        return self(chunk, {site: partial(found.setdefault, site) for site in sites}), found
 
     def activations(
         self, batch: Batch, sites: Iterable[Site], most: int | None = None
     ) -> Iterator[tuple[Chunk, Trace]]:
         """The activations at `sites`, chunk by chunk, for at least the first `most` positions."""
         lengths = batch.mask.sum(dim=1, keepdim=True).clamp(max=most or batch.mask.shape[1])
-        found: Trace = {}
-        recorders = {site: partial(found.setdefault, site) for site in sites}
+        wanted = list(sites)
         for chunk in self.chunks(batch, torch.arange(batch.mask.shape[1]) == lengths - 1):
-            self(chunk, recorders)
-            yield chunk, dict(found)
-            found.clear()
+            yield chunk, self.recorded(chunk, wanted)[1]
 
     def again(self, batch: Batch, chunk: Chunk) -> Float[Tensor, "selected vocab"]:
         """Logits for a chunk that another predictor cut, perhaps shorter or with padding."""
@@ -188,7 +226,8 @@ class Caller:
             return max(1, _PLAIN_TOKENS // length)
         cfg = self.model.cfg
         per_token = 2 * (cfg.d_mlp or 0) + (8 + 2 * cfg.n_layers) * cfg.d_model
-        if not isinstance(self._forward, FusedPass):
+        per_token += self._floats_per_token
+        if self._floats_per_token or not isinstance(self._forward, FusedPass):
             results = cfg.d_head * cfg.d_model * cfg.use_attn_result
             per_token += cfg.n_heads * ((4 + 2 * cfg.n_layers) * length + results)
         with_logits = selected if self._causal else length

@@ -1,8 +1,10 @@
 """The stock forward pass, edited through hooks: the path for all that `fused.py` doesn't take."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -12,6 +14,16 @@ from mixlens.errors import MixlensError
 from mixlens.models import fused
 from mixlens.models.lens import HookedTransformer
 from mixlens.models.sites import Edits, Site, Trace
+
+Hook = Callable[[Tensor], Tensor | None]
+
+# Hook points that are silent unless a flag of the config is set.
+_FLAGS = {
+    **dict.fromkeys(["hook_q_input", "hook_k_input", "hook_v_input"], "use_split_qkv_input"),
+    "hook_mlp_in": "use_hook_mlp_in",
+    "hook_attn_in": "use_attn_in",
+    "hook_result": "use_attn_result",
+}
 
 
 def is_stock(model: HookedTransformer) -> bool:
@@ -55,16 +67,57 @@ def eval_mode(module: object) -> Iterator[None]:
 def hooks(
     model: HookedTransformer, functions: Mapping[str, Callable[[Tensor], Tensor | None]]
 ) -> Iterator[None]:
-    """Hooks by name that run after the user's own, and are gone afterwards whatever happens."""
+    """Hooks by name that run after the user's own, and are gone afterwards whatever happens.
+
+    Those on the inputs of q, k, v and an MLP work whether or not the config turns them on.
+    """
     with ExitStack() as stack:
         for name, function in functions.items():
             if name not in model.hook_dict:
                 raise MixlensError(f"this model has no hook point {name}")
+            flag = _FLAGS.get(name.rpartition(".")[2])
+            if flag is not None and not getattr(model.cfg, flag):
+                for stand_in in _stand_ins(model, name, flag, function):
+                    stack.callback(stand_in.remove)
+                continue
             handle = model.hook_dict[name].register_forward_hook(
                 lambda _module, _inputs, output, function=function: function(output)
             )
             stack.callback(handle.remove)
         yield
+
+
+def _stand_ins(model: HookedTransformer, name: str, flag: str, function: Hook) -> Iterator[Any]:
+    """Handles of hooks that do the work of one that is turned off. The config stays as it is."""
+    match = re.fullmatch(r"blocks\.(\d+)\.hook_(?:([qkv])_input|mlp_in)", name)
+    if match is None:
+        raise MixlensError(f"the hook point {name} is off: set {flag} in the model's config")
+    block, letter = model.blocks[int(match[1])], match[2]
+    if letter is None:
+        yield block.ln2.register_forward_pre_hook(lambda _module, inputs: function(inputs[0]))
+        return
+    seen: dict[str, Tensor] = {}
+
+    def project(_module: object, _inputs: object, output: Tensor) -> Tensor | None:
+        resid = seen["resid"] if seen["resid"].ndim == 4 else seen["resid"][:, :, None]
+        edited = function(resid.expand(-1, -1, output.shape[2], -1))
+        if edited is None:
+            return None
+        normed = block.ln1.forward(edited)
+        if "positions" in seen:
+            normed = normed + seen["positions"][:, :, None]
+        weight, bias = (getattr(block.attn, f"{kind}_{letter.upper()}") for kind in "Wb")
+        projected: Tensor = torch.einsum("bphd,hde->bphe", normed, weight) + bias
+        return projected
+
+    def see_block(_module: object, _inputs: object, options: dict[str, Any]) -> None:
+        if letter != "v" and options.get("shortformer_pos_embed") is not None:
+            seen["positions"] = options["shortformer_pos_embed"]
+
+    yield block.register_forward_pre_hook(see_block, with_kwargs=True)
+    yield block.ln1.register_forward_pre_hook(lambda _module, inputs: seen.update(resid=inputs[0]))
+    # A user's hook on q, k or v lies downstream of their input, so it must come second.
+    yield getattr(block.attn, f"hook_{letter}").register_forward_hook(project, prepend=True)
 
 
 class HookedPass:

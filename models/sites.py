@@ -6,10 +6,16 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 
-class Site(NamedTuple):
-    """`z` is `[batch, pos, head, d_head]`; the others are `[batch, pos, d_model]`."""
+FusedKind = Literal["resid_pre", "z", "attn_out", "mlp_out"]
+InputKind = Literal["q_input", "k_input", "v_input", "mlp_in", "resid_post"]
+"""What one reader takes from the residual stream. Only the stock forward pass has these."""
 
-    kind: Literal["resid_pre", "z", "attn_out", "mlp_out"]
+
+class Site(NamedTuple):
+    """`z` is `[batch, pos, head, d_head]`, and the inputs of q, k and v are `[batch, pos, head,
+    d_model]`; the others are `[batch, pos, d_model]`."""
+
+    kind: FusedKind | InputKind
     layer: int
 
     @property

@@ -1,0 +1,50 @@
+"""Circuits: running them, patching, finding them, and testing claims about them."""
+
+from mixlens.interp.circuits.checking import across_seeds, check
+from mixlens.interp.circuits.circuit import Circuit
+from mixlens.interp.circuits.direct import logit_attribution
+from mixlens.interp.circuits.discovery import discover, faithfulness
+from mixlens.interp.circuits.evidence import Criterion
+from mixlens.interp.circuits.function import Attends, Implements, Specializes
+from mixlens.interp.circuits.hypothesis import Hypothesis, Role
+from mixlens.interp.circuits.patching import patch, path_patch
+from mixlens.interp.circuits.search import Discovered
+from mixlens.interp.circuits.structure import (
+    Equivalence,
+    Faithful,
+    Independence,
+    Minimality,
+    Necessity,
+    Sufficiency,
+)
+from mixlens.interp.circuits.trial import Scores, Trial
+from mixlens.models.constructed import Planted, induction_model, unigram_model
+
+__all__ = [
+    "Attends",
+    "Circuit",
+    "Criterion",
+    "Discovered",
+    "Equivalence",
+    "Faithful",
+    "Hypothesis",
+    "Implements",
+    "Independence",
+    "Minimality",
+    "Necessity",
+    "Planted",
+    "Role",
+    "Scores",
+    "Specializes",
+    "Sufficiency",
+    "Trial",
+    "across_seeds",
+    "check",
+    "discover",
+    "faithfulness",
+    "induction_model",
+    "logit_attribution",
+    "patch",
+    "path_patch",
+    "unigram_model",
+]

@@ -1,0 +1,127 @@
+"""Direct logit attribution: what each part writes straight into the logits."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from mixlens.interp import intervals
+from mixlens.interp.calling import Caller, Chunk
+from mixlens.interp.circuits.edges import Graph, require_additive
+from mixlens.interp.circuits.prompts import Prompts, Setup
+from mixlens.interp.data import N_SEQUENCES, Data, Tokens, tokenised
+from mixlens.interp.lift import Analysis, Source, lift
+from mixlens.interp.positions import Positions
+from mixlens.interp.results import finished
+from mixlens.interp.scores import target_columns
+from mixlens.models.sites import Site
+from mixlens.tasks.task import Task
+
+_ROUNDING = 1e-2
+
+
+def logit_attribution(
+    model: Source,
+    data: Data | None = None,
+    *,
+    answers: Tokens | None = None,
+    labels: Tokens | None = None,
+    positions: Positions = None,
+    pad_token: int | None = None,
+    batch_size: int | None = None,
+    n_sequences: int = N_SEQUENCES,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Split a logit difference into what each head and MLP adds to it directly.
+
+    With `answers` it is the right token's logit less the wrong one's; without, the target's less the
+    mean over the scored tokens. The final normalisation keeps the scale that it has on each prompt,
+    which makes the split exact. The options are those of `ablate`.
+
+    Returns:
+        `attribution[layer, head]`, `mlp_attribution[layer]`, `embed_attribution` and
+        `bias_attribution` (of attention, the final norm and the unembedding), which sum to `total`.
+    """
+    given = {"answers": answers, "labels": labels, "positions": positions, "pad_token": pad_token}
+    sizes = {"batch_size": batch_size, "n_sequences": n_sequences, "seed": seed}
+    setup, data = Setup.of(model, given | sizes), tokenised(data, model)
+
+    def prepare(own: Task | None) -> Analysis:
+        prompts = setup.prompts(data, own, "loss")
+        settings = {key: prompts.settings[key] for key in ("data", "positions", "answers", "seed")}
+        return lambda predictor: _attributed(predictor, prompts, settings)
+
+    return lift(model, prepare)
+
+
+def _attributed(predictor: Any, prompts: Prompts, settings: dict[str, Any]) -> xr.Dataset:
+    caller, chosen = Caller(predictor, hooked=True), prompts.scoring.chosen
+    graph = Graph(cfg := caller.transformer.cfg)
+    require_additive(cfg, "direct attributions")
+    sums = torch.zeros(len(prompts.batch), len(graph.parts) + 3, dtype=torch.float64)
+    for chunk in caller.chunks(prompts.batch, chosen, prompts.setup.batch_size):
+        sums.index_add_(0, chunk.places()[0], _terms(caller, graph, prompts, chunk).double())
+    found = intervals.mean(sums, chosen.sum(dim=1), seed=prompts.seed)
+    layers = range(cfg.n_layers)
+    heads = np.array([graph.writers[Site("z", layer)] for layer in layers])
+    variables = found.at(heads).variables("attribution", ["layer", "head"])
+    if not cfg.attn_only:
+        mlps = [graph.writers[Site("mlp_out", layer)][0] for layer in layers]
+        variables |= found.at(mlps).variables("mlp_attribution", ["layer"])
+    for index, name in ((0, "embed_attribution"), (-2, "bias_attribution"), (-1, "total")):
+        variables |= found.at(index).variables(name)
+    missed = abs(found.value[:-1].sum() - found.value[-1]) > _ROUNDING * abs(found.value).max()
+    note = "the parts don't sum to the total: a hook, a cut edge or a cap changes the logits"
+    coords = {"layer": layers, "head": range(cfg.n_heads)}
+    return finished(
+        "logit_attribution", variables, coords, settings=settings, warnings=[note] * int(missed)
+    )
+
+
+def _contrast(prompts: Prompts, chunk: Chunk, logits: Tensor) -> Float[Tensor, "selected vocab"]:
+    """The weight of each logit in the difference that is split."""
+    if prompts.setup.answers is not None:
+        with torch.enable_grad():
+            logits = logits.clone().requires_grad_()
+            difference = prompts.scoring.for_chunk(chunk, logits)(logits)
+            return torch.autograd.grad(difference.sum(), logits)[0]
+    scored = torch.tensor(prompts.batch.scored_tokens or range(logits.shape[1]))
+    contrast = torch.zeros_like(logits).index_fill_(1, scored, -1 / len(scored))
+    targets = scored[target_columns(prompts.batch, chunk, len(scored))]
+    contrast[torch.arange(len(targets)), targets] += 1
+    return contrast
+
+
+@torch.no_grad()
+def _terms(
+    caller: Caller, graph: Graph, prompts: Prompts, chunk: Chunk
+) -> Float[Tensor, "selected source+2"]:
+    """What each source adds, then the biases, then the total."""
+    model, last = caller.transformer, Site("resid_post", graph.cfg.n_layers - 1)
+    logits, trace = caller.recorded(chunk, [*graph.writers, last])
+    contrast = _contrast(prompts, chunk, logits)
+    total = (contrast * logits).where(contrast != 0, 0).sum(dim=1, keepdim=True)
+    resid = trace[last][chunk.select].to(logits.dtype)
+    contrast, norm = contrast.to(resid), getattr(model, "ln_final", None)
+    direction, bias = contrast @ model.W_U.T.to(resid), contrast @ model.b_U.to(resid)
+    if norm is not None:
+        bias = bias + direction @ norm.b.to(resid) if hasattr(norm, "b") else bias
+        direction = direction * getattr(norm, "w", 1)
+        if type(norm).__name__.startswith("LayerNorm"):
+            resid, direction = (x - x.mean(dim=1, keepdim=True) for x in (resid, direction))
+        direction = direction / (resid.square().mean(dim=1, keepdim=True) + graph.cfg.eps).sqrt()
+    terms = resid.new_zeros(len(resid), len(graph.parts) + 2)
+    for site, rows in graph.writers.items():
+        output = trace[site][chunk.select].to(resid)
+        if site.kind == "z":
+            attention = model.blocks[site.layer].attn
+            read = torch.einsum("hed,sd->she", attention.W_O.to(resid), direction)
+            terms[:, rows] = (output * read).sum(dim=-1)
+            bias = bias + direction @ attention.b_O.to(resid)
+        else:
+            terms[:, rows[0]] = (output * direction).sum(dim=-1)
+    terms[:, -1] = bias
+    return torch.cat([terms.cpu(), total], dim=1)

@@ -1,0 +1,56 @@
+"""Attribution patching with integrated gradients."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mixlens.errors import MixlensError
+from mixlens.interp.calling import Caller
+from mixlens.interp.circuits.cutting import edge_edits
+from mixlens.interp.circuits.trial import Trial
+from mixlens.interp.intervals import Array
+from mixlens.interp.replacements import Values
+from mixlens.models.sites import Edits, Site
+
+
+def attributions(trial: Trial, *, edges: bool, steps: int) -> Array:
+    """For each of `trial.candidates`, its share of the change in the metric when all are ablated.
+
+    Each candidate is moved a fraction α of the way to its stand-in, all together. Its attribution is
+    ∫ ∂metric/∂α dα over [0, 1], by the midpoint rule. The attributions sum to the whole change.
+    """
+    graph, cfg, model = trial.graph, trial.graph.cfg, trial.caller.transformer
+    free = graph.outside(trial.spared)
+    free = free if edges else free.any(dim=1)
+    caller, total = Caller(trial.model, hooked=True), torch.zeros(free.shape, dtype=torch.float64)
+    # The backward pass keeps the activations of every layer.
+    room = cfg.n_layers * (4 * (cfg.d_mlp or 0) + (12 * cfg.n_heads if edges else 12) * cfg.d_model)
+
+    def blend(shares: Tensor, values: Values, site: Site, output: Tensor) -> Tensor:
+        share = shares[graph.writers[site], None].to(output)
+        return output + share * (values(site).to(output) - output)
+
+    def edits(shares: Tensor, values: Values) -> Edits:
+        if edges:
+            return edge_edits(model, graph, shares, values)
+        return {part.site: partial(blend, shares, values, part.site) for part in graph.parts}
+
+    for chunk, intact, _, draws in trial.passes(room + edges * graph.floats_per_token):
+        score = trial.prompts.scoring.for_chunk(chunk, intact)
+        for values in draws:
+            for alpha in (np.arange(steps) + 0.5) / steps:
+                with torch.enable_grad():
+                    shares = (float(alpha) * free).requires_grad_()
+                    metric = score(caller.differentiable(chunk, edits(shares, values))).sum()
+                    if not metric.requires_grad:
+                        raise MixlensError(
+                            f"the metric {trial.prompts.scoring.name} has no gradient: rank by kl, "
+                            "loss or logit_diff"
+                        )
+                    total += torch.autograd.grad(metric, shares)[0]
+    if not total[free].isfinite().all():
+        raise MixlensError("the metric's gradient isn't finite: choose another metric or ablation")
+    found: Array = total[free].numpy() / (trial.sizes.sum() * len(trial.draws) * steps)
+    return found

@@ -1,0 +1,171 @@
+"""The data of a circuit experiment, and its division into discovery and test."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypedDict, TypeVar
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from mixlens.errors import MixlensError, require_choice, require_integer
+from mixlens.interp.data import (
+    N_SEQUENCES,
+    Data,
+    Tokens,
+    as_batch,
+    describe_data,
+    single_tokens,
+    tokenised,
+)
+from mixlens.interp.decomposition import EPSILON, SPACES, Fit
+from mixlens.interp.knockouts import DRAWS, reference_batch
+from mixlens.interp.lift import given_or_own
+from mixlens.interp.mechanism_data import UNIFORM, MechanismData, named_mechanisms
+from mixlens.interp.metrics import Metric, Scoring, scoring
+from mixlens.interp.parts import PartSet, as_text
+from mixlens.interp.positions import Positions, describe
+from mixlens.interp.replacements import ABLATIONS, Ablation
+from mixlens.seeds import derive_seed, stream
+from mixlens.tasks.task import Batch, Task
+
+T = TypeVar("T")
+
+
+class Options(TypedDict, total=False):
+    ablation: Ablation
+    keep: PartSet | None
+    metric: Metric | None
+    positions: Positions
+    labels: Tokens | None
+    answers: Tokens | None
+    reference: Data | None
+    pad_token: int | None
+    batch_size: int | None
+    draws: int
+    n_sequences: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The `Options`, with their defaults."""
+
+    ablation: Ablation = "mean"
+    keep: PartSet | None = None
+    metric: Metric | None = None
+    positions: Positions = None
+    labels: Tokens | None = None
+    answers: Tokens | None = None
+    reference: Data | None = None
+    pad_token: int | None = None
+    batch_size: int | None = None
+    draws: int = DRAWS
+    n_sequences: int = N_SEQUENCES
+    seed: int = 0
+
+    @classmethod
+    def of(cls, model: Any, options: Any) -> "Setup":
+        """Checked, and with text turned into the tokens of `model`."""
+        for name in options:
+            require_choice("an option", name, Options.__annotations__)
+        self = cls(**options)
+        require_choice("ablation", self.ablation, ABLATIONS)
+        require_integer("draws", self.draws, 1)
+        named = self.ablation == "counterfactual" and isinstance(self.reference, str)
+        reference = self.reference if named else tokenised(self.reference, model)
+        keep = self.keep if self.keep is None or self.keep == "mlps" else as_text(self.keep)
+        answers = single_tokens(self.answers, model)
+        return replace(self, reference=reference, keep=keep, answers=answers)
+
+    def prompts(self, data: Any, own: Task | None, metric: Metric, purpose: str = "") -> "Prompts":
+        """`metric` is the default. A task gives another sample for each `purpose`."""
+        source = given_or_own(data, own, "data")
+        seed = (
+            derive_seed(self.seed, purpose) if purpose and isinstance(source, Task) else self.seed
+        )
+        options: Any = {"n_sequences": self.n_sequences, "seed": seed, "pad_token": self.pad_token}
+        batch = as_batch(source, labels=self.labels, positions=self.positions, **options)
+        task = source if isinstance(source, Task) else own
+        reference = reference_batch(self.ablation, self.reference, batch, task, **options)
+        metric = self.metric or (metric if self.answers is None else "logit_diff")
+        scored = scoring(metric, batch, self.positions, self.answers)
+        return Prompts(self, source, task, batch, reference, scored, seed)
+
+    def separate(self, data: Any, own: Task | None, metric: Metric) -> tuple["Prompts", "Prompts"]:
+        """Prompts for discovery, by default scored by KL, and others for testing.
+
+        A task gives two samples. Given prompts are halved, with all copies of one on the same side.
+        """
+        found, tested = (
+            self.prompts(data, own, "kl", "discovery"),
+            self.prompts(data, own, metric, "test"),
+        )
+        if isinstance(found.source, Task):
+            return found, tested
+        kinds = _distinct(found.batch)
+        order = torch.from_numpy(stream(self.seed, "halves").permutation(int(kinds.max()) + 1))
+        first = order[kinds] % 2 == 0
+        return found.only(first), tested.only(~first)
+
+
+def _distinct(batch: Batch) -> Tensor:
+    """A number for each prompt, which equal prompts share."""
+    kinds: Tensor = batch.tokens.where(batch.mask, -1).unique(dim=0, return_inverse=True)[1]
+    return kinds
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """All of an experiment that doesn't depend on the checkpoint. `seed` keys noise and donors."""
+
+    setup: Setup
+    source: Any
+    task: Task | None
+    batch: Batch
+    reference: Batch
+    scoring: Scoring
+    seed: int
+
+    def only(self, rows: Bool[Tensor, "batch"]) -> "Prompts":
+        chosen = self.scoring.chosen & rows[:, None]
+        if not chosen.any():
+            raise MixlensError("discovery and testing each need prompts of their own: give more")
+        return replace(self, scoring=replace(self.scoring, chosen=chosen))
+
+    def once(self, key: str, compute: Callable[[], T]) -> T:
+        """What all checkpoints share is computed for the first."""
+        known = vars(self).setdefault("_known", {})
+        found: T = known[key] if key in known else known.setdefault(key, compute())
+        return found
+
+    @cached_property
+    def rows(self) -> Bool[Tensor, "batch"]:
+        """The prompts with a scored position."""
+        return self.scoring.chosen.any(dim=1)
+
+    @property
+    def n_distinct(self) -> int:
+        return len(_distinct(self.batch)[self.rows].unique())
+
+    @cached_property
+    def mechanisms(self) -> tuple[list[str], dict[str, Fit]]:
+        """The names of the task's mechanisms, and the regression on them in each space."""
+        task = given_or_own(None, self.task, "a task as the data")
+        named = named_mechanisms(task, None)
+        batch = replace(self.batch, scored_tokens=tuple(task.scored_tokens))
+        data = MechanismData.compute(named, batch, self.scoring.chosen)
+        return [*named, UNIFORM], {space: Fit(data, space, EPSILON) for space in SPACES}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        setup = self.setup
+        return {
+            "data": describe_data(self.source, self.batch),
+            "reference": describe_data(setup.reference, self.reference),
+            "metric": self.scoring.name,
+            "positions": describe(setup.positions),
+            "answers": describe(setup.answers),
+            **{name: getattr(setup, name) for name in ("ablation", "keep", "draws", "seed")},
+        }

@@ -1,0 +1,140 @@
+"""Searching for the smallest circuit that is faithful enough."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from mixlens.errors import MixlensError, require_choice, require_integer
+from mixlens.interp.circuits.circuit import Circuit
+from mixlens.interp.circuits.edges import Element
+from mixlens.interp.circuits.gradients import attributions
+from mixlens.interp.circuits.margins import Margins, margin
+from mixlens.interp.circuits.trial import Trial
+from mixlens.interp.intervals import Array
+
+Method = Literal["auto", "exhaustive", "gradients"]
+
+_SMALL, _MOST_EXHAUSTIVE = 12, 16
+_AT_ONCE = 256
+
+
+@dataclass
+class Found:
+    """A circuit; the best one known at each of several sizes; and each candidate's attribution."""
+
+    circuit: Circuit
+    by_size: list[Sequence[Element]]
+    method: str
+    attribution: dict[Element, float] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Discovered(Margins):
+    """The circuit that a search finds on the discovery data, to use in a hypothesis.
+
+    Attributes:
+        edges: search among edges instead of heads and MLPs.
+        tolerance: how far from 1 the circuit's faithfulness may be.
+        method: "exhaustive" tries all sets in order of size, and so finds a smallest. "gradients"
+            ranks by integrated gradients, then drops one element after another, running each
+            circuit, until none can go. "auto" is exhaustive for up to 12 candidates.
+        steps: the points at which the gradient is taken.
+        budget: the most circuits that pruning runs.
+    """
+
+    _: KW_ONLY
+    edges: bool = False
+    tolerance: float = margin(0.05, below=1)
+    method: Method = "auto"
+    steps: int = 8
+    budget: int = 2000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("method", self.method, ["auto", "exhaustive", "gradients"])
+        require_integer("steps", self.steps, 1)
+        require_integer("budget", self.budget, 1)
+        if not isinstance(self.edges, bool):
+            raise MixlensError(f"edges must be true or false, not {self.edges!r}")
+
+    def __call__(self, trial: Trial) -> Circuit:
+        return self.search(trial, curve=False).circuit
+
+    def search(self, trial: Trial, *, curve: bool = True) -> Found:
+        pool = trial.candidates(edges=self.edges)
+        if self.method == "exhaustive" and len(pool) > _MOST_EXHAUSTIVE:
+            raise MixlensError(
+                f"an exhaustive search takes up to {_MOST_EXHAUSTIVE} candidates, and there are "
+                f"{len(pool):,}: use the method gradients"
+            )
+        if np.isnan(trial.faithfulness(trial.empty.score)(0.05).value):
+            note = "ablating everything leaves the metric as it is, so there is no circuit to find"
+            return Found(Circuit(), [[]], "none", warnings=[note])
+        if self.method == "exhaustive" or (self.method == "auto" and len(pool) <= _SMALL):
+            return self._exhaustive(trial, pool, curve)
+        return self._pruned(trial, pool)
+
+    def _exhaustive(self, trial: Trial, pool: list[Element], curve: bool) -> Found:
+        by_size: list[Sequence[Element]] = []
+        for size in range(len(pool) + 1):
+            sets = list(itertools.combinations(pool, size))
+            errors = _errors(trial, sets)
+            by_size.append(sets[errors.argmin()])
+            if errors.min() <= self.tolerance:
+                break
+        circuit = Circuit(by_size[-1])
+        while curve and len(last := by_size[-1]) < len(pool):
+            larger = [(*last, element) for element in pool if element not in last]
+            by_size.append(larger[_errors(trial, larger).argmin()])
+        return Found(circuit, by_size, "exhaustive")
+
+    def _pruned(self, trial: Trial, pool: list[Element]) -> Found:
+        scores = attributions(trial, edges=self.edges, steps=self.steps)
+        ranked = [pool[index] for index in np.argsort(-abs(scores), kind="stable")]
+        runs = 0
+
+        def suffices(elements: list[Element]) -> bool:
+            nonlocal runs
+            runs += 1
+            return bool(_errors(trial, [elements])[0] <= self.tolerance)
+
+        kept = next(
+            (ranked[:size] for size in _ladder(len(pool)) if suffices(ranked[:size])), ranked
+        )
+        # The weakest go first: in blocks, and then singly until a whole round drops nothing.
+        block, settled = max(1, len(kept) // 8), False
+        while not settled and runs < self.budget:
+            settled = block == 1
+            for start in reversed(range(0, len(kept), block)):
+                fewer = kept[:start] + kept[start + block :]
+                if runs >= self.budget:
+                    settled = False
+                elif suffices(fewer):
+                    kept, settled = fewer, False
+            block = max(1, block // 2)
+        chosen = set(kept)
+        order = kept + [element for element in ranked if element not in chosen]
+        by_size: list[Sequence[Element]] = [
+            order[:n] for n in sorted({*_ladder(len(pool)), len(kept)})
+        ]
+        note = f"pruning stopped at its budget of {self.budget} runs, so the circuit may not be minimal"
+        attribution = dict(zip(pool, scores.tolist(), strict=True))
+        return Found(Circuit(kept), by_size, "gradients", attribution, [] if settled else [note])
+
+
+def _ladder(most: int) -> list[int]:
+    """Sizes from 0 to `most`, each about half as large again as the last."""
+    return sorted({0, most} | {min(most, round(1.5**power)) for power in range(48)})
+
+
+def _errors(trial: Trial, sets: Sequence[Sequence[Element]]) -> Array:
+    """|1 − faithfulness| of each set."""
+    groups = (sets[start : start + _AT_ONCE] for start in range(0, len(sets), _AT_ONCE))
+    sums = np.concatenate([trial.sizes @ trial.run(map(trial.all_but, g)).score for g in groups])
+    full, floor = trial.sizes @ trial.intact.score, trial.sizes @ trial.empty.score
+    errors: Array = np.nan_to_num(abs((full - sums) / (full - floor)), nan=np.inf)
+    return errors

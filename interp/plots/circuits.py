@@ -1,0 +1,176 @@
+"""Circuits as drawings, and the results of patching, discovery and hypothesis tests."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.patches import FancyArrowPatch
+
+from mixlens.errors import MixlensError
+from mixlens.interp.circuits.circuit import Circuit, CircuitLike
+from mixlens.interp.circuits.edges import depth
+from mixlens.interp.parts import Part
+from mixlens.interp.plots.heads import heat_map
+from mixlens.interp.plots.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    PURPLE,
+    RED,
+    axes,
+    curve,
+    finish,
+    is_seed,
+    label,
+    last_checkpoint,
+    reduce,
+    require,
+    step_axis,
+    text,
+)
+
+MOST_EDGES = 2000
+_INPUTS = {"q": (ORANGE, "--"), "k": (GREEN, "-."), "v": (PURPLE, ":"), "": (INK, "-")}
+_VERDICTS = {
+    "supported": {"marker": "o", "color": BLUE},
+    "inconclusive": {"marker": "o", "color": "#777777", "markerfacecolor": "white"},
+    "refuted": {"marker": "x", "color": RED},
+}
+
+
+def circuit(
+    drawn: "CircuitLike | xr.Dataset",
+    model: Any = None,
+    *,
+    labels: Mapping[str, str] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw a circuit, or that of a result, from the first layer up to the logits.
+
+    Args:
+        model: shows its other parts in grey.
+        labels: words to write under some parts, as `{"0.1": "previous token"}`.
+    """
+    if isinstance(drawn, xr.Dataset):
+        require(drawn, "circuit", "discover or check")
+        if drawn["circuit"].size > 1:
+            raise MixlensError(f"choose one {drawn['circuit'].dims[0]} to draw, with result.sel")
+        drawn = str(drawn["circuit"].item())
+    chosen = Circuit(drawn, model=model)
+    if len(chosen.edges) > MOST_EDGES:
+        raise MixlensError(f"a drawing takes up to {MOST_EDGES:,} edges: draw a part of these")
+    used = {None, *chosen.parts, *(p for e in chosen.edges for p in (e.source, e.target.part))}
+    rows: dict[int, list[Part | None]] = {}
+    shown = sorted({*filter(None, used), *(Circuit.full(model).parts if model is not None else ())})
+    for part in [*shown, None]:
+        rows.setdefault(depth(part), []).append(part)
+    widest, words = max(map(len, rows.values())), labels or {}
+    size = (
+        max(3.4, (1.15 if words else 0.62) * widest + 0.6),
+        0.7 + min(0.7, 9 / len(rows)) * len(rows),
+    )
+    ax, boxes = axes(ax, size), {}
+    for height, row in enumerate(rows.values()):
+        for index, part in enumerate(row):
+            name = "logits" if part is None else str(part)
+            colours = ("#dcebf5", BLUE, INK) if part in used else ("white", GREY, "#999999")
+            boxes[part] = ax.text(
+                (index + 0.5) / len(row),
+                height,
+                "\n".join([name, text(words[name])] if name in words else [name]),
+                bbox={"boxstyle": "round,pad=0.35", "fc": colours[0], "ec": colours[1]},
+                **{"color": colours[2], "fontsize": 8, "ha": "center", "va": "center", "zorder": 3},
+            )
+    for edge in sorted(chosen.edges, key=str):
+        start, end = boxes[edge.source], boxes[edge.target.part]
+        (colour, dash), ends = (
+            _INPUTS[edge.target.letter],
+            (start.get_position(), end.get_position()),
+        )
+        # Arrows bend around the rows that they pass, and apart where they join the same two parts.
+        bend = 0.22 * (ends[1][1] - ends[0][1] > 1) + {"q": -0.14, "v": 0.14}.get(
+            edge.target.letter, 0
+        )
+        style: Any = {"color": colour, "linestyle": dash, "linewidth": 1.3, "mutation_scale": 11}
+        style |= {"patchA": start.get_bbox_patch(), "patchB": end.get_bbox_patch()}
+        ax.add_patch(
+            FancyArrowPatch(*ends, arrowstyle="-|>", connectionstyle=f"arc3,rad={bend}", **style)
+        )
+    letters = [letter for letter in "qkv" if any(e.target.letter == letter for e in chosen.edges)]
+    if letters:
+        keys = [Line2D([], [], color=_INPUTS[key][0], linestyle=_INPUTS[key][1]) for key in letters]
+        names = [f"into {letter}" for letter in letters]
+        ax.legend(keys, names, fontsize=8, frameon=False, loc="upper left")
+    ax.set(xlim=(0, 1), ylim=(-0.5, len(rows) - 0.6))
+    ax.set_axis_off()
+    return ax
+
+
+def faithfulness_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
+    """Faithfulness against size on held-out data, from `discover`. A dot marks the circuit found."""
+    require(result, "faithfulness_by_size", "discover")
+    ax, result = axes(ax), last_checkpoint(result, "faithfulness")
+    ax.axhline(1, color=GREY, linewidth=1)
+    curve(ax, result, "faithfulness_by_size", "size", color=BLUE, marker=".", label="best found")
+    found = (reduce(result[name]).item() for name in ("circuit_size", "faithfulness"))
+    ax.plot(*found, "o", color=RED, label="the circuit")
+    if result["size"].max() > 20:
+        step_axis(ax, result["size"].values)
+    ablation = next(name for name in result["ablation"].values.flat if name)
+    return finish(ax, "parts or edges kept", f"faithfulness ({ablation} ablation)")
+
+
+def patching_map(result: xr.Dataset, *, variable: str = "share", ax: Axes | None = None) -> Axes:
+    """`patch` or `path_patch`, by layer and head or by part and position; the 24 largest parts."""
+    require(result, "share", "patch")
+    require(result, variable, "patch")
+    result = last_checkpoint(result, variable)
+    values = result[variable]
+    if "head" in values.dims and "position" not in values.dims:
+        values = reduce(values, "layer", "head")
+    else:
+        values = values if "position" in values.dims else values.expand_dims(position=["all"])
+        if "head" in values.dims:
+            values = values.stack(part=["layer", "head"])
+            names = [f"{layer}.{head}" for layer, head in values["part"].values]
+            values = values.drop_vars(["part", "layer", "head"]).assign_coords(part=names)
+        values = reduce(values, "part", "position")
+        largest = np.argsort(-abs(values).max("position").values, kind="stable")[:24]
+        values = values.isel(part=np.sort(largest))
+    moved = "lost" if result["direction"].values.flat[0] == "noising" else "restored"
+    unit = f"share of the gap {moved}" if variable == "share" else text(variable)
+    return heat_map(values, unit, axes(ax))
+
+
+def verdicts(result: xr.Dataset, *, criterion: str | None = None, ax: Axes | None = None) -> Axes:
+    """One hypothesis over training: its effect, or a `criterion`, marked with the verdict.
+
+    Each seed has its own line, and a dashed line shows the margin.
+    """
+    require(result, "verdict", "check")
+    known = [name for name in result["effect_name"].values.flat if name]
+    criterion = criterion or next(iter(known), str(result["criterion"].values[0]))
+    if criterion not in result["criterion"]:
+        raise MixlensError(f"there is no criterion {criterion!r}: see result['criterion']")
+    ax, result = axes(ax), result.sel(criterion=criterion)
+    reduce(result["value"], "step")  # says which other dimension to choose from
+    seeds = [dim for dim in result["value"].dims if is_seed(dim)]
+    runs = [result]
+    for dim in seeds:
+        runs = [run.isel({dim: index}) for run in runs for index in range(run.sizes[dim])]
+    for run in runs:
+        curve(ax, run, "value", "step", color="#777777", linewidth=1, marker=None)
+    table = result[["value", "verdict"]].to_dataframe().reset_index()
+    for word, style in _VERDICTS.items():
+        if len(rows := table[table["verdict"] == word]):
+            ax.plot(rows["step"], rows["value"], linestyle="", markersize=5, label=word, **style)
+    ax.axhline(
+        result["margin"].max().item(), color=INK, linestyle="--", linewidth=0.8, label="margin"
+    )
+    step_axis(ax, result["step"].values)
+    return finish(ax, label("step"), text(criterion))
