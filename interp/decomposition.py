@@ -1,5 +1,6 @@
 """A predictor as a weighted blend of mechanisms."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -37,6 +38,7 @@ EPSILON = 1e-3
 MIN_R2 = 0.8
 CLOSE_KL = 0.01
 _EPSILON_SHIFT = 0.05
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -71,10 +73,12 @@ class Fit:
         """Inner products of the mechanisms, for each sequence."""
         return (self.design @ self.design.mT).numpy()
 
-    def moments(self, predicted: Float[Tensor, "batch pos scored"]) -> tuple[Array, Array]:
-        """All that the fit needs of a predictor, for each sequence: x·y and y·y."""
-        y = self._flat(predicted)
-        return (self.design @ y[..., None])[..., 0].numpy(), y.square().sum(dim=1).numpy()
+    def moments(
+        self, predicted: Float[Tensor, "batch pos scored"], rows: Tensor | slice = _ALL
+    ) -> tuple[Array, Array]:
+        """All that the fit needs of a predictor, for each sequence of `rows`: x·y and y·y."""
+        y = self._flat(predicted, rows)
+        return (self.design[rows] @ y[..., None])[..., 0].numpy(), y.square().sum(dim=1).numpy()
 
     def solve(self, moments: tuple[Array, Array], counts: Array) -> Array:
         """The weights and then R², `[resample, mechanism + 1]`."""
@@ -88,8 +92,8 @@ class Fit:
         weights: Array = self.solve(self.moments(predicted), everything)[0, :-1]
         return weights
 
-    def _flat(self, log_probs: Tensor) -> Tensor:
-        return (self.coordinates(log_probs) * self.data.counted[..., None]).flatten(1)
+    def _flat(self, log_probs: Tensor, rows: Tensor | slice = _ALL) -> Tensor:
+        return (self.coordinates(log_probs) * self.data.counted[rows][..., None]).flatten(1)
 
 
 class Decomposer:
@@ -124,17 +128,13 @@ class Decomposer:
             batch = replace(batch, scored_tokens=tuple(task.scored_tokens))
             return MechanismData.compute(predictors, batch, select(positions, batch.mask))
 
-        self.fitted = data(task.sample(n_sequences, seed=seed))
-        self.held_out = data(task.sample(n_sequences, seed=derive_seed(seed, "held_out")))
-        self.ood = data(task.sample_ood(n_sequences, seed=seed))
-        spaces = SPACES if space == "both" else [space]
-        self.fits = [Fit(self.fitted, name, epsilon) for name in spaces]
-        self._other_floors = [Fit(self.fitted, "logit", epsilon * factor) for factor in (0.1, 10)]
-        self.seed, self._reverse = seed, reverse
-        self._of_mechanisms = {
-            f"mechanism_{name}_kl": ("mechanism", self.kl(part, part.outputs).value)
-            for name, part in (("id", self.held_out), ("ood", self.ood))
-        }
+        self.seed, self._reverse, self._epsilon = seed, reverse, epsilon
+        self._spaces = SPACES if space == "both" else [space]
+        self._use(
+            data(task.sample(n_sequences, seed=seed)),
+            data(task.sample(n_sequences, seed=derive_seed(seed, "held_out"))),
+            data(task.sample_ood(n_sequences, seed=seed)),
+        )
         self.settings = {
             "task": describe_task(task),
             "space": space,
@@ -147,10 +147,30 @@ class Decomposer:
             "seed": seed,
         }
 
+    def _use(self, fitted: MechanismData, held_out: MechanismData, ood: MechanismData) -> None:
+        self.fitted, self.held_out, self.ood = self.parts = fitted, held_out, ood
+        self.fits = [Fit(fitted, name, self._epsilon) for name in self._spaces]
+        self._other_floors = [Fit(fitted, "logit", self._epsilon * factor) for factor in (0.1, 10)]
+        self._of_mechanisms = {
+            f"mechanism_{name}_kl": ("mechanism", self.kl(part, part.outputs).value)
+            for name, part in (("id", held_out), ("ood", ood))
+        }
+
+    def on(self, parts: Sequence[MechanismData]) -> "Decomposer":
+        """The same decomposition on other fitted, held-out and OOD data."""
+        other = copy.copy(self)
+        other._use(*parts)
+        return other
+
     def __call__(self, predictor: Any) -> xr.Dataset:
         caller = Caller(predictor)
-        parts = self.fitted, self.held_out, self.ood
-        fitted, held_out, ood = (part.predictions(caller) for part in parts)
+        return self.of_predictions(*(part.predictions(caller) for part in self.parts))
+
+    def confusions(self, fit: Fit) -> list[str]:
+        groups = ([self.names[i] for i in group] for group in confounded(fit.gram.sum(axis=0)))
+        return [f"{' and '.join(names)} can't be told apart on this data" for names in groups]
+
+    def of_predictions(self, fitted: Tensor, held_out: Tensor, ood: Tensor) -> xr.Dataset:
         by_space = {fit.space: self._in_space(fit, fitted, held_out) for fit in self.fits}
         if len(by_space) == 1:
             result = by_space[self.fits[0].space].assign_coords(space=self.fits[0].space)
@@ -169,10 +189,9 @@ class Decomposer:
         moments = fit.moments(fitted)
         found = intervals.estimate(lambda c: fit.solve(moments, c), len(fitted), seed=self.seed)
         weight, r2 = found.at(np.s_[:-1]), found.at(-1)
-        warnings, leader = [], self.names[int(weight.value.argmax())]
+        warnings, leader = self.confusions(fit), self.names[int(weight.value.argmax())]
         for group in confounded(fit.gram.sum(axis=0)):
             names = [self.names[index] for index in group]
-            warnings.append(f"{' and '.join(names)} can't be told apart on this data")
             weight.low[group], weight.high[group] = 0, min(1, weight.high[group].sum())
             if weight.value[group].sum() > np.delete(weight.value, group).max(initial=0):
                 leader = " or ".join(names)
@@ -217,7 +236,8 @@ def decompose(
 
     Args:
         space: "logit", "probability", or "both", which adds the dimension `space`.
-        mechanisms: predictors by name, or names of the task's; by default all of the task's.
+        mechanisms: predictors by name, a function from each run's task to those, or names of the
+            task's; by default all of the task's.
         tempered: add Bayes at this temperature as the mechanism "tempered". It is a control, since
             blunted retrieval can pass for in-context learning.
         epsilon: the floor under probabilities before their logarithm is taken.

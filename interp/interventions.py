@@ -16,6 +16,7 @@ from mixlens.interp.positions import Positions, describe
 from mixlens.interp.replacements import (
     ABLATIONS,
     RANDOM,
+    UNPAIRED,
     Ablation,
     Replacements,
     acting_positions,
@@ -134,7 +135,7 @@ class KnockoutOptions:
 
     def __post_init__(self) -> None:
         # An analysis gives its own prompts as the reference, which makes no counterfactuals.
-        require_choice("ablation", self.ablation, [a for a in ABLATIONS if a != "counterfactual"])
+        require_choice("ablation", self.ablation, UNPAIRED)
 
     @property
     def settings(self) -> dict[str, Any]:

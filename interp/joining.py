@@ -78,3 +78,15 @@ def stack(results: Mapping[Any, xr.Dataset], dim: str, labels: Sequence[Any]) ->
         for name, array in template.data_vars.items()
     }
     return xr.Dataset(variables, {dim: list(labels), **template.coords}, template.attrs)
+
+
+def by_part(result: xr.Dataset, name: str) -> xr.DataArray:
+    """A variable of heads, and the same of MLPs if there is one, along one dimension `part`."""
+    parts = {}
+    for layer in result["layer"].values:
+        of_layer = result.sel(layer=layer, drop=True)
+        for head in result["head"].values:
+            parts[f"{layer}.{head}"] = of_layer[name].sel({"head": head}, drop=True)
+        if f"mlp_{name}" in result:
+            parts[f"mlp{layer}"] = of_layer[f"mlp_{name}"]
+    return xr.concat(list(parts.values()), "part").assign_coords(part=list(parts))

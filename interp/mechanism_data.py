@@ -1,7 +1,8 @@
 """A task's sequences with each mechanism's predictions on them, computed once for all checkpoints."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
@@ -15,11 +16,15 @@ from mixlens.tasks.task import Batch, Predictor, Task, require_size
 
 UNIFORM = "uniform"
 
-Mechanisms = Mapping[str, Predictor] | Sequence[str] | None
-"""Predictors by name, or the names of some of the task's. None is all of the task's."""
+Mechanisms = (
+    Mapping[str, Predictor] | Callable[[Any], Mapping[str, Predictor]] | Sequence[str] | None
+)
+"""Predictors by name, a function from the task to those, or the names of some of the task's.
+None is all of the task's."""
 
 
 def named_mechanisms(task: Task, mechanisms: Mechanisms) -> dict[str, Predictor]:
+    mechanisms = mechanisms(task) if callable(mechanisms) else mechanisms
     if isinstance(mechanisms, Mapping):
         chosen = {str(name): predictor for name, predictor in mechanisms.items()}
     else:
@@ -62,6 +67,14 @@ class MechanismData:
                 raise type(error)(f"mechanism {name}: {error}") from error
         outputs.append(torch.zeros_like(outputs[0]).log_softmax(dim=-1))
         return cls(batch, chosen, torch.stack(outputs), chosen[:, used])
+
+    def within(self, start: int, stop: int) -> tuple["MechanismData", Bool[Tensor, "pos"]]:
+        """The part at the positions from `start` to before `stop`, and which columns those are."""
+        places = torch.arange(self.chosen.shape[1])
+        inside = (places >= start) & (places < stop)
+        kept = inside[self.chosen.any(dim=0)]
+        arrays = self.chosen & inside, self.outputs[:, :, kept], self.counted[:, kept]
+        return MechanismData(self.batch, *arrays), kept
 
     def predictions(self, caller: Caller) -> Float[Tensor, "batch pos scored"]:
         return log_probs(caller, self.batch, self.chosen)[:, self.chosen.any(dim=0)]

@@ -19,6 +19,7 @@ from mixlens.tasks.task import Batch
 
 Ablation = Literal["noise", "zero", "mean", "resample", "counterfactual"]
 ABLATIONS: tuple[str, ...] = get_args(Ablation)
+UNPAIRED = tuple(name for name in ABLATIONS if name != "counterfactual")
 RANDOM = ("noise", "resample")
 FEW_SEQUENCES = 8
 

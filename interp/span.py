@@ -93,22 +93,26 @@ class _Fitter:
         return {name: found.at(index) for index, name in enumerate(_FITTED)}
 
     def _explanation(self, found: dict[str, Estimate], moved: list[torch.Tensor]) -> str:
-        """A candidate must fit, fit better than the other, and foretell what shuffling does."""
+        """A candidate must fit, and beat the other at that or at foretelling what shuffling does."""
         if max(found["r2_tempered"].value, found["r2_windowed"].value) < MIN_R2:
             return "neither"
         advantage, tiny = found["window_advantage"], np.sqrt(_ROUNDING)
         if found["tempering_gain"].low <= tiny and advantage.low <= tiny:
             return "bayes"
-        if not (advantage.low > 0 or advantage.high < 0):
-            return "undecided"
         t = int(np.searchsorted(self._plain.temperatures, found["temperature"].value))
         w = int(found["span"].value) - 1
         before, after = (
             torch.stack([part.tempered[:, t], part.windowed[:, w]], dim=1)
             for part in (self._plain, self._reordered)
         )
-        by_order = squared_errors(after - before, moved).mean(axis=0).argmin()
-        return ("tempered", "windowed")[by_order] if by_order == (advantage.low > 0) else "neither"
+        errors = squared_errors(after - before, moved)
+        by_order = intervals.mean(errors[:, 0] - errors[:, 1], seed=self._seed)
+        votes = {"windowed" for test in (advantage, by_order) if test.low > 0}
+        votes |= {"tempered" for test in (advantage, by_order) if test.high < 0}
+        if len(votes) != 1:
+            return "neither" if votes else "undecided"
+        winner = votes.pop()
+        return winner if found[f"r2_{winner}"].value >= MIN_R2 else "neither"
 
     def head_distances(self, model: Any) -> dict[str, Any]:
         if Caller(model).model is None:

@@ -17,3 +17,8 @@ def lasting_from(flag: xr.DataArray, known: xr.DataArray) -> xr.DataArray:
 def ceased_at(flag: xr.DataArray, known: xr.DataArray) -> xr.DataArray:
     """The `known` checkpoint after the last at which `flag` holds; NaN if there is none."""
     return first_step(known & (flag["step"] > flag["step"].where(flag).max("step")))
+
+
+def at_end(values: xr.DataArray, known: xr.DataArray) -> xr.DataArray:
+    """Numbers at each run's own last `known` checkpoint."""
+    return values.where(values["step"] == known["step"].where(known).max("step")).max("step")

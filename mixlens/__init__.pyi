@@ -5,8 +5,11 @@ from .interp import circuits as circuits
 from .interp import plots as plots
 from .interp.attention import attention_maps as attention_maps
 from .interp.attention import pattern_scores as pattern_scores
+from .interp.attribution import attribute as attribute
+from .interp.boundaries import phase_boundaries as phase_boundaries
 from .interp.circuits import Circuit as Circuit
 from .interp.circuits import check as check
+from .interp.context import decompose_by_context as decompose_by_context
 from .interp.context import kl_by_context as kl_by_context
 from .interp.decoding import decode as decode
 from .interp.decomposition import decompose as decompose
@@ -15,6 +18,8 @@ from .interp.influence import causal_profile as causal_profile
 from .interp.interventions import Knockout as Knockout
 from .interp.knockouts import ablate as ablate
 from .interp.knockouts import knockout as knockout
+from .interp.markov_probes import markov_probes as markov_probes
+from .interp.residuals import residuals as residuals
 from .interp.responses import markov_test as markov_test
 from .interp.responses import response_curve as response_curve
 from .interp.results import load_result as load_result

@@ -172,6 +172,10 @@ class MarkovMixture:
             start = _long_run(matrices, np.full(self.n_states, 1 / self.n_states))
         return self._walk(matrices, start, np.full(n, -1), rng)
 
+    def fresh_matrices(self, n: int, *, seed: int = 0) -> Float[Tensor, "chain state state"]:
+        """Matrices outside the mixture, each row from Dirichlet(`alpha`)."""
+        return torch.tensor(_dirichlet(stream(seed, "fresh"), n, self.n_states, self._alpha))
+
     @cached_property
     def bayes(self) -> Predictor:
         """The posterior predictive, which is BLBA."""

@@ -19,9 +19,19 @@ from mixlens.interp.plots.curves import (
     weights,
 )
 from mixlens.interp.plots.heads import effects, effects_over_training, head_map
+from mixlens.interp.plots.mechanisms import (
+    attention_map,
+    attribution,
+    markov_probes,
+    ood_by_diversity,
+    pattern_scores,
+    residuals,
+)
 from mixlens.interp.plots.phases import ood_map, phase_diagram
 
 __all__ = [
+    "attention_map",
+    "attribution",
     "by_position",
     "causal_profile",
     "effects",
@@ -29,10 +39,14 @@ __all__ = [
     "head_map",
     "kl_by_context",
     "kl_over_training",
+    "markov_probes",
     "markov_test",
+    "ood_by_diversity",
     "ood_map",
     "ood_prediction",
+    "pattern_scores",
     "phase_diagram",
+    "residuals",
     "response_curve",
     "response_error",
     "span",

@@ -102,6 +102,7 @@ def _length_axis(ax: Axes, result: xr.Dataset) -> Axes:
     beyond = [_beyond(result.sel(length=length)) for length in lengths]
     step_axis(ax, lengths)
     ax.set_xticks(lengths, [f"{n}" + "*" * past for n, past in zip(lengths, beyond, strict=True)])
+    ax.tick_params(axis="x", labelsize=8)
     if any(beyond):
         ax.plot([], [], " ", label=f"* {_BEYOND}")
     return ax
@@ -152,6 +153,7 @@ def causal_profile(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     for part, style in _lines(result):
         curve(ax, part, "influence", "distance", **style)
     _name_length(ax, result)
+    step_axis(ax, result["distance"].values)
     ax.set_ylim(bottom=0)
     return finish(ax, "distance from the end (tokens)", "effect of one changed token (TV)")
 

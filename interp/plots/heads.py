@@ -70,7 +70,9 @@ def head_map(
     ax, result = axes(ax), last_checkpoint(result, variable)
     if "step" in result.coords:
         ax.set_title(f"step {result['step'].item()}", fontsize=10)
-    return heat_map(reduce(result[variable], "layer", "head"), _unit(result, variable), ax)
+    values = reduce(result[variable], "layer", "head")
+    signed = variable == "effect" or bool((values < 0).any())
+    return heat_map(values, _unit(result, variable), ax, signed=signed)
 
 
 def _by_part(result: xr.Dataset, variable: str, most: int) -> list[tuple[str, xr.Dataset]]:

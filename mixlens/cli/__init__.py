@@ -6,7 +6,16 @@ import warnings
 
 import typer
 
-from mixlens.cli import analyse, hypothesis, inspect, knockout, span, specialization, study
+from mixlens.cli import (
+    analyse,
+    attribute,
+    hypothesis,
+    inspect,
+    knockout,
+    span,
+    specialization,
+    study,
+)
 from mixlens.errors import MixlensError, MixlensWarning
 
 app = typer.Typer(
@@ -21,6 +30,7 @@ for command in (
     study.train,
     inspect.inspect,
     knockout.knockout,
+    attribute.attribute,
     span.span,
     specialization.specialization,
     hypothesis.hypothesis,

@@ -34,6 +34,7 @@ def decompose(
     space: Space = None,
     positions: options.Positions = None,
     tempered: Tempered = None,
+    mechanism: options.Mechanisms = None,
     n_sequences: options.Sequences = None,
     checkpoints: options.Checkpoints = None,
     seed: options.Seed = None,
@@ -46,7 +47,7 @@ def decompose(
 
     In a study's folder, options default to the study's own.
     """
-    from mixlens.cli.sources import deliver, open_source
+    from mixlens.cli.sources import deliver, named_imports, open_source
     from mixlens.studies.analyses.decomposition import Decomposition
 
     opened = open_source(path, task, config, trust)
@@ -57,7 +58,12 @@ def decompose(
         "checkpoints": checkpoints,
     }
     analysis = opened.analysis(
-        Decomposition, "decomposition", n_sequences=n_sequences, seed=seed, **flags
+        Decomposition,
+        "decomposition",
+        n_sequences=n_sequences,
+        seed=seed,
+        extra=named_imports(mechanism),
+        **flags,
     )
     result = opened.measure(analysis, device=device, scheduler=scheduler)
     deliver("decomposition", analysis, result, out, as_json, _wide)

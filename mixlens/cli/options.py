@@ -54,3 +54,11 @@ Device = Annotated[str | None, Option(metavar="cpu|cuda[:N]", help="Where models
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Compute on the workers of this Dask scheduler.")
 ]
+Mechanisms = Annotated[
+    list[str] | None,
+    Option(
+        "--mechanism",
+        metavar="NAME=MODULE:FUNCTION",
+        help="Add a mechanism: your function from the task to a predictor. May be repeated.",
+    ),
+]

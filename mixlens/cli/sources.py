@@ -41,7 +41,13 @@ class Opened:
         study = self.path / STUDY_FILE
         stored = read_table(study).get("analyses", {}).get(name) if study.is_file() else None
         given = {key: value for key, value in flags.items() if value is not None}
-        return cls(**(stored if isinstance(stored, dict) else {}) | given)
+        stored = stored if isinstance(stored, dict) else {}
+        # Opening a folder must not run code that a file in it names.
+        if (left_out := stored.pop("extra", None)) and "extra" not in given:
+            printing.note(
+                f"warning: left out the study's own {left_out}: name each with --mechanism"
+            )
+        return cls(**stored | given)
 
     def measure(
         self,
@@ -72,6 +78,12 @@ def open_source(
     task = None if task_file is None else open_task(task_file)
     source, task = open_any(name, config=config, task=task, trust=trust, _read_task=open_task)
     return Opened(Path(name), source, task)
+
+
+def named_imports(words: list[str] | None) -> dict[str, str] | None:
+    """`NAME=module:function`; without a name, the function's own serves."""
+    pairs = [word.rpartition("=") for word in words or []]
+    return {name or path.rpartition(":")[2]: path for name, _, path in pairs} or None
 
 
 def deliver(

@@ -12,13 +12,14 @@ from mixlens.files import PathLike, check_format, read_table
 from mixlens.models.config import ModelConfig, TrainConfig
 from mixlens.models.run_folder import RunFolder
 from mixlens.settings import plain
+from mixlens.studies.imports import look_in
 from mixlens.studies.task_specs import inline_array, spec_class
 
 FORMAT_VERSION = 1
 STUDY_FILE = "study.toml"
 RUN_TABLES = ("task", "model", "train")
 _TABLES = (*RUN_TABLES, "sweep", "analyses")
-_TEXTS = ("name", "description")
+_TEXTS = ("name", "description", "equal_flops")
 _PRESETS = Path(__file__).with_name("presets")
 
 Document = dict[str, Any]
@@ -45,22 +46,54 @@ def locate(source: PathLike) -> Path:
     return path
 
 
-def read_document(source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any]) -> Document:
+def _read(source: PathLike | Mapping[str, Any], seen: tuple[Path, ...] = ()) -> Document:
+    """A study over the one that it `extends`: its keys replace that one's, its analyses all of them."""
     if isinstance(source, Mapping):
-        path = Path("study")
-        document, folder = {"name": path.stem} | copy.deepcopy(plain(source)), Path()
+        path, own = Path("study"), copy.deepcopy(plain(source))
     else:
         path = locate(source)
-        document, folder = {"name": path.stem} | read_table(path, default="toml"), path.parent
-    check_format(path, document.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
-    _check_tables(document)
-    document |= {table: document.get(table, {}) for table in (*RUN_TABLES, "sweep")}
-    document["task"] = {k: inline_array(k, v, folder) for k, v in document["task"].items()}
-    document["sweep"] = _axes(document, document["sweep"], folder)
+        own = read_table(path, default="toml")
+    if path.resolve() in seen:
+        raise MixlensError(f"{path} extends itself: remove one extends")
+    if path.parent != _PRESETS:
+        look_in(path.parent)
+    check_format(path, own.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    parent, base = own.pop("extends", None), {}
+    if parent is not None:
+        where = parent if parent in presets() else path.parent / str(parent)
+        base = _read(where, (*seen, path.resolve()))
+    _check_tables(own)
+    document = base | {"name": path.stem} | own
+    own["task"] = {k: inline_array(k, v, path.parent) for k, v in own.get("task", {}).items()}
+    document |= {table: base.get(table, {}) | own.get(table, {}) for table in RUN_TABLES}
+    document["sweep"] = base.get("sweep", {})
+    _set_axes(document, own.get("sweep", {}), path.parent)
+    return document
+
+
+def _set_axes(document: Document, table: Mapping[str, Any], folder: Path) -> None:
+    """Add or replace axes. For an axis of named cases, a list chooses among them."""
+    sweep, new = document["sweep"], {}
+    for name, values in table.items():
+        if isinstance(sweep.get(name), dict) and isinstance(values, list) and values:
+            for case in (case for case in values if str(case) not in sweep[name]):
+                raise MixlensError(
+                    f"sweep.{name} has no case {case}: {suggest(str(case), sweep[name])}"
+                )
+            sweep[name] = {str(case): sweep[name][str(case)] for case in values}
+        else:
+            new[name] = values
+    sweep |= _axes(document, new, folder)
+
+
+def read_document(source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any]) -> Document:
+    document = _read(source)
     for key, value in overrides.items():
         _override(document, key, plain(value))
     _check_tables(document)
-    return document
+    # TOML puts tables after keys, so a written study can't keep their order among the lists.
+    axes = sorted(document["sweep"].items(), key=lambda axis: isinstance(axis[1], list))
+    return document | {"sweep": dict(axes)}
 
 
 def _check_tables(document: Document) -> None:
@@ -142,13 +175,7 @@ def _override(document: Document, key: str, value: Any) -> None:
     elif table == "analyses":
         _override_analysis(document, rest, value)
     elif table == "sweep":
-        values = value if isinstance(value, list | dict) else [value]
-        if isinstance(sweep.get(rest), dict) and isinstance(values, list):
-            for case in (case for case in values if str(case) not in sweep[rest]):
-                raise MixlensError(f"{key} has no case {case}: {suggest(str(case), sweep[rest])}")
-            sweep[rest] = {str(case): sweep[rest][str(case)] for case in values}
-        else:
-            sweep |= _axes(document, {rest: values}, Path())
+        _set_axes(document, {rest: value if isinstance(value, list | dict) else [value]}, Path())
     else:
         key = full_key(document, key)
         table, _, field = key.partition(".")

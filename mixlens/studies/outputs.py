@@ -17,7 +17,8 @@ from mixlens.studies.analyses.analysis import Finding, StudyAnalysis
 
 def write_result(out: Path, name: str, analysis: StudyAnalysis, result: xr.Dataset) -> None:
     save_result(result, out / "results" / f"{name}.nc")
-    write_bytes(out / "results" / f"{name}.csv", csv_text(analysis.table(result)).encode())
+    for stem, frame in [(name, analysis.table(result)), *analysis.more_tables(result)]:
+        write_bytes(out / "results" / f"{stem}.csv", csv_text(frame).encode())
 
 
 def write_figures(out: Path, analysis: StudyAnalysis, result: xr.Dataset) -> list[Path]:

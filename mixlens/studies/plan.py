@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +69,11 @@ class Study:
                 resolved[table][field] = self.document[table][field]
         content = {
             "format_version": FORMAT_VERSION,
-            **{key: self.document[key] for key in ("name", "description") if key in self.document},
+            **{
+                key: self.document[key]
+                for key in ("name", "description", "equal_flops")
+                if key in self.document
+            },
             **resolved,
             "sweep": {axis_name(self.document, key): values for key, values in sweep.items()},
             "analyses": {k: v.model_dump(exclude_none=True) for k, v in self.analyses.items()},
@@ -117,7 +121,21 @@ def plan_study(
         names = (axis_name(document, key) for key in sweep)
         point = {name: label for name, (label, _) in zip(names, choices, strict=True)}
         runs.append(Run(point, tasks[key], spec, model, recipe))
+    if "equal_flops" in document:
+        runs = _at_equal_flops(runs, document["equal_flops"])
     return Study(document, runs, analyses)
+
+
+def _at_equal_flops(runs: list[Run], axis: str) -> list[Run]:
+    """Give each run the steps that cost what those of the first value of `axis` do."""
+    require_choice("equal_flops", axis, runs[0].point)
+    budgets: dict[str, float] = {}
+    matched = []
+    for run in runs:
+        budget = budgets.setdefault(folder_name({**run.point, axis: ""}), run.flops)
+        steps = round(budget / step_flops(run.task, run.model, run.recipe))
+        matched.append(replace(run, recipe=run.recipe.model_copy(update={"steps": steps})))
+    return matched
 
 
 def _choices(key: str, values: Any) -> list[tuple[AxisValue, dict[str, Any]]]:

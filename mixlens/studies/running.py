@@ -111,11 +111,13 @@ def carry_out(
         write_bytes(out / STUDY_FILE, study.to_toml().encode())
         outcomes = _run_jobs(executor, runs, analyses, held, progress)
         results = {}
-        for name, analysis in analyses.items():
+        for name in analyses:
             parts = [outcome.results[name] for outcome in outcomes]
             if any(isinstance(part, xr.Dataset) for part in parts):
                 results[name] = combine([run.point for run in runs], parts)
-                write_result(out, name, analysis, results[name])
+        results = {name: analyses[name].completed(results[name], results) for name in results}
+        for name, result in results.items():
+            write_result(out, name, analyses[name], result)
         drawing = [
             executor.submit(partial(write_figures, out.absolute(), analyses[name], result))
             for name, result in results.items()

@@ -8,6 +8,7 @@ import pytest
 import xarray as xr
 
 import mixlens as ml
+from mixlens.studies import plan
 from mixlens.studies.document import presets
 from mixlens.studies.plan import plan_study
 
@@ -52,7 +53,8 @@ def test_a_diverging_run_leaves_the_others_whole(tmp_path):
 
 
 @pytest.mark.parametrize("name", presets())
-def test_a_study_prints_as_a_file_that_gives_the_same_study(tmp_path, name):
+def test_a_study_prints_as_a_file_that_gives_the_same_study(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(plan, "_check_analyses", lambda *_: None)
     printed = plan_study(name).to_toml()
     (tmp_path / "mine.toml").write_bytes(b"\xef\xbb\xbf" + printed.replace("\n", "\r\n").encode())
     original, copy = plan_study(name), plan_study(tmp_path / "mine.toml")
@@ -66,7 +68,7 @@ def test_any_field_is_an_axis_and_set_wins_over_the_sweep():
     study = BARE | {"sweep": {"task": {"seed": [1, 2]}, "attn_only": [True], "size": cases}}
     runs = plan_study(study).runs
     assert runs[0].point == {"task.seed": 1, "attn_only": "true", "size": "wide"}
-    assert [(r.model.d_model, r.recipe.steps) for r in runs[:2]] == [(16, 9), (8, 4)]
+    assert [(r.model.d_model, r.recipe.steps) for r in runs[::2]] == [(16, 9), (8, 4)]
     again = plan_study(tomllib.loads(plan_study(study).to_toml())).runs
     assert [(r.spec, r.model, r.recipe) for r in again] == [
         (r.spec, r.model, r.recipe) for r in runs
@@ -135,3 +137,44 @@ def test_help_needs_no_torch():
     code = "import sys, mixlens.cli as c; c.run(['--help']); sys.exit('torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, "phase-diagram" in done.stdout) == (0, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", presets())
+def test_built_in_studies_pass_their_checks(name):
+    assert plan_study(name).analyses
+
+
+def test_variants_cost_the_same_flops():
+    runs = plan_study("markov-narrow-mlp", {"sweep.n_chains": 4, "sweep.seed": 0}).runs
+    assert [run.point["variant"] for run in runs] == ["base", "narrow-mlp"]
+    assert runs[1].flops == pytest.approx(runs[0].flops, rel=1e-3)
+    assert runs[1].recipe.steps > 1.5 * runs[0].recipe.steps
+    paper = plan_study("markov-paper", {"sweep.n_chains": 4, "analyses": {}}).runs[0]
+    assert paper.flops / paper.recipe.steps == pytest.approx(92.6e9, rel=0.03)
+
+
+def test_own_mechanism_runs_only_when_it_is_named(cli, tmp_path):
+    (tmp_path / "sticky_rule.py").write_text(
+        "import torch\ndef make(task):\n    return lambda x: torch.eye(task.d_vocab)[x]\n"
+    )
+    extra = '[analyses.decomposition]\nn_sequences = 9\nextra = { "=mine" = "sticky_rule:make" }'
+    (tmp_path / "s.toml").write_text(f"[task]\nlength = 8\n[train]\nsteps = 1\n{extra}")
+    assert cli("study", tmp_path / "s.toml", "--out", tmp_path / "out").status == 0
+    assert ",'=mine," in (tmp_path / "out/results/decomposition.csv").read_text()
+    done = cli("decompose", tmp_path / "out")
+    assert ("mine" in done.out, "left out" in done.err) == (False, True)
+    assert "make" in cli("attribute", tmp_path / "out", "--mechanism", "sticky_rule:make").out
+    assert "can't import" in cli("decompose", tmp_path / "out", "--mechanism", "no_such:x").err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["markov-full", "markov-variants"])
+def test_every_markov_analysis_runs_on_transition_tokens(tmp_path, name):
+    small = {"steps": 30, "length": 20, "d_model": 8, "n_heads": 2, "transition_tokens": True}
+    small |= {"sweep.n_chains": [2, 8], "sweep.seed": [0, 1]}
+    analyses = plan_study(name).analyses
+    small |= {f"analyses.{key}.n_sequences": 12 for key in analyses}
+    done = ml.run_study(name, tmp_path, overrides=small, jobs=1, progress=False)
+    assert (done.failures, list(done.results)) == ([], list(analyses))
+    assert len(done.findings) >= 12

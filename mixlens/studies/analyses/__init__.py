@@ -2,13 +2,22 @@
 
 from mixlens.studies.analyses import dyck
 from mixlens.studies.analyses.analysis import StudyAnalysis
+from mixlens.studies.analyses.attention import Attention, Patterns, Probes
 from mixlens.studies.analyses.coins import MarkovTest, Profile, Response, Span
-from mixlens.studies.analyses.decomposition import Context, Decomposition
+from mixlens.studies.analyses.context import Context, ContextPhases
+from mixlens.studies.analyses.decomposition import Attribution, Control, Decomposition, Residuals
 from mixlens.studies.analyses.knockouts import Knockout
 
 ANALYSES: dict[str, type[StudyAnalysis]] = {
     "decomposition": Decomposition,
     "context": Context,
+    "context_phases": ContextPhases,
+    "control": Control,
+    "residuals": Residuals,
+    "attribution": Attribution,
+    "patterns": Patterns,
+    "attention": Attention,
+    "probes": Probes,
     "knockout": Knockout,
     "response": Response,
     "span": Span,

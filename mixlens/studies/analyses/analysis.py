@@ -1,7 +1,7 @@
 """What an analysis offers to a study or a command."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from pydantic import Field
 
+from mixlens.interp.boundaries import DIVERSITY_AXES
 from mixlens.interp.data import N_SEQUENCES
 from mixlens.interp.parts import named_sets
 from mixlens.interp.plots.style import is_seed, text
@@ -65,6 +66,13 @@ class StudyAnalysis(Settings):
     def table(self, result: xr.Dataset) -> pd.DataFrame:
         return table(result, self.main)
 
+    def completed(self, result: xr.Dataset, others: Mapping[str, xr.Dataset]) -> xr.Dataset:
+        """The result with what its figures and findings borrow from the study's other analyses."""
+        return result
+
+    def more_tables(self, result: xr.Dataset) -> Iterator[tuple[str, pd.DataFrame]]:
+        yield from ()
+
     def figures(self, result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
         yield from ()
 
@@ -90,6 +98,26 @@ def run_axes(result: xr.Dataset, *, seeds: bool = False) -> list[str]:
     return [axis for axis in axes if axis in result.dims and is_seed(axis) == seeds]
 
 
+def diversity_axis(result: xr.Dataset) -> str | None:
+    """The vertical axis of the phase diagram."""
+    axes = run_axes(result)
+    several = [axis for axis in axes if result.sizes[axis] > 1]
+    return next(iter([axis for axis in several if axis in DIVERSITY_AXES] or several or axes), None)
+
+
+def along_diversity(result: xr.Dataset) -> Iterator[tuple[str, dict[str, xr.Dataset]]]:
+    """For each combination of the other axes, the runs in order of diversity, by their title."""
+    axis = diversity_axis(result)
+    for where, part in slices(result, [name for name in run_axes(result) if name != axis]):
+        yield where, dict(slices(part, [axis] if axis else []))
+
+
+def first_seed(result: xr.Dataset) -> tuple[xr.Dataset, list[str]]:
+    """One seed and all axes, for a figure of heads: their numbers mean nothing across seeds."""
+    seeds = run_axes(result, seeds=True)
+    return result.isel({seed: [0] for seed in seeds}), run_axes(result) + seeds
+
+
 def slices(result: xr.Dataset, dims: Sequence[str]) -> list[tuple[str, xr.Dataset]]:
     """The result at each combination of `dims`, with a title."""
     points = itertools.product(*(result[dim].values.tolist() for dim in dims))
@@ -112,7 +140,7 @@ def panels(
     With `share`, each plot has one y range and one legend.
     """
     parts = slices(result, dims)
-    columns = len(parts) if across else min(len(parts), _MOST_COLUMNS)
+    columns = len(parts) if across else -(-len(parts) // -(-len(parts) // _MOST_COLUMNS))
     rows = len(draws) * -(-len(parts) // columns)
     shape = (columns, rows) if across else (rows, columns)
     figure = Figure((size[0] * shape[1] + share, size[1] * shape[0]), layout="constrained")

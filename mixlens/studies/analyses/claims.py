@@ -32,11 +32,12 @@ class Measured:
 
     @classmethod
     def of(cls, result: xr.Dataset, name: str) -> "Measured":
+        """Over seeds, and no narrower than over sequences: all seeds are scored on the same ones."""
         found = cls.over_seeds(result[name])
-        if found.seeds != 1 or f"{name}_low" not in result:
+        if f"{name}_low" not in result:
             return found
         low, high = (result[f"{name}_{end}"].mean().item() for end in ("low", "high"))
-        return cls(found.value, low, high, 1)
+        return cls(found.value, np.fmin(found.low, low), np.fmax(found.high, high), found.seeds)
 
     def mapped(self, function: Callable[[float], float]) -> "Measured":
         """Through an increasing function."""

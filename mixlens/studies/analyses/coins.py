@@ -88,19 +88,31 @@ class Response(_OnPrompts):
             panels(intact, [*axes, "length"], draw, size=_SIZE, share=False),
         )
         errors = [partial(plots.response_error, region=name) for name in ("inside", "outside")]
-        yield "response_error", panels(intact, axes, errors, size=_SIZE, across=True)
+        yield "response_error", panels(intact, axes, errors, size=(5, 3.3), across=True)
         if "part" in result.dims:
-            longest = result.isel(length=-1)
-            yield "response_under_knockouts", panels(longest, axes, draw, size=(6, 4.4))
+            # Head numbers mean nothing across seeds, so each seed has a panel.
+            each, at = axes + run_axes(result, seeds=True), _headline(result, "p_heads")
+            yield "response_under_knockouts", panels(at, each, draw, size=_SIZE)
+            if at["length"] != result["length"][-1]:
+                longest = result.isel(length=-1)
+                yield "response_under_knockouts_long", panels(longest, each, draw, size=_SIZE)
 
     def findings(self, result: xr.Dataset) -> Iterator[Finding]:
-        for where, part in slices(_intact(_headline(result, "error")), run_axes(result)):
+        for where, part in slices(_intact(last_checkpoint(result, "error")), run_axes(result)):
             for region in ("inside", "outside"):
-                at = part.sel(region=region)
+                at, lengths = (
+                    _headline(part.sel(region=region), "error"),
+                    slices(part.sel(region=region), ["length"]),
+                )
+                others = [
+                    f"{one['length'].item()}: {Measured.of(one, 'advantage'):.3f}"
+                    for _, one in lengths
+                ]
                 gain = Measured.of(at, "advantage")
                 measured = (
                     f"error {at['error'].mean():.3f} against Bayes's {at['bayes_error'].mean():.3f} "
-                    f"at length {at['length'].item()}: an advantage of {gain:.3f}"
+                    f"at length {at['length'].item()}: an advantage of {gain:.3f}\n"
+                    f"by length, {'; '.join(others)}"
                 )
                 if region == "inside":
                     claim, verdict = "Inside the training biases it beats Bayes", gain.above(0)
@@ -123,7 +135,7 @@ class Span(_OnPrompts):
         axes = runs + ["length"] * ("length" in result.dims)
         fits = [partial(plots.span, variable=name) for name in ("span", "temperature")]
         several = "part" in result.dims or result.sizes.get("step", 1) > 1
-        yield "span", panels(result, axes if several else runs, fits, size=_SIZE, share=False)
+        yield "span", panels(result, axes if several else runs, fits, size=_SIZE)
         if "influence" in result:
             yield "causal_profile", panels(result, axes, [plots.causal_profile], size=(4.4, 3.4))
         if "head_distance" in result:

@@ -4,8 +4,17 @@ from collections.abc import Callable, Iterator
 
 import xarray as xr
 
+from mixlens.interp.boundaries import DIVERSITY_AXES, phase_boundaries
 from mixlens.interp.plots.style import in_space
-from mixlens.studies.analyses.analysis import Finding, run_axes, slices, unanimous
+from mixlens.studies.analyses.analysis import (
+    Finding,
+    along_diversity,
+    diversity_axis,
+    run_axes,
+    slices,
+    unanimous,
+)
+from mixlens.studies.analyses.variant_findings import AXIS, BASE
 
 LARGE_N_BICL = 0.85
 TRANSIENT_FALL = 0.25
@@ -16,32 +25,64 @@ Runs = dict[str, xr.Dataset]
 Outcome = tuple[bool | None, str]
 
 
-def phase_findings(result: xr.Dataset, axis: str | None) -> Iterator[Finding]:
-    if not {"ULBA", "BLBA", "UICL", "BICL"} <= set(result["mechanism"].values):
-        return
-    result = in_space(result, None)
-    claims: dict[str, Callable[[Runs], Outcome]] = {
+Claims = dict[str, Callable[[Runs], Outcome]]
+_TRANSIENCE = f"BICL leads, then falls by {TRANSIENT_FALL} or more while OOD KL rises"
+
+
+def phase_findings(result: xr.Dataset) -> Iterator[Finding]:
+    claims: Claims = {
         "A unigram phase comes first": _unigram_phase,
-        f"In-context learning is transient: BICL leads, then falls by {TRANSIENT_FALL} or more "
-        "while OOD KL rises": _transience,
+        f"In-context learning is transient: {_TRANSIENCE}": _transience,
     }
-    if axis in ("n_chains", "n") and result.sizes[axis] > 1:
+    if _has_diversity(result):
         claims["With few chains, BLBA leads at the end"] = _retrieval_wins
         claims[f"With many chains, BICL ends above {LARGE_N_BICL}"] = _learning_wins
-    for where, part in slices(result, [name for name in run_axes(result) if name != axis]):
-        seeds = slices(part, run_axes(part, seeds=True))
-        by_seed = {
-            seed: {
-                title: run.dropna("step", subset=["r2"])
-                for title, run in slices(runs, [axis] if axis else [])
-            }
-            for seed, runs in seeds
-        }
+        claims["In-context learning needs enough steps and enough chains"] = _boundaries
+    return _judged(result, claims)
+
+
+def control_findings(result: xr.Dataset) -> Iterator[Finding]:
+    claims: Claims = {f"With tempered retrieval as a rival, {_TRANSIENCE}": _transience}
+    if _has_diversity(result):
+        claims[f"With that rival and many chains, BICL ends above {LARGE_N_BICL}"] = _learning_wins
+    return _judged(result, claims)
+
+
+def _has_diversity(result: xr.Dataset) -> bool:
+    return (axis := diversity_axis(result)) in DIVERSITY_AXES and result.sizes[axis] > 1
+
+
+def _judged(result: xr.Dataset, claims: Claims) -> Iterator[Finding]:
+    """Each claim must hold in every seed. Variants of the base case have claims of their own."""
+    if not {"ULBA", "BLBA", "UICL", "BICL"} <= set(result["mechanism"].values):
+        return
+    if AXIS in result.dims and BASE in result[AXIS]:
+        result = result.sel({AXIS: [BASE]})
+    for where, runs in along_diversity(in_space(result, None)):
+        by_seed: dict[str, Runs] = {}
+        for title, seeds in runs.items():
+            for seed, run in slices(seeds, run_axes(seeds, seeds=True)):
+                by_seed.setdefault(seed, {})[title] = run.dropna("step", subset=["r2"])
         for claim, test in claims.items():
-            outcomes = {seed: test(runs) for seed, runs in by_seed.items()}
-            texts = [f"{seed}: " * (len(seeds) > 1) + text for seed, (_, text) in outcomes.items()]
+            outcomes = {seed: test(of_seed) for seed, of_seed in by_seed.items()}
+            texts = [
+                f"{seed}: " * (len(by_seed) > 1) + text for seed, (_, text) in outcomes.items()
+            ]
             verdict = unanimous([holds for holds, _ in outcomes.values()])
             yield Finding(claim, "\n".join(texts), verdict, where)
+
+
+def _boundaries(runs: Runs) -> Outcome:
+    edges = {title: phase_boundaries(run) for title, run in runs.items() if run.sizes["step"]}
+    lasting = [title for title, edge in edges.items() if edge["window_is_lower_bound"]]
+    if not lasting:
+        return False, "BICL leads at the end of no run"
+    first = min(edge["start"].item() for edge in edges.values() if edge["start"].notnull())
+    text = f"BICL first leads at step {first:.0f}, and leads at the end from {lasting[0]}"
+    for title, edge in edges.items():
+        if edge["end"].notnull():
+            text += f"; from step {edge['start']:.0f} to {edge['end']:.0f} at {title}"
+    return lasting == list(edges)[-len(lasting) :] != list(edges), text
 
 
 def _leads(run: xr.Dataset, *names: str) -> xr.DataArray:

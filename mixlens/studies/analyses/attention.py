@@ -1,0 +1,164 @@
+"""Attention patterns and the fit-free probes over training, and what the Markov paper says of them."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+from pydantic import Field
+
+from mixlens.interp import plots
+from mixlens.interp.attention import attention_maps, pattern_scores
+from mixlens.interp.markov_probes import markov_probes, require_chains
+from mixlens.interp.plots.style import in_space, last_checkpoint
+from mixlens.interp.positions import select
+from mixlens.models.config import Count, ModelConfig
+from mixlens.studies.analyses.analysis import (
+    Finding,
+    PositionsSetting,
+    StudyAnalysis,
+    along_diversity,
+    diversity_axis,
+    first_seed,
+    panels,
+    run_axes,
+    slices,
+    unanimous,
+)
+from mixlens.studies.analyses.claims import Measured
+from mixlens.tasks.task import Task
+
+INDUCTION = 0.3
+_MOST_MAPS = 8
+
+
+class Patterns(StudyAnalysis):
+    main = "score"
+
+    n_sequences: Annotated[int, Field(ge=2, le=10**7)] = 100
+    positions: PositionsSetting = None
+
+    def check(self, task: Task, model: ModelConfig) -> None:
+        super().check(task, model)
+        select(self.positions, task.sample(16).mask)
+
+    def measure(self, source: Any, task: Task | None = None) -> xr.Dataset:
+        return pattern_scores(source, task, **self.options())
+
+    def completed(self, result: xr.Dataset, others: Mapping[str, xr.Dataset]) -> xr.Dataset:
+        if "decomposition" not in others:
+            return result
+        fit = in_space(others["decomposition"], None)
+        return result.merge(fit[["ood_kl", "predicted_ood_kl", "weight"]], join="left")
+
+    def figures(self, result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
+        result, runs = first_seed(result)
+        names = "previous_token", "induction", "current_token"
+        draws = [partial(plots.pattern_scores, pattern=name) for name in names]
+        yield (
+            "patterns",
+            panels(result, runs, [*draws, *[plots.ood_prediction] * ("ood_kl" in result)]),
+        )
+
+    def findings(self, result: xr.Dataset) -> Iterator[Finding]:
+        if "weight" not in result or not {"BICL", "BLBA"} <= set(result["mechanism"].values):
+            return
+        for where, runs in along_diversity(result):
+            title, most = list(runs.items())[-1]
+            outcomes = [_emergence(run) for _, run in slices(most, run_axes(most, seeds=True))]
+            yield Finding(
+                "OOD KL falls as an induction head forms, with many chains",
+                "\n".join(f"{text} at {title}" for _, text in outcomes),
+                unanimous([holds for holds, _ in outcomes]),
+                where,
+            )
+            yield _diagonal(runs, where)
+
+
+def _emergence(run: xr.Dataset) -> tuple[bool | None, str]:
+    """The largest rise of the best induction score is within a checkpoint of OOD KL's largest fall."""
+    run = run.dropna("step", subset=["ood_kl"])
+    if run.sizes["step"] < 3:
+        return None, "too few checkpoints"
+    score = run["score"].sel(pattern="induction").max(["layer", "head"]).values
+    rise, fall = np.diff(score).argmax() + 1, np.diff(run["ood_kl"].values).argmin() + 1
+    steps = run["step"].values
+    text = (
+        f"the induction score rises most by step {steps[rise]} and peaks at {score.max():.2f}; "
+        f"OOD KL falls most by step {steps[fall]}"
+    )
+    return bool(abs(rise - fall) <= 1 and score.max() > INDUCTION), text
+
+
+def _diagonal(runs: Mapping[str, xr.Dataset], where: str) -> Finding:
+    """In the run in which BICL falls furthest, from BICL's peak to the end."""
+    bicl = {title: run["weight"].sel(mechanism="BICL") for title, run in runs.items()}
+    title = max(
+        bicl, key=lambda t: (bicl[t].max("step") - bicl[t].isel(step=-1)).mean().fillna(0).item()
+    )
+    changes = []
+    for _, run in slices(runs[title], run_axes(runs[title], seeds=True)):
+        run = run.dropna("step", subset=["ood_kl"])
+        if run.sizes["step"]:
+            peak = run.isel(step=run["weight"].sel(mechanism="BICL").values.argmax())
+            head = peak["score"].sel(pattern="induction", drop=True).argmax(["layer", "head"])
+            changes.append((run["score"].isel(step=-1) - peak["score"]).isel(head).to_series())  # type: ignore[arg-type]
+    diagonal, induction = (
+        Measured.over_seeds(xr.DataArray([change[name] for change in changes]))
+        for name in ("current_token", "induction")
+    )
+    return Finding(
+        "BLBA adds diagonal attention to the induction head",
+        f"from BICL's peak to the end at {title}, the strongest induction head's score on its own "
+        f"position changes by {diagonal:+.3f}, and on induction by {induction:+.2f}",
+        diagonal.above(0),
+        where,
+    )
+
+
+class Attention(StudyAnalysis):
+    main = "attention"
+
+    length: Count = 24
+
+    def measure(self, source: Any, task: Task | None = None) -> xr.Dataset:
+        return attention_maps(source, task, **self.options("n_sequences"))
+
+    def figures(self, result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
+        """The last heads of the middle run, over training."""
+        result, runs = first_seed(result)
+        result = result.isel({axis: [(result.sizes[axis] - 1) // 2] for axis in runs})
+        places = [(i, j) for i in result["layer"].values for j in result["head"].values]
+        draws = [partial(plots.attention_map, layer=i, head=j) for i, j in places[-_MOST_MAPS:]]
+        dims = runs + ["step"] * ("step" in result.dims)
+        yield "attention", panels(result, dims, draws, size=(2.6, 2.9), share=False, across=True)
+
+
+class Probes(StudyAnalysis):
+    main = "bigram_utilisation"
+
+    def check(self, task: Task, model: ModelConfig) -> None:
+        super().check(require_chains(task), model)
+
+    def measure(self, source: Any, task: Task | None = None) -> xr.Dataset:
+        return markov_probes(source, task, **self.options())
+
+    def figures(self, result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
+        if "step" in result.dims:
+            yield "probes", panels(result, run_axes(result), [plots.markov_probes])
+
+    def findings(self, result: xr.Dataset) -> Iterator[Finding]:
+        if result.sizes.get(diversity_axis(result), 1) < 2:
+            return
+        for where, runs in along_diversity(last_checkpoint(result, self.main)):
+            (few, first), *_, (many, last) = runs.items()
+            near, far = (Measured.of(run, "retrieval_proximity") for run in (first, last))
+            uses = (Measured.of(run, "bigram_utilisation") for run in (first, last))
+            measured = (
+                f"retrieval proximity {near:.2f} at {few} and {far:.2f} at {many}; "
+                "bigram utilisation {:.2f} and {:.2f}".format(*uses)
+            )
+            claim = "Without a fit: with few chains the model retrieves a training matrix"
+            yield Finding(claim, measured, near.above(0.5), where)
