@@ -54,11 +54,13 @@ def _leading(result: xr.Dataset, most: int) -> list[str]:
 
 
 def _simplex(ax: Axes | None, corners: Any, shown: Array, zoom: bool) -> tuple[Any, _Place]:
-    if len(corners) != 3:
-        ax, vertices = polygon_axes(ax, corners)
-        return ax, lambda rows: (rows @ vertices).T
-    least = np.floor(20 * np.nanmin(shown, initial=0.3) - 0.2) / 20 if zoom else 0
-    return ternary_axes(ax, corners, least=max(0, least)), np.transpose
+    even = 1 / len(corners)
+    reach = max(1.2 * (even - np.nanmin(shown, initial=even)), 0.02 * even)
+    least = max(0, even - reach) if zoom and np.isfinite(shown).any() else 0
+    if len(corners) == 3:
+        return ternary_axes(ax, corners, least=least), np.transpose
+    ax, vertices = polygon_axes(ax, corners, least=least)
+    return ax, lambda rows: (rows @ vertices).T
 
 
 def _arrow(ax: Any, start: Array, end: Array, colour: str) -> None:
@@ -90,7 +92,7 @@ def specialization(
     series it shows the last checkpoint, and of many parts the `most` specialized.
 
     Args:
-        zoom: magnify the middle of the triangle as far as the points allow.
+        zoom: magnify the middle as far as the points allow.
         ax: on three components, plain axes are replaced by ternary ones, which are returned.
     """
     result = _one_run(result)
@@ -99,6 +101,8 @@ def specialization(
     low, high = result["barycentric_low"].values, result["barycentric_high"].values
     ax, place = _simplex(ax, result["component"].values, np.fmin(points, low), zoom)
     assert ax is not None
+    # An arrow that is shorter than its own head would point backwards.
+    shortest = 0.1 * np.nanmax(abs(points - points[0]), initial=1e-3)
     lines, names = [], []
     for index, (part, point) in enumerate(zip(result["part"].values, points, strict=True)):
         style, serves = _style(index), result["serves"].values[index]
@@ -109,7 +113,7 @@ def specialization(
         names.append(text(name) + ", no position" * bool(np.isnan(point).any()))
         if len(point) == 3 and len(region := interval_region(low[index], high[index])):
             ax.fill(*region.T, color=style["color"], alpha=0.13, linewidth=0)
-        if index and abs(point - points[0]).max() > 1e-3:
+        if index and abs(point - points[0]).max() > shortest:
             _arrow(ax, place(points[0]), place(point), style["color"])
     _legend(ax, lines, names, "knocked out: mean score")
     return ax

@@ -53,8 +53,13 @@ def ternary_axes(ax: Axes | None, corners: Sequence[object], *, least: float = 0
     return found
 
 
-def polygon_axes(ax: Axes | None, corners: Sequence[object]) -> tuple[Axes, Array]:
-    """Axes with a labelled polygon, and its vertices: a row of shares lies at `row @ vertices`."""
+def polygon_axes(
+    ax: Axes | None, corners: Sequence[object], *, least: float = 0.0
+) -> tuple[Axes, Array]:
+    """Axes with a labelled polygon, and its vertices: a row of shares lies at `row @ vertices`.
+
+    `least` is as in `ternary_axes`.
+    """
     ax = axes(ax, _SIZE)
     angles = np.pi / 2 + 2 * np.pi * np.arange(len(corners)) / len(corners)
     vertices = np.column_stack([np.cos(angles), np.sin(angles)])
@@ -66,7 +71,10 @@ def polygon_axes(ax: Axes | None, corners: Sequence[object]) -> tuple[Axes, Arra
         ax.text(1.06 * x, 1.1 * y, text(name), ha=side, va="center", fontsize=9)
     ax.set(aspect="equal", xlim=(-1.4, 1.4), ylim=(-1.2, 1.2))
     ax.set_axis_off()
-    return ax, vertices
+    span = 1 - len(corners) * least
+    if least:
+        ax.text(-1.4, -1.2, f"a corner is a share of {least + span:.3g}", fontsize=8)
+    return ax, vertices / span
 
 
 def interval_region(low: Array, high: Array) -> Array:

@@ -15,6 +15,9 @@ from mixlens.interp.plots.style import last_checkpoint
 from mixlens.studies.analyses.analysis import Finding, Verdict, run_axes, slices, unanimous
 from mixlens.studies.analyses.claims import Measured
 
+# Blind completions are right now and then, so a score just above 0 is no sign of knowledge.
+KEPT = 0.1
+
 _Check = tuple[str, Verdict]
 
 
@@ -169,14 +172,21 @@ def specialization_findings(result: xr.Dataset) -> Iterator[Finding]:
             unanimous([holds if ok else None for holds, ok in zip(found, judged, strict=True)]),
             where,
         )
-        lowest = [run["score"].min().item() for _, run in runs]
-        left = [(run["score_low"] > 0).all().item() for _, run in runs]
         yield Finding(
-            "Figure 6: no single knockout removes all knowledge of a component",
-            "the lowest score after a knockout: " + ", ".join(f"{score:.2f}" for score in lowest),
-            unanimous([holds if ok else None for holds, ok in zip(left, judged, strict=True)]),
+            "Figure 6: after any single knockout, each component keeps a tenth of its score",
+            "the least that is kept, by run: "
+            + ", ".join(f"{1 - run['harm'].max().item():.2f}" for _, run in runs),
+            unanimous(
+                [_survives(run) if ok else None for (_, run), ok in zip(runs, judged, strict=True)]
+            ),
             where,
         )
+
+
+def _survives(run: xr.Dataset) -> bool | None:
+    if run["harm_high"].max() <= 1 - KEPT:
+        return True
+    return False if run["harm_low"].max() > 1 - KEPT else None
 
 
 def _specialists(run: xr.Dataset) -> str:

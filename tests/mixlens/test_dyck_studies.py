@@ -1,0 +1,46 @@
+import pandas as pd
+import pytest
+
+import mixlens as ml
+from mixlens.studies.plan import plan_study
+
+SMALL = {"train.steps": 3, "task.max_brackets": 12, "model.n_layers": 1, "model.n_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "runs"), [("dyck", 4), ("dyck-scenarios", 48), ("dyck-ten", 8), ("dyck-paper", 120)]
+)
+def test_presets_are_valid(name, runs):
+    assert len(plan_study(name).runs) == runs
+
+
+def test_the_command_lists_each_part_and_component(cli, tmp_path):
+    task = ml.MarkovMixture(3, 3, length=8)
+    ml.train(task, tmp_path / "run", steps=2, model={"n_layers": 1, "n_heads": 2, "d_model": 8})
+    flags = ["--n-sequences", 8, "--checkpoints", 1]
+    rows = cli("specialization", tmp_path / "run", *flags, "--json").json()
+    direct = ml.specialization(ml.open_series(tmp_path / "run").load(), task, n_sequences=8)
+    assert [row["score"] for row in rows] == pytest.approx(direct["score"].values.ravel())
+    assert "score chain 2" in cli("specialization", tmp_path / "run", *flags).out
+    refused = cli("specialization", tmp_path / "run", "--component", "chain 9")
+    assert (refused.status, "no component 'chain 9'" in refused.err) == (2, True)
+
+
+@pytest.mark.slow
+def test_scenarios_from_end_to_end(tmp_path):
+    overrides = SMALL | {
+        "sweep.seed": [0],
+        "sweep.mixture": ["three-dyck-2", "two-dyck-1"],
+        "sweep.noise": ["none", "informative"],
+        "analyses.specialization": {"n_sequences": 8, "draws": 1},
+        "analyses.behaviour": {"n_sequences": 8},
+    }
+    study = ml.run_study("dyck-scenarios", tmp_path, overrides=overrides, jobs=1, progress=False)
+    assert study.failures == []
+    assert {"grammar_table", "specialization_paths"} <= {path.stem for path in study.figures}
+    table = pd.read_csv(tmp_path / "results/grammar.csv")
+    trained = table[table["model"].str.startswith("transformer")]
+    assert (len(table), len(trained)) == (8 * 2 * 3, 2 * 2 * 3)
+    # Three steps teach nothing, so each run is left out and no claim can be judged.
+    assert (trained["n_left_out"] == 1).all()
+    assert {finding.verdict for finding in study.findings[1:]} == {"inconclusive"}
