@@ -81,8 +81,9 @@ class Tap:
     edit: Callable[[Tensor], Tensor] = lambda activation: activation
 
     def __call__(self, activation: Tensor) -> Tensor:
-        self.read(activation := self.edit(activation))
-        return activation
+        edited: Tensor = self.edit(activation)
+        self.read(edited)
+        return edited
 
 
 def chained(first: Edits, second: Edits) -> Edits:

@@ -140,12 +140,12 @@ class HookedPass:
         }
         # Without a mask, a tokenizer that pads on the left would hide tokens that it takes for pads.
         masked = getattr(model.tokenizer, "padding_side", None) == "left"
-        options = {"attention_mask": torch.ones_like(tokens)} if masked else {}
+        options: dict[str, Any] = {"attention_mask": torch.ones_like(tokens)} if masked else {}
         resumable = self._stock and cfg.positional_embedding_type != "shortformer"
         start = tokens
         if resumable and edits and trace:
             first = min(site.layer for site in edits)
-            start, options = trace[Site("resid_pre", first)], options | {"start_at_layer": first}  # type: ignore[dict-item]
+            start, options = trace[Site("resid_pre", first)], options | {"start_at_layer": first}
         elif resumable and not edits and trace is not None:
             for site in (Site("resid_pre", layer) for layer in range(cfg.n_layers)):
                 functions[site.hook_name] = partial(trace.__setitem__, site)

@@ -5,7 +5,6 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-
 FusedKind = Literal["resid_pre", "z", "attn_out", "mlp_out"]
 InputKind = Literal["q_input", "k_input", "v_input", "mlp_in", "resid_post"]
 """What one reader takes from the residual stream. Only the stock forward pass has these."""

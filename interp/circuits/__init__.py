@@ -1,6 +1,6 @@
 """Circuits: running them, patching, finding them, and testing claims about them."""
 
-from mixlens.interp.circuits.checking import across_seeds, check
+from mixlens.interp.circuits.checking import check
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.direct import logit_attribution
 from mixlens.interp.circuits.discovery import discover, faithfulness
@@ -8,6 +8,7 @@ from mixlens.interp.circuits.evidence import Criterion
 from mixlens.interp.circuits.function import Attends, Implements, Specializes
 from mixlens.interp.circuits.hypothesis import Hypothesis, Role
 from mixlens.interp.circuits.patching import patch, path_patch
+from mixlens.interp.circuits.pooling import across_seeds
 from mixlens.interp.circuits.search import Discovered
 from mixlens.interp.circuits.structure import (
     Equivalence,

@@ -14,7 +14,6 @@ from mixlens.interp.circuits.evidence import (
     Criterion,
     exactly,
     outcome,
-    student,
     verdict,
 )
 from mixlens.interp.circuits.hypothesis import Hypothesis, Role
@@ -25,14 +24,18 @@ from mixlens.interp.data import Data, tokenised
 from mixlens.interp.intervals import Estimate
 from mixlens.interp.joining import stack
 from mixlens.interp.lift import Analysis, Source, lift
-from mixlens.interp.results import finished, provenance, with_provenance
+from mixlens.interp.results import finished
 from mixlens.interp.timeline import ceased_at, first_step
 from mixlens.models.series import Series
 from mixlens.models.sweep import Sweep
 from mixlens.tasks.task import Task
 
 ALPHA = 0.05
-_ROLE = "heads with the role"
+HAS_ROLE = "heads with the role"
+_REASON = (
+    "{criterion} is {value:z.3g} [{value_low:z.3g}, {value_high:z.3g}] and must be {must_be} "
+    "{margin:g}"
+)
 Hypotheses = Hypothesis | Sequence[Hypothesis] | Mapping[str, Hypothesis]
 
 
@@ -61,10 +64,10 @@ def check(
             `answers`, `reference`, `pad_token`, `batch_size`, `draws`, `n_sequences` and `seed`.
 
     Returns:
-        `verdict`; `effect`, the first criterion's value, with `effect_name` and `effect_margin`; the
-        `circuit` that was tested; the `reason` for a lack of support; and by `[criterion]` its `value`, `must_be` above or below `margin`,
-        `outcome` and `note`. A series has `became_true`, the first step with support, and `ceased`,
-        the first that refutes it after the last with support.
+        `verdict`, with the `reason` for a lack of support; `effect`, the first criterion's value, with
+        `effect_name` and `effect_margin`; the `circuit` that was tested; and by `[criterion]` its
+        `value`, `must_be` above or below `margin`, `outcome` and `note`. A series has `became_true`,
+        the first step with support, and `ceased`, the first that refutes it after the last such.
     """
     claims = _named(hypothesis)
     require_between("alpha", alpha, 0.5)
@@ -96,7 +99,9 @@ def check(
             result = stack(results, "hypothesis", list(claims))
             result = result.isel(hypothesis=0) if isinstance(hypothesis, Hypothesis) else result
             notes = trial.replacements.warnings() + ([] if enough else [few])
-            return finished("check", dict(result), settings=settings, warnings=notes)
+            return finished(
+                "check", {str(k): v for k, v in result.items()}, settings=settings, warnings=notes
+            )
 
         return analyse
 
@@ -144,82 +149,28 @@ def _judged(
         raise MixlensError(f"{type(claim).__name__}.criteria must yield one Criterion or more")
     found = [criterion.measured(alpha / len(criteria)) for criterion in criteria]
     if isinstance(claim.circuit, Role):
-        criteria.append(Criterion(_ROLE, exactly(len(circuit.heads)), above=0))
+        criteria.append(Criterion(HAS_ROLE, exactly(len(circuit.heads)), above=0))
         found.append(criteria[-1].measured(alpha))
     names = [criterion.name for criterion in criteria]
     if len(set(names)) < len(names) or any(np.ndim(estimate.value) for estimate in found):
         raise MixlensError(f"each criterion of {claim!r:.60} needs one value and a name of its own")
-    above = [criterion.above is not None for criterion in criteria]
-    margins = [float(criterion.above or criterion.below or 0) for criterion in criteria]
-    outcomes = (
-        list(map(outcome, found, margins, above)) if enough else ["inconclusive"] * len(names)
-    )
-    values = Estimate(*np.array(found, dtype=float).T)
-    variables = {"verdict": verdict(outcomes), **values.at(0).variables("effect")}
-    variables |= {"effect_name": names[0], "effect_margin": margins[0], "circuit": str(circuit)}
-    columns = {"must_be": ["above" if rises else "below" for rises in above], "margin": margins}
-    columns |= {"outcome": outcomes, "note": [criterion.note for criterion in criteria]}
-    variables["reason"] = (
-        "; ".join(
-            f"{name} is {value:z.3g} [{low:z.3g}, {high:z.3g}] and must be {side} {bound:g}"
-            for name, (value, low, high), side, bound, word in zip(
-                names, found, columns["must_be"], margins, outcomes, strict=True
-            )
-            if word == variables["verdict"] != "supported"
-        )
-        if enough
-        else "too few prompts"
-    )
-    variables |= values.variables("value", ["criterion"])
-    variables |= {name: ("criterion", column) for name, column in columns.items()}
-    return xr.Dataset(variables, {"criterion": names})
+    rows = [_row(*pair, enough) for pair in zip(criteria, found, strict=True)]
+    decided, first = verdict(row["outcome"] for row in rows), rows[0]
+    reasons = (_REASON.format(**row) for row in rows if row["outcome"] == decided != "supported")
+    variables: dict[str, Any] = {"verdict": decided, "circuit": str(circuit)}
+    variables["reason"] = "; ".join(reasons) if enough else "too few prompts"
+    variables |= {f"effect{end}": first[f"value{end}"] for end in ("", "_low", "_high")}
+    variables |= {"effect_name": first["criterion"], "effect_margin": first["margin"]}
+    return xr.Dataset(variables | {key: ("criterion", [row[key] for row in rows]) for key in first})
 
 
-def seed_axes(result: xr.Dataset) -> list[str]:
-    return [str(dim) for dim in result["verdict"].dims if str(dim).endswith("seed")]
-
-
-def across_seeds(result: xr.Dataset) -> xr.Dataset:
-    """What `check` on a sweep says of models trained this way, with the seed as the unit.
-
-    Each criterion gets Student's interval for its mean over the seeds. A hypothesis is supported if
-    all of those meet their margins and no seed refutes it, and refuted if one of them fails or every
-    seed refutes it. One seed is inconclusive.
-
-    Returns:
-        `verdict`, `seeds`, `seeds_supported`, `seeds_refuted` and `value[criterion]`.
-    """
-    if not isinstance(result, xr.Dataset) or "outcome" not in result or not seed_axes(result):
-        raise MixlensError("across_seeds needs the result of check on a sweep with a seed axis")
-    claims = result.sizes.get("hypothesis", 1) * result.sizes.get("step", 1)
-    alpha = provenance(result).get("settings", {}).get("alpha", ALPHA) / claims
-    # How many heads a role has is no effect to average: a seed without any is refuted.
-    pooled = result[["verdict", "value", "margin", "must_be"]].stack(run=seed_axes(result))
-    pooled = pooled.drop_sel(criterion=_ROLE, errors="ignore")
-
-    def pool(verdicts: Any, values: Any, margins: Any, sides: Any) -> tuple[Any, ...]:
-        ran = verdicts != ""
-        asked = (sides[:, ran] != "").any(axis=1)
-        found, outcomes = np.full((3, len(values)), np.nan), []
-        for index in np.flatnonzero(asked):
-            each, run = values[index, ran], (sides[index] != "").argmax()
-            found[:, index] = estimate = student(each.mean(), each, skewed=False)(
-                alpha / asked.sum()
-            )
-            outcomes.append(outcome(estimate, margins[index, run], sides[index, run] == "above"))
-        supported, refuted = ((verdicts == word).sum() for word in ("supported", "refuted"))
-        outcomes += ["refuted"] if refuted == ran.sum() > 1 else ["inconclusive"] if refuted else []
-        decided = verdict(outcomes) if supported or refuted else "inconclusive" if ran.any() else ""
-        return decided, ran.sum(), supported, refuted, *found
-
-    arrays = xr.apply_ufunc(
-        pool,
-        *pooled.values(),
-        input_core_dims=[["run"], *[["criterion", "run"]] * 3],
-        output_core_dims=[[]] * 4 + [["criterion"]] * 3,
-        output_dtypes=[object, int, int, int, float, float, float],
-        vectorize=True,
-    )
-    names = ["seeds", "seeds_supported", "seeds_refuted", "value", "value_low", "value_high"]
-    variables = {"verdict": arrays[0].astype(str), **dict(zip(names, arrays[1:], strict=True))}
-    return with_provenance(xr.Dataset(variables, attrs=result.attrs), analysis="across_seeds")
+def _row(criterion: Criterion, found: Estimate, enough: bool) -> dict[str, Any]:
+    above, margin = criterion.above is not None, float(criterion.above or criterion.below or 0)
+    return {
+        "criterion": criterion.name,
+        **dict(zip(("value", "value_low", "value_high"), map(float, found), strict=True)),
+        "must_be": "above" if above else "below",
+        "margin": margin,
+        "outcome": outcome(found, margin, above) if enough else "inconclusive",
+        "note": criterion.note,
+    }

@@ -123,7 +123,8 @@ class Circuit:
         return cls(list(content.values()))
 
     def __iter__(self) -> Iterator[Element]:
-        return iter(sorted([*self.parts, *self.edges], key=in_order))
+        elements: list[Element] = [*self.parts, *self.edges]
+        return iter(sorted(elements, key=in_order))
 
     def __len__(self) -> int:
         return len(self.parts) + len(self.edges)

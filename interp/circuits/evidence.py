@@ -68,7 +68,7 @@ def exactly(value: float) -> Measured:
 
 
 def student(value: Array, pseudovalues: Array, *, skewed: bool = True) -> Measured:
-    """Student's interval, widened on the side to which the values are skewed (Cornish–Fisher)."""
+    """Student's interval, widened for the skew that the values may have (Cornish–Fisher)."""
     n = len(pseudovalues)
     if n < 2:
         return lambda alpha: Estimate(value, value * np.nan, value * np.nan)
@@ -79,8 +79,13 @@ def student(value: Array, pseudovalues: Array, *, skewed: bool = True) -> Measur
 
     def at(alpha: float) -> Estimate:
         t = scipy.stats.t.isf(alpha / 2, n - 1)
-        bend, error = skewed * skew * (2 * t**2 + 1) / (6 * np.sqrt(n)), spread / np.sqrt(n)
-        low, high = t - np.minimum(bend, 0), t + np.maximum(bend, 0)
+        low, high, error = t, t, spread / np.sqrt(n)
+        if skewed:
+            # A sample that misses a long tail also looks narrower and less skewed than its source.
+            # KLs have such tails: without room for both, false support exceeds the level.
+            bend, doubt = (2 * t**2 + 1) / (6 * np.sqrt(n)), 3 * np.sqrt(6 / n)
+            low, high = (t + bend * np.maximum(side * skew + doubt, 0) for side in (-1, 1))
+            error = error * (1 + 2 / np.sqrt(n))
         return Estimate(value, value - error * low, value + error * high)
 
     return at
@@ -100,7 +105,7 @@ def weakest(measures: Measured) -> Measured:
 
     def at(alpha: float) -> Estimate:
         found = measures(alpha / measures(alpha).value.size)
-        return Estimate(*(np.min(array) for array in found))
+        return Estimate(*(np.array(array.min()) for array in found))
 
     return at
 
@@ -157,7 +162,15 @@ def dependence(x: Array, y: Array) -> Measured:
         found: Array = products + totals - 2 * (a * b).sum(axis=1) / (n - 2)
         return found
 
-    return jackknife(lambda c: hsic(c, K, L) / np.sqrt(hsic(c, K, K) * hsic(c, L, L)), len(K))
+    found = jackknife(lambda c: hsic(c, K, L) / np.sqrt(hsic(c, K, K) * hsic(c, L, L)), len(K))
+
+    def at(alpha: float) -> Estimate:
+        # The variance grows in proportion to the value, so it is taken at the upper bound itself.
+        value, low, high = found(alpha)
+        half = (high - value) / (2 * np.maximum(value, high - value).clip(min=1e-12))
+        return Estimate(value, low, value + (high - value) * (half + np.sqrt(1 + half**2)))
+
+    return at
 
 
 def _kernel(values: Array) -> Array:

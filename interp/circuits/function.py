@@ -11,7 +11,7 @@ from mixlens.interp.attention import Pattern, named_patterns
 from mixlens.interp.calling import Caller
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.cutting import CutModel
-from mixlens.interp.circuits.evidence import Criterion, exactly, jackknife, weakest
+from mixlens.interp.circuits.evidence import MIN_SEQUENCES, Criterion, exactly, jackknife, weakest
 from mixlens.interp.circuits.hypothesis import Hypothesis, pattern_table
 from mixlens.interp.circuits.margins import margin
 from mixlens.interp.circuits.trial import Trial
@@ -126,8 +126,8 @@ class Specializes(Hypothesis):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.among, str | int | list):
-            listed = self.among if isinstance(self.among, list) else [self.among]
+        if self.among is not None:
+            listed = self.among if isinstance(self.among, list | tuple | range) else [self.among]
             object.__setattr__(self, "among", tuple(listed))
 
     def _scoring(self, trial: Trial) -> tuple[ComponentScores, int]:
@@ -161,7 +161,10 @@ class Specializes(Hypothesis):
             found: Array = (counts @ lost[:, judged]) / (counts @ headroom[:, judged])
             return found
 
-        if judged[index] and judged.sum() > 1:
+        if len(lost) < MIN_SEQUENCES:
+            excess = harm = exactly(np.nan)
+            note = f"n_sequences is below {MIN_SEQUENCES}"
+        elif judged[index] and judged.sum() > 1:
             excess = jackknife(lambda counts: selectivity(harms(counts))[:, place], len(lost))
             harm = jackknife(lambda counts: harms(counts)[:, place], len(lost))
         else:

@@ -119,7 +119,7 @@ def _patched(
         require_choice("an option", option, PatchOptions.__annotations__)
     setup = Setup.of(model, {**options, "ablation": "counterfactual", "reference": counterfactuals})
     data, directions = tokenised(data, model), _DIRECTIONS if direction == "both" else [direction]
-    targets = receivers and [target for word in receivers for target in inputs_named(word)]
+    targets = [target for word in receivers or [] for target in inputs_named(word)]
 
     def prepare(own: Task | None) -> Analysis:
         prompts = setup.prompts(data, own, "kl")

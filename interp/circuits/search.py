@@ -23,7 +23,7 @@ _AT_ONCE = 256
 
 @dataclass
 class Found:
-    """A circuit; the best one known at each of several sizes; and each candidate's attribution."""
+    """A circuit; one at each of several sizes; and each candidate's attribution."""
 
     circuit: Circuit
     by_size: list[Sequence[Element]]
@@ -119,7 +119,8 @@ class Discovered(Margins):
         chosen = set(kept)
         order = kept + [element for element in ranked if element not in chosen]
         by_size: list[Sequence[Element]] = [
-            order[:n] for n in sorted({*_ladder(len(pool)), len(kept)})
+            order[:n]
+            for n in sorted({*_ladder(len(pool)), *range(min(len(kept), _SMALL)), len(kept)})
         ]
         note = f"pruning stopped at its budget of {self.budget} runs, so the circuit may not be minimal"
         attribution = dict(zip(pool, scores.tolist(), strict=True))

@@ -24,6 +24,7 @@ from mixlens.interp.circuits.margins import margin
 from mixlens.interp.circuits.trial import Trial
 from mixlens.interp.intervals import Array
 from mixlens.seeds import stream
+from mixlens.tasks.task import require_size
 
 _MOST_RANDOM = 10_000
 
@@ -206,6 +207,7 @@ class Minimality(_AgainstRivals):
             yield Criterion(name, exactly(0), above=self.lead, note="the circuit is empty")
             return
         extras, sampled = self._sets(outside, min(1, len(outside)), trial)
+        require_size("a test of minimality", 16 * len(trial.sizes) * len(inside) * len(extras))
         smaller = ([other for other in inside if other != element] for element in inside)
         whole = trial.alone(inside).distance[:, None]
         own = trial.run(map(trial.all_but, smaller)).distance - whole

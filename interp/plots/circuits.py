@@ -35,8 +35,13 @@ from mixlens.interp.plots.style import (
 )
 
 MOST_EDGES = 2000
-_INPUTS = {"q": (ORANGE, "--"), "k": (GREEN, "-."), "v": (PURPLE, ":"), "": (INK, "-")}
-_VERDICTS = {
+_INPUTS: dict[str, Any] = {
+    "q": (ORANGE, "--"),
+    "k": (GREEN, "-."),
+    "v": (PURPLE, ":"),
+    "": (INK, "-"),
+}
+_VERDICTS: dict[str, Any] = {
     "supported": {"marker": "o", "color": BLUE},
     "inconclusive": {"marker": "o", "color": "#777777", "markerfacecolor": "white"},
     "refuted": {"marker": "x", "color": RED},
@@ -84,7 +89,11 @@ def circuit(
                 height,
                 "\n".join([name, text(words[name])] if name in words else [name]),
                 bbox={"boxstyle": "round,pad=0.35", "fc": colours[0], "ec": colours[1]},
-                **{"color": colours[2], "fontsize": 8, "ha": "center", "va": "center", "zorder": 3},
+                color=colours[2],
+                fontsize=8,
+                ha="center",
+                va="center",
+                zorder=3,
             )
     for edge in sorted(chosen.edges, key=str):
         start, end = boxes[edge.source], boxes[edge.target.part]
@@ -116,7 +125,7 @@ def faithfulness_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     require(result, "faithfulness_by_size", "discover")
     ax, result = axes(ax), last_checkpoint(result, "faithfulness")
     ax.axhline(1, color=GREY, linewidth=1)
-    curve(ax, result, "faithfulness_by_size", "size", color=BLUE, marker=".", label="best found")
+    curve(ax, result, "faithfulness_by_size", "size", color=BLUE, marker=".", label="other sizes")
     found = (reduce(result[name]).item() for name in ("circuit_size", "faithfulness"))
     ax.plot(*found, "o", color=RED, label="the circuit")
     if result["size"].max() > 20:
@@ -173,4 +182,9 @@ def verdicts(result: xr.Dataset, *, criterion: str | None = None, ax: Axes | Non
         result["margin"].max().item(), color=INK, linestyle="--", linewidth=0.8, label="margin"
     )
     step_axis(ax, result["step"].values)
-    return finish(ax, label("step"), text(criterion))
+    ax.set_xlim(right=1.25 * result["step"].max().item() + 1)
+    legend = finish(ax, label("step"), text(criterion)).get_legend()
+    if legend is not None:
+        legend.set_title("on all criteria")
+        legend.get_title().set_fontsize(8)
+    return ax

@@ -46,14 +46,18 @@ def hypothesis(
     """
     from mixlens.cli import printing
     from mixlens.cli.sources import deliver, open_source
-    from mixlens.interp.circuits.checking import across_seeds, seed_axes
     from mixlens.interp.circuits.evidence import verdict
+    from mixlens.interp.circuits.pooling import across_seeds, seed_axes
     from mixlens.interp.results import table
     from mixlens.interp.token_files import read_tokens
     from mixlens.studies.hypotheses import Checks, at_last_checkpoint, read_hypotheses
 
     stated, claims = read_hypotheses(file)
-    flags = {"ablation": ablation, "positions": positions, "n_sequences": n_sequences}
+    flags: dict[str, Any] = {
+        "ablation": ablation,
+        "positions": positions,
+        "n_sequences": n_sequences,
+    }
     flags |= {"checkpoints": checkpoints, "seed": seed}
     analysis = Checks(**stated.model_dump() | {k: v for k, v in flags.items() if v is not None})
     inputs: dict[str, Any] = {
@@ -81,4 +85,6 @@ def hypothesis(
         printing.print_table(
             table(across_seeds(last.drop_vars("step", errors="ignore")), "verdict")
         )
-    raise Exit(_STATUS[verdict(rows["verdict"])])
+    # A run that failed has no verdict, and mustn't pass for support.
+    failed = "run_status" in result and result["run_status"].str.startswith("failed").any()
+    raise Exit(_STATUS[verdict([*rows["verdict"], *["inconclusive"] * bool(failed)])])

@@ -43,9 +43,9 @@ class Checks(StudyAnalysis):
     alpha: Annotated[float, Field(gt=0, lt=0.5)] = ALPHA
     held_out: bool = False
 
-    def measure(self, source: Any, data: Any = None, **inputs: Any) -> xr.Dataset:
+    def measure(self, source: Any, task: Any = None, **inputs: Any) -> xr.Dataset:
         given = {name: value for name, value in inputs.items() if value is not None}
-        return circuits.check(given.pop("hypotheses"), source, data, **self.options() | given)
+        return circuits.check(given.pop("hypotheses"), source, task, **self.options() | given)
 
     def figures(self, result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
         names = [str(name) for name in result["hypothesis"].values]
