@@ -61,8 +61,10 @@ class Fit:
         """The log-probabilities of the mechanisms' `outputs`, mixed in this space."""
         w = torch.tensor(weights, dtype=outputs.dtype)
         if self.space == "logit":
-            return torch.tensordot(w, outputs.clamp(min=np.log(self.epsilon)), 1).log_softmax(-1)
-        return torch.tensordot(w, outputs.exp(), 1).log()
+            return torch.log_softmax(
+                torch.tensordot(w, outputs.clamp(min=np.log(self.epsilon)), 1), -1
+            )
+        return torch.log(torch.tensordot(w, outputs.exp(), 1))
 
     @cached_property
     def design(self) -> Float[Tensor, "batch mechanism entry"]:

@@ -1,8 +1,9 @@
 """Run an analysis of one predictor over a `Series` or a `Sweep`, one checkpoint at a time."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 import xarray as xr
 
+from mixlens.bars import bar, in_notebook
 from mixlens.errors import MixlensError
 from mixlens.interp.cache import remembered
 from mixlens.interp.joining import combine, stack
@@ -88,15 +90,24 @@ def _measure(
             del model
         except MixlensError as error:
             measured[step] = error.with_traceback(None)
-        how.on_checkpoint()
+        if how.on_checkpoint is not None:
+            how.on_checkpoint()
     return measured
 
 
+@contextmanager
+def _counted(runs: Iterable[Series]) -> Iterator[Computing]:
+    """The way of computing, with a progress bar in commands and in notebooks."""
+    how = current.get()
+    shown = how.on_checkpoint is None and (how.show_progress or in_notebook())
+    with bar("checkpoints", sum(map(len, runs))) if shown else nullcontext() as advance:
+        yield replace(how, on_checkpoint=how.on_checkpoint or advance)
+
+
 def _start(
-    runs: Sequence[Series], prepare: Prepare
+    runs: Sequence[Series], prepare: Prepare, how: Computing
 ) -> Iterator[Callable[[], dict[int, _Measured]]]:
     """For each run, a function that waits for its checkpoints' results."""
-    how = current.get()
     key = how.cache and how.cache.next_key()
     if how.client is None:
         yield from (partial(_measure, run, run.steps, prepare, how, key) for run in runs)
@@ -110,7 +121,8 @@ def _start(
     def gather(jobs: list[Future[dict[int, _Measured]]]) -> dict[int, _Measured]:
         measured = {step: found for job in jobs for step, found in job.result().items()}
         for _ in measured:
-            how.on_checkpoint()
+            if how.on_checkpoint is not None:
+                how.on_checkpoint()
         return measured
 
     def submit(run: Series, steps: list[int]) -> Future[dict[int, _Measured]]:
@@ -141,8 +153,9 @@ def _joined(series: Series, measured: Mapping[int, _Measured]) -> xr.Dataset:
 
 
 def _over_series(series: Series, prepare: Prepare) -> xr.Dataset:
-    [wait] = _start([series], prepare)
-    return _joined(series, wait())
+    with _counted([series]) as how:
+        [wait] = _start([series], prepare, how)
+        return _joined(series, wait())
 
 
 def _over_sweep(sweep: Sweep, prepare: Prepare) -> xr.Dataset:
@@ -153,10 +166,11 @@ def _over_sweep(sweep: Sweep, prepare: Prepare) -> xr.Dataset:
             runs[index] = sweep.series(**point)
         except MixlensError as error:
             outcomes[index] = error
-    waits = _start(list(runs.values()), prepare) if runs else ()
-    for (index, run), wait in zip(runs.items(), waits, strict=True):
-        try:
-            outcomes[index] = _joined(run, wait())
-        except MixlensError as error:
-            outcomes[index] = error
+    with _counted(runs.values()) as how:
+        waits = _start(list(runs.values()), prepare, how) if runs else ()
+        for (index, run), wait in zip(runs.items(), waits, strict=True):
+            try:
+                outcomes[index] = _joined(run, wait())
+            except MixlensError as error:
+                outcomes[index] = error
     return combine(sweep.points, [outcomes[index] for index in range(len(sweep))])

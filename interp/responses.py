@@ -136,7 +136,10 @@ def response_curve(
     def prepare(own: Task | None) -> Analysis:
         used = require_flips(given_or_own(task, own))
         curves = {n: _Curve(used, n, grid, n_sequences, completion, seed) for n in lengths}
-        settings = {"task": describe_task(used), "training_biases": used.biases.tolist()}
+        settings: dict[str, Any] = {
+            "task": describe_task(used),
+            "training_biases": used.biases.tolist(),
+        }
         settings |= {"completion": completion, "n_sequences": n_sequences, **over.settings}
         beyond = [n + completion >= (own or used).length for n in lengths]
         shell = finished(

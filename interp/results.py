@@ -4,7 +4,8 @@ import json
 import math
 import re
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from mixlens.settings import plain
 
 FORMAT_VERSION = 1
 ATTRIBUTE = "mixlens"
+MAX_TABLE_ROWS = 10**6
 
 
 def with_provenance(result: xr.Dataset, **entries: Any) -> xr.Dataset:
@@ -58,6 +60,30 @@ def table(result: xr.Dataset, variable: str) -> pd.DataFrame:
         return pd.DataFrame([{name: array.item() for name, array in chosen.variables.items()}])
     frame = chosen.to_dataframe(dim_order=dims).reset_index()
     return frame[frame["status"] != "missing"] if "status" in frame else frame
+
+
+def further_tables(result: xr.Dataset, shown: str) -> Iterator[tuple[str, pd.DataFrame]]:
+    """For the variables that `table(result, shown)` has no room for, a table for each shape."""
+    covered = [set(result[shown].dims)]
+    for name in sorted(map(str, result.data_vars), key=lambda name: -result[name].ndim):
+        dims = set(result[name].dims)
+        if not any(dims <= other for other in covered):
+            covered.append(dims)
+            own = [key for key, array in result.items() if set(array.dims) == dims]
+            if result[name].size <= MAX_TABLE_ROWS:
+                yield name, table(result[own], name).dropna(subset=own, how="all")
+
+
+def troubles(result: xr.Dataset) -> list[str]:
+    """Each distinct warning and abnormal status of a result, once, with how often it occurs."""
+    found = []
+    for name in (name for name in ("run_status", "status", "warnings") if name in result):
+        texts = [str(text) for text in result[name].values.flat]
+        parts = [p for text in texts for p in (text.split("; ") if name == "warnings" else [text])]
+        counts = Counter(part for part in parts if part not in ("", "ok", "finished", "missing"))
+        for text, count in counts.most_common():
+            found.append(text + (f" ({count} of {len(texts)})" if len(texts) > 1 else ""))
+    return found
 
 
 def records(frame: pd.DataFrame) -> list[dict[str, Any]]:

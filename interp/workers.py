@@ -32,7 +32,8 @@ class Computing:
     client: Any = None
     device: str | None = None
     cache: Cache | None = None
-    on_checkpoint: Callable[[], None] = lambda: None
+    on_checkpoint: Callable[[], None] | None = None
+    show_progress: bool = False
 
 
 current: ContextVar[Computing] = ContextVar("computing", default=Computing())  # noqa: B039

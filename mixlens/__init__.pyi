@@ -1,3 +1,4 @@
+from . import testing as testing
 from .errors import DivergedError as DivergedError
 from .errors import MixlensError as MixlensError
 from .errors import MixlensWarning as MixlensWarning
@@ -19,6 +20,7 @@ from .interp.interventions import Knockout as Knockout
 from .interp.knockouts import ablate as ablate
 from .interp.knockouts import knockout as knockout
 from .interp.markov_probes import markov_probes as markov_probes
+from .interp.probes import probe as probe
 from .interp.residuals import residuals as residuals
 from .interp.responses import markov_test as markov_test
 from .interp.responses import response_curve as response_curve
@@ -39,6 +41,7 @@ from .models.series import open_series as open_series
 from .models.sweep import Sweep as Sweep
 from .models.trainer import build_model as build_model
 from .models.training import train as train
+from .report.page import write_report as write_report
 from .studies.opening import open_sweep as open_sweep
 from .studies.running import StudyResult as StudyResult
 from .studies.running import run_study as run_study
@@ -48,6 +51,7 @@ from .tasks.components import Mixture as Mixture
 from .tasks.counterfactuals import counterfactuals as counterfactuals
 from .tasks.dyck import DyckMixture as DyckMixture
 from .tasks.dyck_counting import compositionality as compositionality
+from .tasks.hidden_markov import HiddenMarkovMixture as HiddenMarkovMixture
 from .tasks.markov import MarkovMixture as MarkovMixture
 from .tasks.task import Batch as Batch
 from .tasks.task import Predictor as Predictor

@@ -195,7 +195,11 @@ class Trainer:
             # Bayes is a distribution over the scored tokens. Where another comes next (the end of
             # a coin sequence) the sampled token stays, which keeps the gradient unbiased.
             scored = torch.isin(targets, torch.tensor(task.scored_tokens, device=self._device))
-            wanted = torch.where(scored[..., None], task.bayes(tokens).exp(), wanted)
+            logits = task.bayes(tokens)
+            # Ours give log-probabilities, for which exp is much the cheaper; a user's need not.
+            if ((bayes := logits.exp()).sum(dim=-1)[scored] - 1).abs().gt(1e-3).any():
+                bayes = logits.softmax(dim=-1)
+            wanted = torch.where(scored[..., None], bayes.float(), wanted)
         return Examples(tokens, torch.where(counted[..., None], wanted, 0), counted)
 
     def _dropout(self, step: int) -> Edits:

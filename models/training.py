@@ -3,11 +3,13 @@
 import math
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from mixlens.bars import bar, in_notebook
 from mixlens.errors import DivergedError
 from mixlens.files import PathLike, remove_partial_files
 from mixlens.models.checkpoint import read_tensors, save_checkpoint, write_tensors
@@ -41,7 +43,7 @@ def train(
 
     Args:
         model: the architecture, as a `ModelConfig` or its fields.
-        progress: called with each step that is done.
+        progress: called with each step that is done. A notebook by default shows a bar.
         recipe: the fields of `TrainConfig`, such as `steps`, `batch_size`, `lr` and `seed`.
 
     Raises:
@@ -55,10 +57,20 @@ def train(
     record = folder.record() or {}
     whole = set(checkpoint_steps(config)) <= folder.checkpoints().keys() if record else False
     if not whole or record["status"] != "finished":
-        with lease(folder.path) as held, threads(config.threads), torch.enable_grad():
+        shown = (
+            bar("training", config.steps, show=in_notebook())
+            if progress is None
+            else nullcontext(progress)
+        )
+        with (
+            lease(folder.path) as held,
+            threads(config.threads),
+            torch.enable_grad(),
+            shown as report,
+        ):
             # Another process may have written here while this one waited for the lock.
             folder.require_room_for(identity(task, architecture, config), config.steps)
-            _run(task, architecture, config, folder, held, progress or (lambda step: None))
+            _run(task, architecture, config, folder, held, report)
     return open_series(folder.path, task=task)
 
 

@@ -67,6 +67,17 @@ class PosteriorPredictive:
         return torch.as_tensor(mixed).log()
 
 
+@dataclass(frozen=True)
+class _Uniform:
+    d_vocab: int
+
+    def sample(self, n: int, length: int, rng: np.random.Generator) -> ArrayLike:
+        return rng.integers(self.d_vocab, size=(n, length))
+
+    def log_probs(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos+1 vocab"]:
+        return torch.zeros(len(tokens), tokens.shape[1] + 1, self.d_vocab).log_softmax(dim=-1)
+
+
 class Mixture:
     """A task from components that can sample and give likelihoods. Subclass it to add mechanisms.
 
@@ -75,7 +86,8 @@ class Mixture:
         d_vocab: the number of tokens.
         length: the positions of a sequence.
         prior: the probability of each component; uniform by default.
-        ood: the components of out-of-distribution sequences, by name.
+        ood: the components of out-of-distribution sequences, by name; by default tokens are
+            drawn uniformly.
     """
 
     def __init__(
@@ -85,8 +97,9 @@ class Mixture:
         d_vocab: int,
         length: int,
         prior: ArrayLike | None = None,
-        ood: Mapping[str, Component],
+        ood: Mapping[str, Component] | None = None,
     ) -> None:
+        ood = {"uniform": _Uniform(d_vocab)} if ood is None else ood
         require_integer("d_vocab", d_vocab, 2)
         require_integer("length", length, 2)
         for name, given in (("components", components), ("ood", ood)):

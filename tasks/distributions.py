@@ -61,3 +61,20 @@ def draw(probabilities: Array, rng: np.random.Generator) -> NDArray[np.int64]:
     uniform = rng.random((*cumulative.shape[:-1], 1)) * cumulative[..., -1:]
     chosen: NDArray[np.int64] = (cumulative <= uniform).sum(axis=-1)
     return chosen
+
+
+def long_run(matrices: Array, initial: Array | None) -> Array:
+    """The long-run share of each state. Without `initial` it must not depend on the start."""
+    # The lazy chain (I + T) / 2 has the same limit as T's time average, and is never periodic.
+    limit = (matrices + np.eye(matrices.shape[-1])) / 2
+    for _ in range(60):
+        limit = limit @ limit
+        limit /= limit.sum(axis=-1, keepdims=True)
+    if initial is not None:
+        return (initial[..., None, :] @ limit)[:, 0]
+    for chain in np.flatnonzero(np.ptp(limit, axis=1).max(axis=-1) > 1e-6)[:1]:
+        raise MixlensError(
+            f"matrices[{chain}] is reducible and has no single stationary distribution to start "
+            "from: give initial"
+        )
+    return limit[:, 0]

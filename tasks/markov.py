@@ -19,6 +19,7 @@ from mixlens.tasks.distributions import (
     component_prior,
     distributions,
     draw,
+    long_run,
     require_positive,
 )
 from mixlens.tasks.markov_mechanisms import BigramICL, Retrieval, UnigramICL, log_likelihoods
@@ -116,7 +117,7 @@ class MarkovMixture:
             raise MixlensError(f"ood has {self._ood.shape[-1]} states: give matrices with {k}")
         self.matrices = torch.tensor(array)
         self.prior = torch.tensor(component_prior(prior, n))
-        self.stationary = torch.tensor(_long_run(array, self._initial))
+        self.stationary = torch.tensor(long_run(array, self._initial))
         return self
 
     @property
@@ -169,7 +170,7 @@ class MarkovMixture:
         if self._initial is not None and self._initial.ndim == 1:
             start = np.tile(self._initial, (n, 1))
         else:
-            start = _long_run(matrices, np.full(self.n_states, 1 / self.n_states))
+            start = long_run(matrices, np.full(self.n_states, 1 / self.n_states))
         return self._walk(matrices, start, np.full(n, -1), rng)
 
     def fresh_matrices(self, n: int, *, seed: int = 0) -> Float[Tensor, "chain state state"]:
@@ -293,20 +294,3 @@ def _transition_matrices(name: str, values: ArrayLike) -> Array:
             f"{name} has shape {array.shape}: give [chain, from, to], with two states or more"
         )
     return distributions(name, array)
-
-
-def _long_run(matrices: Array, initial: Array | None) -> Array:
-    """The long-run share of each state. Without `initial` it must not depend on the start."""
-    # The lazy chain (I + T) / 2 has the same limit as T's time average, and is never periodic.
-    limit = (matrices + np.eye(matrices.shape[-1])) / 2
-    for _ in range(60):
-        limit = limit @ limit
-        limit /= limit.sum(axis=-1, keepdims=True)
-    if initial is not None:
-        return (initial[..., None, :] @ limit)[:, 0]
-    for chain in np.flatnonzero(np.ptp(limit, axis=1).max(axis=-1) > 1e-6)[:1]:
-        raise MixlensError(
-            f"matrices[{chain}] is reducible and has no single stationary distribution to start "
-            "from: give initial"
-        )
-    return limit[:, 0]

@@ -9,11 +9,13 @@ from mixlens.errors import MixlensError
 from mixlens.files import check_format, read_table, write_json
 from mixlens.tasks.coins import CoinMixture
 from mixlens.tasks.dyck import DyckMixture
+from mixlens.tasks.hidden_markov import HiddenMarkovMixture
 from mixlens.tasks.markov import MarkovMixture
 from mixlens.tasks.task import Task
 
 FORMAT_VERSION = 1
-_BUILT_IN: dict[str, Any] = {cls.kind: cls for cls in [MarkovMixture, CoinMixture, DyckMixture]}
+_CLASSES: list[Any] = [MarkovMixture, CoinMixture, DyckMixture, HiddenMarkovMixture]
+_BUILT_IN = {cls.kind: cls for cls in _CLASSES}
 
 
 def is_built_in(task: object) -> bool:

@@ -28,6 +28,7 @@ from mixlens.interp.plots.mechanisms import (
     residuals,
 )
 from mixlens.interp.plots.phases import ood_map, phase_diagram
+from mixlens.interp.plots.probes import probe, probe_simplex
 
 __all__ = [
     "attention_map",
@@ -46,6 +47,8 @@ __all__ = [
     "ood_prediction",
     "pattern_scores",
     "phase_diagram",
+    "probe",
+    "probe_simplex",
     "residuals",
     "response_curve",
     "response_error",

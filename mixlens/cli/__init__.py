@@ -12,6 +12,8 @@ from mixlens.cli import (
     hypothesis,
     inspect,
     knockout,
+    probe,
+    report,
     span,
     specialization,
     study,
@@ -33,7 +35,9 @@ for command in (
     attribute.attribute,
     span.span,
     specialization.specialization,
+    probe.probe,
     hypothesis.hypothesis,
+    report.report,
     analyse.decompose,
 ):
     app.command()(command)

@@ -38,7 +38,7 @@ def inspect(
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", MixlensWarning)  # The records say it all, and in full.
-        given = None if task is None else open_task(task)
+        given = None if task is None else open_task(task, imports=True)
         source, own = identify(path, config, given, trust, open_task)
         if isinstance(source, Sweep):
             records = _of_sweep(source)

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mixlens.interp.results import records
+from mixlens.interp.results import records, troubles
 from mixlens.studies.analyses.analysis import Finding
 
 _COLOURS = {"reproduced": "green", "not reproduced": "red", "inconclusive": "yellow"}
@@ -58,17 +58,9 @@ def print_files(out: Path, figures: Iterable[Path]) -> None:
     print(f"\nTables: {out / 'results'}\nFigures (PNG and SVG):")
     for path in figures:
         print(f"  {path}")
+    print(f"Report: {out / 'report.html'}")
 
 
 def note_trouble(result: xr.Dataset) -> None:
-    """Each distinct warning and abnormal status of a result, once."""
-    for name in {"run_status", "status", "warnings"} & set(map(str, result.data_vars)):
-        texts = [str(text) for text in result[name].values.flat]
-        parts = [
-            part for text in texts for part in (text.split("; ") if name == "warnings" else [text])
-        ]
-        counts = pd.Series(
-            [p for p in parts if p not in ("", "ok", "finished", "missing")]
-        ).value_counts()
-        for text, count in counts.items():
-            note(f"warning: {text}" + (f" ({count} of {len(texts)})" if len(texts) > 1 else ""))
+    for text in troubles(result):
+        note(f"warning: {text}")

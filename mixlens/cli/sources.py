@@ -1,7 +1,6 @@
 """What `PATH` stands for, and what every analysing command does with its result."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,14 +12,11 @@ from mixlens.cli import printing
 from mixlens.files import read_table
 from mixlens.interp.workers import adjusted, computing
 from mixlens.models.opening import open_any
-from mixlens.models.series import Series
-from mixlens.models.sweep import Sweep
 from mixlens.models.trainer import require_device
 from mixlens.studies.analyses.analysis import StudyAnalysis
 from mixlens.studies.document import STUDY_FILE
 from mixlens.studies.measuring import measure
 from mixlens.studies.outputs import write_figures, write_result
-from mixlens.studies.progress import bars
 from mixlens.studies.task_specs import open_task
 from mixlens.tasks.task import Task
 
@@ -61,21 +57,14 @@ class Opened:
         """Run `analysis` on `data`, or else on the task, with a progress bar."""
         if device is not None and scheduler is None:
             require_device(device)
-        with self.progress(), computing(client=scheduler, device=device):
+        with adjusted(show_progress=True), computing(client=scheduler, device=device):
             return measure(analysis, self.source, self.task if data is None else data, **inputs)
-
-    @contextmanager
-    def progress(self) -> Iterator[None]:
-        with bars(show=isinstance(self.source, Series | Sweep)) as display:
-            bar = display.add_task("checkpoints", total=None)
-            with adjusted(on_checkpoint=lambda: display.advance(bar)):
-                yield
 
 
 def open_source(
     name: str, task_file: Path | None, config: Path | None = None, trust: bool = False
 ) -> Opened:
-    task = None if task_file is None else open_task(task_file)
+    task = None if task_file is None else open_task(task_file, imports=True)
     source, task = open_any(name, config=config, task=task, trust=trust, _read_task=open_task)
     return Opened(Path(name), source, task)
 
@@ -106,6 +95,6 @@ def deliver(
         printing.print_table(brief(result) if rows is None else rows)
     if out is not None:
         write_result(out, name, analysis, result)
-        for path in write_figures(out, analysis, result):
+        for path in write_figures(out, name, analysis, result):
             printing.note(f"wrote {path}")
         printing.note(f"wrote {out / 'results' / name}.nc and .csv")

@@ -96,9 +96,9 @@ def train(
     scheduler: options.Scheduler = None,
 ) -> None:
     """Train without analysing. Without a sweep or a scheduler, DIR itself becomes the series."""
+    from mixlens.bars import bar
     from mixlens.models import training
     from mixlens.studies.document import run_document
-    from mixlens.studies.progress import bars
     from mixlens.studies.running import default_out
 
     stored = run_document(Path(name)) if name else None
@@ -115,15 +115,9 @@ def train(
         return _carry_out(plan, out, jobs=jobs, client=scheduler, analyse=False)
     run = plan.runs[0]
     try:
-        with bars() as display:
-            bar = display.add_task("training", total=run.recipe.steps)
-            series = training.train(
-                run.task,
-                out,
-                model=run.model,
-                progress=lambda step: display.update(bar, completed=step),
-                **run.recipe.model_dump(),
-            )
+        with bar("training", run.recipe.steps) as progress:
+            recipe = run.recipe.model_dump()
+            series = training.train(run.task, out, model=run.model, progress=progress, **recipe)
     except KeyboardInterrupt:
         raise _interrupted(out) from None
     print(series)

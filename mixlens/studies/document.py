@@ -13,7 +13,7 @@ from mixlens.models.config import ModelConfig, TrainConfig
 from mixlens.models.run_folder import RunFolder
 from mixlens.settings import plain
 from mixlens.studies.imports import look_in
-from mixlens.studies.task_specs import inline_array, spec_class
+from mixlens.studies.task_specs import inline_array, names_a_class, spec_class
 
 FORMAT_VERSION = 1
 STUDY_FILE = "study.toml"
@@ -55,20 +55,30 @@ def _read(source: PathLike | Mapping[str, Any], seen: tuple[Path, ...] = ()) -> 
         own = read_table(path, default="toml")
     if path.resolve() in seen:
         raise MixlensError(f"{path} extends itself: remove one extends")
-    if path.parent != _PRESETS:
-        look_in(path.parent)
     check_format(path, own.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
     parent, base = own.pop("extends", None), {}
     if parent is not None:
         where = parent if parent in presets() else path.parent / str(parent)
         base = _read(where, (*seen, path.resolve()))
     _check_tables(own)
+    if _names_code(own):
+        if not isinstance(source, Mapping) and path != Path(source):
+            raise MixlensError(f"{path} names code to import: to run that, give this file by name")
+        look_in(path.parent)
     document = base | {"name": path.stem} | own
     own["task"] = {k: inline_array(k, v, path.parent) for k, v in own.get("task", {}).items()}
     document |= {table: base.get(table, {}) | own.get(table, {}) for table in RUN_TABLES}
     document["sweep"] = base.get("sweep", {})
     _set_axes(document, own.get("sweep", {}), path.parent)
     return document
+
+
+def _names_code(document: Document) -> bool:
+    analyses = document.get("analyses", {}).values()
+    extra = any(isinstance(table, dict) and "extra" in table for table in analyses)
+    # An axis may set the kind too.
+    swept = re.search(r"kind'[^}]*'[\w.]+:[\w.]+'", repr(document.get("sweep")))
+    return extra or bool(swept) or names_a_class(document.get("task"))
 
 
 def _set_axes(document: Document, table: Mapping[str, Any], folder: Path) -> None:
@@ -108,8 +118,9 @@ def _check_tables(document: Document) -> None:
 
 
 def _fields(document: Document) -> dict[str, list[str]]:
-    classes = spec_class(document.get("task", {})), ModelConfig, TrainConfig
-    return {table: list(cls.model_fields) for table, cls in zip(RUN_TABLES, classes, strict=True)}
+    task = document.get("task", {})
+    names = spec_class(task).field_names(task), ModelConfig.model_fields, TrainConfig.model_fields
+    return dict(zip(RUN_TABLES, map(list, names), strict=True))
 
 
 def full_key(document: Document, key: str, context: str = "") -> str:

@@ -17,25 +17,26 @@ from mixlens.studies.analyses.analysis import Finding, StudyAnalysis
 
 def write_result(out: Path, name: str, analysis: StudyAnalysis, result: xr.Dataset) -> None:
     save_result(result, out / "results" / f"{name}.nc")
-    for stem, frame in [(name, analysis.table(result)), *analysis.more_tables(result)]:
+    more = [(f"{name}.{key}", frame) for key, frame in analysis.more_tables(result)]
+    for stem, frame in [(name, analysis.table(result)), *more]:
         write_bytes(out / "results" / f"{stem}.csv", csv_text(frame).encode())
 
 
-def write_figures(out: Path, analysis: StudyAnalysis, result: xr.Dataset) -> list[Path]:
-    """Each figure as PNG and as SVG. Returns the PNG files."""
+def write_figures(out: Path, name: str, analysis: StudyAnalysis, result: xr.Dataset) -> list[Path]:
+    """Each figure as PNG and as SVG, with the analysis's name inside. Returns the PNG files."""
     written = []
-    for name, figure in analysis.figures(result):
+    for stem, figure in analysis.figures(result):
         for suffix in ("svg", "png"):
-            write_bytes(path := out / "figures" / f"{name}.{suffix}", render(figure, suffix))
+            write_bytes(path := out / "figures" / f"{stem}.{suffix}", _render(figure, suffix, name))
         written.append(path)
     return written
 
 
-def render(figure: Figure, suffix: str) -> bytes:
+def _render(figure: Figure, suffix: str, source: str) -> bytes:
     buffer = io.BytesIO()
     dpi = min(150, 8000 / max(figure.get_size_inches()))
     with matplotlib.rc_context({"svg.hashsalt": "mixlens"}):
-        figure.savefig(buffer, format=suffix, dpi=dpi, metadata={"Date": None})
+        figure.savefig(buffer, format=suffix, dpi=dpi, metadata={"Date": None, "Source": source})
     figure.set_layout_engine("none")  # laid out once is enough
     return buffer.getvalue()
 

@@ -67,7 +67,7 @@ class Study:
             resolved[table].pop(field, None)
             if key not in sweep and field in self.document[table]:
                 resolved[table][field] = self.document[table][field]
-        content = {
+        content: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             **{
                 key: self.document[key]

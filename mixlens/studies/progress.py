@@ -6,15 +6,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from rich.console import Console
 from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
     TaskID,
-    TextColumn,
-    TimeElapsedColumn,
 )
+
+from mixlens.bars import bars
 
 _FILE = ".progress"
 _SECONDS = 0.5
@@ -32,18 +28,6 @@ class Reporter:
             self._check()
             with contextlib.suppress(OSError):
                 self._path.write_text(f"{stage} {done} {total}\n")
-
-
-def bars(*, show: bool = True) -> Progress:
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-    )
-    console = Console(stderr=True)
-    live = show and (console.is_terminal or console.is_jupyter)
-    return Progress(*columns, console=console, disable=not live, transient=True)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from mixlens.models.lease import Lease, lease
 from mixlens.models.run_folder import RunFolder, identity
 from mixlens.models.sweep import MANIFEST, Sweep, folder_name, open_sweep, write_manifest
 from mixlens.models.trainer import require_device
+from mixlens.report.page import write_report
 from mixlens.studies.analyses.analysis import Finding, StudyAnalysis
 from mixlens.studies.document import STUDY_FILE, locate
 from mixlens.studies.executors import default_jobs, executor_for
@@ -119,13 +120,15 @@ def carry_out(
         for name, result in results.items():
             write_result(out, name, analyses[name], result)
         drawing = [
-            executor.submit(partial(write_figures, out.absolute(), analyses[name], result))
+            executor.submit(partial(write_figures, out.absolute(), name, analyses[name], result))
             for name, result in results.items()
         ]
         findings = [item for name in results for item in analyses[name].findings(results[name])]
         figures = [out / "figures" / path.name for job in drawing for path in job.result()]
         if analyses:
             write_findings(out, findings)
+        if results:
+            write_report(out)
     failures = [failure for outcome in outcomes for failure in outcome.failures]
     return StudyResult(out, open_sweep(out), results, findings, figures, failures)
 

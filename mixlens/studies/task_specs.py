@@ -1,23 +1,27 @@
 """The table `[task]` of a study file, or a task file of its own."""
 
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
-from mixlens.errors import MixlensError, first_line, require_choice
+from mixlens.errors import MixlensError, first_line, require_choice, suggest
 from mixlens.files import PathLike, read_structured, read_table
 from mixlens.models.config import Count, Positive
 from mixlens.settings import Settings
+from mixlens.studies.imports import imported, look_in
 from mixlens.tasks.brackets import BRACKETS
 from mixlens.tasks.coins import CoinMixture
+from mixlens.tasks.conformance import check_task
 from mixlens.tasks.dyck import DyckMixture
 from mixlens.tasks.dyck_rules import Noise
+from mixlens.tasks.hidden_markov import HiddenMarkovMixture
 from mixlens.tasks.markov import MarkovMixture
 from mixlens.tasks.storage import load_task
-from mixlens.tasks.task import Task
+from mixlens.tasks.task import Task, require_task
 
 Token = Annotated[int, Field(ge=0)]
 ArrayOrFile = list[Any] | str | None
@@ -28,6 +32,10 @@ class TaskSpec(Settings):
 
     default_analyses: ClassVar[tuple[str, ...]] = ("decomposition", "context")
     array_fields: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def field_names(cls, table: Mapping[str, Any]) -> list[str]:
+        return list(cls.model_fields)
 
     def build(self) -> Task:
         raise NotImplementedError
@@ -106,10 +114,77 @@ class DyckSpec(TaskSpec):
         return DyckMixture(**self.model_dump(exclude={"kind"}))
 
 
-KINDS: dict[str, type[TaskSpec]] = {"markov": MarkovSpec, "coins": CoinSpec, "dyck": DyckSpec}
+class _HiddenSpec(TaskSpec):
+    default_analyses = ("probe", "decomposition")
+    array_fields = ("processes", "prior", "initial", "ood")
+
+    prior: ArrayOrFile = None
+    length: Annotated[int, Field(ge=2)] = 32
+    initial: ArrayOrFile = None
+    ood: ArrayOrFile = None
+
+
+class HiddenMarkovSpec(_HiddenSpec):
+    kind: Literal["hmm"] = "hmm"
+    processes: list[Any] | str
+
+    def build(self) -> Task:
+        return HiddenMarkovMixture(**self.model_dump(exclude={"kind"}))
+
+
+class Mess3Spec(_HiddenSpec):
+    kind: Literal["mess3"] = "mess3"
+    x: float | list[float] = 0.05
+    alpha: float | list[float] = 0.85
+
+    def build(self) -> Task:
+        return HiddenMarkovMixture.mess3(**self.model_dump(exclude={"kind"}))
+
+
+class OwnSpec(TaskSpec):
+    """`kind` is the import path of a user's class, and the other keys are its arguments."""
+
+    model_config = ConfigDict(extra="allow")
+
+    kind: str
+
+    @classmethod
+    def field_names(cls, table: Mapping[str, Any]) -> list[str]:
+        parameters = inspect.signature(imported(table["kind"])).parameters.values()
+        named = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        open_ended = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        return list(dict.fromkeys(["kind", *named, *(table if open_ended else ())]))
+
+    def build(self) -> Task:
+        table = self.model_dump()
+        for key in (key for key in table if key not in self.field_names(table)):
+            raise MixlensError(
+                f"{self.kind} takes no {key}: {suggest(key, self.field_names(table))}"
+            )
+        try:
+            task = require_task(imported(table.pop("kind"))(**table))
+        except (TypeError, ValueError) as error:
+            raise MixlensError(f"{self.kind} refused its arguments: {first_line(error)}") from error
+        check_task(task, n_sequences=200)
+        return task
+
+
+KINDS: dict[str, type[TaskSpec]] = {
+    "markov": MarkovSpec,
+    "coins": CoinSpec,
+    "dyck": DyckSpec,
+    "hmm": HiddenMarkovSpec,
+    "mess3": Mess3Spec,
+}
+
+
+def names_a_class(table: object) -> bool:
+    return isinstance(table, Mapping) and ":" in str(table.get("kind"))
 
 
 def spec_class(table: Mapping[str, Any]) -> type[TaskSpec]:
+    if names_a_class(table):
+        return OwnSpec
     kind = table.get("kind", "markov")
     require_choice("task.kind", kind, KINDS)
     return KINDS[kind]
@@ -140,8 +215,11 @@ def inline_array(key: str, value: Any, folder: Path) -> Any:
         raise MixlensError(f"task.{key}: can't read {path}: {first_line(error)}") from error
 
 
-def open_task(path: PathLike) -> Task:
-    """The task of a TOML or JSON file: a table `[task]` or its keys alone, or a run's `task.json`."""
+def open_task(path: PathLike, *, imports: bool = False) -> Task:
+    """The task of a TOML or JSON file: a table `[task]` or its keys alone, or a run's `task.json`.
+
+    `imports` admits a user's class, and is for a file that the user has named.
+    """
     path = Path(path)
     content = read_table(path, default="toml")
     if "format_version" in content and ("data" in content or "label" in content):
@@ -151,4 +229,8 @@ def open_task(path: PathLike) -> Task:
     table = content.get("task", content)
     if not isinstance(table, dict):
         raise MixlensError(f"task in {path} must be a table of settings, not {table!r}")
+    if names_a_class(table):
+        if not imports:
+            raise MixlensError(f"{path} names code to import: give that task yourself, with --task")
+        look_in(path.parent)
     return build_task(parse_task({k: inline_array(k, v, path.parent) for k, v in table.items()}))

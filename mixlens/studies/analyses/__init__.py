@@ -7,6 +7,7 @@ from mixlens.studies.analyses.coins import MarkovTest, Profile, Response, Span
 from mixlens.studies.analyses.context import Context, ContextPhases
 from mixlens.studies.analyses.decomposition import Attribution, Control, Decomposition, Residuals
 from mixlens.studies.analyses.knockouts import Knockout
+from mixlens.studies.analyses.probes import Probe
 
 ANALYSES: dict[str, type[StudyAnalysis]] = {
     "decomposition": Decomposition,
@@ -19,6 +20,7 @@ ANALYSES: dict[str, type[StudyAnalysis]] = {
     "attention": Attention,
     "probes": Probes,
     "knockout": Knockout,
+    "probe": Probe,
     "response": Response,
     "span": Span,
     "profile": Profile,

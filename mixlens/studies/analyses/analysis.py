@@ -15,7 +15,7 @@ from mixlens.interp.boundaries import DIVERSITY_AXES
 from mixlens.interp.data import N_SEQUENCES
 from mixlens.interp.parts import named_sets
 from mixlens.interp.plots.style import is_seed, text
-from mixlens.interp.results import provenance, table
+from mixlens.interp.results import further_tables, provenance, table
 from mixlens.models.config import Count, ModelConfig, resolve
 from mixlens.settings import Settings
 from mixlens.tasks.task import Task, require_sample_size
@@ -59,8 +59,11 @@ class StudyAnalysis(Settings):
         """Raise, before any training, what `measure` would raise after it."""
         require_sample_size(self.n_sequences, task.length, 16 * task.d_vocab_out)
 
-    def measure(self, source: Any, task: Task | None = None) -> xr.Dataset:
-        """`source` is a model with its task, or a series or a sweep, which know their own."""
+    def measure(self, source: Any, task: Any = None, /) -> xr.Dataset:
+        """`source` is a model with its task, or a series or a sweep, which know their own.
+
+        Some analyses take other data in the task's place, and further inputs by keyword.
+        """
         raise NotImplementedError
 
     def table(self, result: xr.Dataset) -> pd.DataFrame:
@@ -71,7 +74,7 @@ class StudyAnalysis(Settings):
         return result
 
     def more_tables(self, result: xr.Dataset) -> Iterator[tuple[str, pd.DataFrame]]:
-        yield from ()
+        return further_tables(result, self.main)
 
     def figures(self, result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
         yield from ()

@@ -147,7 +147,7 @@ class Span(_OnPrompts):
         for where, part in slices(last_checkpoint(result, "span"), run_axes(result)):
             at = _intact(_headline(part, "span"))
             gain = Measured.of(at, "tempering_gain")
-            temperature = Measured.over_seeds(np.log(at["temperature"])).mapped(np.exp)
+            temperature = Measured.over_seeds(xr.ufuncs.log(at["temperature"])).mapped(np.exp)
             measured = (
                 f"RMSE {at['rmse_tempered'].mean():.3f} against {at['rmse_bayes'].mean():.3f} at "
                 f"length {at['length'].item()}: a gain of {gain:.3f}; t = {temperature:.1f}\n"
@@ -168,9 +168,9 @@ def _shortening(result: xr.Dataset, where: str) -> Finding:
     """A shorter best window is a shorter span only where a window explains the predictor."""
     others = result.drop_sel(part=INTACT)
     span, temperature = (
-        Measured.over_seeds(np.log(others[name] / _intact(result)[name]).mean("part")).mapped(
-            np.exp
-        )
+        Measured.over_seeds(
+            xr.ufuncs.log(others[name] / _intact(result)[name]).mean("part")
+        ).mapped(np.exp)
         for name in ("span", "temperature")
     )
     measured = (

@@ -115,9 +115,6 @@ class Control(Decomposition):
     space: Literal["logit", "probability", "both"] = "probability"
     tempered: Positive = 4.0
 
-    def more_tables(self, result: xr.Dataset) -> Iterator[tuple[str, pd.DataFrame]]:
-        yield from ()
-
     def figures(self, result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
         yield "phase_diagram_with_control", self.diagrams(result)
 
@@ -149,10 +146,6 @@ class Attribution(Fitted):
     def measure(self, source: Any, task: Task | None = None) -> xr.Dataset:
         return attribute(source, task, **self.options())
 
-    def more_tables(self, result: xr.Dataset) -> Iterator[tuple[str, pd.DataFrame]]:
-        if "mlp_weight_change" in result:
-            yield "attribution_mlps", table(result, "mlp_weight_change")
-
     def figures(self, result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
         result, runs = first_seed(result)
         maps = ["weight_change", "shapley"][: 1 + ("shapley" in result)]
@@ -163,5 +156,8 @@ class Attribution(Fitted):
             weights = result["weight"].drop_sel(mechanism="uniform").isel(step=-1)
             peaks = weights.max([dim for dim in weights.dims if dim != "mechanism"]).to_series()
             names = sorted(peaks.nlargest(2).index)
-            draws = [plots.weights, *(partial(plots.attribution, mechanism=name) for name in names)]
+            draws = [
+                partial(plots.weights),
+                *(partial(plots.attribution, mechanism=name) for name in names),
+            ]
             yield "attribution_over_training", panels(result, runs, draws)

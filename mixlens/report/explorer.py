@@ -1,0 +1,92 @@
+"""The numbers behind the report's phase diagram, as JSON: a record for each checkpoint."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from mixlens.interp.boundaries import DIVERSITY_AXES
+from mixlens.interp.joining import by_part
+from mixlens.interp.plots.style import colours, is_seed, label
+from mixlens.interp.results import provenance
+
+_FIT = ("weight", "weight_low", "weight_high", "r2", "leader", "explained", "warnings")
+_KL = ("id_kl", "ood_kl", "predicted_ood_kl")
+_MOST_CONTEXTS = 48
+
+
+def _plain(array: xr.DataArray) -> Any:
+    """Strict JSON, to three decimals."""
+    values = array.values
+    if values.dtype.kind != "f":
+        return values.tolist()
+    return np.where(np.isfinite(values), values.astype(float).round(3), None).tolist()  # type: ignore[call-overload]
+
+
+def _of_run(
+    result: xr.Dataset | None, point: Mapping[str, Any], variable: str
+) -> xr.Dataset | None:
+    """One run's measured checkpoints."""
+    if (
+        result is None
+        or "step" not in result.dims
+        or provenance(result).get("axes", []) != list(point)
+    ):
+        return None
+    if any(value not in result[axis] for axis, value in point.items()):
+        return None
+    run = result.sel(point).dropna("step", how="all", subset=[variable])
+    return run if run.sizes["step"] else None
+
+
+def _context(run: xr.Dataset) -> dict[str, Any]:
+    places = np.geomspace(1, run.sizes["context"], _MOST_CONTEXTS).round().astype(int) - 1
+    run = run.isel(context=np.unique(places))
+    fixed = run["mechanism_kl"].isel(step=0).transpose("data", "mechanism", "context")
+    names = {name: _plain(run[name]) for name in ("step", "data", "context", "mechanism")}
+    return names | {
+        "kl": _plain(run["kl"].transpose("step", "data", "context")),
+        "fixed": _plain(fixed),
+    }
+
+
+def _attribution(run: xr.Dataset) -> dict[str, Any]:
+    arrays = {name: by_part(run, name) for name in ("weight_change", "poor_fit", "ood_kl_change")}
+    record = {name: _plain(array.transpose("step", "part", ...)) for name, array in arrays.items()}
+    record |= {name: _plain(run[name]) for name in ("step", "mechanism", "space")}
+    ablation = provenance(run).get("settings", {}).get("ablation", "")
+    return record | {"part": _plain(arrays["poor_fit"]["part"]), "ablation": ablation}
+
+
+def explorer_data(results: Mapping[str, xr.Dataset]) -> dict[str, Any] | None:
+    fit = results.get("decomposition")
+    if fit is None or "step" not in fit.dims:
+        return None
+    fit = fit if "space" in fit.dims else fit.expand_dims("space")
+    axes = {axis: fit[axis].values.tolist() for axis in provenance(fit).get("axes", [])}
+    order = sorted(axes, key=lambda a: (len(axes[a]) == 1, a not in DIVERSITY_AXES, is_seed(a)))
+    runs = []
+    for values in itertools.product(*axes.values()):
+        point = dict(zip(axes, values, strict=True))
+        if (run := _of_run(fit, point, "r2")) is None:
+            continue
+        run = run.assign({name: run[name].broadcast_like(run["r2"]) for name in _KL})
+        record = {name: _plain(run[name].transpose("space", "step", ...)) for name in (*_FIT, *_KL)}
+        context = _of_run(results.get("context"), point, "kl")
+        attribution = _of_run(results.get("attribution"), point, "r2")
+        record |= {"point": [str(value) for value in values], "step": _plain(run["step"])}
+        record |= {"context": context and _context(context)}
+        runs.append(record | {"attribution": attribution and _attribution(attribution)})
+    palette = colours(fit["mechanism"].values)
+    return {
+        "axes": [
+            {"name": a, "label": label(a), "values": list(map(str, v))} for a, v in axes.items()
+        ],
+        "vertical": list(axes).index(order[0]) if order else -1,
+        "spaces": _plain(fit["space"]),
+        "mechanisms": list(palette),
+        "colours": list(palette.values()),
+        "runs": runs,
+    }

@@ -1,0 +1,106 @@
+"""Gathering a folder's findings, figures, tables and settings into `report.html`."""
+
+import base64
+import gzip
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+import xarray as xr
+from PIL import Image
+
+from mixlens.errors import MixlensError, first_line
+from mixlens.files import PathLike, read_table, read_text, write_bytes
+from mixlens.interp.results import load_result, provenance, troubles
+from mixlens.report.explorer import explorer_data
+
+_LARGEST_TABLE = 2 * 2**20
+_FIRST = ("decomposition", "response", "span", "grammar", "specialization", "probe")
+_LEADING = ("phase_diagram", "response_by_length", "grammar_table")
+
+
+def write_report(folder: PathLike) -> Path:
+    """Write `report.html` into the folder of a study, or of any command's `--out`."""
+    folder = Path(folder)
+    files = sorted((folder / "results").glob("*.nc"), key=lambda file: _rank(file.stem, _FIRST))
+    if not files:
+        raise MixlensError(
+            f"{folder} holds no results: run a study, or a command with --out, first"
+        )
+    results = {file.stem: load_result(file) for file in files}
+    study = folder / "study.toml"
+    settings = read_table(study) if study.is_file() else {}
+    figures = [_figure(file) for file in (folder / "figures").glob("*.png")]
+    figures.sort(key=lambda figure: _rank(figure["name"], _LEADING))
+    sections = [_section(folder, name, result, figures) for name, result in results.items()]
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    page = environment.get_template("report.html").render(
+        name=settings.get("name", folder.resolve().name),
+        description=settings.get("description", ""),
+        findings=_findings(folder / "results" / "findings.csv"),
+        explorer=explorer_data(results),
+        sections=sections,
+        study=read_text(study) if study.is_file() else "",
+        versions=provenance(next(iter(results.values()))).get("versions", {}),
+    )
+    write_bytes(path := folder / "report.html", page.encode())
+    return path
+
+
+def _rank(name: str, first: tuple[str, ...]) -> tuple[int, str]:
+    return first.index(name) if name in first else len(first), name
+
+
+def _encoded(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+def _findings(path: Path) -> list[dict[str, str]]:
+    if not path.is_file():
+        return []
+    try:
+        frame = pd.read_csv(path, dtype=str, keep_default_na=False)
+        frame = frame[["claim", "where", "measured", "verdict"]]
+    except (OSError, ValueError, KeyError) as error:
+        raise MixlensError(f"can't read the findings in {path}: {first_line(error)}") from error
+    # The apostrophe that keeps a spreadsheet from running a cell isn't part of the text.
+    rows: list[dict[str, str]] = frame.replace(r"^'(?=[=+\-@\t\r])", "", regex=True).to_dict(
+        "records"
+    )
+    return rows
+
+
+def _figure(path: Path) -> dict[str, Any]:
+    """A figure's file names its analysis."""
+    try:
+        with Image.open(path) as image:
+            source, (width, height) = image.info.get("Source"), image.size
+    except OSError as error:
+        raise MixlensError(f"can't read the figure {path}: {first_line(error)}") from error
+    sizes = {"width": width * 2 // 3, "height": height * 2 // 3}
+    return {"name": path.stem, "source": source, "data": _encoded(path.read_bytes()), **sizes}
+
+
+def _section(
+    folder: Path, name: str, result: xr.Dataset, figures: list[dict[str, Any]]
+) -> dict[str, Any]:
+    tables = []
+    for file in sorted((folder / "results").glob("*.csv"), key=lambda file: file.stem):
+        if file.stem.partition(".")[0] == name:
+            small = file.stat().st_size <= 20 * _LARGEST_TABLE
+            packed = gzip.compress(file.read_bytes(), 6, mtime=0) if small else b""
+            fits = len(packed) <= _LARGEST_TABLE
+            tables.append({"name": file.name, "data": _encoded(packed) if fits else ""})
+    return {
+        "name": name,
+        "figures": [figure for figure in figures if figure["source"] == name],
+        "tables": tables,
+        "notes": troubles(result),
+        "settings": provenance(result).get("settings", {}),
+    }

@@ -1,0 +1,62 @@
+"""The linear probe for the posterior or the belief state."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated, Any
+
+import xarray as xr
+from matplotlib.figure import Figure
+from pydantic import Field
+
+from mixlens.interp import plots
+from mixlens.interp.plots.style import last_checkpoint
+from mixlens.interp.positions import select
+from mixlens.interp.probes import Target, probe, probe_targets
+from mixlens.models.config import ModelConfig
+from mixlens.studies.analyses.analysis import (
+    Finding,
+    PositionsSetting,
+    StudyAnalysis,
+    first_seed,
+    panels,
+    run_axes,
+    slices,
+)
+from mixlens.studies.analyses.claims import Measured
+from mixlens.tasks.task import Task
+
+REPRESENTED = 0.9
+
+
+class Probe(StudyAnalysis):
+    main = "r2"
+
+    n_sequences: Annotated[int, Field(ge=4, le=10**7)] = 1000
+    target: Target = "auto"
+    positions: PositionsSetting = None
+
+    def check(self, task: Task, model: ModelConfig) -> None:
+        super().check(task, model)
+        probe_targets(task, batch := task.sample(16), self.target)
+        select(self.positions, batch.mask)
+
+    def measure(self, source: Any, task: Task | None = None) -> xr.Dataset:
+        return probe(source, task, **self.options())
+
+    def figures(self, result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
+        yield "probe", panels(result, run_axes(result), [plots.probe], size=(4.8, 3.4))
+        if "exact" in result and result["exact"].notnull().any("point").all("corner").any():
+            draws = [partial(plots.probe_simplex, points=name) for name in ("exact", "decoded")]
+            options: Any = {"size": (4.8, 4.6), "share": False, "across": True}
+            yield "probe_simplex", panels(*first_seed(result), draws, **options)
+
+    def findings(self, result: xr.Dataset) -> Iterator[Finding]:
+        for where, part in slices(result.isel(depth=-1), run_axes(result)):
+            last = last_checkpoint(part, "r2")
+            found, control = Measured.of(last, "r2"), Measured.of(last, "r2_control")
+            measured = f"held-out R² {found:.3f}; shuffled control {control:.3f}"
+            if part.sizes.get("step", 1) > 1:
+                first = part.isel(step=0)
+                measured += f"; {first['r2'].mean():.3f} at step {first['step'].item()}"
+            claim = f"The last residual stream holds the posterior linearly, with R² above {REPRESENTED}"
+            yield Finding(claim, measured, found.above(REPRESENTED), where)

@@ -1,0 +1,161 @@
+"""A mixture of hidden Markov processes, with exact filtering."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from mixlens.errors import MixlensError
+from mixlens.seeds import stream
+from mixlens.tasks.components import Mixture, posterior
+from mixlens.tasks.distributions import Array, as_array, distributions, draw, long_run
+from mixlens.tasks.markov_mechanisms import BigramICL, UnigramICL
+from mixlens.tasks.state_tokens import OnTokens, StateTokens
+from mixlens.tasks.task import Predictor
+
+_FRESH_PROCESSES = 32
+
+
+@dataclass(frozen=True, eq=False)
+class _Process:
+    """`moves[x, i, j]` is the probability of going from state i to j while emitting x."""
+
+    moves: Array
+    initial: Array
+
+    def sample(self, n: int, length: int, rng: np.random.Generator) -> NDArray[np.int64]:
+        k = len(self.initial)
+        options = self.moves.transpose(1, 0, 2).reshape(k, -1)
+        state, tokens = draw(np.tile(self.initial, (n, 1)), rng), np.empty((n, length), np.int64)
+        for t in range(length):
+            tokens[:, t], state = np.divmod(draw(options[state], rng), k)
+        return tokens
+
+    def beliefs(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos+1 state"]:
+        """Before any token, and after each. After an impossible token it is all zero."""
+        found = np.empty((len(tokens), tokens.shape[1] + 1, len(self.initial)))
+        found[:, 0] = self.initial
+        for t, read in enumerate(tokens.numpy().T):
+            joint = np.einsum("bi,bij->bj", found[:, t], self.moves[read])
+            found[:, t + 1] = joint / joint.sum(axis=1, keepdims=True).clip(min=1e-300)
+        return torch.from_numpy(found)
+
+    def log_probs(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos+1 vocab"]:
+        return (self.beliefs(tokens) @ torch.tensor(self.moves.sum(axis=2).T)).log()
+
+
+def _checked(name: str, values: ArrayLike) -> Array:
+    array = as_array(name, values)
+    array = array[None] if array.ndim == 3 else array
+    if array.ndim != 4 or array.shape[2] != array.shape[3] or array.shape[1] < 2 or not array.size:
+        raise MixlensError(f"{name} has shape {array.shape}: give [process, token, from, to]")
+    by_state = array.transpose(0, 2, 1, 3)
+    flat = distributions(f"{name} by [process, from]", by_state.reshape(*by_state.shape[:2], -1))
+    return flat.reshape(by_state.shape).transpose(0, 2, 1, 3)
+
+
+class HiddenMarkovMixture(Mixture):
+    """Each sequence is what one of several hidden Markov processes emits. There is no start token.
+
+    Args:
+        processes: `[process, token, from, to]`: the probability of a move together with the token
+            that it emits. Over tokens and `to` it sums to 1.
+        prior: the probability of each process; uniform by default.
+        length: the positions of a sequence.
+        initial: the distribution of the state before the first token; by default the stationary one.
+        ood: the processes of OOD sequences; by default 32 random ones.
+    """
+
+    kind: ClassVar[str] = "hmm"
+
+    def __init__(
+        self,
+        processes: ArrayLike,
+        prior: ArrayLike | None = None,
+        *,
+        length: int = 32,
+        initial: ArrayLike | None = None,
+        ood: ArrayLike | None = None,
+    ) -> None:
+        moves = _checked("processes", processes)
+        _, vocab, k, _ = moves.shape
+        if ood is None:
+            drawn = stream(0, "processes").dirichlet(np.full(vocab * k, 0.5), (_FRESH_PROCESSES, k))
+            ood = drawn.reshape(-1, k, vocab, k).transpose(0, 2, 1, 3)
+        if (others := _checked("ood", ood)).shape[1] != vocab:
+            raise MixlensError(f"ood has {others.shape[1]} tokens: give processes with {vocab}")
+        start = None if initial is None else distributions("initial", initial)
+        if start is not None and start.shape != (k,):
+            raise MixlensError(f"initial has shape {start.shape}: give one number for each of {k}")
+        starts = long_run(moves.sum(axis=1), None) if start is None else [start] * len(moves)
+        even = np.full(others.shape[2], 1 / others.shape[2])
+        self._processes = list(map(_Process, moves, starts))
+        outside = map(_Process, others, long_run(others.sum(axis=1), even))
+        super().__init__(
+            {f"process {index}": process for index, process in enumerate(self._processes)},
+            d_vocab=vocab,
+            length=length,
+            prior=prior,
+            ood={str(index): process for index, process in enumerate(outside)},
+        )
+        self.processes = torch.tensor(moves)
+        self._given = {
+            "initial": start if start is None else start.tolist(),
+            "ood": others.tolist(),
+        }
+
+    @classmethod
+    def mess3(
+        cls,
+        x: float | Sequence[float] = 0.05,
+        alpha: float | Sequence[float] = 0.85,
+        **options: Any,
+    ) -> Self:
+        """Mess3: three states, each left for each other one with probability `x`, after which the
+        new state emits its own token with probability `alpha`. Lists give a mixture."""
+        rates, fidelities = (
+            as_array(*pair).reshape(-1, 1, 1) for pair in (("x", x), ("alpha", alpha))
+        )
+        if len({len(rates), len(fidelities)} - {1}) > 1:
+            raise MixlensError(f"x has {len(rates)} values and alpha {len(fidelities)}: match them")
+        if not ((rates > 0) & (rates <= 0.5) & (fidelities >= 0) & (fidelities <= 1)).all():
+            raise MixlensError("x must lie above 0 and up to 0.5, and alpha between 0 and 1")
+        same = np.eye(3, dtype=bool)
+        moves, emits = (
+            np.where(same, 1 - 2 * rates, rates),
+            np.where(same, fidelities, (1 - fidelities) / 2),
+        )
+        return cls(moves[:, None] * emits[:, :, None], **options)
+
+    @property
+    def belief_names(self) -> list[str]:
+        states = [f"state {index}" for index in range(self.processes.shape[-1])]
+        several = len(self.component_names) > 1
+        return [f"{name}, " * several + state for name in self.component_names for state in states]
+
+    def belief(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos belief"]:
+        """The posterior over process and hidden state after each token, as in `belief_names`."""
+        weights = posterior(self, tokens.cpu()).exp()
+        beliefs = torch.stack([p.beliefs(tokens.cpu())[:, 1:] for p in self._processes], dim=2)
+        return (weights[..., None] * beliefs).flatten(2)
+
+    def mechanisms(self) -> dict[str, Predictor]:
+        """Bayes, and counting the context's unigrams (UICL) or bigrams (BICL)."""
+        codec, first = StateTokens(self.scored_tokens), torch.zeros(self.d_vocab)
+        own: dict[str, Any] = {"UICL": UnigramICL(self.d_vocab), "BICL": BigramICL(self.d_vocab)}
+        return super().mechanisms() | {name: OnTokens(own[name], codec, first) for name in own}
+
+    def to_dict(self) -> dict[str, Any]:
+        """All that defines the task, as JSON."""
+        arrays = {"processes": self.processes.tolist(), "prior": self.prior.tolist()}
+        return arrays | {"length": self.length, **self._given}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        """The inverse of `to_dict`."""
+        return cls(**data)

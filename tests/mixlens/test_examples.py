@@ -1,0 +1,69 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+import mixlens as ml
+
+
+def test_own_task_is_checked_and_imported_only_when_named(cli, root, tmp_path):
+    file = root / "examples/own_task.toml"
+    assert len(file.with_suffix(".py").read_text().splitlines()) < 60
+    assert "did you mean task.n_walks" in cli("study", file, "--set", "task.n_walk=3").err
+    small = {"steps": 2, "sweep.n_walks": [3], "analyses": {"context": {"n_sequences": 8}}}
+    done = ml.run_study(file, tmp_path / "out", overrides=small, jobs=1, progress=False)
+    assert done.sweep.series().task is None
+    assert "give this file by name" in cli("study", tmp_path / "out").err
+    (tmp_path / "task.toml").write_text('kind = "own_task:Ring"\nn_walks = 3')
+    assert (
+        "walk 2"
+        in cli("specialization", tmp_path / "out", "--task", tmp_path / "task.toml", "--json").out
+    )
+    (tmp_path / "sweep.toml").write_text('[[run]]\npath = "out/runs/n_walks=3"\ntask = "task.toml"')
+    assert "names code to import" in cli("decompose", tmp_path / "sweep.toml").err
+    (tmp_path / "liar.py").write_text(
+        "from own_task import Ring\nclass Liar(Ring):\n"
+        "    bayes = property(lambda self: self.tempered(0.05))\n"
+    )
+    (tmp_path / "liar.toml").write_text('[task]\nkind = "liar:Liar"\nn_walks = 30')
+    assert "sampler disagrees with bayes" in cli("study", tmp_path / "liar.toml", "--dry-run").err
+
+
+@pytest.mark.slow
+def test_own_task_gets_a_phase_diagram_and_a_knockout_study(root, tmp_path):
+    words = "-m", "mixlens", "study", root / "examples/own_task.toml", "--jobs", "2"
+    subprocess.run(
+        [sys.executable, *words, "--set", "sweep.n_walks=2,32"], cwd=tmp_path, check=True
+    )
+    out = tmp_path / "out/own_task"
+    fit = ml.load_result(out / "results/decomposition.nc").sel(space="probability").isel(step=-1)
+    assert fit["leader"].sel(n_walks=2) == "bayes"
+    assert fit["weight"].sel(mechanism="counting").diff("n_walks").item() > 0.1
+    assert {"phase_diagram", "knockout"} <= {file.stem for file in out.glob("figures/*.png")}
+
+
+@pytest.mark.slow
+def test_foreign_checkpoint(root, real, tmp_path):
+    folder = real / "arena-sum"
+    words = folder / "sum_model.pt", folder / "tokens.npy", tmp_path, "9:13"
+    subprocess.run([sys.executable, root / "examples/foreign_checkpoint.py", *words], check=True)
+    expected = json.loads((folder / "expected.json").read_text())["loss_increase_mean_per_position"]
+    found = ml.load_result(tmp_path / "knockout.nc")["effect"].values.ravel()
+    assert found.tolist() == pytest.approx(list(expected.values()), abs=1e-3)
+
+
+@pytest.mark.slow
+def test_tutorial_runs_and_its_progress_bars_render(root, tmp_path, monkeypatch):
+    import nbclient
+    import nbformat
+
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    notebook = nbformat.read(root / "examples/tutorial.ipynb", as_version=4)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=1200)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    shown = [output.get("data", {}) for output in outputs]
+    assert any(re.search("<progress.*training 2000/2000", d.get("text/html", "")) for d in shown)
+    assert sum("image/png" in data for data in shown) == 4
+    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
