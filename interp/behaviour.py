@@ -102,7 +102,10 @@ def behaviour(
         rival = _generalist(used, generalist)
         general = None if rival is None else ood.predictions(rival)
         notes = _caveats(ood, general, tolerance)
-        settings = {"task": describe_task(used), "data": describe_data(None, ood.batch)}
+        settings: dict[str, Any] = {
+            "task": describe_task(used),
+            "data": describe_data(None, ood.batch),
+        }
         settings |= {
             "generalist": f"{generalist or rival!s:.200}",
             "positions": describe(positions),

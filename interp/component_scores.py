@@ -14,7 +14,7 @@ from mixlens.interp.decoding import decode
 from mixlens.interp.positions import Positions, describe, select
 from mixlens.interp.scores import divergence, truth_of
 from mixlens.seeds import derive_seed
-from mixlens.tasks.grammars import Grammatical
+from mixlens.tasks.grammars import Grammar, Grammatical
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import IGNORE, Batch, Predictor, Task, require_sample_size, require_task
 
@@ -22,15 +22,33 @@ N_PROMPTS = 64
 SCORES = ("grammar", "kl")
 _POOL_TOKENS = 2**17
 _MOST_POOLS = 200
+_CHECK_EVERY = 4
 
 Components = Sequence[str | int] | None
 """Some of a task's components, by name or index. None is all."""
 
 
-def completed(predictor: Predictor, task: Any, prompts: Batch) -> torch.Tensor:
-    """Greedy completions of a `Grammatical` task's prompts, up to the length of its strings."""
-    room = task.length + 1 - prompts.tokens.shape[1]
-    return decode(predictor, prompts, max_new_tokens=room, stop=task.stop_token).tokens
+def completed(
+    predictor: Predictor,
+    task: Any,
+    prompts: Batch,
+    grammars: Sequence[Grammar],
+    longest: int | None = None,
+) -> torch.Tensor:
+    """Greedy completions of a `Grammatical` task's prompts, of at most `longest` positions and EOS.
+
+    One that can no longer obey any of `grammars` may be left unfinished.
+    """
+    longest = longest or task.length
+
+    def lost(strings: torch.Tensor) -> torch.Tensor:
+        if strings.shape[1] % _CHECK_EVERY:
+            return torch.zeros(len(strings), dtype=torch.bool)
+        room = longest - strings.shape[1]
+        return torch.stack([grammar.hopeless(strings, room) for grammar in grammars]).all(dim=0)
+
+    most = max(1, longest + 1 - prompts.tokens.shape[1])
+    return decode(predictor, prompts, max_new_tokens=most, stop=task.stop_token, until=lost).tokens
 
 
 class ComponentScores:
@@ -43,6 +61,7 @@ class ComponentScores:
     Attributes:
         names: of the components.
         reference: training sequences, for the means and donors of a knockout.
+        longest: the most positions of a completion.
         floor: `[component]`, the score of a predictor that knows nothing.
     """
 
@@ -61,6 +80,7 @@ class ComponentScores:
         self.score = score or ("grammar" if isinstance(task, Grammatical) else "kl")
         require_choice("score", self.score, SCORES)
         self.reference = task.sample(max(300, n_sequences), seed=derive_seed(seed, "reference"))
+        self.longest = task.length
         self._indices, self.names = _chosen(task, self.reference, components)
         if self.score == "kl":
             self._batch = _of_each(task, self._indices, self.names, n_sequences, seed)
@@ -73,7 +93,11 @@ class ComponentScores:
         else:
             self._batch = task.prompts(n_sequences, ood=True, seed=seed)
             self.floor = np.zeros(len(self.names))
-        self.settings = {"task": describe_task(task), "score": self.score, "components": self.names}
+        self.settings: dict[str, Any] = {
+            "task": describe_task(task),
+            "score": self.score,
+            "components": self.names,
+        }
         self.settings |= {
             "positions": describe(positions),
             "n_sequences": n_sequences,
@@ -82,13 +106,14 @@ class ComponentScores:
 
     def __call__(self, predictors: Sequence[Predictor]) -> Float[np.ndarray, "sequence component"]:
         """The scores, averaged over `predictors`. Rows are independent of each other."""
-        return np.mean([self._of_one(predictor) for predictor in predictors], axis=0)
+        scores: np.ndarray = np.mean([self._of_one(each) for each in predictors], axis=0)
+        return scores
 
     def _of_one(self, predictor: Predictor) -> np.ndarray:
         if self.score == "kl":
             return self._from_kl(log_probs(predictor, self._batch, self._chosen))
-        strings = completed(predictor, self._task, self._batch)
         grammars = [self._task.component_grammars[index] for index in self._indices]
+        strings = completed(predictor, self._task, self._batch, grammars, self.longest)
         obeyed = [grammar.accepts(strings, ignore_others=True) for grammar in grammars]
         return torch.stack(obeyed, dim=1).double().numpy()
 

@@ -1,16 +1,17 @@
 """Continuing prompts with any predictor, greedily or by sampling."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mixlens.errors import MixlensError, require_integer
+from mixlens.errors import MixlensError, MixlensWarning, require_integer
 from mixlens.interp.calling import Caller, normalised
 from mixlens.interp.data import Tokens, as_batch, tokenised
 from mixlens.interp.stepping import Stepper
@@ -35,6 +36,7 @@ def decode(
     sample: bool = False,
     stop: int | None = None,
     allowed: Iterable[int] | None = None,
+    until: Callable[[Int[Tensor, "row pos"]], Bool[Tensor, "row"]] | None = None,
     seed: int = 0,
 ) -> Batch:
     """Each prompt with its continuation. A string also ends when it outgrows a model's context.
@@ -49,6 +51,7 @@ def decode(
             likely ones the lowest.
         stop: the output token that ends a string, and is its last.
         allowed: the output tokens to choose among; by default all.
+        until: given the strings that have just grown, says which of them end there.
         seed: keys the draws, together with a prompt's row.
 
     Returns:
@@ -64,6 +67,8 @@ def decode(
     caller, batch = Caller(predictor), as_batch(tokenised(prompts, predictor))
     codec = task if task is not None and isinstance(require_task(task), Encoded) else None
     choices = _choices(allowed, codec)
+    if caller.model is not None and codec is None:
+        _require_readable_outputs(caller.model.cfg, choices, warn=task is None)
     next(caller.chunks(batch, batch.mask))  # checks the prompts against the model
     starts = batch.mask.sum(dim=1)
     ends = starts + max_new_tokens
@@ -89,6 +94,8 @@ def decode(
             tokens[rows, length:] = _as_input(codec, tokens[rows, :length], chosen)[:, None]
             if stop is not None:
                 ends[rows[chosen == stop]] = length + 1
+            if until is not None:
+                ends[rows[until(tokens[rows, : length + 1])]] = length + 1
     mask = torch.arange(width := int(ends.max())) < ends[:, None]
     return replace(
         batch, tokens=tokens[:, :width], targets=targets[:, :width], mask=mask, truth=None
@@ -106,6 +113,15 @@ def _choices(allowed: Iterable[int] | None, codec: Any) -> list[int] | None:
         if codec is not None and token not in codec.scored_tokens:
             raise MixlensError(f"allowed has {token}, which is no symbol of the task: remove it")
     return sorted({int(token) for token in tokens})
+
+
+def _require_readable_outputs(cfg: Any, choices: list[int] | None, *, warn: bool) -> None:
+    sizes = f"the model reads {cfg.d_vocab} tokens and predicts {cfg.d_vocab_out}"
+    if cfg.d_vocab_out > cfg.d_vocab and (choices is None or choices[-1] >= cfg.d_vocab):
+        raise MixlensError(f"{sizes}: name in allowed those that it can read")
+    if cfg.d_vocab_out < cfg.d_vocab and warn:
+        message = f"{sizes}: if its inputs are encoded, as transition tokens are, give the task"
+        warnings.warn(message, MixlensWarning, stacklevel=3)
 
 
 def _over(logits: Float[Tensor, "row vocab"], choices: list[int] | None) -> Tensor:

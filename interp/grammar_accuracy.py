@@ -1,9 +1,8 @@
 """How often completions obey the grammar, for a predictor and for the generalized Bayes models."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 import xarray as xr
 
@@ -16,7 +15,7 @@ from mixlens.interp.results import finished
 from mixlens.seeds import derive_seed
 from mixlens.tasks.dyck_bayes import WEIGHTINGS
 from mixlens.tasks.dyck_rules import NOISES
-from mixlens.tasks.grammars import Grammatical
+from mixlens.tasks.grammars import Grammar, Grammatical
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Batch, Predictor, Task, require_task
 
@@ -29,29 +28,29 @@ class Examiner:
     def __init__(self, task: Task, n: int, seed: int) -> None:
         if not isinstance(require_task(task), Grammatical):
             raise MixlensError(f"a {type(task).__name__} has no grammars: give a Dyck mixture")
-        self.task: Any = task
+        self.task = cast(Any, task)
         self.languages = [ID, *self.task.test_grammars]
         self.id, self.ood = (self.task.prompts(n, ood=ood, seed=seed) for ood in (False, True))
         self.validation = self.task.prompts(n, seed=derive_seed(seed, "validation"))
 
     def marks(self, predictor: Predictor, fixed: int | None = None) -> intervals.Array:
         """`[prompt, language]`: 1 for a right completion."""
-        strings = self._completed(predictor, self.ood, fixed)
-        tested = [grammar.accepts(strings) for grammar in self.task.test_grammars.values()]
-        return np.stack([self.in_training(predictor, self.id, fixed), *tested], axis=1).astype(
-            float
-        )
+        tested = self._obeyed(predictor, self.ood, list(self.task.test_grammars.values()), fixed)
+        return np.column_stack([self.in_training(predictor, self.id, fixed), tested]).astype(float)
 
     def in_training(self, predictor: Predictor, prompts: Batch, fixed: int | None = None) -> Any:
-        strings = self._completed(predictor, prompts, fixed)
-        return np.any([rules.accepts(strings) for rules in self.task.component_grammars], axis=0)
+        return self._obeyed(predictor, prompts, self.task.component_grammars, fixed).any(axis=1)
 
-    def _completed(self, predictor: Predictor, prompts: Batch, fixed: int | None) -> torch.Tensor:
+    def _obeyed(
+        self, predictor: Predictor, prompts: Batch, grammars: list[Grammar], fixed: int | None
+    ) -> np.ndarray:
         if fixed is None:
-            return completed(predictor, self.task, prompts)
-        brackets = set(self.task.scored_tokens) - {self.task.stop_token}
-        strings = decode(predictor, prompts, max_new_tokens=fixed, allowed=brackets).tokens
-        return F.pad(strings, (0, 1), value=self.task.stop_token)
+            strings = completed(predictor, self.task, prompts, grammars)
+        else:
+            brackets = set(self.task.scored_tokens) - {self.task.stop_token}
+            strings = decode(predictor, prompts, max_new_tokens=fixed, allowed=brackets).tokens
+            strings = F.pad(strings, (0, 1), value=self.task.stop_token)
+        return np.column_stack([grammar.accepts(strings) for grammar in grammars])
 
 
 def grammar_accuracy(

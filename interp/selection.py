@@ -49,7 +49,7 @@ def select_runs(
         best = (merit == merit.max("step")) * xr.DataArray(
             np.arange(len(merit["step"])), dims="step"
         )
-        chosen, how = result.isel(step=best.argmax(["step"])["step"]), _RULES[rule]  # type: ignore[call-overload]
+        chosen, how = result.isel(step=best.argmax(["step"])["step"]), _RULES[rule]
         step = (
             chosen["step"].drop_vars("step").where(chosen["validation"].notnull().drop_vars("step"))
         )

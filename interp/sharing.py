@@ -1,6 +1,6 @@
 """The bound by which information that components share helps out of distribution."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import xarray as xr
@@ -98,7 +98,8 @@ def information_sharing(
     weights = posterior(used, batch.tokens, temperature)[chosen]
     terms = _terms(truth[chosen].double(), components_at(used, batch, chosen)[0], weights)
     sums = terms.new_zeros(len(batch), 4).index_add_(0, chosen.nonzero()[:, 0], terms)
-    found, variables = intervals.mean(sums, chosen.sum(dim=1), seed=seed), {}
+    found = intervals.mean(sums, chosen.sum(dim=1), seed=seed)
+    variables: dict[str, Any] = {}
     for index, name in enumerate(SharingBound._fields):
         variables |= found.at(index).variables(name)
     settings = {"task": describe_task(used), "data": describe_data(None, batch), "seed": seed}

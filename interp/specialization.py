@@ -72,6 +72,8 @@ def specialization(
         options: Any = {"score": score, "components": components, "positions": positions}
         used = given_or_own(task, own)
         scoring = compared_components(used, n_sequences=n_sequences, seed=seed, **options)
+        if ablation == "mean":  # no mean exists past the reference's longest string
+            scoring.longest = int(scoring.reference.mask.sum(dim=1).max())
         settings = scoring.settings | {"ablation": ablation, "draws": draws, "margin": margin}
 
         def analyse(predictor: Any) -> xr.Dataset:
@@ -137,7 +139,8 @@ def _summary(
         )
         return np.stack([mean, shares, harm.clip(-1, 1), excess, *overall[:2]], axis=1)
 
-    found, variables = intervals.estimate(statistics, n, seed=seed), {}
+    found = intervals.estimate(statistics, n, seed=seed)
+    variables: dict[str, Any] = {}
     for index, name in enumerate(["score", "barycentric", "harm", "selectivity"]):
         variables |= found.at(index).variables(name, ["part", "component"])
     for index, name in enumerate(["total", "specialization"], 4):

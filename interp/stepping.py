@@ -20,7 +20,7 @@ from mixlens.tasks.task import Batch
 _MEMORY_BUDGET = 2**28
 # A cached step takes the hook path, whose overhead in each layer is worth about this many
 # multiplications of the fused pass. Below it, reading the whole string again is faster.
-CACHE_FROM = 2**26
+CACHE_FROM = 2**27
 
 
 def _ablations(predictor: Any) -> set[str | None]:
@@ -34,6 +34,9 @@ def _ablations(predictor: Any) -> set[str | None]:
 
 class Stepper:
     """Call it with ever longer `tokens`, of at most `longest` positions.
+
+    A predictor may keep a state of its own: its `stepwise(n, longest)` gives a function from the
+    tokens so far of `n` strings, and some of their rows, to those rows' next logits.
 
     Attributes:
         most_rows: how many strings may be under way at a time.
@@ -51,9 +54,12 @@ class Stepper:
         # Noise is dear to draw, so it is drawn ahead. A mean may not exist further on.
         self._ahead = kinds == {"noise"}
         self._bare = Caller(caller.transformer) if self._settled and kinds else caller
-        self._rows, self._cache, self._read = torch.empty(0, dtype=torch.long), None, 0
+        self._rows, self._read = torch.empty(0, dtype=torch.long), 0
+        self._cache: Any = None
         self._edits: tuple[int, Edits] = 0, {}
-        self.most_rows = 2**30
+        self._step = getattr(predictor, "stepwise", None)
+        # Such a state may hold a number for each pair of positions.
+        self.most_rows = max(1, _MEMORY_BUDGET // (32 * longest**2)) if self._step else 2**30
         if model is not None:
             cfg = model.cfg
             width = 4 * cfg.n_layers * cfg.n_heads * cfg.d_head + 2 * (cfg.d_mlp or 0)
@@ -65,14 +71,18 @@ class Stepper:
     ) -> Float[Tensor, "row vocab"]:
         """Logits after the last token of `rows`, which are some of the sorted rows still `going`."""
         length = tokens.shape[1]
+        if not torch.isin(going, self._rows).all():
+            self._rows, self._cache, self._read, self._edits = going, None, 0, (0, {})
+        if self._step is not None:
+            self._cache = self._cache or self._step(len(going), self._longest)
+            logits: Tensor = self._cache(tokens[self._rows], torch.searchsorted(self._rows, rows))
+            return logits
         if not self._settled:
             whole = Batch(
                 tokens[rows], tokens[rows], torch.ones(len(rows), length, dtype=torch.bool)
             )
             pieces = self._caller.chunks(whole, _last(len(rows), length))
             return torch.cat([self._caller(replace(one, rows=rows[one.rows])) for one in pieces])
-        if not torch.isin(going, self._rows).all():
-            self._rows, self._cache, self._read, self._edits = going, None, 0, (0, {})
         if self._cache is None and not self._worth_caching(len(rows) * length):
             chunk = replace(Chunk.whole(tokens[rows]), select=_last(len(rows), length))
             return self._bare(chunk, self._window(tokens, rows, 0))
@@ -80,8 +90,7 @@ class Stepper:
 
     def _worth_caching(self, n_tokens: int) -> bool:
         cfg = self._caller.transformer.cfg
-        # The last term stands for what a token costs at any width.
-        per_token = cfg.d_model * (4 * cfg.n_heads * cfg.d_head + 2 * (cfg.d_mlp or 0)) + 2**11
+        per_token = cfg.d_model * (4 * cfg.n_heads * cfg.d_head + 2 * (cfg.d_mlp or 0))
         return not isinstance(self._bare._forward, FusedPass) or n_tokens * per_token > CACHE_FROM
 
     @torch.no_grad()

@@ -15,7 +15,7 @@ from mixlens.seeds import stream
 from mixlens.tasks import dyck_counting
 from mixlens.tasks.brackets import BRACKETS, EOS, FIRST, PAD, SOS, Alphabet, padded, vocabulary_size
 from mixlens.tasks.distributions import Array, component_prior, draw, require_positive
-from mixlens.tasks.dyck_automaton import Ints, generate, read
+from mixlens.tasks.dyck_automaton import Ints, generate
 from mixlens.tasks.dyck_bayes import (
     PAPER_TEMPERATURE,
     WEIGHTINGS,
@@ -193,7 +193,7 @@ class DyckMixture:
         kinds = draw(weights[component, None].repeat(count, axis=1), rng)
         if ood:
             kinds[:, : len(self._test)] = self._test
-        inner = generate(build_rules(weights, limit=_INNER, close=0.5, end=0), component, rng)
+        inner, _ = generate(build_rules(weights, limit=_INNER, close=0.5, end=0), component, rng)
         parts = np.full((n, 1), SOS), FIRST + 2 * rng.permuted(kinds, axis=1), inner[:, 1:-1]
         batch = padded(torch.from_numpy(np.concatenate(parts, axis=1)))
         component_or_none = torch.from_numpy(component - ood)
@@ -248,14 +248,11 @@ class DyckMixture:
         return build_rules(self._evenly(types), limit=self.max_brackets, **self._moves)
 
     def _draw(self, rules: Rules, component: Ints, rng: np.random.Generator) -> Batch:
-        strings = generate(rules, component, rng)
+        strings, following = map(torch.as_tensor, generate(rules, component, rng))
         mask = strings[:, 1:] != PAD
-        tokens = np.where(mask, strings[:, :-1], PAD)
-        truth = read(rules, component, tokens, stop_if_impossible=True).following
-        arrays = tokens, np.where(mask, strings[:, 1:], IGNORE), mask, component
-        tensors: Any = map(torch.from_numpy, arrays)
-        batch = Batch(*tensors, scored_tokens=self.scored_tokens)
-        return replace(batch, truth=as_log_probs(torch.from_numpy(truth)))
+        tokens, targets = strings[:, :-1].where(mask, PAD), strings[:, 1:].where(mask, IGNORE)
+        truth = as_log_probs(following)
+        return Batch(tokens, targets, mask, torch.from_numpy(component), truth, self.scored_tokens)
 
 
 def _require_fraction(name: str, value: object) -> None:

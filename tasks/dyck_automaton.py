@@ -96,6 +96,39 @@ class _Beliefs:
         top[:, rows[firsts]] += np.add.reduceat(uncovered, firsts).T
 
 
+class Reader:
+    """Strings of up to `width` tokens, read one position at a time from just after SOS.
+
+    Rows may drop out, but where the stack is hidden only the last ones.
+    """
+
+    def __init__(self, rules: Rules, component: Ints, width: int) -> None:
+        self._rules, self._component, self.count = rules, component, 0
+        self._visible = _Visible(rules, component, width)
+        self._beliefs = _Beliefs(len(component), width, rules.empty) if rules.push else None
+
+    def following(self, rows: Ints) -> Array:
+        """`[row, token]`: the probability of the next token."""
+        table, which = self._rules.table, self._component[rows]
+        phase = self._visible.phase(rows, self.count)
+        known: Array = table[which, phase, self._visible.stacks.top[rows]]
+        if self._beliefs is None:
+            return known
+        tops = self._beliefs.tops(len(rows), self.count)
+        blend = np.einsum("rk,rkv->rv", tops, table[which, phase])
+        return np.where((phase == FORCED)[:, None], known, blend)
+
+    def advance(self, rows: Ints, tokens: Ints) -> None:
+        if self._beliefs is None:
+            self._visible.advance(rows, tokens)
+        else:
+            phase = self._visible.phase(rows, self.count)
+            given_top = self._rules.table[self._component[rows], phase, :, tokens]
+            push = self._visible.advance(rows, tokens)
+            self._beliefs.advance(self.count + 1, tokens, given_top, push)
+        self.count += 1
+
+
 class Reading(NamedTuple):
     """`following[row, pos, token]` is the next token's probability; `likelihood[row, pos]` is
     log p(x₀…xₜ). After EOS or PAD the likelihood stays, and `following` is zero."""
@@ -126,45 +159,48 @@ def read(rules: Rules, component: Ints, tokens: Ints, *, stop_if_impossible: boo
 def _read_part(
     rules: Rules, component: Ints, tokens: Ints, place: Ints, into: Reading, stop: bool
 ) -> None:
-    (n, width), rows = tokens.shape, np.arange(len(tokens))
-    visible = _Visible(rules, component, width)
-    beliefs = _Beliefs(n, width, rules.empty) if rules.push else None
-    for t in range(width):
-        which, phase = component[rows], visible.phase(rows, t)
-        following = rules.table[which, phase, visible.stacks.top[rows]]
-        if beliefs is not None:
-            blend = np.einsum("rk,rkv->rv", beliefs.tops(len(rows), t), rules.table[which, phase])
-            following = np.where((phase == FORCED)[:, None], following, blend)
-        into.following[place[rows], t] = following
-        if t + 1 == width:
+    rows, reader = np.arange(len(tokens)), Reader(rules, component, tokens.shape[1])
+    for t in range(tokens.shape[1]):
+        into.following[place[rows], t] = following = reader.following(rows)
+        if t + 1 == tokens.shape[1]:
             return
         token = tokens[rows, t + 1]
-        probability = np.where(token == PAD, 1, following[np.arange(len(rows)), token])
-        with np.errstate(divide="ignore"):
-            into.likelihood[place[rows], t + 1] = np.log(probability)
-        on = (token != EOS) & (token != PAD) & ((probability > 0) | (not stop))
-        rows, token = rows[on], token[on]
-        push = visible.advance(rows, token)
-        if beliefs is not None:
-            beliefs.advance(t + 1, token, rules.table[which[on], phase[on], :, token], push)
+        into.likelihood[place[rows], t + 1] = step = log_probability(following, token)
+        on = (token != EOS) & (token != PAD) & ((step > -np.inf) | (not stop))
+        rows = rows[on]
+        reader.advance(rows, token[on])
 
 
-def generate(rules: Rules, component: Ints, rng: np.random.Generator) -> Ints:
-    """`[row, limit + 2]`: SOS, a string of each row's `component`, EOS, and PAD."""
+def log_probability(following: Array, tokens: Ints) -> Array:
+    """Of each row's token. Padding is certain."""
+    with np.errstate(divide="ignore"):
+        logs: Array = np.log(np.where(tokens == PAD, 1, following[np.arange(len(tokens)), tokens]))
+    return logs
+
+
+def generate(
+    rules: Rules, component: Ints, rng: np.random.Generator
+) -> tuple[Ints, NDArray[np.float32]]:
+    """`[row, limit + 2]`: SOS, a string of each row's `component`, EOS, and PAD; and the
+    `following` of its reading."""
     n, rows = len(component), np.arange(len(component))
     tokens = np.full((n, rules.limit + 2), PAD)
     tokens[:, 0] = SOS
+    following = np.zeros((n, rules.limit + 1, rules.table.shape[-1]), dtype=np.float32)
     visible = _Visible(rules, component, rules.limit)
     hidden = _Stacks(n, rules.limit, rules.empty) if rules.push else None
     for count in range(rules.limit + 1):
         phase, top = visible.phase(rows, count), visible.stacks.top[rows]
         if hidden is not None:
             top = np.where(phase == FORCED, top, hidden.top[rows])
-        tokens[rows, count + 1] = token = draw(rules.table[component[rows], phase, top], rng)
+        following[rows, count] = moves = rules.table[component[rows], phase, top]
+        tokens[rows, count + 1] = token = draw(moves, rng)
         rows, token = rows[token != EOS], token[token != EOS]
         if not len(rows):
             break
         push = visible.advance(rows, token)
         if hidden is not None:
             hidden.advance(rows, token, rng.random(len(rows)) < push)
-    return tokens
+    if hidden is not None:  # the sampler saw the stack, and a reader doesn't
+        following = read(rules, component, tokens[:, :-1], stop_if_impossible=True).following
+    return tokens, following

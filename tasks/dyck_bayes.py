@@ -1,5 +1,6 @@
 """The predictors of a Dyck mixture: Bayes, its generalizations, and the generalist."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -9,8 +10,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError
-from mixlens.tasks.brackets import EOS, SOS, Alphabet
-from mixlens.tasks.dyck_automaton import read
+from mixlens.tasks.brackets import EOS, PAD, SOS, Alphabet
+from mixlens.tasks.dyck_automaton import Reader, log_probability, read
 from mixlens.tasks.dyck_rules import Rules
 from mixlens.tasks.task import require_size
 
@@ -18,18 +19,24 @@ Weighting = Literal["posterior", "tempered", "vote"]
 WEIGHTINGS: tuple[str, ...] = get_args(Weighting)
 PAPER_TEMPERATURE = 0.01
 
+Step = Callable[[Int[Tensor, "batch pos"], Int[Tensor, "row"]], Float[Tensor, "row vocab"]]
 
-def read_all(
-    rules: Rules, tokens: Int[Tensor, "batch pos"], *, stop_if_impossible: bool = False
-) -> tuple[Float[Tensor, "batch component pos vocab"], Float[Tensor, "batch component pos"]]:
-    """Each component's next-token probabilities and log-likelihood."""
-    n, d_vocab = len(rules.table), rules.table.shape[-1]
+
+def _check(tokens: Tensor, d_vocab: int) -> None:
     if not torch.is_tensor(tokens) or tokens.ndim != 2 or tokens.is_floating_point():
         raise MixlensError("expected tokens [batch, pos]: for text, use task.from_text(…).tokens")
     for token in tokens[(tokens < 0) | (tokens >= d_vocab)][:1]:
         raise MixlensError(f"token {int(token)} is not this task's: use 0 to {d_vocab - 1}")
     if not tokens.shape[1] or (tokens[:, 0] != SOS).any():
         raise MixlensError(f"each prompt of this task must begin with the token {SOS}")
+
+
+def read_all(
+    rules: Rules, tokens: Int[Tensor, "batch pos"], *, stop_if_impossible: bool = False
+) -> tuple[Float[Tensor, "batch component pos vocab"], Float[Tensor, "batch component pos"]]:
+    """Each component's next-token probabilities and log-likelihood."""
+    n, d_vocab = len(rules.table), rules.table.shape[-1]
+    _check(tokens, d_vocab)
     require_size("each component's predictions", tokens.numel() * n * d_vocab)
     rows, which = tokens.cpu().long().numpy().repeat(n, axis=0), np.tile(np.arange(n), len(tokens))
     found = read(rules, which, rows, stop_if_impossible=stop_if_impossible)
@@ -61,17 +68,50 @@ class WeightedComponents:
 
     def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
         following, likelihood = read_all(self.rules, tokens, stop_if_impossible=True)
+        return self._blend(following, likelihood, tokens).to(tokens.device)
+
+    def stepwise(self, n: int, longest: int) -> Step:
+        """For decoding: it reads each token once, where calls would read each string again."""
+        size, d_vocab = len(self.prior), self.rules.table.shape[-1]
+        reader, every = (
+            Reader(self.rules, np.tile(np.arange(size), n), longest),
+            np.arange(n * size),
+        )
+        likelihood, ended = np.zeros(n * size), np.zeros(n * size, dtype=bool)
+
+        def step(tokens: Tensor, rows: Tensor) -> Tensor:
+            _check(tokens, d_vocab)
+            for column in tokens.numpy().T[reader.count + 1 :].repeat(size, axis=1):
+                likelihood[~ended] += log_probability(reader.following(every), column)[~ended]
+                ended[:] |= (column == EOS) | (column == PAD)
+                reader.advance(every, column)
+            found = (reader.following(every) * ~ended[:, None]).astype(np.float32), likelihood
+            following, totals = (
+                torch.from_numpy(x).unflatten(0, (n, size, 1))[rows] for x in found
+            )
+            return self._blend(following, totals, tokens[rows])[:, 0]
+
+        return step
+
+    def _blend(
+        self,
+        following: Float[Tensor, "batch component last vocab"],
+        likelihood: Float[Tensor, "batch component last"],
+        tokens: Int[Tensor, "batch pos"],
+    ) -> Float[Tensor, "batch last vocab"]:
         joint = likelihood / self.temperature + self.prior.log()[:, None]
         if self.temperature == np.inf:
             joint = likelihood.where(likelihood.isneginf(), 0)
         for row, position in (joint.amax(dim=1) == -np.inf).nonzero()[:1].tolist():
-            prompt = self.alphabet.write(tokens[row, : position + 1].tolist())
+            prompt = self.alphabet.write(
+                tokens[row].tolist()[: position + 1 - joint.shape[2] or None]
+            )
             raise MixlensError(
                 f"Bayes is undefined on the prompt {prompt!r:.80}: every component gives it "
                 "likelihood zero. task.generalized() allows for brackets that a component lacks"
             )
         weights = joint.softmax(dim=1).float()[..., None]
-        return as_log_probs(following.mul_(weights).sum(dim=1)).to(tokens.device)
+        return as_log_probs(following.mul_(weights).sum(dim=1))
 
     def __repr__(self) -> str:
         return self.name

@@ -37,6 +37,13 @@ class Grammar:
             right &= _matched(step * group, kind)
         return right
 
+    def hopeless(self, prefixes: Int[Tensor, "batch pos"], room: int) -> Bool[Tensor, "batch"]:
+        """Some of the rows that `room` more brackets can't mend, even if others are ignored."""
+        body, openers = prefixes[:, 1:, None], FIRST + 2 * torch.tensor(self.types)
+        depth = ((body == openers).int() - (body == openers + 1).int()).cumsum(dim=1)
+        broken = ((depth < 0) | (body < FIRST)).flatten(1).any(dim=1)
+        return broken | (depth[:, -1].sum(dim=1) > room)
+
 
 def _matched(step: Int[Tensor, "batch pos"], kind: Int[Tensor, "batch pos"]) -> Tensor:
     """`step` is 1 at an opener, −1 at a closer and 0 at what doesn't count."""

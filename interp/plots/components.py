@@ -53,7 +53,7 @@ def _leading(result: xr.Dataset, most: int) -> list[str]:
     return [INTACT, *index["part"].values[order].tolist()]
 
 
-def _simplex(ax: Axes | None, corners: Any, shown: Array, zoom: bool) -> tuple[Any, _Place]:
+def _simplex(ax: Axes | None, corners: Any, shown: Array, zoom: bool) -> tuple[Axes, _Place]:
     even = 1 / len(corners)
     reach = max(1.2 * (even - np.nanmin(shown, initial=even)), 0.02 * even)
     least = max(0, even - reach) if zoom and np.isfinite(shown).any() else 0
@@ -100,7 +100,6 @@ def specialization(
     points = shares(result["score"])
     low, high = result["barycentric_low"].values, result["barycentric_high"].values
     ax, place = _simplex(ax, result["component"].values, np.fmin(points, low), zoom)
-    assert ax is not None
     # An arrow that is shorter than its own head would point backwards.
     shortest = 0.1 * np.nanmax(abs(points - points[0]), initial=1e-3)
     lines, names = [], []
@@ -127,7 +126,6 @@ def specialization_paths(
     parts = _leading(last_checkpoint(result, "score"), most)
     paths = shares(result["score"].sel(part=parts).transpose("part", "step", "component"))
     ax, place = _simplex(ax, result["component"].values, paths, zoom)
-    assert ax is not None
     lines = []
     for index, whole in enumerate(paths):
         path, style = whole[np.isfinite(whole).all(axis=1)], _style(index)
@@ -139,7 +137,7 @@ def specialization_paths(
                 "linewidth": 0.5 + 1.2 * late,
             }
             ax.plot(*place(path[step - 1 : step + 1]), **look)
-        lines += ax.plot(*place(path[-1:]), linestyle="", **style)
+        lines += ax.plot(*place((path if len(path) else whole)[-1:]), linestyle="", **style)
     steps = result["step"].values
     _legend(
         ax, lines, [text(part) for part in parts], f"knocked out, steps {steps[0]} to {steps[-1]}"

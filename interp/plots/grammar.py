@@ -1,5 +1,7 @@
 """Grammatical accuracy: as the tables of the Bayes paper, and over training."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
@@ -42,10 +44,9 @@ def accuracy_table(table: xr.Dataset, *, model: str | None = None, ax: Axes | No
     for at, value in np.ndenumerate(mean):
         written = f"{value:.2f}" + (f"\n± {spread[at]:.2f}" if np.isfinite(spread[at]) else "")
         weight = "bold" if value >= best[at] - 1e-9 else "normal"
-        look = {"color": "white" if value > 0.6 else INK, "fontsize": 8, "fontweight": weight}
-        ax.text(
-            *at[::-1], "no run" if np.isnan(value) else written, ha="center", va="center", **look
-        )  # type: ignore[arg-type]
+        look: Any = {"color": "white" if value > 0.6 else INK, "fontsize": 8, "fontweight": weight}
+        written = "no run" if np.isnan(value) else written
+        ax.text(at[1], at[0], written, ha="center", va="center", **look)
     ax.set_xticks(range(mean.shape[1]), [text(name) for name in table["language"].values])
     ax.set_yticks(range(len(rows)), rows)
     ax.tick_params(length=0, labelsize=8)

@@ -67,7 +67,7 @@ def specialization(
 def _summary(result: "xr.Dataset") -> "pd.DataFrame":
     from mixlens.interp.results import table
 
-    names = result["component"].values if result.sizes["component"] <= _MOST_COLUMNS else []
+    names = result["component"].values.tolist() * (result.sizes["component"] <= _MOST_COLUMNS)
     scores = {f"score {name}": result["score"].sel(component=name, drop=True) for name in names}
     shown = ["total", "specialization", "null", "p_value", "serves"]
     frame = table(result[shown].assign(scores), "total").dropna(subset="total")

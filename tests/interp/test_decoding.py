@@ -30,7 +30,7 @@ def one_by_one(predictor, prompts, steps, stop=None):
 
 @pytest.fixture(params=["cached", "switching", "recomputed"])
 def path(request, monkeypatch):
-    limit = {"cached": 0, "switching": 50_000, "recomputed": 10**18}[request.param]
+    limit = {"cached": 0, "switching": 25_000, "recomputed": 10**18}[request.param]
     monkeypatch.setattr(stepping, "CACHE_FROM", limit)
 
 
@@ -122,3 +122,25 @@ def test_a_string_ends_with_the_context(random_model, path):
 def test_bad_input(random_model, prompts, options, complaint):
     with pytest.raises(ml.MixlensError, match=complaint):
         decode(random_model(), prompts, **{"max_new_tokens": 2} | options)
+
+
+def test_a_model_whose_outputs_are_not_its_inputs(random_model):
+    with pytest.warns(ml.MixlensWarning, match="give the task"):
+        decode(random_model(d_vocab_out=3), PROMPTS, max_new_tokens=1)
+    with pytest.raises(ml.MixlensError, match="reads 7 tokens and predicts 9"):
+        decode(random_model(d_vocab_out=9), PROMPTS, max_new_tokens=1)
+
+
+@pytest.mark.parametrize("noise", ["uninformative", "informative"])
+@pytest.mark.parametrize("weighting", ["posterior", "vote"])
+def test_bayes_decodes_stepwise_as_when_called(noise, weighting):
+    task = ml.DyckMixture(["()", "[]{}"], max_brackets=16, noise_rate=0.1)
+    bayes, prompts = (
+        task.generalized(noise, weighting),
+        task.from_text(["([{", "", "[(]", "()."] * 3),
+    )
+    options = {"max_new_tokens": 17, "sample": True, "stop": 1}
+    called = decode(lambda tokens: bayes(tokens), prompts, **options)
+    assert strings(decode(bayes, prompts, **options)) == strings(called)
+    with pytest.raises(ml.MixlensError, match=r"undefined on the prompt '\(\[\{'"):
+        decode(task.bayes, prompts[:1], **options)

@@ -168,3 +168,11 @@ def test_shares_and_their_regions():
 def test_bad_input(closers, options, complaint):
     with pytest.raises(ml.MixlensError, match=complaint):
         specialization(closers, **{"task": DYCK} | options)
+
+
+def test_mean_ablation_needs_no_reference_of_full_length(closers):
+    task = DyckMixture(["()", "[]", "{}"], max_brackets=24, close=0.8, end=0.8)
+    assert ComponentScores(task).reference.mask.sum(dim=1).max() < task.length
+    result = specialization(closers, task, ablation="mean", parts="0.0")
+    assert (result["score"].sel(part="intact") == 1).all()
+    assert result["score"].sel(part="0.0", component="()") < 0.5

@@ -103,3 +103,12 @@ def test_chance_matches_enumeration(pairs, start, nested):
 def test_chance_at_the_paper_s_length():
     found = [DyckMixture(p).chance(nested=n) for p in (PAIRS, PAIRS[:2]) for n in (True, False)]
     assert found == pytest.approx([0.000299, 0.002126, 0.000278, 0.000893], abs=5e-7)
+
+
+def test_no_prefix_of_a_right_string_is_given_up():
+    strings = torch.nn.functional.pad(DyckMixture(max_brackets=12).sample_ood(200).targets, (1, 0))
+    grammar = Grammar((0, 2))
+    for width in range(2, 14):
+        going = strings[strings[:, width - 1] > 2, :width]
+        assert not grammar.hopeless(going, 13 - width).any()
+    assert grammar.hopeless(TEXT.from_text(["())", "({(", "(]]"]).tokens, 2).tolist() == [1, 1, 0]

@@ -131,7 +131,7 @@ class Behaviour(StudyAnalysis):
 
     def check(self, task: Task, model: ModelConfig) -> None:
         super().check(task, model)
-        options = self.options() | {"n_sequences": 16}
+        options: Any = self.options() | {"n_sequences": 16}
         behaviour.behaviour(lambda x: torch.zeros(*x.shape, task.d_vocab_out), task, **options)
 
     def measure(self, source: Any, task: Task | None = None) -> xr.Dataset:
