@@ -70,7 +70,8 @@ class EditedModel:
         if not batch.mask.all():
             raise MixlensError("these prompts differ in length: give them to an analysis instead")
         logits = [caller(chunk) for chunk in caller.chunks(batch, batch.mask)]
-        return torch.cat(logits).unflatten(0, batch.tokens.shape).to(caller.device)
+        joined: Tensor = torch.cat(logits).unflatten(0, batch.tokens.shape)
+        return joined.to(caller.device)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Planted:
         circuits: each smallest set of parts that suffices under mean or zero ablation.
         edges: the same circuits, as edges.
         redundant: heads of which any one is enough.
-        inert: parts whose output nothing reads.
+        inert: heads that write where nothing reads, and an MLP that writes zeros.
     """
 
     mechanism: str

@@ -153,7 +153,10 @@ def patching_map(result: xr.Dataset, *, variable: str = "share", ax: Axes | None
         values = values.isel(part=np.sort(largest))
     moved = "lost" if result["direction"].values.flat[0] == "noising" else "restored"
     unit = f"share of the gap {moved}" if variable == "share" else text(variable)
-    return heat_map(values, unit, axes(ax))
+    ax = heat_map(values, unit, axes(ax))
+    if len(ticks := ax.get_xticks()) > 12:
+        ax.set_xticks(ticks[::2], [name.get_text() for name in ax.get_xticklabels()[::2]])
+    return ax
 
 
 def verdicts(result: xr.Dataset, *, criterion: str | None = None, ax: Axes | None = None) -> Axes:
@@ -176,8 +179,8 @@ def verdicts(result: xr.Dataset, *, criterion: str | None = None, ax: Axes | Non
         curve(ax, run, "value", "step", color="#777777", linewidth=1, marker=None)
     table = result[["value", "verdict"]].to_dataframe().reset_index()
     for word, style in _VERDICTS.items():
-        if len(rows := table[table["verdict"] == word]):
-            ax.plot(rows["step"], rows["value"], linestyle="", markersize=5, label=word, **style)
+        rows = table[table["verdict"] == word]
+        ax.plot(rows["step"], rows["value"], linestyle="", markersize=5, label=word, **style)
     ax.axhline(
         result["margin"].max().item(), color=INK, linestyle="--", linewidth=0.8, label="margin"
     )

@@ -67,6 +67,7 @@ def _over_training(name: str, result: xr.Dataset, ax: Any) -> Any:
 
 
 def _drawing(name: str, result: xr.Dataset, ax: Any) -> Any:
+    ax.set_title(text(name), fontsize=10)
     circuit = circuits.Circuit(result["circuit"].sel(hypothesis=name).item())
     # Of too many edges to draw, the parts that they leave.
     few = len(circuit.edges) <= plots.MOST_EDGES

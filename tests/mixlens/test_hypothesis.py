@@ -144,7 +144,7 @@ def test_a_bad_file_gets_one_line(cli, folder, tmp_path, text, message):
 
 @pytest.mark.slow
 def test_the_in_context_example(cli, root, tmp_path):
-    overrides = {"sweep.n_chains": [32, 512], "sweep.seed": [0]}
+    overrides = {"sweep.n_chains": [32, 512], "sweep.seed": [0], "analyses": {}}
     ml.run_study("markov", tmp_path / "study", overrides=overrides, jobs=1, progress=False)
     runpy.run_path(root / "examples/in_context_circuit.py")["main"](tmp_path / "study", tmp_path)
     found = ml.load_result(tmp_path / "over_training.nc").sel(seed=0)

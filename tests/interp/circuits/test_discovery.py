@@ -82,8 +82,8 @@ def test_plots_show_the_result():
     assert len(ax.patches) == 3
     assert [text.get_text() for text in ax.texts][:2] == ["0.0\n\\$previous\\$", "0.1"]
     assert plots.faithfulness_curve(found).lines[-1].get_xdata() == [3]
-    patched = circuits.patch(model, TASK, n_sequences=8, by_position=True, at=slice(4))
-    assert plots.patching_map(patched).images[0].get_array().shape == (4, 4)
+    patched = circuits.patch(model, TASK, n_sequences=8, by_position=True, at=slice(14))
+    assert plots.patching_map(patched).images[0].get_array().shape == (4, 14)
 
 
 @pytest.mark.gpu

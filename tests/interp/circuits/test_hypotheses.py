@@ -214,5 +214,4 @@ def test_false_support_of_whole_checks_is_within_the_level(model):
         found = [
             verdicts(claim, model, n_sequences=30, seed=seed, **options) for seed in range(200)
         ]
-        print(claim, {word: found.count(word) for word in set(found)})
         assert found.count("supported") <= 0.05 * 200
