@@ -4,7 +4,7 @@ READY := .venv/.installed
 # Tests run one process for each core, so each gets one thread.
 PYTEST := OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/pytest -q -n 2
 
-.PHONY: demo install test test-slow lint bench
+.PHONY: demo install test test-slow lint bench reference
 
 demo: $(READY)
 	$(BIN)/mixlens study markov --out out/markov
@@ -24,7 +24,11 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'
 	$(BIN)/python -m benchmarks $(ONLY)
+
+reference: $(READY)
+	$(BIN)/python docs/reference.py > docs/api.md
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

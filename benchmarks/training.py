@@ -7,35 +7,59 @@ import torch
 import torch.nn.functional as F
 
 import mixlens as ml
-from benchmarks.harness import race, report
+from benchmarks.harness import race
+from benchmarks.plain import PlainModel
+from mixlens.models.cost import step_flops
 from mixlens.models.trainer import Trainer
 
 
-def steppers(
-    task: ml.Task, config: ml.ModelConfig, batch_size: int
-) -> dict[str, Callable[[], float]]:
-    recipe = ml.TrainConfig(batch_size=batch_size, targets="sampled")
-    ours, data = Trainer(task, config, recipe), Trainer(task, config, recipe)
-    model = ml.build_model(task, config)
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-3, (0.9, 0.99), weight_decay=0, fused=True)
-    our_steps, stock_steps = itertools.count(1), itertools.count(1)
+def _stepper(model: torch.nn.Module, data: Trainer) -> Callable[[], float]:
+    trained = [value for name, value in model.named_parameters() if "W_pos" not in name]
+    optimizer = torch.optim.AdamW(trained, 3e-3, (0.9, 0.99), weight_decay=0, fused=True)
+    steps = itertools.count(1)
 
-    def stock() -> float:
-        examples = data.examples(next(stock_steps))
-        optimizer.zero_grad()
-        logits = model(examples.tokens)
-        loss = F.cross_entropy(logits[examples.counted], examples.wanted[examples.counted])
+    def step() -> float:
+        examples = data.examples(next(steps))
+        model.zero_grad()
+        length = int(examples.counted.any(dim=0).sum())
+        logits = model(examples.tokens[:, :length])[examples.counted[:, :length]]
+        loss = F.cross_entropy(logits, examples.wanted[examples.counted])
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
         optimizer.step()
         return loss.item()
 
-    return {"mixlens": lambda: ours.step(next(our_steps)), "TransformerLens": stock}
+    return step
+
+
+def _race(title: str, task: ml.Task, batch_size: int, rounds: int, **fields: object) -> None:
+    config, recipe = (
+        ml.ModelConfig(**fields),
+        ml.TrainConfig(batch_size=batch_size, targets="sampled"),
+    )
+    ours, steps = Trainer(task, config, recipe), itertools.count(1)
+    model = ml.build_model(task, config)
+    contenders = {"mixlens": lambda: ours.step(next(steps))}
+    for name, other in {"plain fused": PlainModel(model), "TransformerLens": model}.items():
+        contenders[name] = _stepper(other, Trainer(task, config, recipe))
+    for step in contenders.values():
+        step()  # so that the losses compared are those after an update
+    full = bool(task.sample(64).mask.all())
+    race(
+        f"training step, {title}", contenders, rounds, flops=step_flops(task, config, recipe) * full
+    )
 
 
 def main() -> None:
-    contenders = steppers(ml.MarkovMixture(length=128), ml.ModelConfig(d_model=64), 16)
-    for _ in range(3):
-        losses = [step() for step in contenders.values()]
-        assert max(losses) - min(losses) < 1e-4, losses
-    report("training step, 16 x 128, width 64", race(contenders, 60))
+    fixed = {"positional_embedding_type": "sinusoidal"}
+    _race("laptop: 16 x 128, width 64", ml.MarkovMixture(length=128), 16, 60, d_model=64)
+    _race("coins: 32 x up to 257, width 8", ml.CoinMixture(), 32, 15, d_model=8, d_mlp=64, **fixed)
+    dyck = {"n_layers": 3, "d_model": 20, "n_heads": 5, **fixed}
+    _race(
+        "Dyck: 64 x up to 33, width 20",
+        ml.DyckMixture(["()[]", "(){}", "[]{}"], max_brackets=32),
+        64,
+        40,
+        **dyck,
+    )
+    _race("paper: 128 x 512, width 64", ml.MarkovMixture(64, 10, length=512), 128, 2, d_model=64)

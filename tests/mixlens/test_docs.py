@@ -1,6 +1,7 @@
 """The Python in the manual runs, and its links lead somewhere."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -37,3 +38,9 @@ def test_study_files_in_the_manual_are_valid(tmp_path):
 def test_links_resolve(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_reference_is_current_and_every_public_name_has_a_docstring():
+    text = runpy.run_path(ROOT / "docs/reference.py")["reference"]()
+    assert text == (ROOT / "docs/api.md").read_text(), "run `make reference`"
+    assert re.findall(r"### (\S+)\n\n`.*`\n\n\n", text) == []

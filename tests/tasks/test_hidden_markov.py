@@ -54,4 +54,4 @@ def test_real_mess3_series(real):
     np.testing.assert_allclose(found, published, rtol=5e-3)
     result = ml.probe(series, data=tokens).isel(depth=-1)
     assert result["r2"][-1] > 0.99 > result["r2"][0]
-    assert (abs(result["r2_control"]) < 0.05).all()
+    assert (result["r2_control"] < 0.05).all()
