@@ -4,6 +4,7 @@ Seeds are averaged, and a band shows their range; with one seed it shows the 95%
 one value of any other dimension that a plot has no room for, as in `result.sel(n_chains=64)`.
 """
 
+from mixlens.interp.plots.circuits import circuit, faithfulness_curve, patching_map, verdicts
 from mixlens.interp.plots.coins import (
     causal_profile,
     markov_test,
@@ -35,8 +36,10 @@ __all__ = [
     "attribution",
     "by_position",
     "causal_profile",
+    "circuit",
     "effects",
     "effects_over_training",
+    "faithfulness_curve",
     "head_map",
     "kl_by_context",
     "kl_over_training",
@@ -45,6 +48,7 @@ __all__ = [
     "ood_by_diversity",
     "ood_map",
     "ood_prediction",
+    "patching_map",
     "pattern_scores",
     "phase_diagram",
     "probe",
@@ -53,5 +57,6 @@ __all__ = [
     "response_curve",
     "response_error",
     "span",
+    "verdicts",
     "weights",
 ]
