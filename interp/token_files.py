@@ -20,6 +20,8 @@ _KEYS = {
     "labels": ("labels", "label", "targets", "target", "answers"),
 }
 _INDEX_COLUMNS = {"", "unnamed: 0", "id", "index", "idx", "row"}
+_COMMENT = re.compile(r"\s*#(?!N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)")
+_MISSING = re.compile(r"[-+]?(nan|inf)|n/?a|null|none|#.*", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|true|false", re.IGNORECASE)
 
 
@@ -121,14 +123,33 @@ def _words(cells: list[str]) -> list[str]:
 def _delimited(path: Path, kind: str) -> Any:
     lines = [line for line in enumerate(read_text(path).split("\n"), 1) if line[1].strip()]
     try:
-        rows = [(n, _cells(line)) for n, line in lines if not line.lstrip().startswith("#")]
+        rows = [(n, _cells(line)) for n, line in lines if not _COMMENT.match(line)]
     except csv.Error as error:
         raise MixlensError(f"can't read {path}: {error}") from error
     rows = [(number, cells) for number, cells in rows if cells]
     numeric = [all(map(_NUMBER.fullmatch, _words(cells))) for _, cells in rows]
-    if not any(numeric):
+    start = numeric.index(True) if any(numeric) else len(rows)
+    # A header that names our column says where the data starts, whatever other columns hold.
+    named = (
+        i
+        for i, (_, cells) in enumerate(rows[:start])
+        if {c.lower() for c in cells} & set(_KEYS[kind])
+    )
+    above = next(named, None)
+    if above is not None and rows[above + 1 :]:
+        heading = [cell.lower() for cell in rows[above][1]]
+        first = _words(_columns(rows[above + 1][1], heading, kind))
+        start = above + 1 if any(numeric) or all(map(_NUMBER.fullmatch, first)) else start
+    if start == len(rows):
+        if kind == "labels" or not lines:
+            raise MixlensError(
+                f"{path} holds no {kind}: write whole numbers, a line for each prompt"
+            )
+        if above == 0:
+            raise MixlensError(
+                f"{path} is a table without tokens: save text prompts one on each line"
+            )
         return [line for _, line in lines]
-    start = numeric.index(True)
     header = [cell.lower() for cell in rows[start - 1][1]] if start else []
     _check_header(path, rows[:start], rows[start][1])
     table = []
@@ -158,7 +179,7 @@ def _check_header(path: Path, above: list[tuple[int, list[str]]], first: list[st
     for number, cells in above:
         numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
         counting = numbers == [str(index) for index in range(len(numbers))]
-        if 2 * len(numbers) > len(cells) and not counting:
+        if (2 * len(numbers) > len(cells) and not counting) or all(map(_MISSING.fullmatch, cells)):
             odd = next(cell for cell in cells if cell not in numbers) or "an empty cell"
             raise MixlensError(f"line {number} of {path} has {odd!r}: leave only whole numbers")
     if len(above) > 1:

@@ -23,16 +23,30 @@ def lists(values):
         ("a.pt", lambda path: torch.save(torch.tensor(ROWS), path)),
         ("rows.pt", lambda path: torch.save({"input_ids": list(torch.tensor(ROWS))}, path)),
         ("a.json", lambda path: path.write_text(json.dumps(ROWS), encoding="utf-16")),
-        ("a.jsonl", lambda path: pd.DataFrame({"tokens": ROWS}).to_json(path, orient="records", lines=True)),
+        (
+            "a.jsonl",
+            lambda path: pd.DataFrame({"tokens": ROWS}).to_json(path, orient="records", lines=True),
+        ),
         ("numpy.txt", lambda path: np.savetxt(path, ROWS, header="prompts")),
         ("pandas.csv", lambda path: pd.DataFrame(ROWS).to_csv(path)),
         ("cells.csv", lambda path: pd.DataFrame({"tokens": ROWS, "label": 1}).to_csv(path)),
-        ("german.csv", lambda path: pd.DataFrame(ROWS, dtype=float).to_csv(path, sep=";", decimal=",")),
-        ("excel.csv", lambda path: path.write_bytes(b'\xef\xbb\xbfa,b,c\r\n5,1,12,\r\n"0",3,3\r\n,,\r\n7, 7, 2')),
-        ("a.tsv", lambda path: path.write_text("5\t1\t12\n0\t3\t3\n\n7\t7\t2\n", encoding="utf-16")),
+        (
+            "german.csv",
+            lambda path: pd.DataFrame(ROWS, dtype=float).to_csv(path, sep=";", decimal=","),
+        ),
+        (
+            "excel.csv",
+            lambda path: path.write_bytes(
+                b'\xef\xbb\xbfa,b,c\r\n5,1,12,\r\n"0",3,3\r\n,,\r\n7, 7, 2'
+            ),
+        ),
+        (
+            "a.tsv",
+            lambda path: path.write_text("5\t1\t12\n0\t3\t3\n\n7\t7\t2\n", encoding="utf-16"),
+        ),
         ("lists.txt", lambda path: path.write_text("\n".join(map(str, ROWS)))),
     ],
-)  # fmt: skip
+)
 def test_ordinary_files_read_alike(tmp_path, name, save):
     save(tmp_path / name)
     found = lists(ml.read_tokens(tmp_path / name))
@@ -44,7 +58,7 @@ def test_ragged_rows_labels_masks_and_text(tmp_path):
     path = tmp_path / "a.csv"
     path.write_text("4,5,6\n4,,\n")
     assert ml.read_tokens(path) == [[4, 5, 6], [4]]
-    path.write_text("id,label\n1,True\n2,False\n")
+    path.write_text("id,label,remark\n1,True,checked\n2,False,odd\n")
     assert ml.read_tokens(path, kind="labels") == [[1], [0]]
     path.write_text("One, two\r\n# three\r\n")
     assert ml.read_tokens(path) == ["One, two", "# three"]
@@ -59,6 +73,11 @@ def test_ragged_rows_labels_masks_and_text(tmp_path):
         ("0,1,2\n5,1,12\n", "delete it if it is a header"),
         ("5,1,12\n0,,3\n", "line 2.*an empty cell"),
         ("5,1,12\nTotal,4,5\n", "line 2.*Total"),
+        ("#DIV/0!,1,12\n0,3,3\n", "line 1.*DIV"),
+        ("tokens\nabout 5\n3\n", "line 2.*about"),
+        ("n/a\n3\n", "line 1.*n/a"),
+        ("", "holds no tokens"),
+        ("id,text\n1,Hello\n", "one on each line"),
         ("5,x,12\n0,3,3\n", "line 1.*'x'"),
     ],
 )
