@@ -14,7 +14,7 @@ from mixlens.errors import MixlensError
 from mixlens.interp.intervals import Array
 from mixlens.interp.plots.style import GREY, axes, text
 
-_SIZE = (5.6, 4.2)
+_SIZE = (5.2, 5.2)
 
 
 def shares(rows: ArrayLike) -> Array:
@@ -73,7 +73,7 @@ def polygon_axes(
     ax.set_axis_off()
     span = 1 - len(corners) * least
     if least:
-        ax.text(-1.4, -1.2, f"a corner is a share of {least + span:.3g}", fontsize=8)
+        ax.text(0, -1.3, f"a corner is a share of {least + span:.3g}", ha="center", fontsize=8)
     return ax, vertices / span
 
 

@@ -1,7 +1,8 @@
 """The claims of the Bayes paper's Figures 5, 6 and 10, judged on a study's runs."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -94,23 +95,14 @@ def _against_bayes(setups: list[_Setup], noise: str, weighting: str, *, wins: bo
     return checks
 
 
-def _pairs(firsts: list[_Setup], seconds: list[_Setup], *, higher: bool) -> list[_Check]:
+def _higher(pairs: Iterable[tuple[_Setup, _Setup]]) -> list[_Check]:
+    """Whether the first of each pair has the higher nested accuracy."""
     checks = []
-    for first, second in zip(firsts, seconds, strict=True):
+    for first, second in pairs:
         gap = _difference(first.accuracy(), second.accuracy())
         names = " less ".join(dict.fromkeys([first.where, second.where])) or "difference"
-        # "No higher" includes equal, which is just what fails "higher".
-        flipped: dict[Verdict, Verdict] = {
-            "reproduced": "not reproduced",
-            "not reproduced": "reproduced",
-        }
-        verdict = gap.above(0) if higher else flipped.get(gap.above(0), "inconclusive")
-        checks.append((f"{names}: {gap:+.2f}", verdict))
+        checks.append((f"{names}: {gap:+.2f}", gap.above(0)))
     return checks
-
-
-def _crossed(firsts: list[_Setup], seconds: list[_Setup], *, higher: bool) -> list[_Check]:
-    return _pairs([a for a in firsts for _ in seconds], seconds * len(firsts), higher=higher)
 
 
 def accuracy_findings(selected: xr.Dataset) -> Iterator[Finding]:
@@ -138,7 +130,7 @@ def accuracy_findings(selected: xr.Dataset) -> Iterator[Finding]:
     by_size = ([s for s in plain if s.fact("types_per_component") == size] for size in (2, 1))
     yield from _everywhere(
         "Figure 5: nesting is easier to compose from Dyck-2 components than from Dyck-1",
-        _crossed(next(by_size), next(by_size), higher=True),
+        _higher(product(*by_size)),
     )
     informed = [setup for setup in setups if setup.noise == "informative"]
     yield from _everywhere(
@@ -147,14 +139,12 @@ def accuracy_findings(selected: xr.Dataset) -> Iterator[Finding]:
     )
     twins = [(a, b) for a in informed for b in plain if a.where == b.where]
     yield from _everywhere(
-        "Figure 10: training on informative noise raises the nested OOD accuracy",
-        _pairs([a for a, _ in twins], [b for _, b in twins], higher=True),
+        "Figure 10: training on informative noise raises a nested OOD accuracy that is below 1",
+        _higher((a, b) for a, b in twins if b.accuracy().mean() != 1),
     )
     yield from _everywhere(
-        "Ten Dyck-2 components give no higher a nested OOD accuracy than three",
-        _crossed(
-            [setup for setup in plain if setup.fact("n_components") == 10], three, higher=False
-        ),
+        "Ten Dyck-2 components give a lower nested OOD accuracy than three",
+        _higher(product(three, [setup for setup in plain if setup.fact("n_components") == 10])),
     )
 
 
