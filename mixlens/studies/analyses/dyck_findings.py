@@ -95,7 +95,7 @@ def _against_bayes(setups: list[_Setup], noise: str, weighting: str, *, wins: bo
     return checks
 
 
-def _higher(pairs: Iterable[tuple[_Setup, _Setup]]) -> list[_Check]:
+def _higher(pairs: Iterable[Sequence[_Setup]]) -> list[_Check]:
     """Whether the first of each pair has the higher nested accuracy."""
     checks = []
     for first, second in pairs:
