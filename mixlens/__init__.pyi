@@ -7,6 +7,7 @@ from .interp import plots as plots
 from .interp.attention import attention_maps as attention_maps
 from .interp.attention import pattern_scores as pattern_scores
 from .interp.attribution import attribute as attribute
+from .interp.behaviour import behaviour as behaviour
 from .interp.boundaries import phase_boundaries as phase_boundaries
 from .interp.circuits import Circuit as Circuit
 from .interp.circuits import check as check
@@ -15,6 +16,7 @@ from .interp.context import kl_by_context as kl_by_context
 from .interp.decoding import decode as decode
 from .interp.decomposition import decompose as decompose
 from .interp.decomposition import phase_diagram as phase_diagram
+from .interp.grammar_accuracy import grammar_accuracy as grammar_accuracy
 from .interp.influence import causal_profile as causal_profile
 from .interp.interventions import Knockout as Knockout
 from .interp.knockouts import ablate as ablate
@@ -29,6 +31,10 @@ from .interp.results import provenance as provenance
 from .interp.results import save_result as save_result
 from .interp.scores import kl as kl
 from .interp.scores import loss as loss
+from .interp.selection import accuracy_table as accuracy_table
+from .interp.selection import select_runs as select_runs
+from .interp.sharing import information_sharing as information_sharing
+from .interp.sharing import sharing_bound as sharing_bound
 from .interp.span import attention_span as attention_span
 from .interp.specialization import specialization as specialization
 from .interp.token_files import read_tokens as read_tokens

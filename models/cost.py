@@ -6,6 +6,8 @@ from mixlens.tasks.task import Task, require_size
 
 MAX_PARAMETERS = 10**9
 MAX_LAYERS = 1024
+BLOCK_STEPS = 8
+"""The batches of at least this many steps are drawn at once."""
 
 
 def parameter_count(task: Task, model: ModelConfig) -> int:
@@ -39,5 +41,5 @@ def require_fits(task: Task, model: ModelConfig, recipe: TrainConfig) -> None:
             f"the model has {count:,} parameters, past the limit of {MAX_PARAMETERS:,}: "
             "lower model.d_model, d_mlp, n_ctx or n_layers"
         )
-    elements = recipe.batch_size * task.length * max(task.d_vocab_out, 8)
-    require_size("train.batch_size × task.length × vocabulary", elements)
+    elements = BLOCK_STEPS * recipe.batch_size * task.length * task.d_vocab_out
+    require_size(f"{BLOCK_STEPS} batches of train.batch_size × task.length × vocabulary", elements)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.models.config import ModelConfig, TrainConfig, lens_fields, rate_factor
+from mixlens.models.cost import BLOCK_STEPS
 from mixlens.models.fused import FusedPass
 from mixlens.models.lens import HookedTransformer, empty_model
 from mixlens.models.muon import Muon
@@ -98,7 +99,7 @@ class Trainer:
         }
         self._optimizers = self._make_optimizers()
         self._block = functools.lru_cache(maxsize=1)(self._draw_block)
-        self._block_steps = max(1, _BLOCK_TOKENS // (recipe.batch_size * task.length))
+        self._block_steps = max(BLOCK_STEPS, _BLOCK_TOKENS // (recipe.batch_size * task.length))
 
     def tensors(self) -> dict[str, Tensor]:
         """The `HookedTransformer`'s state dict, as a function of what is trained."""

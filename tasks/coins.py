@@ -127,12 +127,12 @@ class CoinMixture(_Coins):
 
     def tempered(self, temperature: float) -> Predictor:
         """Bayes with its likelihoods raised to 1 / temperature."""
-        return PosteriorPredictive(self, temperature)
+        return PosteriorPredictive(self, temperature, causal=True)
 
     def windowed(self, window: int) -> Predictor:
         """Bayes on the last `window` flips."""
         require_integer("window", window, 1)
-        return PosteriorPredictive(_Coins(self.biases, self.prior, int(window)))
+        return PosteriorPredictive(_Coins(self.biases, self.prior, int(window)), causal=True)
 
     def mechanisms(self) -> dict[str, Predictor]:
         """Bayes and the generalist. Add `tempered(t)` or `windowed(w)` through `mechanisms=`."""

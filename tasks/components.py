@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -48,11 +48,14 @@ def posterior(
 
 @dataclass(frozen=True, eq=False)
 class PosteriorPredictive:
-    """Σᵢ wᵢ pᵢ(· | x), with wᵢ ∝ priorᵢ · pᵢ(x)^(1 / temperature)."""
+    """Σᵢ wᵢ pᵢ(· | x), with wᵢ ∝ priorᵢ · pᵢ(x)^(1 / temperature).
+
+    It is `causal` only for a task in which no padding can make a possible prompt impossible.
+    """
 
     task: Mixed
     temperature: float = 1.0
-    causal: ClassVar[bool] = True
+    causal: bool = False
 
     def __post_init__(self) -> None:
         require_positive("temperature", self.temperature)

@@ -12,6 +12,12 @@ from mixlens.interp.plots.coins import (
     response_error,
     span,
 )
+from mixlens.interp.plots.components import (
+    component_map,
+    specialization,
+    specialization_over_training,
+    specialization_paths,
+)
 from mixlens.interp.plots.curves import (
     by_position,
     kl_by_context,
@@ -19,6 +25,7 @@ from mixlens.interp.plots.curves import (
     ood_prediction,
     weights,
 )
+from mixlens.interp.plots.grammar import accuracy_over_training, accuracy_table
 from mixlens.interp.plots.heads import effects, effects_over_training, head_map
 from mixlens.interp.plots.mechanisms import (
     attention_map,
@@ -30,13 +37,17 @@ from mixlens.interp.plots.mechanisms import (
 )
 from mixlens.interp.plots.phases import ood_map, phase_diagram
 from mixlens.interp.plots.probes import probe, probe_simplex
+from mixlens.interp.plots.ternary import ternary_axes
 
 __all__ = [
+    "accuracy_over_training",
+    "accuracy_table",
     "attention_map",
     "attribution",
     "by_position",
     "causal_profile",
     "circuit",
+    "component_map",
     "effects",
     "effects_over_training",
     "faithfulness_curve",
@@ -57,6 +68,10 @@ __all__ = [
     "response_curve",
     "response_error",
     "span",
+    "specialization",
+    "specialization_over_training",
+    "specialization_paths",
+    "ternary_axes",
     "verdicts",
     "weights",
 ]
