@@ -87,18 +87,18 @@ class KnockedOut(EditedModel):
         draw: int = 0,
         name: str | None = None,
     ) -> None:
-        self._base = base if isinstance(base, EditedModel) else None
-        self.model = base if self._base is None else base.model
-        self._parts, self._replacements, self._at, self._draw = parts, replacements, at, draw
+        self.base = base if isinstance(base, EditedModel) else None
+        self.model = base if self.base is None else base.model
+        self._parts, self.replacements, self.at, self._draw = parts, replacements, at, draw
         self._name = name or f"Knockout({as_text(parts)!r}, ablation={replacements.ablation!r})"
 
     def edits(self, chunk: Chunk) -> Edits:
-        values = self._replacements.values(chunk, self._draw)
-        own = replace_parts(self._parts, values, acting_positions(self._at, chunk))
-        return own if self._base is None else chained(self._base.edits(chunk), own)
+        values = self.replacements.values(chunk, self._draw)
+        own = replace_parts(self._parts, values, acting_positions(self.at, chunk))
+        return own if self.base is None else chained(self.base.edits(chunk), own)
 
     def __repr__(self) -> str:
-        return f"{self._name} on {self._base or 'a HookedTransformer'}"
+        return f"{self._name} on {self.base or 'a HookedTransformer'}"
 
 
 INTACT = "intact"

@@ -27,9 +27,9 @@ def _ablations(predictor: Any) -> set[str | None]:
     """The kinds of a predictor's edits. None is one that may change as a string grows."""
     if not isinstance(predictor, EditedModel):
         return set()
-    if type(predictor) is not KnockedOut or predictor._at is not None:
+    if type(predictor) is not KnockedOut or predictor.at is not None:
         return {None}
-    return {predictor._replacements.ablation} | _ablations(predictor._base)
+    return {predictor.replacements.ablation} | _ablations(predictor.base)
 
 
 class Stepper:
