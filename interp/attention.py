@@ -127,8 +127,8 @@ def pattern_scores(
 
     def prepare(own: Task | None) -> Analysis:
         source = given_or_own(tokenised(data, model), own, "data")
-        batch = as_batch(source, n_sequences=n_sequences, seed=seed, pad_token=pad_token)
-        chosen, task = select(positions, batch.mask), source if isinstance(source, Task) else own
+        batch = as_batch(source, n_sequences=n_sequences, seed=seed, pad_token=pad_token, task=own)
+        chosen, task = select(positions, batch.mask), batch.task
         settings = {"data": describe_data(source, batch), "positions": describe(positions)}
 
         def analyse(predictor: Any) -> xr.Dataset:

@@ -67,7 +67,7 @@ class _Refits:
 
     def _placed(self, chunk: Chunk, logits: torch.Tensor) -> torch.Tensor:
         data = self._fit.data
-        placed = torch.zeros(len(chunk.rows), *data.outputs.shape[2:])
+        placed = torch.zeros(len(chunk.rows), *data.outputs.shape[2:], dtype=torch.float32)
         placed[data.counted[chunk.rows]] = normalised(logits, data.batch.scored_tokens).float()
         return placed
 

@@ -8,7 +8,7 @@ import xarray as xr
 from mixlens.errors import MixlensError, require_choice
 from mixlens.interp.plots.style import in_space, is_seed, require
 from mixlens.interp.results import with_provenance
-from mixlens.interp.timeline import ceased_at, first_step
+from mixlens.interp.timeline import ceased_at, finished_only, first_step
 
 DIVERSITY_AXES = ("n_chains", "n")
 
@@ -31,13 +31,13 @@ def phase_boundaries(
         or NaN; `window`, the steps between, which `window_is_lower_bound` where it still leads.
         Along `axis`: `threshold`, the least value from which on it leads at the end of every run,
         and `first_appearance`, the least at which it ever does. With seeds, each has `…_mean`,
-        `…_sd` and `…_count` over the seeds in which it is defined.
+        `…_sd` and `…_count` over the seeds in which it is defined. Runs that didn't finish are NaN.
     """
     require(result, "leader", "phase_diagram")
     if "step" not in result.dims:
         raise MixlensError("phase boundaries need the result of a series or a sweep")
     require_choice("mechanism", mechanism, result["mechanism"].values.tolist())
-    part = in_space(result, space)
+    part = in_space(finished_only(result), space)
     known, leads = part["r2"].notnull(), (part["leader"] == mechanism) & part["explained"]
     start, end, last = (
         first_step(leads),
@@ -65,4 +65,5 @@ def phase_boundaries(
                 )
                 found[f"{name}_count"] = array.count(seeds)
     found["window_is_lower_bound"] = open_ended
+    found |= {name: result[name] for name in ["run_status"] if name in result}
     return with_provenance(xr.Dataset(found, attrs=result.attrs), boundaries_of=mechanism)

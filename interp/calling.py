@@ -274,7 +274,9 @@ def log_probs(
     for chunk in caller.chunks(batch, select):
         values = normalised(caller(chunk), batch.scored_tokens)
         if out is None:
-            out = torch.zeros(*select.shape, values.shape[-1]).log_softmax(dim=-1)
+            out = torch.zeros(*select.shape, values.shape[-1], dtype=torch.float32).log_softmax(
+                dim=-1
+            )
         out[chunk.places()] = values.float()
     assert out is not None
     return out

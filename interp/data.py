@@ -34,13 +34,16 @@ def as_batch(
     pad_token: int | None = None,
     labels: Tokens | None = None,
     positions: Positions = None,
+    task: Task | None = None,
 ) -> Batch:
     """A task is sampled. Of plain tokens, each position's target is the next token.
 
-    `labels` with one for each prompt need `positions` that name one position of each.
+    `labels` with one for each prompt need `positions` that name one position of each. Where the
+    `task` of plain tokens is known, they are scored as its own sequences are.
     """
     if isinstance(data, Task):
-        data = data.sample(n_sequences, seed=seed)
+        task = data
+        data = task.sample(n_sequences, seed=seed)
     if isinstance(data, Batch):
         batch, real, width = data, data.mask, data.mask.sum(dim=1)
         if not len(batch) or not torch.equal(real, torch.arange(real.shape[1]) < width[:, None]):
@@ -51,10 +54,14 @@ def as_batch(
             require_integer("pad_token", pad_token, -(2**62))
         real = given if pad_token is None else given & (tokens != pad_token)
         batch, width = _next_token_batch(tokens, real), given.sum(dim=1)
+    if task is not None and batch.task is None:
+        batch = replace(batch, task=task, scored_tokens=batch.scored_tokens or task.scored_tokens)
     if labels is None:
         return batch
     targets = _label_targets(labels, real, width, select(positions, batch.mask))
-    return replace(batch, targets=targets, scored_tokens=None)
+    targets = F.pad(targets, (0, batch.mask.shape[1] - targets.shape[1]), value=IGNORE)
+    inside = torch.isin(targets, torch.tensor([IGNORE, *(batch.scored_tokens or ())])).all()
+    return replace(batch, targets=targets, scored_tokens=batch.scored_tokens if inside else None)
 
 
 def _next_token_batch(tokens: Int[Tensor, "batch pos"], real: Bool[Tensor, "batch pos"]) -> Batch:
@@ -101,7 +108,9 @@ def _label_targets(
                 "positions such as 0 or -1"
             )
         return torch.where(chosen, values, IGNORE)
-    if torch.equal(counts, width) or (values.shape == real.shape and given.all()):
+    # Ragged prompts may have full rows of labels, if those are padded on the right.
+    filled = values.shape == real.shape and given.all() and (values[~real] == IGNORE).all()
+    if torch.equal(counts, width) or filled:
         return _flush_left(F.pad(values, (0, real.shape[1] - values.shape[1])), real, IGNORE)
     for row in (counts != real.sum(dim=1)).nonzero()[:1]:
         raise MixlensError(
@@ -179,4 +188,5 @@ def describe_data(data: object, batch: Batch) -> dict[str, Any]:
     """What a result records of its data."""
     content = batch.tokens.numpy().tobytes() + batch.targets.numpy().tobytes()
     record = {"n_sequences": len(batch), "digest": hashlib.sha256(content).hexdigest()[:16]}
-    return record | ({"task": describe_task(data)} if isinstance(data, Task) else {})
+    task = data if isinstance(data, Task) else batch.task
+    return record | ({} if task is None else {"task": describe_task(task)})

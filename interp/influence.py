@@ -112,8 +112,8 @@ def causal_profile(
             if not isinstance(source, Task):
                 raise MixlensError("length draws new prompts: give a task, or cut yours to length")
         drawn = source if length is None else prompts_of(source, n_sequences, length, seed)
-        batch = as_batch(drawn, n_sequences=n_sequences, seed=seed, pad_token=pad_token)
-        profiler = Profiler(batch, task, n_distances, seed)
+        batch = as_batch(drawn, n_sequences=n_sequences, seed=seed, pad_token=pad_token, task=task)
+        profiler = Profiler(batch, task := batch.task, n_distances, seed)
         settings = {"data": describe_data(source, batch), "length": length, **over.settings}
         beyond = task is not None and batch.tokens.shape[1] > task.length
         shell = finished("causal_profile", {"beyond_training": beyond}, settings=settings)

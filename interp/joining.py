@@ -36,7 +36,9 @@ def combine(points: Sequence[Point], outcomes: Sequence[xr.Dataset | MixlensErro
     return with_provenance(result, axes=list(axes), source={"runs": of_runs})
 
 
-def _nest(runs: list[tuple[Point, xr.Dataset]], axes: Mapping[str, list[AxisValue]]) -> xr.Dataset:
+def _nest(
+    runs: Sequence[tuple[Point, xr.Dataset]], axes: Mapping[str, list[AxisValue]]
+) -> xr.Dataset:
     if not axes:
         return runs[0][1]
     name, *rest = axes

@@ -170,6 +170,8 @@ def ablate(
         series has `necessary_from[part]`, the step from which a part stays necessary.
     """
     require_choice("ablation", ablation, ABLATIONS)
+    if not isinstance(tolerance, int | float) or not tolerance >= 0:
+        raise MixlensError(f"tolerance must be a number of at least 0, not {tolerance!r}")
     data, answers = tokenised(data, model), single_tokens(answers, model)
     if not (ablation == "counterfactual" and isinstance(reference, str)):
         reference = tokenised(reference, model)
@@ -177,9 +179,8 @@ def ablate(
     def prepare(own: Task | None) -> Analysis:
         source = given_or_own(data, own, "data")
         options: dict[str, Any] = {"n_sequences": n_sequences, "seed": seed, "pad_token": pad_token}
-        batch = as_batch(source, labels=labels, positions=positions, **options)
-        task = source if isinstance(source, Task) else own
-        donors = reference_batch(ablation, reference, batch, task, **options)
+        batch = as_batch(source, labels=labels, positions=positions, task=own, **options)
+        donors = reference_batch(ablation, reference, batch, batch.task, **options)
         scored, _ = scoring(metric, batch, positions, answers), select(at, batch.mask, "at")
         settings = {
             **{"data": describe_data(source, batch), "reference": describe_data(reference, donors)},

@@ -32,13 +32,14 @@ _Measured = tuple[xr.Dataset, str | None] | MixlensError
 """A checkpoint's result with the digest of its weights, or why there is none."""
 
 
+@torch.inference_mode(False)
 def lift(source: Source, prepare: Prepare) -> xr.Dataset:
     """A series adds the dimension `step` and the variable `status`; a sweep adds its axes too."""
     if isinstance(source, Sweep):
         return _over_sweep(source, prepare)
     if isinstance(source, Series):
         return _over_series(source, prepare)
-    result = prepare(None)(source)
+    result = prepare(current.get().task_of_model)(source)
     name = type(source).__name__ if isinstance(source, torch.nn.Module) else f"{source!r:.200}"
     return stamped(result, {"predictor": name, "weights_digest": weights_digest(source)})
 
@@ -108,7 +109,7 @@ def _start(
     runs: Sequence[Series], prepare: Prepare, how: Computing
 ) -> Iterator[Callable[[], dict[int, _Measured]]]:
     """For each run, a function that waits for its checkpoints' results."""
-    key = how.cache and how.cache.next_key()
+    key = None if how.cache is None else how.cache.next_key()
     if how.client is None:
         yield from (partial(_measure, run, run.steps, prepare, how, key) for run in runs)
         return

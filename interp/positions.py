@@ -1,6 +1,7 @@
 """Which positions of each prompt are meant."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from mixlens.errors import MixlensError
+from mixlens.errors import MixlensError, MixlensWarning
 from mixlens.settings import plain
 
 Positions = slice | int | str | Sequence[int] | Sequence[Sequence[int]] | Tensor | np.ndarray | None
@@ -28,7 +29,12 @@ def select(
         return mask
     lengths, spec = mask.sum(dim=1), _spec(positions)
     if _per_prompt(spec) and len(spec) != len(mask):
-        raise MixlensError(f"{name} has {len(spec)} lists: give one for each of {len(mask)}")
+        raise MixlensError(
+            f"{name} has {len(spec)} entries: give one for each of {len(mask)} prompts, or none twice"
+        )
+    if isinstance(spec, list) and not _per_prompt(spec) and len(spec) == len(mask) > 1:
+        message = f"{name} is read as shared by all prompts: for one each, write [[3], [5], …]"
+        warnings.warn(message, MixlensWarning, stacklevel=2)
     chosen = select_in(positions, torch.arange(len(mask)), lengths, name)
     chosen = F.pad(chosen, (0, mask.shape[1] - chosen.shape[1]))
     if not chosen.any():
@@ -57,7 +63,10 @@ def select_in(
 
 
 def _spec(positions: Positions) -> Any:
-    return plain(positions.tolist() if isinstance(positions, Tensor) else positions)
+    """A flat list that repeats an index can only mean one index for each prompt."""
+    spec = plain(positions.tolist() if isinstance(positions, Tensor) else positions)
+    flat = isinstance(spec, list) and all(type(index) is int for index in spec)
+    return [[index] for index in spec] if flat and len(set(spec)) < len(spec) else spec
 
 
 def _per_prompt(spec: Any) -> bool:

@@ -1,10 +1,12 @@
 """Does the residual stream represent the posterior? A linear probe, against a shuffled control."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import xarray as xr
 from jaxtyping import Bool, Float
 from sklearn.linear_model import Ridge
@@ -38,13 +40,26 @@ def probe_targets(
     require_choice("target", target, ["auto", "posterior", "belief"])
     own: Any = task
     if target != "posterior" and hasattr(task, "belief"):
-        beliefs = own.belief(batch.tokens)
+        beliefs = _without_padding(own.belief, batch)
         names = getattr(task, "belief_names", [f"state {i}" for i in range(beliefs.shape[-1])])
         return "belief", list(names), beliefs
     if target == "belief" or not isinstance(task, Mixed):
         needed = "belief(tokens)" if target == "belief" else "log_likelihoods(tokens)"
         raise MixlensError(f"this task has no {needed} to take the probe's target from")
-    return "posterior", list(task.component_names), posterior(task, batch.tokens).exp()
+    return (
+        "posterior",
+        list(task.component_names),
+        _without_padding(partial(posterior, task), batch).exp(),
+    )
+
+
+def _without_padding(function: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
+    """Padding could make a prompt impossible, so each length goes by itself."""
+    lengths = batch.mask.sum(dim=1)
+    groups = [(lengths == length).nonzero()[:, 0] for length in lengths.unique()]
+    parts = [function(batch.tokens[rows, : lengths[rows[0]]]) for rows in groups]
+    padded = [F.pad(part, (0, 0, 0, batch.mask.shape[1] - part.shape[1])) for part in parts]
+    return torch.cat(padded)[torch.cat(groups).argsort()]
 
 
 def _streams(
@@ -58,7 +73,7 @@ def _streams(
         *(f"blocks.{i}.hook_resid_post" for i in range(cfg.n_layers)),
     ]
     require_size("the residual streams to probe", len(names) * int(chosen.sum()) * cfg.d_model)
-    out = torch.empty(len(names), int(chosen.sum()), cfg.d_model)
+    out = torch.empty(len(names), int(chosen.sum()), cfg.d_model, dtype=torch.float32)
     place, found = chosen.flatten().cumsum(dim=0).view(chosen.shape) - 1, dict[str, Tensor]()
     for chunk in caller.chunks(batch, chosen):
         with hooks(caller.transformer, {name: partial(found.__setitem__, name) for name in names}):
@@ -131,7 +146,7 @@ def probe(
     """
 
     def prepare(own: Task | None) -> Analysis:
-        used = require_task(given_or_own(task, own))
+        used = require_task(given_or_own(task, getattr(data, "task", None) or own))
         source = used if data is None else data
         batch = as_batch(source, n_sequences=n_sequences, seed=seed, pad_token=pad_token)
         chosen = select(positions, batch.mask)

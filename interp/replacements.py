@@ -66,12 +66,15 @@ class Replacements:
         if self.ablation == "noise":
             return cache(partial(self._noise, chunk.rows.tolist(), length, draw))
         if self.ablation == "mean":
-            if length > (longest := int(self._lengths.max())):
+            # A task's sample may miss its few longest lengths, for which the last mean stands in.
+            task, longest = self._reference.task, int(self._lengths.max())
+            if length > longest and (task is None or not length <= task.length <= 1.1 * longest):
                 raise MixlensError(
                     f"a prompt has {length} tokens, but the reference's longest has {longest}, so "
                     "later positions have no mean: give a reference with longer sequences"
                 )
-            return lambda site: self._means[site][None, :length]
+            places = torch.arange(length).clamp(max=longest - 1)
+            return cache(lambda site: self._means[site][None, places])
         donors = self._donors(chunk, draw) if self.ablation == "resample" else self._paired(chunk)
         return self._of_donors(donors, length).__getitem__
 

@@ -177,7 +177,7 @@ def markov_test(
 
     def prepare(own: Task | None) -> Analysis:
         used = require_flips(given_or_own(task, own))
-        batch = used.markov_prompts(n_sequences, length, stay=(stay[0], stay[1]), seed=seed)
+        batch = used.markov_prompts(n_sequences, length, stay=stay, seed=seed)
         assert batch.truth is not None
         truth = batch.truth[:, -1, list(used.scored_tokens)].double().exp()
         after = (batch.tokens[:, -1:] == torch.tensor(used.scored_tokens)).double().numpy()

@@ -96,7 +96,7 @@ def loss(
     def prepare(own: Task | None) -> Analysis:
         source = given_or_own(tokenised(data, predictor), own, "data")
         options: Any = {"pad_token": pad_token, "labels": labels, "positions": positions}
-        batch = as_batch(source, n_sequences=n_sequences, seed=seed, **options)
+        batch = as_batch(source, n_sequences=n_sequences, seed=seed, task=own, **options)
         chosen = with_target(batch, select(positions, batch.mask))
         settings = {"data": describe_data(source, batch), "positions": describe(positions)}
         score = partial(cross_entropy, batch)
@@ -130,11 +130,11 @@ def kl(
 
     def prepare(own: Task | None) -> Analysis:
         source = given_or_own(tokenised(data, predictor), own, "data")
-        task = source if isinstance(source, Task) else own
         if ood and not isinstance(source, Task):
             raise MixlensError("ood=True draws new sequences: give a task as the data")
         drawn = source.sample_ood(n_sequences, seed=seed) if ood else source
-        batch = as_batch(drawn, n_sequences=n_sequences, seed=seed, pad_token=pad_token)
+        batch = as_batch(drawn, n_sequences=n_sequences, seed=seed, pad_token=pad_token, task=own)
+        task = source if isinstance(source, Task) else batch.task
         chosen = select(positions, batch.mask)
         against = given_or_own(None, task).bayes if reference == "bayes" else reference
         expected = reference_log_probs(against, batch, chosen)

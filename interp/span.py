@@ -45,9 +45,9 @@ class _Fitter:
     """The prompts of one length, as they are and shuffled, with the candidates' predictions."""
 
     def __init__(self, task: Task, length: int, n: int, n_distances: int, seed: int) -> None:
-        if not isinstance(task, Mixed):
+        if not isinstance(task, Mixed) or len(task.component_names) < 2:
             raise MixlensError(
-                "this task has no component likelihoods to temper: use causal_profile"
+                "this task has no posterior over components to temper: use causal_profile"
             )
         self.batch, self._length, self._seed = prompts_of(task, n, length, seed), length, seed
         self._shuffled = counterfactuals(task, self.batch, "shuffled", seed=seed)
@@ -65,8 +65,13 @@ class _Fitter:
         variables = {
             k: v for name, value in found.items() for k, v in value.variables(name).items()
         }
-        variables["span_is_lower_bound"] = bool(found["span"].high >= self._length)
-        variables["explanation"] = self._explanation(found, moved)
+        variables["explanation"] = explanation = self._explanation(found, moved)
+        whole = explanation == "bayes" or found["span"].high >= self._length
+        hottest = found["temperature"].high >= self._plain.temperatures[-1]
+        variables |= {
+            "span_is_lower_bound": bool(whole),
+            "temperature_is_lower_bound": bool(hottest),
+        }
         result = xr.Dataset(variables)
         # Each prompt has noise of its own, so one draw leaves the profile unbiased.
         return result if self._profiler is None else result.merge(self._profiler(draws[:1]))
@@ -82,7 +87,10 @@ class _Fitter:
             by_temperature, by_window = share @ tempered, share @ windowed
             t, w = by_temperature.min(axis=1), by_window.min(axis=1)
             bayes, variance = by_temperature[:, plain.bayes_index], (share @ spread)[:, 0]
-            best = plain.temperatures[by_temperature.argmin(axis=1)], by_window.argmin(axis=1) + 1
+            # Where the posterior is saturated many candidates tie, and the nearest to Bayes counts.
+            ties = by_temperature <= t[:, None] + _ROUNDING, by_window <= w[:, None] + _ROUNDING
+            mildest = np.where(ties[0], abs(np.log(plain.temperatures)), np.inf).argmin(axis=1)
+            best = plain.temperatures[mildest], self._length - ties[1][:, ::-1].argmax(axis=1)
             r2 = [(1 - error / variance.clip(min=_ROUNDING)).clip(min=0) for error in (t, w)]
             r2 = [np.where(variance > _ROUNDING, values, 0) for values in r2]
             rmse = np.sqrt([bayes, t, w])
@@ -147,7 +155,8 @@ def attention_span(
 
     Returns:
         `temperature` and `span`, the best window, with `span_is_lower_bound` where its interval
-        reaches the whole prompt. `rmse_bayes`, `rmse_tempered`, `rmse_windowed`, `r2_tempered` and
+        reaches the whole prompt, and `temperature_is_lower_bound` where that reaches 8 × length.
+        `rmse_bayes`, `rmse_tempered`, `rmse_windowed`, `r2_tempered` and
         `r2_windowed`; `tempering_gain` and `window_advantage`, the differences of those errors.
         `order_effect`, the RMS change when a prompt is shuffled. `explanation`: "bayes", "tempered",
         "windowed", "undecided" or "neither"; trust a fitted value only where it is named.

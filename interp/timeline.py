@@ -1,5 +1,8 @@
 """When in training something begins and ends, read off a flag at each checkpoint."""
 
+from typing import Any
+
+import numpy as np
 import xarray as xr
 
 
@@ -22,3 +25,28 @@ def ceased_at(flag: xr.DataArray, known: xr.DataArray) -> xr.DataArray:
 def at_end(values: xr.DataArray, known: xr.DataArray) -> xr.DataArray:
     """Numbers at each run's own last `known` checkpoint."""
     return values.where(values["step"] == known["step"].where(known).max("step")).max("step")
+
+
+def last_along(result: xr.Dataset, variable: str, dim: str) -> xr.Dataset:
+    """Each run at its own last `dim` with a value. The coordinate stays only if all agree on it."""
+    if dim not in result.dims:
+        return result
+    runs = result["run_status"].dims if "run_status" in result else ()
+    known = (
+        result[variable].notnull().any([d for d in result[variable].dims if d not in (*runs, dim)])
+    )
+    last = (known * xr.DataArray(np.arange(result.sizes[dim]), dims=dim)).max(dim)
+    if ((last == last.max()) | ~known.any(dim)).all():
+        return result.isel({dim: int(last.max())})
+    return result.drop_vars(dim).isel({dim: last.variable})
+
+
+def finished_only(result: xr.Dataset) -> xr.Dataset:
+    """Blank the runs that failed or stopped short: their last checkpoint is no outcome."""
+    if "run_status" not in result or (done := result["run_status"] == "finished").all():
+        return result
+    blanks: dict[str, Any] = {"b": False, "U": "", "O": ""}
+    kept = {name: result[name] for name in ("run_status", "status") if name in result}
+    return result.assign(
+        {k: v.where(done, blanks.get(v.dtype.kind, np.nan)) for k, v in result.items()}
+    ).assign(kept)

@@ -82,13 +82,17 @@ def _entry(content: Any, path: Path, kind: str) -> Any:
     if not names:
         raise MixlensError(f"{path} has the entries {brief(content)}: call one of them {kind}")
     values = content[names[0]]
-    if kind == "labels" or "attention_mask" not in content:
+    if "attention_mask" not in content or _shape(values) != _shape(content["attention_mask"]):
         return values
     # A tokenizer's output marks its padding.
     if np.ndim(values[0]) == 0:
         return np.asarray(values)[np.asarray(content["attention_mask"], dtype=bool)]
     pairs = zip(values, content["attention_mask"], strict=True)
     return [np.asarray(row)[np.asarray(mask, dtype=bool)] for row, mask in pairs]
+
+
+def _shape(rows: Any) -> Any:
+    return [np.shape(row) for row in rows] if hasattr(rows, "__len__") else None
 
 
 def _whole(content: Any) -> Any:

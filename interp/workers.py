@@ -34,6 +34,7 @@ class Computing:
     cache: Cache | None = None
     on_checkpoint: Callable[[], None] | None = None
     show_progress: bool = False
+    task_of_model: Any = None
 
 
 current: ContextVar[Computing] = ContextVar("computing", default=Computing())  # noqa: B039

@@ -25,7 +25,8 @@ def attend(
 ) -> Float[Tensor, "batch pos head d_head"]:
     """softmax(q·k) v, for scaled queries. `turn` holds (cos, sin) for each adjacent pair."""
     if causal and native_kernel(qkv.shape[-1], qkv):
-        z: Tensor = _Native.apply(qkv.contiguous(), None if turn is None else turn.contiguous())
+        packed = qkv.contiguous(), None if turn is None else turn.contiguous()
+        z: Tensor = _Native.apply(*packed)  # type: ignore[no-untyped-call]
         return z
     qk, v = qkv.split([2, 1], dim=2)
     if turn is not None:

@@ -112,7 +112,7 @@ class TrainConfig(Settings):
     optimizer: Literal["adamw", "muon"] = "adamw"
     lr: Positive = 3e-3
     muon_lr: Positive = 1e-2
-    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.99]
+    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.99]  # noqa: RUF012
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     schedule: Literal["constant", "cosine", "inverse_sqrt"] = "constant"
     warmup_steps: Annotated[int, Field(ge=0)] = 0

@@ -52,7 +52,8 @@ def dense(
     if small and x.numel() and kernel("dense", x):
         settings = bool(norm.kind) + rms, ctypes.c_float(norm.eps), code
         arrays = x, norm.gain, norm.bias, *first, *(second or (None, None))
-        out: Tensor = _Native.apply(settings, *(a if a is None else a.contiguous() for a in arrays))
+        packed = [array if array is None else array.contiguous() for array in arrays]
+        out: Tensor = _Native.apply(settings, *packed)  # type: ignore[no-untyped-call]
         return out
     if rms:
         x = F.rms_norm(x, x.shape[-1:], norm.gain, norm.eps)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -45,8 +45,20 @@ def forward_pass(model: HookedTransformer) -> "fused.FusedPass | HookedPass":
     parameters = dict(model.named_parameters(remove_duplicate=False))
     same_dtype = all(value.dtype == model.cfg.dtype for value in parameters.values())
     if is_stock(model) and same_dtype and fused.supports(model.cfg):
-        return fused.FusedPass(parameters, model.cfg)
+        with suppress(KeyError):
+            if _agrees(fast := fused.FusedPass(parameters, model.cfg), model):
+                return fast
     return HookedPass(model)
+
+
+@torch.no_grad()
+def _agrees(fast: fused.FusedPass, model: HookedTransformer) -> bool:
+    """The fused pass reads the config, which a model that was edited by hand no longer obeys."""
+    places = torch.arange(min(model.cfg.n_ctx, 12), device=model.W_E.device)
+    tokens = (places * (places + 1) // 2 % model.cfg.d_vocab)[None]
+    found, expected = fast(tokens), HookedPass(model)(tokens)
+    same_shape = found.shape == expected.shape
+    return same_shape and bool((found - expected).abs().max() <= 1e-4 * expected.abs().max())
 
 
 @contextmanager

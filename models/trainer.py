@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -151,7 +152,9 @@ class Trainer:
         return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        saved = [optimizer.state_dict() | {"state": {}} for optimizer in self._optimizers]
+        saved: list[Any] = [
+            optimizer.state_dict() | {"state": {}} for optimizer in self._optimizers
+        ]
         for key, value in state.items():
             match key.split("/"):
                 case ["weight", name]:
@@ -163,7 +166,7 @@ class Trainer:
 
     def _tie(self, name: str, value: Tensor) -> Tensor:
         if self._averaged and name.endswith("W_O"):
-            return (value / self._cfg.n_heads).expand(self._cfg.n_heads, -1, -1)
+            return value.div(self._cfg.n_heads).expand(self._cfg.n_heads, -1, -1)
         return value
 
     def _untie(self, name: str, value: Tensor) -> Tensor:

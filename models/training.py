@@ -27,6 +27,7 @@ from mixlens.tasks.task import Task, require_task
 _RESUME_SECONDS = 120
 
 
+@torch.inference_mode(False)
 def train(
     task: Task,
     out: PathLike,

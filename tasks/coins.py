@@ -162,7 +162,7 @@ class CoinMixture(_Coins):
         if len(biases) not in (1, n):
             raise MixlensError(f"bias has {len(biases)} entries: give one, or one for each of {n}")
         heads = np.broadcast_to(biases[:, None], (n, length + 1))
-        return _batch(rng.random(heads.shape) < heads, heads, np.full(n, -1))
+        return _batch(self, rng.random(heads.shape) < heads, heads, np.full(n, -1))
 
     def markov_prompts(
         self, n: int, length: int, *, stay: tuple[float, float] = (0.7, 0.8), seed: int = 0
@@ -177,7 +177,7 @@ class CoinMixture(_Coins):
         heads = np.full(uniform.shape, after[0] / (2 - kept.sum()))
         for t in range(length):
             heads[:, t + 1] = after[(uniform[:, t] < heads[:, t]).astype(int)]
-        return _batch(uniform < heads, heads, np.full(n, -1))
+        return _batch(self, uniform < heads, heads, np.full(n, -1))
 
     def to_dict(self) -> dict[str, Any]:
         """All that defines the task, as JSON."""
@@ -193,7 +193,7 @@ class CoinMixture(_Coins):
         self, biases: Array, component: NDArray[np.int64], rng: np.random.Generator
     ) -> Batch:
         heads = np.broadcast_to(biases[:, None], (len(biases), self.length))
-        batch = _batch(rng.random(heads.shape) < heads, heads, component)
+        batch = _batch(self, rng.random(heads.shape) < heads, heads, component)
         flips = torch.from_numpy(rng.integers(self.min_flips, self.length, size=(len(biases), 1)))
         past = torch.arange(self.length) > flips
         batch.mask[past], batch.tokens[past], batch.targets[past] = False, PAD, IGNORE
@@ -201,7 +201,9 @@ class CoinMixture(_Coins):
         return batch
 
 
-def _batch(flips: NDArray[np.bool_], heads: Array, component: NDArray[np.int64]) -> Batch:
+def _batch(
+    task: CoinMixture, flips: NDArray[np.bool_], heads: Array, component: NDArray[np.int64]
+) -> Batch:
     targets = torch.from_numpy(flips).long() + TAILS
     return Batch(
         tokens=F.pad(targets[:, :-1], (1, 0), value=SOS),
@@ -210,4 +212,5 @@ def _batch(flips: NDArray[np.bool_], heads: Array, component: NDArray[np.int64])
         component=torch.from_numpy(component),
         truth=_over_tokens(torch.tensor(heads)),
         scored_tokens=(TAILS, HEADS),
+        task=task,
     )

@@ -193,4 +193,4 @@ class Mixture:
                 tokens[rows] = drawn.long()
                 truth[rows] = self._read(component, tokens[rows, :-1])[:, 1:]
         mask = torch.ones((n, self.length), dtype=torch.bool)
-        return Batch(tokens[:, :-1], tokens[:, 1:], mask, chosen, truth, self.scored_tokens)
+        return Batch(tokens[:, :-1], tokens[:, 1:], mask, chosen, truth, self.scored_tokens, self)

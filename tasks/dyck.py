@@ -252,7 +252,9 @@ class DyckMixture:
         mask = strings[:, 1:] != PAD
         tokens, targets = strings[:, :-1].where(mask, PAD), strings[:, 1:].where(mask, IGNORE)
         truth = as_log_probs(following)
-        return Batch(tokens, targets, mask, torch.from_numpy(component), truth, self.scored_tokens)
+        return Batch(
+            tokens, targets, mask, torch.from_numpy(component), truth, self.scored_tokens, self
+        )
 
 
 def _require_fraction(name: str, value: object) -> None:

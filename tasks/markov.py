@@ -278,6 +278,7 @@ class MarkovMixture:
             component=torch.from_numpy(component),
             truth=self._codec.spread(torch.from_numpy(truth[:, 1 - offset :]).log()),
             scored_tokens=self.scored_tokens,
+            task=self,
         )
 
 

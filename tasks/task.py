@@ -33,6 +33,7 @@ class Batch:
         truth: that component's next-token log-probabilities. This is not `task.bayes`, which has
             to infer the component.
         scored_tokens: the output tokens over which predictions are renormalised; None for all.
+        task: the task that wrote them, if known.
     """
 
     tokens: Int[Tensor, "batch pos"]
@@ -41,6 +42,7 @@ class Batch:
     component: Int[Tensor, "batch"] | None = None
     truth: Float[Tensor, "batch pos vocab"] | None = None
     scored_tokens: tuple[int, ...] | None = None
+    task: "Task | None" = None
 
     def __len__(self) -> int:
         return len(self.tokens)

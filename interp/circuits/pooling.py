@@ -9,6 +9,7 @@ from mixlens.errors import MixlensError
 from mixlens.interp.circuits.checking import ALPHA, HAS_ROLE
 from mixlens.interp.circuits.evidence import outcome, student, verdict
 from mixlens.interp.results import provenance, with_provenance
+from mixlens.interp.timeline import finished_only
 
 
 def seed_axes(result: xr.Dataset) -> list[str]:
@@ -27,6 +28,7 @@ def across_seeds(result: xr.Dataset) -> xr.Dataset:
     """
     if not isinstance(result, xr.Dataset) or "outcome" not in result or not seed_axes(result):
         raise MixlensError("across_seeds needs the result of check on a sweep with a seed axis")
+    result = finished_only(result)
     claims = result.sizes.get("hypothesis", 1) * result.sizes.get("step", 1)
     alpha = provenance(result).get("settings", {}).get("alpha", ALPHA) / claims
     # How many heads a role has is no effect to average: a seed without any is refuted.

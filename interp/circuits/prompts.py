@@ -86,8 +86,8 @@ class Setup:
             derive_seed(self.seed, purpose) if purpose and isinstance(source, Task) else self.seed
         )
         options: Any = {"n_sequences": self.n_sequences, "seed": seed, "pad_token": self.pad_token}
-        batch = as_batch(source, labels=self.labels, positions=self.positions, **options)
-        task = source if isinstance(source, Task) else own
+        batch = as_batch(source, labels=self.labels, positions=self.positions, task=own, **options)
+        task = batch.task
         reference = reference_batch(self.ablation, self.reference, batch, task, **options)
         metric = self.metric or (metric if self.answers is None else "logit_diff")
         scored = scoring(metric, batch, self.positions, self.answers)

@@ -80,7 +80,9 @@ def response_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         intact = result.sel(part=INTACT) if "part" in result.dims else result
         curve(ax, intact, "bayes", "bias", color=RED, linestyle=":", label="Bayes")
         if result.sizes.get("part", 1) == 1:
-            name = f"tempered, t = {np.exp(reduce(np.log(intact['temperature'])).item()):.1f}"
+            name = (
+                f"tempered, t = {np.exp(reduce(xr.ufuncs.log(intact['temperature'])).item()):.1f}"
+            )
             curve(ax, intact, "tempered", "bias", color=PURPLE, linestyle="--", label=name)
     ax.set(xlim=(0, 1), ylim=(0, 1))
     return finish(ax, "bias of the prompt", "P(heads)")
@@ -120,11 +122,12 @@ def span(result: xr.Dataset, *, variable: str = "span", ax: Axes | None = None) 
     result = result if x == "step" else last_checkpoint(result, variable)
     if x is None:
         x, result = "part", result if "part" in result.dims else result.expand_dims(part=[INTACT])
-    values = np.exp(reduce(np.log(result[variable]), x).values)
+    values = np.exp(reduce(xr.ufuncs.log(result[variable]), x).values)
     places = np.arange(len(values)) if x == "part" else result[x].values
-    ax.vlines(places, *band(result, variable, x), color=BLUE, alpha=0.6)
+    low, high = band(result, variable, x)
+    ax.vlines(places, low, high, color=BLUE, alpha=0.6)
     named = result["explanation"].isin(["bayes", "windowed" if variable == "span" else "tempered"])
-    bound = reduce(result["span_is_lower_bound"], x).values * (variable == "span") > 0.5
+    bound = reduce(result[f"{variable}_is_lower_bound"], x).values > 0.5
     for place, value, fits, lower in zip(
         places, values, reduce(named, x) > 0.5, bound, strict=True
     ):

@@ -95,8 +95,10 @@ def effects(result: xr.Dataset, *, variable: str = "effect", ax: Axes | None = N
     ax = axes(ax, (5.6, 1 + 0.22 * len(parts)))
     ax.barh(range(len(parts)), [reduce(part[variable]).item() for _, part in parts], color=BLUE)
     if f"{variable}_low" in result:
-        ends = ([reduce(p[f"{variable}_{e}"]).item() for _, p in parts] for e in ("low", "high"))
-        ax.hlines(range(len(parts)), *ends, color=INK)
+        low, high = (
+            [reduce(p[f"{variable}_{e}"]).item() for _, p in parts] for e in ("low", "high")
+        )
+        ax.hlines(range(len(parts)), low, high, color=INK)
     ax.set_yticks(range(len(parts)), [text(name) for name, _ in parts], fontsize=8)
     ax.set_ylim(len(parts) - 0.4, -0.6)
     return finish(ax, _unit(result, variable), "knocked out")

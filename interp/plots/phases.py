@@ -1,5 +1,7 @@
 """The phase diagram, and OOD KL over the same plane."""
 
+from typing import Any
+
 import numpy as np
 import scipy.ndimage
 import xarray as xr
@@ -14,7 +16,12 @@ from numpy.typing import NDArray
 from mixlens.interp.plots import cells
 from mixlens.interp.plots.style import INK, axes, colours, in_space, reduce, require, text
 
-_HATCH = {"facecolor": (1, 1, 1, 0.35), "edgecolor": "#555555", "hatch": "///", "linewidth": 0}
+_HATCH: dict[str, Any] = {
+    "facecolor": (1, 1, 1, 0.35),
+    "edgecolor": "#555555",
+    "hatch": "///",
+    "linewidth": 0,
+}
 
 
 def _plane(result: xr.Dataset, variable: str, x: str, y: str | None) -> tuple[xr.Dataset, str]:
@@ -64,7 +71,7 @@ def phase_diagram(
             for i, j in np.argwhere(poor)
         ]
         ax.add_collection(PatchCollection(boxes, **_HATCH))
-    handles.append(Patch(label="poor fit", **_HATCH))  # type: ignore[arg-type]
+    handles.append(Patch(label="poor fit", **_HATCH))
     if "space" in both.dims:
         by_space = reduce(both["weight"], "space", y, x, "mechanism").fillna(0).values.argmax(-1)
         i, j = np.nonzero(by_space[0] != by_space[1])
@@ -108,7 +115,9 @@ def _label_regions(
                 )
                 narrow = inside[i + 1].sum() < 1.9 * len(name)
                 ax.text(
-                    *(fine_x[j], fine_y[i], text(name)),
+                    float(fine_x[j]),
+                    float(fine_y[i]),
+                    text(name),
                     rotation=90 if narrow else 0,
                     color="white",
                     fontsize=9,

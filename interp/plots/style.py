@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, NullLocator
 
 from mixlens.errors import MixlensError
+from mixlens.interp.timeline import last_along
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED = "#0072b2", "#e69f00", "#009e73", "#c8372d"
@@ -93,7 +94,7 @@ def reduce(array: xr.DataArray, *keep: str) -> xr.DataArray:
     for dim in keep:
         if dim not in array.dims:
             raise MixlensError(f"this plot needs the dimension {dim}; there are {array.dims}")
-    for dim in [dim for dim in array.dims if dim not in keep]:
+    for dim in [str(dim) for dim in array.dims if dim not in keep]:
         if array.sizes[dim] > 1 and not is_seed(dim):
             example = (
                 array[dim].values[0].item() if array[dim].dtype != object else array[dim].values[0]
@@ -104,11 +105,8 @@ def reduce(array: xr.DataArray, *keep: str) -> xr.DataArray:
 
 
 def last_checkpoint(result: xr.Dataset, variable: str) -> xr.Dataset:
-    """Of a series, the last step at which `variable` was measured."""
-    if "step" not in result.dims:
-        return result
-    known = result[variable].notnull().any([dim for dim in result[variable].dims if dim != "step"])
-    return result.isel(step=int(np.flatnonzero(known.values)[-1]) if known.any() else -1)
+    """Of each run, the last step at which `variable` was measured."""
+    return last_along(result, variable, "step")
 
 
 def is_seed(dim: object) -> bool:

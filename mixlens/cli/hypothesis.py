@@ -49,6 +49,7 @@ def hypothesis(
     from mixlens.interp.circuits.evidence import verdict
     from mixlens.interp.circuits.pooling import across_seeds, seed_axes
     from mixlens.interp.results import table
+    from mixlens.interp.timeline import finished_only
     from mixlens.interp.token_files import read_tokens
     from mixlens.studies.hypotheses import Checks, at_last_checkpoint, read_hypotheses
 
@@ -73,7 +74,7 @@ def hypothesis(
     opened = open_source(path, task, config, trust)
     result = opened.measure(analysis, data, device=device, scheduler=scheduler, **inputs)
 
-    last = at_last_checkpoint(result)
+    last = at_last_checkpoint(finished_only(result))
     rows = table(last, "verdict")
     shown = [*last["verdict"].dims, "step", *_SHOWN, "circuit", "reason"]
     steps = {name: "Int64" for name in ("step", "became_true", "ceased") if name in rows}
@@ -85,6 +86,7 @@ def hypothesis(
         printing.print_table(
             table(across_seeds(last.drop_vars("step", errors="ignore")), "verdict")
         )
-    # A run that failed has no verdict, and mustn't pass for support.
-    failed = "run_status" in result and result["run_status"].str.startswith("failed").any()
-    raise Exit(_STATUS[verdict([*rows["verdict"], *["inconclusive"] * bool(failed)])])
+    # A run that failed or stopped short has no verdict, and mustn't pass for support.
+    failed = "run_status" in result and not result["run_status"].isin(["finished", "missing"]).all()
+    verdicts = [word or "inconclusive" for word in rows["verdict"]]
+    raise Exit(_STATUS[verdict([*verdicts, *["inconclusive"] * bool(failed)])])

@@ -57,7 +57,10 @@ class Opened:
         """Run `analysis` on `data`, or else on the task, with a progress bar."""
         if device is not None and scheduler is None:
             require_device(device)
-        with adjusted(show_progress=True), computing(client=scheduler, device=device):
+        with (
+            adjusted(show_progress=True, task_of_model=self.task),
+            computing(client=scheduler, device=device),
+        ):
             return measure(analysis, self.source, self.task if data is None else data, **inputs)
 
 

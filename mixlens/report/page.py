@@ -16,6 +16,7 @@ from mixlens.interp.results import load_result, provenance, troubles
 from mixlens.report.explorer import explorer_data
 
 _LARGEST_TABLE = 2 * 2**20
+_APART = "not among the study's present analyses: this is from an earlier run, or from a command"
 _FIRST = ("decomposition", "response", "span", "grammar", "specialization", "probe")
 _LEADING = ("phase_diagram", "response_by_length", "grammar_table")
 
@@ -34,6 +35,9 @@ def write_report(folder: PathLike) -> Path:
     figures = [_figure(file) for file in (folder / "figures").glob("*.png")]
     figures.sort(key=lambda figure: _rank(figure["name"], _LEADING))
     sections = [_section(folder, name, result, figures) for name, result in results.items()]
+    present = [name for name in results if name in settings.get("analyses", results)]
+    for section in (section for section in sections if section["name"] not in present):
+        section["notes"].insert(0, _APART)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -44,7 +48,7 @@ def write_report(folder: PathLike) -> Path:
         name=settings.get("name", folder.resolve().name),
         description=settings.get("description", ""),
         findings=_findings(folder / "results" / "findings.csv"),
-        explorer=explorer_data(results),
+        explorer=explorer_data({name: results[name] for name in present}),
         sections=sections,
         study=read_text(study) if study.is_file() else "",
         versions=provenance(next(iter(results.values()))).get("versions", {}),
@@ -76,13 +80,17 @@ def _findings(path: Path) -> list[dict[str, str]]:
     return rows
 
 
-def _figure(path: Path) -> dict[str, Any]:
-    """A figure's file names its analysis."""
+def figure_source(path: Path) -> tuple[str | None, tuple[int, int]]:
+    """The analysis that a PNG file names, and its size; no name for a file that isn't ours."""
     try:
         with Image.open(path) as image:
-            source, (width, height) = image.info.get("Source"), image.size
-    except OSError as error:
-        raise MixlensError(f"can't read the figure {path}: {first_line(error)}") from error
+            return image.info.get("Source"), image.size
+    except OSError:
+        return None, (0, 0)
+
+
+def _figure(path: Path) -> dict[str, Any]:
+    source, (width, height) = figure_source(path)
     sizes = {"width": width * 2 // 3, "height": height * 2 // 3}
     return {"name": path.stem, "source": source, "data": _encoded(path.read_bytes()), **sizes}
 

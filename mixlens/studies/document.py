@@ -65,7 +65,7 @@ def _read(source: PathLike | Mapping[str, Any], seen: tuple[Path, ...] = ()) -> 
         if not isinstance(source, Mapping) and path != Path(source):
             raise MixlensError(f"{path} names code to import: to run that, give this file by name")
         look_in(path.parent)
-    document = base | {"name": path.stem} | own
+    document: Document = base | {"name": path.stem} | own
     own["task"] = {k: inline_array(k, v, path.parent) for k, v in own.get("task", {}).items()}
     document |= {table: base.get(table, {}) | own.get(table, {}) for table in RUN_TABLES}
     document["sweep"] = base.get("sweep", {})
@@ -146,7 +146,7 @@ def axis_name(document: Document, key: str) -> str:
 
 def _dotted(table: Mapping[str, Any]) -> dict[str, Any]:
     """TOML reads `train.seed = 1` as a nested table; undo that."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in table.items():
         nested = key in RUN_TABLES and isinstance(value, dict)
         flat |= {f"{key}.{k}": v for k, v in value.items()} if nested else {key: value}

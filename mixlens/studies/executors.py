@@ -42,7 +42,7 @@ def executor_for(workers: int, client: Any, shared: Path) -> Iterator[Executor]:
         try:
             yield pool
         finally:
-            pool.shutdown(kill_workers=True)  # type: ignore[call-arg]
+            pool.shutdown(kill_workers=True)
 
 
 def take_seat(seats: str) -> int:

@@ -12,11 +12,14 @@ from matplotlib.figure import Figure
 
 from mixlens.files import write_bytes
 from mixlens.interp.results import csv_text, save_result
+from mixlens.report.page import figure_source
 from mixlens.studies.analyses.analysis import Finding, StudyAnalysis
 
 
 def write_result(out: Path, name: str, analysis: StudyAnalysis, result: xr.Dataset) -> None:
     save_result(result, out / "results" / f"{name}.nc")
+    for earlier in (out / "results").glob(f"{name}.*.csv"):
+        earlier.unlink()
     more = [(f"{name}.{key}", frame) for key, frame in analysis.more_tables(result)]
     for stem, frame in [(name, analysis.table(result)), *more]:
         write_bytes(out / "results" / f"{stem}.csv", csv_text(frame).encode())
@@ -24,6 +27,11 @@ def write_result(out: Path, name: str, analysis: StudyAnalysis, result: xr.Datas
 
 def write_figures(out: Path, name: str, analysis: StudyAnalysis, result: xr.Dataset) -> list[Path]:
     """Each figure as PNG and as SVG, with the analysis's name inside. Returns the PNG files."""
+    # What this analysis drew before may not be drawn again, and must not pass for current.
+    for earlier in (out / "figures").glob("*.png"):
+        if figure_source(earlier)[0] == name:
+            earlier.with_suffix(".svg").unlink(missing_ok=True)
+            earlier.unlink()
     written = []
     for stem, figure in analysis.figures(result):
         for suffix in ("svg", "png"):

@@ -12,6 +12,7 @@ import xarray as xr
 from mixlens.errors import MixlensError, require_integer
 from mixlens.files import PathLike, read_table, remove_partial_files, write_bytes
 from mixlens.interp.joining import combine
+from mixlens.interp.timeline import finished_only
 from mixlens.interp.workers import connected
 from mixlens.models.lease import Lease, lease
 from mixlens.models.run_folder import RunFolder, identity
@@ -123,7 +124,11 @@ def carry_out(
             executor.submit(partial(write_figures, out.absolute(), name, analyses[name], result))
             for name, result in results.items()
         ]
-        findings = [item for name in results for item in analyses[name].findings(results[name])]
+        findings = [
+            item
+            for name in results
+            for item in analyses[name].findings(finished_only(results[name]))
+        ]
         figures = [out / "figures" / path.name for job in drawing for path in job.result()]
         if analyses:
             write_findings(out, findings)

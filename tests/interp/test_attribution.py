@@ -147,3 +147,6 @@ def test_boundaries_of_a_planted_diagram():
     assert found["window_is_lower_bound"].sum("seed").values.tolist() == [0, 0, 2]
     assert (found["threshold_mean"], found["first_appearance_mean"]) == (64, 16)
     assert found["end_sd"].sel(n_chains=16) == pytest.approx(np.std([40, 80], ddof=1))
+    status = xr.DataArray([["finished"] * 2] * 2 + [["finished", "failed"]], dims=leader.dims[:2])
+    failed = ml.phase_boundaries(result.assign(run_status=status), mechanism="I")
+    np.testing.assert_equal(failed["threshold"].values, [64, np.nan])

@@ -326,3 +326,35 @@ def test_command_on_our_own_study_needs_no_flags(cli, tiny_study):
     rows = cli("knockout", tiny_study.out, *flags).json()
     assert len(rows) == 2 * 2 * 2 * len(tiny_study.sweep.series(n_chains=8))
     assert abs(rows[0]["effect_by_prompt"]) >= abs(rows[1]["effect_by_prompt"])
+
+
+def test_one_index_for_each_prompt(random_model):
+    model, ends = random_model(), 2 + torch.arange(12) % 5
+    flat, nested = (ml.knockout(model, TOKENS, at=x, positions=x) for x in (ends, ends[:, None]))
+    xr.testing.assert_equal(flat, nested)
+    with pytest.warns(ml.MixlensWarning, match="shared by all prompts"):
+        ml.knockout(model, TOKENS[:3], positions=ends[:3])
+
+
+def test_labels_follow_a_tokenizers_padding(random_model, tmp_path):
+    model, mask = random_model(), torch.arange(9) >= torch.arange(12)[:, None] % 4
+    labels = (TOKENS + 1).where(mask, -100)
+    torch.save({"input_ids": TOKENS, "attention_mask": mask, "labels": labels}, tmp_path / "a.pt")
+    tokens, read = (ml.read_tokens(tmp_path / "a.pt", kind=kind) for kind in ("tokens", "labels"))
+    logits = torch.cat([model(row[real][None])[0] for row, real in zip(TOKENS, mask, strict=True)])
+    assert_close(
+        ml.loss(model, tokens, labels=read)["loss"], F.cross_entropy(logits, labels[mask]).item()
+    )
+    with pytest.raises(ml.MixlensError, match="8 tokens and 9 labels"):
+        ml.loss(model, tokens, labels=labels)
+
+
+def test_a_tasks_own_means_cover_its_longest_sequences(random_model):
+    model, task = random_model(d_vocab=5, n_ctx=257), ml.CoinMixture()
+    longest, short = task.prompts(2, 256), task.sample(10, seed=1)
+    assert short.mask.sum(dim=1).max() < 257
+    with pytest.warns(ml.MixlensWarning, match="late positions"):
+        without = ml.Knockout("0.1", ablation="mean").apply(model, short)
+    assert without(longest.tokens).isfinite().all()
+    labels = short.targets.where(short.targets > 2, -100)
+    assert_close(ml.loss(model, short, labels=labels)["loss"], ml.loss(model, short)["loss"])

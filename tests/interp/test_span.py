@@ -130,3 +130,15 @@ def test_study_and_command(cli, tmp_path):
         "model.n_ctx is 99"
         in cli("study", "coins", "--set", "n_ctx=99", "--set", "max_flips=9").err
     )
+
+
+def test_saturated_bayes_has_no_span_and_no_temperature():
+    task = ml.MarkovMixture(4, 4)
+    result = ml.attention_span(task.bayes, task, length=96, n_distances=0, n_sequences=100)
+    assert (result["span"], result["temperature"], result["span_is_lower_bound"]) == (96, 1, True)
+    assert span(planted(temperature=3000))["temperature_is_lower_bound"]
+
+
+def test_a_batch_is_profiled_as_its_task_is():
+    result = ml.causal_profile(TASK.mechanisms()["generalist"], TASK.prompts(8, 10))
+    np.testing.assert_allclose(result["influence"], [1 / 12] * 10, atol=1e-6)

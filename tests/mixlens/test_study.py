@@ -5,6 +5,7 @@ import tomllib
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import xarray as xr
 
 import mixlens as ml
@@ -178,3 +179,16 @@ def test_every_markov_analysis_runs_on_transition_tokens(tmp_path, name):
     done = ml.run_study(name, tmp_path, overrides=small, jobs=1, progress=False)
     assert (done.failures, list(done.results)) == ([], list(analyses))
     assert len(done.findings) >= 12
+
+
+def test_findings_take_each_runs_own_end_and_no_failed_run(tmp_path):
+    cases = {"short": {"steps": 2, "n_layers": 1}, "long": {}, "broken": {"lr": 1e30}}
+    study = BARE | {"sweep": {"case": cases}, "analyses": {"probe": {"n_sequences": 20}}}
+    with torch.inference_mode():
+        done = ml.run_study(study, tmp_path, jobs=1, progress=False)
+    r2, measured = done.results["probe"]["r2"], [found.measured for found in done.findings]
+    assert f"R² {r2.sel(case='short', step=2, depth=1):.3f}" in measured[0]
+    assert f"R² {r2.sel(case='long', step=4, depth=2):.3f}" in measured[1]
+    assert done.findings[2].verdict == "inconclusive"
+    ml.run_study(study | {"analyses": BARE["analyses"]}, tmp_path, jobs=1, progress=False)
+    assert (tmp_path / "report.html").read_text().count("from an earlier run") == 1

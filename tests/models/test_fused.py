@@ -140,3 +140,18 @@ def test_native_dense_does_not_hide_nan(act_fn):
     first = torch.full((2, 3), torch.nan), torch.zeros(3)
     second = torch.ones(3, 2), torch.zeros(2)
     assert dense.dense(torch.ones(4, 2), dense.NO_NORM, first, second, act_fn).isnan().all()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model: setattr(model, "ln_final", torch.nn.Identity()),
+        lambda model: setattr(model.blocks[1].attn, "attn_scale", 8.0),
+        lambda model: setattr(model.blocks[0].mlp, "act_fn", torch.tanh),
+        lambda model: setattr(model, "blocks", model.blocks[:1]),
+    ],
+)
+def test_a_model_edited_by_hand_runs_as_it_is(random_model, edit):
+    model, tokens = random_model(), tokens_of(9)
+    edit(model)
+    assert_close(forward_pass(model)(tokens), model(tokens).flatten(0, 1))

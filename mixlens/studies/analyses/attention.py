@@ -14,6 +14,7 @@ from mixlens.interp.attention import attention_maps, pattern_scores
 from mixlens.interp.markov_probes import markov_probes, require_chains
 from mixlens.interp.plots.style import in_space, last_checkpoint
 from mixlens.interp.positions import select
+from mixlens.interp.timeline import at_end
 from mixlens.models.config import Count, ModelConfig
 from mixlens.studies.analyses.analysis import (
     Finding,
@@ -96,7 +97,10 @@ def _diagonal(runs: Mapping[str, xr.Dataset], where: str) -> Finding:
     """In the run in which BICL falls furthest, from BICL's peak to the end."""
     bicl = {title: run["weight"].sel(mechanism="BICL") for title, run in runs.items()}
     title = max(
-        bicl, key=lambda t: (bicl[t].max("step") - bicl[t].isel(step=-1)).mean().fillna(0).item()
+        bicl,
+        key=lambda t: (
+            (bicl[t].max("step") - at_end(bicl[t], bicl[t].notnull())).mean().fillna(0).item()
+        ),
     )
     changes = []
     for _, run in slices(runs[title], run_axes(runs[title], seeds=True)):
@@ -104,7 +108,7 @@ def _diagonal(runs: Mapping[str, xr.Dataset], where: str) -> Finding:
         if run.sizes["step"]:
             peak = run.isel(step=run["weight"].sel(mechanism="BICL").values.argmax())
             head = peak["score"].sel(pattern="induction", drop=True).argmax(["layer", "head"])
-            changes.append((run["score"].isel(step=-1) - peak["score"]).isel(head).to_series())  # type: ignore[arg-type]
+            changes.append((run["score"].isel(step=-1) - peak["score"]).isel(head).to_series())
     diagonal, induction = (
         Measured.over_seeds(xr.DataArray([change[name] for change in changes]))
         for name in ("current_token", "induction")

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from mixlens.interp import plots
 from mixlens.interp.context import decompose_by_context, kl_by_context
 from mixlens.interp.plots.style import in_space, last_checkpoint
+from mixlens.interp.timeline import last_along
 from mixlens.studies.analyses.analysis import (
     Finding,
     StudyAnalysis,
@@ -88,7 +89,8 @@ class ContextPhases(Fitted):
             return
         last = last_checkpoint(in_space(result, None), "r2")
         learning = last["weight"].sel(mechanism=["UICL", "BICL"]).sum("mechanism", skipna=False)
-        longest, short = learning.isel(context=-1), learning.sel(context=8, method="nearest")
+        longest = last_along(last.assign(learning=learning), "learning", "context")["learning"]
+        short = learning.sel(context=8, method="nearest")
         shifts = last.assign(shift=longest - short, longest=longest)
         for where, runs in along_diversity(shifts):
             # Where both kinds are present, so that there is weight to move.

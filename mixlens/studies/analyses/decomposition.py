@@ -14,6 +14,7 @@ from mixlens.interp.attribution import attribute
 from mixlens.interp.boundaries import DIVERSITY_AXES, phase_boundaries
 from mixlens.interp.decomposition import EPSILON, Decomposer, decompose
 from mixlens.interp.mechanism_data import named_mechanisms
+from mixlens.interp.plots.style import last_checkpoint
 from mixlens.interp.replacements import Ablation
 from mixlens.interp.residuals import residuals
 from mixlens.interp.results import table
@@ -153,7 +154,7 @@ class Attribution(Fitted):
         yield "attribution", panels(result, runs, draws, size=(4.6, 3.8), share=False)
         if result.sizes.get("step", 1) > 1:
             # The two mechanisms that the last checkpoints have most of.
-            weights = result["weight"].drop_sel(mechanism="uniform").isel(step=-1)
+            weights = last_checkpoint(result, "r2")["weight"].drop_sel(mechanism="uniform")
             peaks = weights.max([dim for dim in weights.dims if dim != "mechanism"]).to_series()
             names = sorted(peaks.nlargest(2).index)
             draws = [

@@ -64,12 +64,23 @@ def _judged(result: xr.Dataset, claims: Claims) -> Iterator[Finding]:
             for seed, run in slices(seeds, run_axes(seeds, seeds=True)):
                 by_seed.setdefault(seed, {})[title] = run.dropna("step", subset=["r2"])
         for claim, test in claims.items():
-            outcomes = {seed: test(of_seed) for seed, of_seed in by_seed.items()}
+            outcomes = {seed: _tested(test, of_seed) for seed, of_seed in by_seed.items()}
             texts = [
                 f"{seed}: " * (len(by_seed) > 1) + text for seed, (_, text) in outcomes.items()
             ]
             verdict = unanimous([holds for holds, _ in outcomes.values()])
             yield Finding(claim, "\n".join(texts), verdict, where)
+
+
+def _tested(test: Callable[[Runs], Outcome], runs: Runs) -> Outcome:
+    """A claim isn't refuted while a run that might have borne it out is missing."""
+    holds, text = test(runs)
+    absent = [title or "the run" for title, run in runs.items() if not run.sizes["step"]]
+    return (
+        (None, f"{text} (unfinished: {', '.join(absent)})")
+        if absent and holds is False
+        else (holds, text)
+    )
 
 
 def _boundaries(runs: Runs) -> Outcome:

@@ -12,6 +12,7 @@ from mixlens.interp import plots
 from mixlens.interp.plots.style import last_checkpoint
 from mixlens.interp.positions import select
 from mixlens.interp.probes import Target, probe, probe_targets
+from mixlens.interp.timeline import last_along
 from mixlens.models.config import ModelConfig
 from mixlens.studies.analyses.analysis import (
     Finding,
@@ -51,7 +52,7 @@ class Probe(StudyAnalysis):
             yield "probe_simplex", panels(*first_seed(result), draws, **options)
 
     def findings(self, result: xr.Dataset) -> Iterator[Finding]:
-        for where, part in slices(result.isel(depth=-1), run_axes(result)):
+        for where, part in slices(last_along(result, "r2", "depth"), run_axes(result)):
             last = last_checkpoint(part, "r2")
             found, control = Measured.of(last, "r2"), Measured.of(last, "r2_control")
             measured = f"held-out R² {found:.3f}; shuffled control {control:.3f}"

@@ -31,12 +31,13 @@ def variant_findings(result: xr.Dataset) -> Iterator[Finding]:
         ends = {name: at_end(flag, known) for name, flag in leads.items()}
         shape = (ends["BLBA"].isel({y: 0}) == 1) & (ends["BICL"].isel({y: -1}) == 1)
         weight = at_end(part["weight"].sel(mechanism="BLBA"), known).mean(y)
-        onset = np.log(first_step(leads["BLBA"]).clip(min=1))
+        onset = xr.ufuncs.log(first_step(leads["BLBA"]).clip(min=1))
         for name in (name for name in part[AXIS].values.tolist() if name != BASE):
             own, base = {AXIS: name}, {AXIS: BASE}
             change = Measured.over_seeds(weight.sel(own) - weight.sel(base))
             moved = f"the final BLBA weight, averaged over {y}, changes by {change:+.2f}"
-            kept = shape.sel(own).values.reshape(-1).tolist()
+            whole = (ends["BLBA"].isel({y: [0, -1]}).notnull().all(y)).sel(own).values.reshape(-1)
+            kept = shape.sel(own).values.reshape(-1)[whole].tolist()
             yield Finding(
                 f"The diagram keeps its shape with {name}: BLBA wins with few chains, BICL with many",
                 f"in {sum(kept)} of {len(kept)} seeds; {moved}",
