@@ -142,7 +142,7 @@ def probe(
     Returns:
         `r2[depth]` on held-out sequences, where depth counts the blocks passed; `r2_control`, of a
         probe fitted to targets shuffled among sequences. With up to 12 corners, `exact[point, corner]`
-        and the deepest probe's `decoded[point, corner]`, at up to 4,000 held-out points.
+        and the deepest probe's `decoded[point, corner]`, at up to 4,000 distinct held-out points.
     """
 
     def prepare(own: Task | None) -> Analysis:
@@ -153,7 +153,9 @@ def probe(
         kind, corners, values = probe_targets(used, batch, target)
         fitter = _Probe(values, chosen, seed)
         exact = fitter.values[fitter.held_out]
-        shown = np.sort(stream(seed, "points").permutation(len(exact))[:_MOST_POINTS])
+        # Most sequences end up in a few corners, so each distinct target is shown once.
+        distinct = np.unique(exact.round(4), axis=0, return_index=True)[1]
+        shown = np.sort(stream(seed, "points").permutation(distinct)[:_MOST_POINTS])
         settings = {"task": describe_task(used), "data": describe_data(source, batch), "seed": seed}
         settings |= {"target": kind, "positions": describe(positions)}
 

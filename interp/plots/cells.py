@@ -27,13 +27,13 @@ def centres(coordinate: xr.DataArray) -> NDArray[np.float64]:
     if coordinate.name not in _LOGARITHMIC or values.max() <= 0:
         return np.arange(len(values), dtype=float)
     logs: NDArray[np.float64] = np.log10(values.clip(min=values[values > 0].min()))
-    return logs - (values == 0) * max(0.15, np.ptp(logs) / 12)
+    return np.where(values == 0, logs - max(0.15, np.ptp(logs) / 12), logs)
 
 
 def edges(coordinate: xr.DataArray) -> NDArray[np.float64]:
     middle = centres(coordinate)
     if len(middle) == 1:
-        return middle + np.array([-0.5, 0.5])
+        return np.array([middle[0] - 0.5, middle[0] + 0.5])
     inner = (middle[1:] + middle[:-1]) / 2
     last = max(middle[-1] - inner[-1], np.ptp(middle) / len(middle) / 2)
     return np.concatenate([[2 * middle[0] - inner[0]], inner, [middle[-1] + last]])

@@ -56,10 +56,10 @@ def probe_simplex(result: xr.Dataset, *, points: str = "decoded", ax: Axes | Non
     corners = result["corner"].values.tolist()
     palette = [RED, "#00a03c", "#1f4fd8"] if len(corners) == 3 else (CYCLE * 2)[: len(corners)]
     colours = (exact @ np.array([to_rgb(colour) for colour in palette])).clip(0, 1)
-    dots = {"c": colours, "s": 2.5, "linewidths": 0, "rasterized": True, "clip_on": False}
+    dots = {"c": colours, "s": 1.5, "linewidths": 0, "rasterized": True, "clip_on": False}
     if len(corners) == 2:
         ax = axes(ax)
-        ax.scatter(exact[:, 1], shown[:, 1], **dots)  # type: ignore[arg-type]
+        ax.scatter(exact[:, 1], shown[:, 1], **dots)
         finish(ax, f"exact P({text(corners[1])})", points)
     elif len(corners) == 3:
         triangle = ternary_axes(ax, corners)
@@ -67,7 +67,7 @@ def probe_simplex(result: xr.Dataset, *, points: str = "decoded", ax: Axes | Non
         ax = triangle
     else:
         ax, vertices = polygon_axes(ax, corners)
-        ax.scatter(*(shown @ vertices).T, **dots)  # type: ignore[misc, arg-type]
+        ax.scatter(*(shown @ vertices).T, **dots)
     assert ax is not None
     score = f", R² {reduce(result['r2'].isel(depth=-1)).item():.3f}" * (points == "decoded")
     step = (

@@ -188,7 +188,7 @@ def test_findings_take_each_runs_own_end_and_no_failed_run(tmp_path):
         done = ml.run_study(study, tmp_path, jobs=1, progress=False)
     r2, measured = done.results["probe"]["r2"], [found.measured for found in done.findings]
     assert f"R² {r2.sel(case='short', step=2, depth=1):.3f}" in measured[0]
-    assert f"R² {r2.sel(case='long', step=4, depth=2):.3f}" in measured[1]
-    assert done.findings[2].verdict == "inconclusive"
+    assert f"R² {r2.sel(case='long', step=4, depth=2):.3f}" in measured[2]
+    assert done.findings[4].verdict == "inconclusive"
     ml.run_study(study | {"analyses": BARE["analyses"]}, tmp_path, jobs=1, progress=False)
     assert (tmp_path / "report.html").read_text().count("from an earlier run") == 1

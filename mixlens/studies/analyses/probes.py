@@ -56,8 +56,15 @@ class Probe(StudyAnalysis):
             last = last_checkpoint(part, "r2")
             found, control = Measured.of(last, "r2"), Measured.of(last, "r2_control")
             measured = f"held-out R² {found:.3f}; shuffled control {control:.3f}"
-            if part.sizes.get("step", 1) > 1:
-                first = part.isel(step=0)
-                measured += f"; {first['r2'].mean():.3f} at step {first['step'].item()}"
             claim = f"The last residual stream holds the posterior linearly, with R² above {REPRESENTED}"
             yield Finding(claim, measured, found.above(REPRESENTED), where)
+            if part.sizes.get("step", 1) > 1:
+                # An untrained model already carries much of whatever the last tokens decide.
+                first = part.isel(step=0, drop=True)["r2"]
+                left = Measured.over_seeds((1 - last["r2"]) / (1 - first))
+                measured = (
+                    f"R² was {first.mean():.3f} at first; the error left is {left:.2f} of that one"
+                )
+                yield Finding(
+                    "Training at least halves that probe's error", measured, left.below(0.5), where
+                )
