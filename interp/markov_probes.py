@@ -46,7 +46,8 @@ def markov_probes(
         `bigram_utilisation`: the total variation by which the prediction moves when the context
         before the last token is shuffled; 0 for a unigram mechanism. `retrieval_proximity`: how often
         the matrix read off the predictor, by trying each state as the last, lies nearer (in squared
-        distance) to one of the n training matrices than to any of n fresh ones; chance is ½.
+        distance) to one of the n training matrices than to any of n fresh ones; chance is ½, on
+        average over sets of training matrices. A predictor that ignores its context can lie far off.
     """
 
     def prepare(own: Task | None) -> Analysis:

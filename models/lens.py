@@ -17,15 +17,19 @@ else:
     HookedTransformer = Any
 
 
-@contextmanager
-def transformer_lens() -> Iterator[Any]:
-    """The package, with its deprecation warnings silenced and torch's random state protected."""
+def require_lens() -> None:
     found = version("transformer-lens")
     if found.split(".")[0] != "3":
         raise MixlensError(
             f"TransformerLens {found} is installed, but mixlens needs the HookedTransformer of "
             "version 3: pip install 'transformer-lens>=3,<4'"
         )
+
+
+@contextmanager
+def transformer_lens() -> Iterator[Any]:
+    """The package, with its deprecation warnings silenced and torch's random state protected."""
+    require_lens()
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore", DeprecationWarning)
         warnings.simplefilter("ignore", FutureWarning)

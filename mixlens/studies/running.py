@@ -15,6 +15,7 @@ from mixlens.interp.joining import combine
 from mixlens.interp.timeline import finished_only
 from mixlens.interp.workers import connected
 from mixlens.models.lease import Lease, lease
+from mixlens.models.lens import require_lens
 from mixlens.models.run_folder import RunFolder, identity
 from mixlens.models.sweep import MANIFEST, Sweep, folder_name, open_sweep, write_manifest
 from mixlens.models.trainer import require_device
@@ -101,6 +102,7 @@ def carry_out(
     require_integer("jobs", jobs, 1)
     for device in devices if client is None else ():
         require_device(device)
+    require_lens()
     _require_room(study, out)
     with (
         connected(client) as cluster,

@@ -126,6 +126,8 @@ def load_pretrained(source: str | Path) -> tuple[HookedTransformer, tuple[str, .
         if report["missing_keys"] or unused:
             raise key_error(sorted(report["missing_keys"]), unused)
         original = original.float().eval()
+        # Early TransformerLens 3 reads GPT-NeoX's output layer by a name that transformers dropped.
+        vars(original).setdefault("embed_out", original.get_output_embeddings())
         model = _convert(original, source)
         _require_same_logits(model, original)
     notes: tuple[str, ...] = ()

@@ -192,3 +192,10 @@ def test_findings_take_each_runs_own_end_and_no_failed_run(tmp_path):
     assert done.findings[4].verdict == "inconclusive"
     ml.run_study(study | {"analyses": BARE["analyses"]}, tmp_path, jobs=1, progress=False)
     assert (tmp_path / "report.html").read_text().count("from an earlier run") == 1
+
+
+def test_transformer_lens_4_is_named_before_any_work(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("mixlens.models.lens.version", lambda name: "4.5.0")
+    done = cli("study", "mess3", "--out", tmp_path / "out")
+    assert (done.status, (tmp_path / "out").exists()) == (2, False)
+    assert "pip install 'transformer-lens>=3,<4'" in done.err

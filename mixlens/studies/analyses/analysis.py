@@ -140,7 +140,7 @@ def panels(
 ) -> Figure:
     """A column for each combination of `dims` and a row for each plot; `across` transposes that.
 
-    With `share`, each plot has one y range and one legend.
+    With `share`, each plot has one y range, and one legend if all of its panels agree on it.
     """
     parts = slices(result, dims)
     columns = len(parts) if across else -(-len(parts) // -(-len(parts) // _MOST_COLUMNS))
@@ -168,11 +168,13 @@ def panels(
 
 def _share(row: list[Axes], columns: int) -> None:
     limits = [limit for ax in row for limit in ax.get_ylim()]
+    legends = [legend for ax in row if (legend := ax.get_legend()) is not None]
+    alike = len({tuple(entry.get_text() for entry in each.get_texts()) for each in legends}) == 1
     for index, ax in enumerate(row):
         ax.set_ylim(min(limits), max(limits))
         if index % columns:
             ax.set_ylabel("")
-        if (legend := ax.get_legend()) is not None:
+        if alike and (legend := ax.get_legend()) is not None:
             handles = [handle for handle in legend.legend_handles if handle is not None]
             names = [entry.get_text() for entry in legend.get_texts()]
             legend.remove()

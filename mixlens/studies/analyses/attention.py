@@ -5,6 +5,7 @@ from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 from pydantic import Field
@@ -12,7 +13,7 @@ from pydantic import Field
 from mixlens.interp import plots
 from mixlens.interp.attention import attention_maps, pattern_scores
 from mixlens.interp.markov_probes import markov_probes, require_chains
-from mixlens.interp.plots.style import in_space, last_checkpoint
+from mixlens.interp.plots.style import in_space, last_checkpoint, text
 from mixlens.interp.positions import select
 from mixlens.interp.timeline import at_end
 from mixlens.models.config import Count, ModelConfig
@@ -71,7 +72,7 @@ class Patterns(StudyAnalysis):
             outcomes = [_emergence(run) for _, run in slices(most, run_axes(most, seeds=True))]
             yield Finding(
                 "OOD KL falls as an induction head forms, with many chains",
-                "\n".join(f"{text} at {title}" for _, text in outcomes),
+                "\n".join(f"{told} at {title}" for _, told in outcomes),
                 unanimous([holds for holds, _ in outcomes]),
                 where,
             )
@@ -86,11 +87,11 @@ def _emergence(run: xr.Dataset) -> tuple[bool | None, str]:
     score = run["score"].sel(pattern="induction").max(["layer", "head"]).values
     rise, fall = np.diff(score).argmax() + 1, np.diff(run["ood_kl"].values).argmin() + 1
     steps = run["step"].values
-    text = (
+    told = (
         f"the induction score rises most by step {steps[rise]} and peaks at {score.max():.2f}; "
         f"OOD KL falls most by step {steps[fall]}"
     )
-    return bool(abs(rise - fall) <= 1 and score.max() > INDUCTION), text
+    return bool(abs(rise - fall) <= 1 and score.max() > INDUCTION), told
 
 
 def _diagonal(runs: Mapping[str, xr.Dataset], where: str) -> Finding:
@@ -130,14 +131,23 @@ class Attention(StudyAnalysis):
     def measure(self, source: Any, task: Task | None = None) -> xr.Dataset:
         return attention_maps(source, task, **self.options("n_sequences"))
 
+    def table(self, result: xr.Dataset) -> pd.DataFrame:
+        return super().table(_middle_run(result)[["attention", "token"]])
+
     def figures(self, result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
-        """The last heads of the middle run, over training."""
-        result, runs = first_seed(result)
-        result = result.isel({axis: [(result.sizes[axis] - 1) // 2] for axis in runs})
-        places = [(i, j) for i in result["layer"].values for j in result["head"].values]
+        [(title, run)] = slices(part := _middle_run(result), first_seed(part)[1])
+        places = [(i, j) for i in run["layer"].values for j in run["head"].values]
         draws = [partial(plots.attention_map, layer=i, head=j) for i, j in places[-_MOST_MAPS:]]
-        dims = runs + ["step"] * ("step" in result.dims)
-        yield "attention", panels(result, dims, draws, size=(2.6, 2.9), share=False, across=True)
+        dims = ["step"] * ("step" in run.dims)
+        figure = panels(run, dims, draws, size=(2.6, 2.9), share=False, across=True)
+        figure.suptitle(text(title))
+        yield "attention", figure
+
+
+def _middle_run(result: xr.Dataset) -> xr.Dataset:
+    """The figure and the table show one run; the result has all."""
+    result, runs = first_seed(result)
+    return result.isel({axis: [(result.sizes[axis] - 1) // 2] for axis in runs})
 
 
 class Probes(StudyAnalysis):
