@@ -15,7 +15,7 @@ from mixlens.interp.calling import Caller, Chunk, normalised
 from mixlens.interp.data import N_SEQUENCES
 from mixlens.interp.decomposition import EPSILON, MIN_R2, SPACES, Decomposer, Fit
 from mixlens.interp.intervals import Array, Estimate
-from mixlens.interp.knockouts import DRAWS, Knockouts
+from mixlens.interp.knockout_sweeps import DRAWS, Knockouts
 from mixlens.interp.lift import Analysis, Source, given_or_own, lift
 from mixlens.interp.mechanism_data import Mechanisms
 from mixlens.interp.metrics import scoring

@@ -14,7 +14,7 @@ from mixlens.interp.calling import Caller
 from mixlens.interp.data import Data, as_batch, describe_data, tokenised
 from mixlens.interp.endpoints import final_probabilities, prompts_of
 from mixlens.interp.interventions import KnockoutOptions
-from mixlens.interp.knockouts import DRAWS
+from mixlens.interp.knockout_sweeps import DRAWS
 from mixlens.interp.lift import Analysis, Source, given_or_own, lift
 from mixlens.interp.replacements import Ablation
 from mixlens.interp.results import finished

@@ -24,7 +24,7 @@ from mixlens.interp.influence import N_DISTANCES, N_PROFILED, Profiler
 from mixlens.interp.intervals import Array, Estimate
 from mixlens.interp.interventions import KnockoutOptions
 from mixlens.interp.joining import stack
-from mixlens.interp.knockouts import DRAWS
+from mixlens.interp.knockout_sweeps import DRAWS
 from mixlens.interp.lift import Analysis, Source, given_or_own, lift
 from mixlens.interp.positions import select
 from mixlens.interp.replacements import Ablation

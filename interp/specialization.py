@@ -10,7 +10,7 @@ from mixlens.interp import intervals
 from mixlens.interp.component_scores import N_PROMPTS, Components, ComponentScores
 from mixlens.interp.intervals import Array
 from mixlens.interp.interventions import knocked_out
-from mixlens.interp.knockouts import DRAWS
+from mixlens.interp.knockout_sweeps import DRAWS
 from mixlens.interp.lift import Analysis, Source, given_or_own, lift
 from mixlens.interp.positions import Positions
 from mixlens.interp.replacements import ABLATIONS, Ablation

@@ -33,6 +33,7 @@ def transformer_lens() -> Iterator[Any]:
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore", DeprecationWarning)
         warnings.simplefilter("ignore", FutureWarning)
+        warnings.filterwarnings("ignore", "IProgress not found")
         import transformer_lens
 
         yield transformer_lens

@@ -12,7 +12,7 @@ from mixlens.interp.calling import Caller
 from mixlens.interp.circuits.cutting import CutModel
 from mixlens.interp.circuits.edges import Edge, Element, Graph, depth, in_order, inputs_named
 from mixlens.interp.data import Data, as_batch, tokenised
-from mixlens.interp.knockouts import reference_batch
+from mixlens.interp.knockout_sweeps import reference_batch
 from mixlens.interp.parts import Part, PartSet, as_text, resolve
 from mixlens.interp.replacements import Ablation, Replacements
 from mixlens.seeds import derive_seed

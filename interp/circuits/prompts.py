@@ -20,7 +20,7 @@ from mixlens.interp.data import (
     tokenised,
 )
 from mixlens.interp.decomposition import EPSILON, SPACES, Fit
-from mixlens.interp.knockouts import DRAWS, reference_batch
+from mixlens.interp.knockout_sweeps import DRAWS, reference_batch
 from mixlens.interp.lift import given_or_own
 from mixlens.interp.mechanism_data import UNIFORM, MechanismData, named_mechanisms
 from mixlens.interp.metrics import Metric, Scoring, scoring

@@ -34,7 +34,7 @@ def inspect(
     from mixlens.models.opening import identify
     from mixlens.models.series import Series
     from mixlens.models.sweep import Sweep
-    from mixlens.studies.task_specs import open_task
+    from mixlens.studies.task_files import open_task
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", MixlensWarning)  # The records say it all, and in full.

@@ -17,7 +17,7 @@ from mixlens.studies.analyses.analysis import StudyAnalysis
 from mixlens.studies.document import STUDY_FILE
 from mixlens.studies.measuring import measure
 from mixlens.studies.outputs import write_figures, write_result
-from mixlens.studies.task_specs import open_task
+from mixlens.studies.task_files import open_task
 from mixlens.tasks.task import Task
 
 _NOTED = ["warnings", "status", "run_status"]

@@ -42,7 +42,7 @@ def span(
     from mixlens.cli.sources import deliver, open_source
     from mixlens.interp.results import table
     from mixlens.interp.token_files import read_tokens
-    from mixlens.studies.analyses.coins import Profile, Span
+    from mixlens.studies.analyses.span import Profile, Span
 
     opened = open_source(path, task, config, trust)
     flags: dict[str, Any] = {"knockouts": parts or None, "ablation": ablation, "seed": seed}

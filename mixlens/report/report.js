@@ -146,7 +146,7 @@ function explore(data) {
     const label = `${run.point.join(", ")}, step ${run.step[index]}: ${lost ? "unexplained" : leader}${fits ? "" : ", poor fit"}`;
     const style = lost ? "background-color:#ddd" : cellStyle(data, run.weight[state.space][index]);
     const attributes = { type: "button", class: fits ? "" : "poor", style, title: label, "aria-label": label };
-    const button = make("button", attributes, lost ? "?" : leader.includes(" or ") ? "tie" : leader.slice(0, 5));
+    const button = make("button", attributes, lost ? "?" : leader.includes(" or ") ? "tie" : leader.replace(/^(.{4})..+$/u, "$1."));
     button.addEventListener("click", () => choose(row, run.step[index], true));
     return button;
   }

@@ -13,7 +13,8 @@ from mixlens.models.config import ModelConfig, TrainConfig
 from mixlens.models.run_folder import RunFolder
 from mixlens.settings import plain
 from mixlens.studies.imports import look_in
-from mixlens.studies.task_specs import inline_array, names_a_class, spec_class
+from mixlens.studies.task_files import inline_array
+from mixlens.studies.task_specs import names_a_class, spec_class
 
 FORMAT_VERSION = 1
 STUDY_FILE = "study.toml"

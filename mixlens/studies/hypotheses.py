@@ -14,13 +14,15 @@ from mixlens.errors import MixlensError, require_choice, suggest
 from mixlens.files import read_table
 from mixlens.interp import circuits
 from mixlens.interp.circuits.checking import ALPHA
-from mixlens.interp.knockouts import DRAWS
+from mixlens.interp.knockout_sweeps import DRAWS
 from mixlens.interp.metrics import MetricName
 from mixlens.interp.plots import circuits as plots
 from mixlens.interp.plots.style import text
 from mixlens.interp.replacements import Ablation
 from mixlens.models.config import Count
-from mixlens.studies.analyses.analysis import PositionsSetting, StudyAnalysis, panels, run_axes
+from mixlens.studies.analyses.analysis import PositionsSetting, StudyAnalysis
+from mixlens.studies.analyses.layout import panels
+from mixlens.studies.analyses.slicing import run_axes
 
 KINDS = {
     name.lower(): kind

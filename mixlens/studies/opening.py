@@ -5,7 +5,7 @@ from typing import Any
 from mixlens.files import PathLike
 from mixlens.models import sweep
 from mixlens.models.loading.reader import Loader
-from mixlens.studies.task_specs import open_task
+from mixlens.studies.task_files import open_task
 from mixlens.tasks.task import Task
 
 

@@ -3,11 +3,12 @@
 from mixlens.studies.analyses import dyck
 from mixlens.studies.analyses.analysis import StudyAnalysis
 from mixlens.studies.analyses.attention import Attention, Patterns, Probes
-from mixlens.studies.analyses.coins import MarkovTest, Profile, Response, Span
+from mixlens.studies.analyses.coins import MarkovTest, Response
 from mixlens.studies.analyses.context import Context, ContextPhases
 from mixlens.studies.analyses.decomposition import Attribution, Control, Decomposition, Residuals
 from mixlens.studies.analyses.knockouts import Knockout
 from mixlens.studies.analyses.probes import Probe
+from mixlens.studies.analyses.span import Profile, Span
 
 ANALYSES: dict[str, type[StudyAnalysis]] = {
     "decomposition": Decomposition,

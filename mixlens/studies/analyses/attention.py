@@ -17,19 +17,16 @@ from mixlens.interp.plots.style import in_space, last_checkpoint, text
 from mixlens.interp.positions import select
 from mixlens.interp.timeline import at_end
 from mixlens.models.config import Count, ModelConfig
-from mixlens.studies.analyses.analysis import (
-    Finding,
-    PositionsSetting,
-    StudyAnalysis,
+from mixlens.studies.analyses.analysis import Finding, PositionsSetting, StudyAnalysis, unanimous
+from mixlens.studies.analyses.claims import Measured
+from mixlens.studies.analyses.layout import panels
+from mixlens.studies.analyses.slicing import (
     along_diversity,
     diversity_axis,
     first_seed,
-    panels,
     run_axes,
     slices,
-    unanimous,
 )
-from mixlens.studies.analyses.claims import Measured
 from mixlens.tasks.task import Task
 
 INDUCTION = 0.3

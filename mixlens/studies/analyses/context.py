@@ -11,16 +11,11 @@ from mixlens.interp import plots
 from mixlens.interp.context import decompose_by_context, kl_by_context
 from mixlens.interp.plots.style import in_space, last_checkpoint
 from mixlens.interp.timeline import last_along
-from mixlens.studies.analyses.analysis import (
-    Finding,
-    StudyAnalysis,
-    along_diversity,
-    diversity_axis,
-    panels,
-    run_axes,
-)
+from mixlens.studies.analyses.analysis import Finding, StudyAnalysis
 from mixlens.studies.analyses.claims import Measured
 from mixlens.studies.analyses.decomposition import LARGE, Fitted
+from mixlens.studies.analyses.layout import panels
+from mixlens.studies.analyses.slicing import along_diversity, diversity_axis, run_axes
 from mixlens.tasks.task import Task
 
 STALLED = 0.25

@@ -20,15 +20,9 @@ from mixlens.interp.residuals import residuals
 from mixlens.interp.results import table
 from mixlens.models.config import ModelConfig, Positive
 from mixlens.studies.analyses import markov_findings, variant_findings
-from mixlens.studies.analyses.analysis import (
-    Finding,
-    PositionsSetting,
-    StudyAnalysis,
-    diversity_axis,
-    first_seed,
-    panels,
-    run_axes,
-)
+from mixlens.studies.analyses.analysis import Finding, PositionsSetting, StudyAnalysis
+from mixlens.studies.analyses.layout import panels
+from mixlens.studies.analyses.slicing import diversity_axis, first_seed, run_axes
 from mixlens.studies.imports import imported
 from mixlens.tasks.task import Predictor, Task
 

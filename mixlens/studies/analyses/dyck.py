@@ -14,7 +14,7 @@ from mixlens.interp import behaviour, results
 from mixlens.interp.component_scores import N_PROMPTS
 from mixlens.interp.decomposition import CLOSE_KL
 from mixlens.interp.grammar_accuracy import Examiner, grammar_accuracy, require_bayes_tokens
-from mixlens.interp.knockouts import DRAWS
+from mixlens.interp.knockout_sweeps import DRAWS
 from mixlens.interp.plots import components, grammar
 from mixlens.interp.selection import THRESHOLD, Rule, accuracy_table, select_runs
 from mixlens.interp.specialization import MARGIN, compared_components, specialization
@@ -23,11 +23,11 @@ from mixlens.studies.analyses.analysis import (
     Finding,
     PositionsSetting,
     StudyAnalysis,
-    panels,
     require_parts,
-    run_axes,
 )
 from mixlens.studies.analyses.dyck_findings import accuracy_findings, specialization_findings
+from mixlens.studies.analyses.layout import panels
+from mixlens.studies.analyses.slicing import run_axes
 from mixlens.tasks.task import Task
 
 Sequences = Annotated[int, Field(ge=2, le=10**7)]

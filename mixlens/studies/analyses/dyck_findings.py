@@ -13,8 +13,9 @@ from mixlens.interp.grammar_accuracy import ID
 from mixlens.interp.intervals import LEVEL
 from mixlens.interp.interventions import INTACT
 from mixlens.interp.plots.style import last_checkpoint
-from mixlens.studies.analyses.analysis import Finding, Verdict, run_axes, slices, unanimous
+from mixlens.studies.analyses.analysis import Finding, Verdict, unanimous
 from mixlens.studies.analyses.claims import Measured
+from mixlens.studies.analyses.slicing import run_axes, slices
 
 # Blind completions are right now and then, so a score just above 0 is no sign of knowledge.
 KEPT = 0.1

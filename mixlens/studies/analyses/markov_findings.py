@@ -6,14 +6,8 @@ import xarray as xr
 
 from mixlens.interp.boundaries import DIVERSITY_AXES, phase_boundaries
 from mixlens.interp.plots.style import in_space
-from mixlens.studies.analyses.analysis import (
-    Finding,
-    along_diversity,
-    diversity_axis,
-    run_axes,
-    slices,
-    unanimous,
-)
+from mixlens.studies.analyses.analysis import Finding, unanimous
+from mixlens.studies.analyses.slicing import along_diversity, diversity_axis, run_axes, slices
 from mixlens.studies.analyses.variant_findings import AXIS, BASE
 
 LARGE_N_BICL = 0.85

@@ -14,16 +14,10 @@ from mixlens.interp.positions import select
 from mixlens.interp.probes import Target, probe, probe_targets
 from mixlens.interp.timeline import last_along
 from mixlens.models.config import ModelConfig
-from mixlens.studies.analyses.analysis import (
-    Finding,
-    PositionsSetting,
-    StudyAnalysis,
-    first_seed,
-    panels,
-    run_axes,
-    slices,
-)
+from mixlens.studies.analyses.analysis import Finding, PositionsSetting, StudyAnalysis
 from mixlens.studies.analyses.claims import Measured
+from mixlens.studies.analyses.layout import panels
+from mixlens.studies.analyses.slicing import first_seed, run_axes, slices
 from mixlens.tasks.task import Task
 
 REPRESENTED = 0.9

@@ -8,8 +8,9 @@ import xarray as xr
 from mixlens.interp.boundaries import DIVERSITY_AXES
 from mixlens.interp.plots.style import in_space
 from mixlens.interp.timeline import at_end, first_step
-from mixlens.studies.analyses.analysis import Finding, diversity_axis, run_axes, slices, unanimous
+from mixlens.studies.analyses.analysis import Finding, unanimous
 from mixlens.studies.analyses.claims import Measured
+from mixlens.studies.analyses.slicing import diversity_axis, run_axes, slices
 
 AXIS, BASE = "variant", "base"
 _RETRIEVAL = {
