@@ -6,6 +6,7 @@ import numpy as np
 import scipy.optimize
 import torch
 from torch import Tensor
+from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
 
 import mixlens as ml
 from benchmarks.harness import observe, race
@@ -49,13 +50,24 @@ def _decoding() -> None:
         ml.ModelConfig(n_layers=3, d_model=20, n_heads=5, positional_embedding_type="sinusoidal"),
     )
     prompts = torch.randint(3, 9, (64, 10), generator=torch.Generator().manual_seed(0))
-    options = {"do_sample": False, "stop_at_eos": False, "verbose": False}
+
+    @torch.no_grad()
+    def cached(new: int) -> Tensor:
+        cache, parts = (
+            TransformerLensKeyValueCache.init_cache(model.cfg, "cpu", len(prompts)),
+            [prompts],
+        )
+        for _ in range(new):
+            logits = model(
+                parts[-1], past_kv_cache=cache, attention_mask=torch.ones_like(parts[-1])
+            )
+            parts.append(logits[:, -1:].argmax(dim=-1))
+        return torch.cat(parts, dim=1)
+
     for new in (24, 200):
         contenders = {
             "mixlens": lambda new=new: ml.decode(model, prompts, max_new_tokens=new).tokens,
-            "TransformerLens": lambda new=new: model.generate(
-                prompts, max_new_tokens=new, **options
-            ),
+            "TransformerLens": lambda new=new: cached(new),
         }
         race(f"greedy decoding, Dyck: 64 prompts, {new} tokens", contenders, 3)
 

@@ -52,7 +52,8 @@ def _race(title: str, task: ml.Task, batch_size: int, rounds: int, **fields: obj
 
 def main() -> None:
     fixed = {"positional_embedding_type": "sinusoidal"}
-    _race("laptop: 16 x 128, width 64", ml.MarkovMixture(length=128), 16, 60, d_model=64)
+    _race("laptop: 16 x 128, width 64", ml.MarkovMixture(length=128), 16, 150, d_model=64)
+    _race("demo: 16 x 96, width 32", ml.MarkovMixture(), 16, 60)
     _race("coins: 32 x up to 257, width 8", ml.CoinMixture(), 32, 15, d_model=8, d_mlp=64, **fixed)
     dyck = {"n_layers": 3, "d_model": 20, "n_heads": 5, **fixed}
     _race(
@@ -62,4 +63,4 @@ def main() -> None:
         40,
         **dyck,
     )
-    _race("paper: 128 x 512, width 64", ml.MarkovMixture(64, 10, length=512), 128, 2, d_model=64)
+    _race("paper: 128 x 512, width 64", ml.MarkovMixture(64, 10, length=512), 128, 1, d_model=64)

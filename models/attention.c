@@ -145,6 +145,7 @@ int attention(const float *qkv, const float *turn, float *z, float *lse, const f
 #pragma omp parallel num_threads(threads) reduction(| : failed)
     {
         vec *scratch = aligned_alloc(sizeof(vec), sizeof(vec) * padded * (3 + 5 * ROW));
+        unsigned mode = flush_denormals();
         failed = !scratch;
 #pragma omp for schedule(static)
         for (long index = 0; index < batch * heads; index++) {
@@ -157,6 +158,7 @@ int attention(const float *qkv, const float *turn, float *z, float *lse, const f
                 forward_head(qkv + 3 * row + head, turn, z + row + head, logs, length, padded,
                              heads, scratch);
         }
+        restore_mode(mode);
         free(scratch);
     }
     return failed;

@@ -6,7 +6,7 @@
  */
 #include "vectors.h"
 
-#define TILE 48
+#define TILE 96
 #define UNIT (W < 8 ? 8 : W) /* widths are padded with zeros to a multiple of this */
 #define WIDEST (W == 8 ? 3 : 4) /* vectors of a block of sums that fit the registers */
 #define INLINE static inline __attribute__((always_inline))
@@ -233,10 +233,12 @@ int dense(const float *const *given, float *out, const float *grad_out, float *c
 #pragma omp parallel for num_threads(parts) schedule(static)
     for (int p = 0; p < parts; p++) {
         long first = tiles * p / parts * TILE, last = tiles * (p + 1) / parts * TILE;
+        unsigned mode = flush_denormals();
         memset(arena + p * size, 0, sizeof(float) * size);
         lay_out(work + p, arena + p * size, d_in, d_hidden, d_out, backward);
         run(work + p, given, out, grad_out, backward ? grads[X] : NULL, first,
             last < rows ? last : rows, norm, eps, act);
+        restore_mode(mode);
     }
     for (int i = GAIN; backward && i < ARRAYS; i++) {
         if (!given[i]) continue;

@@ -122,8 +122,7 @@ class Trainer:
             loss.backward()
             total += loss.detach()
         if self._recipe.grad_clip:
-            parameters = self._trained.values()
-            torch.nn.utils.clip_grad_norm_(parameters, self._recipe.grad_clip, foreach=True)
+            self._clip(self._recipe.grad_clip)
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = optimizer.defaults["lr"] * rate_factor(self._recipe, step)
@@ -163,6 +162,14 @@ class Trainer:
                     saved[int(index)]["state"].setdefault(int(number), {})[name] = value
         for optimizer, entries in zip(self._optimizers, saved, strict=True):
             optimizer.load_state_dict(entries)
+
+    def _clip(self, largest: float) -> None:
+        """`clip_grad_norm_` without its bookkeeping, which costs a small model 3% of a step."""
+        grads = [value.grad for value in self._trained.values() if value.grad is not None]
+        if grads:
+            factor = largest / (torch.stack(torch._foreach_norm(grads)).norm() + 1e-6)
+            if not factor >= 1:
+                torch._foreach_mul_(grads, factor)
 
     def _tie(self, name: str, value: Tensor) -> Tensor:
         if self._averaged and name.endswith("W_O"):

@@ -42,3 +42,17 @@ static inline vec exp2v(vec x) {
     vec power = (vec)(((ivec)shifted + 127) << 23);
     return choose(x < -60.0f, splat(0), p * power);
 }
+
+/* Gradients behind a sharp softmax get so small that x86 computes them in slow microcode. A kernel
+ * treats those as zero, and hands the thread back with the mode that it had. */
+#if defined(__SSE2__)
+static inline unsigned flush_denormals(void) {
+    unsigned mode = __builtin_ia32_stmxcsr();
+    __builtin_ia32_ldmxcsr(mode | 0x8040);
+    return mode;
+}
+static inline void restore_mode(unsigned mode) { __builtin_ia32_ldmxcsr(mode); }
+#else
+static inline unsigned flush_denormals(void) { return 0; }
+static inline void restore_mode(unsigned mode) { (void)mode; }
+#endif
