@@ -88,6 +88,8 @@ def _race(
         "TransformerLens": lambda: _loop(model, hooks, tokens, others, scored, rows),
         "nnsight": lambda: _loop(wrapped, traced, tokens, others, scored, rows),
     }
+    if rows < len(tokens) and others is None:
+        contenders["TL, one batch"] = lambda: _loop(model, hooks, tokens, None, scored, len(tokens))
     race(title, contenders, rounds)
 
 

@@ -259,7 +259,10 @@ def normalised(
             f"the task scores token {max(scored)}, but the predictor has only {logits.shape[-1]} "
             "logits: is this the task that it was trained on?"
         )
-    log_probs = (logits if scored is None else logits[..., list(scored)]).log_softmax(dim=-1)
+    logits = logits if scored is None else logits[..., list(scored)]
+    # torch reduces slowly over a last axis that is shorter than a vector register.
+    axis = 0 if logits.shape[-1] < 16 else -1
+    log_probs = logits.movedim(-1, axis).log_softmax(dim=axis).movedim(axis, -1).contiguous()
     if log_probs.isnan().any():
         raise MixlensError("the predictor's logits hold NaN or +inf, or rule out every token")
     return log_probs

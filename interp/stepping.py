@@ -20,7 +20,7 @@ from mixlens.tasks.task import Batch
 _MEMORY_BUDGET = 2**28
 # A cached step takes the hook path, whose overhead in each layer is worth about this many
 # multiplications of the fused pass. Below it, reading the whole string again is faster.
-CACHE_FROM = 2**27
+CACHE_FROM = 2**25
 
 
 def _ablations(predictor: Any) -> set[str | None]:
@@ -83,15 +83,18 @@ class Stepper:
             )
             pieces = self._caller.chunks(whole, _last(len(rows), length))
             return torch.cat([self._caller(replace(one, rows=rows[one.rows])) for one in pieces])
-        if self._cache is None and not self._worth_caching(len(rows) * length):
+        if self._cache is None and not self._worth_caching(len(rows), length):
             chunk = replace(Chunk.whole(tokens[rows]), select=_last(len(rows), length))
             return self._bare(chunk, self._window(tokens, rows, 0))
         return self._cached(tokens)[torch.searchsorted(self._rows, rows)]
 
-    def _worth_caching(self, n_tokens: int) -> bool:
+    def _worth_caching(self, rows: int, length: int) -> bool:
         cfg = self._caller.transformer.cfg
         per_token = cfg.d_model * (4 * cfg.n_heads * cfg.d_head + 2 * (cfg.d_mlp or 0))
-        return not isinstance(self._bare._forward, FusedPass) or n_tokens * per_token > CACHE_FROM
+        per_token += 4 * cfg.n_heads * cfg.d_head * length
+        return (
+            not isinstance(self._bare._forward, FusedPass) or rows * length * per_token > CACHE_FROM
+        )
 
     @torch.no_grad()
     def _cached(self, tokens: Tensor) -> Float[Tensor, "row vocab"]:
