@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import psutil
 import pytest
@@ -185,7 +186,9 @@ def test_killed_again_and_again_it_ends_with_the_same_weights(undisturbed, tmp_p
 @pytest.mark.slow
 def test_ctrl_c_leaves_no_worker_and_says_how_to_continue(undisturbed, tmp_path):
     words = "study", undisturbed[0], "--out", tmp_path, "--jobs", 2, "--set", "steps=10000000"
-    with process("mixlens", *words, stderr=subprocess.PIPE) as child:
+    # A shell's background job ignores SIGINT, and its children would inherit that.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with process("mixlens", *words, stderr=subprocess.PIPE, preexec_fn=listen) as child:
         wait_for(lambda: len(list(tmp_path.glob("runs/*/resume*"))) == 2)
         workers = psutil.Process(child.pid).children(recursive=True)
         os.killpg(child.pid, signal.SIGINT)
