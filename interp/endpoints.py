@@ -1,5 +1,6 @@
 """Prompts of one length, and what a predictor and the Bayesian candidates say at their end."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,7 +31,7 @@ def as_lengths(length: Any) -> list[int]:
 
 def prompts_of(task: Task, n: int, length: int, seed: int) -> Batch:
     """The task's own `prompts(n, length, seed=)` if it has them, else the start of its sequences."""
-    if hasattr(task, "prompts"):
+    if hasattr(task, "prompts") and "length" in inspect.signature(task.prompts).parameters:
         batch: Batch = task.prompts(n, length, seed=seed)
         return batch
     batch = task.sample(n, seed=seed)

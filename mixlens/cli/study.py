@@ -1,5 +1,7 @@
 """The commands that train."""
 
+import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -37,7 +39,9 @@ def _print_estimate(plan: "Study", jobs: int | None) -> None:
         note(f"No estimate: {error}")
 
 
-def _carry_out(plan: "Study", out: Path, **how: Any) -> None:
+def _carry_out(plan: "Study", out: Path, as_json: bool, **how: Any) -> None:
+    import pandas as pd
+
     from mixlens.cli import printing
     from mixlens.studies.running import carry_out
 
@@ -47,8 +51,11 @@ def _carry_out(plan: "Study", out: Path, **how: Any) -> None:
         raise _interrupted(out) from None
     for result in done.results.values():
         printing.note_trouble(result)
-    printing.print_findings(done.findings)
-    if done.results:
+    if as_json:
+        rows = map(asdict, done.findings) if done.results else done.sweep.points
+        printing.print_json(pd.DataFrame(list(rows)))
+    elif done.results:
+        printing.print_findings(done.findings)
         printing.print_files(out, done.figures)
     else:
         print(done.sweep)
@@ -67,6 +74,7 @@ def study(
     jobs: options.Jobs = None,
     device: options.Device = None,
     scheduler: options.Scheduler = None,
+    as_json: options.Json = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the study as a file to edit, and estimate its cost.")
     ] = False,
@@ -81,7 +89,7 @@ def study(
     if dry_run:
         print(plan.to_toml(), end="", flush=True)
         return _print_estimate(plan, jobs)
-    _carry_out(plan, out or default_out(name, plan), jobs=jobs, client=scheduler)
+    _carry_out(plan, out or default_out(name, plan), as_json, jobs=jobs, client=scheduler)
 
 
 def train(
@@ -94,6 +102,7 @@ def train(
     jobs: options.Jobs = None,
     device: options.Device = None,
     scheduler: options.Scheduler = None,
+    as_json: options.Json = False,
 ) -> None:
     """Train without analysing. Without a sweep or a scheduler, DIR itself becomes the series."""
     from mixlens.bars import bar
@@ -112,7 +121,7 @@ def train(
     if stored and scheduler:
         raise MixlensError(f"{name} is a single run, which trains here: drop --scheduler")
     if sweep:
-        return _carry_out(plan, out, jobs=jobs, client=scheduler, analyse=False)
+        return _carry_out(plan, out, as_json, jobs=jobs, client=scheduler, analyse=False)
     run = plan.runs[0]
     try:
         with bar("training", run.recipe.steps) as progress:
@@ -120,4 +129,4 @@ def train(
             series = training.train(run.task, out, model=run.model, progress=progress, **recipe)
     except KeyboardInterrupt:
         raise _interrupted(out) from None
-    print(series)
+    print(json.dumps([{"step": step} for step in series.steps]) if as_json else series)

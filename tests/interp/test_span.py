@@ -142,3 +142,10 @@ def test_saturated_bayes_has_no_span_and_no_temperature():
 def test_a_batch_is_profiled_as_its_task_is():
     result = ml.causal_profile(TASK.mechanisms()["generalist"], TASK.prompts(8, 10))
     np.testing.assert_allclose(result["influence"], [1 / 12] * 10, atol=1e-6)
+
+
+def test_a_grammar_has_a_profile_but_no_window(random_model):
+    task, model = ml.DyckMixture(["()", "[]"], max_brackets=12), random_model(d_vocab=9)
+    assert ml.causal_profile(model, task, length=6)["reach"] == 5
+    with pytest.raises(ml.MixlensError, match="use causal_profile"):
+        ml.attention_span(model, task, length=6)

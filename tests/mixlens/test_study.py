@@ -134,6 +134,18 @@ def test_commands_on_existing_folders(cli, tiny_study, tmp_path):
     assert cli("decompose", "--nonsense").status == 2
 
 
+def test_study_and_train_print_json(cli, tmp_path):
+    assert cli("train", "--out", tmp_path / "a", "--set", "steps=1", "--json").json() == [
+        {"step": 0},
+        {"step": 1},
+    ]
+    (tmp_path / "s.toml").write_text("[train]\nsteps = 1\n[analyses.probe]\nn_sequences = 8")
+    rows = cli("study", tmp_path / "s.toml", "--out", tmp_path / "b", "--json").json()
+    assert rows == pd.read_csv(tmp_path / "b/results/findings.csv", keep_default_na=False).to_dict(
+        "records"
+    )
+
+
 def test_help_needs_no_torch():
     code = "import sys, mixlens.cli as c; c.run(['--help']); sys.exit('torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
