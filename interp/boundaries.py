@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from mixlens.errors import MixlensError, require_choice
-from mixlens.interp.plots.style import in_space, is_seed, require
+from mixlens.interp.plots.style import in_space, require, seed_axes
 from mixlens.interp.results import with_provenance
 from mixlens.interp.timeline import ceased_at, finished_only, first_step
 
@@ -55,7 +55,7 @@ def phase_boundaries(
         highest_failure = values.where(last.notnull() & ~open_ended).max(axis).fillna(-np.inf)
         found["threshold"] = values.where(open_ended & (values > highest_failure)).min(axis)
         found["first_appearance"] = values.where(start.notnull()).min(axis)
-    if seeds := [dim for dim in start.dims if is_seed(dim)]:
+    if seeds := seed_axes(start):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # one seed has no spread
             for name, array in list(found.items()):

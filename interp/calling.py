@@ -74,6 +74,24 @@ class EditedModel:
         return joined.to(caller.device)
 
 
+class LayeredModel(EditedModel):
+    """`own_edits` on top of a model that may itself be edited."""
+
+    def __init__(self, base: Any, name: str) -> None:
+        self.base = base if isinstance(base, EditedModel) else None
+        self.model, self._name = base if self.base is None else base.model, name
+
+    def own_edits(self, chunk: Chunk) -> Edits:
+        raise NotImplementedError
+
+    def edits(self, chunk: Chunk) -> Edits:
+        own = self.own_edits(chunk)
+        return own if self.base is None else chained(self.base.edits(chunk), own)
+
+    def __repr__(self) -> str:
+        return f"{self._name} on {self.base or 'a HookedTransformer'}"
+
+
 @dataclass(frozen=True)
 class Tap:
     """An edit after which `read` sees what the site passes on, even when more edits are chained."""
@@ -126,8 +144,14 @@ class Caller:
         else:
             # A user's hook may read "the last position", so it never sees padding either.
             self._causal = model.cfg.attention_dir == "causal" and is_stock(model)
-            with torch.no_grad():
-                self._forward = HookedPass(model) if hooked else forward_pass(model)
+            if hooked:
+                self._forward = HookedPass(model)
+
+    @cached_property
+    def _forward(self) -> FusedPass | HookedPass:
+        """Made on first use: packing and checking it is dear, and many callers want only the config."""
+        with torch.no_grad():
+            return forward_pass(self.transformer)
 
     @property
     def transformer(self) -> HookedTransformer:

@@ -8,7 +8,7 @@ from typing import Any
 import xarray as xr
 
 from mixlens.errors import MixlensError, MixlensWarning, require_choice, require_integer
-from mixlens.interp.calling import Caller, Chunk, EditedModel, chained
+from mixlens.interp.calling import Caller, Chunk, LayeredModel
 from mixlens.interp.data import Data, as_batch, tokenised
 from mixlens.interp.joining import stack
 from mixlens.interp.parts import Part, PartSet, as_text, named_sets, resolve
@@ -75,7 +75,7 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
-class KnockedOut(EditedModel):
+class KnockedOut(LayeredModel):
     """A model, itself perhaps edited, without some parts. Many may share one `Replacements`."""
 
     def __init__(
@@ -87,18 +87,13 @@ class KnockedOut(EditedModel):
         draw: int = 0,
         name: str | None = None,
     ) -> None:
-        self.base = base if isinstance(base, EditedModel) else None
-        self.model = base if self.base is None else base.model
+        described = f"Knockout({as_text(parts)!r}, ablation={replacements.ablation!r})"
+        super().__init__(base, name or described)
         self._parts, self.replacements, self.at, self._draw = parts, replacements, at, draw
-        self._name = name or f"Knockout({as_text(parts)!r}, ablation={replacements.ablation!r})"
 
-    def edits(self, chunk: Chunk) -> Edits:
+    def own_edits(self, chunk: Chunk) -> Edits:
         values = self.replacements.values(chunk, self._draw)
-        own = replace_parts(self._parts, values, acting_positions(self.at, chunk))
-        return own if self.base is None else chained(self.base.edits(chunk), own)
-
-    def __repr__(self) -> str:
-        return f"{self._name} on {self.base or 'a HookedTransformer'}"
+        return replace_parts(self._parts, values, acting_positions(self.at, chunk))
 
 
 INTACT = "intact"

@@ -48,14 +48,15 @@ def _nest(
     return stack(nested, name, axes[name])
 
 
+def blank_of(array: xr.DataArray) -> Any:
+    """What stands for an absent value of this type."""
+    return {"b": False, "U": "", "O": ""}.get(array.dtype.kind, np.nan)
+
+
 def stack(results: Mapping[Any, xr.Dataset], dim: str, labels: Sequence[Any]) -> xr.Dataset:
     """Join along a new dimension. What is absent is NaN, False or empty text."""
     parts = list(results.values())
-    fill: dict[Any, Any] = {}
-    for part in parts:
-        fill |= {
-            k: {"b": False, "U": "", "O": ""}.get(v.dtype.kind, np.nan) for k, v in part.items()
-        }
+    fill = {name: blank_of(array) for part in parts for name, array in part.items()}
     # An outer join would sort names, such as those of mechanisms, when runs differ in them.
     indexes = {}
     for name in {name for part in parts for name in part.indexes}:

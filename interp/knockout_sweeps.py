@@ -12,6 +12,7 @@ from mixlens.errors import MixlensError, require_integer
 from mixlens.interp.calling import Caller, Chunk
 from mixlens.interp.data import (
     as_batch,
+    tokenised,
 )
 from mixlens.interp.lift import given_or_own
 from mixlens.interp.metrics import Scoring
@@ -90,6 +91,12 @@ class Knockouts:
             for _, index, logits in edited:
                 change[index].index_add_(0, rows, score(logits) - baseline, alpha=1 / self.draws)
         return before, change.T
+
+
+def tokenised_reference(ablation: str, reference: Any, model: Any) -> Any:
+    """Text as tokens, unless it names one of the task's kinds of counterfactual."""
+    named = ablation == "counterfactual" and isinstance(reference, str)
+    return reference if named else tokenised(reference, model)
 
 
 def reference_batch(

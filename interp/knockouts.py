@@ -17,7 +17,7 @@ from mixlens.interp.data import (
     single_tokens,
     tokenised,
 )
-from mixlens.interp.knockout_sweeps import DRAWS, Knockouts, reference_batch
+from mixlens.interp.knockout_sweeps import DRAWS, Knockouts, reference_batch, tokenised_reference
 from mixlens.interp.lift import Analysis, Source, given_or_own, lift
 from mixlens.interp.metrics import Metric, Scoring, scoring
 from mixlens.interp.parts import Part, as_text, named_sets
@@ -82,8 +82,7 @@ def ablate(
     if not isinstance(tolerance, int | float) or not tolerance >= 0:
         raise MixlensError(f"tolerance must be a number of at least 0, not {tolerance!r}")
     data, answers = tokenised(data, model), single_tokens(answers, model)
-    if not (ablation == "counterfactual" and isinstance(reference, str)):
-        reference = tokenised(reference, model)
+    reference = tokenised_reference(ablation, reference, model)
 
     def prepare(own: Task | None) -> Analysis:
         source = given_or_own(data, own, "data")

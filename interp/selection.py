@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 
 from mixlens.errors import MixlensError, require_choice
+from mixlens.interp.plots.style import seed_axes
 from mixlens.interp.results import provenance, with_provenance
 
 Rule = Literal["id", "ood", "last"]
@@ -103,7 +104,3 @@ def accuracy_table(
 def model_name(noise: str, weighting: str | None = None) -> str:
     kind = TRANSFORMER if weighting is None else f"Bayes ({weighting})"
     return kind if noise == "none" else f"{kind}, {noise} noise"
-
-
-def seed_axes(result: xr.Dataset) -> list[str]:
-    return [str(dim) for dim in result.dims if str(dim).endswith("seed")]

@@ -13,7 +13,7 @@ from mixlens.interp.interventions import knocked_out
 from mixlens.interp.knockout_sweeps import DRAWS
 from mixlens.interp.lift import Analysis, Source, given_or_own, lift
 from mixlens.interp.positions import Positions
-from mixlens.interp.replacements import ABLATIONS, Ablation
+from mixlens.interp.replacements import UNPAIRED, Ablation
 from mixlens.interp.results import finished
 from mixlens.interp.timeline import lasting_from
 from mixlens.seeds import stream
@@ -62,7 +62,7 @@ def specialization(
         shuffled; `p_value`, with Holm's correction for the number of parts; `specialized`; and
         `serves`, the components that it is specialized for. A series has `specialized_from[part]`.
     """
-    require_choice("ablation", ablation, [name for name in ABLATIONS if name != "counterfactual"])
+    require_choice("ablation", ablation, UNPAIRED)
     if not isinstance(margin, int | float) or not 0 <= margin <= 1:
         raise MixlensError(f"margin must lie between 0 and 1, not {margin!r}")
     if parts is None:

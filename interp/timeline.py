@@ -1,9 +1,9 @@
 """When in training something begins and ends, read off a flag at each checkpoint."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
+
+from mixlens.interp.joining import blank_of
 
 
 def first_step(flag: xr.DataArray) -> xr.DataArray:
@@ -45,8 +45,5 @@ def finished_only(result: xr.Dataset) -> xr.Dataset:
     """Blank the runs that failed or stopped short: their last checkpoint is no outcome."""
     if "run_status" not in result or (done := result["run_status"] == "finished").all():
         return result
-    blanks: dict[str, Any] = {"b": False, "U": "", "O": ""}
     kept = {name: result[name] for name in ("run_status", "status") if name in result}
-    return result.assign(
-        {k: v.where(done, blanks.get(v.dtype.kind, np.nan)) for k, v in result.items()}
-    ).assign(kept)
+    return result.assign({k: v.where(done, blank_of(v)) for k, v in result.items()}).assign(kept)

@@ -12,7 +12,7 @@ from mixlens.interp.calling import Caller
 from mixlens.interp.circuits.cutting import CutModel
 from mixlens.interp.circuits.edges import Edge, Element, Graph, depth, in_order, inputs_named
 from mixlens.interp.data import Data, as_batch, tokenised
-from mixlens.interp.knockout_sweeps import reference_batch
+from mixlens.interp.knockout_sweeps import reference_batch, tokenised_reference
 from mixlens.interp.parts import Part, PartSet, as_text, resolve
 from mixlens.interp.replacements import Ablation, Replacements
 from mixlens.seeds import derive_seed
@@ -89,8 +89,7 @@ class Circuit:
         caller = Caller(model)
         graph, batch = Graph(caller.transformer.cfg), None
         cut = graph.outside(graph.cut([*self, *spared(keep, graph.cfg)]))
-        if not (ablation == "counterfactual" and isinstance(reference, str)):
-            reference = tokenised(reference, model)
+        reference = tokenised_reference(ablation, reference, model)
         if (source := reference if data is None else tokenised(data, model)) is not None:
             # A task's sample with this very seed is the one that analyses pair counterfactuals with.
             paired = ablation == "counterfactual"

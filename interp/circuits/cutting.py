@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mixlens.errors import MixlensError
-from mixlens.interp.calling import Caller, Chunk, EditedModel, Tap, chained
+from mixlens.interp.calling import Caller, Chunk, EditedModel, LayeredModel, Tap, chained
 from mixlens.interp.circuits.edges import Cut, Graph, require_additive
 from mixlens.interp.replacements import Replacements, Values, replace_parts
 from mixlens.models.lens import HookedTransformer
@@ -111,7 +111,7 @@ def edge_edits(
     return edits
 
 
-class CutModel(EditedModel):
+class CutModel(LayeredModel):
     """A model, itself perhaps edited, without some edges."""
 
     def __init__(
@@ -123,16 +123,10 @@ class CutModel(EditedModel):
         draw: int,
         name: str = "a circuit",
     ) -> None:
-        self._base = base if isinstance(base, EditedModel) else None
-        self.model = base if self._base is None else base.model
-        self._graph, self._cut, self._replacements = graph, cut, replacements
-        self._draw, self._name = draw, name
+        super().__init__(base, name)
+        self._graph, self._cut, self._replacements, self._draw = graph, cut, replacements, draw
         self.floats_per_token = graph.floats_per_token * needs_edges(graph, cut)
 
-    def edits(self, chunk: Chunk) -> Edits:
+    def own_edits(self, chunk: Chunk) -> Edits:
         values = self._replacements.values(chunk, self._draw)
-        own = cut_edits(self.model, self._graph, self._cut, values)
-        return own if self._base is None else chained(self._base.edits(chunk), own)
-
-    def __repr__(self) -> str:
-        return f"{self._name} on {self._base or 'a HookedTransformer'}"
+        return cut_edits(self.model, self._graph, self._cut, values)

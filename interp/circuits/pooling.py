@@ -8,12 +8,9 @@ import xarray as xr
 from mixlens.errors import MixlensError
 from mixlens.interp.circuits.checking import ALPHA, HAS_ROLE
 from mixlens.interp.circuits.evidence import outcome, student, verdict
+from mixlens.interp.plots.style import seed_axes
 from mixlens.interp.results import provenance, with_provenance
 from mixlens.interp.timeline import finished_only
-
-
-def seed_axes(result: xr.Dataset) -> list[str]:
-    return [str(dim) for dim in result["verdict"].dims if str(dim).endswith("seed")]
 
 
 def across_seeds(result: xr.Dataset) -> xr.Dataset:
@@ -26,13 +23,19 @@ def across_seeds(result: xr.Dataset) -> xr.Dataset:
     Returns:
         `verdict`, `seeds`, `seeds_supported`, `seeds_refuted` and `value[criterion]`.
     """
-    if not isinstance(result, xr.Dataset) or "outcome" not in result or not seed_axes(result):
+    if (
+        not isinstance(result, xr.Dataset)
+        or "outcome" not in result
+        or not seed_axes(result["verdict"])
+    ):
         raise MixlensError("across_seeds needs the result of check on a sweep with a seed axis")
     result = finished_only(result)
     claims = result.sizes.get("hypothesis", 1) * result.sizes.get("step", 1)
     alpha = provenance(result).get("settings", {}).get("alpha", ALPHA) / claims
     # How many heads a role has is no effect to average: a seed without any is refuted.
-    pooled = result[["verdict", "value", "margin", "must_be"]].stack(run=seed_axes(result))
+    pooled = result[["verdict", "value", "margin", "must_be"]].stack(
+        run=seed_axes(result["verdict"])
+    )
     pooled = pooled.drop_sel(criterion=HAS_ROLE, errors="ignore")
 
     def pool(verdicts: Any, values: Any, margins: Any, sides: Any) -> tuple[Any, ...]:

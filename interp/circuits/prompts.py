@@ -17,10 +17,9 @@ from mixlens.interp.data import (
     as_batch,
     describe_data,
     single_tokens,
-    tokenised,
 )
 from mixlens.interp.decomposition import EPSILON, SPACES, Fit
-from mixlens.interp.knockout_sweeps import DRAWS, reference_batch
+from mixlens.interp.knockout_sweeps import DRAWS, reference_batch, tokenised_reference
 from mixlens.interp.lift import given_or_own
 from mixlens.interp.mechanism_data import UNIFORM, MechanismData, named_mechanisms
 from mixlens.interp.metrics import Metric, Scoring, scoring
@@ -73,8 +72,7 @@ class Setup:
         self = cls(**options)
         require_choice("ablation", self.ablation, ABLATIONS)
         require_integer("draws", self.draws, 1)
-        named = self.ablation == "counterfactual" and isinstance(self.reference, str)
-        reference = self.reference if named else tokenised(self.reference, model)
+        reference = tokenised_reference(self.ablation, self.reference, model)
         keep = self.keep if self.keep is None or self.keep == "mlps" else as_text(self.keep)
         answers = single_tokens(self.answers, model)
         return replace(self, reference=reference, keep=keep, answers=answers)

@@ -113,6 +113,10 @@ def is_seed(dim: object) -> bool:
     return str(dim).endswith("seed")
 
 
+def seed_axes(values: xr.Dataset | xr.DataArray) -> list[str]:
+    return [str(dim) for dim in values.dims if is_seed(dim)]
+
+
 def in_space(result: xr.Dataset, space: str | None) -> xr.Dataset:
     """One space of a decomposition; where it has both, by default probabilities, the closer fit."""
     if "space" in result.dims:

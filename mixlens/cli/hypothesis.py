@@ -6,7 +6,6 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from mixlens.cli import options
-from mixlens.cli.knockout import Answers, BatchSize, Labels
 
 File = Annotated[Path, Argument(metavar="FILE.toml", help="The hypotheses.")]
 Reference = Annotated[
@@ -22,8 +21,8 @@ def hypothesis(
     file: File,
     config: options.Config = None,
     tokens: options.Tokens = None,
-    labels: Labels = None,
-    answers: Answers = None,
+    labels: options.Labels = None,
+    answers: options.Answers = None,
     reference: Reference = None,
     positions: options.Positions = None,
     pad_token: options.PadToken = None,
@@ -31,7 +30,7 @@ def hypothesis(
     task: options.TaskFile = None,
     n_sequences: options.Sequences = None,
     checkpoints: options.Checkpoints = None,
-    batch_size: BatchSize = None,
+    batch_size: options.BatchSize = None,
     seed: options.Seed = None,
     device: options.Device = None,
     scheduler: options.Scheduler = None,
@@ -45,9 +44,10 @@ def hypothesis(
     there, 3 if none is refuted and one is inconclusive, and 2 for bad input.
     """
     from mixlens.cli import printing
-    from mixlens.cli.sources import deliver, open_source
+    from mixlens.cli.sources import deliver, open_source, read_inputs
     from mixlens.interp.circuits.evidence import verdict
-    from mixlens.interp.circuits.pooling import across_seeds, seed_axes
+    from mixlens.interp.circuits.pooling import across_seeds
+    from mixlens.interp.plots.style import seed_axes
     from mixlens.interp.results import table
     from mixlens.interp.timeline import finished_only
     from mixlens.interp.token_files import read_tokens
@@ -66,10 +66,7 @@ def hypothesis(
         "pad_token": pad_token,
         "batch_size": batch_size,
     }
-    for name, given in {"labels": labels, "answers": answers, "reference": reference}.items():
-        inputs[name] = given and read_tokens(
-            given, kind="tokens" if name == "reference" else "labels"
-        )
+    inputs |= read_inputs(labels, answers, reference)
     data = tokens and read_tokens(tokens)
     opened = open_source(path, task, config, trust)
     result = opened.measure(analysis, data, device=device, scheduler=scheduler, **inputs)
@@ -81,7 +78,7 @@ def hypothesis(
     summary = rows[[name for name in shown if name in rows]].astype(steps)
     summary = summary.astype(dict.fromkeys(steps, object)).fillna(dict.fromkeys(steps, ""))
     deliver("hypothesis", analysis, result, out, as_json, lambda _: summary)
-    if not as_json and any(result.sizes[axis] > 1 for axis in seed_axes(result)):
+    if not as_json and any(result.sizes[axis] > 1 for axis in seed_axes(result["verdict"])):
         print("\nAcross seeds:")
         printing.print_table(
             table(across_seeds(last.drop_vars("step", errors="ignore")), "verdict")

@@ -15,18 +15,10 @@ Metric = Annotated[
     str | None,
     Option(metavar="loss|kl|kl_truth|accuracy|logit_diff", help="By default loss."),
 ]
-Labels = Annotated[
-    Path | None, Option(metavar="FILE", help="Targets in place of the next tokens; -100 is none.")
-]
-Answers = Annotated[
-    Path | None, Option(metavar="FILE", help="The right and the wrong token, for logit_diff.")
-]
 Reference = Annotated[
     Path | None, Option(metavar="FILE", help="Where means and donors come from; else the tokens.")
 ]
 At = Annotated[str | None, Option(metavar="A:B", help="Where the knockout acts; else everywhere.")]
-Draws = Annotated[int | None, Option(metavar="N", help="Draws of noise or donors; by default 3.")]
-BatchSize = Annotated[int | None, Option(metavar="N", help="Prompts at a time.")]
 Top = Annotated[
     int, Option(metavar="N", min=0, help="List instead the N prompts that each part moves most.")
 ]
@@ -36,21 +28,21 @@ def knockout(
     path: options.Source,
     config: options.Config = None,
     tokens: options.Tokens = None,
-    labels: Labels = None,
+    labels: options.Labels = None,
     positions: options.Positions = None,
     pad_token: options.PadToken = None,
     ablation: options.Ablation = None,
     metric: Metric = None,
     parts: options.Parts = None,
     at: At = None,
-    answers: Answers = None,
+    answers: options.Answers = None,
     reference: Reference = None,
     task: options.TaskFile = None,
-    draws: Draws = None,
+    draws: options.Draws = None,
     top_prompts: Top = 0,
     n_sequences: options.Sequences = None,
     checkpoints: options.Checkpoints = None,
-    batch_size: BatchSize = None,
+    batch_size: options.BatchSize = None,
     seed: options.Seed = None,
     device: options.Device = None,
     scheduler: options.Scheduler = None,
@@ -62,15 +54,13 @@ def knockout(
 
     Without --tokens, the model's task is sampled.
     """
-    from mixlens.cli.sources import deliver, open_source
+    from mixlens.cli.sources import deliver, open_source, read_inputs
     from mixlens.interp.results import table
     from mixlens.interp.token_files import read_tokens
     from mixlens.studies.analyses.knockouts import Knockout
 
     inputs: dict[str, Any] = {"pad_token": pad_token, "batch_size": batch_size}
-    for name, file in {"labels": labels, "answers": answers, "reference": reference}.items():
-        kind = "tokens" if name == "reference" else "labels"
-        inputs[name] = file and read_tokens(file, kind=kind)
+    inputs |= read_inputs(labels, answers, reference)
     data = tokens and read_tokens(tokens)
     opened = open_source(path, task, config, trust)
     flags = {"ablation": ablation, "metric": metric, "positions": positions, "at": at}

@@ -62,3 +62,11 @@ Mechanisms = Annotated[
         help="Add a mechanism: your function from the task to a predictor. May be repeated.",
     ),
 ]
+Labels = Annotated[
+    Path | None, Option(metavar="FILE", help="Targets in place of the next tokens; -100 is none.")
+]
+Answers = Annotated[
+    Path | None, Option(metavar="FILE", help="The right and the wrong token, for logit_diff.")
+]
+Draws = Annotated[int | None, Option(metavar="N", help="Draws of noise or donors; by default 3.")]
+BatchSize = Annotated[int | None, Option(metavar="N", help="Prompts at a time.")]

@@ -10,6 +10,7 @@ import xarray as xr
 
 from mixlens.cli import printing
 from mixlens.files import read_table
+from mixlens.interp.token_files import read_tokens
 from mixlens.interp.workers import adjusted, computing
 from mixlens.models.opening import open_any
 from mixlens.models.trainer import require_device
@@ -70,6 +71,17 @@ def open_source(
     task = None if task_file is None else open_task(task_file, imports=True)
     source, task = open_any(name, config=config, task=task, trust=trust, _read_task=open_task)
     return Opened(Path(name), source, task)
+
+
+def read_inputs(
+    labels: Path | None, answers: Path | None, reference: Path | None
+) -> dict[str, Any]:
+    """The files that go with `--tokens`, by the name of the argument that takes each."""
+    return {
+        "labels": labels and read_tokens(labels, kind="labels"),
+        "answers": answers and read_tokens(answers, kind="labels"),
+        "reference": reference and read_tokens(reference),
+    }
 
 
 def named_imports(words: list[str] | None) -> dict[str, str] | None:

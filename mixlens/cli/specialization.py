@@ -21,7 +21,6 @@ Component = Annotated[
     list[str] | None,
     Option(metavar="NAME", help="A component to score, by name or index. May be repeated."),
 ]
-Draws = Annotated[int | None, Option(metavar="N", help="Draws of noise or donors; by default 3.")]
 Margin = Annotated[
     float | None, Option(metavar="X", help="The least index of a specialist; by default 0.1.")
 ]
@@ -37,7 +36,7 @@ def specialization(
     score: Score = None,
     component: Component = None,
     positions: options.Positions = None,
-    draws: Draws = None,
+    draws: options.Draws = None,
     margin: Margin = None,
     n_sequences: options.Sequences = None,
     checkpoints: options.Checkpoints = None,

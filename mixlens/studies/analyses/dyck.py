@@ -136,10 +136,3 @@ class Behaviour(StudyAnalysis):
 
     def measure(self, source: Any, task: Task | None = None) -> xr.Dataset:
         return behaviour.behaviour(source, task, **self.options())
-
-
-ANALYSES: dict[str, type[StudyAnalysis]] = {
-    "grammar": Grammar,
-    "specialization": Specialization,
-    "behaviour": Behaviour,
-}
