@@ -317,7 +317,7 @@ CASES = {
     "discover-planted": planted(circuits.discover),
     "discover-edges": on(circuits.discover, "markov", edges=True, steps=2, budget=20),
     **{
-        f"check-{name}": planted(partial(ml.check, claim), metric="kl", positions="50%:")
+        f"check-{name}": planted(partial(ml.check, claim), metric="kl_truth", positions="50%:")
         for name, claim in HYPOTHESES.items()
     },
     "check-specializes": lambda: ml.check(
