@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import mixlens as ml
 from benchmarks.harness import race
 from benchmarks.plain import PlainModel
-from mixlens.models.cost import step_flops
-from mixlens.models.trainer import Trainer
+from mixlens.models.training.cost import step_flops
+from mixlens.models.training.trainer import Trainer
 
 
 def _stepper(model: torch.nn.Module, data: Trainer) -> Callable[[], float]:

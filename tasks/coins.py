@@ -13,8 +13,8 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError, require_integer
 from mixlens.seeds import stream
-from mixlens.tasks.components import PosteriorPredictive
 from mixlens.tasks.distributions import Array, as_array, component_prior
+from mixlens.tasks.mixture import PosteriorPredictive
 from mixlens.tasks.task import IGNORE, Batch, Predictor, require_sample_size
 
 SOS, EOS, PAD, TAILS, HEADS = range(5)

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 from mixlens.errors import MixlensError, require_choice
 from mixlens.seeds import derive_seed, stream
-from mixlens.tasks.task import IGNORE, Batch, Task, symbols_of, tokens_of
+from mixlens.tasks.capabilities import symbols_of, tokens_of
+from mixlens.tasks.task import IGNORE, Batch, Task
 
 _POOL = 1024
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.seeds import stream
-from mixlens.tasks.components import Mixture, posterior
 from mixlens.tasks.distributions import Array, as_array, distributions, draw, long_run
-from mixlens.tasks.markov_mechanisms import BigramICL, UnigramICL
+from mixlens.tasks.markov.mechanisms import BigramICL, UnigramICL
+from mixlens.tasks.mixture import Mixture, posterior
 from mixlens.tasks.state_tokens import OnTokens, StateTokens
 from mixlens.tasks.task import Predictor
 

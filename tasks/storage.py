@@ -8,9 +8,9 @@ from typing import Any
 from mixlens.errors import MixlensError
 from mixlens.files import check_format, read_table, write_json
 from mixlens.tasks.coins import CoinMixture
-from mixlens.tasks.dyck import DyckMixture
+from mixlens.tasks.dyck.mixture import DyckMixture
 from mixlens.tasks.hidden_markov import HiddenMarkovMixture
-from mixlens.tasks.markov import MarkovMixture
+from mixlens.tasks.markov.mixture import MarkovMixture
 from mixlens.tasks.task import Task
 
 FORMAT_VERSION = 1

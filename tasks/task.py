@@ -1,6 +1,6 @@
 """What a task is: the `Task` protocol, its batches, and what only some tasks offer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol, runtime_checkable
 
@@ -87,65 +87,6 @@ class Task(Protocol):
 
     def sample_ood(self, n: int, *, seed: int = 0) -> Batch:
         """Sequences from components outside the mixture."""
-
-
-@runtime_checkable
-class Tempered(Protocol):
-    """A task whose posterior can be tempered."""
-
-    def tempered(self, temperature: float) -> Predictor:
-        """The posterior predictive with likelihoods raised to 1 / temperature."""
-
-
-@runtime_checkable
-class Mixed(Protocol):
-    """A task that can say what each of its components makes of a prompt."""
-
-    @property
-    def component_names(self) -> Sequence[str]:
-        """In the order of `batch.component`."""
-
-    @property
-    def prior(self) -> Float[Tensor, "component"]:
-        """The probability of each component."""
-
-    def component_log_probs(
-        self, tokens: Int[Tensor, "batch pos"]
-    ) -> Float[Tensor, "batch pos component vocab"]:
-        """What each component predicts after each token."""
-
-    def log_likelihoods(
-        self, tokens: Int[Tensor, "batch pos"]
-    ) -> Float[Tensor, "batch pos component"]:
-        """log p(x₀…xₜ | component), up to a term that the components share."""
-
-
-@runtime_checkable
-class Encoded(Protocol):
-    """A task whose input tokens are not simply its outputs. Symbol i is `scored_tokens[i]`."""
-
-    def encode(self, states: Int[Tensor, "batch symbol_pos"]) -> Int[Tensor, "batch pos"]:
-        """Symbols as the tokens that a predictor reads."""
-
-    def decode(self, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch symbol_pos"]:
-        """The symbols that `tokens` stand for, without a start token."""
-
-
-def symbols_of(
-    task: Task | None, tokens: Int[Tensor, "batch pos"]
-) -> tuple[Int[Tensor, "batch symbol_pos"], Bool[Tensor, "batch symbol_pos"]]:
-    """A copy of the prompts to edit, and which entries are scored symbols, not markers."""
-    symbols = (task.decode(tokens) if isinstance(task, Encoded) else tokens).clone()
-    if task is None or isinstance(task, Encoded):
-        return symbols, torch.ones_like(symbols, dtype=torch.bool)
-    return symbols, torch.isin(symbols, torch.tensor(task.scored_tokens))
-
-
-def tokens_of(
-    task: Task | None, symbols: Int[Tensor, "batch symbol_pos"]
-) -> Int[Tensor, "batch pos"]:
-    """The inverse of `symbols_of`."""
-    return task.encode(symbols) if isinstance(task, Encoded) else symbols
 
 
 def require_task(task: object) -> Task:

@@ -1,16 +1,13 @@
 """Circuits: running them, patching, finding them, and testing claims about them."""
 
-from mixlens.interp.circuits.checking import check
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.direct import logit_attribution
 from mixlens.interp.circuits.discovery import discover, faithfulness
-from mixlens.interp.circuits.evidence import Criterion
-from mixlens.interp.circuits.function import Attends, Implements, Specializes
-from mixlens.interp.circuits.hypothesis import Hypothesis, Role
-from mixlens.interp.circuits.patching import patch, path_patch
-from mixlens.interp.circuits.pooling import across_seeds
-from mixlens.interp.circuits.search import Discovered
-from mixlens.interp.circuits.structure import (
+from mixlens.interp.circuits.hypotheses.checking import check
+from mixlens.interp.circuits.hypotheses.function import Attends, Implements, Specializes
+from mixlens.interp.circuits.hypotheses.hypothesis import Hypothesis, Role
+from mixlens.interp.circuits.hypotheses.pooling import across_seeds
+from mixlens.interp.circuits.hypotheses.structure import (
     Equivalence,
     Faithful,
     Independence,
@@ -18,8 +15,11 @@ from mixlens.interp.circuits.structure import (
     Necessity,
     Sufficiency,
 )
+from mixlens.interp.circuits.patching import patch, path_patch
+from mixlens.interp.circuits.search import Discovered
 from mixlens.interp.circuits.trial import Scores, Trial
-from mixlens.models.constructed import Planted, induction_model, unigram_model
+from mixlens.interp.stats.verdicts import Criterion
+from mixlens.models.planted import Planted, induction_model, unigram_model
 
 __all__ = [
     "Attends",

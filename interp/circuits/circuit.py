@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from mixlens.errors import MixlensError, MixlensWarning, first_line, require_integer
-from mixlens.interp.calling import Caller
-from mixlens.interp.circuits.cutting import CutModel
-from mixlens.interp.circuits.edges import Edge, Element, Graph, depth, in_order, inputs_named
-from mixlens.interp.data import Data, as_batch, tokenised
-from mixlens.interp.knockout_sweeps import reference_batch, tokenised_reference
-from mixlens.interp.parts import Part, PartSet, as_text, resolve
-from mixlens.interp.replacements import Ablation, Replacements
+from mixlens.interp.inputs.batches import Data, as_batch, tokenised
+from mixlens.interp.inputs.parts import Part, PartSet, as_text, resolve
+from mixlens.interp.interventions.cutting import CutModel
+from mixlens.interp.interventions.edges import Edge, Element, Graph, depth, in_order, inputs_named
+from mixlens.interp.interventions.experiment import reference_batch, tokenised_reference
+from mixlens.interp.interventions.replacements import Ablation, Replacements
+from mixlens.interp.predictors.calling import Caller
 from mixlens.seeds import derive_seed
 from mixlens.tasks.task import Predictor, Task
 

@@ -8,16 +8,16 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
-from mixlens.interp import intervals
-from mixlens.interp.calling import Caller, Chunk
-from mixlens.interp.circuits.edges import Graph, require_additive
 from mixlens.interp.circuits.prompts import Prompts, Setup
-from mixlens.interp.data import N_SEQUENCES, Data, Tokens, tokenised
-from mixlens.interp.lift import Analysis, Source, lift
-from mixlens.interp.positions import Positions
-from mixlens.interp.results import finished
-from mixlens.interp.scores import target_columns
-from mixlens.models.sites import Site
+from mixlens.interp.inputs.batches import N_SEQUENCES, Data, Tokens, tokenised
+from mixlens.interp.inputs.positions import Positions
+from mixlens.interp.interventions.edges import Graph, require_additive
+from mixlens.interp.lifting.lift import Analysis, Source, lift
+from mixlens.interp.predictors.calling import Caller, Chunk
+from mixlens.interp.predictors.scoring import target_columns
+from mixlens.interp.results.provenance import finished
+from mixlens.interp.stats import bootstrap
+from mixlens.models.forward.sites import Site
 from mixlens.tasks.task import Task
 
 _ROUNDING = 1e-2
@@ -64,7 +64,7 @@ def _attributed(predictor: Any, prompts: Prompts, settings: dict[str, Any]) -> x
     sums = torch.zeros(len(prompts.batch), len(graph.parts) + 3, dtype=torch.float64)
     for chunk in caller.chunks(prompts.batch, chosen, prompts.setup.batch_size):
         sums.index_add_(0, chunk.places()[0], _terms(caller, graph, prompts, chunk).double())
-    found = intervals.mean(sums, chosen.sum(dim=1), seed=prompts.seed)
+    found = bootstrap.mean(sums, chosen.sum(dim=1), seed=prompts.seed)
     layers = range(cfg.n_layers)
     heads = np.array([graph.writers[Site("z", layer)] for layer in layers])
     variables = found.at(heads).variables("attribution", ["layer", "head"])

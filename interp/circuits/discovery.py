@@ -9,10 +9,10 @@ from mixlens.interp.circuits.circuit import Circuit, CircuitLike
 from mixlens.interp.circuits.prompts import Options, Setup
 from mixlens.interp.circuits.search import Discovered, Method
 from mixlens.interp.circuits.trial import Trial
-from mixlens.interp.data import Data, tokenised
-from mixlens.interp.intervals import LEVEL
-from mixlens.interp.lift import Analysis, Source, lift
-from mixlens.interp.results import finished
+from mixlens.interp.inputs.batches import Data, tokenised
+from mixlens.interp.lifting.lift import Analysis, Source, lift
+from mixlens.interp.results.provenance import finished
+from mixlens.interp.stats.bootstrap import LEVEL
 from mixlens.tasks.task import Task
 
 _QUANTILES = [0.05, 0.25, 0.5, 0.75, 0.95]

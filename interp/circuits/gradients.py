@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from mixlens.errors import MixlensError
-from mixlens.interp.calling import Caller
-from mixlens.interp.circuits.cutting import edge_edits
 from mixlens.interp.circuits.trial import Trial
-from mixlens.interp.intervals import Array
-from mixlens.interp.replacements import Values
-from mixlens.models.sites import Edits, Site
+from mixlens.interp.interventions.cutting import edge_edits
+from mixlens.interp.interventions.replacements import Values
+from mixlens.interp.predictors.calling import Caller
+from mixlens.interp.stats.bootstrap import Array
+from mixlens.models.forward.sites import Edits, Site
 
 
 def attributions(trial: Trial, *, edges: bool, steps: int) -> Array:

@@ -9,19 +9,19 @@ import torch
 import xarray as xr
 
 from mixlens.errors import MixlensError, require_choice
-from mixlens.interp import intervals
-from mixlens.interp.calling import Caller
-from mixlens.interp.circuits.cutting import cut_edits, intact_pass, needs_edges
-from mixlens.interp.circuits.edges import Cut, Graph, inputs_named
+from mixlens.interp.analyses.heads.knockouts import by_head
 from mixlens.interp.circuits.prompts import Prompts, Setup
-from mixlens.interp.data import Data, Tokens, tokenised
-from mixlens.interp.knockouts import by_head
-from mixlens.interp.lift import Analysis, Source, lift
-from mixlens.interp.metrics import Metric
-from mixlens.interp.parts import named_sets
-from mixlens.interp.positions import Positions, describe, select
-from mixlens.interp.replacements import acting_positions
-from mixlens.interp.results import finished
+from mixlens.interp.inputs.batches import Data, Tokens, tokenised
+from mixlens.interp.inputs.parts import named_sets
+from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.interventions.cutting import cut_edits, intact_pass, needs_edges
+from mixlens.interp.interventions.edges import Cut, Graph, inputs_named
+from mixlens.interp.interventions.replacements import acting_positions
+from mixlens.interp.lifting.lift import Analysis, Source, lift
+from mixlens.interp.predictors.calling import Caller
+from mixlens.interp.predictors.metrics import Metric
+from mixlens.interp.results.provenance import finished
+from mixlens.interp.stats import bootstrap
 from mixlens.tasks.task import Task, require_size
 
 Direction = Literal["noising", "denoising", "both"]
@@ -183,7 +183,7 @@ def _sums(
     directions: list[str],
     cuts: list[Cut],
     places: Mapping[Any, Positions],
-) -> tuple[intervals.Array, intervals.Array]:
+) -> tuple[bootstrap.Array, bootstrap.Array]:
     """The metric's sums: `[prompt, pair]` unpatched, and `[prompt, direction, cut, place]` changes."""
     batch, shape = prompts.batch, (len(directions), len(cuts), len(places), len(prompts.batch))
     require_size("the effects of patching", 4 * int(np.prod(shape)))
@@ -210,21 +210,21 @@ def _sums(
 
 
 def _effects(
-    prompts: Prompts, directions: list[str], ends: intervals.Array, changes: intervals.Array
+    prompts: Prompts, directions: list[str], ends: bootstrap.Array, changes: bootstrap.Array
 ) -> tuple[dict[str, Any], list[str]]:
     sizes, seed = prompts.scoring.chosen.sum(dim=1).numpy(), prompts.seed
-    dims, unpatched = ["direction", "part", "position"], intervals.mean(ends, sizes, seed=seed)
-    variables = intervals.mean(changes, sizes, seed=seed).variables("effect", dims)
+    dims, unpatched = ["direction", "part", "position"], bootstrap.mean(ends, sizes, seed=seed)
+    variables = bootstrap.mean(changes, sizes, seed=seed).variables("effect", dims)
     variables |= unpatched.at(0).variables("baseline") | unpatched.at(1).variables("counterfactual")
     gaps = ends[:, 1] - ends[:, 0]
     signs = np.array([1 if way == "noising" else -1 for way in directions])[:, None, None]
 
-    def share(counts: intervals.Array) -> intervals.Array:
-        gap = intervals.weighted_sums(counts, gaps)[:, None, None, None]
-        found: intervals.Array = intervals.weighted_sums(counts, changes[sizes > 0] * signs)
+    def share(counts: bootstrap.Array) -> bootstrap.Array:
+        gap = bootstrap.weighted_sums(counts, gaps)[:, None, None, None]
+        found: bootstrap.Array = bootstrap.weighted_sums(counts, changes[sizes > 0] * signs)
         return found / np.where(gap == 0, np.nan, gap)
 
-    gap, gaps = intervals.mean(gaps, sizes, seed=seed), gaps[sizes > 0]
-    variables |= intervals.estimate(share, len(gaps), seed=seed).variables("share", dims)
+    gap, gaps = bootstrap.mean(gaps, sizes, seed=seed), gaps[sizes > 0]
+    variables |= bootstrap.estimate(share, len(gaps), seed=seed).variables("share", dims)
     same = "the counterfactuals score no differently from the prompts, so shares mean little"
     return variables, [same] if gap.low <= 0 <= gap.high else []

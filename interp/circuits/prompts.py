@@ -10,7 +10,9 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from mixlens.errors import MixlensError, require_choice, require_integer
-from mixlens.interp.data import (
+from mixlens.interp.analyses.mechanisms.decomposition import EPSILON, SPACES, Fit
+from mixlens.interp.analyses.mechanisms.outputs import UNIFORM, MechanismData, named_mechanisms
+from mixlens.interp.inputs.batches import (
     N_SEQUENCES,
     Data,
     Tokens,
@@ -18,14 +20,12 @@ from mixlens.interp.data import (
     describe_data,
     single_tokens,
 )
-from mixlens.interp.decomposition import EPSILON, SPACES, Fit
-from mixlens.interp.knockout_sweeps import DRAWS, reference_batch, tokenised_reference
-from mixlens.interp.lift import given_or_own
-from mixlens.interp.mechanism_data import UNIFORM, MechanismData, named_mechanisms
-from mixlens.interp.metrics import Metric, Scoring, scoring
-from mixlens.interp.parts import PartSet, as_text
-from mixlens.interp.positions import Positions, describe
-from mixlens.interp.replacements import ABLATIONS, Ablation
+from mixlens.interp.inputs.parts import PartSet, as_text
+from mixlens.interp.inputs.positions import Positions, describe
+from mixlens.interp.interventions.experiment import DRAWS, reference_batch, tokenised_reference
+from mixlens.interp.interventions.replacements import ABLATIONS, Ablation
+from mixlens.interp.lifting.lift import given_or_own
+from mixlens.interp.predictors.metrics import Metric, Scoring, scoring
 from mixlens.seeds import derive_seed, stream
 from mixlens.tasks.task import Batch, Task
 

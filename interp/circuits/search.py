@@ -9,11 +9,11 @@ import numpy as np
 
 from mixlens.errors import MixlensError, require_choice, require_integer
 from mixlens.interp.circuits.circuit import Circuit
-from mixlens.interp.circuits.edges import Element
 from mixlens.interp.circuits.gradients import attributions
 from mixlens.interp.circuits.margins import Margins, margin
 from mixlens.interp.circuits.trial import Trial
-from mixlens.interp.intervals import Array
+from mixlens.interp.interventions.edges import Element
+from mixlens.interp.stats.bootstrap import Array
 
 Method = Literal["auto", "exhaustive", "gradients"]
 

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mixlens.interp.calling import Caller, Chunk, normalised
 from mixlens.interp.circuits.circuit import CircuitLike, elements_of, spared
-from mixlens.interp.circuits.cutting import CutModel, cut_edits, intact_pass, needs_edges
-from mixlens.interp.circuits.edges import Cut, Element, Graph
-from mixlens.interp.circuits.evidence import Measured, jackknife
 from mixlens.interp.circuits.prompts import Prompts
-from mixlens.interp.intervals import Array, Estimate, weighted_sums
-from mixlens.interp.replacements import RANDOM, Replacements, Values
-from mixlens.interp.scores import divergence
-from mixlens.models.sites import Trace
+from mixlens.interp.interventions.cutting import CutModel, cut_edits, intact_pass, needs_edges
+from mixlens.interp.interventions.edges import Cut, Element, Graph
+from mixlens.interp.interventions.replacements import RANDOM, Replacements, Values
+from mixlens.interp.predictors.calling import Caller, Chunk, normalised
+from mixlens.interp.predictors.scoring import divergence
+from mixlens.interp.stats.bootstrap import Array, Estimate, weighted_sums
+from mixlens.interp.stats.jackknife import Measured, jackknife
+from mixlens.models.forward.sites import Trace
 from mixlens.tasks.task import Predictor, require_size
 
 _CACHED_FLOATS = 2**27

@@ -6,7 +6,8 @@ from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
 from mixlens.errors import MixlensError
-from mixlens.interp.plots.style import is_seed, label, short, text
+from mixlens.interp.plots.style import label, short, text
+from mixlens.interp.results.axes import is_seed
 
 _LOGARITHMIC = ("step", "context")
 

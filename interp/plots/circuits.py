@@ -11,8 +11,8 @@ from matplotlib.patches import FancyArrowPatch
 
 from mixlens.errors import MixlensError
 from mixlens.interp.circuits.circuit import Circuit, CircuitLike
-from mixlens.interp.circuits.edges import depth
-from mixlens.interp.parts import Part
+from mixlens.interp.inputs.parts import Part
+from mixlens.interp.interventions.edges import depth
 from mixlens.interp.plots.heads import heat_map
 from mixlens.interp.plots.style import (
     BLUE,
@@ -25,14 +25,13 @@ from mixlens.interp.plots.style import (
     axes,
     curve,
     finish,
-    is_seed,
     label,
-    last_checkpoint,
     reduce,
-    require,
     step_axis,
     text,
 )
+from mixlens.interp.results.axes import is_seed, require
+from mixlens.interp.results.timeline import last_checkpoint
 
 MOST_EDGES = 2000
 _INPUTS: dict[str, Any] = {

@@ -6,7 +6,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from mixlens.errors import require_choice
-from mixlens.interp.interventions import INTACT
+from mixlens.interp.interventions.knockout import INTACT
 from mixlens.interp.plots.style import (
     BLUE,
     CYCLE,
@@ -20,13 +20,13 @@ from mixlens.interp.plots.style import (
     colours,
     curve,
     finish,
-    last_checkpoint,
     reduce,
-    require,
     step_axis,
     text,
 )
-from mixlens.interp.results import provenance
+from mixlens.interp.results.axes import require
+from mixlens.interp.results.provenance import provenance
+from mixlens.interp.results.timeline import last_checkpoint
 
 _BEYOND = "longer than in training"
 

@@ -8,19 +8,13 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from mixlens.errors import MixlensError, require_choice
-from mixlens.interp.intervals import Array
-from mixlens.interp.interventions import INTACT
+from mixlens.interp.interventions.knockout import INTACT
 from mixlens.interp.plots.heads import effects_over_training, heat_map
-from mixlens.interp.plots.style import (
-    CYCLE,
-    INK,
-    axes,
-    last_checkpoint,
-    reduce,
-    require,
-    text,
-)
+from mixlens.interp.plots.style import CYCLE, INK, axes, reduce, text
 from mixlens.interp.plots.ternary import interval_region, polygon_axes, shares, ternary_axes
+from mixlens.interp.results.axes import require
+from mixlens.interp.results.timeline import last_checkpoint
+from mixlens.interp.stats.bootstrap import Array
 
 _MARKERS = "osD^vP<X>h"
 _Place = Callable[[Array], Any]

@@ -12,14 +12,13 @@ from mixlens.interp.plots.style import (
     colours,
     curve,
     finish,
-    in_space,
     label,
-    last_checkpoint,
     reduce,
-    require,
     step_axis,
     text,
 )
+from mixlens.interp.results.axes import in_space, require
+from mixlens.interp.results.timeline import last_checkpoint
 
 
 def _mechanism_curves(ax: Axes, result: xr.Dataset, variable: str, x: str, width: float) -> None:

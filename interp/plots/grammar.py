@@ -15,10 +15,10 @@ from mixlens.interp.plots.style import (
     curve,
     finish,
     label,
-    require,
     step_axis,
     text,
 )
+from mixlens.interp.results.axes import require
 
 
 def accuracy_table(table: xr.Dataset, *, model: str | None = None, ax: Axes | None = None) -> Axes:

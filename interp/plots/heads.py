@@ -14,13 +14,13 @@ from mixlens.interp.plots.style import (
     curve,
     finish,
     label,
-    last_checkpoint,
     reduce,
-    require,
     step_axis,
     text,
 )
-from mixlens.interp.results import provenance
+from mixlens.interp.results.axes import require
+from mixlens.interp.results.provenance import provenance
+from mixlens.interp.results.timeline import last_checkpoint
 
 _MOST_NUMBERS = 64
 _MOST_BARS = 40

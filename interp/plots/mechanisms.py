@@ -5,7 +5,6 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from mixlens.errors import require_choice
-from mixlens.interp.joining import by_part
 from mixlens.interp.plots.heads import effects_over_training, heat_map
 from mixlens.interp.plots.style import (
     BLUE,
@@ -16,13 +15,13 @@ from mixlens.interp.plots.style import (
     curve,
     finish,
     label,
-    last_checkpoint,
     reduce,
-    require,
     step_axis,
     text,
 )
-from mixlens.interp.timeline import at_end
+from mixlens.interp.results.axes import require
+from mixlens.interp.results.joining import by_part
+from mixlens.interp.results.timeline import at_end, last_checkpoint
 
 
 def attribution(

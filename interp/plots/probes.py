@@ -16,13 +16,13 @@ from mixlens.interp.plots.style import (
     curve,
     finish,
     label,
-    last_checkpoint,
     reduce,
-    require,
     step_axis,
     text,
 )
 from mixlens.interp.plots.ternary import polygon_axes, ternary_axes
+from mixlens.interp.results.axes import require
+from mixlens.interp.results.timeline import last_checkpoint
 
 
 def probe(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, NullLocator
 
 from mixlens.errors import MixlensError
-from mixlens.interp.timeline import last_along
+from mixlens.interp.results.axes import is_seed
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED = "#0072b2", "#e69f00", "#009e73", "#c8372d"
@@ -84,11 +84,6 @@ def short(value: float) -> str:
     return f"{value:.3g}"
 
 
-def require(result: xr.Dataset, variable: str, analysis: str) -> None:
-    if not isinstance(result, xr.Dataset) or variable not in result:
-        raise MixlensError(f"this plot needs the result of {analysis}, which has {variable}")
-
-
 def reduce(array: xr.DataArray, *keep: str) -> xr.DataArray:
     """`array` over `keep` alone: seeds are averaged, and any other choice is the caller's."""
     for dim in keep:
@@ -102,28 +97,6 @@ def reduce(array: xr.DataArray, *keep: str) -> xr.DataArray:
             raise MixlensError(f"choose one {dim} to plot: result.sel({{{dim!r}: {example!r}}})")
         array = array.astype(float).mean(dim)
     return array.transpose(*keep)
-
-
-def last_checkpoint(result: xr.Dataset, variable: str) -> xr.Dataset:
-    """Of each run, the last step at which `variable` was measured."""
-    return last_along(result, variable, "step")
-
-
-def is_seed(dim: object) -> bool:
-    return str(dim).endswith("seed")
-
-
-def seed_axes(values: xr.Dataset | xr.DataArray) -> list[str]:
-    return [str(dim) for dim in values.dims if is_seed(dim)]
-
-
-def in_space(result: xr.Dataset, space: str | None) -> xr.Dataset:
-    """One space of a decomposition; where it has both, by default probabilities, the closer fit."""
-    if "space" in result.dims:
-        return result.sel(space=space or "probability")
-    if space is not None and result["space"].item() != space:
-        raise MixlensError(f"this result is in {result['space'].item()} space, not {space}")
-    return result
 
 
 def band(result: xr.Dataset, name: str, x: str) -> list[np.ndarray]:

@@ -18,7 +18,7 @@ Tempered = Annotated[
 
 def _wide(result: "xr.Dataset") -> "pd.DataFrame":
     """A column for each mechanism's weight."""
-    from mixlens.interp.results import table
+    from mixlens.interp.results.tables import table
 
     weights = result["weight"].to_dataset("mechanism")
     shown = [*weights.data_vars, "leader", "r2", "ood_kl", "predicted_ood_kl"]

@@ -16,8 +16,8 @@ Shapley = Annotated[bool, Option("--shapley", help="Also share the credit among 
 
 def _wide(result: "xr.Dataset") -> "pd.DataFrame":
     """A row for each head and MLP, and a column for each mechanism."""
-    from mixlens.interp.joining import by_part
-    from mixlens.interp.results import table
+    from mixlens.interp.results.joining import by_part
+    from mixlens.interp.results.tables import table
 
     columns = by_part(result, "weight_change").to_dataset("mechanism")
     for name in result["mechanism"].values if "shapley" in result else ():

@@ -45,12 +45,12 @@ def hypothesis(
     """
     from mixlens.cli import printing
     from mixlens.cli.sources import deliver, open_source, read_inputs
-    from mixlens.interp.circuits.evidence import verdict
-    from mixlens.interp.circuits.pooling import across_seeds
-    from mixlens.interp.plots.style import seed_axes
-    from mixlens.interp.results import table
-    from mixlens.interp.timeline import finished_only
-    from mixlens.interp.token_files import read_tokens
+    from mixlens.interp.circuits.hypotheses.pooling import across_seeds
+    from mixlens.interp.inputs.token_files import read_tokens
+    from mixlens.interp.results.axes import seed_axes
+    from mixlens.interp.results.tables import table
+    from mixlens.interp.results.timeline import finished_only
+    from mixlens.interp.stats.verdicts import verdict
     from mixlens.studies.hypotheses import Checks, at_last_checkpoint, read_hypotheses
 
     stated, claims = read_hypotheses(file)

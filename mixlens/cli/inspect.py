@@ -9,8 +9,8 @@ from mixlens.errors import MixlensError, MixlensWarning
 
 if TYPE_CHECKING:
     from mixlens.models.loading.reader import Loaded
-    from mixlens.models.series import Series
-    from mixlens.models.sweep import Sweep
+    from mixlens.models.runs.series import Series
+    from mixlens.models.runs.sweep import Sweep
     from mixlens.tasks.task import Task
 
 Record = dict[str, Any]
@@ -31,9 +31,9 @@ def inspect(
 
     Reads every checkpoint, and names those that are damaged or repeat another.
     """
-    from mixlens.models.opening import identify
-    from mixlens.models.series import Series
-    from mixlens.models.sweep import Sweep
+    from mixlens.models.runs.opening import identify
+    from mixlens.models.runs.series import Series
+    from mixlens.models.runs.sweep import Sweep
     from mixlens.studies.task_files import open_task
 
     with warnings.catch_warnings():
@@ -79,7 +79,7 @@ def _sorted_notes(notes: Any) -> Record:
 
 
 def _of_series(series: "Series") -> Record:
-    from mixlens.interp.lift import weights_digest
+    from mixlens.interp.lifting.lift import weights_digest
 
     model: Record = {}
     notes = [*series._notes, *(f"left out {name}" for name in series._left_out)]
@@ -108,7 +108,7 @@ def _of_series(series: "Series") -> Record:
 
 
 def _of_sweep(sweep: "Sweep") -> list[Record]:
-    from mixlens.models.sweep import folder_name
+    from mixlens.models.runs.sweep import folder_name
 
     records, errors = [], []
     for point in sweep.points:

@@ -55,8 +55,8 @@ def knockout(
     Without --tokens, the model's task is sampled.
     """
     from mixlens.cli.sources import deliver, open_source, read_inputs
-    from mixlens.interp.results import table
-    from mixlens.interp.token_files import read_tokens
+    from mixlens.interp.inputs.token_files import read_tokens
+    from mixlens.interp.results.tables import table
     from mixlens.studies.analyses.knockouts import Knockout
 
     inputs: dict[str, Any] = {"pad_token": pad_token, "batch_size": batch_size}

@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mixlens.interp.results import records, troubles
-from mixlens.studies.analyses.analysis import Finding
+from mixlens.interp.results.tables import records, troubles
+from mixlens.studies.claims.finding import Finding
 
 _COLOURS = {"reproduced": "green", "not reproduced": "red", "inconclusive": "yellow"}
 

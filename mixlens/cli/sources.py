@@ -10,10 +10,10 @@ import xarray as xr
 
 from mixlens.cli import printing
 from mixlens.files import read_table
-from mixlens.interp.token_files import read_tokens
-from mixlens.interp.workers import adjusted, computing
-from mixlens.models.opening import open_any
-from mixlens.models.trainer import require_device
+from mixlens.interp.inputs.token_files import read_tokens
+from mixlens.interp.lifting.computing import adjusted, computing
+from mixlens.models.runs.opening import open_any
+from mixlens.models.training.trainer import require_device
 from mixlens.studies.analyses.analysis import StudyAnalysis
 from mixlens.studies.document import STUDY_FILE
 from mixlens.studies.measuring import measure

@@ -40,8 +40,8 @@ def span(
 ) -> None:
     """Fit a temperature and a window, and say which explains the model, also without --parts."""
     from mixlens.cli.sources import deliver, open_source
-    from mixlens.interp.results import table
-    from mixlens.interp.token_files import read_tokens
+    from mixlens.interp.inputs.token_files import read_tokens
+    from mixlens.interp.results.tables import table
     from mixlens.studies.analyses.span import Profile, Span
 
     opened = open_source(path, task, config, trust)

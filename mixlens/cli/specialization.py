@@ -64,7 +64,7 @@ def specialization(
 
 
 def _summary(result: "xr.Dataset") -> "pd.DataFrame":
-    from mixlens.interp.results import table
+    from mixlens.interp.results.tables import table
 
     names = result["component"].values.tolist() * (result.sizes["component"] <= _MOST_COLUMNS)
     scores = {f"score {name}": result["score"].sel(component=name, drop=True) for name in names}

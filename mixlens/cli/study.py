@@ -106,7 +106,7 @@ def train(
 ) -> None:
     """Train without analysing. Without a sweep or a scheduler, DIR itself becomes the series."""
     from mixlens.bars import bar
-    from mixlens.models import training
+    from mixlens.models.training import loop as training
     from mixlens.studies.document import run_document
     from mixlens.studies.running import default_out
 

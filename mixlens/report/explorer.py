@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from mixlens.interp.boundaries import DIVERSITY_AXES
-from mixlens.interp.joining import by_part
-from mixlens.interp.plots.style import colours, is_seed, label
-from mixlens.interp.results import provenance
+from mixlens.interp.plots.style import colours, label
+from mixlens.interp.results.axes import DIVERSITY_AXES, is_seed
+from mixlens.interp.results.joining import by_part
+from mixlens.interp.results.provenance import provenance
 
 _FIT = ("weight", "weight_low", "weight_high", "r2", "leader", "explained", "warnings")
 _KL = ("id_kl", "ood_kl", "predicted_ood_kl")

@@ -12,7 +12,9 @@ from PIL import Image
 
 from mixlens.errors import MixlensError, first_line
 from mixlens.files import PathLike, read_table, read_text, write_bytes
-from mixlens.interp.results import load_result, provenance, troubles
+from mixlens.interp.results.files import load_result
+from mixlens.interp.results.provenance import provenance
+from mixlens.interp.results.tables import troubles
 from mixlens.report.explorer import explorer_data
 
 _LARGEST_TABLE = 2 * 2**20

@@ -10,7 +10,7 @@ from typing import Any
 from mixlens.errors import MixlensError, suggest
 from mixlens.files import PathLike, check_format, read_table
 from mixlens.models.config import ModelConfig, TrainConfig
-from mixlens.models.run_folder import RunFolder
+from mixlens.models.runs.run_folder import RunFolder
 from mixlens.settings import plain
 from mixlens.studies.imports import look_in
 from mixlens.studies.task_files import inline_array

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mixlens.errors import MixlensError
-from mixlens.interp.workers import adjusted
+from mixlens.interp.lifting.computing import adjusted
+from mixlens.interp.lifting.executors import default_jobs
 from mixlens.models.config import checkpoint_steps
-from mixlens.models.cost import parameter_count, step_flops
 from mixlens.models.loading.reader import Reader
-from mixlens.models.series import Series
+from mixlens.models.runs.series import Series
 from mixlens.models.threads import threads
-from mixlens.models.trainer import Trainer, build_model
+from mixlens.models.training.cost import parameter_count, step_flops
+from mixlens.models.training.trainer import Trainer, build_model
 from mixlens.studies.analyses.analysis import StudyAnalysis
-from mixlens.studies.executors import default_jobs
 from mixlens.studies.plan import Run, Study
 
 _TIMED_TOKENS = 2**13

@@ -13,16 +13,16 @@ from pydantic import Field
 from mixlens.errors import MixlensError, require_choice, suggest
 from mixlens.files import read_table
 from mixlens.interp import circuits
-from mixlens.interp.circuits.checking import ALPHA
-from mixlens.interp.knockout_sweeps import DRAWS
-from mixlens.interp.metrics import MetricName
+from mixlens.interp.circuits.hypotheses.checking import ALPHA
+from mixlens.interp.interventions.experiment import DRAWS
+from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.plots import circuits as plots
 from mixlens.interp.plots.style import text
-from mixlens.interp.replacements import Ablation
+from mixlens.interp.predictors.metrics import MetricName
+from mixlens.interp.results.axes import run_axes
 from mixlens.models.config import Count
 from mixlens.studies.analyses.analysis import PositionsSetting, StudyAnalysis
 from mixlens.studies.analyses.layout import panels
-from mixlens.studies.analyses.slicing import run_axes
 
 KINDS = {
     name.lower(): kind

@@ -7,11 +7,12 @@ from pathlib import Path
 import xarray as xr
 
 from mixlens.errors import DivergedError, MixlensError
-from mixlens.interp.workers import adjusted, unshared
-from mixlens.models.lease import Lease
-from mixlens.models.series import Series, open_series
+from mixlens.interp.lifting.computing import adjusted
+from mixlens.interp.lifting.executors import unshared
+from mixlens.models.runs.lease import Lease
+from mixlens.models.runs.series import Series, open_series
 from mixlens.models.threads import threads
-from mixlens.models.training import train
+from mixlens.models.training.loop import train
 from mixlens.studies.analyses.analysis import StudyAnalysis
 from mixlens.studies.measuring import measure
 from mixlens.studies.plan import Run

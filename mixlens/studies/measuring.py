@@ -4,10 +4,10 @@ from typing import Any
 
 import xarray as xr
 
-from mixlens.interp.cache import Cache
-from mixlens.interp.workers import adjusted, current, on_device
-from mixlens.models.series import Series
-from mixlens.models.sweep import Sweep
+from mixlens.interp.lifting.cache import Cache
+from mixlens.interp.lifting.computing import adjusted, current, on_device
+from mixlens.models.runs.series import Series
+from mixlens.models.runs.sweep import Sweep
 from mixlens.studies.analyses.analysis import StudyAnalysis
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from mixlens.files import PathLike
-from mixlens.models import sweep
 from mixlens.models.loading.reader import Loader
+from mixlens.models.runs import sweep
 from mixlens.studies.task_files import open_task
 from mixlens.tasks.task import Task
 

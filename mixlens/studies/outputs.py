@@ -11,9 +11,11 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from mixlens.files import write_bytes
-from mixlens.interp.results import csv_text, save_result
+from mixlens.interp.results.files import save_result
+from mixlens.interp.results.tables import csv_text
 from mixlens.report.page import figure_source
-from mixlens.studies.analyses.analysis import Finding, StudyAnalysis
+from mixlens.studies.analyses.analysis import StudyAnalysis
+from mixlens.studies.claims.finding import Finding
 
 
 def write_result(out: Path, name: str, analysis: StudyAnalysis, result: xr.Dataset) -> None:

@@ -13,8 +13,8 @@ import tomli_w
 from mixlens.errors import MixlensError, require_choice
 from mixlens.files import PathLike
 from mixlens.models.config import ModelConfig, TrainConfig
-from mixlens.models.cost import require_fits, step_flops
-from mixlens.models.sweep import AxisValue, Point, axis_value, folder_name
+from mixlens.models.runs.sweep import AxisValue, Point, axis_value, folder_name
+from mixlens.models.training.cost import require_fits, step_flops
 from mixlens.studies.analyses import ANALYSES
 from mixlens.studies.analyses.analysis import StudyAnalysis
 from mixlens.studies.document import FORMAT_VERSION, RUN_TABLES, Document, axis_name, read_document

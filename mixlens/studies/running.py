@@ -11,18 +11,18 @@ import xarray as xr
 
 from mixlens.errors import MixlensError, require_integer
 from mixlens.files import PathLike, read_table, remove_partial_files, write_bytes
-from mixlens.interp.joining import combine
-from mixlens.interp.timeline import finished_only
-from mixlens.interp.workers import connected
-from mixlens.models.lease import Lease, lease
+from mixlens.interp.lifting.executors import connected, default_jobs, executor_for
+from mixlens.interp.results.joining import combine
+from mixlens.interp.results.timeline import finished_only
 from mixlens.models.lens import require_lens
-from mixlens.models.run_folder import RunFolder, identity
-from mixlens.models.sweep import MANIFEST, Sweep, folder_name, open_sweep, write_manifest
-from mixlens.models.trainer import require_device
+from mixlens.models.runs.lease import Lease, lease
+from mixlens.models.runs.run_folder import RunFolder, identity
+from mixlens.models.runs.sweep import MANIFEST, Sweep, folder_name, open_sweep, write_manifest
+from mixlens.models.training.trainer import require_device
 from mixlens.report.page import write_report
-from mixlens.studies.analyses.analysis import Finding, StudyAnalysis
+from mixlens.studies.analyses.analysis import StudyAnalysis
+from mixlens.studies.claims.finding import Finding
 from mixlens.studies.document import STUDY_FILE, locate
-from mixlens.studies.executors import default_jobs, executor_for
 from mixlens.studies.jobs import Outcome, work
 from mixlens.studies.outputs import write_figures, write_findings, write_result
 from mixlens.studies.plan import Run, Study, plan_study

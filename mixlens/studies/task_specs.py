@@ -10,13 +10,13 @@ from mixlens.errors import MixlensError, first_line, require_choice, suggest
 from mixlens.models.config import Count, Positive
 from mixlens.settings import Settings
 from mixlens.studies.imports import imported
-from mixlens.tasks.brackets import BRACKETS
 from mixlens.tasks.coins import CoinMixture
 from mixlens.tasks.conformance import check_task
-from mixlens.tasks.dyck import DyckMixture
-from mixlens.tasks.dyck_rules import Noise
+from mixlens.tasks.dyck.brackets import BRACKETS
+from mixlens.tasks.dyck.mixture import DyckMixture
+from mixlens.tasks.dyck.rules import Noise
 from mixlens.tasks.hidden_markov import HiddenMarkovMixture
-from mixlens.tasks.markov import MarkovMixture
+from mixlens.tasks.markov.mixture import MarkovMixture
 from mixlens.tasks.task import Task, require_task
 
 Token = Annotated[int, Field(ge=0)]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mixlens.errors import MixlensError, brief, first_line
-from mixlens.tasks.markov import MarkovMixture
+from mixlens.tasks.markov.mixture import MarkovMixture
 from mixlens.tasks.task import require_size
 
 _SWITCHES = {

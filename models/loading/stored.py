@@ -12,7 +12,7 @@ import torch
 
 from mixlens.errors import MixlensError, first_line
 from mixlens.files import check_format
-from mixlens.models.checkpoint import FORMAT_VERSION, read_tensors
+from mixlens.models.loading.checkpoint import FORMAT_VERSION, read_tensors
 
 WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".tar")
 _OLD_TORCH_MAGIC = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"

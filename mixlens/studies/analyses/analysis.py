@@ -1,33 +1,22 @@
 """What an analysis offers to a study or a command."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar
 
 import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 from pydantic import Field
 
-from mixlens.interp.data import N_SEQUENCES
-from mixlens.interp.parts import named_sets
-from mixlens.interp.results import further_tables, table
+from mixlens.interp.inputs.batches import N_SEQUENCES
+from mixlens.interp.inputs.parts import named_sets
+from mixlens.interp.results.tables import further_tables, table
 from mixlens.models.config import Count, ModelConfig, resolve
 from mixlens.settings import Settings
+from mixlens.studies.claims.finding import Finding
 from mixlens.tasks.task import Task, require_sample_size
 
-Verdict = Literal["reproduced", "not reproduced", "inconclusive"]
 PositionsSetting = str | int | list[int] | None
-
-
-@dataclass(frozen=True)
-class Finding:
-    """A claim, what was measured, and whether that bears it out. `where` names the runs."""
-
-    claim: str
-    measured: str
-    verdict: Verdict
-    where: str = ""
 
 
 class StudyAnalysis(Settings):
@@ -81,10 +70,3 @@ class StudyAnalysis(Settings):
 def require_parts(parts: Any, task: Task, model: ModelConfig) -> None:
     if parts is not None:
         named_sets(parts, resolve(model, task))
-
-
-def unanimous(outcomes: Sequence[bool | None]) -> Verdict:
-    """The verdict of several seeds. None is a seed that couldn't be measured."""
-    if outcomes and all(outcomes):
-        return "reproduced"
-    return "not reproduced" if set(outcomes) == {False} else "inconclusive"

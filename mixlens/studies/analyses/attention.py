@@ -11,22 +11,24 @@ from matplotlib.figure import Figure
 from pydantic import Field
 
 from mixlens.interp import plots
-from mixlens.interp.attention import attention_maps, pattern_scores
-from mixlens.interp.markov_probes import markov_probes, require_chains
-from mixlens.interp.plots.style import in_space, last_checkpoint, text
-from mixlens.interp.positions import select
-from mixlens.interp.timeline import at_end
-from mixlens.models.config import Count, ModelConfig
-from mixlens.studies.analyses.analysis import Finding, PositionsSetting, StudyAnalysis, unanimous
-from mixlens.studies.analyses.claims import Measured
-from mixlens.studies.analyses.layout import panels
-from mixlens.studies.analyses.slicing import (
+from mixlens.interp.analyses.by_task.markov_probes import markov_probes
+from mixlens.interp.analyses.heads.attention import attention_maps, pattern_scores
+from mixlens.interp.inputs.positions import select
+from mixlens.interp.plots.style import text
+from mixlens.interp.results.axes import (
     along_diversity,
     diversity_axis,
     first_seed,
+    in_space,
     run_axes,
     slices,
 )
+from mixlens.interp.results.timeline import at_end, last_checkpoint
+from mixlens.models.config import Count, ModelConfig
+from mixlens.studies.analyses.analysis import PositionsSetting, StudyAnalysis
+from mixlens.studies.analyses.layout import panels
+from mixlens.studies.claims.finding import Finding, Measured, unanimous
+from mixlens.tasks.capabilities import require_chains
 from mixlens.tasks.task import Task
 
 INDUCTION = 0.3

@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 from pydantic import Field
 
 from mixlens.interp import plots
-from mixlens.interp.plots.style import last_checkpoint
-from mixlens.interp.responses import markov_test, require_flips, response_curve
+from mixlens.interp.analyses.by_task.coins import markov_test, response_curve
+from mixlens.interp.results.axes import run_axes, slices
+from mixlens.interp.results.timeline import last_checkpoint
 from mixlens.models.config import Count, ModelConfig
-from mixlens.studies.analyses.analysis import Finding, StudyAnalysis
-from mixlens.studies.analyses.claims import Measured
+from mixlens.studies.analyses.analysis import StudyAnalysis
 from mixlens.studies.analyses.layout import panels
 from mixlens.studies.analyses.prompted import (
     HEADLINE_LENGTH,
@@ -23,7 +23,8 @@ from mixlens.studies.analyses.prompted import (
     intact_of,
     require_room,
 )
-from mixlens.studies.analyses.slicing import run_axes, slices
+from mixlens.studies.claims.finding import Finding, Measured
+from mixlens.tasks.capabilities import require_flips
 from mixlens.tasks.task import Task
 
 NO_BETTER = 0.01

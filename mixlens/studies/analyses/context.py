@@ -8,14 +8,13 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from mixlens.interp import plots
-from mixlens.interp.context import decompose_by_context, kl_by_context
-from mixlens.interp.plots.style import in_space, last_checkpoint
-from mixlens.interp.timeline import last_along
-from mixlens.studies.analyses.analysis import Finding, StudyAnalysis
-from mixlens.studies.analyses.claims import Measured
+from mixlens.interp.analyses.mechanisms.context import decompose_by_context, kl_by_context
+from mixlens.interp.results.axes import along_diversity, diversity_axis, in_space, run_axes
+from mixlens.interp.results.timeline import last_along, last_checkpoint
+from mixlens.studies.analyses.analysis import StudyAnalysis
 from mixlens.studies.analyses.decomposition import LARGE, Fitted
 from mixlens.studies.analyses.layout import panels
-from mixlens.studies.analyses.slicing import along_diversity, diversity_axis, run_axes
+from mixlens.studies.claims.finding import Finding, Measured
 from mixlens.tasks.task import Task
 
 STALLED = 0.25

@@ -10,19 +10,21 @@ from matplotlib.figure import Figure
 from pydantic import Field
 
 from mixlens.interp import plots
-from mixlens.interp.attribution import attribute
-from mixlens.interp.boundaries import DIVERSITY_AXES, phase_boundaries
-from mixlens.interp.decomposition import EPSILON, Decomposer, decompose
-from mixlens.interp.mechanism_data import named_mechanisms
-from mixlens.interp.plots.style import last_checkpoint
-from mixlens.interp.replacements import Ablation
-from mixlens.interp.residuals import residuals
-from mixlens.interp.results import table
+from mixlens.interp.analyses.mechanisms.attribution import attribute
+from mixlens.interp.analyses.mechanisms.boundaries import phase_boundaries
+from mixlens.interp.analyses.mechanisms.decomposition import EPSILON, Decomposer, decompose
+from mixlens.interp.analyses.mechanisms.outputs import named_mechanisms
+from mixlens.interp.analyses.mechanisms.residuals import residuals
+from mixlens.interp.interventions.replacements import Ablation
+from mixlens.interp.results.axes import DIVERSITY_AXES, diversity_axis, first_seed, run_axes
+from mixlens.interp.results.tables import table
+from mixlens.interp.results.timeline import last_checkpoint
 from mixlens.models.config import ModelConfig, Positive
-from mixlens.studies.analyses import markov_findings, variant_findings
-from mixlens.studies.analyses.analysis import Finding, PositionsSetting, StudyAnalysis
+from mixlens.studies.analyses.analysis import PositionsSetting, StudyAnalysis
 from mixlens.studies.analyses.layout import panels
-from mixlens.studies.analyses.slicing import diversity_axis, first_seed, run_axes
+from mixlens.studies.claims import markov as markov_findings
+from mixlens.studies.claims import variants as variant_findings
+from mixlens.studies.claims.finding import Finding
 from mixlens.studies.imports import imported
 from mixlens.tasks.task import Predictor, Task
 

@@ -10,24 +10,25 @@ import xarray as xr
 from matplotlib.figure import Figure
 from pydantic import Field
 
-from mixlens.interp import behaviour, results
-from mixlens.interp.component_scores import N_PROMPTS
-from mixlens.interp.decomposition import CLOSE_KL
-from mixlens.interp.grammar_accuracy import Examiner, grammar_accuracy, require_bayes_tokens
-from mixlens.interp.knockout_sweeps import DRAWS
-from mixlens.interp.plots import components, grammar
-from mixlens.interp.selection import THRESHOLD, Rule, accuracy_table, select_runs
-from mixlens.interp.specialization import MARGIN, compared_components, specialization
-from mixlens.models.config import Count, Fraction, ModelConfig, Positive
-from mixlens.studies.analyses.analysis import (
-    Finding,
-    PositionsSetting,
-    StudyAnalysis,
-    require_parts,
+from mixlens.interp.analyses.bayes import behaviour
+from mixlens.interp.analyses.by_task.grammar_accuracy import (
+    Examiner,
+    grammar_accuracy,
+    require_bayes_tokens,
 )
-from mixlens.studies.analyses.dyck_findings import accuracy_findings, specialization_findings
+from mixlens.interp.analyses.by_task.selection import THRESHOLD, Rule, accuracy_table, select_runs
+from mixlens.interp.analyses.heads.component_scores import N_PROMPTS
+from mixlens.interp.analyses.heads.specialization import MARGIN, compared_components, specialization
+from mixlens.interp.analyses.mechanisms.decomposition import CLOSE_KL
+from mixlens.interp.interventions.experiment import DRAWS
+from mixlens.interp.plots import components, grammar
+from mixlens.interp.results import tables
+from mixlens.interp.results.axes import run_axes
+from mixlens.models.config import Count, Fraction, ModelConfig, Positive
+from mixlens.studies.analyses.analysis import PositionsSetting, StudyAnalysis, require_parts
 from mixlens.studies.analyses.layout import panels
-from mixlens.studies.analyses.slicing import run_axes
+from mixlens.studies.claims.dyck import accuracy_findings, specialization_findings
+from mixlens.studies.claims.finding import Finding
 from mixlens.tasks.task import Task
 
 Sequences = Annotated[int, Field(ge=2, le=10**7)]
@@ -52,7 +53,7 @@ class Grammar(StudyAnalysis):
         return grammar_accuracy(source, task, **self.options("rule", "threshold"))
 
     def table(self, result: xr.Dataset) -> pd.DataFrame:
-        return results.table(self._summed_up(result), self.main)
+        return tables.table(self._summed_up(result), self.main)
 
     def figures(self, result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
         table = self._summed_up(result)

@@ -8,15 +8,15 @@ from matplotlib.figure import Figure
 from pydantic import Field
 
 from mixlens.interp import plots
-from mixlens.interp.knockout_sweeps import DRAWS
-from mixlens.interp.knockouts import TOLERANCE, ablate, knockout
-from mixlens.interp.metrics import MetricName, scoring
-from mixlens.interp.positions import select
-from mixlens.interp.replacements import Ablation
+from mixlens.interp.analyses.heads.knockouts import TOLERANCE, ablate, knockout
+from mixlens.interp.inputs.positions import select
+from mixlens.interp.interventions.experiment import DRAWS
+from mixlens.interp.interventions.replacements import Ablation
+from mixlens.interp.predictors.metrics import MetricName, scoring
+from mixlens.interp.results.axes import run_axes
 from mixlens.models.config import Count, ModelConfig
 from mixlens.studies.analyses.analysis import PositionsSetting, StudyAnalysis, require_parts
 from mixlens.studies.analyses.layout import panels
-from mixlens.studies.analyses.slicing import run_axes
 from mixlens.tasks.task import Task
 
 

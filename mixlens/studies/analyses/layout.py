@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mixlens.interp.plots.style import text
-from mixlens.studies.analyses.slicing import slices
+from mixlens.interp.results.axes import slices
 
 _MOST_COLUMNS = 6
 

@@ -9,15 +9,14 @@ from matplotlib.figure import Figure
 from pydantic import Field
 
 from mixlens.interp import plots
-from mixlens.interp.plots.style import last_checkpoint
-from mixlens.interp.positions import select
-from mixlens.interp.probes import Target, probe, probe_targets
-from mixlens.interp.timeline import last_along
+from mixlens.interp.analyses.probes import Target, probe, probe_targets
+from mixlens.interp.inputs.positions import select
+from mixlens.interp.results.axes import first_seed, run_axes, slices
+from mixlens.interp.results.timeline import last_along, last_checkpoint
 from mixlens.models.config import ModelConfig
-from mixlens.studies.analyses.analysis import Finding, PositionsSetting, StudyAnalysis
-from mixlens.studies.analyses.claims import Measured
+from mixlens.studies.analyses.analysis import PositionsSetting, StudyAnalysis
 from mixlens.studies.analyses.layout import panels
-from mixlens.studies.analyses.slicing import first_seed, run_axes, slices
+from mixlens.studies.claims.finding import Finding, Measured
 from mixlens.tasks.task import Task
 
 REPRESENTED = 0.9

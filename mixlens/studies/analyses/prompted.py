@@ -3,11 +3,11 @@
 import xarray as xr
 
 from mixlens.errors import MixlensError
-from mixlens.interp.endpoints import as_lengths, prompts_of
-from mixlens.interp.interventions import INTACT
-from mixlens.interp.knockout_sweeps import DRAWS
-from mixlens.interp.plots.style import last_checkpoint
-from mixlens.interp.replacements import Ablation
+from mixlens.interp.interventions.experiment import DRAWS
+from mixlens.interp.interventions.knockout import INTACT
+from mixlens.interp.interventions.replacements import Ablation
+from mixlens.interp.predictors.endpoints import as_lengths, prompts_of
+from mixlens.interp.results.timeline import last_checkpoint
 from mixlens.models.config import Count, ModelConfig, resolve
 from mixlens.studies.analyses.analysis import StudyAnalysis, require_parts
 from mixlens.tasks.task import Task

@@ -10,14 +10,14 @@ from matplotlib.figure import Figure
 from pydantic import Field
 
 from mixlens.interp import plots
-from mixlens.interp.influence import N_DISTANCES, causal_profile
-from mixlens.interp.interventions import INTACT
-from mixlens.interp.plots.style import last_checkpoint
-from mixlens.interp.replacements import Ablation
-from mixlens.interp.span import attention_span
+from mixlens.interp.analyses.bayes.causal_profile import N_DISTANCES, causal_profile
+from mixlens.interp.analyses.bayes.span import attention_span
+from mixlens.interp.interventions.knockout import INTACT
+from mixlens.interp.interventions.replacements import Ablation
+from mixlens.interp.results.axes import run_axes, slices
+from mixlens.interp.results.timeline import last_checkpoint
 from mixlens.models.config import ModelConfig
-from mixlens.studies.analyses.analysis import Finding, StudyAnalysis, require_parts
-from mixlens.studies.analyses.claims import Measured
+from mixlens.studies.analyses.analysis import StudyAnalysis, require_parts
 from mixlens.studies.analyses.layout import panels
 from mixlens.studies.analyses.prompted import (
     SIZE,
@@ -26,7 +26,7 @@ from mixlens.studies.analyses.prompted import (
     intact_of,
     require_room,
 )
-from mixlens.studies.analyses.slicing import run_axes, slices
+from mixlens.studies.claims.finding import Finding, Measured
 from mixlens.tasks.task import Task
 
 

@@ -1,0 +1,213 @@
+"""Which of three behaviours a predictor shows out of distribution."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from mixlens.errors import MixlensError, require_choice
+from mixlens.interp.analyses.mechanisms.decomposition import CLOSE_KL, EPSILON
+from mixlens.interp.inputs.batches import Tokens, as_batch, describe_data
+from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.predictors.calling import log_probs
+from mixlens.interp.results.provenance import finished
+from mixlens.interp.stats import bootstrap
+from mixlens.tasks.capabilities import Mixed
+from mixlens.tasks.distributions import require_positive
+from mixlens.tasks.storage import describe_task
+from mixlens.tasks.task import Batch, Predictor, Task, require_size, require_task
+
+BAYES, REWEIGHTED, GENERALIST = BEHAVIOURS = (
+    "extrapolated Bayes",
+    "reweighted components",
+    "generalist",
+)
+N_SEQUENCES = 100
+_GENERALISTS = ("generalist", "BICL")
+_GAP = 2e-4
+_MOST_ROUNDS = 3000
+
+
+def mixed_task(task: Task | None, own: Task | None = None) -> Any:
+    used = require_task(given_or_own(task, own))
+    if not isinstance(used, Mixed):
+        raise MixlensError(
+            f"a {type(used).__name__} doesn't say what its components predict: give it "
+            "component_names, prior, component_log_probs and log_likelihoods"
+        )
+    return used
+
+
+def ood_batch(task: Task, data: Batch | Tokens | None, n: int, seed: int) -> Batch:
+    if isinstance(data, Task):
+        raise MixlensError("data must be a batch or tokens: draw one with sample or sample_ood")
+    batch = task.sample_ood(n, seed=seed) if data is None else as_batch(data)
+    return replace(batch, scored_tokens=tuple(task.scored_tokens))
+
+
+def components_at(
+    task: Any, batch: Batch, chosen: Bool[Tensor, "batch pos"]
+) -> tuple[Float[Tensor, "selected component scored"], Float[Tensor, "selected component"]]:
+    """Each component's log-probabilities, and the log of its prior times its likelihood."""
+    require_size(
+        "each component's predictions", 4 * chosen.numel() * len(task.prior) * task.d_vocab_out
+    )
+    predicted = task.component_log_probs(batch.tokens)[chosen][..., list(task.scored_tokens)]
+    joint = task.log_likelihoods(batch.tokens)[chosen].double() + task.prior.log()
+    # A component that is ruled out may predict anything, NaN included.
+    predicted = predicted.double().nan_to_num(0, neginf=-np.inf).log_softmax(dim=-1)
+    return predicted.nan_to_num(-np.log(predicted.shape[-1]), neginf=-np.inf), joint
+
+
+def behaviour(
+    predictor: Source,
+    task: Task | None = None,
+    *,
+    data: Batch | Tokens | None = None,
+    generalist: str | Predictor | None = None,
+    positions: Positions = None,
+    tolerance: float = CLOSE_KL,
+    n_sequences: int = N_SEQUENCES,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Test Definitions 2 to 4 of the Bayes paper: how far a predictor is from each behaviour.
+
+    A distance is KL(predictor ‖ behaviour) in nats, averaged over positions, with both sides blended
+    with a thousandth of the uniform distribution. "extrapolated Bayes" is the posterior predictive,
+    and NaN if some prompt is impossible. "reweighted components" is the nearest blend of the
+    components' predictions, fitted afresh at each position.
+
+    Args:
+        data: by default the task's OOD sequences.
+        generalist: a predictor or a mechanism's name; by default "generalist", or else "BICL".
+        tolerance: the distance within which the predictor shows a behaviour.
+
+    Returns:
+        `distance[behaviour]`; `verdict`, the behaviours whose distance is surely within `tolerance`,
+        naming the reweighting, which contains much, only where no other is; `in_support`, the share
+        of sequences that the mixture can generate; and `id_distance`, from Bayes on training data.
+    """
+    require_positive("tolerance", tolerance)
+
+    def prepare(own: Task | None) -> Analysis:
+        used = mixed_task(task, own)
+        ood = _Candidates(used, ood_batch(used, data, n_sequences, seed), positions, seed)
+        inside = _Candidates(
+            used, ood_batch(used, used.sample(n_sequences, seed=seed), 0, 0), positions, seed
+        )
+        rival = _generalist(used, generalist)
+        general = None if rival is None else ood.predictions(rival)
+        notes = _caveats(ood, general, tolerance)
+        settings: dict[str, Any] = {
+            "task": describe_task(used),
+            "data": describe_data(None, ood.batch),
+        }
+        settings |= {
+            "generalist": f"{generalist or rival!s:.200}",
+            "positions": describe(positions),
+        }
+        settings |= {"tolerance": tolerance, "seed": seed}
+
+        def analyse(model: Any) -> xr.Dataset:
+            p = ood.predictions(model)
+            to_bayes = _kl(p, ood.bayes)
+            to_general = to_bayes * np.nan if general is None else _kl(p, general)
+            distance = ood.mean(
+                torch.stack([to_bayes, ood.to_reweighting(p).fmin(to_bayes), to_general], 1)
+            )
+            id_distance = inside.mean(_kl(inside.predictions(model), inside.bayes))
+            variables = distance.variables("distance", ["behaviour"]) | id_distance.variables(
+                "id_distance"
+            )
+            variables |= {"verdict": _verdict(distance, tolerance), "in_support": ood.in_support}
+            apart = [
+                "each definition assumes Bayes on training data, but id_distance is past the tolerance"
+            ]
+            warnings = notes + apart * bool(id_distance.value > tolerance)
+            coords = {"behaviour": list(BEHAVIOURS)}
+            return finished("behaviour", variables, coords, settings=settings, warnings=warnings)
+
+        return analyse
+
+    return lift(predictor, prepare)
+
+
+class _Candidates:
+    """The components and Bayes at the selected positions, as floored probabilities."""
+
+    def __init__(self, task: Any, batch: Batch, positions: Positions, seed: int) -> None:
+        self.batch, self._chosen, self._seed = batch, select(positions, batch.mask), seed
+        predicted, joint = components_at(task, batch, self._chosen)
+        self._components = _floored(predicted)
+        self.bayes = (joint.softmax(dim=-1)[:, None] @ self._components)[:, 0]
+        self._rows = self._chosen.nonzero()[:, 0]
+        impossible = self._rows[joint.isneginf().all(dim=-1)].unique()
+        self.in_support = 1 - len(impossible) / len(self._rows.unique())
+
+    def predictions(self, predictor: Predictor) -> Float[Tensor, "selected scored"]:
+        return _floored(log_probs(predictor, self.batch, self._chosen)[self._chosen])
+
+    def mean(self, values: Float[Tensor, "selected *more"]) -> bootstrap.Estimate:
+        sums = values.new_zeros(len(self.batch), *values.shape[1:]).index_add_(
+            0, self._rows, values
+        )
+        return bootstrap.mean(sums, self._chosen.sum(dim=1), seed=self._seed)
+
+    def to_reweighting(self, p: Float[Tensor, "selected scored"]) -> Float[Tensor, "selected"]:
+        """min over the simplex of KL(p ‖ Σᵢ wᵢ qᵢ), by expectation maximisation."""
+        q, rows, distance = self._components, torch.arange(len(p)), p.new_empty(len(p))
+        weights = torch.full(q.shape[:2], 1 / q.shape[1], dtype=q.dtype)
+        for _ in range(_MOST_ROUNDS // 10):
+            for _ in range(10):
+                blend = (weights[:, None] @ q)[:, 0]
+                gain = (q * (p / blend)[:, None]).sum(dim=-1)
+                weights *= gain
+            distance[rows] = _kl(p, blend)
+            # The minimum is at least 0, and no more than log(max gain) below the present value.
+            unsettled = torch.minimum(gain.amax(dim=1).log(), distance[rows]) > _GAP
+            if not unsettled.any():
+                break
+            p, q, weights, rows = (x[unsettled] for x in (p, q, weights, rows))
+        return distance
+
+
+def _floored(log_probs: Float[Tensor, "*shape scored"]) -> Float[Tensor, "*shape scored"]:
+    return (1 - EPSILON) * log_probs.double().softmax(dim=-1) + EPSILON / log_probs.shape[-1]
+
+
+def _kl(p: Float[Tensor, "selected scored"], q: Float[Tensor, "selected scored"]) -> Tensor:
+    return (p * (p / q).log()).sum(dim=-1).clamp(min=0)
+
+
+def _generalist(task: Task, given: str | Predictor | None) -> Predictor | None:
+    if callable(given):
+        return given
+    mechanisms = task.mechanisms()
+    if given is None:
+        return next((mechanisms[name] for name in _GENERALISTS if name in mechanisms), None)
+    require_choice("generalist", given, mechanisms)
+    return mechanisms[given]
+
+
+def _caveats(ood: _Candidates, general: Tensor | None, tolerance: float) -> list[str]:
+    notes = ["Bayes is undefined on data outside the training support"] * (ood.in_support < 1)
+    if general is None:
+        return [*notes, "the task has no generalist: give one"]
+    if ood.to_reweighting(general).mean() <= tolerance:
+        notes.append("reweighted components can pass for the generalist on this data")
+    return notes
+
+
+def _verdict(distance: bootstrap.Estimate, tolerance: float) -> str:
+    def among(flags: Any) -> list[str]:
+        return [name for name, flag in zip(BEHAVIOURS, flags, strict=True) if flag]
+
+    shown = among(distance.high <= tolerance)
+    if shown:
+        return " or ".join([name for name in shown if name != REWEIGHTED] or shown)
+    return "inconclusive" if among(np.fmin(distance.low, distance.value) <= tolerance) else "none"

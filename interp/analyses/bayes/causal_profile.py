@@ -1,0 +1,123 @@
+"""The causal profile: how much one changed token moves the prediction, by its distance."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from mixlens.errors import MixlensError, require_integer
+from mixlens.interp.inputs.batches import Data, as_batch, describe_data, tokenised
+from mixlens.interp.interventions.experiment import DRAWS
+from mixlens.interp.interventions.knockout import KnockoutOptions
+from mixlens.interp.interventions.replacements import Ablation
+from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.predictors.calling import Caller
+from mixlens.interp.predictors.endpoints import final_probabilities, prompts_of
+from mixlens.interp.results.provenance import finished
+from mixlens.interp.stats import bootstrap
+from mixlens.seeds import stream
+from mixlens.tasks.capabilities import Encoded, symbols_of, tokens_of
+from mixlens.tasks.task import Batch, Predictor, Task
+
+N_DISTANCES = 128
+N_PROFILED = 64
+# Single precision moves a probability by less than this.
+_NOTHING = 1e-6
+
+
+class Profiler:
+    """Prompts, and for each distance the same prompts with that one symbol changed."""
+
+    def __init__(self, batch: Batch, task: Task | None, n_distances: int, seed: int) -> None:
+        require_integer("n_distances", n_distances, 2)
+        self._batch, self._task, self._seed = batch, task, seed
+        self._symbols, self._changeable = symbols_of(task, batch.tokens)
+        self._ends = batch.mask.sum(dim=1) - 1 - (batch.tokens.shape[1] - self._symbols.shape[1])
+        real = torch.arange(self._symbols.shape[1]) <= self._ends[:, None]
+        if task is None:
+            self._alphabet = self._symbols[real].unique()
+        else:
+            scored = torch.tensor(task.scored_tokens).sort().values
+            self._alphabet = torch.arange(len(scored)) if isinstance(task, Encoded) else scored
+        if len(self._alphabet) < 2 or not (self._changeable & real).any():
+            raise MixlensError("the prompts hold a single kind of token: there is none to change")
+        longest = int((self._ends - self._changeable.int().argmax(dim=1)).max()) + 1
+        spaced = np.geomspace(1, longest, n_distances).round().astype(int) - 1
+        self.distances = np.arange(longest) if longest <= n_distances else np.unique(spaced)
+
+    def _changed(self, distance: int) -> tuple[Batch, torch.Tensor]:
+        rows, places = torch.arange(len(self._batch)), (self._ends - distance).clamp(min=0)
+        counted = (self._ends >= distance) & self._changeable[rows, places]
+        size, old = len(self._alphabet), self._symbols[rows, places]
+        shift = torch.from_numpy(
+            stream(self._seed, "change", distance).integers(1, size, len(rows))
+        )
+        new = self._alphabet[(torch.searchsorted(self._alphabet, old) + shift) % size]
+        symbols = self._symbols.index_put((rows, places), torch.where(counted, new, old))
+        return replace(self._batch, tokens=tokens_of(self._task, symbols)), counted
+
+    def __call__(self, draws: Sequence[Predictor]) -> xr.Dataset:
+        sums = torch.zeros(len(self._batch), len(self.distances), dtype=torch.float64)
+        sizes = torch.zeros_like(sums)
+        for caller in map(Caller, draws):
+            before = final_probabilities(caller, self._batch)
+            for index, distance in enumerate(self.distances.tolist()):
+                changed, counted = self._changed(distance)
+                moved = (final_probabilities(caller, changed) - before).abs().sum(dim=1) / 2
+                sums[:, index] += moved * counted
+                sizes[:, index] += counted
+        found = bootstrap.mean(sums, sizes, seed=self._seed)
+        reach = float((self.distances + 1)[found.value > _NOTHING].max(initial=0))
+        variables = found.variables("influence", ["distance"])
+        variables |= {"reach": reach, "reach_is_lower_bound": reach > self.distances[-1]}
+        return xr.Dataset(variables, {"distance": self.distances})
+
+
+def causal_profile(
+    predictor: Source,
+    data: Data | None = None,
+    *,
+    length: int | None = None,
+    knockouts: Any = None,
+    ablation: Ablation = "noise",
+    draws: int = DRAWS,
+    n_distances: int = N_DISTANCES,
+    pad_token: int | None = None,
+    n_sequences: int = N_PROFILED,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Change one token to another, and see how far the prediction at the prompt's end moves.
+
+    It needs no Bayesian model. The new token is drawn from the task's symbols, or from the tokens
+    that occur in `data`.
+
+    Args:
+        length: of a task's prompts; by default its own sequences are used.
+        knockouts: `parts` as for `ablate`. Adds the dimension `part`, with "intact" first.
+        n_distances: of a longer prompt, about this many distances are tried, spaced by ratio.
+
+    Returns:
+        `influence[distance]`, the total variation distance, where distance 0 is the last token;
+        `reach`, the tokens up to the furthest one tried that had any; `reach_is_lower_bound`.
+    """
+    over = KnockoutOptions(knockouts, ablation, draws, seed)
+
+    def prepare(own: Task | None) -> Analysis:
+        source = given_or_own(tokenised(data, predictor), own, "data")
+        task = source if isinstance(source, Task) else own
+        if length is not None:
+            require_integer("length", length, 2)
+            if not isinstance(source, Task):
+                raise MixlensError("length draws new prompts: give a task, or cut yours to length")
+        drawn = source if length is None else prompts_of(source, n_sequences, length, seed)
+        batch = as_batch(drawn, n_sequences=n_sequences, seed=seed, pad_token=pad_token, task=task)
+        profiler = Profiler(batch, task := batch.task, n_distances, seed)
+        settings = {"data": describe_data(source, batch), "length": length, **over.settings}
+        beyond = task is not None and batch.tokens.shape[1] > task.length
+        shell = finished("causal_profile", {"beyond_training": beyond}, settings=settings)
+        return lambda model: shell.merge(over.each(model, batch, profiler))
+
+    return lift(predictor, prepare)

@@ -1,0 +1,188 @@
+"""Is a predictor tempered Bayes, or Bayes on a window, and with what temperature or window?"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from mixlens.errors import MixlensError, require_integer
+from mixlens.interp.analyses.bayes.candidates import Candidates, squared_errors
+from mixlens.interp.analyses.bayes.causal_profile import N_DISTANCES, N_PROFILED, Profiler
+from mixlens.interp.analyses.heads.attention import pattern_sums
+from mixlens.interp.inputs.batches import N_SEQUENCES
+from mixlens.interp.inputs.positions import select
+from mixlens.interp.interventions.experiment import DRAWS
+from mixlens.interp.interventions.knockout import KnockoutOptions
+from mixlens.interp.interventions.replacements import Ablation
+from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.predictors.calling import Caller
+from mixlens.interp.predictors.endpoints import Lengths, as_lengths, final_probabilities, prompts_of
+from mixlens.interp.results.joining import stack
+from mixlens.interp.results.provenance import finished
+from mixlens.interp.stats import bootstrap
+from mixlens.interp.stats.bootstrap import Array, Estimate
+from mixlens.tasks.capabilities import Mixed
+from mixlens.tasks.counterfactuals import counterfactuals
+from mixlens.tasks.storage import describe_task
+from mixlens.tasks.task import Predictor, Task, require_task
+
+MIN_R2 = 0.9
+_ROUNDING = 1e-10
+_FITTED = (
+    *("temperature", "span", "rmse_bayes", "rmse_tempered", "rmse_windowed"),
+    *("r2_tempered", "r2_windowed", "tempering_gain", "window_advantage", "order_effect"),
+)
+
+
+class _Fitter:
+    """The prompts of one length, as they are and shuffled, with the candidates' predictions."""
+
+    def __init__(self, task: Task, length: int, n: int, n_distances: int, seed: int) -> None:
+        if not isinstance(task, Mixed) or len(task.component_names) < 2:
+            raise MixlensError(
+                "this task has no posterior over components to temper: use causal_profile"
+            )
+        self.batch, self._length, self._seed = prompts_of(task, n, length, seed), length, seed
+        self._shuffled = counterfactuals(task, self.batch, "shuffled", seed=seed)
+        self._plain, self._reordered = (
+            Candidates.of(task, batch, length) for batch in (self.batch, self._shuffled)
+        )
+        few = self.batch[:N_PROFILED]
+        self._profiler = Profiler(few, task, n_distances, seed) if n_distances else None
+
+    def __call__(self, draws: Sequence[Predictor]) -> xr.Dataset:
+        seen = [final_probabilities(draw, self.batch) for draw in draws]
+        pairs = zip(draws, seen, strict=True)
+        moved = [final_probabilities(draw, self._shuffled) - before for draw, before in pairs]
+        found = self._fit(seen, moved)
+        variables = {
+            k: v for name, value in found.items() for k, v in value.variables(name).items()
+        }
+        variables["explanation"] = explanation = self._explanation(found, moved)
+        whole = explanation == "bayes" or found["span"].high >= self._length
+        hottest = found["temperature"].high >= self._plain.temperatures[-1]
+        variables |= {
+            "span_is_lower_bound": bool(whole),
+            "temperature_is_lower_bound": bool(hottest),
+        }
+        result = xr.Dataset(variables)
+        # Each prompt has noise of its own, so one draw leaves the profile unbiased.
+        return result if self._profiler is None else result.merge(self._profiler(draws[:1]))
+
+    def _fit(self, seen: list[torch.Tensor], moved: list[torch.Tensor]) -> dict[str, Estimate]:
+        plain = self._plain
+        tempered, windowed = (squared_errors(x, seen) for x in (plain.tempered, plain.windowed))
+        average = torch.stack(seen).mean(dim=(0, 1)).expand(len(self.batch), 1, -1)
+        spread, order = squared_errors(average, seen), squared_errors(0 * average, moved)
+
+        def statistic(counts: Array) -> Array:
+            share = counts / len(self.batch)
+            by_temperature, by_window = share @ tempered, share @ windowed
+            t, w = by_temperature.min(axis=1), by_window.min(axis=1)
+            bayes, variance = by_temperature[:, plain.bayes_index], (share @ spread)[:, 0]
+            # Where the posterior is saturated many candidates tie, and the nearest to Bayes counts.
+            ties = by_temperature <= t[:, None] + _ROUNDING, by_window <= w[:, None] + _ROUNDING
+            mildest = np.where(ties[0], abs(np.log(plain.temperatures)), np.inf).argmin(axis=1)
+            best = plain.temperatures[mildest], self._length - ties[1][:, ::-1].argmax(axis=1)
+            r2 = [(1 - error / variance.clip(min=_ROUNDING)).clip(min=0) for error in (t, w)]
+            r2 = [np.where(variance > _ROUNDING, values, 0) for values in r2]
+            rmse = np.sqrt([bayes, t, w])
+            gains = rmse[0] - rmse[1], rmse[1] - rmse[2]
+            return np.stack([*best, *rmse, *r2, *gains, np.sqrt(share @ order)[:, 0]], axis=1)
+
+        found = bootstrap.estimate(statistic, len(self.batch), seed=self._seed)
+        return {name: found.at(index) for index, name in enumerate(_FITTED)}
+
+    def _explanation(self, found: dict[str, Estimate], moved: list[torch.Tensor]) -> str:
+        """A candidate must fit, and beat the other at that or at foretelling what shuffling does."""
+        if max(found["r2_tempered"].value, found["r2_windowed"].value) < MIN_R2:
+            return "neither"
+        advantage, tiny = found["window_advantage"], np.sqrt(_ROUNDING)
+        if found["tempering_gain"].low <= tiny and advantage.low <= tiny:
+            return "bayes"
+        t = int(np.searchsorted(self._plain.temperatures, found["temperature"].value))
+        w = int(found["span"].value) - 1
+        before, after = (
+            torch.stack([part.tempered[:, t], part.windowed[:, w]], dim=1)
+            for part in (self._plain, self._reordered)
+        )
+        errors = squared_errors(after - before, moved)
+        by_order = bootstrap.mean(errors[:, 0] - errors[:, 1], seed=self._seed)
+        votes = {"windowed" for test in (advantage, by_order) if test.low > 0}
+        votes |= {"tempered" for test in (advantage, by_order) if test.high < 0}
+        if len(votes) != 1:
+            return "neither" if votes else "undecided"
+        winner = votes.pop()
+        return winner if found[f"r2_{winner}"].value >= MIN_R2 else "neither"
+
+    def head_distances(self, model: Any) -> dict[str, Any]:
+        if Caller(model).model is None:
+            return {}
+        few = self.batch[:N_PROFILED]
+        sums = pattern_sums(model, few, select(-1, few.mask), {})
+        return (
+            bootstrap.mean(*sums, seed=self._seed)
+            .at(-1)
+            .variables("head_distance", ["layer", "head"])
+        )
+
+
+def attention_span(
+    predictor: Source,
+    task: Task | None = None,
+    *,
+    length: Lengths = 100,
+    knockouts: Any = None,
+    ablation: Ablation = "noise",
+    draws: int = DRAWS,
+    n_distances: int = N_DISTANCES,
+    n_sequences: int = N_SEQUENCES,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Fit the prediction after each prompt with tempered Bayes, and with Bayes on the last tokens.
+
+    Args:
+        length: of the prompts; for coins, the flips. Several add the dimension `length`.
+        knockouts: `parts` as for `ablate`. Adds the dimension `part`, with "intact" first.
+        n_distances: as for `causal_profile`; 0 leaves the profile out.
+
+    Returns:
+        `temperature` and `span`, the best window, with `span_is_lower_bound` where its interval
+        reaches the whole prompt, and `temperature_is_lower_bound` where that reaches 8 × length.
+        `rmse_bayes`, `rmse_tempered`, `rmse_windowed`, `r2_tempered` and
+        `r2_windowed`; `tempering_gain` and `window_advantage`, the differences of those errors.
+        `order_effect`, the RMS change when a prompt is shuffled. `explanation`: "bayes", "tempered",
+        "windowed", "undecided" or "neither"; trust a fitted value only where it is named.
+        `beyond_training`; the variables of `causal_profile`; and for a transformer
+        `head_distance[layer, head]`, how far back the last position looks on average.
+    """
+    lengths, over = as_lengths(length), KnockoutOptions(knockouts, ablation, draws, seed)
+    require_integer("n_sequences", n_sequences, 2)
+
+    def prepare(own: Task | None) -> Analysis:
+        used = require_task(given_or_own(task, own))
+        fitters = {n: _Fitter(used, n, n_sequences, n_distances, seed) for n in lengths}
+        settings = {"task": describe_task(used), "length": lengths, **over.settings}
+        settings |= {"n_sequences": n_sequences, "n_distances": n_distances}
+
+        def at_length(model: Any, fitter: _Fitter) -> xr.Dataset:
+            beyond = {"beyond_training": fitter.batch.tokens.shape[1] > (own or used).length}
+            result = over.each(model, fitter.batch, fitter)
+            shell = finished(
+                "attention_span", beyond | fitter.head_distances(model), settings=settings
+            )
+            heads = {dim: np.arange(size) for dim, size in shell.sizes.items()}
+            return shell.assign_coords(heads).merge(result)
+
+        def analyse(model: Any) -> xr.Dataset:
+            # The longest goes first, so that one past the model's context is refused at once.
+            results = {n: at_length(model, fitters[n]) for n in reversed(lengths)}
+            if np.ndim(length) == 0:
+                return results[lengths[0]].assign_coords(length=lengths[0])
+            return stack(results, "length", lengths)
+
+        return analyse
+
+    return lift(predictor, prepare)

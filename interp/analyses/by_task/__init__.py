@@ -1,0 +1,1 @@
+"""Analyses that need one kind of task: chains, coins or grammars."""

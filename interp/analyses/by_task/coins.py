@@ -1,0 +1,186 @@
+"""What a predictor makes of flips from coins, and from a chain, that it wasn't trained on."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from mixlens.errors import require_integer
+from mixlens.interp.analyses.bayes.candidates import Candidates, squared_errors
+from mixlens.interp.decoding.decode import decode
+from mixlens.interp.inputs.positions import select
+from mixlens.interp.interventions.experiment import DRAWS
+from mixlens.interp.interventions.knockout import KnockoutOptions
+from mixlens.interp.interventions.replacements import Ablation
+from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.predictors.calling import log_probs
+from mixlens.interp.predictors.endpoints import Lengths, as_lengths, final_probabilities
+from mixlens.interp.results.joining import stack
+from mixlens.interp.results.provenance import finished
+from mixlens.interp.stats import bootstrap
+from mixlens.tasks.capabilities import Flips, require_flips
+from mixlens.tasks.storage import describe_task
+from mixlens.tasks.task import Predictor, Task
+
+FACES = ["tails", "heads"]
+
+
+class _Curve:
+    """Prompts of one length, the same number for each bias, and Bayes's response to them."""
+
+    def __init__(
+        self, task: Flips, length: int, biases: np.ndarray, n: int, completion: int, seed: int
+    ) -> None:
+        self._task, self._biases, self._completion, self._seed = task, biases, completion, seed
+        self.batch = task.prompts(n * len(biases), length, bias=np.tile(biases, n), seed=seed)
+        self._candidates = Candidates.of(task, self.batch, length)
+        self._bayes = self._read(task.bayes)
+
+    def _read(self, predictor: Predictor) -> Float[Tensor, "batch 2"]:
+        if not self._completion:
+            return final_probabilities(predictor, self.batch)
+        flips = self._task.scored_tokens
+        options: Any = {"sample": True, "allowed": flips, "seed": self._seed}
+        whole = decode(predictor, self.batch, max_new_tokens=self._completion, **options)
+        chosen = select(slice(-self._completion - 1, -1), whole.mask)
+        along = log_probs(predictor, replace(whole, scored_tokens=flips), chosen)[chosen].exp()
+        return along.view(len(whole), self._completion, 2).mean(dim=1).double()
+
+    def _by_bias(self, probabilities: Float[Tensor, "batch 2"]) -> np.ndarray:
+        return probabilities[:, 1].view(-1, len(self._biases)).numpy()
+
+    def __call__(self, draws: Sequence[Predictor]) -> xr.Dataset:
+        seen, seed = [self._read(draw) for draw in draws], self._seed
+        best = squared_errors(self._candidates.tempered, seen).mean(axis=0).argmin()
+        heads, bayes = np.stack([self._by_bias(draw) for draw in seen]), self._by_bias(self._bayes)
+        variables = bootstrap.mean(heads.mean(axis=0), seed=seed).variables("p_heads", ["bias"])
+        variables["bayes"] = "bias", bayes.mean(axis=0)
+        variables["tempered"] = "bias", self._by_bias(self._candidates.tempered[:, best]).mean(0)
+        variables["temperature"] = self._candidates.temperatures[best]
+        low, high = (float(edge) for edge in self._task.biases.aminmax())
+        inside = (self._biases >= low - 1e-9) & (self._biases <= high + 1e-9)
+        regions = np.stack([inside, ~inside], axis=1)
+        own, theirs = abs(heads - self._biases).mean(axis=0), abs(bayes - self._biases)
+        for name, errors in {
+            "error": own,
+            "bayes_error": theirs,
+            "advantage": theirs - own,
+        }.items():
+            sizes = np.tile(regions.sum(axis=0), (len(errors), 1))
+            variables |= bootstrap.mean(errors @ regions, sizes, seed=seed).variables(
+                name, ["region"]
+            )
+        return xr.Dataset(variables, {"bias": self._biases, "region": ["inside", "outside"]})
+
+
+def response_curve(
+    predictor: Source,
+    task: Task | None = None,
+    *,
+    length: Lengths = (10, 100),
+    biases: Sequence[float] | None = None,
+    completion: int = 0,
+    knockouts: Any = None,
+    ablation: Ablation = "noise",
+    draws: int = DRAWS,
+    n_sequences: int = 40,
+    seed: int = 0,
+) -> xr.Dataset:
+    """P(heads) at the end of a prompt, against the bias of the coin that wrote the prompt.
+
+    Args:
+        length: the flips in a prompt; one number or several.
+        biases: by default 0, 0.05, …, 1. Each gets `n_sequences` prompts.
+        completion: instead average P(heads) over this many flips that the predictor samples.
+        knockouts: `parts` as for `ablate`. Adds the dimension `part`, with "intact" first.
+
+    Returns:
+        `p_heads[length, bias]`, with `bayes`, and `tempered` at the best `temperature[length]`;
+        `error[length, region]`, the mean of |P(heads) − bias| "inside" and "outside" the range of the
+        training biases, `bayes_error`, and `advantage`, their difference; `beyond_training[length]`.
+    """
+    lengths, over = as_lengths(length), KnockoutOptions(knockouts, ablation, draws, seed)
+    require_integer("completion", completion, 0)
+    require_integer("n_sequences", n_sequences, 1)
+    grid = np.unique(np.arange(21) / 20 if biases is None else biases)
+
+    def prepare(own: Task | None) -> Analysis:
+        used = require_flips(given_or_own(task, own))
+        curves = {n: _Curve(used, n, grid, n_sequences, completion, seed) for n in lengths}
+        settings: dict[str, Any] = {
+            "task": describe_task(used),
+            "training_biases": used.biases.tolist(),
+        }
+        settings |= {"completion": completion, "n_sequences": n_sequences, **over.settings}
+        beyond = [n + completion >= (own or used).length for n in lengths]
+        shell = finished(
+            "response_curve", {"beyond_training": ("length", beyond)}, settings=settings
+        )
+
+        def analyse(model: Any) -> xr.Dataset:
+            results = {n: over.each(model, curves[n].batch, curves[n]) for n in reversed(lengths)}
+            return shell.merge(stack(results, "length", lengths))
+
+        return analyse
+
+    return lift(predictor, prepare)
+
+
+def markov_test(
+    predictor: Source,
+    task: Task | None = None,
+    *,
+    length: int = 100,
+    stay: tuple[float, float] = (0.7, 0.8),
+    n_sequences: int = 1000,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Prompt with a two-state chain, and read a transition matrix off the next prediction.
+
+    Args:
+        stay: the chain's P(T | T) and P(H | H).
+
+    Returns:
+        For each `predictor` (the "model", the task's mechanisms, and the "chain" itself):
+        `transition[predictor, previous, next]`; `nll`, the expected loss on the next flip, which for
+        the chain is its entropy rate; `dependence`, P(H | H) − P(H | T).
+    """
+
+    def prepare(own: Task | None) -> Analysis:
+        used = require_flips(given_or_own(task, own))
+        batch = used.markov_prompts(n_sequences, length, stay=stay, seed=seed)
+        assert batch.truth is not None
+        truth = batch.truth[:, -1, list(used.scored_tokens)].double().exp()
+        after = (batch.tokens[:, -1:] == torch.tensor(used.scored_tokens)).double().numpy()
+
+        def read(p: Float[Tensor, "batch 2"]) -> xr.Dataset:
+            sums = after[:, :, None] * p.numpy()[:, None]
+            matrix = bootstrap.mean(sums, after[:, :, None], seed=seed)
+            nll = bootstrap.mean(-torch.xlogy(truth, p).sum(dim=1), seed=seed)
+            gap = bootstrap.estimate(
+                lambda c: np.diff((c @ sums[..., 1]) / (c @ after))[:, 0], len(p), seed=seed
+            )
+            variables = matrix.variables("transition", ["previous", "next"]) | nll.variables("nll")
+            return xr.Dataset(
+                variables | gap.variables("dependence"), {"previous": FACES, "next": FACES}
+            )
+
+        fixed = {k: read(final_probabilities(v, batch)) for k, v in used.mechanisms().items()}
+        fixed["chain"] = read(truth)
+        settings = {"task": describe_task(used), "length": length, "stay": stay, "seed": seed}
+        shell = finished(
+            "markov_test", {"beyond_training": length >= used.length}, settings=settings
+        )
+
+        def analyse(model: Any) -> xr.Dataset:
+            results = {"model": read(final_probabilities(model, batch)), **fixed}
+            return shell.merge(stack(results, "predictor", list(results)))
+
+        return analyse
+
+    return lift(predictor, prepare)

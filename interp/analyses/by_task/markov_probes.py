@@ -1,0 +1,71 @@
+"""Two signs of a mechanism on Markov mixtures that need no fit."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from mixlens.interp.inputs.batches import N_SEQUENCES
+from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.predictors.calling import Caller
+from mixlens.interp.predictors.endpoints import final_probabilities
+from mixlens.interp.results.provenance import finished
+from mixlens.interp.stats import bootstrap
+from mixlens.seeds import stream
+from mixlens.tasks.capabilities import require_chains
+from mixlens.tasks.counterfactuals import counterfactuals
+from mixlens.tasks.storage import describe_task
+from mixlens.tasks.task import Task
+
+_LEAST_POOL = 2048
+
+
+def markov_probes(
+    predictor: Source, task: Task | None = None, *, n_sequences: int = N_SEQUENCES, seed: int = 0
+) -> xr.Dataset:
+    """Bigram utilisation and retrieval proximity, at the end of OOD sequences.
+
+    Returns:
+        `bigram_utilisation`: the total variation by which the prediction moves when the context
+        before the last token is shuffled; 0 for a unigram mechanism. `retrieval_proximity`: how often
+        the matrix read off the predictor, by trying each state as the last, lies nearer (in squared
+        distance) to one of the n training matrices than to any of n fresh ones; chance is ½, on
+        average over sets of training matrices. A predictor that ignores its context can lie far off.
+    """
+
+    def prepare(own: Task | None) -> Analysis:
+        used = require_chains(given_or_own(task, own))
+        batch = used.sample_ood(n_sequences, seed=seed)
+        shuffled, states = (
+            counterfactuals(used, batch, "shuffled", seed=seed),
+            used.decode(batch.tokens),
+        )
+        trained, last = used.matrices.flatten(1), torch.tensor([states.shape[1] - 1])
+        endings = [
+            replace(batch, tokens=used.encode(states.index_fill(1, last, state)))
+            for state in range(used.matrices.shape[1])
+        ]
+        # Each sequence has rivals of its own, or one lucky set of them would decide for all.
+        pool = used.fresh_matrices(max(_LEAST_POOL, 4 * len(trained)), seed=seed).flatten(1)
+        rng = stream(seed, "rivals")
+        rivals = np.stack([rng.choice(len(pool), len(trained), replace=False) for _ in states])
+        settings = {"task": describe_task(used), "n_sequences": n_sequences, "seed": seed}
+
+        def analyse(model: Any) -> xr.Dataset:
+            caller = Caller(model)
+            rows = torch.stack([final_probabilities(caller, ending) for ending in endings], dim=1)
+            plain = rows[torch.arange(len(rows)), states[:, -1]]
+            moved = (final_probabilities(caller, shuffled) - plain).abs().sum(dim=1) / 2
+            to_trained, to_fresh = (torch.cdist(rows.flatten(1), x) for x in (trained, pool))
+            nearer = to_trained.amin(dim=1) < to_fresh.gather(1, torch.from_numpy(rivals)).amin(
+                dim=1
+            )
+            variables = bootstrap.mean(moved, seed=seed).variables("bigram_utilisation")
+            variables |= bootstrap.mean(nearer, seed=seed).variables("retrieval_proximity")
+            return finished("markov_probes", variables, settings=settings)
+
+        return analyse
+
+    return lift(predictor, prepare)

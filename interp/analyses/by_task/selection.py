@@ -1,0 +1,106 @@
+"""Choosing a checkpoint of each run, leaving out the runs that failed to learn, and summing up."""
+
+from typing import Literal, get_args
+
+import numpy as np
+import xarray as xr
+
+from mixlens.errors import MixlensError, require_choice
+from mixlens.interp.results.axes import seed_axes
+from mixlens.interp.results.provenance import provenance, with_provenance
+
+Rule = Literal["id", "ood", "last"]
+THRESHOLD = 0.8
+TRANSFORMER = "transformer"
+_RULES = {
+    "id": "the latest checkpoint with the best ID validation accuracy",
+    "ood": "the latest checkpoint with the best nested OOD test accuracy, which leaks the test",
+    "last": "the last checkpoint",
+}
+
+
+def select_runs(
+    result: xr.Dataset, *, rule: Rule = "id", threshold: float = THRESHOLD
+) -> xr.Dataset:
+    """Of a result of `grammar_accuracy`, one checkpoint for each run.
+
+    Args:
+        rule: "id" takes the best ID validation accuracy, and of equals the latest. "ood" is the
+            paper's: the best nested OOD accuracy, which is then an overestimate. Or "last".
+        threshold: a run is `kept` if that checkpoint's ID validation accuracy is above this.
+
+    Returns:
+        The result without the dimension `step`, and with `selected_step`, `kept`, and `rule`, a
+        sentence that says how they were chosen.
+    """
+    require_choice("rule", rule, get_args(Rule))
+    if not isinstance(threshold, int | float) or not 0 <= threshold < 1:
+        raise MixlensError(f"threshold must be at least 0 and below 1, not {threshold!r}")
+    if not isinstance(result, xr.Dataset) or "validation" not in result:
+        raise MixlensError("selection needs the result of grammar_accuracy, which has validation")
+    if "kept" in result:
+        raise MixlensError("this result is already a selection: give that of grammar_accuracy")
+    chosen, how = result, "the given checkpoint"
+    if "step" in result.dims:
+        merit = {
+            "id": result["validation"],
+            "ood": result["accuracy"].isel(language=-1, drop=True),
+            "last": 0 * result["validation"],
+        }[rule]
+        best = (merit == merit.max("step")) * xr.DataArray(
+            np.arange(len(merit["step"])), dims="step"
+        )
+        chosen, how = result.isel(step=best.argmax(["step"])["step"]), _RULES[rule]
+        step = (
+            chosen["step"].drop_vars("step").where(chosen["validation"].notnull().drop_vars("step"))
+        )
+        chosen = chosen.drop_vars("step").assign(selected_step=step)
+    sentence = f"{how}; runs with an ID validation accuracy of {threshold} or less are left out"
+    chosen = chosen.assign(kept=chosen["validation"] > threshold, rule=sentence)
+    return with_provenance(chosen, selection={"rule": rule, "threshold": threshold})
+
+
+def accuracy_table(
+    result: xr.Dataset, *, rule: Rule = "id", threshold: float = THRESHOLD
+) -> xr.Dataset:
+    """Figures 5 and 10 of the Bayes paper, from a result of `grammar_accuracy`.
+
+    The options are those of `select_runs`. A sweep's axis `noise` becomes a kind of transformer.
+
+    Returns:
+        `accuracy[model, <axes>, language]`, the mean over the seeds that are kept, and `spread`,
+        their sample standard deviation; `n_kept` and `n_left_out`; `chance`, `compositionality` and
+        `rule`. The Bayes models have no seeds, and so no spread.
+    """
+    runs = select_runs(result, rule=rule, threshold=threshold)
+    runs = runs if seed_axes(runs) else runs.expand_dims(seed=[0])
+    seeds, kept = seed_axes(runs), runs["accuracy"].where(runs["kept"])
+    count = runs["kept"].sum(seeds)
+    present = (
+        runs["run_status"] != "missing" if "run_status" in runs else xr.ones_like(runs["kept"])
+    )
+    variance = ((kept - kept.mean(seeds)) ** 2).sum(seeds) / (count - 1).where(count > 1)
+    trained = xr.Dataset({"accuracy": kept.mean(seeds), "spread": variance**0.5, "n_kept": count})
+    trained["n_left_out"] = (present & ~runs["kept"]).sum(seeds)
+    models = {TRANSFORMER: trained}
+    if "noise" in trained.dims:
+        noises = trained["noise"].values
+        models = {model_name(noise): trained.sel(noise=noise, drop=True) for noise in noises}
+    shared = [dim for dim in (*seeds, "noise") if dim in runs.dims]
+    if "bayes_accuracy" in runs:
+        bayes = runs["bayes_accuracy"].mean(shared)
+        for noise, weighting in np.ndindex(bayes.sizes["bayes_noise"], bayes.sizes["weighting"]):
+            one = bayes.isel(bayes_noise=noise, weighting=weighting)
+            name = model_name(one["bayes_noise"].item(), one["weighting"].item())
+            models[name] = one.reset_coords(drop=True).to_dataset(name="accuracy")
+    table = xr.concat(list(models.values()), "model", data_vars="all").assign_coords(
+        model=list(models)
+    )
+    table = table.assign({name: runs[name].mean(shared) for name in ("chance", "compositionality")})
+    table = table.assign(rule=runs["rule"].values.flat[0]).transpose("model", ..., "language")
+    return with_provenance(table, **provenance(runs) | {"analysis": "accuracy_table"})
+
+
+def model_name(noise: str, weighting: str | None = None) -> str:
+    kind = TRANSFORMER if weighting is None else f"Bayes ({weighting})"
+    return kind if noise == "none" else f"{kind}, {noise} noise"

@@ -1,0 +1,1 @@
+"""What each head attends to, and what is lost without it."""

@@ -1,0 +1,170 @@
+"""Where heads attend: chance-corrected pattern scores, distances and maps."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import xarray as xr
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from mixlens.errors import MixlensError, require_choice, require_integer
+from mixlens.interp.inputs.batches import Data, as_batch, describe_data, tokenised
+from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.predictors.calling import Caller, Chunk
+from mixlens.interp.results.provenance import finished
+from mixlens.interp.stats import bootstrap
+from mixlens.models.forward.hooked import hooks
+from mixlens.tasks.capabilities import symbols_of
+from mixlens.tasks.task import Batch, Task
+
+Pattern = Callable[[Int[Tensor, "batch pos"]], Bool[Tensor, "#batch query key"]]
+"""From prompts to the keys at which each query is meant to look."""
+Patterns = Mapping[str, Pattern] | Sequence[str] | str | None
+
+
+def _distances(tokens: Tensor) -> Int[Tensor, "1 query key"]:
+    places = torch.arange(tokens.shape[1])
+    return (places[:, None] - places)[None]
+
+
+def _same(tokens: Tensor) -> Bool[Tensor, "batch query key"]:
+    return (tokens[:, :, None] == tokens[:, None, :]) & (_distances(tokens) > 0)
+
+
+PATTERNS: dict[str, Pattern] = {
+    "previous_token": lambda tokens: _distances(tokens) == 1,
+    "induction": lambda tokens: F.pad(_same(tokens)[..., :-1], (1, 0)),
+    "duplicate_token": _same,
+    "current_token": lambda tokens: _distances(tokens) == 0,
+}
+
+
+def named_patterns(patterns: Patterns) -> Mapping[str, Pattern]:
+    if isinstance(patterns, Mapping):
+        return patterns
+    names = [patterns] if isinstance(patterns, str) else patterns or list(PATTERNS)
+    for name in names:
+        require_choice("a pattern", name, PATTERNS)
+    return {name: PATTERNS[name] for name in names}
+
+
+def attention_weights(
+    predictor: Any, batch: Batch, chosen: Bool[Tensor, "batch pos"]
+) -> Iterator[tuple[Chunk, Float[Tensor, "batch layer head query key"]]]:
+    caller = Caller(predictor, hooked=True)
+    layers = range(caller.transformer.cfg.n_layers)
+    for chunk in caller.chunks(batch, chosen):
+        found: dict[int, Tensor] = {}
+        readers = {f"blocks.{i}.attn.hook_pattern": partial(found.__setitem__, i) for i in layers}
+        with hooks(caller.transformer, readers):
+            caller(chunk)
+        weights = torch.stack([found.pop(layer) for layer in layers], dim=1).float().cpu()
+        if weights.isnan().any():
+            raise MixlensError("the model's attention holds NaN")
+        yield chunk, weights
+
+
+def pattern_sums(
+    predictor: Any,
+    batch: Batch,
+    chosen: Bool[Tensor, "batch pos"],
+    patterns: Mapping[str, Pattern],
+    task: Task | None = None,
+) -> tuple[Float[Tensor, "batch pattern+1 layer head"], Float[Tensor, "batch pattern+1"]]:
+    """For each prompt, the numerator and denominator of each score; the last is the distance.
+
+    Patterns see a task's symbols, so that transition tokens count as the states they arrive at.
+    """
+    cfg = Caller(predictor, hooked=True).transformer.cfg
+    sums = torch.zeros(len(batch), len(patterns) + 1, cfg.n_layers, cfg.n_heads)
+    sizes = torch.zeros(sums.shape[:2])
+    for chunk, weights in attention_weights(predictor, batch, chosen):
+        symbols = symbols_of(task, chunk.tokens)[0]
+        symbols = F.pad(symbols, (chunk.tokens.shape[1] - symbols.shape[1], 0), value=-1)
+        distances = _distances(symbols)
+        visible = (distances >= 0) | (cfg.attention_dir != "causal")
+        masks = [
+            torch.as_tensor(pattern(symbols)).bool() & visible for pattern in patterns.values()
+        ]
+        for index, keys in enumerate([*masks, distances.abs()]):
+            keys = keys * chunk.select[..., None]
+            total = torch.einsum("blhqk,bqk->blh", weights, keys.float())
+            chance = (keys.sum(dim=-1) / visible.sum(dim=-1)).sum(dim=1) * (index < len(masks))
+            queries = keys.any(dim=-1) if index < len(masks) else chunk.select
+            sums[chunk.rows, index] = total - chance[:, None, None]
+            sizes[chunk.rows, index] = queries.sum(dim=1) - chance
+    return sums, sizes
+
+
+def pattern_scores(
+    model: Source,
+    data: Data | None = None,
+    *,
+    patterns: Patterns = None,
+    positions: Positions = None,
+    pad_token: int | None = None,
+    n_sequences: int = 100,
+    seed: int = 0,
+) -> xr.Dataset:
+    """How closely each head follows each attention pattern, and how far back it looks.
+
+    score = (attention on the pattern's keys − chance) / (1 − chance), where chance is what uniform
+    attention puts there. So uniform attention scores 0 and a perfect head 1.
+
+    Args:
+        patterns: some of "previous_token", "induction", "duplicate_token" and "current_token", or by
+            name functions from tokens `[batch, pos]` to a mask `[batch, query, key]`.
+        positions: the queries.
+
+    Returns:
+        `score[pattern, layer, head]`, and the attention-weighted `distance[layer, head]` in tokens.
+    """
+    named = named_patterns(patterns)
+
+    def prepare(own: Task | None) -> Analysis:
+        source = given_or_own(tokenised(data, model), own, "data")
+        batch = as_batch(source, n_sequences=n_sequences, seed=seed, pad_token=pad_token, task=own)
+        chosen, task = select(positions, batch.mask), batch.task
+        settings = {"data": describe_data(source, batch), "positions": describe(positions)}
+
+        def analyse(predictor: Any) -> xr.Dataset:
+            found = bootstrap.mean(*pattern_sums(predictor, batch, chosen, named, task), seed=seed)
+            variables = found.at(np.s_[:-1]).variables("score", ["pattern", "layer", "head"])
+            variables |= found.at(-1).variables("distance", ["layer", "head"])
+            layers, heads = map(np.arange, found.value.shape[1:])
+            coords = {"pattern": list(named), "layer": layers, "head": heads}
+            return finished("pattern_scores", variables, coords, settings=settings | {"seed": seed})
+
+        return analyse
+
+    return lift(model, prepare)
+
+
+def attention_maps(
+    model: Source, data: Data | None = None, *, length: int = 24, seed: int = 0
+) -> xr.Dataset:
+    """`attention[layer, head, query, key]` on the first `length` tokens of the first prompt."""
+    require_integer("length", length, 1)
+
+    def prepare(own: Task | None) -> Analysis:
+        source = given_or_own(tokenised(data, model), own, "data")
+        batch = as_batch(source, n_sequences=1, seed=seed)[:1]
+        chosen = select(slice(length), batch.mask)
+        size, settings = int(chosen.sum()), {"data": describe_data(source, batch), "seed": seed}
+
+        def analyse(predictor: Any) -> xr.Dataset:
+            weights = next(attention_weights(predictor, batch, chosen))[1][0, ..., :size, :size]
+            dims = "layer", "head", "query", "key"
+            variables = {"attention": (dims, weights.numpy())}
+            coords = dict(zip(dims, map(np.arange, weights.shape), strict=True))
+            tokens = {"token": ("query", batch.tokens[0, :size].numpy())}
+            return finished("attention_maps", variables | tokens, coords, settings=settings)
+
+        return analyse
+
+    return lift(model, prepare)

@@ -1,0 +1,189 @@
+"""How well a predictor serves each component of a task, sequence by sequence."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+
+from mixlens.errors import MixlensError, brief, require_choice, require_integer
+from mixlens.interp.decoding.decode import decode
+from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.predictors.calling import log_probs
+from mixlens.interp.predictors.scoring import divergence, truth_of
+from mixlens.seeds import derive_seed
+from mixlens.tasks.capabilities import Grammatical
+from mixlens.tasks.dyck.grammars import Grammar
+from mixlens.tasks.storage import describe_task
+from mixlens.tasks.task import IGNORE, Batch, Predictor, Task, require_sample_size, require_task
+
+N_PROMPTS = 64
+SCORES = ("grammar", "kl")
+_POOL_TOKENS = 2**17
+_MOST_POOLS = 200
+_CHECK_EVERY = 4
+
+Components = Sequence[str | int] | None
+"""Some of a task's components, by name or index. None is all."""
+
+
+def completed(
+    predictor: Predictor,
+    task: Any,
+    prompts: Batch,
+    grammars: Sequence[Grammar],
+    longest: int | None = None,
+) -> torch.Tensor:
+    """Greedy completions of a `Grammatical` task's prompts, of at most `longest` positions and EOS.
+
+    One that can no longer obey any of `grammars` may be left unfinished.
+    """
+    longest = longest or task.length
+
+    def lost(strings: torch.Tensor) -> torch.Tensor:
+        if strings.shape[1] % _CHECK_EVERY:
+            return torch.zeros(len(strings), dtype=torch.bool)
+        room = longest - strings.shape[1]
+        return torch.stack([grammar.hopeless(strings, room) for grammar in grammars]).all(dim=0)
+
+    most = max(1, longest + 1 - prompts.tokens.shape[1])
+    return decode(predictor, prompts, max_new_tokens=most, stop=task.stop_token, until=lost).tokens
+
+
+class ComponentScores:
+    """A score from 0 to 1 for each component. Call it with the draws of one predictor.
+
+    With "grammar", a sequence is an OOD prompt, and scores 1 for each component whose rules its
+    greedy completion obeys. With "kl", each component has `n_sequences` of its own, and a sequence
+    scores exp(−KL(truth ‖ predictor)), with KL averaged over `positions`.
+
+    Attributes:
+        names: of the components.
+        reference: training sequences, for the means and donors of a knockout.
+        longest: the most positions of a completion.
+        floor: `[component]`, the score of a predictor that knows nothing.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        *,
+        score: str | None = None,
+        components: Components = None,
+        positions: Positions = None,
+        n_sequences: int = N_PROMPTS,
+        seed: int = 0,
+    ) -> None:
+        self._task: Any = require_task(task)
+        require_integer("n_sequences", n_sequences, 2)
+        self.score = score or ("grammar" if isinstance(task, Grammatical) else "kl")
+        require_choice("score", self.score, SCORES)
+        self.reference = task.sample(max(300, n_sequences), seed=derive_seed(seed, "reference"))
+        self.longest = task.length
+        self._indices, self.names = _chosen(task, self.reference, components)
+        if self.score == "kl":
+            self._batch = _of_each(task, self._indices, self.names, n_sequences, seed)
+            self._chosen = _with_a_position(select(positions, self._batch.mask), positions)
+            self.floor = self._from_kl(torch.zeros_like(truth_of(self._batch))).mean(axis=0)
+        elif not isinstance(task, Grammatical):
+            raise MixlensError('score is "grammar", but this task has no grammars: use "kl"')
+        elif positions is not None:
+            raise MixlensError('a completion is scored whole: drop positions, or use score "kl"')
+        else:
+            self._batch = task.prompts(n_sequences, ood=True, seed=seed)
+            self.floor = np.zeros(len(self.names))
+        self.settings: dict[str, Any] = {
+            "task": describe_task(task),
+            "score": self.score,
+            "components": self.names,
+        }
+        self.settings |= {
+            "positions": describe(positions),
+            "n_sequences": n_sequences,
+            "seed": seed,
+        }
+
+    def __call__(self, predictors: Sequence[Predictor]) -> Float[np.ndarray, "sequence component"]:
+        """The scores, averaged over `predictors`. Rows are independent of each other."""
+        scores: np.ndarray = np.mean([self._of_one(each) for each in predictors], axis=0)
+        return scores
+
+    def _of_one(self, predictor: Predictor) -> np.ndarray:
+        if self.score == "kl":
+            return self._from_kl(log_probs(predictor, self._batch, self._chosen))
+        grammars = [self._task.component_grammars[index] for index in self._indices]
+        strings = completed(predictor, self._task, self._batch, grammars, self.longest)
+        obeyed = [grammar.accepts(strings, ignore_others=True) for grammar in grammars]
+        return torch.stack(obeyed, dim=1).double().numpy()
+
+    def _from_kl(self, logits: torch.Tensor) -> np.ndarray:
+        kl = divergence(truth_of(self._batch), logits.log_softmax(dim=-1)).where(self._chosen, 0)
+        scores = (-kl.double().sum(dim=1) / self._chosen.sum(dim=1)).exp().clamp(max=1)
+        return scores.view(len(self.names), -1).T.numpy()
+
+
+def _chosen(task: Task, sample: Batch, wanted: Components) -> tuple[list[int], list[str]]:
+    if sample.component is None:
+        raise MixlensError("this task's batches don't say which component drew each: set component")
+    count = int(sample.component.max()) + 1
+    names = [str(name) for name in getattr(task, "component_names", [])]
+    names = names or [f"component {index}" for index in range(count)]
+    if wanted is None:
+        prior = getattr(task, "prior", np.ones(len(names)))
+        indices = [index for index in range(len(names)) if prior[index] > 0]
+    else:
+        items = [wanted] if isinstance(wanted, str | int) else list(wanted)
+        known = {str(index): index for index in range(len(names))}
+        known |= {name: index for index, name in enumerate(names)}
+        for item in (item for item in items if str(item) not in known):
+            raise MixlensError(f"there is no component {item!r}: choose from {brief(names)}")
+        indices = list(dict.fromkeys(known[str(item)] for item in items))
+    if not indices:
+        raise MixlensError("components is empty: name at least one")
+    return indices, [names[index] for index in indices]
+
+
+def _with_a_position(chosen: torch.Tensor, positions: Positions) -> torch.Tensor:
+    if not chosen.any(dim=1).all():
+        raise MixlensError(
+            f'positions {describe(positions)} select nothing in a short sequence: use such as "50%:"'
+        )
+    return chosen
+
+
+def _of_each(task: Task, indices: list[int], names: list[str], n: int, seed: int) -> Batch:
+    """`n` sequences of each component in turn, picked out of samples of the mixture."""
+    require_sample_size(n * len(indices), task.length, 8 * task.d_vocab_out)
+    size, found = max(4 * n, _POOL_TOKENS // task.length), {index: [] for index in indices}  # type: ignore[var-annotated]
+    for turn in range(_MOST_POOLS):
+        pool = task.sample(size, seed=derive_seed(seed, "components", turn))
+        for index, parts in found.items():
+            rows = (pool.component == index).nonzero()[: n - sum(map(len, parts)), 0]  # type: ignore[union-attr]
+            parts += [pool[rows]] if len(rows) else []
+        counts = [sum(map(len, parts)) for parts in found.values()]
+        if min(counts) == n:
+            whole = _joined([part for parts in found.values() for part in parts])
+            return replace(whole, scored_tokens=tuple(task.scored_tokens))
+    raise MixlensError(
+        f"{names[int(np.argmin(counts))]} drew {min(counts)} of {_MOST_POOLS * size:,} sequences, "
+        f"and {n} are needed: leave it out of components, or lower n_sequences"
+    )
+
+
+def _joined(parts: list[Batch]) -> Batch:
+    width = max(part.tokens.shape[1] for part in parts)
+
+    def column(name: str, fill: Any = None) -> torch.Tensor:
+        arrays = [getattr(part, name) for part in parts]
+        wide = [x[:, torch.arange(width).clamp(max=x.shape[1] - 1)] for x in arrays]
+        for array, widened in zip(arrays, wide, strict=True):
+            if fill is not None:
+                widened[:, array.shape[1] :] = fill
+        return torch.cat(wide)
+
+    truth_of(parts[0])  # says so if the task has none
+    return Batch(
+        column("tokens"), column("targets", IGNORE), column("mask", False), None, column("truth")
+    )

@@ -1,0 +1,174 @@
+"""Which heads serve which component of a mixture."""
+
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+
+from mixlens.errors import MixlensError, brief, require_choice
+from mixlens.interp.analyses.heads.component_scores import N_PROMPTS, Components, ComponentScores
+from mixlens.interp.inputs.positions import Positions
+from mixlens.interp.interventions.experiment import DRAWS
+from mixlens.interp.interventions.knockout import knocked_out
+from mixlens.interp.interventions.replacements import UNPAIRED, Ablation
+from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.timeline import lasting_from
+from mixlens.interp.stats import bootstrap
+from mixlens.interp.stats.bootstrap import Array
+from mixlens.seeds import stream
+from mixlens.tasks.task import Task
+
+MARGIN = 0.1
+MIN_HEADROOM = 0.02
+_ALPHA = 1 - bootstrap.LEVEL
+_SHUFFLES = 999
+
+
+def specialization(
+    model: Source,
+    task: Task | None = None,
+    *,
+    parts: Any = "heads",
+    ablation: Ablation = "noise",
+    score: Literal["grammar", "kl"] | None = None,
+    components: Components = None,
+    positions: Positions = None,
+    draws: int = DRAWS,
+    margin: float = MARGIN,
+    n_sequences: int = N_PROMPTS,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Knock out each head, and score what is left against each component of the task.
+
+    A part's `harm` to a component is (intact − score) / (intact − floor), cut off at ±1, where the
+    floor is the score of knowing nothing. Its `selectivity` for a component is that harm less the
+    mean harm to the others, and its `specialization` the greatest selectivity: 0 for a part that
+    serves all alike, and 1 for one without which a single component is lost.
+
+    Args:
+        parts: as in `ablate`. "indices" is the paper's: each head index in every layer.
+        score: "grammar" is the share of OOD prompts whose greedy completion obeys a component's
+            rules. "kl", the default for a task without grammars, is exp(−KL(truth ‖ model)) on each
+            component's own sequences, with KL averaged over `positions`.
+        components: some of the task's, by name or index; by default all.
+        margin: the least harm and selectivity of a part that is called specialized.
+        n_sequences: the OOD prompts, or the sequences of each component.
+
+    Returns:
+        By `[part, component]`, with the part "intact" first: `score`; `barycentric`, the scores
+        divided by their sum, NaN where all are 0; `harm`; `selectivity`. By `[part]`: `total`, the
+        mean score; `specialization`; `null`, its 95th percentile when each sequence's components are
+        shuffled; `p_value`, with Holm's correction for the number of parts; `specialized`; and
+        `serves`, the components that it is specialized for. A series has `specialized_from[part]`.
+    """
+    require_choice("ablation", ablation, UNPAIRED)
+    if not isinstance(margin, int | float) or not 0 <= margin <= 1:
+        raise MixlensError(f"margin must lie between 0 and 1, not {margin!r}")
+    if parts is None:
+        raise MixlensError('there are no parts to knock out: name some, such as "heads"')
+
+    def prepare(own: Task | None) -> Analysis:
+        options: Any = {"score": score, "components": components, "positions": positions}
+        used = given_or_own(task, own)
+        scoring = compared_components(used, n_sequences=n_sequences, seed=seed, **options)
+        if ablation == "mean":  # no mean exists past the reference's longest string
+            scoring.longest = int(scoring.reference.mask.sum(dim=1).max())
+        settings = scoring.settings | {"ablation": ablation, "draws": draws, "margin": margin}
+
+        def analyse(predictor: Any) -> xr.Dataset:
+            edited = knocked_out(
+                predictor, parts, ablation, scoring.reference, draws=draws, seed=seed
+            )
+            scores = np.stack([scoring(each) for each in edited.values()], axis=1)
+            variables, warnings = _summary(scores, scoring.floor, scoring.names, margin, seed)
+            coords = {"part": list(edited), "component": scoring.names}
+            record = settings | {"parts": parts}
+            return finished("specialization", variables, coords, settings=record, warnings=warnings)
+
+        return analyse
+
+    result = lift(model, prepare)
+    if "step" in result.dims:
+        result["specialized_from"] = lasting_from(result["specialized"], result["total"].notnull())
+    return result
+
+
+def compared_components(task: Task, **options: Any) -> ComponentScores:
+    scoring = ComponentScores(task, **options)
+    if len(scoring.names) < 2:
+        raise MixlensError(
+            f"specialization compares components, but there is only {scoring.names[0]}"
+        )
+    return scoring
+
+
+def selectivity(harm: Array) -> Array:
+    """Each component's harm less the mean harm to the others, over the last axis."""
+    harm, n = harm.clip(-1, 1), harm.shape[-1]
+    excess: Array = harm - (harm.sum(axis=-1, keepdims=True) - harm) / max(1, n - 1)
+    return excess
+
+
+def _summary(
+    scores: Array, floor: Array, names: list[str], margin: float, seed: int
+) -> tuple[dict[str, Any], list[str]]:
+    """`scores` is `[sequence, part, component]`, and part 0 is the intact model."""
+    n = len(scores)
+    headroom = scores[:, 0].mean(axis=0) - floor
+    judged = headroom >= MIN_HEADROOM
+    warnings = []
+    if not judged.all():
+        unjudged = brief(np.array(names)[~judged])
+        warnings.append(
+            f"no harm is measured to {unjudged}: the model is no better than chance there"
+        )
+    judged &= judged.sum() > 1
+
+    def statistics(counts: Array) -> Array:
+        mean = bootstrap.weighted_sums(counts, scores) / n
+        with np.errstate(invalid="ignore"):
+            shares = mean / mean.sum(axis=-1, keepdims=True)
+        harm, excess = np.full((2, *mean.shape), np.nan)
+        harm[..., judged] = ((mean[:, :1] - mean) / (mean[:, :1] - floor).clip(min=1e-9))[
+            ..., judged
+        ]
+        excess[..., judged] = selectivity(harm[..., judged])
+        overall = np.broadcast_arrays(
+            mean.mean(axis=-1)[..., None], np.fmax.reduce(excess, -1)[..., None], mean
+        )
+        return np.stack([mean, shares, harm.clip(-1, 1), excess, *overall[:2]], axis=1)
+
+    found = bootstrap.estimate(statistics, n, seed=seed)
+    variables: dict[str, Any] = {}
+    for index, name in enumerate(["score", "barycentric", "harm", "selectivity"]):
+        variables |= found.at(index).variables(name, ["part", "component"])
+    for index, name in enumerate(["total", "specialization"], 4):
+        variables |= found.at(np.s_[index, :, 0]).variables(name, ["part"])
+    harm, excess, index_value = found.value[2], found.value[3], found.value[5, :, 0]
+    null, p_value = np.full((2, scores.shape[1]), np.nan)
+    if judged.any():
+        losses = (scores[:, :1] - scores[:, 1:])[..., judged] / headroom[judged]
+        null[1:], p_value[1:] = _against_shuffles(losses, index_value[1:], seed)
+    least = np.maximum(null, margin)[:, None]
+    serves = (p_value <= _ALPHA)[:, None] & (excess >= least) & (harm >= margin)
+    variables |= {"null": ("part", null), "p_value": ("part", p_value)}
+    variables["specialized"] = "part", serves.any(axis=1)
+    variables["serves"] = "part", [" and ".join(np.array(names)[row]) for row in serves]
+    return variables, warnings
+
+
+def _against_shuffles(losses: Array, observed: Array, seed: int) -> tuple[Array, Array]:
+    """The null's 95th percentile and Holm's p-value, for `losses[sequence, part, component]`."""
+    n, parts, width = losses.shape
+    # So many that the correction leaves the smallest p-value well below the level.
+    count = max(_SHUFFLES, round(4 * parts / _ALPHA))
+    rng, labels = stream(seed, "shuffled components"), np.tile(np.arange(width), (n, 1))
+    by_row, null = np.ascontiguousarray(losses.transpose(0, 2, 1)), np.empty((count, parts))
+    for draw in null:
+        harm = by_row[np.arange(n)[:, None], rng.permuted(labels, axis=1)].mean(axis=0)
+        draw[:] = selectivity(harm.T).max(axis=-1)
+    raw = (1 + (null >= observed - 1e-9).sum(axis=0)) / (1 + count)
+    order, holm = np.argsort(raw), np.empty(parts)
+    holm[order] = np.maximum.accumulate(raw[order] * np.arange(parts, 0, -1)).clip(max=1)
+    return np.quantile(null, bootstrap.LEVEL, axis=0), holm

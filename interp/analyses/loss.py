@@ -1,0 +1,146 @@
+"""Loss and KL divergence of any predictor, overall and by position."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from mixlens.errors import MixlensError, require_choice
+from mixlens.interp.inputs.batches import (
+    N_SEQUENCES,
+    Data,
+    Tokens,
+    as_batch,
+    describe_data,
+    tokenised,
+)
+from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.predictors.calling import Caller, Chunk, log_probs, normalised
+from mixlens.interp.predictors.scoring import (
+    cross_entropy,
+    divergence,
+    truth_of,
+    with_target,
+)
+from mixlens.interp.results.provenance import finished
+from mixlens.interp.stats import bootstrap
+from mixlens.tasks.task import Batch, Predictor, Task
+
+Score = Callable[[Float[Tensor, "selected vocab"], Chunk], Float[Tensor, "selected"]]
+
+
+def require_same_width(reference: Tensor, predicted: Tensor) -> None:
+    if reference.shape[-1] != predicted.shape[-1]:
+        raise MixlensError(
+            f"the reference has {reference.shape[-1]} logits and the predictor "
+            f"{predicted.shape[-1]}: KL needs one vocabulary"
+        )
+
+
+def loss(
+    predictor: Source,
+    data: Data | None = None,
+    *,
+    positions: Positions = None,
+    labels: Tokens | None = None,
+    pad_token: int | None = None,
+    n_sequences: int = N_SEQUENCES,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Cross-entropy of the targets, in nats: `loss` and `loss_by_position[position]`.
+
+    On a task's data, predictions are renormalised over the tokens that the task scores.
+    """
+
+    def prepare(own: Task | None) -> Analysis:
+        source = given_or_own(tokenised(data, predictor), own, "data")
+        options: Any = {"pad_token": pad_token, "labels": labels, "positions": positions}
+        batch = as_batch(source, n_sequences=n_sequences, seed=seed, task=own, **options)
+        chosen = with_target(batch, select(positions, batch.mask))
+        settings = {"data": describe_data(source, batch), "positions": describe(positions)}
+        score = partial(cross_entropy, batch)
+        return partial(_summary, "loss", score, batch, chosen, settings | {"seed": seed})
+
+    return lift(predictor, prepare)
+
+
+def kl(
+    predictor: Source,
+    data: Data | None = None,
+    *,
+    reference: Literal["truth", "bayes"] | Predictor = "truth",
+    reverse: bool = False,
+    ood: bool = False,
+    positions: Positions = None,
+    pad_token: int | None = None,
+    n_sequences: int = N_SEQUENCES,
+    seed: int = 0,
+) -> xr.Dataset:
+    """KL(reference ‖ predictor), in nats: `kl` and `kl_by_position[position]`.
+
+    Args:
+        reference: "truth" is the component that generated each sequence, "bayes" the task's
+            posterior predictive; or any predictor.
+        reverse: KL(predictor ‖ reference) instead.
+        ood: draw the task's out-of-distribution sequences.
+    """
+    if not callable(reference):
+        require_choice("reference", reference, ["truth", "bayes"])
+
+    def prepare(own: Task | None) -> Analysis:
+        source = given_or_own(tokenised(data, predictor), own, "data")
+        if ood and not isinstance(source, Task):
+            raise MixlensError("ood=True draws new sequences: give a task as the data")
+        drawn = source.sample_ood(n_sequences, seed=seed) if ood else source
+        batch = as_batch(drawn, n_sequences=n_sequences, seed=seed, pad_token=pad_token, task=own)
+        task = source if isinstance(source, Task) else batch.task
+        chosen = select(positions, batch.mask)
+        against = given_or_own(None, task).bayes if reference == "bayes" else reference
+        expected = reference_log_probs(against, batch, chosen)
+
+        def score(logits: Tensor, chunk: Chunk) -> Tensor:
+            p, q = expected(chunk), normalised(logits, batch.scored_tokens)
+            require_same_width(p, q)
+            return divergence(q, p) if reverse else divergence(p, q)
+
+        settings = {"data": describe_data(source, batch), "positions": describe(positions)}
+        settings |= {
+            "reference": str(reference)[:200],
+            "reverse": reverse,
+            "ood": ood,
+            "seed": seed,
+        }
+        return partial(_summary, "kl", score, batch, chosen, settings)
+
+    return lift(predictor, prepare)
+
+
+def reference_log_probs(
+    reference: Any, batch: Batch, chosen: Bool[Tensor, "batch pos"]
+) -> Callable[[Chunk], Float[Tensor, "selected scored"]]:
+    """A task's small distributions are computed once; a large vocabulary's, chunk by chunk."""
+    if not callable(reference):
+        return partial(Chunk.take, values=truth_of(batch))
+    caller = Caller(reference)
+    if batch.scored_tokens is not None:
+        return partial(Chunk.take, values=log_probs(caller, batch, chosen))
+    return lambda chunk: normalised(caller.again(batch, chunk), None)
+
+
+def _summary(
+    name: str, score: Score, batch: Batch, chosen: Tensor, settings: dict[str, Any], model: Any
+) -> xr.Dataset:
+    caller, values = Caller(model), torch.zeros(chosen.shape, dtype=torch.float64)
+    for chunk in caller.chunks(batch, chosen):
+        values[chunk.places()] = score(caller(chunk), chunk).double()
+    used, seed = chosen.any(dim=0), settings["seed"]
+    overall = bootstrap.mean(values.sum(dim=1), chosen.sum(dim=1), seed=seed)
+    by_position = bootstrap.mean(values[:, used], chosen[:, used], seed=seed)
+    variables = overall.variables(name) | by_position.variables(f"{name}_by_position", ["position"])
+    return finished(name, variables, {"position": np.flatnonzero(used.numpy())}, settings=settings)

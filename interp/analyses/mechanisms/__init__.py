@@ -1,0 +1,1 @@
+"""Which algorithm a predictor runs, and which parts carry it."""

@@ -1,0 +1,205 @@
+"""Which heads carry which mechanism: knock each out, and decompose again."""
+
+import itertools
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from mixlens.errors import require_choice, require_integer
+from mixlens.interp.analyses.mechanisms.decomposition import (
+    EPSILON,
+    MIN_R2,
+    SPACES,
+    Decomposer,
+    Fit,
+)
+from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
+from mixlens.interp.inputs.batches import N_SEQUENCES
+from mixlens.interp.inputs.parts import Part, heads, mlps
+from mixlens.interp.inputs.positions import Positions
+from mixlens.interp.interventions.experiment import DRAWS, Knockouts
+from mixlens.interp.interventions.replacements import UNPAIRED, Ablation
+from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.predictors.calling import Caller, Chunk, normalised
+from mixlens.interp.predictors.metrics import scoring
+from mixlens.interp.results.provenance import finished
+from mixlens.interp.stats import bootstrap
+from mixlens.interp.stats.bootstrap import Array, Estimate
+from mixlens.seeds import stream
+from mixlens.tasks.task import Task, require_size
+
+MOST_EXACT_HEADS = 8
+Coalition = frozenset[Part]
+
+
+def _shapley_terms(
+    players: list[Part], orders: int, seed: int
+) -> list[dict[tuple[Part, Coalition], float]]:
+    """The share of each (player, those gone before it): one exact table, or one for each order."""
+    n = len(players)
+    if n <= MOST_EXACT_HEADS:
+        subsets = (c for size in range(n) for c in itertools.combinations(players, size))
+        return [
+            {
+                (player, frozenset(gone)): 1 / (n * math.comb(n - 1, len(gone)))
+                for gone in subsets
+                for player in players
+                if player not in gone
+            }
+        ]
+    rng = stream(seed, "shapley")
+    drawn = [[players[index] for index in rng.permutation(n)] for _ in range(orders)]
+    return [{(p, frozenset(order[:i])): 1.0 for i, p in enumerate(order)} for order in drawn]
+
+
+class _Refits:
+    """The decomposition without each set of parts, as a function of the resampled sequences."""
+
+    def __init__(self, fit: Fit, sweep: Knockouts) -> None:
+        data, self._fit, self.index = fit.data, fit, {s: i for i, s in enumerate(sweep.sets)}
+        shape = len(sweep.sets), sweep.draws, len(data.batch)
+        require_size("the fits of all knockouts", 2 * math.prod(shape) * len(data.outputs))
+        self._cross, self._norm = np.zeros((*shape, len(data.outputs))), np.zeros(shape)
+        for chunk, _, edited in sweep.run(data.batch, data.chosen):
+            for draw, index, logits in edited:
+                where = index, draw, chunk.rows.numpy()
+                self._cross[where], self._norm[where] = fit.moments(
+                    self._placed(chunk, logits), chunk.rows
+                )
+
+    def _placed(self, chunk: Chunk, logits: torch.Tensor) -> torch.Tensor:
+        data = self._fit.data
+        placed = torch.zeros(len(chunk.rows), *data.outputs.shape[2:], dtype=torch.float32)
+        placed[data.counted[chunk.rows]] = normalised(logits, data.batch.scored_tokens).float()
+        return placed
+
+    def __call__(self, counts: Array) -> Array:
+        """Weights and then R², `[resample, set, mechanism + 1]`, averaged over draws."""
+        solved = [
+            np.mean([self._fit.solve(pair, counts) for pair in zip(*moments, strict=True)], axis=0)
+            for moments in zip(self._cross, self._norm, strict=True)
+        ]
+        return np.stack(solved, axis=1)
+
+
+class _Attributor:
+    def __init__(
+        self, base: Decomposer, ablation: str, draws: int, shapley: bool, orders: int
+    ) -> None:
+        self._base, self._shapley, self._orders = base, shapley, orders
+        self._options: dict[str, Any] = {"draws": draws, "seed": base.seed}
+        self._ablation, self._reference = ablation, base.fitted.batch
+        # Means come from in-distribution sequences, and exist only as far as those reach.
+        ood, longest = base.ood, int(self._reference.mask.sum(dim=1).max())
+        chosen = ood.chosen & (torch.arange(ood.chosen.shape[1]) < longest)
+        self._ood_kl = replace(scoring("kl_truth", ood.batch, None), chosen=chosen)
+
+    def __call__(self, model: Any) -> tuple[dict[str, Any], list[str]]:
+        caller, seed = Caller(model), self._base.seed
+        cfg, [fit] = caller.transformer.cfg, self._base.fits
+        players = heads(cfg)
+        singles = [frozenset([part]) for part in players + mlps(cfg)]
+        tables = _shapley_terms(players, self._orders, seed) if self._shapley else []
+        coalitions = [s for t in tables for player, gone in t for s in (gone, gone | {player})]
+        sets = list(dict.fromkeys([frozenset(), *singles, *coalitions]))
+        sweep = Knockouts.of(caller, sets, self._ablation, self._reference, **self._options)
+        refits = _Refits(fit, sweep)
+        # Each Shapley value is a fixed linear function of the fits.
+        shares = np.zeros((len(tables), len(players), len(sets)))
+        for share, table in zip(shares, tables, strict=True):
+            for (player, gone), weight in table.items():
+                share[players.index(player), refits.index[gone | {player}]] += weight
+                share[players.index(player), refits.index[gone]] -= weight
+
+        def statistic(counts: Array) -> Array:
+            solved = refits(counts)
+            changes = solved[:, 1 : 1 + len(singles)] - solved[:, :1]
+            changes[..., -1] += solved[:, :1, -1]
+            values = [shares.mean(axis=0) @ solved] if tables else []
+            return np.concatenate([solved[:, :1], changes, *values], axis=1)
+
+        found = bootstrap.estimate(statistic, len(self._reference), seed=seed)
+        _, sums = replace(sweep, sets=singles).sums(self._base.ood.batch, self._ood_kl)
+        ood = bootstrap.mean(sums, self._ood_kl.chosen.sum(dim=1), seed=seed)
+        variables = found.at((0, np.s_[:-1])).variables("weight", ["mechanism"])
+        variables |= found.at((0, -1)).variables("r2")
+        grid = np.arange(len(players)).reshape(cfg.n_layers, cfg.n_heads)
+        places = {
+            "": (grid, ["layer", "head"]),
+            "mlp_": (np.arange(grid.size, len(singles)), ["layer"]),
+        }
+        for prefix, (index, dims) in places.items():
+            if index.size:
+                variables |= _of_parts(prefix, found.at(1 + index), ood.at(index), dims)
+        if tables:
+            dims = ["layer", "head", "mechanism"]
+            variables |= found.at((1 + len(singles) + grid, np.s_[:-1])).variables("shapley", dims)
+            by_order = (shares @ refits(np.ones((1, len(self._reference))))[0])[:, grid, :-1]
+            variables["shapley_error"] = dims, by_order.std(axis=0) / max(1, len(tables) - 1) ** 0.5
+        notes = sweep.replacements.warnings() + self._base.confusions(fit)
+        if (found.value[1 : 1 + len(singles), -1] < MIN_R2).any():
+            notes.append(f"poor fit: R² is below {MIN_R2} after some knockouts, see poor_fit")
+        return variables, notes
+
+
+def _of_parts(prefix: str, found: Estimate, ood: Estimate, dims: list[str]) -> dict[str, Any]:
+    r2 = found.at((..., -1))
+    variables = found.at((..., np.s_[:-1])).variables("weight_change", [*dims, "mechanism"])
+    variables |= r2.variables("r2_after", dims) | ood.variables("ood_kl_change", dims)
+    variables["poor_fit"] = dims, r2.value < MIN_R2
+    return {prefix + name: value for name, value in variables.items()}
+
+
+def attribute(
+    model: Source,
+    task: Task | None = None,
+    *,
+    ablation: Ablation = "mean",
+    space: str = "logit",
+    shapley: bool = False,
+    orders: int = 16,
+    mechanisms: Mechanisms = None,
+    tempered: float | None = None,
+    positions: Positions = None,
+    epsilon: float = EPSILON,
+    draws: int = DRAWS,
+    n_sequences: int = N_SEQUENCES,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Knock out each head and MLP and `decompose` again. A part carries the weight that falls.
+
+    Args:
+        shapley: also average each head's effect over all orders of knocking heads out, which shares
+            the credit among redundant heads. Exact up to 8 heads, and else from `orders` orders.
+
+    Returns:
+        `weight_change[layer, head, mechanism]`, after − before; `r2_after[layer, head]` with the flag
+        `poor_fit`; the measured `ood_kl_change[layer, head]`; the same for MLPs, as `mlp_…[layer]`;
+        the intact `weight` and `r2`. `shapley[layer, head, mechanism]` sums to the change without
+        any head, and `shapley_error` is its standard error over sampled orders.
+    """
+    require_choice("space", space, SPACES)
+    require_choice("ablation", ablation, UNPAIRED)
+    require_integer("orders", orders, 2)
+    options: Any = {"space": space, "mechanisms": mechanisms, "tempered": tempered, "seed": seed}
+    options |= {"positions": positions, "epsilon": epsilon, "n_sequences": n_sequences}
+
+    def prepare(own: Task | None) -> Analysis:
+        base = Decomposer(given_or_own(task, own), **options)
+        attributor = _Attributor(base, ablation, draws, shapley, orders)
+        settings = {"ablation": ablation, "draws": draws, "shapley": shapley, "orders": orders}
+
+        def analyse(predictor: Any) -> xr.Dataset:
+            variables, notes = attributor(predictor)
+            layers, indices = map(np.arange, variables["r2_after"][1].shape)
+            coords = {"layer": layers, "head": indices, "mechanism": base.names, "space": space}
+            record = base.settings | settings
+            return finished("attribute", variables, coords, settings=record, warnings=notes)
+
+        return analyse
+
+    return lift(model, prepare)

@@ -1,0 +1,67 @@
+"""The edges of a phase in a phase diagram, as numbers."""
+
+import warnings
+
+import numpy as np
+import xarray as xr
+
+from mixlens.errors import MixlensError, require_choice
+from mixlens.interp.results.axes import DIVERSITY_AXES, in_space, require, seed_axes
+from mixlens.interp.results.provenance import with_provenance
+from mixlens.interp.results.timeline import ceased_at, finished_only, first_step
+
+
+def phase_boundaries(
+    result: xr.Dataset,
+    *,
+    mechanism: str = "BICL",
+    space: str | None = None,
+    axis: str | None = None,
+) -> xr.Dataset:
+    """When `mechanism` leads a fit that explains the model, to the resolution of the checkpoints.
+
+    Args:
+        result: of `phase_diagram`. If it has both spaces, probabilities are the default.
+        axis: the sweep's measure of diversity; by default `n_chains` or `n`, if there is one.
+
+    Returns:
+        For each run: `start`, the first step at which it leads; `end`, the first after it last does,
+        or NaN; `window`, the steps between, which `window_is_lower_bound` where it still leads.
+        Along `axis`: `threshold`, the least value from which on it leads at the end of every run,
+        and `first_appearance`, the least at which it ever does. With seeds, each has `…_mean`,
+        `…_sd` and `…_count` over the seeds in which it is defined. Runs that didn't finish are NaN.
+    """
+    require(result, "leader", "phase_diagram")
+    if "step" not in result.dims:
+        raise MixlensError("phase boundaries need the result of a series or a sweep")
+    require_choice("mechanism", mechanism, result["mechanism"].values.tolist())
+    part = in_space(finished_only(result), space)
+    known, leads = part["r2"].notnull(), (part["leader"] == mechanism) & part["explained"]
+    start, end, last = (
+        first_step(leads),
+        ceased_at(leads, known),
+        known["step"].where(known).max("step"),
+    )
+    found = {"start": start, "end": end, "window": end.fillna(last) - start}
+    open_ended = start.notnull() & end.isnull()
+    axis = axis or next((name for name in DIVERSITY_AXES if name in leads.dims), None)
+    if axis is not None:
+        require_choice(
+            "axis", axis, [str(dim) for dim in start.dims if start[dim].dtype.kind in "if"]
+        )
+        values = start[axis]
+        highest_failure = values.where(last.notnull() & ~open_ended).max(axis).fillna(-np.inf)
+        found["threshold"] = values.where(open_ended & (values > highest_failure)).min(axis)
+        found["first_appearance"] = values.where(start.notnull()).min(axis)
+    if seeds := seed_axes(start):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # one seed has no spread
+            for name, array in list(found.items()):
+                found[f"{name}_mean"], found[f"{name}_sd"] = (
+                    array.mean(seeds),
+                    array.std(seeds, ddof=1),
+                )
+                found[f"{name}_count"] = array.count(seeds)
+    found["window_is_lower_bound"] = open_ended
+    found |= {name: result[name] for name in ["run_status"] if name in result}
+    return with_provenance(xr.Dataset(found, attrs=result.attrs), boundaries_of=mechanism)

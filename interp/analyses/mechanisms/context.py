@@ -1,0 +1,133 @@
+"""What changes with the length of the context: KL from the truth, and the mechanisms' weights."""
+
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mixlens.interp.analyses.mechanisms.decomposition import Decomposer
+from mixlens.interp.analyses.mechanisms.outputs import (
+    UNIFORM,
+    MechanismData,
+    Mechanisms,
+    named_mechanisms,
+)
+from mixlens.interp.inputs.batches import N_SEQUENCES
+from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.predictors.calling import Caller
+from mixlens.interp.results.joining import stack
+from mixlens.interp.results.provenance import finished
+from mixlens.interp.stats import bootstrap
+from mixlens.interp.stats.bootstrap import Array
+from mixlens.tasks.storage import describe_task
+from mixlens.tasks.task import Task, require_task
+
+
+def kl_by_context(
+    predictor: Source,
+    task: Task | None = None,
+    *,
+    mechanisms: Mechanisms = None,
+    positions: Positions = None,
+    n_sequences: int = N_SEQUENCES,
+    seed: int = 0,
+) -> xr.Dataset:
+    """KL(truth ‖ ·) after each number of tokens read.
+
+    Returns:
+        `kl[data, context]` and `mechanism_kl[data, context, mechanism]`; `data` is "id" or "ood".
+        `early_rise[data]`, the KL at contexts 5 to 16 less that at 1 to 4; `late_fall[data]`, that in
+        the second quarter of the context less that in the last, and `mechanism_late_fall`.
+    """
+
+    def prepare(own: Task | None) -> Analysis:
+        used = require_task(given_or_own(task, own))
+        predictors = named_mechanisms(used, mechanisms)
+        settings = {"task": describe_task(used), "positions": describe(positions)}
+        settings |= {"n_sequences": n_sequences, "seed": seed}
+        curves = {}
+        for name, sample in (("id", used.sample), ("ood", used.sample_ood)):
+            batch = replace(sample(n_sequences, seed=seed), scored_tokens=tuple(used.scored_tokens))
+            data = MechanismData.compute(predictors, batch, select(positions, batch.mask))
+            kl = data.kl_by_position(data.truth, data.outputs)
+            fixed = _summary(data, kl, seed, "mechanism")
+            curves[name] = data, {f"mechanism_{key}": fixed[key] for key in ("kl", "late_fall")}
+
+        def analyse(model: Any) -> xr.Dataset:
+            caller, results = Caller(model), {}
+            for name, (data, of_mechanisms) in curves.items():
+                kl = data.kl_by_position(data.truth, data.predictions(caller))
+                variables = _summary(data, kl, seed) | of_mechanisms
+                coords = {"context": _contexts(data), "mechanism": [*predictors, UNIFORM]}
+                results[name] = finished("kl_by_context", variables, coords, settings=settings)
+            return stack(results, "data", list(results))
+
+        return analyse
+
+    return lift(predictor, prepare)
+
+
+def _contexts(data: MechanismData) -> NDArray[np.int64]:
+    return np.flatnonzero(data.chosen.any(dim=0).numpy()) + 1
+
+
+def _summary(data: MechanismData, kl: Tensor, seed: int, *more: str) -> dict[str, Any]:
+    contexts, length = _contexts(data), data.chosen.shape[1]
+    spans = (0, 4), (4, 16), (length / 4, length / 2), (3 * length / 4, length)
+    inside = [(contexts > low) & (contexts <= high) for low, high in spans]
+    sums, sizes = (
+        np.stack([x.numpy()[:, where].sum(axis=1, dtype=float) for where in inside], axis=1)
+        for x in (kl, data.counted)
+    )
+
+    def changes(counts: Array) -> Array:
+        totals = (counts @ sizes).reshape(len(counts), 4, *[1] * len(more))
+        with np.errstate(invalid="ignore"):
+            means = bootstrap.weighted_sums(counts, sums) / totals
+            return np.stack([means[:, 1] - means[:, 0], means[:, 2] - means[:, 3]], axis=1)
+
+    found = bootstrap.estimate(changes, len(sums), seed=seed)
+    variables = bootstrap.mean(kl, data.counted, seed=seed).variables("kl", ["context", *more])
+    return (
+        variables
+        | found.at(0).variables("early_rise", more)
+        | found.at(1).variables("late_fall", more)
+    )
+
+
+def decompose_by_context(predictor: Source, task: Task | None = None, **options: Any) -> xr.Dataset:
+    """`decompose`, with its options, on the contexts 1-2, 3-4, 5-8, 9-16 and so on, each by itself.
+
+    It adds the dimension `context`, labelled by the longest context of each stretch. Draw it with
+    `plots.phase_diagram(result, x="context")`.
+    """
+
+    def prepare(own: Task | None) -> Analysis:
+        whole = Decomposer(given_or_own(task, own), **options)
+        longest = int(_contexts(whole.fitted)[-1])
+        edges = [0, *(2**power for power in range(1, (longest - 1).bit_length())), longest]
+        stretches = {}
+        for start, stop in itertools.pairwise(edges):
+            parts, columns = zip(*(part.within(start, stop) for part in whole.parts), strict=True)
+            if all(kept.any() for kept in columns):
+                stretches[stop] = whole.on(parts), columns
+
+        def analyse(model: Any) -> xr.Dataset:
+            caller = Caller(model)
+            predicted = [part.predictions(caller) for part in whole.parts]
+            results = {
+                stop: part.of_predictions(
+                    *(p[:, c] for p, c in zip(predicted, columns, strict=True))
+                )
+                for stop, (part, columns) in stretches.items()
+            }
+            return stack(results, "context", list(results))
+
+        return analyse
+
+    return lift(predictor, prepare)

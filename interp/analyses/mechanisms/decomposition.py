@@ -1,0 +1,283 @@
+"""A predictor as a weighted blend of mechanisms."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from mixlens.errors import MixlensError, require_choice, require_integer
+from mixlens.interp.analyses.mechanisms.outputs import (
+    UNIFORM,
+    MechanismData,
+    Mechanisms,
+    named_mechanisms,
+)
+from mixlens.interp.inputs.batches import N_SEQUENCES
+from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.lifting.lift import Source, given_or_own, lift
+from mixlens.interp.predictors.calling import Caller
+from mixlens.interp.results.joining import stack
+from mixlens.interp.results.provenance import finished
+from mixlens.interp.stats import bootstrap
+from mixlens.interp.stats.bootstrap import Array, Estimate
+from mixlens.interp.stats.simplex import confounded, nearest_blend
+from mixlens.models.runs.series import Series
+from mixlens.models.runs.sweep import Sweep
+from mixlens.seeds import derive_seed
+from mixlens.tasks.capabilities import Tempered
+from mixlens.tasks.storage import describe_task
+from mixlens.tasks.task import Batch, Task, require_task
+
+SPACES = ("logit", "probability")
+Space = Literal["logit", "probability", "both"]
+
+EPSILON = 1e-3
+# A fit explains a predictor when R² reaches MIN_R2. Near the uniform distribution there is next to
+# nothing to explain and R² is noise, so a held-out KL below CLOSE_KL counts too.
+MIN_R2 = 0.8
+CLOSE_KL = 0.01
+_EPSILON_SHIFT = 0.05
+_ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The regression of predictions on the mechanisms' outputs, in one space."""
+
+    data: MechanismData
+    space: str
+    epsilon: float
+
+    def coordinates(
+        self, log_probs: Float[Tensor, "*shape scored"]
+    ) -> Float[Tensor, "*shape scored"]:
+        """Centred, so that the uniform distribution is the origin."""
+        values = log_probs.double()
+        values = values.clamp(min=np.log(self.epsilon)) if self.space == "logit" else values.exp()
+        return values - values.mean(dim=-1, keepdim=True)
+
+    def blend(self, weights: Array, outputs: Tensor) -> Float[Tensor, "batch pos scored"]:
+        """The log-probabilities of the mechanisms' `outputs`, mixed in this space."""
+        w = torch.tensor(weights, dtype=outputs.dtype)
+        if self.space == "logit":
+            return torch.log_softmax(
+                torch.tensordot(w, outputs.clamp(min=np.log(self.epsilon)), 1), -1
+            )
+        return torch.log(torch.tensordot(w, outputs.exp(), 1))
+
+    @cached_property
+    def design(self) -> Float[Tensor, "batch mechanism entry"]:
+        return torch.stack([self._flat(output) for output in self.data.outputs], dim=1)
+
+    @cached_property
+    def gram(self) -> Array:
+        """Inner products of the mechanisms, for each sequence."""
+        return (self.design @ self.design.mT).numpy()
+
+    def moments(
+        self, predicted: Float[Tensor, "batch pos scored"], rows: Tensor | slice = _ALL
+    ) -> tuple[Array, Array]:
+        """All that the fit needs of a predictor, for each sequence of `rows`: x·y and y·y."""
+        y = self._flat(predicted, rows)
+        return (self.design[rows] @ y[..., None])[..., 0].numpy(), y.square().sum(dim=1).numpy()
+
+    def solve(self, moments: tuple[Array, Array], counts: Array) -> Array:
+        """The weights and then R², `[resample, mechanism + 1]`."""
+        gram, cross, norm = (np.tensordot(counts, x, axes=1) for x in (self.gram, *moments))
+        weights, error = nearest_blend(gram, cross, norm)
+        r2 = np.where(norm > 1e-12, 1 - error / norm.clip(min=1e-12), 1.0)
+        return np.column_stack([weights, r2.clip(min=0)])
+
+    def weights(self, predicted: Tensor) -> Array:
+        everything = np.ones((1, len(predicted)))
+        weights: Array = self.solve(self.moments(predicted), everything)[0, :-1]
+        return weights
+
+    def _flat(self, log_probs: Tensor, rows: Tensor | slice = _ALL) -> Tensor:
+        return (self.coordinates(log_probs) * self.data.counted[rows][..., None]).flatten(1)
+
+
+class Decomposer:
+    """All of a decomposition that doesn't depend on the predictor. Call it with one."""
+
+    def __init__(
+        self,
+        task: Task,
+        *,
+        space: Space = "logit",
+        mechanisms: Mechanisms = None,
+        tempered: float | None = None,
+        positions: Positions = None,
+        epsilon: float = EPSILON,
+        reverse: bool = False,
+        n_sequences: int = N_SEQUENCES,
+        seed: int = 0,
+    ) -> None:
+        task = require_task(task)
+        require_choice("space", space, [*SPACES, "both"])
+        require_integer("n_sequences", n_sequences, 2)
+        if not isinstance(epsilon, float) or not 0 < epsilon < 1 / len(task.scored_tokens):
+            raise MixlensError(f"epsilon can't be {epsilon!r}: choose a floor such as {EPSILON}")
+        predictors = named_mechanisms(task, mechanisms)
+        if tempered is not None:
+            if not isinstance(task, Tempered):
+                raise MixlensError("tempered needs a task with a method tempered(temperature)")
+            predictors["tempered"] = task.tempered(tempered)
+        self.names = [*predictors, UNIFORM]
+
+        def data(batch: Batch) -> MechanismData:
+            batch = replace(batch, scored_tokens=tuple(task.scored_tokens))
+            return MechanismData.compute(predictors, batch, select(positions, batch.mask))
+
+        self.seed, self._reverse, self._epsilon = seed, reverse, epsilon
+        self._spaces = SPACES if space == "both" else [space]
+        self._use(
+            data(task.sample(n_sequences, seed=seed)),
+            data(task.sample(n_sequences, seed=derive_seed(seed, "held_out"))),
+            data(task.sample_ood(n_sequences, seed=seed)),
+        )
+        self.settings = {
+            "task": describe_task(task),
+            "space": space,
+            "mechanisms": self.names,
+            "tempered": tempered,
+            "positions": describe(positions),
+            "epsilon": epsilon,
+            "reverse": reverse,
+            "n_sequences": n_sequences,
+            "seed": seed,
+        }
+
+    def _use(self, fitted: MechanismData, held_out: MechanismData, ood: MechanismData) -> None:
+        self.fitted, self.held_out, self.ood = self.parts = fitted, held_out, ood
+        self.fits = [Fit(fitted, name, self._epsilon) for name in self._spaces]
+        self._other_floors = [Fit(fitted, "logit", self._epsilon * factor) for factor in (0.1, 10)]
+        self._of_mechanisms = {
+            f"mechanism_{name}_kl": ("mechanism", self.kl(part, part.outputs).value)
+            for name, part in (("id", held_out), ("ood", ood))
+        }
+
+    def on(self, parts: Sequence[MechanismData]) -> "Decomposer":
+        """The same decomposition on other fitted, held-out and OOD data."""
+        other = copy.copy(self)
+        other._use(*parts)
+        return other
+
+    def __call__(self, predictor: Any) -> xr.Dataset:
+        caller = Caller(predictor)
+        return self.of_predictions(*(part.predictions(caller) for part in self.parts))
+
+    def confusions(self, fit: Fit) -> list[str]:
+        groups = ([self.names[i] for i in group] for group in confounded(fit.gram.sum(axis=0)))
+        return [f"{' and '.join(names)} can't be told apart on this data" for names in groups]
+
+    def of_predictions(self, fitted: Tensor, held_out: Tensor, ood: Tensor) -> xr.Dataset:
+        by_space = {fit.space: self._in_space(fit, fitted, held_out) for fit in self.fits}
+        if len(by_space) == 1:
+            result = by_space[self.fits[0].space].assign_coords(space=self.fits[0].space)
+        else:
+            result = stack(by_space, "space", SPACES)
+            result["spaces_agree"] = len(set(result["leader"].values)) == 1
+        measured = self.kl(self.held_out, held_out).variables("id_kl")
+        measured |= self.kl(self.ood, ood).variables("ood_kl")
+        return result.assign(measured | self._of_mechanisms)
+
+    def kl(self, part: MechanismData, predicted: Tensor) -> Estimate:
+        pair = (predicted, part.truth) if self._reverse else (part.truth, predicted)
+        return part.mean_kl(*pair, self.seed)
+
+    def _in_space(self, fit: Fit, fitted: Tensor, held_out: Tensor) -> xr.Dataset:
+        moments = fit.moments(fitted)
+        found = bootstrap.estimate(lambda c: fit.solve(moments, c), len(fitted), seed=self.seed)
+        weight, r2 = found.at(np.s_[:-1]), found.at(-1)
+        warnings, leader = self.confusions(fit), self.names[int(weight.value.argmax())]
+        for group in confounded(fit.gram.sum(axis=0)):
+            names = [self.names[index] for index in group]
+            weight.low[group], weight.high[group] = 0, min(1, weight.high[group].sum())
+            if weight.value[group].sum() > np.delete(weight.value, group).max(initial=0):
+                leader = " or ".join(names)
+        if fit.space == "logit":
+            warnings += self._epsilon_warning(fitted, weight.value)
+        fit_kl = self.held_out.mean_kl(
+            held_out, fit.blend(weight.value, self.held_out.outputs), self.seed
+        )
+        explained = bool(r2.value >= MIN_R2 or fit_kl.value <= CLOSE_KL)
+        if not explained:
+            warnings.append(f"poor fit: R² is below {MIN_R2}")
+        predicted = self.kl(self.ood, fit.blend(weight.value, self.ood.outputs))
+        variables = weight.variables("weight", ["mechanism"]) | r2.variables("r2")
+        variables |= fit_kl.variables("fit_kl") | predicted.variables("predicted_ood_kl")
+        variables |= {"leader": leader, "explained": explained}
+        coords = {"mechanism": self.names}
+        return finished("decompose", variables, coords, settings=self.settings, warnings=warnings)
+
+    def _epsilon_warning(self, fitted: Tensor, weights: Array) -> Sequence[str]:
+        shift = max(abs(other.weights(fitted) - weights).max() for other in self._other_floors)
+        message = f"a weight moves by over {_EPSILON_SHIFT} if the floor epsilon changes tenfold"
+        return [message] if shift > _EPSILON_SHIFT else []
+
+
+def decompose(
+    predictor: Source,
+    task: Task | None = None,
+    *,
+    space: Space = "logit",
+    mechanisms: Mechanisms = None,
+    tempered: float | None = None,
+    positions: Positions = None,
+    epsilon: float = EPSILON,
+    reverse: bool = False,
+    n_sequences: int = N_SEQUENCES,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Fit a predictor as a blend of the task's mechanisms and the uniform distribution.
+
+    The weights are non-negative, sum to 1, and minimise the squared error on in-distribution
+    sequences, between centred logits or between probabilities.
+
+    Args:
+        space: "logit", "probability", or "both", which adds the dimension `space`.
+        mechanisms: predictors by name, a function from each run's task to those, or names of the
+            task's; by default all of the task's.
+        tempered: add Bayes at this temperature as the mechanism "tempered". It is a control, since
+            blunted retrieval can pass for in-context learning.
+        epsilon: the floor under probabilities before their logarithm is taken.
+        reverse: report KL(predictor ‖ truth) instead of KL(truth ‖ predictor).
+        n_sequences: the size of each of the fitted, the held-out and the OOD sample.
+
+    Returns:
+        `weight[mechanism]`; `r2` against the uniform distribution; `fit_kl`, KL(predictor ‖ fit) on
+        held-out sequences; `leader` and `explained`; `id_kl` and `ood_kl`, from the truth;
+        `predicted_ood_kl`, that of the blend; `mechanism_id_kl` and `mechanism_ood_kl`; `warnings`.
+    """
+    return lift(
+        predictor,
+        lambda own: Decomposer(
+            given_or_own(task, own),
+            space=space,
+            mechanisms=mechanisms,
+            tempered=tempered,
+            positions=positions,
+            epsilon=epsilon,
+            reverse=reverse,
+            n_sequences=n_sequences,
+            seed=seed,
+        ),
+    )
+
+
+def phase_diagram(sweep: Sweep | Series, task: Task | None = None, **options: Any) -> xr.Dataset:
+    """`decompose` at each checkpoint of each run: `weight[<axes>, step, mechanism]`.
+
+    It takes the options of `decompose`. `plots.phase_diagram` draws the result.
+    """
+    if not isinstance(sweep, Sweep | Series):
+        raise MixlensError("a phase diagram needs a Sweep or a Series: use decompose for one model")
+    return decompose(sweep, task, **options)

@@ -1,0 +1,93 @@
+"""A task's sequences with each mechanism's predictions on them, computed once for all checkpoints."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from mixlens.errors import MixlensError, require_choice
+from mixlens.interp.predictors.calling import Caller, log_probs
+from mixlens.interp.predictors.scoring import divergence, truth_of
+from mixlens.interp.stats import bootstrap
+from mixlens.tasks.task import Batch, Predictor, Task, require_size
+
+UNIFORM = "uniform"
+
+Mechanisms = (
+    Mapping[str, Predictor] | Callable[[Any], Mapping[str, Predictor]] | Sequence[str] | None
+)
+"""Predictors by name, a function from the task to those, or the names of some of the task's.
+None is all of the task's."""
+
+
+def named_mechanisms(task: Task, mechanisms: Mechanisms) -> dict[str, Predictor]:
+    mechanisms = mechanisms(task) if callable(mechanisms) else mechanisms
+    if isinstance(mechanisms, Mapping):
+        chosen = {str(name): predictor for name, predictor in mechanisms.items()}
+    else:
+        chosen = dict(task.mechanisms())
+        names = [mechanisms] if isinstance(mechanisms, str) else mechanisms
+        if names is not None:
+            for name in names:
+                require_choice("a mechanism", name, [*chosen, UNIFORM])
+            chosen = {name: chosen[name] for name in names if name != UNIFORM}
+    if not chosen:
+        raise MixlensError("there are no mechanisms: give at least one")
+    if UNIFORM in chosen:
+        raise MixlensError(
+            f"{UNIFORM!r} is the null mechanism, which is always added: rename yours"
+        )
+    return chosen
+
+
+@dataclass(frozen=True)
+class MechanismData:
+    """Positions that no sequence has selected are cut out of `outputs`, `counted` and `truth`."""
+
+    batch: Batch
+    chosen: Bool[Tensor, "batch full_pos"]
+    outputs: Float[Tensor, "mechanism batch pos scored"]
+    counted: Bool[Tensor, "batch pos"]
+
+    @classmethod
+    def compute(
+        cls, mechanisms: Mapping[str, Predictor], batch: Batch, chosen: Tensor
+    ) -> "MechanismData":
+        """The last mechanism of the result is the uniform distribution."""
+        width = len(batch.scored_tokens or ())
+        require_size("the mechanisms' predictions", 4 * len(mechanisms) * chosen.numel() * width)
+        used, outputs = chosen.any(dim=0), []
+        for name, mechanism in mechanisms.items():
+            try:
+                outputs.append(log_probs(mechanism, batch, chosen)[:, used])
+            except MixlensError as error:
+                raise type(error)(f"mechanism {name}: {error}") from error
+        outputs.append(torch.zeros_like(outputs[0]).log_softmax(dim=-1))
+        return cls(batch, chosen, torch.stack(outputs), chosen[:, used])
+
+    def within(self, start: int, stop: int) -> tuple["MechanismData", Bool[Tensor, "pos"]]:
+        """The part at the positions from `start` to before `stop`, and which columns those are."""
+        places = torch.arange(self.chosen.shape[1])
+        inside = (places >= start) & (places < stop)
+        kept = inside[self.chosen.any(dim=0)]
+        arrays = self.chosen & inside, self.outputs[:, :, kept], self.counted[:, kept]
+        return MechanismData(self.batch, *arrays), kept
+
+    def predictions(self, caller: Caller) -> Float[Tensor, "batch pos scored"]:
+        return log_probs(caller, self.batch, self.chosen)[:, self.chosen.any(dim=0)]
+
+    @property
+    def truth(self) -> Float[Tensor, "batch pos scored"]:
+        return truth_of(self.batch)[:, self.chosen.any(dim=0)]
+
+    def kl_by_position(self, p: Tensor, q: Tensor) -> Float[Tensor, "batch pos *more"]:
+        """KL(p ‖ q), zero where not counted. A leading axis of mechanisms goes last."""
+        values = torch.where(self.counted, divergence(p, q), 0)
+        return values.movedim(0, -1) if values.ndim == 3 else values
+
+    def mean_kl(self, p: Tensor, q: Tensor, seed: int) -> bootstrap.Estimate:
+        sums = self.kl_by_position(p, q).double().sum(dim=1)
+        return bootstrap.mean(sums, self.counted.sum(dim=1), seed=seed)

@@ -1,0 +1,65 @@
+"""Where a decomposition fails, as a clue to the mechanism that it lacks."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import xarray as xr
+
+from mixlens.errors import require_choice
+from mixlens.interp.analyses.mechanisms.decomposition import SPACES, Decomposer
+from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
+from mixlens.interp.inputs.batches import N_SEQUENCES
+from mixlens.interp.inputs.positions import Positions
+from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.predictors.calling import Caller
+from mixlens.interp.results.provenance import finished
+from mixlens.interp.stats import bootstrap
+from mixlens.tasks.task import Task
+
+
+def residuals(
+    predictor: Source,
+    task: Task | None = None,
+    *,
+    space: str = "logit",
+    mechanisms: Mechanisms = None,
+    positions: Positions = None,
+    n_sequences: int = N_SEQUENCES,
+    seed: int = 0,
+) -> xr.Dataset:
+    """What is left of a predictor after its fit by `decompose`, on held-out sequences.
+
+    Returns:
+        `fit_kl_by_position[position]`, KL(predictor ‖ fit); `fit_kl_by_token[token]`, the same by the
+        token just read; `residual[token, next]`, the predictor's probability less the fit's.
+    """
+    require_choice("space", space, SPACES)
+    options: Any = {"space": space, "mechanisms": mechanisms, "positions": positions}
+
+    def prepare(own: Task | None) -> Analysis:
+        base = Decomposer(given_or_own(task, own), n_sequences=n_sequences, seed=seed, **options)
+        data, [fit] = base.held_out, base.fits
+        used = data.chosen.any(dim=0)
+        tokens = data.batch.tokens[:, used][data.counted].unique()
+        places = torch.searchsorted(tokens, data.batch.tokens[:, used]).clamp(max=len(tokens) - 1)
+        read = (F.one_hot(places, len(tokens)) * data.counted[..., None]).float().mT
+        coords = {"position": np.flatnonzero(used.numpy()), "token": tokens.numpy(), "space": space}
+        coords["next"] = list(data.batch.scored_tokens or ())
+
+        def analyse(model: Any) -> xr.Dataset:
+            caller = Caller(model)
+            blend = fit.blend(fit.weights(base.fitted.predictions(caller)), data.outputs)
+            predicted = data.predictions(caller)
+            kl, sizes = data.kl_by_position(predicted, blend), read.sum(dim=2)
+            by_token = torch.where(read > 0, kl[:, None], 0).sum(dim=2)
+            left = bootstrap.mean(read @ (predicted.exp() - blend.exp()), sizes, seed=seed)
+            variables = left.variables("residual", ["token", "next"])
+            for dim, pair in {"position": (kl, data.counted), "token": (by_token, sizes)}.items():
+                variables |= bootstrap.mean(*pair, seed=seed).variables(f"fit_kl_by_{dim}", [dim])
+            return finished("residuals", variables, coords, settings=base.settings)
+
+        return analyse
+
+    return lift(predictor, prepare)

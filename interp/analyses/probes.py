@@ -1,0 +1,180 @@
+"""Does the residual stream represent the posterior? A linear probe, against a shuffled control."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import xarray as xr
+from jaxtyping import Bool, Float
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor
+
+from mixlens.errors import MixlensError, require_choice
+from mixlens.interp.inputs.batches import Data, as_batch, describe_data
+from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.predictors.calling import Caller
+from mixlens.interp.results.provenance import finished
+from mixlens.interp.stats import bootstrap
+from mixlens.interp.stats.bootstrap import Array, Estimate
+from mixlens.models.forward.hooked import hooks
+from mixlens.seeds import stream
+from mixlens.tasks.capabilities import Mixed
+from mixlens.tasks.mixture import posterior
+from mixlens.tasks.storage import describe_task
+from mixlens.tasks.task import Batch, Task, require_size, require_task
+
+Target = Literal["auto", "posterior", "belief"]
+_RIDGE = 1e-2
+_MOST_POINTS = 4000
+_MOST_CORNERS = 12
+
+
+def probe_targets(
+    task: Task, batch: Batch, target: str
+) -> tuple[str, list[str], Float[Tensor, "batch pos corner"]]:
+    require_choice("target", target, ["auto", "posterior", "belief"])
+    own: Any = task
+    if target != "posterior" and hasattr(task, "belief"):
+        beliefs = _without_padding(own.belief, batch)
+        names = getattr(task, "belief_names", [f"state {i}" for i in range(beliefs.shape[-1])])
+        return "belief", list(names), beliefs
+    if target == "belief" or not isinstance(task, Mixed):
+        needed = "belief(tokens)" if target == "belief" else "log_likelihoods(tokens)"
+        raise MixlensError(f"this task has no {needed} to take the probe's target from")
+    return (
+        "posterior",
+        list(task.component_names),
+        _without_padding(partial(posterior, task), batch).exp(),
+    )
+
+
+def _without_padding(function: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
+    """Padding could make a prompt impossible, so each length goes by itself."""
+    lengths = batch.mask.sum(dim=1)
+    groups = [(lengths == length).nonzero()[:, 0] for length in lengths.unique()]
+    parts = [function(batch.tokens[rows, : lengths[rows[0]]]) for rows in groups]
+    padded = [F.pad(part, (0, 0, 0, batch.mask.shape[1] - part.shape[1])) for part in parts]
+    return torch.cat(padded)[torch.cat(groups).argsort()]
+
+
+def _streams(
+    model: Any, batch: Batch, chosen: Bool[Tensor, "batch pos"]
+) -> Float[Tensor, "depth selected d_model"]:
+    """The residual stream before the first block and after each."""
+    caller = Caller(model, hooked=True)
+    cfg = caller.transformer.cfg
+    names = [
+        "blocks.0.hook_resid_pre",
+        *(f"blocks.{i}.hook_resid_post" for i in range(cfg.n_layers)),
+    ]
+    require_size("the residual streams to probe", len(names) * int(chosen.sum()) * cfg.d_model)
+    out = torch.empty(len(names), int(chosen.sum()), cfg.d_model, dtype=torch.float32)
+    place, found = chosen.flatten().cumsum(dim=0).view(chosen.shape) - 1, dict[str, Tensor]()
+    for chunk in caller.chunks(batch, chosen):
+        with hooks(caller.transformer, {name: partial(found.__setitem__, name) for name in names}):
+            caller(chunk)
+        for into, name in zip(out, names, strict=True):
+            into[chunk.take(place)] = found[name].float().cpu()[chunk.select]
+    if not out.isfinite().all():
+        raise MixlensError("the model's residual stream holds NaN or infinity")
+    return out
+
+
+class _Probe:
+    """Half of the sequences fit the probe, and the other half score it."""
+
+    def __init__(self, values: Tensor, chosen: Bool[Tensor, "batch pos"], seed: int) -> None:
+        self._rows, positions = (index.numpy() for index in chosen.nonzero(as_tuple=True))
+        self.values, self._seed, rng = values[chosen].double().numpy(), seed, stream(seed, "probe")
+        self.held_out = (rng.permutation(len(chosen)) % 2 == 1)[self._rows]
+        if min(len(set(self._rows[part])) for part in (self.held_out, ~self.held_out)) < 2:
+            raise MixlensError("a probe needs more sequences: at least two to fit and two to score")
+        if np.ptp(self.values[self.held_out], axis=0).max() < 1e-9:
+            raise MixlensError(
+                "the probe's target is the same everywhere: there is nothing to find"
+            )
+        # The control keeps what the position alone tells, and nothing of the sequence.
+        self.shuffled = self.values.copy()
+        for position in np.unique(positions):
+            places = np.flatnonzero((positions == position) & ~self.held_out)
+            self.shuffled[places] = self.values[rng.permutation(places)]
+
+    def predictions(self, features: Array, values: Array) -> Array:
+        regression = make_pipeline(StandardScaler(), Ridge(_RIDGE))
+        regression.fit(features[~self.held_out], values[~self.held_out])
+        predicted: Array = regression.predict(features[self.held_out])
+        return predicted
+
+    def r2(self, predictions: list[Array]) -> Estimate:
+        truth = self.values[self.held_out]
+        rows = np.unique(self._rows[self.held_out], return_inverse=True)[1]
+        squares = [((p - truth) ** 2).sum(axis=1) for p in [*predictions, truth.mean(axis=0)]]
+        sums = np.stack([np.bincount(rows, square) for square in squares], axis=1)
+        return bootstrap.estimate(
+            lambda counts: 1 - (counts @ sums[:, :-1]) / (counts @ sums[:, -1:]),
+            len(sums),
+            seed=self._seed,
+        )
+
+
+def probe(
+    model: Source,
+    task: Task | None = None,
+    *,
+    data: Data | None = None,
+    target: Target = "auto",
+    positions: Positions = None,
+    pad_token: int | None = None,
+    n_sequences: int = 1000,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Regress the task's posterior over components, or its belief state, on the residual stream.
+
+    Args:
+        data: prompts of your own in place of the task's.
+        target: "auto" is the belief state where the task has one, and else the posterior.
+
+    Returns:
+        `r2[depth]` on held-out sequences, where depth counts the blocks passed; `r2_control`, of a
+        probe fitted to targets shuffled among sequences. With up to 12 corners, `exact[point, corner]`
+        and the deepest probe's `decoded[point, corner]`, at up to 4,000 distinct held-out points.
+    """
+
+    def prepare(own: Task | None) -> Analysis:
+        used = require_task(given_or_own(task, getattr(data, "task", None) or own))
+        source = used if data is None else data
+        batch = as_batch(source, n_sequences=n_sequences, seed=seed, pad_token=pad_token)
+        chosen = select(positions, batch.mask)
+        kind, corners, values = probe_targets(used, batch, target)
+        fitter = _Probe(values, chosen, seed)
+        exact = fitter.values[fitter.held_out]
+        # Most sequences end up in a few corners, so each distinct target is shown once.
+        distinct = np.unique(exact.round(4), axis=0, return_index=True)[1]
+        shown = np.sort(stream(seed, "points").permutation(distinct)[:_MOST_POINTS])
+        settings = {"task": describe_task(used), "data": describe_data(source, batch), "seed": seed}
+        settings |= {"target": kind, "positions": describe(positions)}
+
+        def analyse(predictor: Any) -> xr.Dataset:
+            streams = _streams(predictor, batch, chosen)
+            real, control = (
+                [fitter.predictions(depth.double().numpy(), wanted) for depth in streams]
+                for wanted in (fitter.values, fitter.shuffled)
+            )
+            variables = fitter.r2(real).variables("r2", ["depth"])
+            variables |= fitter.r2(control).variables("r2_control", ["depth"])
+            coords: dict[str, Any] = {"depth": np.arange(len(streams))}
+            if len(corners) <= _MOST_CORNERS:
+                for name, points in {"exact": exact, "decoded": real[-1]}.items():
+                    variables[name] = ("point", "corner"), points[shown].astype(np.float32)
+                coords |= {"point": np.arange(len(shown)), "corner": corners}
+            return finished("probe", variables, coords, settings=settings)
+
+        return analyse
+
+    return lift(model, prepare)

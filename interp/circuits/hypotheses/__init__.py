@@ -1,0 +1,1 @@
+"""Claims about a circuit, and their tests."""

@@ -1,0 +1,171 @@
+"""Putting hypotheses to the test: on one model, over training and across seeds."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Unpack
+
+import numpy as np
+import xarray as xr
+
+from mixlens.errors import MixlensError
+from mixlens.interp.circuits.circuit import Circuit
+from mixlens.interp.circuits.hypotheses.hypothesis import Hypothesis, Role
+from mixlens.interp.circuits.margins import require_between
+from mixlens.interp.circuits.prompts import Options, Setup
+from mixlens.interp.circuits.trial import Trial
+from mixlens.interp.inputs.batches import Data, tokenised
+from mixlens.interp.lifting.lift import Analysis, Source, lift
+from mixlens.interp.results.joining import stack
+from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.timeline import ceased_at, first_step
+from mixlens.interp.stats.bootstrap import Estimate
+from mixlens.interp.stats.jackknife import MIN_SEQUENCES, exactly
+from mixlens.interp.stats.verdicts import Criterion, outcome, verdict
+from mixlens.models.runs.series import Series
+from mixlens.models.runs.sweep import Sweep
+from mixlens.tasks.task import Task
+
+ALPHA = 0.05
+HAS_ROLE = "heads with the role"
+_REASON = (
+    "{criterion} is {value:z.3g} [{value_low:z.3g}, {value_high:z.3g}] and must be {must_be} "
+    "{margin:g}"
+)
+Hypotheses = Hypothesis | Sequence[Hypothesis] | Mapping[str, Hypothesis]
+
+
+def check(
+    hypothesis: Hypotheses,
+    model: Source,
+    data: Data | None = None,
+    *,
+    alpha: float = ALPHA,
+    held_out: bool = False,
+    **options: Unpack[Options],
+) -> xr.Dataset:
+    """Test a hypothesis: its `verdict` is "supported", "refuted" or "inconclusive".
+
+    It is supported when the interval of each criterion lies wholly on the right side of its margin,
+    and refuted when one lies wholly on the wrong side. Under 20 distinct prompts are inconclusive.
+
+    Args:
+        hypothesis: one; or a list or a mapping from names, which adds the dimension `hypothesis`.
+        alpha: the chance that any interval of a run misses. Bonferroni's rule shares it out among
+            the hypotheses, their criteria and the checkpoints.
+        held_out: of given prompts, test only the half that `discover` with this seed doesn't search.
+            A `Role` or `Discovered` implies it. A task always gives a sample of its own.
+        options: `keep`, as in `Circuit.apply`; and those of `ablate`: `ablation` (by default "mean"),
+            `metric` (by default "loss", and with `answers` "logit_diff"), `positions`, `labels`,
+            `answers`, `reference`, `pad_token`, `batch_size`, `draws`, `n_sequences` and `seed`.
+
+    Returns:
+        `verdict`, with the `reason` for a lack of support; `effect`, the first criterion's value, with
+        `effect_name` and `effect_margin`; the `circuit` that was tested; and by `[criterion]` its
+        `value`, `must_be` above or below `margin`, `outcome` and `note`. A series has `became_true`,
+        the first step with support, and `ceased`, the first that refutes it after the last such.
+    """
+    claims = _named(hypothesis)
+    require_between("alpha", alpha, 0.5)
+    setup, data = Setup.of(model, options), tokenised(data, model)
+    finds = any(callable(claim.circuit) for claim in claims.values())
+    each = alpha / (len(claims) * _most_checkpoints(model))
+
+    def prepare(own: Task | None) -> Analysis:
+        if finds or held_out:
+            seen, tested = setup.separate(data, own, "loss")
+        else:
+            seen = tested = setup.prompts(data, own, "loss", "test")
+        settings = tested.settings | {"alpha": alpha, "held_out": finds or held_out}
+        settings["hypotheses"] = {name: repr(claim) for name, claim in claims.items()}
+        enough = (count := tested.n_distinct) >= MIN_SEQUENCES
+        few = f"{count} distinct prompts are too few for a verdict: test on {MIN_SEQUENCES} or more"
+
+        def analyse(predictor: Any) -> xr.Dataset:
+            search, trial = Trial(predictor, seen), Trial(predictor, tested)
+            circuits: dict[str, Circuit] = {}
+            for named in (claim.circuit for claim in claims.values()):
+                if repr(named) not in circuits:
+                    found = named(search) if callable(named) else named
+                    circuits[repr(named)] = Circuit(found, model=predictor)
+            results = {
+                name: _judged(claim, circuits[repr(claim.circuit)], trial, each, enough)
+                for name, claim in claims.items()
+            }
+            result = stack(results, "hypothesis", list(claims))
+            result = result.isel(hypothesis=0) if isinstance(hypothesis, Hypothesis) else result
+            notes = trial.replacements.warnings() + ([] if enough else [few])
+            return finished(
+                "check", {str(k): v for k, v in result.items()}, settings=settings, warnings=notes
+            )
+
+        return analyse
+
+    result = lift(model, prepare)
+    if "step" in result.dims:
+        supported, refuted = (result["verdict"] == word for word in ("supported", "refuted"))
+        result["became_true"], result["ceased"] = (
+            first_step(supported),
+            ceased_at(supported, refuted),
+        )
+    return result
+
+
+def _named(hypotheses: Any) -> dict[str, Hypothesis]:
+    if isinstance(hypotheses, Mapping):
+        named = {str(name): claim for name, claim in hypotheses.items()}
+    else:
+        listed = list(hypotheses) if isinstance(hypotheses, list | tuple) else [hypotheses]
+        kinds = [type(claim).__name__.lower() for claim in listed]
+        named = {
+            kind if kinds.count(kind) == 1 else f"{kind} {kinds[: index + 1].count(kind)}": claim
+            for index, (kind, claim) in enumerate(zip(kinds, listed, strict=True))
+        }
+    if not named or not all(isinstance(claim, Hypothesis) for claim in named.values()):
+        raise MixlensError(
+            f'expected hypotheses such as Sufficiency("0.1 1.2"), not {hypotheses!r:.60}'
+        )
+    return named
+
+
+def _most_checkpoints(source: Source) -> int:
+    counts = [len(source) if isinstance(source, Series) else 1]
+    if isinstance(source, Sweep):
+        for point in source.points:
+            with suppress(MixlensError):  # `lift` reports a run that doesn't open
+                counts.append(len(source.series(**point)))
+    return max(counts)
+
+
+def _judged(
+    claim: Hypothesis, circuit: Circuit, trial: Trial, alpha: float, enough: bool
+) -> xr.Dataset:
+    criteria = list(claim.criteria(circuit, trial))
+    if not criteria or not all(isinstance(criterion, Criterion) for criterion in criteria):
+        raise MixlensError(f"{type(claim).__name__}.criteria must yield one Criterion or more")
+    found = [criterion.measured(alpha / len(criteria)) for criterion in criteria]
+    if isinstance(claim.circuit, Role):
+        criteria.append(Criterion(HAS_ROLE, exactly(len(circuit.heads)), above=0))
+        found.append(criteria[-1].measured(alpha))
+    names = [criterion.name for criterion in criteria]
+    if len(set(names)) < len(names) or any(np.ndim(estimate.value) for estimate in found):
+        raise MixlensError(f"each criterion of {claim!r:.60} needs one value and a name of its own")
+    rows = [_row(*pair, enough) for pair in zip(criteria, found, strict=True)]
+    decided, first = verdict(row["outcome"] for row in rows), rows[0]
+    reasons = (_REASON.format(**row) for row in rows if row["outcome"] == decided != "supported")
+    variables: dict[str, Any] = {"verdict": decided, "circuit": str(circuit)}
+    variables["reason"] = "; ".join(reasons) if enough else "too few prompts"
+    variables |= {f"effect{end}": first[f"value{end}"] for end in ("", "_low", "_high")}
+    variables |= {"effect_name": first["criterion"], "effect_margin": first["margin"]}
+    return xr.Dataset(variables | {key: ("criterion", [row[key] for row in rows]) for key in first})
+
+
+def _row(criterion: Criterion, found: Estimate, enough: bool) -> dict[str, Any]:
+    above, margin = criterion.above is not None, float(criterion.above or criterion.below or 0)
+    return {
+        "criterion": criterion.name,
+        **dict(zip(("value", "value_low", "value_high"), map(float, found), strict=True)),
+        "must_be": "above" if above else "below",
+        "margin": margin,
+        "outcome": outcome(found, margin, above) if enough else "inconclusive",
+        "note": criterion.note,
+    }

@@ -1,0 +1,175 @@
+"""Hypotheses about what a circuit does."""
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from mixlens.errors import MixlensError, brief, require_choice
+from mixlens.interp.analyses.heads.attention import Pattern, named_patterns
+from mixlens.interp.analyses.heads.component_scores import N_PROMPTS, Components, ComponentScores
+from mixlens.interp.analyses.heads.specialization import MARGIN, MIN_HEADROOM, selectivity
+from mixlens.interp.analyses.mechanisms.decomposition import SPACES
+from mixlens.interp.circuits.circuit import Circuit
+from mixlens.interp.circuits.hypotheses.hypothesis import Hypothesis, pattern_table
+from mixlens.interp.circuits.margins import margin
+from mixlens.interp.circuits.trial import Trial
+from mixlens.interp.interventions.cutting import CutModel
+from mixlens.interp.interventions.replacements import Replacements
+from mixlens.interp.lifting.lift import given_or_own
+from mixlens.interp.predictors.calling import Caller
+from mixlens.interp.stats.bootstrap import Array
+from mixlens.interp.stats.jackknife import MIN_SEQUENCES, exactly, jackknife, weakest
+from mixlens.interp.stats.verdicts import Criterion
+
+
+@dataclass(frozen=True)
+class Implements(Hypothesis):
+    """The circuit alone matches one of the task's mechanisms, and without it that mechanism is gone.
+
+    Attributes:
+        mechanism: its name.
+        drop: the least fall in its weight, as `decompose` fits it, when the circuit is knocked out.
+        kl: the bound on KL(mechanism ‖ circuit alone), in nats.
+        space: in which the weights are fitted.
+    """
+
+    mechanism: str
+    _: KW_ONLY
+    drop: float = margin(0.5, below=1)
+    kl: float = margin(0.05)
+    space: Literal["logit", "probability"] = "probability"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("space", self.space, SPACES)
+
+    def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
+        (names, fits), rows = trial.prompts.mechanisms, trial.prompts.rows
+        require_choice("mechanism", self.mechanism, names)
+        fit, index = fits[self.space], names.index(self.mechanism)
+        data, knocked = fit.data, trial.predictors(trial.cut(circuit))
+        moments = [fit.moments(data.predictions(Caller(each))) for each in [trial.model, *knocked]]
+
+        def weights(counts: Array) -> Array:
+            every = np.zeros((len(counts), len(rows)))
+            every[:, rows.numpy()] = counts
+            found = [fit.solve(each, every)[:, index] for each in moments]
+            return np.stack([found[0], np.mean(found[1:], axis=0)])
+
+        before, after = weights(np.ones((1, len(trial.sizes))))[:, 0]
+        drop = jackknife(lambda counts: np.subtract(*weights(counts)), len(trial.sizes))
+        note = f"from {before:.2f} to {after:.2f}"
+        yield Criterion("drop in weight", drop, above=self.drop, note=note)
+        alone = (data.predictions(Caller(p)) for p in trial.predictors(trial.all_but(circuit)))
+        sums = [data.kl_by_position(data.outputs[index], q).sum(dim=1)[rows].numpy() for q in alone]
+        distance = trial.mean(np.mean(sums, axis=0) / trial.sizes)
+        yield Criterion("KL from the mechanism", distance, below=self.kl)
+
+
+@dataclass(frozen=True)
+class Attends(Hypothesis):
+    """Each head of the circuit follows an attention pattern, in the intact model.
+
+    Attributes:
+        pattern: a name or a function, as in `pattern_scores`.
+        score: the least chance-corrected score. The effect is that of the weakest head.
+    """
+
+    pattern: str | Pattern
+    _: KW_ONLY
+    score: float = margin(0.5, below=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not callable(self.pattern):
+            named_patterns([self.pattern])
+
+    def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
+        name, heads = "score of the weakest head", circuit.heads
+        if not heads:
+            yield Criterion(name, exactly(0), above=self.score, note="the circuit has no head")
+            return
+        pattern = self.pattern
+        sums, sizes = pattern_table(
+            trial, {"own": pattern} if callable(pattern) else named_patterns(pattern)
+        )
+        sums = np.stack([sums[:, 0, head.layer, head.head] for head in heads], axis=1)
+        each = jackknife(lambda counts: (counts @ sums) / (counts @ sizes), len(sums))
+        values = each(0.05).value
+        note = brief(f"{heads[index]}: {values[index]:z.2f}" for index in values.argsort())
+        yield Criterion(name, weakest(each), above=self.score, note=note)
+
+
+@dataclass(frozen=True)
+class Specializes(Hypothesis):
+    """Knocking the circuit out harms one component of the task, and harms it more than the others.
+
+    Harm and selectivity are those of `specialization`, on sequences drawn for this test.
+
+    Attributes:
+        component: its name or index.
+        selectivity: the least harm to it, less the mean harm to the others.
+        harm: the least harm to it, as a share of the model's lead over knowing nothing.
+        among: the components that it is compared with; by default all.
+        score: "grammar" or "kl", as in `specialization`.
+        n_sequences: the OOD prompts, or the sequences of each component.
+    """
+
+    component: str | int
+    _: KW_ONLY
+    selectivity: float = margin(MARGIN, below=1)
+    harm: float = margin(MARGIN, below=1)
+    among: Components = None
+    score: Literal["grammar", "kl"] | None = None
+    n_sequences: int = N_PROMPTS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.among is not None:
+            listed = self.among if isinstance(self.among, list | tuple | range) else [self.among]
+            object.__setattr__(self, "among", tuple(listed))
+
+    def _scoring(self, trial: Trial) -> tuple[ComponentScores, int]:
+        """The scores of the components, and the place of this one among them."""
+        task, setup = given_or_own(None, trial.task, "a task as the data"), trial.prompts.setup
+        if setup.ablation == "counterfactual":
+            raise MixlensError("Specializes draws sequences without counterfactuals: use mean")
+        options: Any = {"score": self.score, "seed": trial.prompts.seed}
+        (name,) = ComponentScores(task, components=[self.component], n_sequences=2, **options).names
+        options |= {"n_sequences": self.n_sequences, "positions": setup.positions}
+        among = None if self.among is None else [self.component, *self.among]
+        scoring = ComponentScores(task, components=among, **options)
+        if name not in scoring.names or len(scoring.names) < 2:
+            raise MixlensError(
+                f"{name} needs a prior above 0 and another component to compare with"
+            )
+        return scoring, scoring.names.index(name)
+
+    def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
+        scoring, index = trial.prompts.once(repr(self), lambda: self._scoring(trial))
+        ablation, cut = trial.prompts.setup.ablation, trial.cut(circuit)
+        sites = [part.site for part in trial.graph.parts]
+        shared = Replacements(trial.caller, ablation, scoring.reference, sites, trial.prompts.seed)
+        knocked = [CutModel(trial.model, trial.graph, cut, shared, draw) for draw in trial.draws]
+        intact = scoring([trial.model])
+        lost, headroom = intact - scoring(knocked), intact - scoring.floor
+        judged = headroom.mean(axis=0) >= MIN_HEADROOM
+        place, note = int(judged[:index].sum()), ""
+
+        def harms(counts: Array) -> Array:
+            found: Array = (counts @ lost[:, judged]) / (counts @ headroom[:, judged])
+            return found
+
+        if len(lost) < MIN_SEQUENCES:
+            excess = harm = exactly(np.nan)
+            note = f"n_sequences is below {MIN_SEQUENCES}"
+        elif judged[index] and judged.sum() > 1:
+            excess = jackknife(lambda counts: selectivity(harms(counts))[:, place], len(lost))
+            harm = jackknife(lambda counts: harms(counts)[:, place], len(lost))
+        else:
+            excess = harm = exactly(np.nan)
+            note = "the model is no better than chance on this component, or on all the others"
+        yield Criterion("selectivity", excess, above=self.selectivity, note=note)
+        yield Criterion("harm", harm, above=self.harm)

@@ -1,0 +1,67 @@
+"""Verdicts across seeds."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from mixlens.errors import MixlensError
+from mixlens.interp.circuits.hypotheses.checking import ALPHA, HAS_ROLE
+from mixlens.interp.results.axes import seed_axes
+from mixlens.interp.results.provenance import provenance, with_provenance
+from mixlens.interp.results.timeline import finished_only
+from mixlens.interp.stats.jackknife import student
+from mixlens.interp.stats.verdicts import outcome, verdict
+
+
+def across_seeds(result: xr.Dataset) -> xr.Dataset:
+    """What `check` on a sweep says of models trained this way, with the seed as the unit.
+
+    Each criterion gets Student's interval for its mean over the seeds. A hypothesis is supported if
+    all of those meet their margins and no seed refutes it, and refuted if one of them fails or every
+    seed refutes it. One seed is inconclusive.
+
+    Returns:
+        `verdict`, `seeds`, `seeds_supported`, `seeds_refuted` and `value[criterion]`.
+    """
+    if (
+        not isinstance(result, xr.Dataset)
+        or "outcome" not in result
+        or not seed_axes(result["verdict"])
+    ):
+        raise MixlensError("across_seeds needs the result of check on a sweep with a seed axis")
+    result = finished_only(result)
+    claims = result.sizes.get("hypothesis", 1) * result.sizes.get("step", 1)
+    alpha = provenance(result).get("settings", {}).get("alpha", ALPHA) / claims
+    # How many heads a role has is no effect to average: a seed without any is refuted.
+    pooled = result[["verdict", "value", "margin", "must_be"]].stack(
+        run=seed_axes(result["verdict"])
+    )
+    pooled = pooled.drop_sel(criterion=HAS_ROLE, errors="ignore")
+
+    def pool(verdicts: Any, values: Any, margins: Any, sides: Any) -> tuple[Any, ...]:
+        ran = verdicts != ""
+        asked = (sides[:, ran] != "").any(axis=1)
+        found, outcomes = np.full((3, len(values)), np.nan), []
+        for index in np.flatnonzero(asked):
+            each, run = values[index, ran], (sides[index] != "").argmax()
+            found[:, index] = estimate = student(each.mean(), each, skewed=False)(
+                alpha / asked.sum()
+            )
+            outcomes.append(outcome(estimate, margins[index, run], sides[index, run] == "above"))
+        supported, refuted = ((verdicts == word).sum() for word in ("supported", "refuted"))
+        outcomes += ["refuted"] if refuted == ran.sum() > 1 else ["inconclusive"] if refuted else []
+        decided = verdict(outcomes) if supported or refuted else "inconclusive" if ran.any() else ""
+        return decided, ran.sum(), supported, refuted, *found
+
+    arrays = xr.apply_ufunc(
+        pool,
+        *pooled.values(),
+        input_core_dims=[["run"], *[["criterion", "run"]] * 3],
+        output_core_dims=[[]] * 4 + [["criterion"]] * 3,
+        output_dtypes=[object, int, int, int, float, float, float],
+        vectorize=True,
+    )
+    names = ["seeds", "seeds_supported", "seeds_refuted", "value", "value_low", "value_high"]
+    variables = {"verdict": arrays[0].astype(str), **dict(zip(names, arrays[1:], strict=True))}
+    return with_provenance(xr.Dataset(variables, attrs=result.attrs), analysis="across_seeds")

@@ -1,0 +1,1 @@
+"""Generating tokens with any predictor."""

@@ -1,0 +1,149 @@
+"""Continuing prompts with any predictor, greedily or by sampling."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from mixlens.errors import MixlensError, MixlensWarning, require_integer
+from mixlens.interp.decoding.stepping import Stepper
+from mixlens.interp.inputs.batches import Tokens, as_batch, tokenised
+from mixlens.interp.predictors.calling import Caller, normalised
+from mixlens.seeds import stream
+from mixlens.tasks.capabilities import Encoded
+from mixlens.tasks.task import IGNORE, Batch, Predictor, Task, require_size, require_task
+
+
+def decode(
+    predictor: Predictor,
+    prompts: Batch | Tokens,
+    *,
+    max_new_tokens: int,
+    task: Task | None = None,
+    sample: bool = False,
+    stop: int | None = None,
+    allowed: Iterable[int] | None = None,
+    until: Callable[[Int[Tensor, "row pos"]], Bool[Tensor, "row"]] | None = None,
+    seed: int = 0,
+) -> Batch:
+    """Each prompt with its continuation. A string also ends when it outgrows a model's context.
+
+    The result is that of calling the predictor on each growing string, so a knockout's `at` counts
+    the tokens so far. A transformer gets a key-value cache where that is faster.
+
+    Args:
+        prompts: a batch, or tokens, which may differ in length.
+        task: needed where its inputs are not its outputs, as with transition tokens.
+        sample: draw each token from the prediction. Otherwise take the likeliest, and of equally
+            likely ones the lowest.
+        stop: the output token that ends a string, and is its last.
+        allowed: the output tokens to choose among; by default all.
+        until: given the strings that have just grown, says which of them end there.
+        seed: keys the draws, together with a prompt's row.
+
+    Returns:
+        The whole strings, padded on the right. `targets` has each generated token at the position
+        that predicted it, and -100 elsewhere.
+    """
+    require_integer("max_new_tokens", max_new_tokens, 1)
+    require_integer("seed", seed, 0)
+    if stop is not None:
+        require_integer("stop", stop, 0)
+    if isinstance(prompts, Task):
+        raise MixlensError("decode continues prompts, not a task: give a batch or tokens")
+    caller, batch = Caller(predictor), as_batch(tokenised(prompts, predictor))
+    codec = task if task is not None and isinstance(require_task(task), Encoded) else None
+    choices = _choices(allowed, codec)
+    if caller.model is not None and codec is None:
+        _require_readable_outputs(caller.model.cfg, choices, warn=task is None)
+    next(caller.chunks(batch, batch.mask))  # checks the prompts against the model
+    starts = batch.mask.sum(dim=1)
+    ends = starts + max_new_tokens
+    if caller.model is not None:
+        ends = ends.clamp(max=caller.model.cfg.n_ctx + 1)
+    require_size("the decoded strings", 8 * len(batch) * (width := int(ends.max())))
+    # Each row is filled up with its last token, which any predictor of that prompt can read.
+    tokens = batch.tokens.gather(1, torch.minimum(torch.arange(width), starts[:, None] - 1))
+    targets, stepper = torch.full_like(tokens, IGNORE), Stepper(predictor, caller, width - 1)
+    uniform = _uniform(seed, len(batch), int((ends - starts).max())) if sample else None
+    for group in torch.arange(len(batch)).split(stepper.most_rows):
+        for length in range(int(starts[group].min()), width):
+            if not len(going := group[ends[group] > length]):
+                break
+            if not len(rows := going[starts[going] <= length]):
+                continue
+            predicted = _over(stepper(tokens[:, :length], rows, going), choices)
+            chosen = _pick(
+                predicted, None if uniform is None else uniform[rows, length - starts[rows]]
+            )
+            chosen = chosen if choices is None else torch.tensor(choices)[chosen]
+            targets[rows, length - 1] = chosen
+            tokens[rows, length:] = _as_input(codec, tokens[rows, :length], chosen)[:, None]
+            if stop is not None:
+                ends[rows[chosen == stop]] = length + 1
+            if until is not None:
+                ends[rows[until(tokens[rows, : length + 1])]] = length + 1
+    mask = torch.arange(width := int(ends.max())) < ends[:, None]
+    return replace(
+        batch, tokens=tokens[:, :width], targets=targets[:, :width], mask=mask, truth=None
+    )
+
+
+def _choices(allowed: Iterable[int] | None, codec: Any) -> list[int] | None:
+    if allowed is None:
+        return None if codec is None else sorted(codec.scored_tokens)
+    tokens = list(allowed) if isinstance(allowed, Iterable) else []
+    if not tokens:
+        raise MixlensError(f"allowed must list at least one token, not {allowed!r}")
+    for token in tokens:
+        require_integer("each of allowed", token, 0)
+        if codec is not None and token not in codec.scored_tokens:
+            raise MixlensError(f"allowed has {token}, which is no symbol of the task: remove it")
+    return sorted({int(token) for token in tokens})
+
+
+def _require_readable_outputs(cfg: Any, choices: list[int] | None, *, warn: bool) -> None:
+    sizes = f"the model reads {cfg.d_vocab} tokens and predicts {cfg.d_vocab_out}"
+    if cfg.d_vocab_out > cfg.d_vocab and (choices is None or choices[-1] >= cfg.d_vocab):
+        raise MixlensError(f"{sizes}: name in allowed those that it can read")
+    if cfg.d_vocab_out < cfg.d_vocab and warn:
+        message = f"{sizes}: if its inputs are encoded, as transition tokens are, give the task"
+        warnings.warn(message, MixlensWarning, stacklevel=3)
+
+
+def _over(logits: Float[Tensor, "row vocab"], choices: list[int] | None) -> Tensor:
+    if choices is not None and choices[-1] >= logits.shape[1]:
+        raise MixlensError(
+            f"token {choices[-1]} is allowed, but the predictor has only {logits.shape[1]} logits"
+        )
+    return normalised(logits.double(), choices)
+
+
+def _uniform(seed: int, n: int, steps: int) -> Float[Tensor, "batch step"]:
+    # A stream for each prompt: neither batching nor the other prompts can change its draws.
+    return torch.from_numpy(
+        np.stack([stream(seed, "decode", row).random(steps) for row in range(n)])
+    )
+
+
+def _pick(log_probs: Float[Tensor, "row choice"], uniform: Tensor | None) -> Int[Tensor, "row"]:
+    if uniform is None:
+        return log_probs.argmax(dim=1)
+    cumulative = log_probs.exp().cumsum(dim=1)
+    return (cumulative <= uniform[:, None] * cumulative[:, -1:]).sum(dim=1)
+
+
+def _as_input(codec: Any, before: Int[Tensor, "row pos"], chosen: Int[Tensor, "row"]) -> Tensor:
+    """The token that a predictor reads for each chosen output."""
+    if codec is None:
+        return chosen
+    symbols = F.pad(codec.decode(before), (0, 1))
+    symbols[:, -1] = (chosen[:, None] == torch.tensor(codec.scored_tokens)).int().argmax(dim=1)
+    encoded: Tensor = codec.encode(symbols)
+    return encoded[:, -1]

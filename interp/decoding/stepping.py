@@ -1,0 +1,141 @@
+"""The next token's logits for strings that grow: computed afresh, or from a key-value cache."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mixlens.interp.interventions.knockout import KnockedOut
+from mixlens.interp.predictors.calling import Caller, Chunk, EditedModel
+from mixlens.models.forward.fused import FusedPass
+from mixlens.models.forward.hooked import eval_mode, hooks, is_stock
+from mixlens.models.forward.sites import Edits
+from mixlens.models.lens import transformer_lens
+from mixlens.tasks.task import Batch
+
+_MEMORY_BUDGET = 2**28
+# A cached step takes the hook path, whose overhead in each layer is worth about this many
+# multiplications of the fused pass. Below it, reading the whole string again is faster.
+CACHE_FROM = 2**25
+
+
+def _ablations(predictor: Any) -> set[str | None]:
+    """The kinds of a predictor's edits. None is one that may change as a string grows."""
+    if not isinstance(predictor, EditedModel):
+        return set()
+    if type(predictor) is not KnockedOut or predictor.at is not None:
+        return {None}
+    return {predictor.replacements.ablation} | _ablations(predictor.base)
+
+
+class Stepper:
+    """Call it with ever longer `tokens`, of at most `longest` positions.
+
+    A predictor may keep a state of its own: its `stepwise(n, longest)` gives a function from the
+    tokens so far of `n` strings, and some of their rows, to those rows' next logits.
+
+    Attributes:
+        most_rows: how many strings may be under way at a time.
+    """
+
+    def __init__(self, predictor: Any, caller: Caller, longest: int) -> None:
+        self._predictor, self._caller, self._longest = predictor, caller, longest
+        model, kinds = caller.model, _ablations(predictor)
+        self._settled = (
+            model is not None
+            and model.cfg.attention_dir == "causal"
+            and kinds <= {"noise", "zero", "mean"}
+            and is_stock(model)
+        )
+        # Noise is dear to draw, so it is drawn ahead. A mean may not exist further on.
+        self._ahead = kinds == {"noise"}
+        self._bare = Caller(caller.transformer) if self._settled and kinds else caller
+        self._rows, self._read = torch.empty(0, dtype=torch.long), 0
+        self._cache: Any = None
+        self._edits: tuple[int, Edits] = 0, {}
+        self._step = getattr(predictor, "stepwise", None)
+        # Such a state may hold a number for each pair of positions.
+        self.most_rows = max(1, _MEMORY_BUDGET // (32 * longest**2)) if self._step else 2**30
+        if model is not None:
+            cfg = model.cfg
+            width = 4 * cfg.n_layers * cfg.n_heads * cfg.d_head + 2 * (cfg.d_mlp or 0)
+            per_row = longest * (width + 3 * cfg.n_heads * longest) + 4 * cfg.d_vocab_out
+            self.most_rows = max(1, _MEMORY_BUDGET // (4 * per_row))
+
+    def __call__(
+        self, tokens: Int[Tensor, "batch pos"], rows: Int[Tensor, "row"], going: Int[Tensor, "more"]
+    ) -> Float[Tensor, "row vocab"]:
+        """Logits after the last token of `rows`, which are some of the sorted rows still `going`."""
+        length = tokens.shape[1]
+        if not torch.isin(going, self._rows).all():
+            self._rows, self._cache, self._read, self._edits = going, None, 0, (0, {})
+        if self._step is not None:
+            self._cache = self._cache or self._step(len(going), self._longest)
+            logits: Tensor = self._cache(tokens[self._rows], torch.searchsorted(self._rows, rows))
+            return logits
+        if not self._settled:
+            whole = Batch(
+                tokens[rows], tokens[rows], torch.ones(len(rows), length, dtype=torch.bool)
+            )
+            pieces = self._caller.chunks(whole, _last(len(rows), length))
+            return torch.cat([self._caller(replace(one, rows=rows[one.rows])) for one in pieces])
+        if self._cache is None and not self._worth_caching(len(rows), length):
+            chunk = replace(Chunk.whole(tokens[rows]), select=_last(len(rows), length))
+            return self._bare(chunk, self._window(tokens, rows, 0))
+        return self._cached(tokens)[torch.searchsorted(self._rows, rows)]
+
+    def _worth_caching(self, rows: int, length: int) -> bool:
+        cfg = self._caller.transformer.cfg
+        per_token = cfg.d_model * (4 * cfg.n_heads * cfg.d_head + 2 * (cfg.d_mlp or 0))
+        per_token += 4 * cfg.n_heads * cfg.d_head * length
+        return (
+            not isinstance(self._bare._forward, FusedPass) or rows * length * per_token > CACHE_FROM
+        )
+
+    @torch.no_grad()
+    def _cached(self, tokens: Tensor) -> Float[Tensor, "row vocab"]:
+        model, device = self._caller.transformer, self._caller.device
+        if self._cache is None:
+            with transformer_lens() as lens:
+                start = lens.TransformerLensKeyValueCache.init_cache
+                self._cache = start(model.cfg, device, len(self._rows))
+        new = tokens[self._rows, self._read :].to(device)
+        edits = self._window(tokens, self._rows, self._read)
+        self._read = tokens.shape[1]
+        last_only = model.unembed.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, -1:],))
+        with last_only, eval_mode(model), hooks(model, {s.hook_name: f for s, f in edits.items()}):
+            logits: Tensor = model(
+                new, past_kv_cache=self._cache, attention_mask=torch.ones_like(new)
+            )
+        return logits[:, -1].to("cpu", torch.promote_types(logits.dtype, torch.float32))
+
+    def _window(self, tokens: Tensor, rows: Tensor, start: int) -> Edits:
+        """The predictor's edits, for activations that hold `rows` from position `start` on."""
+        if not isinstance(self._predictor, EditedModel):
+            return {}
+        if (length := tokens.shape[1]) > self._edits[0]:
+            reach = min(2 * length, self._longest) if self._ahead else length
+            blank = Chunk.whole(torch.zeros(len(self._rows), reach, dtype=torch.long))
+            self._edits = reach, self._predictor.edits(replace(blank, rows=self._rows))
+        shape, place = (
+            (len(self._rows), self._edits[0] - start),
+            torch.searchsorted(self._rows, rows),
+        )
+        return {site: partial(_within, edit, shape, place) for site, edit in self._edits[1].items()}
+
+
+def _last(n: int, length: int) -> Tensor:
+    return (torch.arange(length) == length - 1).expand(n, -1)
+
+
+def _within(
+    edit: Callable[[Tensor], Tensor], shape: tuple[int, int], rows: Tensor, x: Tensor
+) -> Tensor:
+    """Apply an edit that expects `shape` to some of those rows and the first of those positions."""
+    whole = x.new_zeros(*shape, *x.shape[2:])
+    whole[rows, : x.shape[1]] = x
+    return edit(whole)[rows, : x.shape[1]]

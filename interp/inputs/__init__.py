@@ -1,0 +1,1 @@
+"""What a user gives an analysis: prompts, positions, parts and options."""

@@ -1,0 +1,125 @@
+"""Heads and MLPs, and the text that names sets of them."""
+
+import itertools
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mixlens.errors import MixlensError
+from mixlens.models.forward.sites import Site
+
+MAX_SETS = 20_000
+
+
+@dataclass(frozen=True)
+class Part:
+    """One head of a layer, or with `head` None the layer's MLP."""
+
+    layer: int
+    head: int | None = None
+
+    @property
+    def site(self) -> Site:
+        return Site("mlp_out" if self.head is None else "z", self.layer)
+
+    def __lt__(self, other: "Part") -> bool:
+        """In the order of the forward pass."""
+        first, second = ((p.layer, p.head is None, p.head or 0) for p in (self, other))
+        return first < second
+
+    def __str__(self) -> str:
+        return f"mlp{self.layer}" if self.head is None else f"{self.layer}.{self.head}"
+
+
+PartSet = str | tuple[int, int] | Iterable[Any]
+"""Text such as "0.1 1.2 mlp1", "*.3" (that index in every layer), "1.*", "mlp*" or "all but 0.1"
+(every other head); or a pair (layer, head); or a list of these."""
+
+_WORD = re.compile(r"(?P<layer>\d+|\*)\.(?P<head>\d+|\*)|mlp(?P<mlp>\d+|\*)")
+_ALL_BUT = "all but "
+
+
+def heads(cfg: Any) -> list[Part]:
+    return [Part(layer, head) for layer in range(cfg.n_layers) for head in range(cfg.n_heads)]
+
+
+def mlps(cfg: Any) -> list[Part]:
+    return [] if cfg.attn_only else [Part(layer) for layer in range(cfg.n_layers)]
+
+
+def _is_pair(spec: object) -> bool:
+    return isinstance(spec, tuple | list) and len(spec) == 2 and all(map(_is_index, spec))
+
+
+def _is_index(value: object) -> bool:
+    return hasattr(value, "__index__") and not getattr(value, "ndim", 0)
+
+
+def as_text(spec: Any) -> str:
+    """One set of parts in its text form, checked for all that doesn't depend on a model."""
+    if _is_pair(spec):
+        spec = f"{int(spec[0])}.{int(spec[1])}"
+    elif isinstance(spec, Iterable) and not isinstance(spec, str):
+        spec = " ".join(map(as_text, sorted(spec) if isinstance(spec, set | frozenset) else spec))
+    elif not isinstance(spec, str | Part):
+        # As a number, head 1.10 would be head 1.1.
+        raise MixlensError(f'{spec!r} doesn\'t name a part: write a head as text, "layer.head"')
+    text = " ".join(str(spec).lower().replace(",", " ").split())
+    for word in text.removeprefix(_ALL_BUT).split():
+        if not _WORD.fullmatch(word):
+            raise MixlensError(
+                f"{word!r} doesn't name a part: write 0.1 for layer 0's head 1, *.1 for that "
+                "index in every layer, or mlp0"
+            )
+    return text
+
+
+def resolve(spec: PartSet, cfg: Any) -> frozenset[Part]:
+    """The parts of one set in a model with this config."""
+    text, found = as_text(spec), set()
+    for match in _WORD.finditer(text):
+        layers = _range(match["layer"] or match["mlp"], cfg.n_layers, match[0], "layers")
+        if match["mlp"] and cfg.attn_only:
+            raise MixlensError(f"there is no {match[0]}: this model is attention only")
+        indices = [None] if match["mlp"] else _range(match["head"], cfg.n_heads, match[0], "heads")
+        found |= {Part(layer, head) for layer in layers for head in indices}
+    return frozenset(set(heads(cfg)) - found if text.startswith(_ALL_BUT) else found)
+
+
+def _range(word: str, count: int, part: str, unit: str) -> Iterable[int]:
+    if word != "*" and int(word) >= count:
+        raise MixlensError(f"there is no {part}: the model has {count} {unit} (0 to {count - 1})")
+    return range(count) if word == "*" else [int(word)]
+
+
+def _family(name: str, cfg: Any) -> Iterable[str] | None:
+    indices = [f"*.{head}" for head in range(cfg.n_heads)]
+    return {
+        "heads": map(str, heads(cfg)),
+        "mlps": (f"mlp{layer}" for layer in range(cfg.n_layers)),
+        "all": map(str, sorted(heads(cfg) + mlps(cfg))),
+        "layers": (f"{layer}.*" for layer in range(cfg.n_layers)),
+        "indices": indices,
+        "all-but-one": (f"{_ALL_BUT}{head}" for head in heads(cfg)),
+        "all-but-one-index": (f"{_ALL_BUT}{index}" for index in indices),
+        "pairs": (f"{a} {b}" for a, b in itertools.combinations(heads(cfg), 2)),
+    }.get(name)
+
+
+def named_sets(parts: Any, cfg: Any) -> dict[str, frozenset[Part]]:
+    """Sets of parts by label, from one set, a family's name, a list of either, or a mapping."""
+    if isinstance(parts, Mapping):
+        labelled = {str(name): as_text(spec) for name, spec in parts.items()}
+    else:
+        single = isinstance(parts, str) or _is_pair(parts) or not isinstance(parts, Iterable)
+        labelled = {}
+        for spec in [parts] if single else parts:
+            family = _family(spec, cfg) if isinstance(spec, str) else None
+            texts = [as_text(spec)] if family is None else itertools.islice(family, MAX_SETS + 1)
+            labelled |= {text: text for text in texts}
+    if not labelled:
+        raise MixlensError("there are no parts to knock out: name at least one")
+    if len(labelled) > MAX_SETS:
+        raise MixlensError(f"parts has more than the limit of {MAX_SETS:,} sets: name fewer")
+    return {label: resolve(text, cfg) for label, text in labelled.items()}

@@ -1,0 +1,1 @@
+"""Changing what a model computes, without changing the model."""

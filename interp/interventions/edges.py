@@ -1,0 +1,164 @@
+"""Edges, and the graph of all that a model has."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from mixlens.errors import MixlensError
+from mixlens.interp.inputs.parts import Part, heads, mlps, resolve
+from mixlens.models.forward.sites import Site
+
+_LETTERS = "qkv"
+_LAST = 2**31
+_INPUT = re.compile(r"(\d+)\.(\d+)(?:\.([qkv]{1,3}))?|mlp(\d+)|logits")
+_POST_NORM = ("Olmo2ForCausalLM", "Olmo3ForCausalLM")
+
+
+class Input(NamedTuple):
+    """A reader of the residual stream: a head's q, k or v, an MLP, or with no part the logits."""
+
+    part: Part | None = None
+    letter: str = ""
+
+    def __str__(self) -> str:
+        return "logits" if self.part is None else f"{self.part}.{self.letter}".rstrip(".")
+
+
+class Edge(NamedTuple):
+    """What one part writes, as one reader sees it."""
+
+    source: Part
+    target: Input
+
+    def __str__(self) -> str:
+        return f"{self.source}->{self.target}"
+
+
+Element = Part | Edge
+Cut = Bool[Tensor, "source input"]
+"""The edges that are ablated. Source 0 is the embedding."""
+
+
+def depth(part: Part | None) -> int:
+    """Attention and MLP layers counted together. The logits come last."""
+    return _LAST if part is None else 2 * part.layer + (part.head is None)
+
+
+def in_order(element: Element) -> tuple[int, ...]:
+    """A key that sorts as the forward pass does."""
+    if isinstance(element, Part):
+        return depth(element), element.head or 0
+    part, letter = element.target
+    head = 0 if part is None else part.head or 0
+    return *in_order(element.source), depth(part), head, _LETTERS.find(letter)
+
+
+def inputs_named(word: str) -> list[Input]:
+    """From "logits", "mlp1", "1.2.k", "1.2.qk", or "1.2" for all three."""
+    match = _INPUT.fullmatch(word)
+    if match is None:
+        raise MixlensError(
+            f"{word!r} doesn't name an input: write 1.2.q, 1.2.k, 1.2.v, mlp1 or logits"
+        )
+    if match[1] is None:
+        return [Input(None if match[4] is None else Part(int(match[4])))]
+    return [Input(Part(int(match[1]), int(match[2])), letter) for letter in match[3] or _LETTERS]
+
+
+def require_additive(cfg: Any, what: str) -> None:
+    if cfg.use_normalization_before_and_after or cfg.original_architecture in _POST_NORM:
+        raise MixlensError(
+            f"{what} need heads that add up in the residual stream, and this model normalises "
+            "their sum: patch or knock out whole heads instead"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """The parts, inputs and edges of a model with this config."""
+
+    cfg: Any
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        return sorted(heads(self.cfg) + mlps(self.cfg))
+
+    @cached_property
+    def inputs(self) -> list[Input]:
+        letters = {part: [""] if part.head is None else _LETTERS for part in self.parts}
+        return [*(Input(part, letter) for part in self.parts for letter in letters[part]), Input()]
+
+    @cached_property
+    def rows(self) -> dict[Part, int]:
+        return {part: row for row, part in enumerate(self.parts, start=1)}
+
+    @cached_property
+    def columns(self) -> dict[Input, int]:
+        return {target: column for column, target in enumerate(self.inputs)}
+
+    @cached_property
+    def exists(self) -> Cut:
+        written = torch.tensor([-1, *map(depth, self.parts)])
+        read = torch.tensor([depth(target.part) for target in self.inputs])
+        # An MLP that runs beside its layer's attention doesn't see it.
+        return written[:, None] < (read - read % 2 if self.cfg.parallel_attn_mlp else read)
+
+    @cached_property
+    def writers(self) -> dict[Site, list[int]]:
+        """The sources at each site, by head."""
+        found = {Site("resid_pre", 0): [0]}
+        for part, row in self.rows.items():
+            found.setdefault(part.site, []).append(row)
+        return found
+
+    @cached_property
+    def readers(self) -> dict[Site, list[int]]:
+        """The inputs at each site, by head."""
+        found: dict[Site, list[int]] = {}
+        for (part, letter), column in self.columns.items():
+            kind: Any = "resid_post" if part is None else f"{letter}_input" if letter else "mlp_in"
+            layer = self.cfg.n_layers - 1 if part is None else part.layer
+            found.setdefault(Site(kind, layer), []).append(column)
+        return found
+
+    @property
+    def floats_per_token(self) -> int:
+        """The memory for cutting edges: each part's output, and each head's own inputs."""
+        return int(self.cfg.d_model * (len(self.parts) + 8 * self.cfg.n_heads))
+
+    def row(self, part: Part) -> int:
+        if part not in self.rows:
+            resolve(str(part), self.cfg)  # says what the model has instead
+        return self.rows[part]
+
+    def column(self, target: Input) -> int:
+        if target.part is not None:
+            self.row(target.part)
+        return self.columns[target]
+
+    def edges(self, cut: Cut) -> list[Edge]:
+        return [Edge(self.parts[row], self.inputs[col]) for row, col in cut[1:].nonzero().tolist()]
+
+    def cut(self, elements: Any) -> Cut:
+        """These parts and edges. A part stands for all the edges that leave it."""
+        cut, edges = torch.zeros_like(self.exists), []
+        for element in elements:
+            if isinstance(element, Part):
+                cut[self.row(element)] = self.exists[self.row(element)]
+            else:
+                edges.append((self.row(element.source), self.column(element.target)))
+        cut[tuple(torch.tensor(edges, dtype=torch.long).view(-1, 2).T)] = True
+        for edge in self.edges(cut & ~self.exists)[:1]:
+            raise MixlensError(f"there is no {edge}: this model's MLPs run beside attention")
+        return cut
+
+    def outside(self, kept: Cut) -> Cut:
+        """All but these edges and the embedding's."""
+        cut = self.exists & ~kept
+        cut[0] = False
+        return cut

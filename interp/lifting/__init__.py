@@ -1,0 +1,1 @@
+"""Running an analysis of one model over a series or a sweep."""

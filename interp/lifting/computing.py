@@ -1,0 +1,63 @@
+"""Where analyses compute: on which device, and whether on the workers of a Dask cluster."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from mixlens.interp.lifting.cache import Cache
+from mixlens.interp.lifting.executors import connected
+from mixlens.models.lens import is_hooked_transformer
+
+
+@dataclass(frozen=True)
+class Computing:
+    """How series and sweeps are analysed just now. None of it changes a result but by rounding."""
+
+    client: Any = None
+    device: str | None = None
+    cache: Cache | None = None
+    on_checkpoint: Callable[[], None] | None = None
+    show_progress: bool = False
+    task_of_model: Any = None
+
+
+current: ContextVar[Computing] = ContextVar("computing", default=Computing())  # noqa: B039
+
+
+@contextmanager
+def adjusted(**changes: Any) -> Iterator[None]:
+    token = current.set(replace(current.get(), **changes))
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+@contextmanager
+def computing(*, client: Any = None, device: str | None = None) -> Iterator[None]:
+    """Within this block, analyse the checkpoints of series and sweeps elsewhere.
+
+    Args:
+        client: a `dask.distributed.Client` or a scheduler's address. Its workers must see the
+            checkpoints under the same path.
+        device: "cuda", "cuda:N" or "cpu", to which each checkpoint is moved once it is loaded.
+    """
+    outer = current.get()
+    with (
+        connected(client) as cluster,
+        adjusted(client=cluster or outer.client, device=device or outer.device),
+    ):
+        yield
+
+
+def on_device(model: Any, device: str | None) -> Any:
+    if device is None or not isinstance(model, torch.nn.Module):
+        return model
+    lens: Any = model
+    return (
+        lens.to(device, print_details=False) if is_hooked_transformer(model) else model.to(device)
+    )

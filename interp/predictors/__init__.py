@@ -1,0 +1,1 @@
+"""Calling a predictor, and scoring what it returns."""

@@ -1,0 +1,309 @@
+"""The one way in which analyses call a predictor: in chunks, without gradients, with checks."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, get_args
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from mixlens.errors import MixlensError, require_integer
+from mixlens.interp.inputs.batches import as_batch
+from mixlens.models.forward.fused import FusedPass
+from mixlens.models.forward.hooked import HookedPass, eval_mode, forward_pass, is_stock
+from mixlens.models.forward.sites import Edits, InputKind, Site, Trace
+from mixlens.models.lens import HookedTransformer, is_hooked_transformer
+from mixlens.tasks.task import Batch, Predictor
+
+_MEMORY_BUDGET = 2**28
+# On a CPU a small model is fastest while a chunk's activations stay in the cache.
+_CPU_TOKENS = 2**12
+# A plain function may be any model, so it gets few tokens: GPT-2's logits for these take 400 MB.
+_PLAIN_TOKENS = 2**11
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some `rows` of a batch, and the positions at which logits are wanted.
+
+    `lengths` are those of the whole prompts, of which a causal predictor may get only the start.
+    """
+
+    rows: Int[Tensor, "batch"]
+    tokens: Int[Tensor, "batch pos"]
+    mask: Bool[Tensor, "batch pos"]
+    select: Bool[Tensor, "batch pos"]
+    lengths: Int[Tensor, "batch"]
+
+    @classmethod
+    def whole(cls, tokens: Int[Tensor, "batch pos"]) -> "Chunk":
+        """All positions of prompts without padding."""
+        every = torch.ones(tokens.shape, dtype=torch.bool)
+        return cls(torch.arange(len(tokens)), tokens, every, every, every.sum(dim=1))
+
+    def take(self, values: Tensor) -> Tensor:
+        """Of an array `[batch, pos, ...]` over the whole batch, the entries at the selection."""
+        rows, positions = self.places()
+        return values[rows, positions]
+
+    def places(self) -> tuple[Int[Tensor, "selected"], Int[Tensor, "selected"]]:
+        """The row in the whole batch and the position of each selected entry."""
+        rows, positions = self.select.nonzero(as_tuple=True)
+        return self.rows[rows], positions
+
+
+class EditedModel:
+    """A model with activations replaced: a predictor that also needs to know a chunk's rows."""
+
+    model: HookedTransformer
+    floats_per_token = 0
+    """The memory that its edits take, beyond that of the forward pass."""
+
+    def edits(self, chunk: Chunk) -> Edits:
+        raise NotImplementedError
+
+    def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
+        batch, caller = as_batch(tokens), Caller(self)
+        if not batch.mask.all():
+            raise MixlensError("these prompts differ in length: give them to an analysis instead")
+        logits = [caller(chunk) for chunk in caller.chunks(batch, batch.mask)]
+        joined: Tensor = torch.cat(logits).unflatten(0, batch.tokens.shape)
+        return joined.to(caller.device)
+
+
+class LayeredModel(EditedModel):
+    """`own_edits` on top of a model that may itself be edited."""
+
+    def __init__(self, base: Any, name: str) -> None:
+        self.base = base if isinstance(base, EditedModel) else None
+        self.model, self._name = base if self.base is None else base.model, name
+
+    def own_edits(self, chunk: Chunk) -> Edits:
+        raise NotImplementedError
+
+    def edits(self, chunk: Chunk) -> Edits:
+        own = self.own_edits(chunk)
+        return own if self.base is None else chained(self.base.edits(chunk), own)
+
+    def __repr__(self) -> str:
+        return f"{self._name} on {self.base or 'a HookedTransformer'}"
+
+
+@dataclass(frozen=True)
+class Tap:
+    """An edit after which `read` sees what the site passes on, even when more edits are chained."""
+
+    read: Callable[[Tensor], None]
+    edit: Callable[[Tensor], Tensor] = lambda activation: activation
+
+    def __call__(self, activation: Tensor) -> Tensor:
+        edited: Tensor = self.edit(activation)
+        self.read(edited)
+        return edited
+
+
+def chained(first: Edits, second: Edits) -> Edits:
+    """Both edits; where they share a site, one after the other."""
+
+    def both(a: Callable[[Tensor], Tensor], b: Callable[[Tensor], Tensor]) -> Any:
+        if isinstance(a, Tap) and isinstance(b, Tap):
+            raise MixlensError("this model's edges are cut already: start from the intact model")
+        if isinstance(a, Tap):
+            return Tap(a.read, both(a.edit, b))
+        return Tap(b.read, both(a, b.edit)) if isinstance(b, Tap) else lambda x: b(a(x))
+
+    shared = {site: both(first[site], second[site]) for site in first if site in second}
+    return {**first, **second, **shared}
+
+
+class Caller:
+    """A predictor, made ready to be called many times. `hooked` keeps to the stock forward pass.
+
+    `floats_per_token` is the memory that the edits of its calls will take.
+    """
+
+    def __init__(
+        self, predictor: Predictor, *, hooked: bool = False, floats_per_token: int = 0
+    ) -> None:
+        if not callable(predictor):
+            raise MixlensError(
+                f"expected a model or a function from tokens to logits, not {predictor!r:.60}"
+            )
+        self._predictor = predictor
+        own = predictor.floats_per_token if isinstance(predictor, EditedModel) else 0
+        self._floats_per_token = floats_per_token + own
+        model: Any = predictor.model if isinstance(predictor, EditedModel) else predictor
+        self.model = model if is_hooked_transformer(model) else None
+        module = isinstance(model, torch.nn.Module)
+        self.device = next(model.parameters(), torch.empty(0)).device if module else "cpu"
+        if self.model is None:
+            self._causal = bool(getattr(predictor, "causal", False))
+        else:
+            # A user's hook may read "the last position", so it never sees padding either.
+            self._causal = model.cfg.attention_dir == "causal" and is_stock(model)
+            if hooked:
+                self._forward = HookedPass(model)
+
+    @cached_property
+    def _forward(self) -> FusedPass | HookedPass:
+        """Made on first use: packing and checking it is dear, and many callers want only the config."""
+        with torch.no_grad():
+            return forward_pass(self.transformer)
+
+    @property
+    def transformer(self) -> HookedTransformer:
+        if self.model is None:
+            raise MixlensError(
+                f"this needs the heads of a HookedTransformer, not a {type(self._predictor).__name__}"
+            )
+        return self.model
+
+    def chunks(
+        self, batch: Batch, select: Bool[Tensor, "batch pos"], batch_size: int | None = None
+    ) -> Iterator[Chunk]:
+        """The rows with a selected position, longest first, within the memory budget.
+
+        A causal predictor reads no further than it must. Any other gets rows of equal length, so
+        that no padding can reach it.
+        """
+        if batch_size is not None:
+            require_integer("batch_size", batch_size, 1)
+        self._check(batch)
+        ends = torch.arange(1, select.shape[1] + 1)
+        needed = ((select if self._causal else batch.mask) * ends).amax(dim=1) * select.any(dim=1)
+        lengths, order = needed.sort(descending=True, stable=True)
+        start, most = 0, int(select.sum(dim=1).max())
+        while start < len(order) and (length := int(lengths[start])):
+            stop = start + (batch_size or self._rows_that_fit(length, most))
+            fits = lengths[start:stop] > 0 if self._causal else lengths[start:stop] == length
+            rows = order[start:stop][fits]
+            arrays = (array[rows, :length] for array in (batch.tokens, batch.mask, select))
+            yield Chunk(rows, *arrays, batch.mask[rows].sum(dim=1))  # type: ignore[call-arg]
+            start += len(rows)
+
+    @torch.no_grad()
+    def __call__(
+        self, chunk: Chunk, edits: Edits | None = None, trace: Trace | None = None
+    ) -> Float[Tensor, "selected vocab"]:
+        """Logits on the CPU. `edits` follow the predictor's own; `FusedPass` explains `trace`."""
+        return self.differentiable(chunk, edits, trace)
+
+    def differentiable(
+        self, chunk: Chunk, edits: Edits | None = None, trace: Trace | None = None
+    ) -> Float[Tensor, "selected vocab"]:
+        """The same logits, through which gradients flow back into the edits."""
+        tokens, select = chunk.tokens.to(self.device), chunk.select.to(self.device)
+        if self.model is None:
+            with eval_mode(self._predictor):
+                logits = _checked(self._predictor(tokens.clone()), tokens)[chunk.select]
+        else:
+            if isinstance(self._predictor, EditedModel):
+                edits, trace = chained(self._predictor.edits(chunk), edits or {}), None
+            at_inputs = any(site.kind in get_args(InputKind) for site in edits or ())
+            logits = (self._hooked if at_inputs else self._forward)(tokens, select, edits, trace)
+        return logits.to("cpu", torch.promote_types(logits.dtype, torch.float32))
+
+    @cached_property
+    def _hooked(self) -> HookedPass:
+        return HookedPass(self.transformer)
+
+    def recorded(self, chunk: Chunk, sites: Iterable[Site]) -> tuple[Tensor, Trace]:
+        """A chunk's logits, and its activations at `sites`."""
+        found: Trace = {}
+        return self(chunk, {site: partial(found.setdefault, site) for site in sites}), found
+
+    def activations(
+        self, batch: Batch, sites: Iterable[Site], most: int | None = None
+    ) -> Iterator[tuple[Chunk, Trace]]:
+        """The activations at `sites`, chunk by chunk, for at least the first `most` positions."""
+        lengths = batch.mask.sum(dim=1, keepdim=True).clamp(max=most or batch.mask.shape[1])
+        wanted = list(sites)
+        for chunk in self.chunks(batch, torch.arange(batch.mask.shape[1]) == lengths - 1):
+            yield chunk, self.recorded(chunk, wanted)[1]
+
+    def again(self, batch: Batch, chunk: Chunk) -> Float[Tensor, "selected vocab"]:
+        """Logits for a chunk that another predictor cut, perhaps shorter or with padding."""
+        part = batch[chunk.rows]
+        select = F.pad(chunk.select, (0, part.mask.shape[1] - chunk.select.shape[1]))
+        pieces = list(self.chunks(part, select))
+        logits = torch.cat([self(replace(piece, rows=chunk.rows[piece.rows])) for piece in pieces])
+        return logits[torch.cat([piece.places()[0] for piece in pieces]).argsort(stable=True)]
+
+    def _check(self, batch: Batch) -> None:
+        if self.model is None:
+            return
+        cfg, longest = self.model.cfg, int(batch.mask.sum(dim=1).max())
+        if longest > cfg.n_ctx:
+            raise MixlensError(
+                f"a prompt has {longest} tokens, but the model's context n_ctx is {cfg.n_ctx}: "
+                "shorten it"
+            )
+        for token in batch.tokens[(batch.tokens < 0) | (batch.tokens >= cfg.d_vocab)][:1]:
+            raise MixlensError(
+                f"token {int(token)} is outside the model's vocabulary of {cfg.d_vocab} "
+                f"(0 to {cfg.d_vocab - 1})"
+            )
+
+    def _rows_that_fit(self, length: int, selected: int) -> int:
+        if self.model is None:
+            return max(1, _PLAIN_TOKENS // length)
+        cfg = self.model.cfg
+        per_token = 2 * (cfg.d_mlp or 0) + (8 + 2 * cfg.n_layers) * cfg.d_model
+        per_token += self._floats_per_token
+        if self._floats_per_token or not isinstance(self._forward, FusedPass):
+            results = cfg.d_head * cfg.d_model * cfg.use_attn_result
+            per_token += cfg.n_heads * ((4 + 2 * cfg.n_layers) * length + results)
+        with_logits = selected if self._causal else length
+        rows = _MEMORY_BUDGET // (4 * (length * per_token + 4 * with_logits * cfg.d_vocab_out))
+        on_cpu = torch.device(self.device).type == "cpu"
+        return int(max(1, min(rows, _CPU_TOKENS // length) if on_cpu else 4 * rows))
+
+
+def _checked(output: Any, tokens: Tensor) -> Tensor:
+    logits = getattr(output, "logits", output)
+    logits = torch.as_tensor(logits) if hasattr(logits, "__array__") else logits
+    if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[:2] != tokens.shape:
+        found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        raise MixlensError(
+            f"a predictor must map tokens {list(tokens.shape)} to logits [batch, pos, vocab], "
+            f"but this one returned {found}"
+        )
+    return logits
+
+
+def normalised(
+    logits: Float[Tensor, "selected vocab"], scored: Sequence[int] | None
+) -> Float[Tensor, "selected scored"]:
+    """Log-probabilities over the scored tokens, in their order."""
+    if scored is not None and max(scored) >= logits.shape[-1]:
+        raise MixlensError(
+            f"the task scores token {max(scored)}, but the predictor has only {logits.shape[-1]} "
+            "logits: is this the task that it was trained on?"
+        )
+    logits = logits if scored is None else logits[..., list(scored)]
+    # torch reduces slowly over a last axis that is shorter than a vector register.
+    axis = 0 if logits.shape[-1] < 16 else -1
+    log_probs = logits.movedim(-1, axis).log_softmax(dim=axis).movedim(axis, -1).contiguous()
+    if log_probs.isnan().any():
+        raise MixlensError("the predictor's logits hold NaN or +inf, or rule out every token")
+    return log_probs
+
+
+def log_probs(
+    predictor: Predictor | Caller, batch: Batch, select: Bool[Tensor, "batch pos"]
+) -> Float[Tensor, "batch pos scored"]:
+    """A task's small distributions for a whole batch; uniform where they are not selected."""
+    caller = predictor if isinstance(predictor, Caller) else Caller(predictor)
+    out = None
+    for chunk in caller.chunks(batch, select):
+        values = normalised(caller(chunk), batch.scored_tokens)
+        if out is None:
+            out = torch.zeros(*select.shape, values.shape[-1], dtype=torch.float32).log_softmax(
+                dim=-1
+            )
+        out[chunk.places()] = values.float()
+    assert out is not None
+    return out

@@ -1,0 +1,46 @@
+"""Prompts of one length, and what a predictor and the Bayesian candidates say at their end."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mixlens.errors import MixlensError, require_integer
+from mixlens.interp.inputs.positions import select
+from mixlens.interp.predictors.calling import Caller, normalised
+from mixlens.tasks.task import Batch, Task
+
+Lengths = int | Sequence[int]
+
+
+def as_lengths(length: Any) -> list[int]:
+    lengths = list(length) if isinstance(length, Sequence | np.ndarray) else [length]
+    for value in lengths or [length]:
+        require_integer("length", value, 2)
+    return sorted(set(map(int, lengths)))
+
+
+def prompts_of(task: Task, n: int, length: int, seed: int) -> Batch:
+    """The task's own `prompts(n, length, seed=)` if it has them, else the start of its sequences."""
+    if hasattr(task, "prompts") and "length" in inspect.signature(task.prompts).parameters:
+        batch: Batch = task.prompts(n, length, seed=seed)
+        return batch
+    batch = task.sample(n, seed=seed)
+    if not (long_enough := batch.mask.sum(dim=1) >= length).any():
+        longest = int(batch.mask.sum(dim=1).max())
+        raise MixlensError(f"length is {length}, but the task's sequences have up to {longest}")
+    batch = batch[long_enough]
+    cut = {name: getattr(batch, name)[:, :length] for name in ("tokens", "targets", "mask")}
+    return replace(batch, truth=None, scored_tokens=tuple(task.scored_tokens), **cut)
+
+
+def final_probabilities(predictor: Any, batch: Batch) -> Float[Tensor, "batch scored"]:
+    caller = predictor if isinstance(predictor, Caller) else Caller(predictor)
+    chunks = list(caller.chunks(batch, select(-1, batch.mask)))
+    found = torch.cat([normalised(caller(chunk), batch.scored_tokens).exp() for chunk in chunks])
+    return found[torch.cat([chunk.rows for chunk in chunks]).argsort()].double()

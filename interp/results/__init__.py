@@ -1,0 +1,1 @@
+"""Results as `xarray.Dataset`s: making, joining, slicing and storing them."""

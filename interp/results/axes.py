@@ -1,0 +1,67 @@
+"""Cutting a sweep's result along the axes of its runs."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import xarray as xr
+
+from mixlens.errors import MixlensError
+from mixlens.interp.results.provenance import provenance
+
+
+def run_axes(result: xr.Dataset, *, seeds: bool = False) -> list[str]:
+    """The axes of the sweep behind a result."""
+    axes = provenance(result).get("axes", [])
+    return [axis for axis in axes if axis in result.dims and is_seed(axis) == seeds]
+
+
+def diversity_axis(result: xr.Dataset) -> str | None:
+    """The vertical axis of the phase diagram."""
+    axes = run_axes(result)
+    several = [axis for axis in axes if result.sizes[axis] > 1]
+    return next(iter([axis for axis in several if axis in DIVERSITY_AXES] or several or axes), None)
+
+
+def along_diversity(result: xr.Dataset) -> Iterator[tuple[str, dict[str, xr.Dataset]]]:
+    """For each combination of the other axes, the runs in order of diversity, by their title."""
+    axis = diversity_axis(result)
+    for where, part in slices(result, [name for name in run_axes(result) if name != axis]):
+        yield where, dict(slices(part, [axis] if axis else []))
+
+
+def first_seed(result: xr.Dataset) -> tuple[xr.Dataset, list[str]]:
+    """One seed and all axes, for a figure of heads: their numbers mean nothing across seeds."""
+    seeds = run_axes(result, seeds=True)
+    return result.isel({seed: [0] for seed in seeds}), run_axes(result) + seeds
+
+
+def slices(result: xr.Dataset, dims: Sequence[str]) -> list[tuple[str, xr.Dataset]]:
+    """The result at each combination of `dims`, with a title."""
+    points = itertools.product(*(result[dim].values.tolist() for dim in dims))
+    places = [dict(zip(dims, point, strict=True)) for point in points]
+    return [(", ".join(f"{k} = {v}" for k, v in at.items()), result.sel(at)) for at in places]
+
+
+def require(result: xr.Dataset, variable: str, analysis: str) -> None:
+    if not isinstance(result, xr.Dataset) or variable not in result:
+        raise MixlensError(f"this plot needs the result of {analysis}, which has {variable}")
+
+
+def is_seed(dim: object) -> bool:
+    return str(dim).endswith("seed")
+
+
+def seed_axes(values: xr.Dataset | xr.DataArray) -> list[str]:
+    return [str(dim) for dim in values.dims if is_seed(dim)]
+
+
+def in_space(result: xr.Dataset, space: str | None) -> xr.Dataset:
+    """One space of a decomposition; where it has both, by default probabilities, the closer fit."""
+    if "space" in result.dims:
+        return result.sel(space=space or "probability")
+    if space is not None and result["space"].item() != space:
+        raise MixlensError(f"this result is in {result['space'].item()} space, not {space}")
+    return result
+
+
+DIVERSITY_AXES = ("n_chains", "n")

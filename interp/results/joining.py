@@ -1,0 +1,95 @@
+"""Joining the results of checkpoints, runs or conditions along new dimensions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from mixlens.errors import MixlensError
+from mixlens.interp.results.provenance import provenance, with_provenance
+from mixlens.models.runs.sweep import AxisValue, Point, axes_of, folder_name
+
+
+def combine(points: Sequence[Point], outcomes: Sequence[xr.Dataset | MixlensError]) -> xr.Dataset:
+    """The results of a sweep's runs along its axes. A run that failed is NaN, and says why."""
+    results = [outcome for outcome in outcomes if isinstance(outcome, xr.Dataset)]
+    if not results:
+        assert isinstance(outcomes[0], MixlensError)
+        raise outcomes[0]
+    taken = {*results[0].variables, *results[0].dims}
+    points = [{f"run_{k}" if k in taken else k: v for k, v in point.items()} for point in points]
+    axes = axes_of(points)
+    blank = xr.Dataset(attrs=results[0].attrs)
+    runs = [
+        (
+            point,
+            found if isinstance(found, xr.Dataset) else blank.assign(run_status=f"failed: {found}"),
+        )
+        for point, found in zip(points, outcomes, strict=True)
+    ]
+    result = _nest(runs, axes)
+    for name in {"status", "run_status"} & set(result.data_vars):
+        result[name] = result[name].where(result[name] != "", "missing")
+    pairs = zip(points, outcomes, strict=True)
+    of_runs = {folder_name(p): provenance(r) for p, r in pairs if isinstance(r, xr.Dataset)}
+    return with_provenance(result, axes=list(axes), source={"runs": of_runs})
+
+
+def _nest(
+    runs: Sequence[tuple[Point, xr.Dataset]], axes: Mapping[str, list[AxisValue]]
+) -> xr.Dataset:
+    if not axes:
+        return runs[0][1]
+    name, *rest = axes
+    groups = {value: [run for run in runs if run[0][name] == value] for value in axes[name]}
+    inner = {key: axes[key] for key in rest}
+    nested = {value: _nest(group, inner) for value, group in groups.items() if group}
+    return stack(nested, name, axes[name])
+
+
+def blank_of(array: xr.DataArray) -> Any:
+    """What stands for an absent value of this type."""
+    return {"b": False, "U": "", "O": ""}.get(array.dtype.kind, np.nan)
+
+
+def stack(results: Mapping[Any, xr.Dataset], dim: str, labels: Sequence[Any]) -> xr.Dataset:
+    """Join along a new dimension. What is absent is NaN, False or empty text."""
+    parts = list(results.values())
+    fill = {name: blank_of(array) for part in parts for name, array in part.items()}
+    # An outer join would sort names, such as those of mechanisms, when runs differ in them.
+    indexes = {}
+    for name in {name for part in parts for name in part.indexes}:
+        values = dict.fromkeys(
+            v for part in parts if name in part.indexes for v in part.indexes[name]
+        )
+        indexes[name] = list(values) if isinstance(next(iter(values), ""), str) else sorted(values)
+    template = max(parts, key=lambda part: len(part.data_vars))
+
+    def whole(part: xr.Dataset) -> xr.Dataset:
+        own = {k: v for k, v in indexes.items() if k in part.dims and list(part.indexes[k]) != v}
+        return part.reindex(own, fill_value=fill) if own else part
+
+    template = whole(template)
+    blank = template.map(lambda v: v.copy(data=np.full(v.shape, fill[v.name])))
+    filled = [whole(results[label]) if label in results else blank for label in labels]
+    variables = {
+        name: (
+            (dim, *array.dims),
+            np.stack([(part if name in part else blank)[name].values for part in filled]),
+        )
+        for name, array in template.data_vars.items()
+    }
+    return xr.Dataset(variables, {dim: list(labels), **template.coords}, template.attrs)
+
+
+def by_part(result: xr.Dataset, name: str) -> xr.DataArray:
+    """A variable of heads, and the same of MLPs if there is one, along one dimension `part`."""
+    parts = {}
+    for layer in result["layer"].values:
+        of_layer = result.sel(layer=layer, drop=True)
+        for head in result["head"].values:
+            parts[f"{layer}.{head}"] = of_layer[name].sel({"head": head}, drop=True)
+        if f"mlp_{name}" in result:
+            parts[f"mlp{layer}"] = of_layer[f"mlp_{name}"]
+    return xr.concat(list(parts.values()), "part").assign_coords(part=list(parts))

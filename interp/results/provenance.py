@@ -1,0 +1,44 @@
+"""Making a result, with the record of how it was computed."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import xarray as xr
+
+from mixlens.models.runs.run_folder import versions
+from mixlens.settings import plain
+
+FORMAT_VERSION = 1
+
+
+ATTRIBUTE = "mixlens"
+
+
+def with_provenance(result: xr.Dataset, **entries: Any) -> xr.Dataset:
+    """Add to the JSON attribute that holds what is needed to compute a result again."""
+    record = {"format_version": FORMAT_VERSION, **provenance(result), **plain(entries)}
+    return result.assign_attrs({ATTRIBUTE: json.dumps(record, default=str)})
+
+
+def provenance(result: xr.Dataset | xr.DataArray) -> dict[str, Any]:
+    """The analysis, its settings, its data, its source and the versions behind a result."""
+    record: dict[str, Any] = json.loads(result.attrs.get(ATTRIBUTE, "{}"))
+    return record
+
+
+def finished(
+    analysis: str,
+    variables: Mapping[str, Any],
+    coords: Mapping[str, Any] | None = None,
+    *,
+    settings: Mapping[str, Any],
+    warnings: Iterable[str] = (),
+) -> xr.Dataset:
+    """One predictor's result. Warnings are a variable, since `concat` drops attributes."""
+    result = xr.Dataset({**variables, "warnings": "; ".join(warnings)}, coords)
+    return with_provenance(result, analysis=analysis, settings=settings)
+
+
+def stamped(result: xr.Dataset, source: Any) -> xr.Dataset:
+    return with_provenance(result, source=source, versions=versions())

@@ -1,0 +1,68 @@
+"""Results as tables, for the terminal, JSON and CSV."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+MAX_TABLE_ROWS = 10**6
+
+
+def table(result: xr.Dataset, variable: str) -> pd.DataFrame:
+    """One row for each entry of `variable`, with every variable that has no further dimension."""
+    dims = result[variable].dims
+    names = [name for name in result.data_vars if set(result[name].dims) <= set(dims)]
+    chosen = result[sorted(names, key=lambda name: not str(name).startswith(variable))]
+    if not dims:
+        return pd.DataFrame(
+            [{name: array.values.item() for name, array in chosen.variables.items()}]
+        )
+    frame = chosen.to_dataframe(dim_order=dims).reset_index()
+    return frame[frame["status"] != "missing"] if "status" in frame else frame
+
+
+def further_tables(result: xr.Dataset, shown: str) -> Iterator[tuple[str, pd.DataFrame]]:
+    """For the variables that `table(result, shown)` has no room for, a table for each shape."""
+    covered = [set(result[shown].dims)]
+    for name in sorted(map(str, result.data_vars), key=lambda name: -result[name].ndim):
+        dims = set(result[name].dims)
+        if not any(dims <= other for other in covered):
+            covered.append(dims)
+            own = [key for key, array in result.items() if set(array.dims) == dims]
+            if result[name].size <= MAX_TABLE_ROWS:
+                yield name, table(result[own], name).dropna(subset=own, how="all")
+
+
+def troubles(result: xr.Dataset) -> list[str]:
+    """Each distinct warning and abnormal status of a result, once, with how often it occurs."""
+    found = []
+    for name in (name for name in ("run_status", "status", "warnings") if name in result):
+        texts = [str(text) for text in result[name].values.flat]
+        parts = [p for text in texts for p in (text.split("; ") if name == "warnings" else [text])]
+        counts = Counter(part for part in parts if part not in ("", "ok", "finished", "missing"))
+        for text, count in counts.most_common():
+            found.append(text + (f" ({count} of {len(texts)})" if len(texts) > 1 else ""))
+    return found
+
+
+def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    """Rows for strict JSON: null stands for what is not finite."""
+    return [
+        {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+        for row in frame.to_dict("records")
+    ]
+
+
+def csv_text(frame: pd.DataFrame) -> str:
+    """CSV in which text that a spreadsheet would run as a formula is kept text by an apostrophe."""
+
+    def inert(value: object) -> object:
+        return f"'{value}" if isinstance(value, str) and re.match(r"[=+\-@\t\r]", value) else value
+
+    text = frame.select_dtypes(exclude=["number", "bool"]).columns
+    safe = frame.assign(**{name: frame[name].map(inert) for name in text}).rename(columns=inert)
+    return str(safe.to_csv(index=False, lineterminator="\n"))

@@ -1,0 +1,1 @@
+"""Intervals, fits and verdicts, on plain arrays."""

@@ -1,0 +1,45 @@
+"""Least squares with weights that are non-negative and sum to 1, from inner products alone."""
+
+import numpy as np
+import scipy.optimize
+from scipy.sparse.csgraph import connected_components
+
+from mixlens.interp.stats.bootstrap import Array
+
+# A blend of mechanisms counts as equal to another when their squared distance is below this share
+# of a typical mechanism's squared distance from the uniform distribution.
+_SAME = 1e-4
+
+
+def nearest_blend(gram: Array, cross: Array, norm: Array) -> tuple[Array, Array]:
+    """The w on the simplex that minimises ‖Σᵢ wᵢ xᵢ − y‖², and that minimum, for many problems.
+
+    Args:
+        gram: xᵢ·xⱼ, `[problem, i, j]`.
+        cross: xᵢ·y, `[problem, i]`.
+        norm: y·y, `[problem]`.
+    """
+    # With D the Gram matrix of the xᵢ − y, the minimiser of uᵀDu + (1 − Σu)² over u ≥ 0 is a
+    # multiple of w. So one non-negative least squares problem solves it exactly.
+    distances = gram - cross[:, :, None] - cross[:, None, :] + norm[:, None, None]
+    scale = np.einsum("pii->p", distances)[:, None, None].clip(min=1e-300)
+    ridge = 1e-11 * np.eye(gram.shape[-1])  # splits the weight evenly between equal mechanisms
+    roots = np.linalg.cholesky(distances / scale + 1 + ridge)
+    sides = np.linalg.solve(roots, np.ones((*cross.shape, 1)))[..., 0]
+    pairs = zip(roots, sides, strict=True)
+    weights = np.stack([scipy.optimize.nnls(root.T, side, maxiter=1000)[0] for root, side in pairs])
+    weights /= weights.sum(axis=-1, keepdims=True)
+    return weights, np.einsum("pi,pij,pj->p", weights, distances, weights).clip(min=0)
+
+
+def confounded(gram: Array) -> list[list[int]]:
+    """Groups of vectors among which weight can move without changing the blend."""
+    n = len(gram)
+    centring = np.eye(n) - 1 / n
+    scale = max(float(np.trace(gram)) / n, 1e-300)
+    # Adding the constant direction keeps it out of the null space: weights must sum to 1.
+    values, vectors = np.linalg.eigh(centring @ gram @ centring / scale + 1)
+    null = vectors[:, values < _SAME]
+    _, group = connected_components(abs(null @ null.T) > 0.01, directed=False)
+    groups = [np.flatnonzero(group == label).tolist() for label in np.unique(group)]
+    return [members for members in groups if len(members) > 1]

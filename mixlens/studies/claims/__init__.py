@@ -1,0 +1,1 @@
+"""The papers' claims, judged on a study's results."""

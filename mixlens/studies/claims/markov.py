@@ -1,0 +1,164 @@
+"""The phases that the Markov paper reports, read off a decomposition over training."""
+
+from collections.abc import Callable, Iterator
+
+import xarray as xr
+
+from mixlens.interp.analyses.mechanisms.boundaries import phase_boundaries
+from mixlens.interp.results.axes import (
+    DIVERSITY_AXES,
+    along_diversity,
+    diversity_axis,
+    in_space,
+    run_axes,
+    slices,
+)
+from mixlens.studies.claims.finding import Finding, unanimous
+from mixlens.studies.claims.variants import AXIS, BASE
+
+LARGE_N_BICL = 0.85
+TRANSIENT_FALL = 0.25
+PREDICTION_ERROR = 0.05
+
+Runs = dict[str, xr.Dataset]
+"""One seed's runs in order of diversity, by a title such as "n_chains = 4"."""
+Outcome = tuple[bool | None, str]
+
+
+Claims = dict[str, Callable[[Runs], Outcome]]
+_TRANSIENCE = f"BICL leads, then falls by {TRANSIENT_FALL} or more while OOD KL rises"
+
+
+def phase_findings(result: xr.Dataset) -> Iterator[Finding]:
+    claims: Claims = {
+        "A unigram phase comes first": _unigram_phase,
+        f"In-context learning is transient: {_TRANSIENCE}": _transience,
+    }
+    if _has_diversity(result):
+        claims["With few chains, BLBA leads at the end"] = _retrieval_wins
+        claims[f"With many chains, BICL ends above {LARGE_N_BICL}"] = _learning_wins
+        claims["In-context learning needs enough steps and enough chains"] = _boundaries
+    return _judged(result, claims)
+
+
+def control_findings(result: xr.Dataset) -> Iterator[Finding]:
+    claims: Claims = {f"With tempered retrieval as a rival, {_TRANSIENCE}": _transience}
+    if _has_diversity(result):
+        claims[f"With that rival and many chains, BICL ends above {LARGE_N_BICL}"] = _learning_wins
+    return _judged(result, claims)
+
+
+def _has_diversity(result: xr.Dataset) -> bool:
+    return (axis := diversity_axis(result)) in DIVERSITY_AXES and result.sizes[axis] > 1
+
+
+def _judged(result: xr.Dataset, claims: Claims) -> Iterator[Finding]:
+    """Each claim must hold in every seed. Variants of the base case have claims of their own."""
+    if not {"ULBA", "BLBA", "UICL", "BICL"} <= set(result["mechanism"].values):
+        return
+    if AXIS in result.dims and BASE in result[AXIS]:
+        result = result.sel({AXIS: [BASE]})
+    for where, runs in along_diversity(in_space(result, None)):
+        by_seed: dict[str, Runs] = {}
+        for title, seeds in runs.items():
+            for seed, run in slices(seeds, run_axes(seeds, seeds=True)):
+                by_seed.setdefault(seed, {})[title] = run.dropna("step", subset=["r2"])
+        for claim, test in claims.items():
+            outcomes = {seed: _tested(test, of_seed) for seed, of_seed in by_seed.items()}
+            texts = [
+                f"{seed}: " * (len(by_seed) > 1) + text for seed, (_, text) in outcomes.items()
+            ]
+            verdict = unanimous([holds for holds, _ in outcomes.values()])
+            yield Finding(claim, "\n".join(texts), verdict, where)
+
+
+def _tested(test: Callable[[Runs], Outcome], runs: Runs) -> Outcome:
+    """A claim isn't refuted while a run that might have borne it out is missing."""
+    holds, text = test(runs)
+    absent = [title or "the run" for title, run in runs.items() if not run.sizes["step"]]
+    return (
+        (None, f"{text} (unfinished: {', '.join(absent)})")
+        if absent and holds is False
+        else (holds, text)
+    )
+
+
+def _boundaries(runs: Runs) -> Outcome:
+    edges = {title: phase_boundaries(run) for title, run in runs.items() if run.sizes["step"]}
+    lasting = [title for title, edge in edges.items() if edge["window_is_lower_bound"]]
+    if not lasting:
+        return False, "BICL leads at the end of no run"
+    first = min(edge["start"].item() for edge in edges.values() if edge["start"].notnull())
+    text = f"BICL first leads at step {first:.0f}, and leads at the end from {lasting[0]}"
+    for title, edge in edges.items():
+        if edge["end"].notnull():
+            text += f"; from step {edge['start']:.0f} to {edge['end']:.0f} at {title}"
+    return lasting == list(edges)[-len(lasting) :] != list(edges), text
+
+
+def _leads(run: xr.Dataset, *names: str) -> xr.DataArray:
+    return run["leader"].isin(names) & run["explained"]
+
+
+def _at(title: str) -> str:
+    return f" at {title}" if title else ""
+
+
+def _unigram_phase(runs: Runs) -> Outcome:
+    found = []
+    for run in runs.values():
+        early = _leads(run, "ULBA", "UICL") & (_leads(run, "BLBA", "BICL").cumsum("step") == 0)
+        found.append(run["step"].values[early.values].tolist())
+    steps = [step for steps in found for step in steps]
+    if not steps:
+        return False, "no checkpoint before a bigram mechanism leads is led by ULBA or UICL"
+    count = f"{sum(map(bool, found))} of {len(found)} runs"
+    return True, f"ULBA or UICL leads in {count}, between steps {min(steps)} and {max(steps)}"
+
+
+def _transience(runs: Runs) -> Outcome:
+    candidates = []
+    for title, run in runs.items():
+        weight = run["weight"].sel(mechanism="BICL")
+        if (leads := _leads(run, "BICL")).any():
+            peak = run.sel(step=weight.where(leads).idxmax("step").item())
+            top, end = peak["weight"].sel(mechanism="BICL").item(), weight.values[-1]
+            before, after = peak["ood_kl"].item(), run["ood_kl"].values[-1]
+            text = (
+                f"BICL {top:.2f} (step {peak['step'].item()}) → {end:.2f}, "
+                f"OOD KL {before:.3f} → {after:.3f}{_at(title)}"
+            )
+            candidates.append(
+                (bool(top - end >= TRANSIENT_FALL and after > before), top - end, text)
+            )
+    holds, _, text = max(candidates, default=(False, 0, "BICL never leads"))
+    return holds, text
+
+
+def _at_end(runs: Runs, index: int, mechanism: str, least: float) -> Outcome:
+    title, run = list(runs.items())[index]
+    if not run.sizes["step"] or run["run_status"].item() != "finished":
+        return None, f"the run{_at(title)} didn't finish"
+    weight = run["weight"].sel(mechanism=mechanism).values[-1]
+    holds = bool(_leads(run, mechanism).values[-1] and weight > least)
+    return holds, f"{mechanism} {weight:.2f} (R² {run['r2'].values[-1]:.2f}){_at(title)}"
+
+
+def _retrieval_wins(runs: Runs) -> Outcome:
+    return _at_end(runs, 0, "BLBA", 0)
+
+
+def _learning_wins(runs: Runs) -> Outcome:
+    return _at_end(runs, -1, "BICL", LARGE_N_BICL)
+
+
+def prediction_finding(result: xr.Dataset) -> Finding:
+    result = in_space(result, None)
+    error = abs(result["predicted_ood_kl"] - result["ood_kl"])
+    mean = error.mean().item()
+    return Finding(
+        f"The weights predict OOD KL to within {PREDICTION_ERROR}, on average",
+        f"mean error {mean:.3f} over {error.count().item()} checkpoints, "
+        f"in {result['space'].item()} space",
+        unanimous([mean <= PREDICTION_ERROR if error.count() else None]),
+    )

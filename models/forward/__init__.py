@@ -1,0 +1,1 @@
+"""Running a model while its activations are read or replaced."""

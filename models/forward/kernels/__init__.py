@@ -1,0 +1,1 @@
+"""Attention and dense layers in C, each with an equivalent in torch."""

@@ -1,0 +1,205 @@
+"""The checkpoints of one training run, loaded one at a time."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mixlens.errors import MixlensError, brief, require_integer
+from mixlens.files import PathLike
+from mixlens.models.loading.huggingface import folder_of
+from mixlens.models.loading.reader import Entry, Loader, Reader
+from mixlens.models.loading.steps import scan, steps_in_names
+from mixlens.models.runs.run_folder import RunFolder
+from mixlens.tasks.storage import load_task
+from mixlens.tasks.task import Task, require_task
+
+SeriesSource = PathLike | Iterable[PathLike] | Mapping[int, PathLike]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Series:
+    """Checkpoints by step. Get one from `train` or `open_series`.
+
+    Attributes:
+        path: where it was found.
+        task: what it was trained on, if known.
+        status: "finished", or else how far training got.
+    """
+
+    path: Path
+    _sources: Mapping[int, Path | Entry]
+    _read: Reader
+    task: Task | None = None
+    status: str = "finished"
+    _record: Mapping[str, Any] = field(default_factory=dict)
+    _notes: tuple[str, ...] = ()
+    _left_out: tuple[str, ...] = ()
+
+    @property
+    def steps(self) -> list[int]:
+        return sorted(self._sources)
+
+    def load(self, step: int | None = None) -> Any:
+        """The model at `step`, by default the last, read afresh from its file."""
+        step = self.steps[-1] if step is None else step
+        if step not in self._sources:
+            nearest = sorted(sorted(self.steps, key=lambda other: abs(other - step))[:4])
+            raise MixlensError(f"{self.path} has no step {step}: the nearest are {brief(nearest)}")
+        return self._read(self._sources[step])
+
+    def thinned(self, count: int) -> "Series":
+        """At most `count` of the checkpoints, evenly spread among them and ending with the last."""
+        require_integer("count", count, 1)
+        places = np.linspace(len(self) - 1, 0, min(count, len(self))).round().astype(int)
+        kept = {self.steps[place] for place in places}
+        return replace(self, _sources={step: self._sources[step] for step in sorted(kept)})
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+    def __repr__(self) -> str:
+        span = f"{len(self)} checkpoints, steps {self.steps[0]} to {self.steps[-1]}"
+        return f"Series({str(self.path)!r}, {span}, task={self.task!r})"
+
+
+def open_series(
+    source: SeriesSource,
+    config: Any = None,
+    task: Task | None = None,
+    loader: Loader | None = None,
+    *,
+    trust: bool = False,
+) -> Series:
+    """The checkpoints of a run, in order of step. No model is built before `load` asks for it.
+
+    Files that were left out, and whatever had to be assumed, are each one `MixlensWarning`.
+
+    Args:
+        source: a folder with a number in each checkpoint's name, a list of files, a mapping from
+            step to file, or one file that holds a list of state dicts.
+        config: as for `load_checkpoint`.
+        task: what it was trained on. Runs of mixlens and of the Markov paper's authors know theirs.
+        loader: your own function from a `Path` to a predictor, for any other format.
+        trust: also open pickles that can run code. Only for files whose author you trust.
+    """
+    return series_of(source, Reader(config, loader, trust=trust), task)
+
+
+def series_of(source: SeriesSource, reader: Reader, task: Task | None) -> Series:
+    if not isinstance(source, str | os.PathLike):
+        return _of_files(source, reader, task)
+    path = Path(source).expanduser()
+    if not os.path.exists(path):
+        raise MixlensError(f"{path} doesn't exist")
+    if (series := find_series(path, reader, task)) is not None:
+        return series
+    if path.is_dir() and not folder_of(path):
+        others = scan(path, reader.holds_model)[1]
+        held = f", only {brief(others)}" if others else ""
+        raise MixlensError(
+            f"{path} holds no checkpoints with a step in their name{held}: "
+            "give a list of files, or a mapping from step to file"
+        )
+    own = reader.contents(path).step if reader.loader is None and path.is_file() else None
+    return _of_files([path] if own is None else {own: path}, reader, task)
+
+
+def find_series(path: Path, reader: Reader, task: Task | None) -> Series | None:
+    """The series in a folder or a file; None where there is at most a single model."""
+    if path.is_dir():
+        if (record := RunFolder(path).record()) is not None:
+            return _own_run(RunFolder(path), record, reader, task)
+        files, left_out = scan(path, None if reader.loader else reader.holds_model)
+        return _series(path, files, reader, task, left_out=left_out) if files else None
+    if reader.loader or folder_of(path) or not (found := reader.contents(path)).history:
+        return None
+    notes = ["left out the state dict that is not in the list of steps"] if found.weights else []
+    if found.numbered_by_place:
+        notes.append("assumed the steps 0, 1, 2, …: the file lists none for its state dicts")
+    return _series(path, {step: Entry(path, step) for step in found.history}, reader, task, notes)
+
+
+def _own_run(
+    folder: RunFolder, record: Mapping[str, Any], reader: Reader, task: Task | None
+) -> Series:
+    if not folder.checkpoints():
+        raise MixlensError(f"{folder.path} holds no checkpoints")
+    status = {
+        "finished": "finished",
+        "failed": f"failed: diverged at step {record['step']}",
+    }.get(record["status"], f"unfinished: {record['steps']} steps were planned")
+    task = load_task(folder.task_file) if task is None else require_task(task)
+    return Series(folder.path, _anchored(folder.checkpoints()), reader, task, status, record)
+
+
+def _anchored(sources: Mapping[int, Path | Entry]) -> dict[int, Path | Entry]:
+    """By absolute paths, which hold on a worker and after a change of folder."""
+    return {
+        step: Entry(file.path.absolute(), file.step) if isinstance(file, Entry) else file.absolute()
+        for step, file in sources.items()
+    }
+
+
+def _of_files(source: Any, reader: Reader, task: Task | None) -> Series:
+    listed = source.values() if isinstance(source, Mapping) else source
+    names = list(listed) if isinstance(listed, Iterable) else []
+    if not names or not all(isinstance(name, str | os.PathLike) for name in names):
+        raise MixlensError(
+            f"expected a folder, a list of files or a mapping from step to file, not {source!r:.60}"
+        )
+    files = [Path(name).expanduser().absolute() for name in names]
+    if absent := [file for file in files if not os.path.exists(file)]:
+        raise MixlensError(f"{brief(absent, 3)} doesn't exist")
+    root = Path(os.path.commonpath([file.parent for file in files]))
+    notes = []
+    if isinstance(source, Mapping):
+        for step in source:
+            require_integer("each step", step, 0)
+        steps = [int(step) for step in source]
+    else:
+        steps = _listed_steps([file.relative_to(root).as_posix() for file in files])
+        if len(set(steps)) < len(files):
+            steps = list(range(len(files)))
+            notes = [
+                "assumed the steps 0, 1, 2, … in the order given: give a mapping from step to file"
+            ]
+    return _series(root, dict(zip(steps, files, strict=True)), reader, task, notes)
+
+
+def _listed_steps(names: list[str]) -> list[int]:
+    """By the names' common pattern, or else by each name alone; too few if some name has none."""
+    return steps_in_names(names) or [
+        step for name in names for step in steps_in_names([name]) or ()
+    ]
+
+
+def _series(
+    path: Path,
+    sources: Mapping[int, Path | Entry],
+    reader: Reader,
+    task: Task | None,
+    notes: Iterable[str] = (),
+    *,
+    left_out: Iterable[str] = (),
+) -> Series:
+    last = sources[max(sources)]
+    task = task_beside(last.path if isinstance(last, Entry) else last, reader, task)
+    series = Series(
+        path, _anchored(sources), reader, task, _notes=tuple(notes), _left_out=tuple(left_out)
+    )
+    reader.warn(series._notes)
+    if series._left_out:
+        reader.warn([f"left out {brief(series._left_out)}, as not steps of the series"])
+    return series
+
+
+def task_beside(file: Path, reader: Reader, given: Task | None) -> Task | None:
+    """The given task, or else the one that the run of a checkpoint records."""
+    if given is not None:
+        return require_task(given)
+    run = RunFolder(file.parent)
+    return load_task(run.task_file) if run.record() else reader.task_of(file)

@@ -1,0 +1,237 @@
+"""Runs that differ along named axes, such as `n_chains` and `seed`."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+import tomli_w
+
+from mixlens.errors import MixlensError, brief, require_integer, suggest
+from mixlens.files import STRUCTURED_SUFFIXES, PathLike, check_format, read_table, write_bytes
+from mixlens.models.loading.reader import Loader, Reader
+from mixlens.models.runs.run_folder import RunFolder
+from mixlens.models.runs.series import Series, series_of
+from mixlens.tasks.storage import load_task
+from mixlens.tasks.task import Task
+
+FORMAT_VERSION = 1
+MANIFEST = "sweep.toml"
+_FILE_KEYS = ("path", "config", "task")
+_DECIMAL = r"-?\d*\.?\d+(?:[eE][-+]?\d+)?"
+_STEP_NAMES = re.compile(r"((global|ckpt|checkpoint|model)[_-])?(step|epoch|iter|iteration)")
+
+AxisValue = int | float | str
+Point = Mapping[str, AxisValue]
+"""A run's value on each axis."""
+ReadTask = Callable[[Path], Task | None]
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Where a run is, and the files that a manifest names for it."""
+
+    path: Path
+    config: Path | None = None
+    task: Path | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sweep:
+    """Series by their place on the axes. Get one from `open_sweep`.
+
+    Attributes:
+        path: where it was found.
+        points: each run's value on each axis. Some combinations may be absent.
+    """
+
+    path: Path
+    points: Sequence[Point]
+    _runs: Sequence[_Run]
+    _reader: Reader
+    _task: Task | None
+    _read_task: ReadTask
+    _most: int | None = None
+
+    @property
+    def axes(self) -> dict[str, list[AxisValue]]:
+        """The values of each axis: numbers in ascending order, names as they came."""
+        return axes_of(self.points)
+
+    def series(self, **point: AxisValue) -> Series:
+        """The one run with these values; an axis with a single value may be left out."""
+        runs = zip(self.points, self._runs, strict=True)
+        found = [run for place, run in runs if point.items() <= place.items()]
+        if len(found) != 1:
+            raise MixlensError(f"{len(found)} runs have {point}: choose one from {self.axes}")
+        [run], task = found, self._task
+        if task is None and run.task is not None:
+            task = self._read_task(run.task)
+        series = series_of(run.path, self._reader.for_run(run.config), task)
+        return series if self._most is None else series.thinned(self._most)
+
+    def thinned(self, count: int) -> "Sweep":
+        """The same runs, each `thinned` to at most `count` checkpoints."""
+        require_integer("count", count, 1)
+        return replace(self, _most=count)
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def __repr__(self) -> str:
+        return f"Sweep({str(self.path)!r}, {len(self)} runs, axes={self.axes})"
+
+
+def axes_of(points: Sequence[Point]) -> dict[str, list[AxisValue]]:
+    axes = {name: list(dict.fromkeys(point[name] for point in points)) for name in points[0]}
+    return {
+        name: values if isinstance(values[0], str) else sorted(values)
+        for name, values in axes.items()
+    }
+
+
+def folder_name(point: Point) -> str:
+    pairs = (
+        f"{quote(name, safe='')}={quote(str(value), safe='')}" for name, value in point.items()
+    )
+    return ",".join(pairs) or "run"
+
+
+def write_manifest(folder: Path, runs: Iterable[tuple[Point, Path]]) -> None:
+    entries = [{"path": path.relative_to(folder).as_posix(), **point} for point, path in runs]
+    content = tomli_w.dumps({"format_version": FORMAT_VERSION, "run": entries})
+    write_bytes(folder / MANIFEST, content.encode())
+
+
+def is_sweep(path: Path) -> bool:
+    if not path.is_dir():
+        return path.suffix.lower() in STRUCTURED_SUFFIXES
+    if (path / MANIFEST).is_file():
+        return True
+    return RunFolder(path).record() is None and bool(_named_folders(path))
+
+
+def open_sweep(
+    folder: PathLike,
+    config: Any = None,
+    task: Task | None = None,
+    loader: Loader | None = None,
+    *,
+    trust: bool = False,
+    _read_task: ReadTask = load_task,
+) -> Sweep:
+    """`mixlens.open_sweep`, given the way to read the task files that a manifest names."""
+    path = Path(folder).expanduser()
+    if not path.exists():
+        raise MixlensError(f"{path} doesn't exist")
+    manifest = path if path.is_file() else path / MANIFEST
+    found = _read_manifest(manifest) if manifest.is_file() else _named_folders(path)
+    if not found:
+        raise MixlensError(
+            f"{path} is not a sweep: name its folders like n=64, or list them in {MANIFEST}"
+        )
+    points, runs = _aligned([point for point, _ in found]), [run for _, run in found]
+    seen: dict[frozenset[object], _Run] = {}
+    for point, run in zip(points, runs, strict=True):
+        if (first := seen.setdefault(frozenset(point.items()), run)) is not run:
+            raise MixlensError(
+                f"{first.path} and {run.path} both have {point}: add an axis to part them"
+            )
+    return Sweep(path, points, runs, Reader(config, loader, trust=trust), task, _read_task)
+
+
+def _aligned(points: list[Point]) -> list[Point]:
+    """Points with the same axes, and each axis all numbers or all text."""
+    for point in points:
+        if point.keys() != points[0].keys():
+            raise MixlensError(
+                f"one run has the axes {brief(points[0])} and another {brief(point) or 'none'}: "
+                "give each the same"
+            )
+    text = {name for point in points for name, value in point.items() if isinstance(value, str)}
+    return [{k: str(point[k]) if k in text else point[k] for k in points[0]} for point in points]
+
+
+def _read_manifest(path: Path) -> list[tuple[Point, _Run]]:
+    content = read_table(path, default="toml")
+    entries = content.get("run")
+    if not isinstance(entries, list) or not all(
+        isinstance(entry, dict) and "path" in entry for entry in entries
+    ):
+        raise MixlensError(
+            f"{path} is not a manifest, which has a [[run]] table with a path for each series; "
+            "to open a model, name its checkpoint or its folder"
+        )
+    check_format(path, content.get("format_version", 1), FORMAT_VERSION)
+    known = ("run", "config", "task", "format_version")
+    for key in content.keys() - set(known):
+        raise MixlensError(f"{path} has the unknown key {key}: {suggest(str(key), known)}")
+    shared = {key: content[key] for key in _FILE_KEYS if key in content}
+    # In a manifest that a person wrote, "64" is a number; in a study's own it is a name.
+    read_value = axis_value if "format_version" in content else _typed_value
+    return [_manifest_run(shared | entry, path, read_value) for entry in entries]
+
+
+def _typed_value(value: object) -> AxisValue:
+    return _number_or_text(value.strip()) if isinstance(value, str) else axis_value(value)
+
+
+def _manifest_run(
+    entry: Mapping[Any, Any], manifest: Path, read_value: Callable[[object], AxisValue]
+) -> tuple[Point, _Run]:
+    files, point = {}, {}
+    for key, value in entry.items():
+        name = str(key).strip()
+        if name.lower() in _FILE_KEYS:
+            if isinstance(value, bool) or not isinstance(value, str | int):
+                raise MixlensError(f"{manifest}: {name} must name a file, not {value!r:.60}")
+            written = Path(str(value).strip().replace("\\", "/")).expanduser()
+            files[name.lower()] = manifest.parent / written
+        elif value in (None, "") or isinstance(value, dict) or value != value:
+            raise MixlensError(
+                f"{manifest}: the axis {name} needs a number or a name, not {value!r:.60}"
+            )
+        else:
+            point[name] = read_value(value)
+    return point, _Run(**files)
+
+
+def axis_value(value: object) -> AxisValue:
+    """A setting as a coordinate: a number, or else its text."""
+    if isinstance(value, list):
+        return " ".join(str(axis_value(item)) for item in value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return value if isinstance(value, int | float) else str(value)
+
+
+def _named_folders(folder: Path, depth: int = 8) -> list[tuple[Point, _Run]]:
+    runs: list[tuple[Point, _Run]] = []
+    for child in sorted(folder.iterdir()) if folder.is_dir() and depth else ():
+        point = _point_in(child.name) if child.is_dir() and child.name[0] != "." else {}
+        # Folders such as step=100 are the checkpoints of one series.
+        if point and not any(map(_STEP_NAMES.fullmatch, point)):
+            below = _named_folders(child, depth - 1) or [({}, _Run(child))]
+            runs += [({**point, **inner}, run) for inner, run in below]
+    return runs
+
+
+def _point_in(name: str) -> Point:
+    """The pairs in `n=64,seed=0`, and in `rmlp=0.25_n_chains=4` with _, - or a space between."""
+    point = {}
+    for part in name.split(","):
+        while (match := re.fullmatch(r"([^=]+)=([^=]+=.+)", part)) and (
+            pair := re.fullmatch(rf"({_DECIMAL}|[^=]+)[_ -]([^=]+=.+)", match[2])
+        ):
+            point[match[1]], part = pair[1], pair[2]
+        if match := re.fullmatch(r"([^=]+)=([^=]+)", part):
+            point[match[1]] = match[2]
+    return {unquote(key.strip()): _number_or_text(unquote(text)) for key, text in point.items()}
+
+
+def _number_or_text(text: str) -> AxisValue:
+    if re.fullmatch(r"-?\d+", text):
+        return int(text)
+    return float(text) if re.fullmatch(_DECIMAL, text) else text

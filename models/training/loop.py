@@ -1,0 +1,129 @@
+"""The training loop."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mixlens.bars import bar, in_notebook
+from mixlens.errors import DivergedError
+from mixlens.files import PathLike, remove_partial_files
+from mixlens.models.config import ModelConfig, TrainConfig, checkpoint_steps, lens_fields
+from mixlens.models.loading.checkpoint import read_tensors, save_checkpoint, write_tensors
+from mixlens.models.runs.lease import Lease, lease
+from mixlens.models.runs.run_folder import RunFolder, identity
+from mixlens.models.runs.series import Series, open_series
+from mixlens.models.threads import threads
+from mixlens.models.training.cost import require_fits
+from mixlens.models.training.trainer import Trainer, require_device
+from mixlens.tasks.storage import save_task
+from mixlens.tasks.task import Task, require_task
+
+# Log-spaced checkpoints end up hours apart, so the resume file is also written by the clock.
+_RESUME_SECONDS = 120
+
+
+@torch.inference_mode(False)
+def train(
+    task: Task,
+    out: PathLike,
+    *,
+    model: ModelConfig | Mapping[str, Any] | None = None,
+    progress: Callable[[int], None] | None = None,
+    **recipe: Any,
+) -> Series:
+    """Train a `HookedTransformer` on `task`, saving log-spaced checkpoints in the folder `out`.
+
+    Called again, it continues an interrupted run or extends a finished one, exactly as if it had
+    never stopped. It refuses a folder that holds a run with other settings, or in which another
+    process is training.
+
+    Args:
+        model: the architecture, as a `ModelConfig` or its fields.
+        progress: called with each step that is done. A notebook by default shows a bar.
+        recipe: the fields of `TrainConfig`, such as `steps`, `batch_size`, `lr` and `seed`.
+
+    Raises:
+        DivergedError: the loss stopped being finite. The checkpoints before that are kept.
+    """
+    task, folder = require_task(task), RunFolder(Path(out))
+    architecture, config = ModelConfig.parse(model or {}, "model"), TrainConfig(**recipe)
+    require_device(config.device)
+    require_fits(task, architecture, config)
+    folder.require_room_for(identity(task, architecture, config), config.steps)
+    record = folder.record() or {}
+    whole = set(checkpoint_steps(config)) <= folder.checkpoints().keys() if record else False
+    if not whole or record["status"] != "finished":
+        shown = (
+            bar("training", config.steps, show=in_notebook())
+            if progress is None
+            else nullcontext(progress)
+        )
+        with (
+            lease(folder.path) as held,
+            threads(config.threads),
+            torch.enable_grad(),
+            shown as report,
+        ):
+            # Another process may have written here while this one waited for the lock.
+            folder.require_room_for(identity(task, architecture, config), config.steps)
+            _run(task, architecture, config, folder, held, report)
+    return open_series(folder.path, task=task)
+
+
+def _run(
+    task: Task,
+    model: ModelConfig,
+    recipe: TrainConfig,
+    folder: RunFolder,
+    held: Lease,
+    progress: Callable[[int], None],
+) -> None:
+    settings, fields = identity(task, model, recipe), lens_fields(model, task)
+    wanted = set(checkpoint_steps(recipe))
+    trainer = Trainer(task, model, recipe)
+    done = _resume(trainer, folder, wanted)
+
+    def record(status: str, step: int) -> None:
+        held.require()
+        folder.write_record(
+            settings, status=status, step=step, steps=recipe.steps, **trainer.hardware()
+        )
+
+    record("running", done)
+    save_task(task, folder.task_file)
+    remove_partial_files(folder.path)
+    saved_at = time.monotonic()
+    for step in range(done, recipe.steps + 1):
+        loss = trainer.step(step) if step > done else 0.0
+        save = step in wanted or time.monotonic() - saved_at > _RESUME_SECONDS
+        if not math.isfinite(loss) or (save and not trainer.is_finite()):
+            record("failed", step)
+            raise DivergedError(f"{folder.path} diverged at step {step}: lower the learning rate")
+        if save:
+            held.require()
+        if step in wanted:
+            digest = settings["task"]["digest"]
+            save_checkpoint(folder.checkpoint_file(step), trainer.tensors(), fields, step, digest)
+        if save:
+            write_tensors(folder.resume_file, trainer.state(), step=step)
+            saved_at = time.monotonic()
+        progress(step)
+    record("finished", recipe.steps)
+
+
+def _resume(trainer: Trainer, folder: RunFolder, wanted: set[int]) -> int:
+    """Restore the trainer, and return the step that it is then at."""
+    if not folder.resume_file.exists():
+        return 0
+    state, metadata = read_tensors(folder.resume_file)
+    done = int(metadata["step"])
+    # A checkpoint that is wanted and absent lies behind the resume file: train up to it again.
+    if any(step < done for step in wanted - folder.checkpoints().keys()):
+        return 0
+    trainer.restore(state)
+    return done

@@ -1,0 +1,137 @@
+"""What only some tasks offer. An analysis asks for these protocols, never for a class."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol, runtime_checkable
+
+import torch
+from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from mixlens.errors import MixlensError
+from mixlens.tasks.dyck.grammars import Grammar
+from mixlens.tasks.task import Batch, Predictor, Task
+
+
+@runtime_checkable
+class Tempered(Protocol):
+    """A task whose posterior can be tempered."""
+
+    def tempered(self, temperature: float) -> Predictor:
+        """The posterior predictive with likelihoods raised to 1 / temperature."""
+
+
+@runtime_checkable
+class Mixed(Protocol):
+    """A task that can say what each of its components makes of a prompt."""
+
+    @property
+    def component_names(self) -> Sequence[str]:
+        """In the order of `batch.component`."""
+
+    @property
+    def prior(self) -> Float[Tensor, "component"]:
+        """The probability of each component."""
+
+    def component_log_probs(
+        self, tokens: Int[Tensor, "batch pos"]
+    ) -> Float[Tensor, "batch pos component vocab"]:
+        """What each component predicts after each token."""
+
+    def log_likelihoods(
+        self, tokens: Int[Tensor, "batch pos"]
+    ) -> Float[Tensor, "batch pos component"]:
+        """log p(x₀…xₜ | component), up to a term that the components share."""
+
+
+@runtime_checkable
+class Encoded(Protocol):
+    """A task whose input tokens are not simply its outputs. Symbol i is `scored_tokens[i]`."""
+
+    def encode(self, states: Int[Tensor, "batch symbol_pos"]) -> Int[Tensor, "batch pos"]:
+        """Symbols as the tokens that a predictor reads."""
+
+    def decode(self, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch symbol_pos"]:
+        """The symbols that `tokens` stand for, without a start token."""
+
+
+def symbols_of(
+    task: Task | None, tokens: Int[Tensor, "batch pos"]
+) -> tuple[Int[Tensor, "batch symbol_pos"], Bool[Tensor, "batch symbol_pos"]]:
+    """A copy of the prompts to edit, and which entries are scored symbols, not markers."""
+    symbols = (task.decode(tokens) if isinstance(task, Encoded) else tokens).clone()
+    if task is None or isinstance(task, Encoded):
+        return symbols, torch.ones_like(symbols, dtype=torch.bool)
+    return symbols, torch.isin(symbols, torch.tensor(task.scored_tokens))
+
+
+def tokens_of(
+    task: Task | None, symbols: Int[Tensor, "batch symbol_pos"]
+) -> Int[Tensor, "batch pos"]:
+    """The inverse of `symbols_of`."""
+    return task.encode(symbols) if isinstance(task, Encoded) else symbols
+
+
+@runtime_checkable
+class Grammatical(Protocol):
+    """A task whose completions are right or wrong."""
+
+    @property
+    def stop_token(self) -> int:
+        """The token that ends a string."""
+
+    @property
+    def noise(self) -> str:
+        """The kind of observation noise in the training strings, or "none"."""
+
+    @property
+    def component_grammars(self) -> Sequence[Grammar]:
+        """In the order of `batch.component`."""
+
+    @property
+    def test_grammars(self) -> Mapping[str, Grammar]:
+        """What completions of OOD prompts are held to, by name; the strictest is last."""
+
+    def prompts(self, n: int, *, ood: bool = False, seed: int = 0) -> Batch:
+        """Unfinished strings, of a training component or of the test language."""
+
+    def generalized(self, noise: str, weighting: str) -> Predictor:
+        """Bayes over components that observation noise has widened."""
+
+    def chance(self, *, nested: bool = True) -> float:
+        """The probability that uniform tokens complete an OOD prompt rightly."""
+
+    def compositionality(self, *, nested: bool = True) -> float:
+        """How far the training grammars determine the completion of an OOD prompt."""
+
+
+@runtime_checkable
+class Chains(Task, Encoded, Protocol):
+    matrices: Float[Tensor, "chain state state"]
+
+    def fresh_matrices(self, n: int, *, seed: int = 0) -> Float[Tensor, "chain state state"]: ...
+
+
+def require_chains(task: object) -> Chains:
+    if not isinstance(task, Chains):
+        raise MixlensError(f"this needs a mixture of Markov chains, not a {type(task).__name__}")
+    return task
+
+
+@runtime_checkable
+class Flips(Task, Mixed, Protocol):
+    """A task of two scored tokens that can write prompts of any bias, and of a two-state chain."""
+
+    biases: Float[Tensor, "coin"]
+
+    def prompts(self, n: int, length: int, *, bias: ArrayLike | None, seed: int) -> Batch: ...
+
+    def markov_prompts(
+        self, n: int, length: int, *, stay: tuple[float, float], seed: int
+    ) -> Batch: ...
+
+
+def require_flips(task: object) -> Flips:
+    if not isinstance(task, Flips):
+        raise MixlensError(f"this needs a task of coin flips, not a {type(task).__name__}")
+    return task

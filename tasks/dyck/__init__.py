@@ -1,0 +1,1 @@
+"""Mixtures of Dyck languages: their grammars, samplers and Bayes predictors."""

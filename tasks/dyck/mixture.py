@@ -1,0 +1,271 @@
+"""A mixture of Dyck languages."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from mixlens.errors import MixlensError, require_choice, require_integer
+from mixlens.seeds import stream
+from mixlens.tasks.distributions import Array, component_prior, draw, require_positive
+from mixlens.tasks.dyck import counting as dyck_counting
+from mixlens.tasks.dyck.automaton import Ints, generate
+from mixlens.tasks.dyck.bayes import (
+    PAPER_TEMPERATURE,
+    WEIGHTINGS,
+    Generalist,
+    WeightedComponents,
+    as_log_probs,
+    read_all,
+)
+from mixlens.tasks.dyck.brackets import (
+    BRACKETS,
+    EOS,
+    FIRST,
+    PAD,
+    SOS,
+    Alphabet,
+    padded,
+    vocabulary_size,
+)
+from mixlens.tasks.dyck.grammars import Grammar
+from mixlens.tasks.dyck.rules import NOISES, Noise, Rules, balanced_weights, build_rules, membership
+from mixlens.tasks.task import IGNORE, Batch, Predictor, require_sample_size, require_size
+
+MAX_BRACKETS = 2048
+_INNER = 6
+
+
+class DyckMixture:
+    """Each sequence is SOS (0), a nested string over one component's brackets, and EOS (1).
+
+    PAD is 2, and `( ) [ ] { } < >` are 3 to 10. Within a component, types are weighted so that all
+    are about equally frequent in the mixture.
+
+    Args:
+        components: each one's bracket types, as `["()[]", "(){}", "[]{}"]`.
+        prior: the probability of each component; uniform by default.
+        test: the types of the OOD language; by default all those of the components.
+        max_brackets: the longest string. What is open is closed in time.
+        close: the probability of closing a bracket, while one is open.
+        end: the probability of EOS, once all are closed.
+        noise: what a component does with the other types. "uninformative" emits each of their
+            tokens at `noise_rate`, without a rule. "informative" opens them at `noise_rate`, pushes
+            nine in ten on its stack, and emits a wrong closer at a tenth of the rate.
+        noise_rate: by default 0.005, or for "informative" the rate at which nine strings in ten
+            obey the rules of the unseen types.
+        brackets: the characters of the types, in pairs. The default goes on with aA to zZ.
+
+    Attributes:
+        type_weights: `[component, type]`, each type's share of a component's openers.
+    """
+
+    kind: ClassVar[str] = "dyck"
+    stop_token = EOS
+
+    def __init__(
+        self,
+        components: Sequence[str] = ("()[]", "(){}", "[]{}"),
+        prior: ArrayLike | None = None,
+        *,
+        test: str | None = None,
+        max_brackets: int = 256,
+        close: float = 0.5,
+        end: float = 0.5,
+        noise: Noise = "none",
+        noise_rate: float | None = None,
+        brackets: str = BRACKETS,
+    ) -> None:
+        self._alphabet = alphabet = Alphabet(brackets)
+        languages = alphabet.components(components)
+        require_integer("max_brackets", max_brackets, 2)
+        if max_brackets > MAX_BRACKETS:
+            raise MixlensError(f"max_brackets is past the limit of {MAX_BRACKETS}: lower it")
+        require_choice("noise", noise, NOISES)
+        for name, value in {"close": close, "end": end, "noise_rate": noise_rate}.items():
+            if value is not None or name != "noise_rate":
+                _require_fraction(name, value)
+        trained = tuple(sorted(set().union(*languages)))
+        self._test = trained if test is None else alphabet.types(test, "test")
+        self._types = tuple(sorted({*trained, *self._test}))
+        self.d_vocab = self.d_vocab_out = vocabulary_size(self._types)
+        require_size("the components' rules", 16 * len(languages) * self.d_vocab**2)
+        self.scored_tokens = (EOS, *range(FIRST, self.d_vocab))
+        self.component_names = [alphabet.name(types) for types in languages]
+        self.component_grammars = [Grammar(types) for types in languages]
+        self.test_grammars = {
+            "not nested": Grammar(self._test, False),
+            "nested": Grammar(self._test),
+        }
+        self.prior = torch.tensor(component_prior(prior, len(languages)))
+        self.max_brackets, self.noise = int(max_brackets), noise
+        self._noise_rate = None if noise_rate is None else float(noise_rate)
+        self._moves: Any = {"close": float(close), "end": float(end)}
+        self.type_weights = balanced_weights(
+            membership(languages, self.d_vocab), self.prior.numpy()
+        )
+        self._rules = self._noisy(noise)
+
+    @property
+    def length(self) -> int:
+        return self.max_brackets + 1
+
+    def __repr__(self) -> str:
+        noise = "" if self.noise == "none" else f", noise={self.noise!r}"
+        return f"DyckMixture({self.component_names}, max_brackets={self.max_brackets}{noise})"
+
+    def from_text(self, texts: str | Sequence[str]) -> Batch:
+        """Prompts such as "([{", with SOS put before them. A full stop at the end is EOS."""
+        return replace(self._alphabet.read(texts, self.d_vocab), scored_tokens=self.scored_tokens)
+
+    def to_text(self, strings: Batch | Int[Tensor, "batch pos"]) -> list[str]:
+        """Each row's brackets. EOS is a full stop, and any other token a question mark."""
+        if isinstance(strings, Batch):
+            strings = strings.tokens.where(strings.mask, PAD)
+        rows = torch.atleast_2d(torch.as_tensor(strings)).tolist()
+        return [self._alphabet.write(row) for row in rows]
+
+    @property
+    def bayes(self) -> Predictor:
+        """The posterior predictive. On a prompt that no component can give, it raises."""
+        return self.tempered(1.0)
+
+    def tempered(self, temperature: float) -> Predictor:
+        """Bayes with its likelihoods raised to 1 / temperature."""
+        require_positive("temperature", temperature)
+        name = f"Bayes(temperature={temperature})"
+        return WeightedComponents(name, self._rules, self.prior, self._alphabet, temperature)
+
+    def generalized(self, noise: str = "uninformative", weighting: str = "posterior") -> Predictor:
+        """Bayes over the components with observation `noise`, which is defined on OOD prompts.
+
+        Args:
+            weighting: "posterior"; "tempered" at 0.01, which follows the likeliest component and is
+                what the paper calls majority voting; or an equal "vote".
+        """
+        require_choice("noise", noise, NOISES[1:])
+        require_choice("weighting", weighting, WEIGHTINGS)
+        temperature = {"posterior": 1.0, "tempered": PAPER_TEMPERATURE, "vote": np.inf}[weighting]
+        name = f"GeneralizedBayes({noise!r}, {weighting!r})"
+        return WeightedComponents(name, self._noisy(noise), self.prior, self._alphabet, temperature)
+
+    def with_noise(self, noise: Noise) -> Self:
+        """The same mixture with another kind of observation noise."""
+        return self.from_dict(self.to_dict() | {"noise": noise})
+
+    def mechanisms(self) -> dict[str, Predictor]:
+        """Bayes, the equal vote and the generalist.
+
+        Without noise Bayes is undefined on OOD data, so "noisy bayes" stands in for it.
+        """
+        noise = "uninformative" if self.noise == "none" else self.noise
+        return {
+            "noisy bayes" if self.noise == "none" else "bayes": self.generalized(noise),
+            "vote": self.generalized(noise, "vote"),
+            "generalist": Generalist(self._language(self._types)),
+        }
+
+    def sample(self, n: int, *, seed: int = 0) -> Batch:
+        """Whole strings of the components. EOS is the last target."""
+        require_sample_size(n, self.length, self.d_vocab)
+        rng = stream(seed, "sample")
+        return self._draw(self._rules, rng.choice(len(self.prior), n, p=self.prior.numpy()), rng)
+
+    def sample_ood(self, n: int, *, seed: int = 0) -> Batch:
+        """Whole strings of the nested test language, without noise."""
+        require_sample_size(n, self.length, self.d_vocab)
+        rules, rng = self._language(self._test), stream(seed, "sample_ood")
+        batch = self._draw(rules, np.zeros(n, dtype=np.int64), rng)
+        return replace(batch, component=torch.full((n,), -1))
+
+    def prompts(self, n: int = 64, *, ood: bool = False, seed: int = 0) -> Batch:
+        """SOS, three openers and a balanced string of six, without noise.
+
+        They are of one component, or with `ood` of the test language. The openers then cover its
+        types, so there are more than three if it has more.
+        """
+        count = max(dyck_counting.OPENERS, len(self._test) * ood)
+        require_sample_size(n, count + _INNER, self.d_vocab)
+        if self.max_brackets < 2 * count + _INNER:
+            raise MixlensError(
+                f"max_brackets is {self.max_brackets}, but a completed prompt has "
+                f"{2 * count + _INNER} brackets: raise it"
+            )
+        rng = stream(seed, "prompts", ood)
+        weights = self._evenly(self._test) if ood else self.type_weights
+        component = rng.choice(len(weights), n, p=None if ood else self.prior.numpy())
+        kinds = draw(weights[component, None].repeat(count, axis=1), rng)
+        if ood:
+            kinds[:, : len(self._test)] = self._test
+        inner, _ = generate(build_rules(weights, limit=_INNER, close=0.5, end=0), component, rng)
+        parts = np.full((n, 1), SOS), FIRST + 2 * rng.permuted(kinds, axis=1), inner[:, 1:-1]
+        batch = padded(torch.from_numpy(np.concatenate(parts, axis=1)))
+        component_or_none = torch.from_numpy(component - ood)
+        return replace(batch, component=component_or_none, scored_tokens=self.scored_tokens)
+
+    def chance(self, *, nested: bool = True) -> float:
+        """The probability of completing an OOD prompt rightly with uniform tokens other than PAD."""
+        most = self.max_brackets - (self.prompts(1, ood=True).tokens.shape[1] - 1)
+        return dyck_counting.chance(self._test, nested=nested, choices=self.d_vocab - 1, most=most)
+
+    def compositionality(self, *, nested: bool = True) -> float:
+        """`mixlens.compositionality` of the components and the test language."""
+        test, pairs = self._alphabet.name(self._test), self._alphabet.pairs
+        return dyck_counting.compositionality(
+            self.component_names, test, nested=nested, brackets=pairs
+        )
+
+    def component_log_probs(
+        self, tokens: Int[Tensor, "batch pos"]
+    ) -> Float[Tensor, "batch pos component vocab"]:
+        """What each component predicts after each token, passing over those that it rules out."""
+        return as_log_probs(read_all(self._rules, tokens)[0]).transpose(1, 2)
+
+    def log_likelihoods(
+        self, tokens: Int[Tensor, "batch pos"]
+    ) -> Float[Tensor, "batch pos component"]:
+        """log p(x₀…xₜ | component), summed over the stacks that noise hides."""
+        return read_all(self._rules, tokens, stop_if_impossible=True)[1].transpose(1, 2)
+
+    def to_dict(self) -> dict[str, Any]:
+        """All that defines the task, as JSON."""
+        rate = {} if self._noise_rate is None else {"noise_rate": self._noise_rate}
+        return {
+            **{"components": self.component_names, "prior": self.prior.tolist()},
+            **{"test": self._alphabet.name(self._test), "max_brackets": self.max_brackets},
+            **{**self._moves, "noise": self.noise, **rate, "brackets": self._alphabet.pairs},
+        }
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        """The inverse of `to_dict`."""
+        return cls(**data)
+
+    def _noisy(self, noise: str) -> Rules:
+        options: Any = {"noise": noise, "rate": self._noise_rate, "noisy_types": self._types}
+        return build_rules(self.type_weights, limit=self.max_brackets, **self._moves, **options)
+
+    def _evenly(self, types: tuple[int, ...]) -> Array:
+        return membership([types], self.d_vocab) / len(types)
+
+    def _language(self, types: tuple[int, ...]) -> Rules:
+        return build_rules(self._evenly(types), limit=self.max_brackets, **self._moves)
+
+    def _draw(self, rules: Rules, component: Ints, rng: np.random.Generator) -> Batch:
+        strings, following = map(torch.as_tensor, generate(rules, component, rng))
+        mask = strings[:, 1:] != PAD
+        tokens, targets = strings[:, :-1].where(mask, PAD), strings[:, 1:].where(mask, IGNORE)
+        truth = as_log_probs(following)
+        return Batch(
+            tokens, targets, mask, torch.from_numpy(component), truth, self.scored_tokens, self
+        )
+
+
+def _require_fraction(name: str, value: object) -> None:
+    if not isinstance(value, int | float | np.number) or not 0 < float(value) < 1:
+        raise MixlensError(f"{name} must be a probability above 0 and below 1, not {value!r}")

@@ -1,0 +1,297 @@
+"""A mixture of Markov chains."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from mixlens.errors import MixlensError, require_integer
+from mixlens.seeds import stream
+from mixlens.tasks.distributions import (
+    Array,
+    as_array,
+    component_prior,
+    distributions,
+    draw,
+    long_run,
+    require_positive,
+)
+from mixlens.tasks.markov.mechanisms import BigramICL, Retrieval, UnigramICL, log_likelihoods
+from mixlens.tasks.state_tokens import OnTokens, StateTokens
+from mixlens.tasks.task import Batch, Predictor, require_sample_size, require_size
+
+
+class MarkovMixture:
+    """Each sequence follows one of `n_chains` transition matrices, from its stationary distribution.
+
+    Args:
+        n_chains: the number of matrices. With one seed, a larger mixture extends a smaller one.
+        n_states: the number of states, k.
+        length: the positions of a sequence, a start token included. Each has a target.
+        seed: draws the matrices, each row from Dirichlet(`alpha`).
+        options: `prior`, `alpha` and the others of `from_matrices`.
+
+    Attributes:
+        matrices: `[chain, from, to]`.
+        prior: `[chain]`.
+        stationary: `[chain, state]`, the long-run share of each state.
+    """
+
+    kind: ClassVar[str] = "markov"
+
+    def __init__(
+        self,
+        n_chains: int = 64,
+        n_states: int = 4,
+        *,
+        length: int = 96,
+        seed: int = 0,
+        alpha: float = 1.0,
+        **options: Any,
+    ) -> None:
+        require_integer("n_chains", n_chains, 1)
+        require_integer("n_states", n_states, 2)
+        require_positive("alpha", alpha)
+        require_size("n_chains × n_states² (eight times over)", 8 * n_chains * n_states**2)
+        matrices = _dirichlet(stream(seed, "matrices"), n_chains, n_states, alpha)
+        vars(self).update(vars(self.from_matrices(matrices, length=length, alpha=alpha, **options)))
+
+    matrices: Tensor
+    prior: Tensor
+    stationary: Tensor
+    length: int
+    _initial: Array | None
+    _ood: Array | None
+    _alpha: float
+    _codec: StateTokens
+
+    @classmethod
+    def from_matrices(
+        cls,
+        matrices: ArrayLike,
+        prior: ArrayLike | None = None,
+        *,
+        length: int = 96,
+        initial: ArrayLike | None = None,
+        token_ids: Sequence[int] | None = None,
+        bos: int | None = None,
+        ood: ArrayLike | None = None,
+        alpha: float = 1.0,
+        transition_tokens: bool = False,
+    ) -> Self:
+        """A mixture of your own matrices, which may hold zeros or be periodic.
+
+        Args:
+            matrices: `[chain, from, to]`, with rows that sum to 1.
+            prior: the probability of each chain; uniform by default.
+            length: the positions of a sequence, a start token included.
+            initial: the distribution of the first state, `[state]` or `[chain, state]`. The default
+                is the stationary one; a chain that has several needs this.
+            token_ids: the token of each state; 0 to k-1 by default.
+            bos: a token that starts each sequence.
+            ood: the matrices of OOD sequences. By default each sequence gets a fresh one.
+            alpha: the Dirichlet concentration of fresh matrices.
+            transition_tokens: write the input at t as (xₜ + 1)·k + xₜ₋₁.
+        """
+        self = cls.__new__(cls)
+        array = _transition_matrices("matrices", matrices)
+        n, k, _ = array.shape
+        if token_ids is not None and len(token_ids) != k:
+            raise MixlensError(f"token_ids has {len(token_ids)} tokens: give one for each of {k}")
+        ids = tuple(range(k)) if token_ids is None else tuple(np.asarray(token_ids).tolist())
+        self._codec = StateTokens(ids, bos, transition_tokens)
+        require_integer("length", length, 2)
+        require_positive("alpha", alpha)
+        self.length, self._alpha = int(length), float(alpha)
+        self._initial = None if initial is None else distributions("initial", initial)
+        if self._initial is not None and self._initial.shape not in [(k,), (n, k)]:
+            raise MixlensError(f"initial has shape {self._initial.shape}: give ({k},) or {(n, k)}")
+        self._ood = None if ood is None else _transition_matrices("ood", ood)
+        if self._ood is not None and self._ood.shape[-1] != k:
+            raise MixlensError(f"ood has {self._ood.shape[-1]} states: give matrices with {k}")
+        self.matrices = torch.tensor(array)
+        self.prior = torch.tensor(component_prior(prior, n))
+        self.stationary = torch.tensor(long_run(array, self._initial))
+        return self
+
+    @property
+    def n_chains(self) -> int:
+        return len(self.matrices)
+
+    @property
+    def n_states(self) -> int:
+        return self.matrices.shape[-1]
+
+    @property
+    def d_vocab(self) -> int:
+        return self._codec.d_vocab
+
+    @property
+    def d_vocab_out(self) -> int:
+        return self._codec.d_vocab_out
+
+    @property
+    def scored_tokens(self) -> tuple[int, ...]:
+        return self._codec.ids
+
+    def __repr__(self) -> str:
+        sizes = f"n_chains={self.n_chains}, n_states={self.n_states}, length={self.length}"
+        return f"MarkovMixture({sizes})"
+
+    def encode(self, states: Int[Tensor, "batch state_pos"]) -> Int[Tensor, "batch pos"]:
+        """States as the tokens that a predictor reads."""
+        return self._codec.encode(states)
+
+    def decode(self, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch state_pos"]:
+        """The states that `tokens` stand for."""
+        return self._codec.decode(tokens)
+
+    def sample(self, n: int, *, seed: int = 0) -> Batch:
+        """Sequences from the training matrices."""
+        require_sample_size(n, self.length, max(self.d_vocab_out, self.n_states**2 // self.length))
+        rng = stream(seed, "sample")
+        chain = rng.choice(self.n_chains, size=n, p=self.prior.numpy())
+        return self._walk(self.matrices.numpy()[chain], self._start[chain], chain, rng)
+
+    def sample_ood(self, n: int, *, seed: int = 0) -> Batch:
+        """Sequences from matrices outside the mixture."""
+        require_sample_size(n, self.length, max(self.d_vocab_out, self.n_states**2 // self.length))
+        rng = stream(seed, "sample_ood")
+        if self._ood is None:
+            matrices = _dirichlet(rng, n, self.n_states, self._alpha)
+        else:
+            matrices = self._ood[rng.integers(len(self._ood), size=n)]
+        if self._initial is not None and self._initial.ndim == 1:
+            start = np.tile(self._initial, (n, 1))
+        else:
+            start = long_run(matrices, np.full(self.n_states, 1 / self.n_states))
+        return self._walk(matrices, start, np.full(n, -1), rng)
+
+    def fresh_matrices(self, n: int, *, seed: int = 0) -> Float[Tensor, "chain state state"]:
+        """Matrices outside the mixture, each row from Dirichlet(`alpha`)."""
+        return torch.tensor(_dirichlet(stream(seed, "fresh"), n, self.n_states, self._alpha))
+
+    @cached_property
+    def bayes(self) -> Predictor:
+        """The posterior predictive, which is BLBA."""
+        return self.tempered(1.0)
+
+    def tempered(self, temperature: float) -> Predictor:
+        """BLBA with its likelihoods raised to 1 / temperature."""
+        require_positive("temperature", temperature)
+        return self._retrieval("BLBA", torch.tensor(self._start), self.matrices, temperature)
+
+    def mechanisms(self, *, pseudocount: float = 1.0) -> dict[str, Predictor]:
+        """ULBA, BLBA, UICL and BICL. `pseudocount=0` gives the unsmoothed UICL of the paper."""
+        if pseudocount:
+            require_positive("pseudocount", pseudocount)
+        k = self.n_states
+        uniform = torch.full((k,), 1 / k).log()
+        unigrams = self.stationary[:, None, :].expand(-1, k, -1)
+        return {
+            "ULBA": self._retrieval("ULBA", self.stationary, unigrams, 1.0),
+            "BLBA": self.bayes,
+            "UICL": OnTokens(UnigramICL(k, pseudocount), self._codec, uniform),
+            "BICL": OnTokens(BigramICL(k), self._codec, uniform),
+        }
+
+    @property
+    def component_names(self) -> list[str]:
+        return [f"chain {index}" for index in range(self.n_chains)]
+
+    def component_log_probs(
+        self, tokens: Int[Tensor, "batch pos"]
+    ) -> Float[Tensor, "batch pos chain vocab"]:
+        """What each chain predicts after each token."""
+        require_size("each chain's predictions", tokens.numel() * self.n_chains * self.d_vocab_out)
+        first = torch.tensor(self._start).float().expand(len(tokens), self._codec.offset, -1, -1)
+        rows = self.matrices.float().transpose(0, 1)[self.decode(tokens)]
+        return self._codec.spread(torch.cat([first, rows], dim=1).log())
+
+    def log_likelihoods(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos chain"]:
+        """log p(x₀…xₜ | chain)."""
+        require_size("each chain's likelihoods", 2 * tokens.numel() * self.n_chains)
+        states = self.decode(tokens)
+        first = torch.tensor(self._start).T[states[:, :1]]
+        steps = self.matrices.permute(1, 2, 0)[states[:, :-1], states[:, 1:]]
+        return F.pad(
+            torch.cat([first, steps], dim=1).log().cumsum(1), (0, 0, self._codec.offset, 0)
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """All that defines the task, as JSON."""
+        return {
+            "matrices": self.matrices.tolist(),
+            "prior": self.prior.tolist(),
+            "length": self.length,
+            "initial": None if self._initial is None else self._initial.tolist(),
+            "token_ids": list(self._codec.ids),
+            "bos": None if self._codec.bos is None else int(self._codec.bos),
+            "ood": None if self._ood is None else self._ood.tolist(),
+            "alpha": self._alpha,
+            "transition_tokens": self._codec.transitions,
+        }
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        """The inverse of `to_dict`."""
+        return cls.from_matrices(**data)
+
+    @property
+    def _start(self) -> Array:
+        start = self.stationary.numpy() if self._initial is None else self._initial
+        return np.broadcast_to(start, self.stationary.shape)
+
+    def _retrieval(self, name: str, start: Tensor, steps: Tensor, temperature: float) -> Predictor:
+        used = self.prior > 0
+        mechanism = Retrieval(
+            name,
+            self.matrices[used].float(),
+            self.prior[used].log().float(),
+            log_likelihoods(start[used]).T.contiguous(),
+            log_likelihoods(steps[used]).permute(1, 2, 0).contiguous(),
+            temperature,
+        )
+        return OnTokens(mechanism, self._codec, (self.prior @ start).log().float())
+
+    def _walk(
+        self, matrices: Array, start: Array, component: NDArray[np.int64], rng: np.random.Generator
+    ) -> Batch:
+        n, offset = len(matrices), self._codec.offset
+        states = np.empty((n, self.length + 1 - offset), dtype=np.int64)
+        truth = np.empty((*states.shape, self.n_states), dtype=np.float32)
+        rows, following = np.arange(n), start
+        for t in range(states.shape[1]):
+            truth[:, t], states[:, t] = following, draw(following, rng)
+            following = matrices[rows, states[:, t]]
+        walked = torch.from_numpy(states)
+        return Batch(
+            tokens=self.encode(walked[:, :-1]),
+            targets=torch.tensor(self._codec.ids)[walked[:, 1 - offset :]],
+            mask=torch.ones((n, self.length), dtype=torch.bool),
+            component=torch.from_numpy(component),
+            truth=self._codec.spread(torch.from_numpy(truth[:, 1 - offset :]).log()),
+            scored_tokens=self.scored_tokens,
+            task=self,
+        )
+
+
+def _dirichlet(rng: np.random.Generator, n: int, k: int, alpha: float) -> Array:
+    # A small alpha underflows to exact zeros, which could split a chain in two.
+    return np.maximum(rng.dirichlet(np.full(k, alpha), size=(n, k)), 1e-12)
+
+
+def _transition_matrices(name: str, values: ArrayLike) -> Array:
+    array = as_array(name, values)
+    array = array[None] if array.ndim == 2 else array
+    if array.ndim != 3 or array.shape[1] != array.shape[2] or array.shape[1] < 2:
+        raise MixlensError(
+            f"{name} has shape {array.shape}: give [chain, from, to], with two states or more"
+        )
+    return distributions(name, array)

@@ -1,0 +1,197 @@
+"""A mixture defined by its components alone. Bayes and tempered Bayes follow from them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from mixlens.errors import MixlensError, require_integer
+from mixlens.seeds import stream
+from mixlens.tasks.capabilities import Mixed
+from mixlens.tasks.distributions import component_prior, require_positive
+from mixlens.tasks.task import Batch, Predictor, require_sample_size
+
+_MIN_LOG_WEIGHT = -60.0
+
+
+class Component(Protocol):
+    """One source of sequences."""
+
+    def sample(self, n: int, length: int, rng: np.random.Generator) -> ArrayLike:
+        """Tokens, `[n, length]`."""
+
+    def log_probs(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos+1 vocab"]:
+        """Entry t is the distribution of token t, given those before it.
+
+        The first entry is that of the first token, and the last that of the token to come.
+        """
+
+
+def posterior(
+    task: Mixed, tokens: Int[Tensor, "batch pos"], temperature: float = 1.0
+) -> Float[Tensor, "batch pos component"]:
+    """Log-probabilities of the components after each token, likelihoods raised to 1/temperature."""
+    # torch reduces slowly over a short last axis, so the components go first.
+    likelihoods = task.log_likelihoods(tokens).movedim(-1, 0).double().contiguous()
+    joint = likelihoods / temperature + task.prior.log().to(likelihoods.device)[:, None, None]
+    for row, position in joint.amax(dim=0).isneginf().nonzero()[:1].tolist():
+        raise MixlensError(
+            f"Bayes is undefined on the prompt {tokens[row, : position + 1].tolist()!s:.80}: "
+            "every component gives it likelihood zero"
+        )
+    return joint.log_softmax(dim=0).movedim(0, -1)
+
+
+@dataclass(frozen=True, eq=False)
+class PosteriorPredictive:
+    """Σᵢ wᵢ pᵢ(· | x), with wᵢ ∝ priorᵢ · pᵢ(x)^(1 / temperature).
+
+    It is `causal` only for a task in which no padding can make a possible prompt impossible.
+    """
+
+    task: Mixed
+    temperature: float = 1.0
+    causal: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive("temperature", self.temperature)
+
+    def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
+        logs = posterior(self.task, tokens, self.temperature).float()
+        # The floor keeps what only an improbable component allows from becoming impossible.
+        weights = torch.where(logs.isneginf(), 0, logs.clamp(min=_MIN_LOG_WEIGHT).exp())
+        # A component that is ruled out may predict anything, NaN included.
+        predictions = self.task.component_log_probs(tokens).exp().nan_to_num_(0)
+        mixed = sum(weights[..., i, None] * part for i, part in enumerate(predictions.unbind(2)))
+        return torch.as_tensor(mixed).log()
+
+
+@dataclass(frozen=True)
+class _Uniform:
+    d_vocab: int
+
+    def sample(self, n: int, length: int, rng: np.random.Generator) -> ArrayLike:
+        return rng.integers(self.d_vocab, size=(n, length))
+
+    def log_probs(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos+1 vocab"]:
+        return torch.zeros(len(tokens), tokens.shape[1] + 1, self.d_vocab).log_softmax(dim=-1)
+
+
+class Mixture:
+    """A task from components that can sample and give likelihoods. Subclass it to add mechanisms.
+
+    Args:
+        components: by name. Each has `sample(n, length, rng)` and `log_probs(tokens)`.
+        d_vocab: the number of tokens.
+        length: the positions of a sequence.
+        prior: the probability of each component; uniform by default.
+        ood: the components of out-of-distribution sequences, by name; by default tokens are
+            drawn uniformly.
+    """
+
+    def __init__(
+        self,
+        components: Mapping[str, Component],
+        *,
+        d_vocab: int,
+        length: int,
+        prior: ArrayLike | None = None,
+        ood: Mapping[str, Component] | None = None,
+    ) -> None:
+        ood = {"uniform": _Uniform(d_vocab)} if ood is None else ood
+        require_integer("d_vocab", d_vocab, 2)
+        require_integer("length", length, 2)
+        for name, given in (("components", components), ("ood", ood)):
+            if not isinstance(given, Mapping) or not given:
+                raise MixlensError(f"{name} must map at least one name to a component")
+        self.components, self._ood = dict(components), dict(ood)
+        self.component_names = [str(name) for name in components]
+        self.prior = torch.tensor(component_prior(prior, len(components)))
+        self.d_vocab = self.d_vocab_out = int(d_vocab)
+        self.length, self.scored_tokens = int(length), tuple(range(d_vocab))
+
+    @property
+    def bayes(self) -> Predictor:
+        """The posterior predictive."""
+        return self.tempered(1.0)
+
+    def tempered(self, temperature: float) -> Predictor:
+        """Bayes with its likelihoods raised to 1 / temperature."""
+        return PosteriorPredictive(self, temperature)
+
+    def mechanisms(self) -> dict[str, Predictor]:
+        """Bayes alone."""
+        return {"bayes": self.bayes}
+
+    def sample(self, n: int, *, seed: int = 0) -> Batch:
+        """Sequences from the components."""
+        return self._draw(self.components, self.prior.numpy(), n, stream(seed, "sample"))
+
+    def sample_ood(self, n: int, *, seed: int = 0) -> Batch:
+        """Sequences from the components `ood`."""
+        batch = self._draw(self._ood, None, n, stream(seed, "sample_ood"))
+        assert batch.component is not None
+        batch.component.fill_(-1)
+        return batch
+
+    def component_log_probs(
+        self, tokens: Int[Tensor, "batch pos"]
+    ) -> Float[Tensor, "batch pos component vocab"]:
+        """What each component predicts after each token."""
+        return torch.stack([self._read(c, tokens)[:, 1:] for c in self.components.values()], dim=2)
+
+    def log_likelihoods(
+        self, tokens: Int[Tensor, "batch pos"]
+    ) -> Float[Tensor, "batch pos component"]:
+        """log p(x₀…xₜ | component)."""
+        steps = [
+            self._read(component, tokens)[:, :-1].gather(2, tokens[..., None])
+            for component in self.components.values()
+        ]
+        totals = torch.cat(steps, dim=2).double().cumsum(dim=1)
+        return totals.masked_fill(totals.isneginf().cumsum(dim=1) > 0, -np.inf)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.component_names}, length={self.length})"
+
+    def _read(self, component: Component, tokens: Tensor) -> Tensor:
+        for token in tokens[(tokens < 0) | (tokens >= self.d_vocab)][:1]:
+            raise MixlensError(
+                f"token {int(token)} is not this task's: use 0 to {self.d_vocab - 1}"
+            )
+        found = torch.as_tensor(component.log_probs(tokens.cpu())).to(tokens.device, torch.float32)
+        if found.shape != (wanted := (len(tokens), tokens.shape[1] + 1, self.d_vocab)):
+            raise MixlensError(
+                f"{type(component).__name__}.log_probs returned the shape {list(found.shape)}, not "
+                f"{list(wanted)}: it has an entry for each token and one for the token to come"
+            )
+        return found
+
+    def _draw(
+        self,
+        components: Mapping[str, Component],
+        prior: np.ndarray | None,
+        n: int,
+        rng: np.random.Generator,
+    ) -> Batch:
+        require_sample_size(n, self.length, self.d_vocab)
+        chosen = torch.from_numpy(rng.choice(len(components), size=n, p=prior))
+        tokens = torch.empty((n, self.length + 1), dtype=torch.long)
+        truth = torch.empty((n, self.length, self.d_vocab))
+        for index, component in enumerate(components.values()):
+            if len(rows := (chosen == index).nonzero()[:, 0]):
+                drawn = torch.as_tensor(np.array(component.sample(len(rows), self.length + 1, rng)))
+                if drawn.shape != (wanted := (len(rows), self.length + 1)):
+                    raise MixlensError(
+                        f"{type(component).__name__}.sample returned the shape "
+                        f"{list(drawn.shape)}, not {list(wanted)}"
+                    )
+                tokens[rows] = drawn.long()
+                truth[rows] = self._read(component, tokens[rows, :-1])[:, 1:]
+        mask = torch.ones((n, self.length), dtype=torch.bool)
+        return Batch(tokens[:, :-1], tokens[:, 1:], mask, chosen, truth, self.scored_tokens, self)

@@ -1,0 +1,58 @@
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from matplotlib import pyplot
+from matplotlib.collections import PatchCollection
+
+import mixlens as ml
+from mixlens.interp.results.tables import csv_text
+
+
+def planted(names=("BLBA", "BICL")):
+    """The first mechanism leads at n=4 and the second at n=64, where the last step fits badly."""
+    weight = np.zeros((2, 3, 2))
+    weight[0, :, 0] = weight[1, :, 1] = 1
+    r2 = np.array([[1, 1, 1], [1, 1, 0.2]])
+    cell = ("n_chains", "step")
+    return xr.Dataset(
+        {"weight": ((*cell, "mechanism"), weight), "r2": (cell, r2), "explained": (cell, r2 > 0.8)},
+        {"n_chains": [4, 64], "step": [0, 10, 100], "mechanism": list(names), "space": "logit"},
+    )
+
+
+def test_regions_are_labelled_where_they_lie():
+    ax = ml.plots.phase_diagram(planted())
+    where = {text.get_text(): text.get_position() for text in ax.texts}
+    assert [round(where[name][1]) for name in ("BLBA", "BICL", "unexplained")] == [0, 1, 1]
+    assert where["unexplained"][0] > 1.5 > where["BICL"][0]
+    (hatched,) = (c for c in ax.collections if isinstance(c, PatchCollection))
+    assert len(hatched.get_paths()) == 1
+
+
+def test_disagreeing_spaces_are_marked():
+    other = planted().assign_coords(space="probability").copy(deep=True)
+    other["weight"][0, 1] = [0.4, 0.6]
+    (dots,) = ml.plots.phase_diagram(xr.concat([planted(), other], "space")).lines
+    assert dots.get_xdata().tolist() == [1.0]
+
+
+def test_names_stay_text():
+    result = planted(["$\\nope{x}$", "_<b>"])
+    for ax in (ml.plots.phase_diagram(result), ml.plots.weights(result.sel(n_chains=4))):
+        ax.figure.savefig(io.BytesIO())
+        assert [t.get_text() for t in ax.get_legend().get_texts()][:2] == [r"\$\nope{x}\$", "_<b>"]
+    assert csv_text(pd.DataFrame({"name": ["=1+1"], "x": [-1.0]})) == "name,x\n'=1+1,-1.0\n"
+
+
+def test_curves_show_the_result_on_the_given_axes(tiny_study):
+    result = tiny_study.results["decomposition"]
+    run, ax = result.sel(n_chains=8), pyplot.subplot()
+    assert ml.plots.ood_prediction(run, space="logit", ax=ax) is ax
+    measured, predicted = (line.get_ydata() for line in ax.lines)
+    np.testing.assert_array_equal(measured, run["ood_kl"][0])
+    np.testing.assert_array_equal(predicted, run["predicted_ood_kl"].sel(space="logit")[0])
+    with pytest.raises(ml.MixlensError, match="choose one n_chains"):
+        ml.plots.weights(result)

@@ -1,0 +1,157 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mixlens.models.forward.fused import FusedPass
+from mixlens.models.forward.hooked import HookedPass, forward_pass
+from mixlens.models.forward.kernels import attention, dense, native
+from mixlens.models.forward.sites import Site
+from mixlens.models.threads import threads
+
+CONFIGS = st.fixed_dictionaries(
+    {
+        "n_layers": st.integers(1, 3),
+        "n_heads": st.integers(1, 3),
+        "d_head": st.sampled_from([4, 8, 40]),
+        "d_vocab_out": st.sampled_from([2, 7]),
+        "attn_only": st.booleans(),
+        "act_fn": st.sampled_from(list(dense.ACTIVATIONS)),
+        "normalization_type": st.sampled_from(["LN", "LNPre", "RMS", "RMSPre", None]),
+        "positional_embedding_type": st.sampled_from(["standard", "rotary"]),
+        "rotary_adjacent_pairs": st.booleans(),
+        "rotary_dim": st.sampled_from([None, 2, 4]),
+        "rotary_base": st.sampled_from([100, 10_000]),
+        "attention_dir": st.sampled_from(["causal", "causal", "bidirectional"]),
+        "use_attn_scale": st.booleans(),
+        "scale_attn_by_inverse_layer_idx": st.booleans(),
+    }
+)
+
+
+def tokens_of(length, rows=3):
+    return torch.randint(7, (rows, length), generator=torch.Generator().manual_seed(length))
+
+
+def assert_close(found, expected):
+    assert (found - expected).abs().max() <= 1e-4 * max(1, expected.abs().max())
+
+
+@settings(max_examples=60)
+@given(fields=CONFIGS, length=st.integers(1, 40))
+def test_fused_equals_stock_in_logits_and_gradients(random_model, fields, length):
+    model, tokens = random_model(**fields), tokens_of(length)
+    fused = forward_pass(model)
+    assert isinstance(fused, FusedPass)
+    found, expected = fused(tokens), model(tokens).flatten(0, 1)
+    assert_close(found, expected)
+    gradients = (
+        torch.autograd.grad(logits.log_softmax(-1)[:, 0].mean(), list(model.parameters()))
+        for logits in (found, expected)
+    )
+    for pair in zip(*gradients, strict=True):
+        assert_close(*pair)
+
+
+@given(fields=CONFIGS, layer=st.integers(0, 2), kind=st.sampled_from(["z", "mlp_out"]))
+def test_edits_from_a_trace_equal_stock_hooks(random_model, fields, layer, kind):
+    model, tokens = random_model(**fields), tokens_of(9)
+    site = Site("z" if fields["attn_only"] else kind, layer % fields["n_layers"])
+    expected = model.run_with_hooks(tokens, fwd_hooks=[(site.hook_name, lambda x, hook: x.sin())])
+    for forward in (forward_pass(model), HookedPass(model)):
+        trace = {}
+        assert_close(forward(tokens, tokens > 2, trace=trace), model(tokens)[tokens > 2])
+        assert_close(forward(tokens, tokens > 2, {site: torch.sin}, trace), expected[tokens > 2])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"n_key_value_heads": 1},
+        {"act_fn": "solu_ln"},
+        {"gated_mlp": True},
+        {"parallel_attn_mlp": True},
+        {"positional_embedding_type": "shortformer"},
+        {"positional_embedding_type": "alibi"},
+        {"use_local_attn": True, "window_size": 3, "attn_types": ["local", "global"]},
+        {"output_logits_soft_cap": 1.0},
+    ],
+)
+def test_other_configurations_take_the_hook_path(random_model, fields):
+    model, tokens = random_model(**fields), tokens_of(9)
+    assert isinstance(forward_pass(model), HookedPass)
+    assert_close(forward_pass(model)(tokens), model(tokens).flatten(0, 1))
+
+
+@pytest.mark.parametrize("d_head", [1, 2, 5, 16, 20, 32])
+@pytest.mark.parametrize("scale", [0.5, 6.0])
+def test_native_attention_equals_torch(d_head, scale):
+    if attention.native_kernel(d_head, torch.empty(0)) is None:
+        pytest.skip("no C compiler")
+    torch.manual_seed(d_head)
+    for length in (1, 15, 16, 17, 70):
+        qkv = (scale * torch.randn(2, length, 3, 3, d_head)).requires_grad_()
+        angles, weights = torch.randn(length, d_head // 2), torch.randn(2, length, 3, d_head)
+        turn = None if d_head % 2 else torch.stack([angles.cos(), angles.sin()], dim=-1)
+        fast = attention.attend(qkv, turn, causal=True)
+        exact = attention.attend(qkv.double(), turn if turn is None else turn.double(), causal=True)
+        assert_close(fast, exact)
+        assert_close(*(torch.autograd.grad((z * weights).sum(), qkv)[0] for z in (fast, exact)))
+
+
+def test_native_attention_does_not_hide_nan():
+    qkv = torch.ones(1, 20, 3, 1, 4)
+    qkv[0, 5, 0] = torch.nan
+    assert attention.attend(qkv, None, causal=True)[0, 5].isnan().all()
+
+
+def test_missing_compiler_falls_back_silently(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert native._load.__wrapped__("dense", ()) is None
+
+
+@settings(max_examples=80)
+@given(
+    sizes=st.tuples(st.integers(1, 220), st.integers(3, 70), st.integers(2, 150)),
+    kind=st.sampled_from([None, "LN", "LNPre", "RMS"]),
+    act_fn=st.sampled_from([None, *dense.ACTIVATIONS]),
+    count=st.integers(1, 2),
+)
+def test_native_dense_equals_torch(sizes, kind, act_fn, count):
+    torch.manual_seed(0)
+    rows, d, hidden = sizes
+    shapes = [(rows, d), (d,), (d,), (d, hidden), (hidden,), (hidden, d), (d,)]
+    arrays = [torch.randn(shape) for shape in shapes]
+
+    def outputs(dtype):
+        x, gain, bias, *layers = (array.to(dtype).requires_grad_() for array in arrays)
+        norm = dense.Norm(kind, 1e-3, *{"LN": [gain, bias], "RMS": [gain]}.get(kind, []))
+        with threads(count):
+            y = dense.dense(x, norm, layers[:2], act_fn and layers[2:], act_fn or "relu")
+            wanted = [x, gain, bias, *layers]
+            return y, *torch.autograd.grad(y.square().sum(), wanted, materialize_grads=True)
+
+    for pair in zip(outputs(torch.float32), outputs(torch.float64), strict=True):
+        assert_close(*pair)
+
+
+@pytest.mark.parametrize("act_fn", list(dense.ACTIVATIONS))
+def test_native_dense_does_not_hide_nan(act_fn):
+    first = torch.full((2, 3), torch.nan), torch.zeros(3)
+    second = torch.ones(3, 2), torch.zeros(2)
+    assert dense.dense(torch.ones(4, 2), dense.NO_NORM, first, second, act_fn).isnan().all()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model: setattr(model, "ln_final", torch.nn.Identity()),
+        lambda model: setattr(model.blocks[1].attn, "attn_scale", 8.0),
+        lambda model: setattr(model.blocks[0].mlp, "act_fn", torch.tanh),
+        lambda model: setattr(model, "blocks", model.blocks[:1]),
+    ],
+)
+def test_a_model_edited_by_hand_runs_as_it_is(random_model, edit):
+    model, tokens = random_model(), tokens_of(9)
+    edit(model)
+    assert_close(forward_pass(model)(tokens), model(tokens).flatten(0, 1))

@@ -1,0 +1,137 @@
+import json
+import os
+import stat
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import mixlens as ml
+from mixlens.models.config import checkpoint_steps, rate_factor
+from mixlens.models.training import trainer as trainer_module
+from mixlens.models.training.muon import orthogonalise
+from mixlens.models.training.trainer import Trainer
+
+TASK = ml.MarkovMixture(2, 3, length=16)
+SMALL = {"d_model": 16, "n_heads": 2}
+
+
+def same_weights(a, b):
+    return all(torch.equal(value, b.state_dict()[name]) for name, value in a.state_dict().items())
+
+
+@pytest.mark.parametrize("recipe", [{}, {"targets": "sampled"}, {"optimizer": "muon"}])
+def test_training_approaches_bayes(tmp_path, recipe):
+    series = ml.train(TASK, tmp_path, steps=120, model=SMALL, checkpoints_per_decade=1, **recipe)
+    kl = ml.kl(series, reference="bayes")["kl"]
+    assert series.steps == [0, 10, 100, 120]
+    assert kl[-1] < kl[0] / 4
+
+
+def test_steps_equal_a_stock_training_loop(monkeypatch):
+    monkeypatch.setattr(trainer_module, "_MICRO_TOKENS", 48)
+    config = ml.ModelConfig(**SMALL, positional_embedding_type="learned")
+    trainer = Trainer(TASK, config, ml.TrainConfig(targets="sampled", grad_clip=0.05))
+    model = ml.build_model(TASK, config)
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3, (0.9, 0.99), weight_decay=0)
+    for step in range(1, 6):
+        examples = trainer.examples(step)
+        loss = F.cross_entropy(model(examples.tokens).mT, examples.wanted.argmax(-1))
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        optimizer.step()
+        assert trainer.step(step) == pytest.approx(loss.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("recipe", [{}, {"optimizer": "muon", "dropout": 0.1, "warmup_steps": 20}])
+def test_extended_run_equals_one_that_ran_through(tmp_path, recipe):
+    whole = ml.train(TASK, tmp_path / "a", steps=25, model=SMALL, **recipe)
+    ml.train(TASK, tmp_path / "b", steps=12, model=SMALL, **recipe)
+    done = []
+    parts = ml.train(TASK, tmp_path / "b", steps=25, model=SMALL, progress=done.append, **recipe)
+    assert min(done) == 12
+    assert same_weights(whole.load(25), parts.load(25))
+
+
+def test_another_run_is_never_overwritten(tmp_path):
+    ml.train(TASK, tmp_path, steps=5, model=SMALL)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    for task, recipe, message in [
+        (TASK, {"steps": 5, "lr": 0.1}, "train.lr = 0.003, not 0.1"),
+        (TASK, {"steps": 2}, "trained to step 5"),
+        (ml.MarkovMixture(2, 3, length=16, seed=1), {"steps": 5}, "another task"),
+    ]:
+        with pytest.raises(ml.MixlensError, match=message):
+            ml.train(task, tmp_path, model=SMALL, **recipe)
+    assert before == {file: file.read_bytes() for file in tmp_path.iterdir()}
+
+
+def test_divergence_is_reported_with_its_step(tmp_path):
+    with pytest.raises(ml.DivergedError, match=r"step \d+"):
+        ml.train(TASK, tmp_path, steps=50, lr=1e30, model=SMALL)
+    series = ml.open_series(tmp_path)
+    assert series.status.startswith("failed: diverged at step")
+    assert series.steps == [0]
+
+
+@pytest.mark.parametrize("kind", ["learned", "sinusoidal", "none"])
+def test_only_learned_positions_move(tmp_path, kind):
+    series = ml.train(TASK, tmp_path, steps=3, model=SMALL | {"positional_embedding_type": kind})
+    before, after = series.load(0).W_pos, series.load(3).W_pos
+    assert torch.equal(before, after) == (kind != "learned")
+    if kind == "sinusoidal":
+        angle = torch.tensor(5 / 10_000 ** (2 / 16))
+        torch.testing.assert_close(after[5, 2:4], torch.stack([angle.sin(), angle.cos()]))
+    assert after.any() == (kind != "none")
+
+
+def test_checkpoint_opens_in_plain_transformer_lens(tmp_path):
+    from safetensors import safe_open
+    from safetensors.torch import load_file
+    from transformer_lens import HookedTransformer, HookedTransformerConfig
+
+    rotary = {"rotary_base": 50, "rotary_adjacent_pairs": True}
+    series = ml.train(TASK, tmp_path, steps=3, model=SMALL | rotary)
+    path = tmp_path / "step_000003.safetensors"
+    with safe_open(path, "pt") as file:
+        config = json.loads(file.metadata()["config"])
+    model = HookedTransformer(HookedTransformerConfig(**config, device="cpu"))
+    model.load_state_dict(load_file(path))
+    tokens = TASK.sample(2).tokens
+    assert rotary.items() <= vars(series.load(3).cfg).items()
+    assert torch.equal(model(tokens), series.load(3)(tokens))
+
+
+def test_training_leaves_the_process_as_it_was_and_honours_the_umask(tmp_path):
+    state, threads, umask = torch.get_rng_state(), torch.get_num_threads(), os.umask(0o027)
+    try:
+        ml.train(TASK, tmp_path, steps=2, model=SMALL, dropout=0.1, threads=2).load(2)
+    finally:
+        os.umask(umask)
+    assert torch.equal(state, torch.get_rng_state())
+    assert torch.get_num_threads() == threads
+    assert {stat.S_IMODE(file.stat().st_mode) for file in tmp_path.iterdir()} == {0o640}
+
+
+def test_schedules_and_grid():
+    cosine = ml.TrainConfig(schedule="cosine", warmup_steps=10, horizon=110)
+    assert [rate_factor(cosine, s) for s in (5, 60, 500)] == pytest.approx([0.5, 0.55, 0.1])
+    assert rate_factor(ml.TrainConfig(schedule="inverse_sqrt", warmup_steps=10), 40) == 0.5
+    short, long = (checkpoint_steps(ml.TrainConfig(steps=steps)) for steps in (150, 9000))
+    assert short[:-1] == long[: len(short) - 1]
+
+
+def test_muon_keeps_singular_vectors_and_levels_singular_values():
+    x = torch.randn(1, 6, 20, generator=torch.Generator().manual_seed(0))
+    u, _, vh = torch.linalg.svd(x, full_matrices=False)
+    inner = (u.mT @ orthogonalise(x) @ vh.mT)[0]
+    assert (inner - inner.diag().diag()).abs().max() < 1e-4
+    assert (inner.diag() - 1).abs().max() < 0.35
+
+
+@pytest.mark.gpu
+def test_cuda_training_follows_the_cpu(tmp_path):
+    runs = [ml.train(TASK, tmp_path / d, steps=10, model=SMALL, device=d) for d in ("cpu", "cuda")]
+    tokens = TASK.sample(4).tokens
+    torch.testing.assert_close(*(run.load(10)(tokens) for run in runs), atol=1e-3, rtol=1e-3)
