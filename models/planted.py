@@ -72,7 +72,7 @@ def induction_model(
     attention.W_K[0, layout.first, k] = 1 / _BALLAST
     attention.W_V[0, layout.first, :k] = 1 / (k * _BALLAST)
     layout.count(layout.token, smoothing=torch.zeros(length))
-    return layout.finished("BICL", reads="k")
+    return layout.make_result("BICL", reads="k")
 
 
 def unigram_model(
@@ -87,7 +87,7 @@ def unigram_model(
     layout = _Layout(n_states, length, inert, redundant, seed)
     counted = layout.copy_token(back=0) if redundant else layout.token
     layout.count(counted, smoothing=1 / torch.arange(1, length + 1))
-    return layout.finished("UICL", reads="v" if redundant else None)
+    return layout.make_result("UICL", reads="v" if redundant else None)
 
 
 class _Layout:
@@ -159,7 +159,7 @@ class _Layout:
         mlp.b_in[:] = -self.knots[:-1].repeat_interleave(self.k)
         mlp.W_out[:, self.logits] = torch.kron(bends[:, None].float(), same)
 
-    def finished(self, mechanism: str, reads: str | None) -> HookedTransformer:
+    def make_result(self, mechanism: str, reads: str | None) -> HookedTransformer:
         """Fill the unused heads. `reads` is the input through which head 1.0 uses layer 0."""
         model, gated = self.model, self.copies > 1
         copiers = [f"0.{head}" for head in range(self.copies)] if reads else []

@@ -1,7 +1,7 @@
 """What only some tasks offer. An analysis asks for these protocols, never for a class."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -53,6 +53,55 @@ class Encoded(Protocol):
 
     def decode(self, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch symbol_pos"]:
         """The symbols that `tokens` stand for, without a start token."""
+
+
+@runtime_checkable
+class Believing(Protocol):
+    """A task with a hidden state. It may name the states in `belief_names`."""
+
+    def belief(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos state"]:
+        """The posterior over the hidden states after each token."""
+
+
+@runtime_checkable
+class Prompted(Protocol):
+    """A task that writes prompts of any length. A `Grammatical` task's prompts are another thing."""
+
+    def prompts(self, n: int, length: int, *, seed: int = 0) -> Batch:
+        """`n` prompts of `length` symbols."""
+
+
+class Roles(NamedTuple):
+    """Which names play which part in a task. A task says so in its attribute `roles`.
+
+    The defaults serve tasks that don't say, and results that didn't record it.
+
+    Attributes:
+        generalist: names of the mechanism that knows no training component; the first that the
+            task has counts.
+        diversity: names of the sweep axis that counts the training components.
+    """
+
+    generalist: Sequence[str] = ("generalist", "BICL")
+    diversity: Sequence[str] = ("n_chains", "n")
+
+
+def roles_of(task: object) -> Roles:
+    roles = getattr(task, "roles", None)
+    return roles if isinstance(roles, Roles) else Roles()
+
+
+def belief_names(task: Believing, count: int) -> list[str]:
+    return list(getattr(task, "belief_names", [f"state {index}" for index in range(count)]))
+
+
+def components_of(task: Task, sample: Batch) -> tuple[list[str], Sequence[float]]:
+    """The names and the prior of a task's components, as far as it tells them or a sample shows."""
+    if sample.component is None:
+        raise MixlensError("this task's batches don't say which component drew each: set component")
+    names = [str(name) for name in getattr(task, "component_names", [])]
+    names = names or [f"component {index}" for index in range(int(sample.component.max()) + 1)]
+    return names, getattr(task, "prior", [1.0] * len(names))
 
 
 def symbols_of(

@@ -11,16 +11,10 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mixlens.errors import MixlensError, require_choice
-from mixlens.interp.inputs.batches import (
-    N_SEQUENCES,
-    Data,
-    Tokens,
-    as_batch,
-    describe_data,
-    tokenised,
-)
+from mixlens.interp.inputs.batches import Data, Tokens, as_batch, describe_data, tokenised
+from mixlens.interp.inputs.options import N_SEQUENCES
 from mixlens.interp.inputs.positions import Positions, describe, select
-from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller, Chunk, log_probs, normalised
 from mixlens.interp.predictors.scoring import (
     cross_entropy,
@@ -28,7 +22,7 @@ from mixlens.interp.predictors.scoring import (
     truth_of,
     with_target,
 )
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.tasks.task import Batch, Predictor, Task
 
@@ -59,7 +53,7 @@ def loss(
     """
 
     def prepare(own: Task | None) -> Analysis:
-        source = given_or_own(tokenised(data, predictor), own, "data")
+        source = task_or_default(tokenised(data, predictor), own, "data")
         options: Any = {"pad_token": pad_token, "labels": labels, "positions": positions}
         batch = as_batch(source, n_sequences=n_sequences, seed=seed, task=own, **options)
         chosen = with_target(batch, select(positions, batch.mask))
@@ -94,14 +88,14 @@ def kl(
         require_choice("reference", reference, ["truth", "bayes"])
 
     def prepare(own: Task | None) -> Analysis:
-        source = given_or_own(tokenised(data, predictor), own, "data")
+        source = task_or_default(tokenised(data, predictor), own, "data")
         if ood and not isinstance(source, Task):
             raise MixlensError("ood=True draws new sequences: give a task as the data")
         drawn = source.sample_ood(n_sequences, seed=seed) if ood else source
         batch = as_batch(drawn, n_sequences=n_sequences, seed=seed, pad_token=pad_token, task=own)
         task = source if isinstance(source, Task) else batch.task
         chosen = select(positions, batch.mask)
-        against = given_or_own(None, task).bayes if reference == "bayes" else reference
+        against = task_or_default(None, task).bayes if reference == "bayes" else reference
         expected = reference_log_probs(against, batch, chosen)
 
         def score(logits: Tensor, chunk: Chunk) -> Tensor:
@@ -143,4 +137,6 @@ def _summary(
     overall = bootstrap.mean(values.sum(dim=1), chosen.sum(dim=1), seed=seed)
     by_position = bootstrap.mean(values[:, used], chosen[:, used], seed=seed)
     variables = overall.variables(name) | by_position.variables(f"{name}_by_position", ["position"])
-    return finished(name, variables, {"position": np.flatnonzero(used.numpy())}, settings=settings)
+    return make_result(
+        name, variables, {"position": np.flatnonzero(used.numpy())}, settings=settings
+    )

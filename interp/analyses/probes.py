@@ -17,14 +17,14 @@ from torch import Tensor
 from mixlens.errors import MixlensError, require_choice
 from mixlens.interp.inputs.batches import Data, as_batch, describe_data
 from mixlens.interp.inputs.positions import Positions, describe, select
-from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array, Estimate
 from mixlens.models.forward.hooked import hooks
 from mixlens.seeds import stream
-from mixlens.tasks.capabilities import Mixed
+from mixlens.tasks.capabilities import Believing, Mixed, belief_names
 from mixlens.tasks.mixture import posterior
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Batch, Task, require_size, require_task
@@ -39,11 +39,9 @@ def probe_targets(
     task: Task, batch: Batch, target: str
 ) -> tuple[str, list[str], Float[Tensor, "batch pos corner"]]:
     require_choice("target", target, ["auto", "posterior", "belief"])
-    own: Any = task
-    if target != "posterior" and hasattr(task, "belief"):
-        beliefs = _without_padding(own.belief, batch)
-        names = getattr(task, "belief_names", [f"state {i}" for i in range(beliefs.shape[-1])])
-        return "belief", list(names), beliefs
+    if target != "posterior" and isinstance(task, Believing):
+        beliefs = _without_padding(task.belief, batch)
+        return "belief", belief_names(task, beliefs.shape[-1]), beliefs
     if target == "belief" or not isinstance(task, Mixed):
         needed = "belief(tokens)" if target == "belief" else "log_likelihoods(tokens)"
         raise MixlensError(f"this task has no {needed} to take the probe's target from")
@@ -147,7 +145,7 @@ def probe(
     """
 
     def prepare(own: Task | None) -> Analysis:
-        used = require_task(given_or_own(task, getattr(data, "task", None) or own))
+        used = require_task(task_or_default(task, getattr(data, "task", None) or own))
         source = used if data is None else data
         batch = as_batch(source, n_sequences=n_sequences, seed=seed, pad_token=pad_token)
         chosen = select(positions, batch.mask)
@@ -173,7 +171,7 @@ def probe(
                 for name, points in {"exact": exact, "decoded": real[-1]}.items():
                     variables[name] = ("point", "corner"), points[shown].astype(np.float32)
                 coords |= {"point": np.arange(len(shown)), "corner": corners}
-            return finished("probe", variables, coords, settings=settings)
+            return make_result("probe", variables, coords, settings=settings)
 
         return analyse
 

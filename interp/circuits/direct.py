@@ -9,13 +9,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mixlens.interp.circuits.prompts import Prompts, Setup
-from mixlens.interp.inputs.batches import N_SEQUENCES, Data, Tokens, tokenised
+from mixlens.interp.inputs.batches import Data, Tokens, tokenised
+from mixlens.interp.inputs.options import N_SEQUENCES
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.edges import Graph, require_additive
 from mixlens.interp.lifting.lift import Analysis, Source, lift
 from mixlens.interp.predictors.calling import Caller, Chunk
 from mixlens.interp.predictors.scoring import target_columns
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.models.forward.sites import Site
 from mixlens.tasks.task import Task
@@ -76,7 +77,7 @@ def _attributed(predictor: Any, prompts: Prompts, settings: dict[str, Any]) -> x
     missed = abs(found.value[:-1].sum() - found.value[-1]) > _ROUNDING * abs(found.value).max()
     note = "the parts don't sum to the total: a hook, a cut edge or a cap changes the logits"
     coords = {"layer": layers, "head": range(cfg.n_heads)}
-    return finished(
+    return make_result(
         "logit_attribution", variables, coords, settings=settings, warnings=[note] * int(missed)
     )
 

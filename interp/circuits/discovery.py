@@ -11,7 +11,7 @@ from mixlens.interp.circuits.search import Discovered, Method
 from mixlens.interp.circuits.trial import Trial
 from mixlens.interp.inputs.batches import Data, tokenised
 from mixlens.interp.lifting.lift import Analysis, Source, lift
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats.bootstrap import LEVEL
 from mixlens.tasks.task import Task
 
@@ -53,7 +53,7 @@ def faithfulness(
 
         def analyse(predictor: Any) -> xr.Dataset:
             trial, named = Trial(predictor, prompts), Circuit(circuit, model=predictor)
-            return finished(
+            return make_result(
                 "faithfulness",
                 _measured(trial, named),
                 {"quantile": _QUANTILES},
@@ -104,7 +104,7 @@ def discover(
                 variables["attribution"] = "element", list(found.attribution.values())
                 coords["element"] = list(map(str, found.attribution))
             notes = found.warnings + trial.replacements.warnings()
-            return finished("discover", variables, coords, settings=settings, warnings=notes)
+            return make_result("discover", variables, coords, settings=settings, warnings=notes)
 
         return analyse
 

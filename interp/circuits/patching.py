@@ -20,7 +20,7 @@ from mixlens.interp.interventions.replacements import acting_positions
 from mixlens.interp.lifting.lift import Analysis, Source, lift
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.predictors.metrics import Metric
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.tasks.task import Task, require_size
 
@@ -137,7 +137,7 @@ def _patched(
             ends, changes = _sums(predictor, graph, prompts, directions, [*cuts.values()], places)
             coords = {"direction": directions, "part": list(cuts), "position": list(places)}
             variables, notes = _effects(prompts, directions, ends, changes)
-            result = finished(name, variables, coords, settings=settings, warnings=notes)
+            result = make_result(name, variables, coords, settings=settings, warnings=notes)
             if not by_position and not isinstance(at, Mapping):
                 result = result.isel(position=0, drop=True)
             result = result if direction == "both" else result.isel(direction=0)

@@ -12,19 +12,13 @@ from torch import Tensor
 from mixlens.errors import MixlensError, require_choice, require_integer
 from mixlens.interp.analyses.mechanisms.decomposition import EPSILON, SPACES, Fit
 from mixlens.interp.analyses.mechanisms.outputs import UNIFORM, MechanismData, named_mechanisms
-from mixlens.interp.inputs.batches import (
-    N_SEQUENCES,
-    Data,
-    Tokens,
-    as_batch,
-    describe_data,
-    single_tokens,
-)
+from mixlens.interp.inputs.batches import Data, Tokens, as_batch, describe_data, single_tokens
+from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES
 from mixlens.interp.inputs.parts import PartSet, as_text
 from mixlens.interp.inputs.positions import Positions, describe
-from mixlens.interp.interventions.experiment import DRAWS, reference_batch, tokenised_reference
+from mixlens.interp.interventions.experiment import reference_batch, tokenised_reference
 from mixlens.interp.interventions.replacements import ABLATIONS, Ablation
-from mixlens.interp.lifting.lift import given_or_own
+from mixlens.interp.lifting.lift import task_or_default
 from mixlens.interp.predictors.metrics import Metric, Scoring, scoring
 from mixlens.seeds import derive_seed, stream
 from mixlens.tasks.task import Batch, Task
@@ -79,7 +73,7 @@ class Setup:
 
     def prompts(self, data: Any, own: Task | None, metric: Metric, purpose: str = "") -> "Prompts":
         """`metric` is the default. A task gives another sample for each `purpose`."""
-        source = given_or_own(data, own, "data")
+        source = task_or_default(data, own, "data")
         seed = (
             derive_seed(self.seed, purpose) if purpose and isinstance(source, Task) else self.seed
         )
@@ -150,7 +144,7 @@ class Prompts:
     @cached_property
     def mechanisms(self) -> tuple[list[str], dict[str, Fit]]:
         """The names of the task's mechanisms, and the regression on them in each space."""
-        task = given_or_own(None, self.task, "a task as the data")
+        task = task_or_default(None, self.task, "a task as the data")
         named = named_mechanisms(task, None)
         batch = replace(self.batch, scored_tokens=tuple(task.scored_tokens))
         data = MechanismData.compute(named, batch, self.scoring.chosen)

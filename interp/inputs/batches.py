@@ -1,6 +1,7 @@
 """Whatever a user passes as data, as a checked `Batch` that is padded on the right."""
 
 import hashlib
+import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,9 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mixlens.errors import MixlensError, require_integer
+from mixlens.interp.inputs.options import N_SEQUENCES
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.models.runs.series import Series
 from mixlens.models.runs.sweep import Sweep
+from mixlens.signatures import alternatives
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import IGNORE, Batch, Task, require_size
 
@@ -23,7 +26,11 @@ Tokens = Tensor | np.ndarray | Sequence[Any]
 Data = Task | Batch | Tokens
 """A task, a batch, or tokens as a tensor, an array, or nested and possibly ragged lists."""
 
-N_SEQUENCES = 300
+
+def is_data(parameter: inspect.Parameter) -> bool:
+    """Whether an analysis's parameter takes prompts or labels, which a command reads from a file."""
+    members = {member for member, _ in alternatives(parameter.annotation)}
+    return bool(members & {Batch, Sequence[Any]})
 
 
 def as_batch(

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,9 @@ class Part:
 PartSet = str | tuple[int, int] | Iterable[Any]
 """Text such as "0.1 1.2 mlp1", "*.3" (that index in every layer), "1.*", "mlp*" or "all but 0.1"
 (every other head); or a pair (layer, head); or a list of these."""
+
+Parts = str | Sequence[str] | Mapping[str, str] | Iterable[Any]
+"""Several sets: one set, a family's name such as "heads", a list of either, or sets by name."""
 
 _WORD = re.compile(r"(?P<layer>\d+|\*)\.(?P<head>\d+|\*)|mlp(?P<mlp>\d+|\*)")
 _ALL_BUT = "all but "

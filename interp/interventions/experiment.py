@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError, require_integer
 from mixlens.interp.inputs.batches import as_batch, tokenised
+from mixlens.interp.inputs.options import DRAWS
 from mixlens.interp.inputs.parts import Part
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.replacements import (
@@ -18,14 +19,12 @@ from mixlens.interp.interventions.replacements import (
     acting_positions,
     replace_parts,
 )
-from mixlens.interp.lifting.lift import given_or_own
+from mixlens.interp.lifting.lift import task_or_default
 from mixlens.interp.predictors.calling import Caller, Chunk
 from mixlens.interp.predictors.metrics import Scoring
 from mixlens.models.forward.sites import Trace
 from mixlens.tasks.counterfactuals import counterfactuals
 from mixlens.tasks.task import Batch, Task, require_size
-
-DRAWS = 3
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ def reference_batch(
     if ablation != "counterfactual":
         return batch if reference is None else as_batch(reference, **options)
     if reference is None or isinstance(reference, str):
-        task = given_or_own(None, task, "the counterfactual prompts as reference, or a task")
+        task = task_or_default(None, task, "the counterfactual prompts as reference, or a task")
         return counterfactuals(task, batch, reference or "component", seed=options["seed"])
     others = as_batch(reference, **options)
     if not torch.equal(others.mask.sum(dim=1), batch.mask.sum(dim=1)):

@@ -19,7 +19,9 @@ from mixlens.tasks.task import Batch
 
 Ablation = Literal["noise", "zero", "mean", "resample", "counterfactual"]
 ABLATIONS: tuple[str, ...] = get_args(Ablation)
-UNPAIRED = tuple(name for name in ABLATIONS if name != "counterfactual")
+UnpairedAblation = Literal["noise", "zero", "mean", "resample"]
+"""For analyses that draw prompts of their own, which have no counterfactuals."""
+UNPAIRED: tuple[str, ...] = get_args(UnpairedAblation)
 RANDOM = ("noise", "resample")
 FEW_SEQUENCES = 8
 

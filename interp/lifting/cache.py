@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import importlib
 import io
 import itertools
 import json
@@ -23,17 +24,18 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
+def source_files() -> list[Path]:
+    """Every source file of mixlens. Python says where each layer lies, wherever this file moves."""
+    layers = ("mixlens", "mixlens.interp", "mixlens.models", "mixlens.tasks")
+    folders = [Path(importlib.import_module(name).__path__[0]).resolve() for name in layers]
+    files = (file for folder in folders for file in sorted(folder.rglob("*")))
+    return [file for file in files if file.suffix in (".py", ".c", ".h")]
+
+
 @functools.cache
 def _code() -> str:
-    """A mended analysis must never be answered from what the faulty one stored."""
-    import mixlens
-
-    layers = [Path(mixlens.__file__).with_name("studies"), Path(__file__).resolve().parents[1]]
-    layers += [layers[1].with_name(name) for name in ("models", "tasks")]
-    files = [
-        f for layer in layers for f in sorted(layer.rglob("*")) if f.suffix in (".py", ".c", ".h")
-    ]
-    return _digest(versions(), *(hashlib.sha256(file.read_bytes()).digest() for file in files))
+    """Part of every key, so that no result outlives a change to the code that computed it."""
+    return _digest(versions(), *(hashlib.sha256(f.read_bytes()).digest() for f in source_files()))
 
 
 class Cache:
@@ -47,7 +49,7 @@ class Cache:
         return _digest(self._settings, next(self._uses))
 
 
-def remembered(folder: Path, key: object, compute: Callable[[], xr.Dataset]) -> xr.Dataset:
+def cached_result(folder: Path, key: object, compute: Callable[[], xr.Dataset]) -> xr.Dataset:
     path = folder / "cache" / f"{_digest(_code(), key)}.npz"
     with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         return _read(path)

@@ -1,15 +1,15 @@
-"""Where analyses compute: on which device, and whether on the workers of a Dask cluster."""
+"""Where analyses compute: on which device, and on which workers."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from mixlens.interp.lifting.cache import Cache
-from mixlens.interp.lifting.executors import connected
+from mixlens.interp.lifting.executors import Workers, start_workers
 from mixlens.models.lens import is_hooked_transformer
 
 
@@ -17,7 +17,7 @@ from mixlens.models.lens import is_hooked_transformer
 class Computing:
     """How series and sweeps are analysed just now. None of it changes a result but by rounding."""
 
-    client: Any = None
+    workers: Workers = field(default_factory=Workers)
     device: str | None = None
     cache: Cache | None = None
     on_checkpoint: Callable[[], None] | None = None
@@ -38,20 +38,28 @@ def adjusted(**changes: Any) -> Iterator[None]:
 
 
 @contextmanager
-def computing(*, client: Any = None, device: str | None = None) -> Iterator[None]:
-    """Within this block, analyse the checkpoints of series and sweeps elsewhere.
+def computing(
+    *, client: Any = None, device: str | None = None, jobs: int | None = None
+) -> Iterator[None]:
+    """Within this block, analyse the checkpoints of series and sweeps in parallel, or on a GPU.
 
     Args:
         client: a `dask.distributed.Client` or a scheduler's address. Its workers must see the
             checkpoints under the same path.
         device: "cuda", "cuda:N" or "cpu", to which each checkpoint is moved once it is loaded.
+        jobs: without a client, how many local processes share the checkpoints. Each takes some
+            seconds to start, once for the block.
+
+    Example:
+        >>> with ml.computing(jobs=2):
+        ...     ml.loss(ml.circuits.induction_model(), ml.MarkovMixture())["loss"].dims
+        ()
     """
     outer = current.get()
-    with (
-        connected(client) as cluster,
-        adjusted(client=cluster or outer.client, device=device or outer.device),
-    ):
-        yield
+    with start_workers(1 if jobs is None else jobs, client) as workers:
+        chosen = outer.workers if client is None and jobs is None else workers
+        with adjusted(workers=chosen, device=device or outer.device):
+            yield
 
 
 def on_device(model: Any, device: str | None) -> Any:

@@ -13,14 +13,14 @@ import xarray as xr
 
 from mixlens.bars import bar, in_notebook
 from mixlens.errors import MixlensError
-from mixlens.interp.lifting.cache import remembered
+from mixlens.interp.lifting.cache import cached_result
 from mixlens.interp.lifting.computing import Computing, current, on_device
-from mixlens.interp.lifting.executors import cluster_executor
 from mixlens.interp.results.joining import combine, stack
-from mixlens.interp.results.provenance import stamped
+from mixlens.interp.results.provenance import with_provenance, with_source
 from mixlens.models.runs.series import Series
 from mixlens.models.runs.sweep import Sweep
 from mixlens.models.training.trainer import require_device
+from mixlens.tasks.capabilities import roles_of
 from mixlens.tasks.storage import is_built_in, task_digest
 from mixlens.tasks.task import Predictor, Task
 
@@ -42,10 +42,10 @@ def lift(source: Source, prepare: Prepare) -> xr.Dataset:
         return _over_series(source, prepare)
     result = prepare(current.get().task_of_model)(source)
     name = type(source).__name__ if isinstance(source, torch.nn.Module) else f"{source!r:.200}"
-    return stamped(result, {"predictor": name, "weights_digest": weights_digest(source)})
+    return with_source(result, {"predictor": name, "weights_digest": weights_digest(source)})
 
 
-def given_or_own(given: Any, own: Task | None, name: str = "a task") -> Any:
+def task_or_default(given: Any, own: Task | None, name: str = "a task") -> Any:
     if given is None and own is None:
         raise MixlensError(f"give {name}: it isn't known what this model was trained on")
     return own if given is None else given
@@ -63,7 +63,7 @@ def weights_digest(predictor: object) -> str | None:
 def _measure(
     series: Series, steps: Sequence[int], prepare: Prepare, how: Computing, key: str | None
 ) -> dict[int, _Measured]:
-    """The job of one worker. Work that no checkpoint needs, as all are cached, is never done."""
+    """The job of one worker. It skips the preparation if every checkpoint is cached."""
     if how.device is not None:
         require_device(how.device)
     # Only our own runs are written into, and a user's task may change without its digest.
@@ -86,7 +86,7 @@ def _measure(
                     how.device or "cpu",
                     torch.get_num_threads(),
                 )
-                measured[step] = remembered(series.path, entry, partial(analyse, model)), digest
+                measured[step] = cached_result(series.path, entry, partial(analyse, model)), digest
             else:
                 measured[step] = analyse(model), digest
             del model
@@ -110,27 +110,21 @@ def _start(
     runs: Sequence[Series], prepare: Prepare, how: Computing
 ) -> Iterator[Callable[[], dict[int, _Measured]]]:
     """For each run, a function that waits for its checkpoints' results."""
-    key = None if how.cache is None else how.cache.next_key()
-    if how.client is None:
-        yield from (partial(_measure, run, run.steps, prepare, how, key) for run in runs)
-        return
-    executor = cluster_executor(how.client, [run.path for run in runs])
-    shares, remote = (
-        -(-max(1, len(how.client.nthreads())) // len(runs)),
-        Computing(device=how.device),
-    )
-
-    def gather(jobs: list[Future[dict[int, _Measured]]]) -> dict[int, _Measured]:
-        measured = {step: found for job in jobs for step, found in job.result().items()}
-        for _ in measured:
-            if how.on_checkpoint is not None:
-                how.on_checkpoint()
-        return measured
+    key, workers = None if how.cache is None else how.cache.next_key(), how.workers
+    workers.require_shared(run.path for run in runs)
+    shares, here = -(-workers.count // len(runs)), workers.executor is None
+    there = how if here else Computing(device=how.device)
 
     def submit(run: Series, steps: list[int]) -> Future[dict[int, _Measured]]:
-        # As a closure, so that Dask doesn't look for tasks of its own among the arguments.
-        there = replace(run, path=run.path.absolute())
-        return executor.submit(lambda: _measure(there, steps, prepare, remote, key))
+        run = run if here else replace(run, path=run.path.absolute())
+        return workers.submit(partial(_measure, run, steps, prepare, there, key))
+
+    def gather(jobs: list[Future[dict[int, _Measured]]]) -> dict[int, _Measured]:
+        measured = {step: outcome for job in jobs for step, outcome in job.result().items()}
+        for _ in measured:
+            if how.on_checkpoint is not None and not here:
+                how.on_checkpoint()
+        return measured
 
     cut = [
         [submit(run, run.steps[i::shares]) for i in range(min(shares, len(run)))] for run in runs
@@ -142,16 +136,17 @@ def _joined(series: Series, measured: Mapping[int, _Measured]) -> xr.Dataset:
     results, status = {}, []
     first_with: dict[str, int] = {}
     for step in series.steps:
-        if isinstance(found := measured[step], MixlensError):
-            status.append(f"failed: {found}")
+        if isinstance(outcome := measured[step], MixlensError):
+            status.append(f"failed: {outcome}")
             continue
-        results[step], twin = found[0], first_with.setdefault(found[1] or str(step), step)
+        results[step], twin = outcome[0], first_with.setdefault(outcome[1] or str(step), step)
         status.append("ok" if twin == step else f"same weights as step {twin}")
-    if isinstance(found, MixlensError) and not results:
-        raise found
+    if isinstance(outcome, MixlensError) and not results:
+        raise outcome
     result = stack(results, "step", series.steps)
     result = result.assign(status=("step", status), run_status=series.status)
-    return stamped(result, {"path": series.path, "run": series._record.get("settings")})
+    result = with_provenance(result, roles=roles_of(series.task)._asdict())
+    return with_source(result, {"path": series.path, "run": series._record.get("settings")})
 
 
 def _over_series(series: Series, prepare: Prepare) -> xr.Dataset:

@@ -21,7 +21,7 @@ from mixlens.interp.plots.style import (
 )
 from mixlens.interp.results.axes import require
 from mixlens.interp.results.joining import by_part
-from mixlens.interp.results.timeline import at_end, last_checkpoint
+from mixlens.interp.results.timeline import last_checkpoint
 
 
 def attribution(
@@ -115,7 +115,12 @@ def ood_by_diversity(result: xr.Dataset, *, x: str = "n_chains", ax: Axes | None
     """OOD KL at the end of training, and at its lowest, over the sweep's diversity."""
     require(result, "ood_kl", "phase_diagram")
     ax, kl = axes(ax), result["ood_kl"]
-    both = xr.Dataset({"final": at_end(kl, kl.notnull()), "lowest": kl.min("step")})
+    both = xr.Dataset(
+        {
+            "final": last_checkpoint(result, "ood_kl")["ood_kl"].drop_vars("step", errors="ignore"),
+            "lowest": kl.min("step"),
+        }
+    )
     curve(ax, both, "final", x, color=INK, marker="o", label="at the end")
     curve(ax, both, "lowest", x, color=BLUE, marker="s", linestyle="--", label="lowest in training")
     ax.set_xscale("log")

@@ -1,6 +1,5 @@
 """Prompts of one length, and what a predictor and the Bayesian candidates say at their end."""
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 from mixlens.errors import MixlensError, require_integer
 from mixlens.interp.inputs.positions import select
 from mixlens.interp.predictors.calling import Caller, normalised
+from mixlens.tasks.capabilities import Grammatical, Prompted
 from mixlens.tasks.task import Batch, Task
 
 Lengths = int | Sequence[int]
@@ -27,9 +27,8 @@ def as_lengths(length: Any) -> list[int]:
 
 def prompts_of(task: Task, n: int, length: int, seed: int) -> Batch:
     """The task's own `prompts(n, length, seed=)` if it has them, else the start of its sequences."""
-    if hasattr(task, "prompts") and "length" in inspect.signature(task.prompts).parameters:
-        batch: Batch = task.prompts(n, length, seed=seed)
-        return batch
+    if isinstance(task, Prompted) and not isinstance(task, Grammatical):
+        return task.prompts(n, length, seed=seed)
     batch = task.sample(n, seed=seed)
     if not (long_enough := batch.mask.sum(dim=1) >= length).any():
         longest = int(batch.mask.sum(dim=1).max())

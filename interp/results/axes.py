@@ -7,19 +7,27 @@ import xarray as xr
 
 from mixlens.errors import MixlensError
 from mixlens.interp.results.provenance import provenance
+from mixlens.tasks.capabilities import Roles
 
 
-def run_axes(result: xr.Dataset, *, seeds: bool = False) -> list[str]:
-    """The axes of the sweep behind a result."""
+def run_axes(result: xr.Dataset, *, seeds: bool | None = False) -> list[str]:
+    """The axes of the sweep behind a result: those that aren't seeds, those that are, or all."""
     axes = provenance(result).get("axes", [])
-    return [axis for axis in axes if axis in result.dims and is_seed(axis) == seeds]
+    return [axis for axis in axes if axis in result.dims and seeds in (None, is_seed(axis))]
+
+
+def diversity_names(result: xr.Dataset) -> Sequence[str]:
+    """What the result's task calls an axis that counts its training components."""
+    return Roles(**provenance(result).get("roles", {})).diversity
 
 
 def diversity_axis(result: xr.Dataset) -> str | None:
     """The vertical axis of the phase diagram."""
     axes = run_axes(result)
     several = [axis for axis in axes if result.sizes[axis] > 1]
-    return next(iter([axis for axis in several if axis in DIVERSITY_AXES] or several or axes), None)
+    return next(
+        iter([axis for axis in several if axis in diversity_names(result)] or several or axes), None
+    )
 
 
 def along_diversity(result: xr.Dataset) -> Iterator[tuple[str, dict[str, xr.Dataset]]]:
@@ -62,6 +70,3 @@ def in_space(result: xr.Dataset, space: str | None) -> xr.Dataset:
     if space is not None and result["space"].item() != space:
         raise MixlensError(f"this result is in {result['space'].item()} space, not {space}")
     return result
-
-
-DIVERSITY_AXES = ("n_chains", "n")

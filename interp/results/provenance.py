@@ -27,18 +27,29 @@ def provenance(result: xr.Dataset | xr.DataArray) -> dict[str, Any]:
     return record
 
 
-def finished(
+def make_result(
     analysis: str,
     variables: Mapping[str, Any],
     coords: Mapping[str, Any] | None = None,
     *,
-    settings: Mapping[str, Any],
+    settings: Mapping[str, Any] | None = None,
     warnings: Iterable[str] = (),
 ) -> xr.Dataset:
-    """One predictor's result. Warnings are a variable, since `concat` drops attributes."""
+    """One predictor's result. `settings` are what its options don't tell, such as the data's digest.
+
+    Warnings are a variable, since `concat` drops attributes.
+    """
     result = xr.Dataset({**variables, "warnings": "; ".join(warnings)}, coords)
-    return with_provenance(result, analysis=analysis, settings=settings)
+    return with_provenance(result, analysis=analysis, settings=settings or {})
 
 
-def stamped(result: xr.Dataset, source: Any) -> xr.Dataset:
+def with_settings(result: xr.Dataset, options: Mapping[str, Any]) -> xr.Dataset:
+    """Record a call's options. What the analysis recorded itself is more exact, and stays."""
+    record = provenance(result)
+    for entry in (record, *(record.get("source") or {}).get("runs", {}).values()):
+        entry["settings"] = {**options, **entry.get("settings", {})}
+    return with_provenance(result, **record)
+
+
+def with_source(result: xr.Dataset, source: Any) -> xr.Dataset:
     return with_provenance(result, source=source, versions=versions())

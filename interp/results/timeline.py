@@ -1,8 +1,8 @@
 """When in training something begins and ends, read off a flag at each checkpoint."""
 
-import numpy as np
 import xarray as xr
 
+from mixlens.interp.results.axes import run_axes
 from mixlens.interp.results.joining import blank_of
 
 
@@ -22,23 +22,28 @@ def ceased_at(flag: xr.DataArray, known: xr.DataArray) -> xr.DataArray:
     return first_step(known & (flag["step"] > flag["step"].where(flag).max("step")))
 
 
-def at_end(values: xr.DataArray, known: xr.DataArray) -> xr.DataArray:
-    """Numbers at each run's own last `known` checkpoint."""
-    return values.where(values["step"] == known["step"].where(known).max("step")).max("step")
+def last_step(result: xr.Dataset, variable: str, dim: str = "step") -> xr.DataArray:
+    """For each run, the last step at which `variable` has a value; NaN if there is none.
+
+    A checkpoint that failed has no number, but it has a "status". So ask for that variable where
+    an earlier checkpoint must not answer for the last.
+    """
+    values = result[variable]
+    known = values != "missing" if variable == "status" else values.notnull()
+    runs = result["run_status"].dims if "run_status" in result else run_axes(result, seeds=None)
+    return result[dim].where(known.any([d for d in values.dims if d not in (*runs, dim)])).max(dim)
 
 
-def last_along(result: xr.Dataset, variable: str, dim: str) -> xr.Dataset:
-    """Each run at its own last `dim` with a value. The coordinate stays only if all agree on it."""
+def last_checkpoint(result: xr.Dataset, variable: str, dim: str = "step") -> xr.Dataset:
+    """Each run at its `last_step`. Another `dim`, such as depth, is treated alike."""
     if dim not in result.dims:
         return result
-    runs = result["run_status"].dims if "run_status" in result else ()
-    known = (
-        result[variable].notnull().any([d for d in result[variable].dims if d not in (*runs, dim)])
-    )
-    last = (known * xr.DataArray(np.arange(result.sizes[dim]), dims=dim)).max(dim)
-    if ((last == last.max()) | ~known.any(dim)).all():
-        return result.isel({dim: int(last.max())})
-    return result.drop_vars(dim).isel({dim: last.variable})
+    last = last_step(result, variable, dim)
+    latest = last.max().fillna(result[dim][-1]).item()
+    last = last.fillna(latest).astype(result[dim].dtype)
+    if (last == latest).all():
+        return result.sel({dim: last.max().item()})
+    return result.sel({dim: last.variable}).drop_vars(dim)
 
 
 def finished_only(result: xr.Dataset) -> xr.Dataset:
@@ -47,8 +52,3 @@ def finished_only(result: xr.Dataset) -> xr.Dataset:
         return result
     kept = {name: result[name] for name in ("run_status", "status") if name in result}
     return result.assign({k: v.where(done, blank_of(v)) for k, v in result.items()}).assign(kept)
-
-
-def last_checkpoint(result: xr.Dataset, variable: str) -> xr.Dataset:
-    """Of each run, the last step at which `variable` was measured."""
-    return last_along(result, variable, "step")

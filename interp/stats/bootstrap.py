@@ -25,6 +25,14 @@ class Estimate(NamedTuple):
     def at(self, index: Any) -> "Estimate":
         return Estimate(*(array[index] for array in self))
 
+    def mapped(self, increasing: Callable[[Array], Array]) -> "Estimate":
+        return Estimate(*map(increasing, self))
+
+    def __format__(self, spec: str) -> str:
+        """A single estimate as "0.42 [0.39, 0.45]"."""
+        interval = "" if np.isnan(self.low) else f" [{self.low:{spec}}, {self.high:{spec}}]"
+        return f"{self.value:{spec}}{interval}"
+
     def variables(self, name: str, dims: Sequence[str] = ()) -> dict[str, Any]:
         """`name`, `name_low` and `name_high`, for an `xarray.Dataset`."""
         names = name, f"{name}_low", f"{name}_high"

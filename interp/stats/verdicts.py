@@ -1,12 +1,15 @@
-"""Judging an estimate against a margin."""
+"""Judging an estimate against a margin, and combining the verdicts of criteria and of seeds."""
 
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from mixlens.errors import MixlensError
-from mixlens.interp.stats.bootstrap import Estimate
-from mixlens.interp.stats.jackknife import Measured
+from mixlens.interp.stats.bootstrap import LEVEL, Estimate
+from mixlens.interp.stats.jackknife import Measured, student
 
 Verdict = Literal["supported", "refuted", "inconclusive"]
 
@@ -16,6 +19,19 @@ class Criterion:
     """One thing that a hypothesis demands: that `measured` is `above` a margin, or `below` it.
 
     It is met when the whole interval is on that side, and failed when none of it is.
+
+    Attributes:
+        name: what is measured, as the result shows it.
+        measured: a function from an error rate α to a value with the low and the high end of its
+            interval of level 1 − α. `Trial.mean` and `Trial.share` make one.
+        above: the margin that it must exceed.
+        below: the margin that it must stay under. Give one of the two.
+        note: a remark for the result.
+
+    Example:
+        >>> small = ml.circuits.Criterion("KL", lambda alpha: (0.004, 0.002, 0.006), below=0.01)
+        >>> small.below
+        0.01
     """
 
     name: str
@@ -30,21 +46,33 @@ class Criterion:
             raise MixlensError(f"the criterion {self.name} needs one margin: give above or below")
 
 
-def outcome(found: Estimate, margin: float, above: bool) -> Verdict:
-    worst, best = (
-        (found.low - margin, found.high - margin)
-        if above
-        else (
-            margin - found.high,
-            margin - found.low,
-        )
-    )
-    return "supported" if worst > 0 else "refuted" if best <= 0 else "inconclusive"
+def verdict_of(holds: bool | None) -> Verdict:
+    """The verdict of a rule that needs no interval. None is a rule that couldn't be measured."""
+    return "inconclusive" if holds is None else "supported" if holds else "refuted"
 
 
-def verdict(outcomes: Iterable[str]) -> Verdict:
-    """One failure refutes, and support takes all."""
-    found = set(outcomes)
-    if "refuted" in found:
-        return "refuted"
-    return "supported" if found == {"supported"} else "inconclusive"
+def above(estimate: Estimate, margin: float) -> Verdict:
+    """Supported if the whole interval is above the margin, and refuted if none of it is."""
+    return verdict_of(True if estimate.low > margin else False if estimate.high <= margin else None)
+
+
+def below(estimate: Estimate, margin: float) -> Verdict:
+    return above(Estimate(-estimate.value, -estimate.high, -estimate.low), -margin)
+
+
+def all_of(verdicts: Iterable[str]) -> Verdict:
+    """The verdict of a claim with several parts: one failure refutes it, and support takes all."""
+    given = set(verdicts)
+    return verdict_of(False if "refuted" in given else True if given == {"supported"} else None)
+
+
+def unanimous(verdicts: Iterable[Verdict]) -> Verdict:
+    """The verdict that all seeds share. Seeds that disagree are inconclusive."""
+    given = set(verdicts)
+    return given.pop() if len(given) == 1 else "inconclusive"
+
+
+def over_seeds(values: ArrayLike, alpha: float = 1 - LEVEL) -> Estimate:
+    """The mean of one value for each seed, with Student's interval. One seed has no interval."""
+    each = np.asarray(values, dtype=np.float64).reshape(-1)
+    return student(np.array(each.mean() if each.size else np.nan), each, skewed=False)(alpha)

@@ -47,7 +47,7 @@ def decompose(
 
     In a study's folder, options default to the study's own.
     """
-    from mixlens.cli.sources import deliver, named_imports, open_source
+    from mixlens.cli.sources import named_imports, open_source, print_and_save
     from mixlens.studies.analyses.decomposition import Decomposition
 
     opened = open_source(path, task, config, trust)
@@ -66,4 +66,4 @@ def decompose(
         **flags,
     )
     result = opened.measure(analysis, device=device, scheduler=scheduler)
-    deliver("decomposition", analysis, result, out, as_json, _wide)
+    print_and_save("decomposition", analysis, result, out, as_json, _wide)

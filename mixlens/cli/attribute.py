@@ -49,7 +49,7 @@ def attribute(
     as_json: options.Json = False,
 ) -> None:
     """Knock out each head and MLP, and report how each mechanism's weight changes."""
-    from mixlens.cli.sources import deliver, named_imports, open_source
+    from mixlens.cli.sources import named_imports, open_source, print_and_save
     from mixlens.studies.analyses.decomposition import Attribution
 
     opened = open_source(path, task, config, trust)
@@ -64,4 +64,4 @@ def attribute(
         Attribution, "attribution", extra=named_imports(mechanism), **flags, **sizes
     )
     result = opened.measure(analysis, device=device, scheduler=scheduler)
-    deliver("attribution", analysis, result, out, as_json, _wide)
+    print_and_save("attribution", analysis, result, out, as_json, _wide)

@@ -44,14 +44,14 @@ def hypothesis(
     there, 3 if none is refuted and one is inconclusive, and 2 for bad input.
     """
     from mixlens.cli import printing
-    from mixlens.cli.sources import deliver, open_source, read_inputs
+    from mixlens.cli.sources import open_source, print_and_save, read_inputs
     from mixlens.interp.circuits.hypotheses.pooling import across_seeds
     from mixlens.interp.inputs.token_files import read_tokens
     from mixlens.interp.results.axes import seed_axes
     from mixlens.interp.results.tables import table
-    from mixlens.interp.results.timeline import finished_only
-    from mixlens.interp.stats.verdicts import verdict
-    from mixlens.studies.hypotheses import Checks, at_last_checkpoint, read_hypotheses
+    from mixlens.interp.results.timeline import finished_only, last_checkpoint, last_step
+    from mixlens.interp.stats.verdicts import all_of
+    from mixlens.studies.hypotheses import Checks, read_hypotheses
 
     stated, claims = read_hypotheses(file)
     flags: dict[str, Any] = {
@@ -71,13 +71,15 @@ def hypothesis(
     opened = open_source(path, task, config, trust)
     result = opened.measure(analysis, data, device=device, scheduler=scheduler, **inputs)
 
-    last = at_last_checkpoint(finished_only(result))
+    last = last_checkpoint(finished_only(result), "status")
+    if "step" in result.dims:
+        last = last.assign_coords(step=last_step(result, "status"))
     rows = table(last, "verdict")
     shown = [*last["verdict"].dims, "step", *_SHOWN, "circuit", "reason"]
     steps = {name: "Int64" for name in ("step", "became_true", "ceased") if name in rows}
     summary = rows[[name for name in shown if name in rows]].astype(steps)
     summary = summary.astype(dict.fromkeys(steps, object)).fillna(dict.fromkeys(steps, ""))
-    deliver("hypothesis", analysis, result, out, as_json, lambda _: summary)
+    print_and_save("hypothesis", analysis, result, out, as_json, lambda _: summary)
     if not as_json and any(result.sizes[axis] > 1 for axis in seed_axes(result["verdict"])):
         print("\nAcross seeds:")
         printing.print_table(
@@ -86,4 +88,4 @@ def hypothesis(
     # A run that failed or stopped short has no verdict, and mustn't pass for support.
     failed = "run_status" in result and not result["run_status"].isin(["finished", "missing"]).all()
     verdicts = [word or "inconclusive" for word in rows["verdict"]]
-    raise Exit(_STATUS[verdict([*verdicts, *["inconclusive"] * bool(failed)])])
+    raise Exit(_STATUS[all_of([*verdicts, *["inconclusive"] * bool(failed)])])

@@ -54,7 +54,7 @@ def knockout(
 
     Without --tokens, the model's task is sampled.
     """
-    from mixlens.cli.sources import deliver, open_source, read_inputs
+    from mixlens.cli.sources import open_source, print_and_save, read_inputs
     from mixlens.interp.inputs.token_files import read_tokens
     from mixlens.interp.results.tables import table
     from mixlens.studies.analyses.knockouts import Knockout
@@ -73,7 +73,7 @@ def knockout(
         return table(result.drop_vars(hidden, errors="ignore"), "effect")
 
     rows = _top_prompts(result, top_prompts) if top_prompts else None
-    deliver("knockout", analysis, result, out, as_json, summary, rows)
+    print_and_save("knockout", analysis, result, out, as_json, summary, rows)
 
 
 def _top_prompts(result: "xr.Dataset", count: int) -> "pd.DataFrame":

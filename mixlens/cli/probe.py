@@ -27,11 +27,11 @@ def probe(
     as_json: options.Json = False,
 ) -> None:
     """Read the task's posterior or belief state off the residual stream, with a linear probe."""
-    from mixlens.cli.sources import deliver, open_source
+    from mixlens.cli.sources import open_source, print_and_save
     from mixlens.studies.analyses.probes import Probe
 
     opened = open_source(path, task, config, trust)
     flags = {"target": target, "positions": positions, "n_sequences": n_sequences}
     analysis = opened.analysis(Probe, "probe", checkpoints=checkpoints, seed=seed, **flags)
     result = opened.measure(analysis, device=device, scheduler=scheduler)
-    deliver("probe", analysis, result, out, as_json)
+    print_and_save("probe", analysis, result, out, as_json)

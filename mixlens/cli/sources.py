@@ -90,7 +90,7 @@ def named_imports(words: list[str] | None) -> dict[str, str] | None:
     return {name or path.rpartition(":")[2]: path for name, _, path in pairs} or None
 
 
-def deliver(
+def print_and_save(
     name: str,
     analysis: StudyAnalysis,
     result: xr.Dataset,

@@ -39,7 +39,7 @@ def span(
     as_json: options.Json = False,
 ) -> None:
     """Fit a temperature and a window, and say which explains the model, also without --parts."""
-    from mixlens.cli.sources import deliver, open_source
+    from mixlens.cli.sources import open_source, print_and_save
     from mixlens.interp.inputs.token_files import read_tokens
     from mixlens.interp.results.tables import table
     from mixlens.studies.analyses.span import Profile, Span
@@ -53,7 +53,7 @@ def span(
             raise MixlensError("the causal profile alone takes one --length")
         alone = opened.analysis(Profile, "profile", length=length[0] if length else None, **flags)
         result = opened.measure(alone, tokens and read_tokens(tokens), pad_token=pad_token, **where)
-        return deliver("profile", alone, result, out, as_json)
+        return print_and_save("profile", alone, result, out, as_json)
     analysis = opened.analysis(Span, "span", length=length or None, **flags)
 
     def summary(result: "xr.Dataset") -> "pd.DataFrame":
@@ -62,4 +62,4 @@ def span(
         dims = dict.fromkeys([*result["span"].dims, "length"])
         return table(result, "span")[[*dims, *fits, *shown, "beyond_training"]]
 
-    deliver("span", analysis, opened.measure(analysis, **where), out, as_json, summary)
+    print_and_save("span", analysis, opened.measure(analysis, **where), out, as_json, summary)

@@ -51,7 +51,7 @@ def specialization(
 
     The table has a column for each component's score. --out draws the barycentric plot.
     """
-    from mixlens.cli.sources import deliver, open_source
+    from mixlens.cli.sources import open_source, print_and_save
     from mixlens.studies.analyses.dyck import Specialization
 
     opened = open_source(path, task, config, trust)
@@ -60,7 +60,7 @@ def specialization(
     lists = {"parts": parts or None, "components": component or None}
     analysis = opened.analysis(Specialization, "specialization", **flags, **sizes, **lists)
     result = opened.measure(analysis, device=device, scheduler=scheduler)
-    deliver("specialization", analysis, result, out, as_json, _summary)
+    print_and_save("specialization", analysis, result, out, as_json, _summary)
 
 
 def _summary(result: "xr.Dataset") -> "pd.DataFrame":

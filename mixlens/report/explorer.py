@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from mixlens.interp.plots.style import colours, label
-from mixlens.interp.results.axes import DIVERSITY_AXES, is_seed
+from mixlens.interp.results.axes import diversity_names, is_seed
 from mixlens.interp.results.joining import by_part
 from mixlens.interp.results.provenance import provenance
 
@@ -66,7 +66,9 @@ def explorer_data(results: Mapping[str, xr.Dataset]) -> dict[str, Any] | None:
         return None
     fit = fit if "space" in fit.dims else fit.expand_dims("space")
     axes = {axis: fit[axis].values.tolist() for axis in provenance(fit).get("axes", [])}
-    order = sorted(axes, key=lambda a: (len(axes[a]) == 1, a not in DIVERSITY_AXES, is_seed(a)))
+    order = sorted(
+        axes, key=lambda a: (len(axes[a]) == 1, a not in diversity_names(fit), is_seed(a))
+    )
     runs = []
     for values in itertools.product(*axes.values()):
         point = dict(zip(axes, values, strict=True))

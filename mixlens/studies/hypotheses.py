@@ -14,12 +14,13 @@ from mixlens.errors import MixlensError, require_choice, suggest
 from mixlens.files import read_table
 from mixlens.interp import circuits
 from mixlens.interp.circuits.hypotheses.checking import ALPHA
-from mixlens.interp.interventions.experiment import DRAWS
+from mixlens.interp.inputs.options import DRAWS
 from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.plots import circuits as plots
 from mixlens.interp.plots.style import text
 from mixlens.interp.predictors.metrics import MetricName
 from mixlens.interp.results.axes import run_axes
+from mixlens.interp.results.timeline import last_checkpoint
 from mixlens.models.config import Count
 from mixlens.studies.analyses.analysis import PositionsSetting, StudyAnalysis
 from mixlens.studies.analyses.layout import panels
@@ -54,7 +55,10 @@ class Checks(StudyAnalysis):
         if "step" in result.dims:
             draws = [partial(_over_training, name) for name in names]
             yield "hypothesis_verdicts", panels(result, run_axes(result), draws, size=(4.2, 2.9))
-        runs, last = run_axes(result) + run_axes(result, seeds=True), at_last_checkpoint(result)
+        runs, last = (
+            run_axes(result) + run_axes(result, seeds=True),
+            last_checkpoint(result, "status"),
+        )
         # Hypotheses often share a circuit, which is then drawn once.
         distinct = {
             str(last["circuit"].sel(hypothesis=name).values.tolist()): name for name in names
@@ -75,18 +79,6 @@ def _drawing(name: str, result: xr.Dataset, ax: Any) -> Any:
     few = len(circuit.edges) <= plots.MOST_EDGES
     return plots.circuit(
         circuit if few else [circuit.parts, *(e.source for e in circuit.edges)], ax=ax
-    )
-
-
-def at_last_checkpoint(result: xr.Dataset) -> xr.Dataset:
-    """Each run at its own last checkpoint, whether or not that could be analysed."""
-    if "step" not in result.dims:
-        return result
-    return result.sel(
-        step=result["step"]
-        .where(result["status"] != "missing")
-        .max("step")
-        .fillna(result["step"][-1])
     )
 
 

@@ -8,7 +8,7 @@ import xarray as xr
 
 from mixlens.errors import DivergedError, MixlensError
 from mixlens.interp.lifting.computing import adjusted
-from mixlens.interp.lifting.executors import unshared
+from mixlens.interp.lifting.executors import Workers, unshared
 from mixlens.models.runs.lease import Lease
 from mixlens.models.runs.series import Series, open_series
 from mixlens.models.threads import threads
@@ -73,7 +73,7 @@ def _measure(
         report(name, min(next(count), total), total)
 
     try:
-        here = adjusted(client=None, device=run.recipe.device, on_checkpoint=advance)
+        here = adjusted(workers=Workers(), device=run.recipe.device, on_checkpoint=advance)
         with threads(run.recipe.threads), here:
             outcome.results[name] = measure(analysis, series)
     except MixlensError as error:

@@ -1,7 +1,7 @@
 """Carrying a study out: train each run, measure it, and write what the runs show together."""
 
 from collections.abc import Mapping
-from concurrent.futures import BrokenExecutor, Executor, as_completed
+from concurrent.futures import as_completed
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ import xarray as xr
 
 from mixlens.errors import MixlensError, require_integer
 from mixlens.files import PathLike, read_table, remove_partial_files, write_bytes
-from mixlens.interp.lifting.executors import connected, default_jobs, executor_for
+from mixlens.interp.lifting.executors import Workers, default_jobs, start_workers
 from mixlens.interp.results.joining import combine
 from mixlens.interp.results.timeline import finished_only
 from mixlens.models.lens import require_lens
@@ -104,16 +104,13 @@ def carry_out(
         require_device(device)
     require_lens()
     _require_room(study, out)
-    with (
-        connected(client) as cluster,
-        lease(out) as held,
-        executor_for(min(jobs, len(runs)), cluster, held.path) as executor,
-    ):
+    with lease(out) as held, start_workers(min(jobs, len(runs)), client) as workers:
+        workers.require_shared([held.path])
         for folder in (out, out / "results", out / "figures"):
             remove_partial_files(folder)
         write_manifest(out, [(run.point, run.folder(out)) for run in runs])
         write_bytes(out / STUDY_FILE, study.to_toml().encode())
-        outcomes = _run_jobs(executor, runs, analyses, held, progress)
+        outcomes = _run_jobs(workers, runs, analyses, held, progress)
         results = {}
         for name in analyses:
             parts = [outcome.results[name] for outcome in outcomes]
@@ -123,7 +120,7 @@ def carry_out(
         for name, result in results.items():
             write_result(out, name, analyses[name], result)
         drawing = [
-            executor.submit(partial(write_figures, out.absolute(), name, analyses[name], result))
+            workers.submit(partial(write_figures, out.absolute(), name, analyses[name], result))
             for name, result in results.items()
         ]
         findings = [
@@ -141,7 +138,7 @@ def carry_out(
 
 
 def _run_jobs(
-    executor: Executor,
+    workers: Workers,
     runs: list[Run],
     analyses: dict[str, StudyAnalysis],
     held: Lease,
@@ -150,19 +147,11 @@ def _run_jobs(
     folders = {run.name: run.folder(held.path.parent) for run in runs}
     with watch(folders, show=progress):
         futures = {
-            run.name: executor.submit(partial(work, run, folders[run.name], analyses, held))
+            run.name: workers.submit(partial(work, run, folders[run.name], analyses, held))
             for run in sorted(runs, key=lambda run: -run.flops)
         }
-        try:
-            for future in as_completed(futures.values()):
-                future.result()
-        except Exception as error:
-            if not isinstance(error, BrokenExecutor) and type(error).__name__ != "KilledWorker":
-                raise
-            raise MixlensError(
-                "a worker was killed, perhaps for want of memory: run the same command again "
-                "to continue, with fewer --jobs"
-            ) from error
+        for future in as_completed(futures.values()):
+            future.result()
     return [futures[run.name].result() for run in runs]
 
 

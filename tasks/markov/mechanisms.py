@@ -7,6 +7,9 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
+GENERALIST = "BICL"
+"""The mechanism that is right for a chain outside the mixture."""
+
 _CHUNK_ELEMENTS = 2**17
 # Posterior weights are kept above e^-60, where exp is fast and products stay normal numbers.
 _MIN_LOG_WEIGHT = -60.0

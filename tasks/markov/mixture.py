@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError, require_integer
 from mixlens.seeds import stream
+from mixlens.tasks.capabilities import Roles
 from mixlens.tasks.distributions import (
     Array,
     as_array,
@@ -22,7 +23,13 @@ from mixlens.tasks.distributions import (
     long_run,
     require_positive,
 )
-from mixlens.tasks.markov.mechanisms import BigramICL, Retrieval, UnigramICL, log_likelihoods
+from mixlens.tasks.markov.mechanisms import (
+    GENERALIST,
+    BigramICL,
+    Retrieval,
+    UnigramICL,
+    log_likelihoods,
+)
 from mixlens.tasks.state_tokens import OnTokens, StateTokens
 from mixlens.tasks.task import Batch, Predictor, require_sample_size, require_size
 
@@ -44,6 +51,7 @@ class MarkovMixture:
     """
 
     kind: ClassVar[str] = "markov"
+    roles: ClassVar[Roles] = Roles(generalist=[GENERALIST], diversity=["n_chains", "n"])
 
     def __init__(
         self,

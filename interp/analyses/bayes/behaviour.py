@@ -13,11 +13,11 @@ from mixlens.errors import MixlensError, require_choice
 from mixlens.interp.analyses.mechanisms.decomposition import CLOSE_KL, EPSILON
 from mixlens.interp.inputs.batches import Tokens, as_batch, describe_data
 from mixlens.interp.inputs.positions import Positions, describe, select
-from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import log_probs
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
-from mixlens.tasks.capabilities import Mixed
+from mixlens.tasks.capabilities import Mixed, roles_of
 from mixlens.tasks.distributions import require_positive
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Batch, Predictor, Task, require_size, require_task
@@ -28,13 +28,12 @@ BAYES, REWEIGHTED, GENERALIST = BEHAVIOURS = (
     "generalist",
 )
 N_SEQUENCES = 100
-_GENERALISTS = ("generalist", "BICL")
 _GAP = 2e-4
 _MOST_ROUNDS = 3000
 
 
 def mixed_task(task: Task | None, own: Task | None = None) -> Any:
-    used = require_task(given_or_own(task, own))
+    used = require_task(task_or_default(task, own))
     if not isinstance(used, Mixed):
         raise MixlensError(
             f"a {type(used).__name__} doesn't say what its components predict: give it "
@@ -84,7 +83,7 @@ def behaviour(
 
     Args:
         data: by default the task's OOD sequences.
-        generalist: a predictor or a mechanism's name; by default "generalist", or else "BICL".
+        generalist: a predictor or a mechanism's name; by default the task's own.
         tolerance: the distance within which the predictor shows a behaviour.
 
     Returns:
@@ -130,7 +129,7 @@ def behaviour(
             ]
             warnings = notes + apart * bool(id_distance.value > tolerance)
             coords = {"behaviour": list(BEHAVIOURS)}
-            return finished("behaviour", variables, coords, settings=settings, warnings=warnings)
+            return make_result("behaviour", variables, coords, settings=settings, warnings=warnings)
 
         return analyse
 
@@ -189,7 +188,9 @@ def _generalist(task: Task, given: str | Predictor | None) -> Predictor | None:
         return given
     mechanisms = task.mechanisms()
     if given is None:
-        return next((mechanisms[name] for name in _GENERALISTS if name in mechanisms), None)
+        return next(
+            (mechanisms[name] for name in roles_of(task).generalist if name in mechanisms), None
+        )
     require_choice("generalist", given, mechanisms)
     return mechanisms[given]
 

@@ -10,13 +10,13 @@ import xarray as xr
 
 from mixlens.errors import MixlensError, require_integer
 from mixlens.interp.inputs.batches import Data, as_batch, describe_data, tokenised
-from mixlens.interp.interventions.experiment import DRAWS
+from mixlens.interp.inputs.options import DRAWS
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import Ablation
-from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.predictors.endpoints import final_probabilities, prompts_of
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.seeds import stream
 from mixlens.tasks.capabilities import Encoded, symbols_of, tokens_of
@@ -106,7 +106,7 @@ def causal_profile(
     over = KnockoutOptions(knockouts, ablation, draws, seed)
 
     def prepare(own: Task | None) -> Analysis:
-        source = given_or_own(tokenised(data, predictor), own, "data")
+        source = task_or_default(tokenised(data, predictor), own, "data")
         task = source if isinstance(source, Task) else own
         if length is not None:
             require_integer("length", length, 2)
@@ -117,7 +117,7 @@ def causal_profile(
         profiler = Profiler(batch, task := batch.task, n_distances, seed)
         settings = {"data": describe_data(source, batch), "length": length, **over.settings}
         beyond = task is not None and batch.tokens.shape[1] > task.length
-        shell = finished("causal_profile", {"beyond_training": beyond}, settings=settings)
+        shell = make_result("causal_profile", {"beyond_training": beyond}, settings=settings)
         return lambda model: shell.merge(over.each(model, batch, profiler))
 
     return lift(predictor, prepare)

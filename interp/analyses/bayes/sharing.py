@@ -18,7 +18,7 @@ from mixlens.interp.analyses.bayes.behaviour import (
 from mixlens.interp.inputs.batches import describe_data
 from mixlens.interp.inputs.positions import Positions, describe, select
 from mixlens.interp.predictors.scoring import divergence, truth_of
-from mixlens.interp.results.provenance import finished, stamped
+from mixlens.interp.results.provenance import make_result, with_source
 from mixlens.interp.stats import bootstrap
 from mixlens.tasks.distributions import component_prior, distributions, require_positive
 from mixlens.tasks.mixture import posterior
@@ -109,4 +109,4 @@ def information_sharing(
         variables |= found.at(index).variables(name)
     settings = {"task": describe_task(used), "data": describe_data(None, batch), "seed": seed}
     settings |= {"temperature": temperature, "positions": describe(positions)}
-    return stamped(finished("information_sharing", variables, settings=settings), None)
+    return with_source(make_result("information_sharing", variables, settings=settings), None)

@@ -11,16 +11,15 @@ from mixlens.errors import MixlensError, require_integer
 from mixlens.interp.analyses.bayes.candidates import Candidates, squared_errors
 from mixlens.interp.analyses.bayes.causal_profile import N_DISTANCES, N_PROFILED, Profiler
 from mixlens.interp.analyses.heads.attention import pattern_sums
-from mixlens.interp.inputs.batches import N_SEQUENCES
+from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES
 from mixlens.interp.inputs.positions import select
-from mixlens.interp.interventions.experiment import DRAWS
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import Ablation
-from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.predictors.endpoints import Lengths, as_lengths, final_probabilities, prompts_of
 from mixlens.interp.results.joining import stack
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array, Estimate
 from mixlens.tasks.capabilities import Mixed
@@ -162,7 +161,7 @@ def attention_span(
     require_integer("n_sequences", n_sequences, 2)
 
     def prepare(own: Task | None) -> Analysis:
-        used = require_task(given_or_own(task, own))
+        used = require_task(task_or_default(task, own))
         fitters = {n: _Fitter(used, n, n_sequences, n_distances, seed) for n in lengths}
         settings = {"task": describe_task(used), "length": lengths, **over.settings}
         settings |= {"n_sequences": n_sequences, "n_distances": n_distances}
@@ -170,7 +169,7 @@ def attention_span(
         def at_length(model: Any, fitter: _Fitter) -> xr.Dataset:
             beyond = {"beyond_training": fitter.batch.tokens.shape[1] > (own or used).length}
             result = over.each(model, fitter.batch, fitter)
-            shell = finished(
+            shell = make_result(
                 "attention_span", beyond | fitter.head_distances(model), settings=settings
             )
             heads = {dim: np.arange(size) for dim, size in shell.sizes.items()}

@@ -13,15 +13,15 @@ from torch import Tensor
 from mixlens.errors import require_integer
 from mixlens.interp.analyses.bayes.candidates import Candidates, squared_errors
 from mixlens.interp.decoding.decode import decode
+from mixlens.interp.inputs.options import DRAWS
 from mixlens.interp.inputs.positions import select
-from mixlens.interp.interventions.experiment import DRAWS
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import Ablation
-from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import log_probs
 from mixlens.interp.predictors.endpoints import Lengths, as_lengths, final_probabilities
 from mixlens.interp.results.joining import stack
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.tasks.capabilities import Flips, require_flips
 from mixlens.tasks.storage import describe_task
@@ -110,7 +110,7 @@ def response_curve(
     grid = np.unique(np.arange(21) / 20 if biases is None else biases)
 
     def prepare(own: Task | None) -> Analysis:
-        used = require_flips(given_or_own(task, own))
+        used = require_flips(task_or_default(task, own))
         curves = {n: _Curve(used, n, grid, n_sequences, completion, seed) for n in lengths}
         settings: dict[str, Any] = {
             "task": describe_task(used),
@@ -118,7 +118,7 @@ def response_curve(
         }
         settings |= {"completion": completion, "n_sequences": n_sequences, **over.settings}
         beyond = [n + completion >= (own or used).length for n in lengths]
-        shell = finished(
+        shell = make_result(
             "response_curve", {"beyond_training": ("length", beyond)}, settings=settings
         )
 
@@ -152,7 +152,7 @@ def markov_test(
     """
 
     def prepare(own: Task | None) -> Analysis:
-        used = require_flips(given_or_own(task, own))
+        used = require_flips(task_or_default(task, own))
         batch = used.markov_prompts(n_sequences, length, stay=stay, seed=seed)
         assert batch.truth is not None
         truth = batch.truth[:, -1, list(used.scored_tokens)].double().exp()
@@ -173,7 +173,7 @@ def markov_test(
         fixed = {k: read(final_probabilities(v, batch)) for k, v in used.mechanisms().items()}
         fixed["chain"] = read(truth)
         settings = {"task": describe_task(used), "length": length, "stay": stay, "seed": seed}
-        shell = finished(
+        shell = make_result(
             "markov_test", {"beyond_training": length >= used.length}, settings=settings
         )
 

@@ -9,8 +9,8 @@ import xarray as xr
 from mixlens.errors import MixlensError, require_integer
 from mixlens.interp.analyses.heads.component_scores import N_PROMPTS, completed
 from mixlens.interp.decoding.decode import decode
-from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.seeds import derive_seed
 from mixlens.tasks.capabilities import Grammatical
@@ -81,7 +81,7 @@ def grammar_accuracy(
     """
 
     def prepare(own: Task | None) -> Analysis:
-        examiner = Examiner(given_or_own(task, own), n_sequences, seed)
+        examiner = Examiner(task_or_default(task, own), n_sequences, seed)
         fixed, coords = _of_the_task(examiner), {"language": examiner.languages}
         if baselines:
             fixed |= _of_bayes(examiner, bayes_tokens, seed)
@@ -94,7 +94,7 @@ def grammar_accuracy(
                 "accuracy", ["language"]
             )
             variables["validation"] = examiner.in_training(model, examiner.validation).mean()
-            return finished("grammar_accuracy", variables | fixed, coords, settings=settings)
+            return make_result("grammar_accuracy", variables | fixed, coords, settings=settings)
 
         return analyse
 

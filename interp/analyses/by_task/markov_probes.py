@@ -7,11 +7,11 @@ import numpy as np
 import torch
 import xarray as xr
 
-from mixlens.interp.inputs.batches import N_SEQUENCES
-from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.inputs.options import N_SEQUENCES
+from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.predictors.endpoints import final_probabilities
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.seeds import stream
 from mixlens.tasks.capabilities import require_chains
@@ -36,7 +36,7 @@ def markov_probes(
     """
 
     def prepare(own: Task | None) -> Analysis:
-        used = require_chains(given_or_own(task, own))
+        used = require_chains(task_or_default(task, own))
         batch = used.sample_ood(n_sequences, seed=seed)
         shuffled, states = (
             counterfactuals(used, batch, "shuffled", seed=seed),
@@ -64,7 +64,7 @@ def markov_probes(
             )
             variables = bootstrap.mean(moved, seed=seed).variables("bigram_utilisation")
             variables |= bootstrap.mean(nearer, seed=seed).variables("retrieval_proximity")
-            return finished("markov_probes", variables, settings=settings)
+            return make_result("markov_probes", variables, settings=settings)
 
         return analyse
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from mixlens.errors import MixlensError, require_choice, require_integer
 from mixlens.interp.inputs.batches import Data, as_batch, describe_data, tokenised
 from mixlens.interp.inputs.positions import Positions, describe, select
-from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller, Chunk
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.models.forward.hooked import hooks
 from mixlens.tasks.capabilities import symbols_of
@@ -127,7 +127,7 @@ def pattern_scores(
     named = named_patterns(patterns)
 
     def prepare(own: Task | None) -> Analysis:
-        source = given_or_own(tokenised(data, model), own, "data")
+        source = task_or_default(tokenised(data, model), own, "data")
         batch = as_batch(source, n_sequences=n_sequences, seed=seed, pad_token=pad_token, task=own)
         chosen, task = select(positions, batch.mask), batch.task
         settings = {"data": describe_data(source, batch), "positions": describe(positions)}
@@ -138,7 +138,9 @@ def pattern_scores(
             variables |= found.at(-1).variables("distance", ["layer", "head"])
             layers, heads = map(np.arange, found.value.shape[1:])
             coords = {"pattern": list(named), "layer": layers, "head": heads}
-            return finished("pattern_scores", variables, coords, settings=settings | {"seed": seed})
+            return make_result(
+                "pattern_scores", variables, coords, settings=settings | {"seed": seed}
+            )
 
         return analyse
 
@@ -152,7 +154,7 @@ def attention_maps(
     require_integer("length", length, 1)
 
     def prepare(own: Task | None) -> Analysis:
-        source = given_or_own(tokenised(data, model), own, "data")
+        source = task_or_default(tokenised(data, model), own, "data")
         batch = as_batch(source, n_sequences=1, seed=seed)[:1]
         chosen = select(slice(length), batch.mask)
         size, settings = int(chosen.sum()), {"data": describe_data(source, batch), "seed": seed}
@@ -163,7 +165,7 @@ def attention_maps(
             variables = {"attention": (dims, weights.numpy())}
             coords = dict(zip(dims, map(np.arange, weights.shape), strict=True))
             tokens = {"token": ("query", batch.tokens[0, :size].numpy())}
-            return finished("attention_maps", variables | tokens, coords, settings=settings)
+            return make_result("attention_maps", variables | tokens, coords, settings=settings)
 
         return analyse
 

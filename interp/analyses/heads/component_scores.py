@@ -14,7 +14,7 @@ from mixlens.interp.inputs.positions import Positions, describe, select
 from mixlens.interp.predictors.calling import log_probs
 from mixlens.interp.predictors.scoring import divergence, truth_of
 from mixlens.seeds import derive_seed
-from mixlens.tasks.capabilities import Grammatical
+from mixlens.tasks.capabilities import Grammatical, components_of
 from mixlens.tasks.dyck.grammars import Grammar
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import IGNORE, Batch, Predictor, Task, require_sample_size, require_task
@@ -125,13 +125,8 @@ class ComponentScores:
 
 
 def _chosen(task: Task, sample: Batch, wanted: Components) -> tuple[list[int], list[str]]:
-    if sample.component is None:
-        raise MixlensError("this task's batches don't say which component drew each: set component")
-    count = int(sample.component.max()) + 1
-    names = [str(name) for name in getattr(task, "component_names", [])]
-    names = names or [f"component {index}" for index in range(count)]
+    names, prior = components_of(task, sample)
     if wanted is None:
-        prior = getattr(task, "prior", np.ones(len(names)))
         indices = [index for index in range(len(names)) if prior[index] > 0]
     else:
         items = [wanted] if isinstance(wanted, str | int) else list(wanted)

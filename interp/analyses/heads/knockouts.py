@@ -7,7 +7,6 @@ import xarray as xr
 
 from mixlens.errors import MixlensError, require_choice
 from mixlens.interp.inputs.batches import (
-    N_SEQUENCES,
     Data,
     Tokens,
     as_batch,
@@ -15,19 +14,15 @@ from mixlens.interp.inputs.batches import (
     single_tokens,
     tokenised,
 )
+from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES
 from mixlens.interp.inputs.parts import Part, as_text, named_sets
 from mixlens.interp.inputs.positions import Positions, describe, select
-from mixlens.interp.interventions.experiment import (
-    DRAWS,
-    Knockouts,
-    reference_batch,
-    tokenised_reference,
-)
+from mixlens.interp.interventions.experiment import Knockouts, reference_batch, tokenised_reference
 from mixlens.interp.interventions.replacements import ABLATIONS, Ablation
-from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.predictors.metrics import Metric, Scoring, scoring
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.results.timeline import lasting_from
 from mixlens.interp.stats import bootstrap
 from mixlens.tasks.task import Task
@@ -87,7 +82,7 @@ def ablate(
     reference = tokenised_reference(ablation, reference, model)
 
     def prepare(own: Task | None) -> Analysis:
-        source = given_or_own(data, own, "data")
+        source = task_or_default(data, own, "data")
         options: dict[str, Any] = {"n_sequences": n_sequences, "seed": seed, "pad_token": pad_token}
         batch = as_batch(source, labels=labels, positions=positions, task=own, **options)
         donors = reference_batch(ablation, reference, batch, batch.task, **options)
@@ -112,7 +107,7 @@ def ablate(
             coords = {"part": list(sets), "prompt": np.arange(len(batch))}
             record = settings | {"parts": {name: as_text(found) for name, found in sets.items()}}
             notes = sweep.replacements.warnings()
-            return finished("ablate", variables, coords, settings=record, warnings=notes)
+            return make_result("ablate", variables, coords, settings=record, warnings=notes)
 
         return analyse
 

@@ -7,12 +7,12 @@ import xarray as xr
 
 from mixlens.errors import MixlensError, brief, require_choice
 from mixlens.interp.analyses.heads.component_scores import N_PROMPTS, Components, ComponentScores
+from mixlens.interp.inputs.options import DRAWS
 from mixlens.interp.inputs.positions import Positions
-from mixlens.interp.interventions.experiment import DRAWS
 from mixlens.interp.interventions.knockout import knocked_out
 from mixlens.interp.interventions.replacements import UNPAIRED, Ablation
-from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.results.timeline import lasting_from
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array
@@ -70,7 +70,7 @@ def specialization(
 
     def prepare(own: Task | None) -> Analysis:
         options: Any = {"score": score, "components": components, "positions": positions}
-        used = given_or_own(task, own)
+        used = task_or_default(task, own)
         scoring = compared_components(used, n_sequences=n_sequences, seed=seed, **options)
         if ablation == "mean":  # no mean exists past the reference's longest string
             scoring.longest = int(scoring.reference.mask.sum(dim=1).max())
@@ -84,7 +84,9 @@ def specialization(
             variables, warnings = _summary(scores, scoring.floor, scoring.names, margin, seed)
             coords = {"part": list(edited), "component": scoring.names}
             record = settings | {"parts": parts}
-            return finished("specialization", variables, coords, settings=record, warnings=warnings)
+            return make_result(
+                "specialization", variables, coords, settings=record, warnings=warnings
+            )
 
         return analyse
 

@@ -18,15 +18,15 @@ from mixlens.interp.analyses.mechanisms.decomposition import (
     Fit,
 )
 from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
-from mixlens.interp.inputs.batches import N_SEQUENCES
+from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES
 from mixlens.interp.inputs.parts import Part, heads, mlps
 from mixlens.interp.inputs.positions import Positions
-from mixlens.interp.interventions.experiment import DRAWS, Knockouts
+from mixlens.interp.interventions.experiment import Knockouts
 from mixlens.interp.interventions.replacements import UNPAIRED, Ablation
-from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller, Chunk, normalised
 from mixlens.interp.predictors.metrics import scoring
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array, Estimate
 from mixlens.seeds import stream
@@ -189,7 +189,7 @@ def attribute(
     options |= {"positions": positions, "epsilon": epsilon, "n_sequences": n_sequences}
 
     def prepare(own: Task | None) -> Analysis:
-        base = Decomposer(given_or_own(task, own), **options)
+        base = Decomposer(task_or_default(task, own), **options)
         attributor = _Attributor(base, ablation, draws, shapley, orders)
         settings = {"ablation": ablation, "draws": draws, "shapley": shapley, "orders": orders}
 
@@ -198,7 +198,7 @@ def attribute(
             layers, indices = map(np.arange, variables["r2_after"][1].shape)
             coords = {"layer": layers, "head": indices, "mechanism": base.names, "space": space}
             record = base.settings | settings
-            return finished("attribute", variables, coords, settings=record, warnings=notes)
+            return make_result("attribute", variables, coords, settings=record, warnings=notes)
 
         return analyse
 

@@ -6,15 +6,21 @@ import numpy as np
 import xarray as xr
 
 from mixlens.errors import MixlensError, require_choice
-from mixlens.interp.results.axes import DIVERSITY_AXES, in_space, require, seed_axes
+from mixlens.interp.results.axes import diversity_names, in_space, require, seed_axes
 from mixlens.interp.results.provenance import with_provenance
-from mixlens.interp.results.timeline import ceased_at, finished_only, first_step
+from mixlens.interp.results.timeline import ceased_at, finished_only, first_step, last_step
+from mixlens.tasks.markov.mechanisms import GENERALIST
+
+
+def leads(result: xr.Dataset, *mechanisms: str) -> xr.DataArray:
+    """Where one of `mechanisms` has the most weight, in a fit that explains the model."""
+    return result["leader"].isin(mechanisms) & result["explained"]
 
 
 def phase_boundaries(
     result: xr.Dataset,
     *,
-    mechanism: str = "BICL",
+    mechanism: str = GENERALIST,
     space: str | None = None,
     axis: str | None = None,
 ) -> xr.Dataset:
@@ -22,7 +28,7 @@ def phase_boundaries(
 
     Args:
         result: of `phase_diagram`. If it has both spaces, probabilities are the default.
-        axis: the sweep's measure of diversity; by default `n_chains` or `n`, if there is one.
+        axis: the sweep's measure of diversity; by default the one that the task names.
 
     Returns:
         For each run: `start`, the first step at which it leads; `end`, the first after it last does,
@@ -36,15 +42,12 @@ def phase_boundaries(
         raise MixlensError("phase boundaries need the result of a series or a sweep")
     require_choice("mechanism", mechanism, result["mechanism"].values.tolist())
     part = in_space(finished_only(result), space)
-    known, leads = part["r2"].notnull(), (part["leader"] == mechanism) & part["explained"]
-    start, end, last = (
-        first_step(leads),
-        ceased_at(leads, known),
-        known["step"].where(known).max("step"),
-    )
+    known, leading = part["r2"].notnull(), leads(part, mechanism)
+    start, end = first_step(leading), ceased_at(leading, known)
+    last = last_step(part, "r2")
     found = {"start": start, "end": end, "window": end.fillna(last) - start}
     open_ended = start.notnull() & end.isnull()
-    axis = axis or next((name for name in DIVERSITY_AXES if name in leads.dims), None)
+    axis = axis or next((name for name in diversity_names(result) if name in leading.dims), None)
     if axis is not None:
         require_choice(
             "axis", axis, [str(dim) for dim in start.dims if start[dim].dtype.kind in "if"]

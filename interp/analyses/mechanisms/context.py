@@ -16,12 +16,12 @@ from mixlens.interp.analyses.mechanisms.outputs import (
     Mechanisms,
     named_mechanisms,
 )
-from mixlens.interp.inputs.batches import N_SEQUENCES
+from mixlens.interp.inputs.options import N_SEQUENCES
 from mixlens.interp.inputs.positions import Positions, describe, select
-from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.joining import stack
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array
 from mixlens.tasks.storage import describe_task
@@ -46,7 +46,7 @@ def kl_by_context(
     """
 
     def prepare(own: Task | None) -> Analysis:
-        used = require_task(given_or_own(task, own))
+        used = require_task(task_or_default(task, own))
         predictors = named_mechanisms(used, mechanisms)
         settings = {"task": describe_task(used), "positions": describe(positions)}
         settings |= {"n_sequences": n_sequences, "seed": seed}
@@ -64,7 +64,7 @@ def kl_by_context(
                 kl = data.kl_by_position(data.truth, data.predictions(caller))
                 variables = _summary(data, kl, seed) | of_mechanisms
                 coords = {"context": _contexts(data), "mechanism": [*predictors, UNIFORM]}
-                results[name] = finished("kl_by_context", variables, coords, settings=settings)
+                results[name] = make_result("kl_by_context", variables, coords, settings=settings)
             return stack(results, "data", list(results))
 
         return analyse
@@ -108,7 +108,7 @@ def decompose_by_context(predictor: Source, task: Task | None = None, **options:
     """
 
     def prepare(own: Task | None) -> Analysis:
-        whole = Decomposer(given_or_own(task, own), **options)
+        whole = Decomposer(task_or_default(task, own), **options)
         longest = int(_contexts(whole.fitted)[-1])
         edges = [0, *(2**power for power in range(1, (longest - 1).bit_length())), longest]
         stretches = {}

@@ -19,12 +19,12 @@ from mixlens.interp.analyses.mechanisms.outputs import (
     Mechanisms,
     named_mechanisms,
 )
-from mixlens.interp.inputs.batches import N_SEQUENCES
+from mixlens.interp.inputs.options import N_SEQUENCES
 from mixlens.interp.inputs.positions import Positions, describe, select
-from mixlens.interp.lifting.lift import Source, given_or_own, lift
+from mixlens.interp.lifting.lift import Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.joining import stack
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array, Estimate
 from mixlens.interp.stats.simplex import confounded, nearest_blend
@@ -216,7 +216,9 @@ class Decomposer:
         variables |= fit_kl.variables("fit_kl") | predicted.variables("predicted_ood_kl")
         variables |= {"leader": leader, "explained": explained}
         coords = {"mechanism": self.names}
-        return finished("decompose", variables, coords, settings=self.settings, warnings=warnings)
+        return make_result(
+            "decompose", variables, coords, settings=self.settings, warnings=warnings
+        )
 
     def _epsilon_warning(self, fitted: Tensor, weights: Array) -> Sequence[str]:
         shift = max(abs(other.weights(fitted) - weights).max() for other in self._other_floors)
@@ -260,7 +262,7 @@ def decompose(
     return lift(
         predictor,
         lambda own: Decomposer(
-            given_or_own(task, own),
+            task_or_default(task, own),
             space=space,
             mechanisms=mechanisms,
             tempered=tempered,

@@ -10,11 +10,11 @@ import xarray as xr
 from mixlens.errors import require_choice
 from mixlens.interp.analyses.mechanisms.decomposition import SPACES, Decomposer
 from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
-from mixlens.interp.inputs.batches import N_SEQUENCES
+from mixlens.interp.inputs.options import N_SEQUENCES
 from mixlens.interp.inputs.positions import Positions
-from mixlens.interp.lifting.lift import Analysis, Source, given_or_own, lift
+from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.tasks.task import Task
 
@@ -39,7 +39,7 @@ def residuals(
     options: Any = {"space": space, "mechanisms": mechanisms, "positions": positions}
 
     def prepare(own: Task | None) -> Analysis:
-        base = Decomposer(given_or_own(task, own), n_sequences=n_sequences, seed=seed, **options)
+        base = Decomposer(task_or_default(task, own), n_sequences=n_sequences, seed=seed, **options)
         data, [fit] = base.held_out, base.fits
         used = data.chosen.any(dim=0)
         tokens = data.batch.tokens[:, used][data.counted].unique()
@@ -58,7 +58,7 @@ def residuals(
             variables = left.variables("residual", ["token", "next"])
             for dim, pair in {"position": (kl, data.counted), "token": (by_token, sizes)}.items():
                 variables |= bootstrap.mean(*pair, seed=seed).variables(f"fit_kl_by_{dim}", [dim])
-            return finished("residuals", variables, coords, settings=base.settings)
+            return make_result("residuals", variables, coords, settings=base.settings)
 
         return analyse
 

@@ -16,11 +16,11 @@ from mixlens.interp.circuits.trial import Trial
 from mixlens.interp.inputs.batches import Data, tokenised
 from mixlens.interp.lifting.lift import Analysis, Source, lift
 from mixlens.interp.results.joining import stack
-from mixlens.interp.results.provenance import finished
+from mixlens.interp.results.provenance import make_result
 from mixlens.interp.results.timeline import ceased_at, first_step
 from mixlens.interp.stats.bootstrap import Estimate
 from mixlens.interp.stats.jackknife import MIN_SEQUENCES, exactly
-from mixlens.interp.stats.verdicts import Criterion, outcome, verdict
+from mixlens.interp.stats.verdicts import Criterion, above, all_of, below
 from mixlens.models.runs.series import Series
 from mixlens.models.runs.sweep import Sweep
 from mixlens.tasks.task import Task
@@ -94,7 +94,7 @@ def check(
             result = stack(results, "hypothesis", list(claims))
             result = result.isel(hypothesis=0) if isinstance(hypothesis, Hypothesis) else result
             notes = trial.replacements.warnings() + ([] if enough else [few])
-            return finished(
+            return make_result(
                 "check", {str(k): v for k, v in result.items()}, settings=settings, warnings=notes
             )
 
@@ -150,7 +150,7 @@ def _judged(
     if len(set(names)) < len(names) or any(np.ndim(estimate.value) for estimate in found):
         raise MixlensError(f"each criterion of {claim!r:.60} needs one value and a name of its own")
     rows = [_row(*pair, enough) for pair in zip(criteria, found, strict=True)]
-    decided, first = verdict(row["outcome"] for row in rows), rows[0]
+    decided, first = all_of(row["outcome"] for row in rows), rows[0]
     reasons = (_REASON.format(**row) for row in rows if row["outcome"] == decided != "supported")
     variables: dict[str, Any] = {"verdict": decided, "circuit": str(circuit)}
     variables["reason"] = "; ".join(reasons) if enough else "too few prompts"
@@ -160,12 +160,13 @@ def _judged(
 
 
 def _row(criterion: Criterion, found: Estimate, enough: bool) -> dict[str, Any]:
-    above, margin = criterion.above is not None, float(criterion.above or criterion.below or 0)
+    side = below if criterion.above is None else above
+    margin = float(criterion.above or criterion.below or 0)
     return {
         "criterion": criterion.name,
         **dict(zip(("value", "value_low", "value_high"), map(float, found), strict=True)),
-        "must_be": "above" if above else "below",
+        "must_be": side.__name__,
         "margin": margin,
-        "outcome": outcome(found, margin, above) if enough else "inconclusive",
+        "outcome": side(found, margin) if enough else "inconclusive",
         "note": criterion.note,
     }

@@ -17,7 +17,7 @@ from mixlens.interp.circuits.margins import margin
 from mixlens.interp.circuits.trial import Trial
 from mixlens.interp.interventions.cutting import CutModel
 from mixlens.interp.interventions.replacements import Replacements
-from mixlens.interp.lifting.lift import given_or_own
+from mixlens.interp.lifting.lift import task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.stats.bootstrap import Array
 from mixlens.interp.stats.jackknife import MIN_SEQUENCES, exactly, jackknife, weakest
@@ -133,7 +133,7 @@ class Specializes(Hypothesis):
 
     def _scoring(self, trial: Trial) -> tuple[ComponentScores, int]:
         """The scores of the components, and the place of this one among them."""
-        task, setup = given_or_own(None, trial.task, "a task as the data"), trial.prompts.setup
+        task, setup = task_or_default(None, trial.task, "a task as the data"), trial.prompts.setup
         if setup.ablation == "counterfactual":
             raise MixlensError("Specializes draws sequences without counterfactuals: use mean")
         options: Any = {"score": self.score, "seed": trial.prompts.seed}

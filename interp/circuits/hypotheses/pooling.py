@@ -10,8 +10,7 @@ from mixlens.interp.circuits.hypotheses.checking import ALPHA, HAS_ROLE
 from mixlens.interp.results.axes import seed_axes
 from mixlens.interp.results.provenance import provenance, with_provenance
 from mixlens.interp.results.timeline import finished_only
-from mixlens.interp.stats.jackknife import student
-from mixlens.interp.stats.verdicts import outcome, verdict
+from mixlens.interp.stats.verdicts import above, all_of, below, over_seeds, unanimous
 
 
 def across_seeds(result: xr.Dataset) -> xr.Dataset:
@@ -45,13 +44,12 @@ def across_seeds(result: xr.Dataset) -> xr.Dataset:
         found, outcomes = np.full((3, len(values)), np.nan), []
         for index in np.flatnonzero(asked):
             each, run = values[index, ran], (sides[index] != "").argmax()
-            found[:, index] = estimate = student(each.mean(), each, skewed=False)(
-                alpha / asked.sum()
-            )
-            outcomes.append(outcome(estimate, margins[index, run], sides[index, run] == "above"))
+            found[:, index] = estimate = over_seeds(each, alpha / asked.sum())
+            side = above if sides[index, run] == "above" else below
+            outcomes.append(side(estimate, margins[index, run]))
         supported, refuted = ((verdicts == word).sum() for word in ("supported", "refuted"))
-        outcomes += ["refuted"] if refuted == ran.sum() > 1 else ["inconclusive"] if refuted else []
-        decided = verdict(outcomes) if supported or refuted else "inconclusive" if ran.any() else ""
+        outcomes += [unanimous(verdicts[ran]) if ran.sum() > 1 else "inconclusive"] * bool(refuted)
+        decided = all_of(outcomes) if supported or refuted else "inconclusive" if ran.any() else ""
         return decided, ran.sum(), supported, refuted, *found
 
     arrays = xr.apply_ufunc(

@@ -8,7 +8,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 from pydantic import Field
 
-from mixlens.interp.inputs.batches import N_SEQUENCES
+from mixlens.interp.inputs.options import N_SEQUENCES
 from mixlens.interp.inputs.parts import named_sets
 from mixlens.interp.results.tables import further_tables, table
 from mixlens.models.config import Count, ModelConfig, resolve

@@ -23,11 +23,12 @@ from mixlens.interp.results.axes import (
     run_axes,
     slices,
 )
-from mixlens.interp.results.timeline import at_end, last_checkpoint
+from mixlens.interp.results.timeline import last_checkpoint
+from mixlens.interp.stats.verdicts import above, unanimous, verdict_of
 from mixlens.models.config import Count, ModelConfig
 from mixlens.studies.analyses.analysis import PositionsSetting, StudyAnalysis
 from mixlens.studies.analyses.layout import panels
-from mixlens.studies.claims.finding import Finding, Measured, unanimous
+from mixlens.studies.claims.finding import Finding, estimate_of, finding, seed_mean
 from mixlens.tasks.capabilities import require_chains
 from mixlens.tasks.task import Task
 
@@ -69,10 +70,10 @@ class Patterns(StudyAnalysis):
         for where, runs in along_diversity(result):
             title, most = list(runs.items())[-1]
             outcomes = [_emergence(run) for _, run in slices(most, run_axes(most, seeds=True))]
-            yield Finding(
+            yield finding(
                 "OOD KL falls as an induction head forms, with many chains",
                 "\n".join(f"{told} at {title}" for _, told in outcomes),
-                unanimous([holds for holds, _ in outcomes]),
+                unanimous(verdict_of(holds) for holds, _ in outcomes),
                 where,
             )
             yield _diagonal(runs, where)
@@ -95,29 +96,31 @@ def _emergence(run: xr.Dataset) -> tuple[bool | None, str]:
 
 def _diagonal(runs: Mapping[str, xr.Dataset], where: str) -> Finding:
     """In the run in which BICL falls furthest, from BICL's peak to the end."""
-    bicl = {title: run["weight"].sel(mechanism="BICL") for title, run in runs.items()}
-    title = max(
-        bicl,
-        key=lambda t: (
-            (bicl[t].max("step") - at_end(bicl[t], bicl[t].notnull())).mean().fillna(0).item()
-        ),
-    )
+
+    def fall(title: str) -> float:
+        bicl = runs[title].sel(mechanism="BICL")
+        lost = bicl["weight"].max("step") - last_checkpoint(bicl, "weight")["weight"]
+        return float(lost.mean().fillna(0))
+
+    title = max(runs, key=fall)
     changes = []
     for _, run in slices(runs[title], run_axes(runs[title], seeds=True)):
         run = run.dropna("step", subset=["ood_kl"])
         if run.sizes["step"]:
             peak = run.isel(step=run["weight"].sel(mechanism="BICL").values.argmax())
             head = peak["score"].sel(pattern="induction", drop=True).argmax(["layer", "head"])
-            changes.append((run["score"].isel(step=-1) - peak["score"]).isel(head).to_series())
+            changes.append(
+                (last_checkpoint(run, "ood_kl")["score"] - peak["score"]).isel(head).to_series()
+            )
     diagonal, induction = (
-        Measured.over_seeds(xr.DataArray([change[name] for change in changes]))
+        seed_mean(xr.DataArray([change[name] for change in changes]))
         for name in ("current_token", "induction")
     )
-    return Finding(
+    return finding(
         "BLBA adds diagonal attention to the induction head",
         f"from BICL's peak to the end at {title}, the strongest induction head's score on its own "
         f"position changes by {diagonal:+.3f}, and on induction by {induction:+.2f}",
-        diagonal.above(0),
+        above(diagonal, 0),
         where,
     )
 
@@ -167,11 +170,11 @@ class Probes(StudyAnalysis):
             return
         for where, runs in along_diversity(last_checkpoint(result, self.main)):
             (few, first), *_, (many, last) = runs.items()
-            near, far = (Measured.of(run, "retrieval_proximity") for run in (first, last))
-            uses = (Measured.of(run, "bigram_utilisation") for run in (first, last))
+            near, far = (estimate_of(run, "retrieval_proximity") for run in (first, last))
+            uses = (estimate_of(run, "bigram_utilisation") for run in (first, last))
             measured = (
                 f"retrieval proximity {near:.2f} at {few} and {far:.2f} at {many}; "
                 "bigram utilisation {:.2f} and {:.2f}".format(*uses)
             )
             claim = "Without a fit: with few chains the model retrieves a training matrix"
-            yield Finding(claim, measured, near.above(0.5), where)
+            yield finding(claim, measured, above(near, 0.5), where)

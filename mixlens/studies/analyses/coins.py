@@ -12,6 +12,7 @@ from mixlens.interp import plots
 from mixlens.interp.analyses.by_task.coins import markov_test, response_curve
 from mixlens.interp.results.axes import run_axes, slices
 from mixlens.interp.results.timeline import last_checkpoint
+from mixlens.interp.stats.verdicts import above, below
 from mixlens.models.config import Count, ModelConfig
 from mixlens.studies.analyses.analysis import StudyAnalysis
 from mixlens.studies.analyses.layout import panels
@@ -23,7 +24,7 @@ from mixlens.studies.analyses.prompted import (
     intact_of,
     require_room,
 )
-from mixlens.studies.claims.finding import Finding, Measured
+from mixlens.studies.claims.finding import Finding, estimate_of, finding
 from mixlens.tasks.capabilities import require_flips
 from mixlens.tasks.task import Task
 
@@ -69,21 +70,21 @@ class Response(OnPrompts):
                     slices(part.sel(region=region), ["length"]),
                 )
                 others = [
-                    f"{one['length'].item()}: {Measured.of(one, 'advantage'):.3f}"
+                    f"{one['length'].item()}: {estimate_of(one, 'advantage'):.3f}"
                     for _, one in lengths
                 ]
-                gain = Measured.of(at, "advantage")
+                gain = estimate_of(at, "advantage")
                 measured = (
                     f"error {at['error'].mean():.3f} against Bayes's {at['bayes_error'].mean():.3f} "
                     f"at length {at['length'].item()}: an advantage of {gain:.3f}\n"
                     f"by length, {'; '.join(others)}"
                 )
                 if region == "inside":
-                    claim, verdict = "Inside the training biases it beats Bayes", gain.above(0)
+                    claim, verdict = "Inside the training biases it beats Bayes", above(gain, 0)
                 else:
                     claim = f"Outside them it is no better than Bayes, to {NO_BETTER}"
-                    verdict = gain.below(NO_BETTER)
-                yield Finding(claim, measured, verdict, where)
+                    verdict = below(gain, NO_BETTER)
+                yield finding(claim, measured, verdict, where)
 
 
 class MarkovTest(StudyAnalysis):
@@ -111,11 +112,11 @@ class MarkovTest(StudyAnalysis):
             if not (whole := chain["dependence"].mean().item()):
                 continue
             shares = model[["dependence", "dependence_low", "dependence_high"]] / whole
-            learnt = Measured.of(shares, "dependence")
+            learnt = estimate_of(shares, "dependence")
             measured = (
                 f"P(H | H) − P(H | T) is {learnt:.3f} of the chain's; NLL "
-                f"{Measured.of(model, 'nll'):.3f}, Bayes {bayes['nll'].mean():.3f}, "
+                f"{estimate_of(model, 'nll'):.3f}, Bayes {bayes['nll'].mean():.3f}, "
                 f"chain {chain['nll'].mean():.3f}"
             )
             claim = f"Little is learnt of a Markov chain: under {LITTLE_LEARNT} of its dependence"
-            yield Finding(claim, measured, learnt.below(LITTLE_LEARNT), where)
+            yield finding(claim, measured, below(learnt, LITTLE_LEARNT), where)

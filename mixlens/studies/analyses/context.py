@@ -10,11 +10,12 @@ from matplotlib.figure import Figure
 from mixlens.interp import plots
 from mixlens.interp.analyses.mechanisms.context import decompose_by_context, kl_by_context
 from mixlens.interp.results.axes import along_diversity, diversity_axis, in_space, run_axes
-from mixlens.interp.results.timeline import last_along, last_checkpoint
+from mixlens.interp.results.timeline import last_checkpoint
+from mixlens.interp.stats.verdicts import above, below
 from mixlens.studies.analyses.analysis import StudyAnalysis
 from mixlens.studies.analyses.decomposition import LARGE, Fitted
 from mixlens.studies.analyses.layout import panels
-from mixlens.studies.claims.finding import Finding, Measured
+from mixlens.studies.claims.finding import Finding, estimate_of, finding, seed_mean
 from mixlens.tasks.task import Task
 
 STALLED = 0.25
@@ -39,24 +40,24 @@ class Context(StudyAnalysis):
             return
         for where, runs in along_diversity(last_checkpoint(result, "kl").sel(data="ood")):
             title, fewest = next(iter(runs.items()))
-            rise = Measured.of(fewest, "early_rise")
+            rise = estimate_of(fewest, "early_rise")
             others = ", ".join(f"{run['early_rise'].mean():+.3f}" for run in runs.values())
             measured = f"from contexts 1-4 to 5-16: {rise:+.3f} at {title}; by n: {others}"
-            yield Finding(
+            yield finding(
                 "Early ascent: with few chains, OOD KL first grows with the context",
                 measured,
-                rise.above(0),
+                above(rise, 0),
                 where,
             )
             if "BICL" in fewest["mechanism"]:
-                fall = Measured.of(fewest, "late_fall")
+                fall = estimate_of(fewest, "late_fall")
                 possible = fewest["mechanism_late_fall"].sel(mechanism="BICL").mean().item()
                 others = ", ".join(f"{run['late_fall'].mean():.3f}" for run in runs.values())
-                yield Finding(
+                yield finding(
                     f"Bounded efficacy: with few chains, late gains are under {STALLED} of BICL's",
                     f"from the second quarter to the last, OOD KL falls by {fall:.3f} at {title}, "
                     f"and BICL's by {possible:.3f}; by n: {others}",
-                    fall.below(STALLED * possible),
+                    below(fall, STALLED * possible),
                     where,
                 )
 
@@ -83,18 +84,18 @@ class ContextPhases(Fitted):
             return
         last = last_checkpoint(in_space(result, None), "r2")
         learning = last["weight"].sel(mechanism=["UICL", "BICL"]).sum("mechanism", skipna=False)
-        longest = last_along(last.assign(learning=learning), "learning", "context")["learning"]
+        longest = last_checkpoint(last.assign(learning=learning), "learning", "context")["learning"]
         short = learning.sel(context=8, method="nearest")
         shifts = last.assign(shift=longest - short, longest=longest)
         for where, runs in along_diversity(shifts):
             # Where both kinds are present, so that there is weight to move.
             title = min(runs, key=lambda name: abs(runs[name]["longest"].mean().item() - 0.5))
-            shift = Measured.over_seeds(runs[title]["shift"])
+            shift = seed_mean(runs[title]["shift"])
             others = ", ".join(f"{run['shift'].mean():+.2f}" for run in runs.values())
-            yield Finding(
+            yield finding(
                 "Retrieval against learning: a longer context moves weight to in-context learning",
                 f"UICL + BICL from contexts 5-8 to the longest: {shift:+.2f} at {title}, the most "
                 f"even mix; by n: {others}",
-                shift.above(0),
+                above(shift, 0),
                 where,
             )

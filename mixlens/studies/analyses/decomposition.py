@@ -16,7 +16,7 @@ from mixlens.interp.analyses.mechanisms.decomposition import EPSILON, Decomposer
 from mixlens.interp.analyses.mechanisms.outputs import named_mechanisms
 from mixlens.interp.analyses.mechanisms.residuals import residuals
 from mixlens.interp.interventions.replacements import Ablation
-from mixlens.interp.results.axes import DIVERSITY_AXES, diversity_axis, first_seed, run_axes
+from mixlens.interp.results.axes import diversity_axis, diversity_names, first_seed, run_axes
 from mixlens.interp.results.tables import table
 from mixlens.interp.results.timeline import last_checkpoint
 from mixlens.models.config import ModelConfig, Positive
@@ -90,7 +90,7 @@ class Decomposition(Fitted):
             draw = partial(plots.phase_diagram, y=y)
             yield "phase_diagrams_side_by_side", panels(result, others, [draw], size=(4.2, 3.8))
         yield "ood_kl", panels(result, others, [partial(plots.ood_map, y=y)], **LARGE)
-        if y in DIVERSITY_AXES and result.sizes[y] > 1:
+        if y and y in diversity_names(result) and result.sizes[y] > 1:
             draw = partial(plots.ood_by_diversity, x=y)
             yield "diversity_threshold", panels(result, others, [draw], size=(4.4, 3.4))
         for space in spaces:

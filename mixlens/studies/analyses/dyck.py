@@ -20,7 +20,7 @@ from mixlens.interp.analyses.by_task.selection import THRESHOLD, Rule, accuracy_
 from mixlens.interp.analyses.heads.component_scores import N_PROMPTS
 from mixlens.interp.analyses.heads.specialization import MARGIN, compared_components, specialization
 from mixlens.interp.analyses.mechanisms.decomposition import CLOSE_KL
-from mixlens.interp.interventions.experiment import DRAWS
+from mixlens.interp.inputs.options import DRAWS
 from mixlens.interp.plots import components, grammar
 from mixlens.interp.results import tables
 from mixlens.interp.results.axes import run_axes

@@ -9,8 +9,8 @@ from pydantic import Field
 
 from mixlens.interp import plots
 from mixlens.interp.analyses.heads.knockouts import TOLERANCE, ablate, knockout
+from mixlens.interp.inputs.options import DRAWS
 from mixlens.interp.inputs.positions import select
-from mixlens.interp.interventions.experiment import DRAWS
 from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.predictors.metrics import MetricName, scoring
 from mixlens.interp.results.axes import run_axes

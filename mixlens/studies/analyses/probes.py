@@ -12,11 +12,12 @@ from mixlens.interp import plots
 from mixlens.interp.analyses.probes import Target, probe, probe_targets
 from mixlens.interp.inputs.positions import select
 from mixlens.interp.results.axes import first_seed, run_axes, slices
-from mixlens.interp.results.timeline import last_along, last_checkpoint
+from mixlens.interp.results.timeline import last_checkpoint
+from mixlens.interp.stats.verdicts import above, below
 from mixlens.models.config import ModelConfig
 from mixlens.studies.analyses.analysis import PositionsSetting, StudyAnalysis
 from mixlens.studies.analyses.layout import panels
-from mixlens.studies.claims.finding import Finding, Measured
+from mixlens.studies.claims.finding import Finding, estimate_of, finding, seed_mean
 from mixlens.tasks.task import Task
 
 REPRESENTED = 0.9
@@ -45,19 +46,19 @@ class Probe(StudyAnalysis):
             yield "probe_simplex", panels(*first_seed(result), draws, **options)
 
     def findings(self, result: xr.Dataset) -> Iterator[Finding]:
-        for where, part in slices(last_along(result, "r2", "depth"), run_axes(result)):
+        for where, part in slices(last_checkpoint(result, "r2", "depth"), run_axes(result)):
             last = last_checkpoint(part, "r2")
-            found, control = Measured.of(last, "r2"), Measured.of(last, "r2_control")
+            found, control = estimate_of(last, "r2"), estimate_of(last, "r2_control")
             measured = f"held-out R² {found:.3f}; shuffled control {control:.3f}"
             claim = f"The last residual stream holds the posterior linearly, with R² above {REPRESENTED}"
-            yield Finding(claim, measured, found.above(REPRESENTED), where)
+            yield finding(claim, measured, above(found, REPRESENTED), where)
             if part.sizes.get("step", 1) > 1:
                 # An untrained model already carries much of whatever the last tokens decide.
                 first = part.isel(step=0, drop=True)["r2"]
-                left = Measured.over_seeds((1 - last["r2"]) / (1 - first))
+                left = seed_mean((1 - last["r2"]) / (1 - first))
                 measured = (
                     f"R² was {first.mean():.3f} at first; the error left is {left:.2f} of that one"
                 )
-                yield Finding(
-                    "Training at least halves that probe's error", measured, left.below(0.5), where
+                yield finding(
+                    "Training at least halves that probe's error", measured, below(left, 0.5), where
                 )

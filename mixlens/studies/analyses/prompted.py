@@ -3,7 +3,7 @@
 import xarray as xr
 
 from mixlens.errors import MixlensError
-from mixlens.interp.interventions.experiment import DRAWS
+from mixlens.interp.inputs.options import DRAWS
 from mixlens.interp.interventions.knockout import INTACT
 from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.predictors.endpoints import as_lengths, prompts_of

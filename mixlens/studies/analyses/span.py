@@ -16,6 +16,7 @@ from mixlens.interp.interventions.knockout import INTACT
 from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.results.axes import run_axes, slices
 from mixlens.interp.results.timeline import last_checkpoint
+from mixlens.interp.stats.verdicts import above, below
 from mixlens.models.config import ModelConfig
 from mixlens.studies.analyses.analysis import StudyAnalysis, require_parts
 from mixlens.studies.analyses.layout import panels
@@ -26,7 +27,7 @@ from mixlens.studies.analyses.prompted import (
     intact_of,
     require_room,
 )
-from mixlens.studies.claims.finding import Finding, Measured
+from mixlens.studies.claims.finding import Finding, estimate_of, finding, seed_mean
 from mixlens.tasks.task import Task
 
 
@@ -54,14 +55,14 @@ class Span(OnPrompts):
     def findings(self, result: xr.Dataset) -> Iterator[Finding]:
         for where, part in slices(last_checkpoint(result, "span"), run_axes(result)):
             at = intact_of(headline(part, "span"))
-            gain = Measured.of(at, "tempering_gain")
-            temperature = Measured.over_seeds(xr.ufuncs.log(at["temperature"])).mapped(np.exp)
+            gain = estimate_of(at, "tempering_gain")
+            temperature = seed_mean(xr.ufuncs.log(at["temperature"])).mapped(np.exp)
             measured = (
                 f"RMSE {at['rmse_tempered'].mean():.3f} against {at['rmse_bayes'].mean():.3f} at "
                 f"length {at['length'].item()}: a gain of {gain:.3f}; t = {temperature:.1f}\n"
                 f"explanation: {_tally(at)}"
             )
-            yield Finding("Tempered Bayes fits better than Bayes", measured, gain.above(0), where)
+            yield finding("Tempered Bayes fits better than Bayes", measured, above(gain, 0), where)
             if "part" in part.dims:
                 for _, one in slices(part, ["length"] * ("length" in part.dims)):
                     yield _shortening(one, where)
@@ -76,20 +77,18 @@ def _shortening(result: xr.Dataset, where: str) -> Finding:
     """A shorter best window is a shorter span only where a window explains the predictor."""
     others = result.drop_sel(part=INTACT)
     span, temperature = (
-        Measured.over_seeds(
-            xr.ufuncs.log(others[name] / intact_of(result)[name]).mean("part")
-        ).mapped(np.exp)
+        seed_mean(xr.ufuncs.log(others[name] / intact_of(result)[name]).mean("part")).mapped(np.exp)
         for name in ("span", "temperature")
     )
     measured = (
         f"the best window changes by a factor of {span:.2f}, the temperature by {temperature:.2f}\n"
         f"explanation of the knockouts: {_tally(others)}"
     )
-    verdict = span.below(1)
-    if verdict == "reproduced" and (others["explanation"] == "windowed").mean() <= 0.5:
+    verdict = below(span, 1)
+    if verdict == "supported" and (others["explanation"] == "windowed").mean() <= 0.5:
         verdict, measured = "inconclusive", f"{measured}; most are no window"
     claim = f"Knockouts shorten the attention span at length {result['length'].item()}"
-    return Finding(claim, measured, verdict, where)
+    return finding(claim, measured, verdict, where)
 
 
 class Profile(StudyAnalysis):

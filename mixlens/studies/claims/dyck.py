@@ -13,8 +13,9 @@ from mixlens.interp.analyses.by_task.grammar_accuracy import ID
 from mixlens.interp.interventions.knockout import INTACT
 from mixlens.interp.results.axes import run_axes, slices
 from mixlens.interp.results.timeline import last_checkpoint
-from mixlens.interp.stats.bootstrap import LEVEL
-from mixlens.studies.claims.finding import Finding, Measured, Verdict, unanimous
+from mixlens.interp.stats.bootstrap import LEVEL, Estimate
+from mixlens.interp.stats.verdicts import Verdict, above, all_of, below, unanimous, verdict_of
+from mixlens.studies.claims.finding import WORDING, Finding, finding, seed_mean
 
 # Blind completions are right now and then, so a score just above 0 is no sign of knowledge.
 KEPT = 0.1
@@ -59,38 +60,35 @@ def _setups(selected: xr.Dataset) -> Iterator[_Setup]:
 def _everywhere(claim: str, checks: Sequence[_Check]) -> Iterator[Finding]:
     """A claim about every case, which one clear exception refutes."""
     verdicts = {verdict for _, verdict in checks}
-    order: list[Verdict] = ["not reproduced", "inconclusive", "reproduced"]
-    lines = [f"{line}: {verdict}" if len(verdicts) > 1 else line for line, verdict in checks]
+    lines = [line + f": {WORDING[verdict]}" * (len(verdicts) > 1) for line, verdict in checks]
     if checks:
-        yield Finding(claim, "\n".join(lines), min(verdicts, key=order.index))
+        yield finding(claim, "\n".join(lines), all_of(verdicts))
 
 
-def _difference(first: xr.DataArray, second: xr.DataArray) -> Measured:
-    """Of two means over independent seeds, with Welch's interval."""
+def _difference(first: xr.DataArray, second: xr.DataArray) -> Estimate:
+    """The difference of two means over independent seeds, with Welch's interval."""
     a, b = (x.values[np.isfinite(x.values)].reshape(-1) for x in (first, second))
-    seeds, gap = (
-        min(len(a), len(b)),
-        Measured.over_seeds(first).value - Measured.over_seeds(second).value,
-    )
-    if seeds < 2:
-        return Measured(gap, np.nan, np.nan, seeds)
+    gap = seed_mean(first).value - seed_mean(second).value
+    if min(len(a), len(b)) < 2:
+        return Estimate(gap, gap * np.nan, gap * np.nan)
     if not np.ptp(a) and not np.ptp(b):
-        return Measured(gap, gap, gap, seeds)
+        return Estimate(gap, gap, gap)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # one side may be constant
-        low, high = scipy.stats.ttest_ind(a, b, equal_var=False).confidence_interval(LEVEL)
-    return Measured(gap, low, high, seeds)
+        return Estimate(
+            gap, *scipy.stats.ttest_ind(a, b, equal_var=False).confidence_interval(LEVEL)
+        )
 
 
 def _against_bayes(setups: list[_Setup], noise: str, weighting: str, *, wins: bool) -> list[_Check]:
     checks = []
     for setup in (setup for setup in setups if "bayes_accuracy" in setup.runs):
         for language in setup.tests:
-            own = Measured.over_seeds(setup.accuracy(language))
+            own = seed_mean(setup.accuracy(language))
             rival = setup.fact(
                 "bayes_accuracy", bayes_noise=noise, weighting=weighting, language=language
             )
-            verdict = own.above(rival) if wins else own.below(rival)
+            verdict = above(own, rival) if wins else below(own, rival)
             checks.append((f"{setup.cell(language)}: {own:.2f} against {rival:.2f}", verdict))
     return checks
 
@@ -101,7 +99,7 @@ def _higher(pairs: Iterable[Sequence[_Setup]]) -> list[_Check]:
     for first, second in pairs:
         gap = _difference(first.accuracy(), second.accuracy())
         names = " less ".join(dict.fromkeys([first.where, second.where])) or "difference"
-        checks.append((f"{names}: {gap:+.2f}", gap.above(0)))
+        checks.append((f"{names}: {gap:+.2f}", above(gap, 0)))
     return checks
 
 
@@ -111,12 +109,12 @@ def accuracy_findings(selected: xr.Dataset) -> Iterator[Finding]:
     plain = [setup for setup in setups if setup.noise == "none"]
     three = [setup for setup in plain if setup.is_three_dyck_2]
     kept = selected["kept"].values[selected["validation"].notnull().values].tolist()
-    yield Finding(
+    yield finding(
         "Transformers complete the prompts of their training languages",
         f"{sum(kept)} of {len(kept)} runs are kept, with a mean ID accuracy of "
         f"{selected['accuracy'].sel(language=ID).mean().item():.2f} over all\n"
         f"selected: {selected['rule'].item()}",
-        unanimous(kept),
+        unanimous(map(verdict_of, kept)),
     )
     yield from _everywhere(
         "Figure 5: transformers beat Bayes with uninformative noise on every OOD task",
@@ -156,18 +154,21 @@ def specialization_findings(result: xr.Dataset) -> Iterator[Finding]:
         runs = [(f"{name}: " * bool(name), run) for name, run in runs]
         judged = [bool(run["specialization"].notnull().any()) for _, run in runs]
         found = [run["specialized"].any().item() for _, run in runs]
-        yield Finding(
+        yield finding(
             "Figure 6: some heads are specialized for a component",
             "\n".join(name + _specialists(run) for name, run in runs),
-            unanimous([holds if ok else None for holds, ok in zip(found, judged, strict=True)]),
+            unanimous(
+                verdict_of(has if ok else None) for has, ok in zip(found, judged, strict=True)
+            ),
             where,
         )
-        yield Finding(
+        yield finding(
             "Figure 6: after any single knockout, each component keeps a tenth of its score",
             "the least that is kept, by run: "
             + ", ".join(f"{1 - run['harm'].max().item():.2f}" for _, run in runs),
             unanimous(
-                [_survives(run) if ok else None for (_, run), ok in zip(runs, judged, strict=True)]
+                verdict_of(_survives(run) if ok else None)
+                for (_, run), ok in zip(runs, judged, strict=True)
             ),
             where,
         )

@@ -4,16 +4,18 @@ from collections.abc import Callable, Iterator
 
 import xarray as xr
 
-from mixlens.interp.analyses.mechanisms.boundaries import phase_boundaries
+from mixlens.interp.analyses.mechanisms.boundaries import leads, phase_boundaries
 from mixlens.interp.results.axes import (
-    DIVERSITY_AXES,
     along_diversity,
     diversity_axis,
+    diversity_names,
     in_space,
     run_axes,
     slices,
 )
-from mixlens.studies.claims.finding import Finding, unanimous
+from mixlens.interp.results.timeline import last_checkpoint
+from mixlens.interp.stats.verdicts import unanimous, verdict_of
+from mixlens.studies.claims.finding import Finding, finding
 from mixlens.studies.claims.variants import AXIS, BASE
 
 LARGE_N_BICL = 0.85
@@ -49,7 +51,7 @@ def control_findings(result: xr.Dataset) -> Iterator[Finding]:
 
 
 def _has_diversity(result: xr.Dataset) -> bool:
-    return (axis := diversity_axis(result)) in DIVERSITY_AXES and result.sizes[axis] > 1
+    return (axis := diversity_axis(result)) in diversity_names(result) and result.sizes[axis] > 1
 
 
 def _judged(result: xr.Dataset, claims: Claims) -> Iterator[Finding]:
@@ -68,8 +70,8 @@ def _judged(result: xr.Dataset, claims: Claims) -> Iterator[Finding]:
             texts = [
                 f"{seed}: " * (len(by_seed) > 1) + text for seed, (_, text) in outcomes.items()
             ]
-            verdict = unanimous([holds for holds, _ in outcomes.values()])
-            yield Finding(claim, "\n".join(texts), verdict, where)
+            verdict = unanimous(verdict_of(holds) for holds, _ in outcomes.values())
+            yield finding(claim, "\n".join(texts), verdict, where)
 
 
 def _tested(test: Callable[[Runs], Outcome], runs: Runs) -> Outcome:
@@ -96,10 +98,6 @@ def _boundaries(runs: Runs) -> Outcome:
     return lasting == list(edges)[-len(lasting) :] != list(edges), text
 
 
-def _leads(run: xr.Dataset, *names: str) -> xr.DataArray:
-    return run["leader"].isin(names) & run["explained"]
-
-
 def _at(title: str) -> str:
     return f" at {title}" if title else ""
 
@@ -107,7 +105,7 @@ def _at(title: str) -> str:
 def _unigram_phase(runs: Runs) -> Outcome:
     found = []
     for run in runs.values():
-        early = _leads(run, "ULBA", "UICL") & (_leads(run, "BLBA", "BICL").cumsum("step") == 0)
+        early = leads(run, "ULBA", "UICL") & (leads(run, "BLBA", "BICL").cumsum("step") == 0)
         found.append(run["step"].values[early.values].tolist())
     steps = [step for steps in found for step in steps]
     if not steps:
@@ -120,10 +118,11 @@ def _transience(runs: Runs) -> Outcome:
     candidates = []
     for title, run in runs.items():
         weight = run["weight"].sel(mechanism="BICL")
-        if (leads := _leads(run, "BICL")).any():
-            peak = run.sel(step=weight.where(leads).idxmax("step").item())
-            top, end = peak["weight"].sel(mechanism="BICL").item(), weight.values[-1]
-            before, after = peak["ood_kl"].item(), run["ood_kl"].values[-1]
+        if (leading := leads(run, "BICL")).any():
+            peak = run.sel(step=weight.where(leading).idxmax("step").item())
+            ends = peak, last_checkpoint(run, "r2")
+            top, end = (at["weight"].sel(mechanism="BICL").item() for at in ends)
+            before, after = (at["ood_kl"].item() for at in ends)
             text = (
                 f"BICL {top:.2f} (step {peak['step'].item()}) → {end:.2f}, "
                 f"OOD KL {before:.3f} → {after:.3f}{_at(title)}"
@@ -139,9 +138,10 @@ def _at_end(runs: Runs, index: int, mechanism: str, least: float) -> Outcome:
     title, run = list(runs.items())[index]
     if not run.sizes["step"] or run["run_status"].item() != "finished":
         return None, f"the run{_at(title)} didn't finish"
-    weight = run["weight"].sel(mechanism=mechanism).values[-1]
-    holds = bool(_leads(run, mechanism).values[-1] and weight > least)
-    return holds, f"{mechanism} {weight:.2f} (R² {run['r2'].values[-1]:.2f}){_at(title)}"
+    last = last_checkpoint(run, "r2")
+    weight = last["weight"].sel(mechanism=mechanism).item()
+    holds = bool(leads(last, mechanism) and weight > least)
+    return holds, f"{mechanism} {weight:.2f} (R² {last['r2'].item():.2f}){_at(title)}"
 
 
 def _retrieval_wins(runs: Runs) -> Outcome:
@@ -156,9 +156,9 @@ def prediction_finding(result: xr.Dataset) -> Finding:
     result = in_space(result, None)
     error = abs(result["predicted_ood_kl"] - result["ood_kl"])
     mean = error.mean().item()
-    return Finding(
+    return finding(
         f"The weights predict OOD KL to within {PREDICTION_ERROR}, on average",
         f"mean error {mean:.3f} over {error.count().item()} checkpoints, "
         f"in {result['space'].item()} space",
-        unanimous([mean <= PREDICTION_ERROR if error.count() else None]),
+        verdict_of(mean <= PREDICTION_ERROR if error.count() else None),
     )

@@ -71,7 +71,7 @@ def test_the_cache_knows_settings_and_code(tmp_path, monkeypatch):
     other = run(STUDY, tmp_path, overrides={"analyses.context.seed": 1}).results["context"]
     assert not other["kl"].equals(first["kl"])
     analysed = counting(monkeypatch, context, "Caller")
-    monkeypatch.setattr(cache, "_code", lambda: "mended")
+    monkeypatch.setattr(cache, "_code", lambda: "fixed")
     run(STUDY, tmp_path)
     assert len(analysed) == first["kl"].isel(data=0, context=0).size
 

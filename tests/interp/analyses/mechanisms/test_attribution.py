@@ -92,10 +92,8 @@ def test_residuals_point_at_the_missing_mechanism():
     result = ml.residuals(quirky, TASK, n_sequences=100)
     assert result["fit_kl_by_position"][30:].min() > 5 * result["fit_kl_by_position"][:30].max()
     assert result["residual"].sel(token=2, next=0) == result["residual"].max()
-    mended = ml.residuals(
-        quirky, TASK, mechanisms=lambda task: task.mechanisms() | {"mine": quirky}
-    )
-    assert mended["fit_kl_by_token"].max() < 2e-3
+    fixed = ml.residuals(quirky, TASK, mechanisms=lambda task: task.mechanisms() | {"mine": quirky})
+    assert fixed["fit_kl_by_token"].max() < 2e-3
 
 
 @pytest.mark.parametrize("transition_tokens", [False, True])

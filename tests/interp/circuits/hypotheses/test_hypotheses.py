@@ -8,7 +8,7 @@ import torch
 import mixlens as ml
 from mixlens.interp import circuits as c
 from mixlens.interp.stats import jackknife as evidence
-from mixlens.interp.stats.verdicts import outcome
+from mixlens.interp.stats import verdicts as judge
 
 TASK = ml.MarkovMixture(64, length=48)
 TRUE, MISSING, EXTRA, INERT = "0.0 1.0 mlp1", "1.0 mlp1", "0.0 0.1 1.0 mlp1", "0.1 1.1"
@@ -133,7 +133,7 @@ def test_bad_hypotheses_are_named(model, make, message):
 
 
 def supports(measured, margin, *, above):
-    return outcome(measured(0.05), margin, above) == "supported"
+    return (judge.above if above else judge.below)(measured(0.05), margin) == "supported"
 
 
 def mean(values):

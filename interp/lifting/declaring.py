@@ -1,0 +1,67 @@
+"""The decorator `analysis`, which makes a signature the one declaration of an analysis's options."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Collection
+from typing import Any, ParamSpec
+
+import xarray as xr
+
+from mixlens.errors import require_choice
+from mixlens.interp.inputs.batches import is_data
+from mixlens.interp.inputs.options import DESCRIPTIONS
+from mixlens.interp.inputs.positions import describe
+from mixlens.interp.results.provenance import with_settings
+from mixlens.signatures import descriptions, documented, parameters, plain_type, require_valid
+
+P = ParamSpec("P")
+
+
+def analysis(
+    *, options_of: Callable[..., Any] | None = None, without: Collection[str] = ()
+) -> Callable[[Callable[P, xr.Dataset]], Callable[P, xr.Dataset]]:
+    """Check each argument against its annotation, and record the options in the result.
+
+    Parameters that the docstring leaves out get their description from `DESCRIPTIONS`.
+
+    Args:
+        options_of: a function or a dataclass whose keyword-only parameters this one takes as
+            `**options`. They join its signature, and it receives all of them, defaults included.
+        without: those of them that it doesn't take.
+    """
+
+    def declare(function: Callable[P, xr.Dataset]) -> Callable[P, xr.Dataset]:
+        declared = {k: p for k, p in parameters(function).items() if p.kind is not p.VAR_KEYWORD}
+        for name, p in parameters(options_of).items() if options_of else ():
+            if p.kind is p.KEYWORD_ONLY and name not in without:
+                declared.setdefault(name, p)
+        signature = inspect.signature(function).replace(parameters=list(declared.values()))
+        options = [k for k, p in declared.items() if plain_type(p.annotation) and not is_data(p)]
+
+        @functools.wraps(function)
+        def checked(*args: P.args, **kwargs: P.kwargs) -> xr.Dataset:
+            for name in kwargs if options_of else ():
+                require_choice("an option", name, declared)
+            call = signature.bind(*args, **kwargs)
+            call.apply_defaults()
+            for name in options:
+                require_valid(name, call.arguments[name], declared[name].annotation)
+            settings = {name: _recorded(call.arguments[name]) for name in options}
+            return with_settings(function(*call.args, **call.kwargs), settings)
+
+        checked.__signature__ = signature  # type: ignore[attr-defined]
+        return documented(DESCRIPTIONS | descriptions(options_of or ""))(checked)
+
+    return declare
+
+
+def _recorded(value: Any) -> Any:
+    """An option as JSON. A function is recorded by its name."""
+
+    def as_json(item: Any) -> Any:
+        if isinstance(item, slice | range) or hasattr(item, "tolist"):
+            return describe(item)
+        return getattr(item, "__qualname__", None) or f"{item!s:.200}"
+
+    return json.loads(json.dumps(value, default=as_json, skipkeys=True))
