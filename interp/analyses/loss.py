@@ -10,10 +10,17 @@ import xarray as xr
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mixlens.errors import MixlensError, require_choice
-from mixlens.interp.inputs.batches import Data, Tokens, as_batch, describe_data, tokenised
-from mixlens.interp.inputs.options import N_SEQUENCES
-from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.errors import MixlensError
+from mixlens.interp.analyses.prompts import load_prompts
+from mixlens.interp.inputs.batches import Data, Tokens
+from mixlens.interp.inputs.options import (
+    N_SEQUENCES,
+    Seed,
+    Sequences,
+    Token,
+)
+from mixlens.interp.inputs.positions import Positions, select
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller, Chunk, log_probs, normalised
 from mixlens.interp.predictors.scoring import (
@@ -37,15 +44,16 @@ def require_same_width(reference: Tensor, predicted: Tensor) -> None:
         )
 
 
+@analysis()
 def loss(
     predictor: Source,
     data: Data | None = None,
     *,
     positions: Positions = None,
     labels: Tokens | None = None,
-    pad_token: int | None = None,
-    n_sequences: int = N_SEQUENCES,
-    seed: int = 0,
+    pad_token: Token | None = None,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Cross-entropy of the targets, in nats: `loss` and `loss_by_position[position]`.
 
@@ -53,17 +61,19 @@ def loss(
     """
 
     def prepare(own: Task | None) -> Analysis:
-        source = task_or_default(tokenised(data, predictor), own, "data")
         options: Any = {"pad_token": pad_token, "labels": labels, "positions": positions}
-        batch = as_batch(source, n_sequences=n_sequences, seed=seed, task=own, **options)
+        batch, settings = load_prompts(
+            data, predictor, own, n_sequences=n_sequences, seed=seed, **options
+        )
         chosen = with_target(batch, select(positions, batch.mask))
-        settings = {"data": describe_data(source, batch), "positions": describe(positions)}
-        score = partial(cross_entropy, batch)
-        return partial(_summary, "loss", score, batch, chosen, settings | {"seed": seed})
+        return partial(
+            _summary, "loss", partial(cross_entropy, batch), batch, chosen, settings, seed
+        )
 
     return lift(predictor, prepare)
 
 
+@analysis()
 def kl(
     predictor: Source,
     data: Data | None = None,
@@ -72,9 +82,9 @@ def kl(
     reverse: bool = False,
     ood: bool = False,
     positions: Positions = None,
-    pad_token: int | None = None,
-    n_sequences: int = N_SEQUENCES,
-    seed: int = 0,
+    pad_token: Token | None = None,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """KL(reference ‖ predictor), in nats: `kl` and `kl_by_position[position]`.
 
@@ -84,16 +94,15 @@ def kl(
         reverse: KL(predictor ‖ reference) instead.
         ood: draw the task's out-of-distribution sequences.
     """
-    if not callable(reference):
-        require_choice("reference", reference, ["truth", "bayes"])
+    if ood and not isinstance(data, Task | None):
+        raise MixlensError("ood=True draws new sequences: give a task as the data")
+    sample = (lambda task: task.sample_ood(n_sequences, seed=seed)) if ood else None
 
     def prepare(own: Task | None) -> Analysis:
-        source = task_or_default(tokenised(data, predictor), own, "data")
-        if ood and not isinstance(source, Task):
-            raise MixlensError("ood=True draws new sequences: give a task as the data")
-        drawn = source.sample_ood(n_sequences, seed=seed) if ood else source
-        batch = as_batch(drawn, n_sequences=n_sequences, seed=seed, pad_token=pad_token, task=own)
-        task = source if isinstance(source, Task) else batch.task
+        batch, settings = load_prompts(
+            data, predictor, own, sample, n_sequences=n_sequences, seed=seed, pad_token=pad_token
+        )
+        task = data if isinstance(data, Task) else batch.task
         chosen = select(positions, batch.mask)
         against = task_or_default(None, task).bayes if reference == "bayes" else reference
         expected = reference_log_probs(against, batch, chosen)
@@ -103,14 +112,7 @@ def kl(
             require_same_width(p, q)
             return divergence(q, p) if reverse else divergence(p, q)
 
-        settings = {"data": describe_data(source, batch), "positions": describe(positions)}
-        settings |= {
-            "reference": str(reference)[:200],
-            "reverse": reverse,
-            "ood": ood,
-            "seed": seed,
-        }
-        return partial(_summary, "kl", score, batch, chosen, settings)
+        return partial(_summary, "kl", score, batch, chosen, settings, seed)
 
     return lift(predictor, prepare)
 
@@ -128,12 +130,18 @@ def reference_log_probs(
 
 
 def _summary(
-    name: str, score: Score, batch: Batch, chosen: Tensor, settings: dict[str, Any], model: Any
+    name: str,
+    score: Score,
+    batch: Batch,
+    chosen: Tensor,
+    settings: dict[str, Any],
+    seed: int,
+    model: Any,
 ) -> xr.Dataset:
     caller, values = Caller(model), torch.zeros(chosen.shape, dtype=torch.float64)
     for chunk in caller.chunks(batch, chosen):
         values[chunk.places()] = score(caller(chunk), chunk).double()
-    used, seed = chosen.any(dim=0), settings["seed"]
+    used = chosen.any(dim=0)
     overall = bootstrap.mean(values.sum(dim=1), chosen.sum(dim=1), seed=seed)
     by_position = bootstrap.mean(values[:, used], chosen[:, used], seed=seed)
     variables = overall.variables(name) | by_position.variables(f"{name}_by_position", ["position"])

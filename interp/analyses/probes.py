@@ -14,9 +14,15 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
-from mixlens.errors import MixlensError, require_choice
+from mixlens.errors import MixlensError
 from mixlens.interp.inputs.batches import Data, as_batch, describe_data
-from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.inputs.options import (
+    Seed,
+    Sequences,
+    Token,
+)
+from mixlens.interp.inputs.positions import Positions, select
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.provenance import make_result
@@ -38,7 +44,6 @@ _MOST_CORNERS = 12
 def probe_targets(
     task: Task, batch: Batch, target: str
 ) -> tuple[str, list[str], Float[Tensor, "batch pos corner"]]:
-    require_choice("target", target, ["auto", "posterior", "belief"])
     if target != "posterior" and isinstance(task, Believing):
         beliefs = _without_padding(task.belief, batch)
         return "belief", belief_names(task, beliefs.shape[-1]), beliefs
@@ -73,12 +78,14 @@ def _streams(
     ]
     require_size("the residual streams to probe", len(names) * int(chosen.sum()) * cfg.d_model)
     out = torch.empty(len(names), int(chosen.sum()), cfg.d_model, dtype=torch.float32)
-    place, found = chosen.flatten().cumsum(dim=0).view(chosen.shape) - 1, dict[str, Tensor]()
+    place, outputs = chosen.flatten().cumsum(dim=0).view(chosen.shape) - 1, dict[str, Tensor]()
     for chunk in caller.chunks(batch, chosen):
-        with hooks(caller.transformer, {name: partial(found.__setitem__, name) for name in names}):
+        with hooks(
+            caller.transformer, {name: partial(outputs.__setitem__, name) for name in names}
+        ):
             caller(chunk)
         for into, name in zip(out, names, strict=True):
-            into[chunk.take(place)] = found[name].float().cpu()[chunk.select]
+            into[chunk.take(place)] = outputs[name].float().cpu()[chunk.select]
     if not out.isfinite().all():
         raise MixlensError("the model's residual stream holds NaN or infinity")
     return out
@@ -121,6 +128,7 @@ class _Probe:
         )
 
 
+@analysis()
 def probe(
     model: Source,
     task: Task | None = None,
@@ -128,9 +136,9 @@ def probe(
     data: Data | None = None,
     target: Target = "auto",
     positions: Positions = None,
-    pad_token: int | None = None,
-    n_sequences: int = 1000,
-    seed: int = 0,
+    pad_token: Token | None = None,
+    n_sequences: Sequences = 1000,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Regress the task's posterior over components, or its belief state, on the residual stream.
 
@@ -155,8 +163,11 @@ def probe(
         # Most sequences end up in a few corners, so each distinct target is shown once.
         distinct = np.unique(exact.round(4), axis=0, return_index=True)[1]
         shown = np.sort(stream(seed, "points").permutation(distinct)[:_MOST_POINTS])
-        settings = {"task": describe_task(used), "data": describe_data(source, batch), "seed": seed}
-        settings |= {"target": kind, "positions": describe(positions)}
+        settings = {
+            "task": describe_task(used),
+            "data": describe_data(source, batch),
+            "target": kind,
+        }
 
         def analyse(predictor: Any) -> xr.Dataset:
             streams = _streams(predictor, batch, chosen)

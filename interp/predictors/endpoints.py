@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from annotated_types import Ge
 from jaxtyping import Float
 from torch import Tensor
 
@@ -15,7 +16,8 @@ from mixlens.interp.predictors.calling import Caller, normalised
 from mixlens.tasks.capabilities import Grammatical, Prompted
 from mixlens.tasks.task import Batch, Task
 
-Lengths = int | Sequence[int]
+Length = Annotated[int, Ge(2)]
+Lengths = Length | Sequence[Length]
 
 
 def as_lengths(length: Any) -> list[int]:
@@ -41,5 +43,5 @@ def prompts_of(task: Task, n: int, length: int, seed: int) -> Batch:
 def final_probabilities(predictor: Any, batch: Batch) -> Float[Tensor, "batch scored"]:
     caller = predictor if isinstance(predictor, Caller) else Caller(predictor)
     chunks = list(caller.chunks(batch, select(-1, batch.mask)))
-    found = torch.cat([normalised(caller(chunk), batch.scored_tokens).exp() for chunk in chunks])
-    return found[torch.cat([chunk.rows for chunk in chunks]).argsort()].double()
+    final = torch.cat([normalised(caller(chunk), batch.scored_tokens).exp() for chunk in chunks])
+    return final[torch.cat([chunk.rows for chunk in chunks]).argsort()].double()

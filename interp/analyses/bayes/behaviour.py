@@ -1,6 +1,7 @@
 """Which of three behaviours a predictor shows out of distribution."""
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,18 @@ from torch import Tensor
 from mixlens.errors import MixlensError, require_choice
 from mixlens.interp.analyses.mechanisms.decomposition import CLOSE_KL, EPSILON
 from mixlens.interp.inputs.batches import Tokens, as_batch, describe_data
-from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.inputs.options import (
+    Positive,
+    Seed,
+    Sequences,
+)
+from mixlens.interp.inputs.positions import Positions, select
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import log_probs
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.tasks.capabilities import Mixed, roles_of
-from mixlens.tasks.distributions import require_positive
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Batch, Predictor, Task, require_size, require_task
 
@@ -63,6 +69,7 @@ def components_at(
     return predicted.nan_to_num(-np.log(predicted.shape[-1]), neginf=-np.inf), joint
 
 
+@analysis()
 def behaviour(
     predictor: Source,
     task: Task | None = None,
@@ -70,9 +77,9 @@ def behaviour(
     data: Batch | Tokens | None = None,
     generalist: str | Predictor | None = None,
     positions: Positions = None,
-    tolerance: float = CLOSE_KL,
-    n_sequences: int = N_SEQUENCES,
-    seed: int = 0,
+    tolerance: Positive = CLOSE_KL,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Test Definitions 2 to 4 of the Bayes paper: how far a predictor is from each behaviour.
 
@@ -91,7 +98,6 @@ def behaviour(
         naming the reweighting, which contains much, only where no other is; `in_support`, the share
         of sequences that the mixture can generate; and `id_distance`, from Bayes on training data.
     """
-    require_positive("tolerance", tolerance)
 
     def prepare(own: Task | None) -> Analysis:
         used = mixed_task(task, own)
@@ -101,16 +107,12 @@ def behaviour(
         )
         rival = _generalist(used, generalist)
         general = None if rival is None else ood.predictions(rival)
-        notes = _caveats(ood, general, tolerance)
+        caveats = cache(lambda: _caveats(ood, general, tolerance))
         settings: dict[str, Any] = {
             "task": describe_task(used),
             "data": describe_data(None, ood.batch),
         }
-        settings |= {
-            "generalist": f"{generalist or rival!s:.200}",
-            "positions": describe(positions),
-        }
-        settings |= {"tolerance": tolerance, "seed": seed}
+        settings["generalist"] = f"{generalist or rival!s:.200}"
 
         def analyse(model: Any) -> xr.Dataset:
             p = ood.predictions(model)
@@ -127,7 +129,7 @@ def behaviour(
             apart = [
                 "each definition assumes Bayes on training data, but id_distance is past the tolerance"
             ]
-            warnings = notes + apart * bool(id_distance.value > tolerance)
+            warnings = caveats() + apart * bool(id_distance.value > tolerance)
             coords = {"behaviour": list(BEHAVIOURS)}
             return make_result("behaviour", variables, coords, settings=settings, warnings=warnings)
 

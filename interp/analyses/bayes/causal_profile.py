@@ -2,20 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Annotated
 
 import numpy as np
 import torch
 import xarray as xr
+from annotated_types import Ge
 
-from mixlens.errors import MixlensError, require_integer
-from mixlens.interp.inputs.batches import Data, as_batch, describe_data, tokenised
-from mixlens.interp.inputs.options import DRAWS
+from mixlens.errors import MixlensError
+from mixlens.interp.analyses.prompts import load_prompts
+from mixlens.interp.inputs.batches import Data
+from mixlens.interp.inputs.options import (
+    DRAWS,
+    Draws,
+    Seed,
+    Sequences,
+    Token,
+)
+from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.interventions.knockout import KnockoutOptions
-from mixlens.interp.interventions.replacements import Ablation
-from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
+from mixlens.interp.interventions.replacements import UnpairedAblation
+from mixlens.interp.lifting.declaring import analysis
+from mixlens.interp.lifting.lift import Analysis, Source, lift
 from mixlens.interp.predictors.calling import Caller
-from mixlens.interp.predictors.endpoints import final_probabilities, prompts_of
+from mixlens.interp.predictors.endpoints import Length, final_probabilities, prompts_of
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.seeds import stream
@@ -32,7 +42,6 @@ class Profiler:
     """Prompts, and for each distance the same prompts with that one symbol changed."""
 
     def __init__(self, batch: Batch, task: Task | None, n_distances: int, seed: int) -> None:
-        require_integer("n_distances", n_distances, 2)
         self._batch, self._task, self._seed = batch, task, seed
         self._symbols, self._changeable = symbols_of(task, batch.tokens)
         self._ends = batch.mask.sum(dim=1) - 1 - (batch.tokens.shape[1] - self._symbols.shape[1])
@@ -69,25 +78,26 @@ class Profiler:
                 moved = (final_probabilities(caller, changed) - before).abs().sum(dim=1) / 2
                 sums[:, index] += moved * counted
                 sizes[:, index] += counted
-        found = bootstrap.mean(sums, sizes, seed=self._seed)
-        reach = float((self.distances + 1)[found.value > _NOTHING].max(initial=0))
-        variables = found.variables("influence", ["distance"])
+        influence = bootstrap.mean(sums, sizes, seed=self._seed)
+        reach = float((self.distances + 1)[influence.value > _NOTHING].max(initial=0))
+        variables = influence.variables("influence", ["distance"])
         variables |= {"reach": reach, "reach_is_lower_bound": reach > self.distances[-1]}
         return xr.Dataset(variables, {"distance": self.distances})
 
 
+@analysis()
 def causal_profile(
     predictor: Source,
     data: Data | None = None,
     *,
-    length: int | None = None,
-    knockouts: Any = None,
-    ablation: Ablation = "noise",
-    draws: int = DRAWS,
-    n_distances: int = N_DISTANCES,
-    pad_token: int | None = None,
-    n_sequences: int = N_PROFILED,
-    seed: int = 0,
+    length: Length | None = None,
+    knockouts: Parts | None = None,
+    ablation: UnpairedAblation = "noise",
+    draws: Draws = DRAWS,
+    n_distances: Annotated[int, Ge(2)] = N_DISTANCES,
+    pad_token: Token | None = None,
+    n_sequences: Sequences = N_PROFILED,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Change one token to another, and see how far the prediction at the prompt's end moves.
 
@@ -104,18 +114,15 @@ def causal_profile(
         `reach`, the tokens up to the furthest one tried that had any; `reach_is_lower_bound`.
     """
     over = KnockoutOptions(knockouts, ablation, draws, seed)
+    if length is not None and not isinstance(data, Task | None):
+        raise MixlensError("length draws new prompts: give a task, or cut yours to length")
+    sample = None if length is None else lambda task: prompts_of(task, n_sequences, length, seed)
 
     def prepare(own: Task | None) -> Analysis:
-        source = task_or_default(tokenised(data, predictor), own, "data")
-        task = source if isinstance(source, Task) else own
-        if length is not None:
-            require_integer("length", length, 2)
-            if not isinstance(source, Task):
-                raise MixlensError("length draws new prompts: give a task, or cut yours to length")
-        drawn = source if length is None else prompts_of(source, n_sequences, length, seed)
-        batch = as_batch(drawn, n_sequences=n_sequences, seed=seed, pad_token=pad_token, task=task)
+        batch, settings = load_prompts(
+            data, predictor, own, sample, n_sequences=n_sequences, seed=seed, pad_token=pad_token
+        )
         profiler = Profiler(batch, task := batch.task, n_distances, seed)
-        settings = {"data": describe_data(source, batch), "length": length, **over.settings}
         beyond = task is not None and batch.tokens.shape[1] > task.length
         shell = make_result("causal_profile", {"beyond_training": beyond}, settings=settings)
         return lambda model: shell.merge(over.each(model, batch, profiler))

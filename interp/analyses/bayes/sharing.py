@@ -16,11 +16,17 @@ from mixlens.interp.analyses.bayes.behaviour import (
     ood_batch,
 )
 from mixlens.interp.inputs.batches import describe_data
-from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.inputs.options import (
+    Positive,
+    Seed,
+    Sequences,
+)
+from mixlens.interp.inputs.positions import Positions, select
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.predictors.scoring import divergence, truth_of
 from mixlens.interp.results.provenance import make_result, with_source
 from mixlens.interp.stats import bootstrap
-from mixlens.tasks.distributions import component_prior, distributions, require_positive
+from mixlens.tasks.distributions import component_prior, distributions
 from mixlens.tasks.mixture import posterior
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Batch, Task
@@ -76,14 +82,15 @@ def sharing_bound(
     return SharingBound(*_terms(*logs)[0].tolist())
 
 
+@analysis()
 def information_sharing(
     task: Task,
     *,
     data: Batch | None = None,
-    temperature: float = 1.0,
+    temperature: Positive = 1.0,
     positions: Positions = None,
-    n_sequences: int = N_SEQUENCES,
-    seed: int = 0,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """`sharing_bound` for a task's own Bayes predictor, averaged over OOD positions.
 
@@ -96,17 +103,15 @@ def information_sharing(
     Returns:
         `kl`, `bound`, `best` and `sharing`.
     """
-    require_positive("temperature", temperature)
     used = mixed_task(task)
     batch = ood_batch(used, data, n_sequences, seed)
     chosen, truth = select(positions, batch.mask), truth_of(batch)
     weights = posterior(used, batch.tokens, temperature)[chosen]
     terms = _terms(truth[chosen].double(), components_at(used, batch, chosen)[0], weights)
     sums = terms.new_zeros(len(batch), 4).index_add_(0, chosen.nonzero()[:, 0], terms)
-    found = bootstrap.mean(sums, chosen.sum(dim=1), seed=seed)
+    means = bootstrap.mean(sums, chosen.sum(dim=1), seed=seed)
     variables: dict[str, Any] = {}
     for index, name in enumerate(SharingBound._fields):
-        variables |= found.at(index).variables(name)
-    settings = {"task": describe_task(used), "data": describe_data(None, batch), "seed": seed}
-    settings |= {"temperature": temperature, "positions": describe(positions)}
+        variables |= means.at(index).variables(name)
+    settings = {"task": describe_task(used), "data": describe_data(None, batch)}
     return with_source(make_result("information_sharing", variables, settings=settings), None)

@@ -1,20 +1,29 @@
 """Is a predictor tempered Bayes, or Bayes on a window, and with what temperature or window?"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 import xarray as xr
+from annotated_types import Ge
 
-from mixlens.errors import MixlensError, require_integer
+from mixlens.errors import MixlensError
 from mixlens.interp.analyses.bayes.candidates import Candidates, squared_errors
 from mixlens.interp.analyses.bayes.causal_profile import N_DISTANCES, N_PROFILED, Profiler
 from mixlens.interp.analyses.heads.attention import pattern_sums
-from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES
+from mixlens.interp.inputs.options import (
+    DRAWS,
+    N_SEQUENCES,
+    Draws,
+    Seed,
+    SeveralSequences,
+)
+from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.inputs.positions import select
 from mixlens.interp.interventions.knockout import KnockoutOptions
-from mixlens.interp.interventions.replacements import Ablation
+from mixlens.interp.interventions.replacements import UnpairedAblation
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.predictors.endpoints import Lengths, as_lengths, final_probabilities, prompts_of
@@ -55,13 +64,13 @@ class _Fitter:
         seen = [final_probabilities(draw, self.batch) for draw in draws]
         pairs = zip(draws, seen, strict=True)
         moved = [final_probabilities(draw, self._shuffled) - before for draw, before in pairs]
-        found = self._fit(seen, moved)
+        fitted = self._fit(seen, moved)
         variables = {
-            k: v for name, value in found.items() for k, v in value.variables(name).items()
+            k: v for name, value in fitted.items() for k, v in value.variables(name).items()
         }
-        variables["explanation"] = explanation = self._explanation(found, moved)
-        whole = explanation == "bayes" or found["span"].high >= self._length
-        hottest = found["temperature"].high >= self._plain.temperatures[-1]
+        variables["explanation"] = explanation = self._explanation(fitted, moved)
+        whole = explanation == "bayes" or fitted["span"].high >= self._length
+        hottest = fitted["temperature"].high >= self._plain.temperatures[-1]
         variables |= {
             "span_is_lower_bound": bool(whole),
             "temperature_is_lower_bound": bool(hottest),
@@ -91,18 +100,18 @@ class _Fitter:
             gains = rmse[0] - rmse[1], rmse[1] - rmse[2]
             return np.stack([*best, *rmse, *r2, *gains, np.sqrt(share @ order)[:, 0]], axis=1)
 
-        found = bootstrap.estimate(statistic, len(self.batch), seed=self._seed)
-        return {name: found.at(index) for index, name in enumerate(_FITTED)}
+        fitted = bootstrap.estimate(statistic, len(self.batch), seed=self._seed)
+        return {name: fitted.at(index) for index, name in enumerate(_FITTED)}
 
-    def _explanation(self, found: dict[str, Estimate], moved: list[torch.Tensor]) -> str:
-        """A candidate must fit, and beat the other at that or at foretelling what shuffling does."""
-        if max(found["r2_tempered"].value, found["r2_windowed"].value) < MIN_R2:
+    def _explanation(self, fitted: dict[str, Estimate], moved: list[torch.Tensor]) -> str:
+        """A candidate must fit, and beat the other at that or at predicting what shuffling does."""
+        if max(fitted["r2_tempered"].value, fitted["r2_windowed"].value) < MIN_R2:
             return "neither"
-        advantage, tiny = found["window_advantage"], np.sqrt(_ROUNDING)
-        if found["tempering_gain"].low <= tiny and advantage.low <= tiny:
+        advantage, tiny = fitted["window_advantage"], np.sqrt(_ROUNDING)
+        if fitted["tempering_gain"].low <= tiny and advantage.low <= tiny:
             return "bayes"
-        t = int(np.searchsorted(self._plain.temperatures, found["temperature"].value))
-        w = int(found["span"].value) - 1
+        t = int(np.searchsorted(self._plain.temperatures, fitted["temperature"].value))
+        w = int(fitted["span"].value) - 1
         before, after = (
             torch.stack([part.tempered[:, t], part.windowed[:, w]], dim=1)
             for part in (self._plain, self._reordered)
@@ -114,7 +123,7 @@ class _Fitter:
         if len(votes) != 1:
             return "neither" if votes else "undecided"
         winner = votes.pop()
-        return winner if found[f"r2_{winner}"].value >= MIN_R2 else "neither"
+        return winner if fitted[f"r2_{winner}"].value >= MIN_R2 else "neither"
 
     def head_distances(self, model: Any) -> dict[str, Any]:
         if Caller(model).model is None:
@@ -128,17 +137,18 @@ class _Fitter:
         )
 
 
+@analysis()
 def attention_span(
     predictor: Source,
     task: Task | None = None,
     *,
     length: Lengths = 100,
-    knockouts: Any = None,
-    ablation: Ablation = "noise",
-    draws: int = DRAWS,
-    n_distances: int = N_DISTANCES,
-    n_sequences: int = N_SEQUENCES,
-    seed: int = 0,
+    knockouts: Parts | None = None,
+    ablation: UnpairedAblation = "noise",
+    draws: Draws = DRAWS,
+    n_distances: Annotated[int, Ge(0)] = N_DISTANCES,
+    n_sequences: SeveralSequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Fit the prediction after each prompt with tempered Bayes, and with Bayes on the last tokens.
 
@@ -158,13 +168,13 @@ def attention_span(
         `head_distance[layer, head]`, how far back the last position looks on average.
     """
     lengths, over = as_lengths(length), KnockoutOptions(knockouts, ablation, draws, seed)
-    require_integer("n_sequences", n_sequences, 2)
+    if n_distances == 1:
+        raise MixlensError("n_distances must be at least 2, or 0 to leave the profile out")
 
     def prepare(own: Task | None) -> Analysis:
         used = require_task(task_or_default(task, own))
         fitters = {n: _Fitter(used, n, n_sequences, n_distances, seed) for n in lengths}
-        settings = {"task": describe_task(used), "length": lengths, **over.settings}
-        settings |= {"n_sequences": n_sequences, "n_distances": n_distances}
+        settings = {"task": describe_task(used), "length": lengths}
 
         def at_length(model: Any, fitter: _Fitter) -> xr.Dataset:
             beyond = {"beyond_training": fitter.batch.tokens.shape[1] > (own or used).length}

@@ -2,21 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 import xarray as xr
+from annotated_types import Ge
 from jaxtyping import Float
 from torch import Tensor
 
-from mixlens.errors import require_integer
 from mixlens.interp.analyses.bayes.candidates import Candidates, squared_errors
 from mixlens.interp.decoding.decode import decode
-from mixlens.interp.inputs.options import DRAWS
+from mixlens.interp.inputs.options import (
+    DRAWS,
+    Count,
+    Draws,
+    Seed,
+    Sequences,
+    Share,
+)
+from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.inputs.positions import select
 from mixlens.interp.interventions.knockout import KnockoutOptions
-from mixlens.interp.interventions.replacements import Ablation
+from mixlens.interp.interventions.replacements import UnpairedAblation
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import log_probs
 from mixlens.interp.predictors.endpoints import Lengths, as_lengths, final_probabilities
@@ -39,7 +49,10 @@ class _Curve:
         self._task, self._biases, self._completion, self._seed = task, biases, completion, seed
         self.batch = task.prompts(n * len(biases), length, bias=np.tile(biases, n), seed=seed)
         self._candidates = Candidates.of(task, self.batch, length)
-        self._bayes = self._read(task.bayes)
+
+    @cached_property
+    def _bayes(self) -> Float[Tensor, "batch 2"]:
+        return self._read(self._task.bayes)
 
     def _read(self, predictor: Predictor) -> Float[Tensor, "batch 2"]:
         if not self._completion:
@@ -78,18 +91,19 @@ class _Curve:
         return xr.Dataset(variables, {"bias": self._biases, "region": ["inside", "outside"]})
 
 
+@analysis()
 def response_curve(
     predictor: Source,
     task: Task | None = None,
     *,
     length: Lengths = (10, 100),
-    biases: Sequence[float] | None = None,
-    completion: int = 0,
-    knockouts: Any = None,
-    ablation: Ablation = "noise",
-    draws: int = DRAWS,
-    n_sequences: int = 40,
-    seed: int = 0,
+    biases: Sequence[Share] | None = None,
+    completion: Annotated[int, Ge(0)] = 0,
+    knockouts: Parts | None = None,
+    ablation: UnpairedAblation = "noise",
+    draws: Draws = DRAWS,
+    n_sequences: Sequences = 40,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """P(heads) at the end of a prompt, against the bias of the coin that wrote the prompt.
 
@@ -105,18 +119,12 @@ def response_curve(
         training biases, `bayes_error`, and `advantage`, their difference; `beyond_training[length]`.
     """
     lengths, over = as_lengths(length), KnockoutOptions(knockouts, ablation, draws, seed)
-    require_integer("completion", completion, 0)
-    require_integer("n_sequences", n_sequences, 1)
     grid = np.unique(np.arange(21) / 20 if biases is None else biases)
 
     def prepare(own: Task | None) -> Analysis:
         used = require_flips(task_or_default(task, own))
         curves = {n: _Curve(used, n, grid, n_sequences, completion, seed) for n in lengths}
-        settings: dict[str, Any] = {
-            "task": describe_task(used),
-            "training_biases": used.biases.tolist(),
-        }
-        settings |= {"completion": completion, "n_sequences": n_sequences, **over.settings}
+        settings = {"task": describe_task(used), "training_biases": used.biases.tolist()}
         beyond = [n + completion >= (own or used).length for n in lengths]
         shell = make_result(
             "response_curve", {"beyond_training": ("length", beyond)}, settings=settings
@@ -131,14 +139,15 @@ def response_curve(
     return lift(predictor, prepare)
 
 
+@analysis()
 def markov_test(
     predictor: Source,
     task: Task | None = None,
     *,
-    length: int = 100,
-    stay: tuple[float, float] = (0.7, 0.8),
-    n_sequences: int = 1000,
-    seed: int = 0,
+    length: Count = 100,
+    stay: tuple[Share, Share] = (0.7, 0.8),
+    n_sequences: Sequences = 1000,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Prompt with a two-state chain, and read a transition matrix off the next prediction.
 
@@ -172,7 +181,7 @@ def markov_test(
 
         fixed = {k: read(final_probabilities(v, batch)) for k, v in used.mechanisms().items()}
         fixed["chain"] = read(truth)
-        settings = {"task": describe_task(used), "length": length, "stay": stay, "seed": seed}
+        settings = {"task": describe_task(used)}
         shell = make_result(
             "markov_test", {"beyond_training": length >= used.length}, settings=settings
         )

@@ -1,14 +1,21 @@
 """How often completions obey the grammar, for a predictor and for the generalized Bayes models."""
 
+from functools import cache
 from typing import Any, cast
 
 import numpy as np
 import torch.nn.functional as F
 import xarray as xr
 
-from mixlens.errors import MixlensError, require_integer
+from mixlens.errors import MixlensError
 from mixlens.interp.analyses.heads.component_scores import N_PROMPTS, completed
 from mixlens.interp.decoding.decode import decode
+from mixlens.interp.inputs.options import (
+    Count,
+    Seed,
+    Sequences,
+)
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
@@ -54,14 +61,15 @@ class Examiner:
         return np.column_stack([grammar.accepts(strings) for grammar in grammars])
 
 
+@analysis()
 def grammar_accuracy(
     predictor: Source,
     task: Task | None = None,
     *,
     baselines: bool = True,
-    bayes_tokens: int | None = None,
-    n_sequences: int = N_PROMPTS,
-    seed: int = 0,
+    bayes_tokens: Count | None = None,
+    n_sequences: Sequences = N_PROMPTS,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """The share of prompts whose greedy completion, up to EOS, obeys the grammar.
 
@@ -82,19 +90,22 @@ def grammar_accuracy(
 
     def prepare(own: Task | None) -> Analysis:
         examiner = Examiner(task_or_default(task, own), n_sequences, seed)
-        fixed, coords = _of_the_task(examiner), {"language": examiner.languages}
+        coords, settings = {"language": examiner.languages}, {"task": describe_task(examiner.task)}
         if baselines:
-            fixed |= _of_bayes(examiner, bayes_tokens, seed)
+            require_bayes_tokens(examiner, bayes_tokens)
             coords |= {"bayes_noise": list(NOISES[1:]), "weighting": list(WEIGHTINGS)}
-        settings = {"task": describe_task(examiner.task), "baselines": baselines}
-        settings |= {"bayes_tokens": bayes_tokens, "n_sequences": n_sequences, "seed": seed}
+
+        @cache
+        def fixed() -> dict[str, Any]:
+            of_bayes = _of_bayes(examiner, bayes_tokens, seed) if baselines else {}
+            return _of_the_task(examiner) | of_bayes
 
         def analyse(model: Any) -> xr.Dataset:
             variables = bootstrap.mean(examiner.marks(model), seed=seed).variables(
                 "accuracy", ["language"]
             )
             variables["validation"] = examiner.in_training(model, examiner.validation).mean()
-            return make_result("grammar_accuracy", variables | fixed, coords, settings=settings)
+            return make_result("grammar_accuracy", variables | fixed(), coords, settings=settings)
 
         return analyse
 
@@ -115,18 +126,14 @@ def _of_the_task(examiner: Examiner) -> dict[str, Any]:
 
 
 def require_bayes_tokens(examiner: Examiner, count: int | None) -> None:
-    if count is None:
-        return
-    require_integer("bayes_tokens", count, 1)
-    if count > (room := examiner.task.length - examiner.ood.tokens.shape[1]):
+    if count is not None and count > (room := examiner.task.length - examiner.ood.tokens.shape[1]):
         raise MixlensError(f"bayes_tokens is {count}, but a string has room for {room}: lower it")
 
 
 def _of_bayes(examiner: Examiner, fixed: int | None, seed: int) -> dict[str, Any]:
-    require_bayes_tokens(examiner, fixed)
     marks = [
         [examiner.marks(examiner.task.generalized(noise, rule), fixed) for rule in WEIGHTINGS]
         for noise in NOISES[1:]
     ]
-    found = bootstrap.mean(np.moveaxis(np.array(marks), 2, 0), seed=seed)
-    return found.variables("bayes_accuracy", ["bayes_noise", "weighting", "language"])
+    accuracy = bootstrap.mean(np.moveaxis(np.array(marks), 2, 0), seed=seed)
+    return accuracy.variables("bayes_accuracy", ["bayes_noise", "weighting", "language"])

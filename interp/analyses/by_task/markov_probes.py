@@ -7,7 +7,12 @@ import numpy as np
 import torch
 import xarray as xr
 
-from mixlens.interp.inputs.options import N_SEQUENCES
+from mixlens.interp.inputs.options import (
+    N_SEQUENCES,
+    Seed,
+    Sequences,
+)
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.predictors.endpoints import final_probabilities
@@ -22,8 +27,13 @@ from mixlens.tasks.task import Task
 _LEAST_POOL = 2048
 
 
+@analysis()
 def markov_probes(
-    predictor: Source, task: Task | None = None, *, n_sequences: int = N_SEQUENCES, seed: int = 0
+    predictor: Source,
+    task: Task | None = None,
+    *,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Bigram utilisation and retrieval proximity, at the end of OOD sequences.
 
@@ -51,7 +61,7 @@ def markov_probes(
         pool = used.fresh_matrices(max(_LEAST_POOL, 4 * len(trained)), seed=seed).flatten(1)
         rng = stream(seed, "rivals")
         rivals = np.stack([rng.choice(len(pool), len(trained), replace=False) for _ in states])
-        settings = {"task": describe_task(used), "n_sequences": n_sequences, "seed": seed}
+        settings = {"task": describe_task(used)}
 
         def analyse(model: Any) -> xr.Dataset:
             caller = Caller(model)

@@ -1,15 +1,18 @@
 """Choosing a checkpoint of each run, leaving out the runs that failed to learn, and summing up."""
 
-from typing import Literal, get_args
+from typing import Annotated, Literal
 
 import numpy as np
 import xarray as xr
+from annotated_types import Ge, Lt
 
-from mixlens.errors import MixlensError, require_choice
+from mixlens.errors import MixlensError
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.results.axes import seed_axes
 from mixlens.interp.results.provenance import provenance, with_provenance
 
 Rule = Literal["id", "ood", "last"]
+Threshold = Annotated[float, Ge(0), Lt(1)]
 THRESHOLD = 0.8
 TRANSFORMER = "transformer"
 _RULES = {
@@ -19,8 +22,9 @@ _RULES = {
 }
 
 
+@analysis()
 def select_runs(
-    result: xr.Dataset, *, rule: Rule = "id", threshold: float = THRESHOLD
+    result: xr.Dataset, *, rule: Rule = "id", threshold: Threshold = THRESHOLD
 ) -> xr.Dataset:
     """Of a result of `grammar_accuracy`, one checkpoint for each run.
 
@@ -33,9 +37,6 @@ def select_runs(
         The result without the dimension `step`, and with `selected_step`, `kept`, and `rule`, a
         sentence that says how they were chosen.
     """
-    require_choice("rule", rule, get_args(Rule))
-    if not isinstance(threshold, int | float) or not 0 <= threshold < 1:
-        raise MixlensError(f"threshold must be at least 0 and below 1, not {threshold!r}")
     if not isinstance(result, xr.Dataset) or "validation" not in result:
         raise MixlensError("selection needs the result of grammar_accuracy, which has validation")
     if "kept" in result:
@@ -60,8 +61,9 @@ def select_runs(
     return with_provenance(chosen, selection={"rule": rule, "threshold": threshold})
 
 
+@analysis()
 def accuracy_table(
-    result: xr.Dataset, *, rule: Rule = "id", threshold: float = THRESHOLD
+    result: xr.Dataset, *, rule: Rule = "id", threshold: Threshold = THRESHOLD
 ) -> xr.Dataset:
     """Figures 5 and 10 of the Bayes paper, from a result of `grammar_accuracy`.
 

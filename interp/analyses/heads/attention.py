@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -11,9 +11,17 @@ import xarray as xr
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mixlens.errors import MixlensError, require_choice, require_integer
+from mixlens.errors import MixlensError, require_choice
+from mixlens.interp.analyses.prompts import load_prompts
 from mixlens.interp.inputs.batches import Data, as_batch, describe_data, tokenised
-from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.inputs.options import (
+    Count,
+    Seed,
+    Sequences,
+    Token,
+)
+from mixlens.interp.inputs.positions import Positions, select
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller, Chunk
 from mixlens.interp.results.provenance import make_result
@@ -24,7 +32,8 @@ from mixlens.tasks.task import Batch, Task
 
 Pattern = Callable[[Int[Tensor, "batch pos"]], Bool[Tensor, "#batch query key"]]
 """From prompts to the keys at which each query is meant to look."""
-Patterns = Mapping[str, Pattern] | Sequence[str] | str | None
+PatternName = Literal["previous_token", "induction", "duplicate_token", "current_token"]
+Patterns = Mapping[str, Pattern] | Sequence[PatternName] | PatternName | None
 
 
 def _distances(tokens: Tensor) -> Int[Tensor, "1 query key"]:
@@ -44,7 +53,7 @@ PATTERNS: dict[str, Pattern] = {
 }
 
 
-def named_patterns(patterns: Patterns) -> Mapping[str, Pattern]:
+def named_patterns(patterns: Patterns | str) -> Mapping[str, Pattern]:
     if isinstance(patterns, Mapping):
         return patterns
     names = [patterns] if isinstance(patterns, str) else patterns or list(PATTERNS)
@@ -59,11 +68,13 @@ def attention_weights(
     caller = Caller(predictor, hooked=True)
     layers = range(caller.transformer.cfg.n_layers)
     for chunk in caller.chunks(batch, chosen):
-        found: dict[int, Tensor] = {}
-        readers = {f"blocks.{i}.attn.hook_pattern": partial(found.__setitem__, i) for i in layers}
+        by_layer: dict[int, Tensor] = {}
+        readers = {
+            f"blocks.{i}.attn.hook_pattern": partial(by_layer.__setitem__, i) for i in layers
+        }
         with hooks(caller.transformer, readers):
             caller(chunk)
-        weights = torch.stack([found.pop(layer) for layer in layers], dim=1).float().cpu()
+        weights = torch.stack([by_layer.pop(layer) for layer in layers], dim=1).float().cpu()
         if weights.isnan().any():
             raise MixlensError("the model's attention holds NaN")
         yield chunk, weights
@@ -101,15 +112,16 @@ def pattern_sums(
     return sums, sizes
 
 
+@analysis()
 def pattern_scores(
     model: Source,
     data: Data | None = None,
     *,
     patterns: Patterns = None,
     positions: Positions = None,
-    pad_token: int | None = None,
-    n_sequences: int = 100,
-    seed: int = 0,
+    pad_token: Token | None = None,
+    n_sequences: Sequences = 100,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """How closely each head follows each attention pattern, and how far back it looks.
 
@@ -127,45 +139,81 @@ def pattern_scores(
     named = named_patterns(patterns)
 
     def prepare(own: Task | None) -> Analysis:
-        source = task_or_default(tokenised(data, model), own, "data")
-        batch = as_batch(source, n_sequences=n_sequences, seed=seed, pad_token=pad_token, task=own)
-        chosen, task = select(positions, batch.mask), batch.task
-        settings = {"data": describe_data(source, batch), "positions": describe(positions)}
+        batch, settings = load_prompts(
+            data, model, own, n_sequences=n_sequences, seed=seed, pad_token=pad_token
+        )
+        chosen = select(positions, batch.mask)
 
         def analyse(predictor: Any) -> xr.Dataset:
-            found = bootstrap.mean(*pattern_sums(predictor, batch, chosen, named, task), seed=seed)
-            variables = found.at(np.s_[:-1]).variables("score", ["pattern", "layer", "head"])
-            variables |= found.at(-1).variables("distance", ["layer", "head"])
-            layers, heads = map(np.arange, found.value.shape[1:])
-            coords = {"pattern": list(named), "layer": layers, "head": heads}
-            return make_result(
-                "pattern_scores", variables, coords, settings=settings | {"seed": seed}
+            means = bootstrap.mean(
+                *pattern_sums(predictor, batch, chosen, named, batch.task), seed=seed
             )
+            variables = means.at(np.s_[:-1]).variables("score", ["pattern", "layer", "head"])
+            variables |= means.at(-1).variables("distance", ["layer", "head"])
+            layers, heads = map(np.arange, means.value.shape[1:])
+            coords = {"pattern": list(named), "layer": layers, "head": heads}
+            return make_result("pattern_scores", variables, coords, settings=settings)
 
         return analyse
 
     return lift(model, prepare)
 
 
+def _mean_attention(
+    predictor: Any, batch: Batch, size: int
+) -> Float[Tensor, "layer head query key"]:
+    """At the first `size` positions. Each query is averaged over the prompts that reach it."""
+    chosen, total = select(slice(size), batch.mask), torch.zeros(())
+    for chunk, weights in attention_weights(predictor, batch, chosen):
+        sums = torch.where(chunk.select[:, None, None, :, None], weights, 0).sum(dim=0)
+        total = total + F.pad(sums, (0, size - sums.shape[-1]) * 2)
+    return total / F.pad(chosen.sum(dim=0), (0, size - chosen.shape[1]))[:, None]
+
+
+@analysis()
 def attention_maps(
-    model: Source, data: Data | None = None, *, length: int = 24, seed: int = 0
+    model: Source,
+    data: Data | None = None,
+    *,
+    length: Count = 24,
+    n_sequences: Sequences = 1,
+    seed: Seed = 0,
 ) -> xr.Dataset:
-    """`attention[layer, head, query, key]` on the first `length` tokens of the first prompt."""
-    require_integer("length", length, 1)
+    """Each head's attention weights on the start of one prompt, and their mean over several.
+
+    Args:
+        length: how many tokens are shown, or all of the first prompt's if it is shorter.
+        n_sequences: with more than one, also average over this many prompts: a task's, or the
+            first of yours.
+
+    Returns:
+        `attention[layer, head, query, key]` on the first prompt, whose tokens are `token[query]`.
+        With several sequences `mean_attention[layer, head, query, key]`, in which each query is
+        averaged over the prompts that reach it.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture()
+        >>> maps = ml.attention_maps(model, task, length=6, n_sequences=4)
+        >>> maps["mean_attention"].sel(layer=0, head=0).shape
+        (6, 6)
+    """
 
     def prepare(own: Task | None) -> Analysis:
         source = task_or_default(tokenised(data, model), own, "data")
-        batch = as_batch(source, n_sequences=1, seed=seed)[:1]
-        chosen = select(slice(length), batch.mask)
-        size, settings = int(chosen.sum()), {"data": describe_data(source, batch), "seed": seed}
+        first = as_batch(source, n_sequences=1, seed=seed)[:1]
+        batches, settings = {"attention": first}, {"data": describe_data(source, first)}
+        if n_sequences > 1:
+            several = as_batch(source, n_sequences=n_sequences, seed=seed)[:n_sequences]
+            batches["mean_attention"] = several
+            settings["mean_data"] = describe_data(source, several)
+        size, dims = min(length, int(first.mask.sum())), ("layer", "head", "query", "key")
 
         def analyse(predictor: Any) -> xr.Dataset:
-            weights = next(attention_weights(predictor, batch, chosen))[1][0, ..., :size, :size]
-            dims = "layer", "head", "query", "key"
-            variables = {"attention": (dims, weights.numpy())}
-            coords = dict(zip(dims, map(np.arange, weights.shape), strict=True))
-            tokens = {"token": ("query", batch.tokens[0, :size].numpy())}
-            return make_result("attention_maps", variables | tokens, coords, settings=settings)
+            maps = {name: _mean_attention(predictor, b, size) for name, b in batches.items()}
+            variables: dict[str, Any] = {name: (dims, m.numpy()) for name, m in maps.items()}
+            variables["token"] = "query", first.tokens[0, :size].numpy()
+            coords = dict(zip(dims, map(np.arange, maps["attention"].shape), strict=True))
+            return make_result("attention_maps", variables, coords, settings=settings)
 
         return analyse
 

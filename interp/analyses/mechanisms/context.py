@@ -9,15 +9,20 @@ import xarray as xr
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mixlens.interp.analyses.mechanisms.decomposition import Decomposer
+from mixlens.interp.analyses.mechanisms.decomposition import Decomposer, decompose
 from mixlens.interp.analyses.mechanisms.outputs import (
     UNIFORM,
     MechanismData,
     Mechanisms,
     named_mechanisms,
 )
-from mixlens.interp.inputs.options import N_SEQUENCES
-from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.inputs.options import (
+    N_SEQUENCES,
+    Seed,
+    Sequences,
+)
+from mixlens.interp.inputs.positions import Positions, select
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.joining import stack
@@ -28,14 +33,15 @@ from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Task, require_task
 
 
+@analysis()
 def kl_by_context(
     predictor: Source,
     task: Task | None = None,
     *,
     mechanisms: Mechanisms = None,
     positions: Positions = None,
-    n_sequences: int = N_SEQUENCES,
-    seed: int = 0,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """KL(truth ‖ ·) after each number of tokens read.
 
@@ -48,8 +54,7 @@ def kl_by_context(
     def prepare(own: Task | None) -> Analysis:
         used = require_task(task_or_default(task, own))
         predictors = named_mechanisms(used, mechanisms)
-        settings = {"task": describe_task(used), "positions": describe(positions)}
-        settings |= {"n_sequences": n_sequences, "seed": seed}
+        settings = {"task": describe_task(used), "mechanisms": [*predictors, UNIFORM]}
         curves = {}
         for name, sample in (("id", used.sample), ("ood", used.sample_ood)):
             batch = replace(sample(n_sequences, seed=seed), scored_tokens=tuple(used.scored_tokens))
@@ -91,15 +96,16 @@ def _summary(data: MechanismData, kl: Tensor, seed: int, *more: str) -> dict[str
             means = bootstrap.weighted_sums(counts, sums) / totals
             return np.stack([means[:, 1] - means[:, 0], means[:, 2] - means[:, 3]], axis=1)
 
-    found = bootstrap.estimate(changes, len(sums), seed=seed)
+    change = bootstrap.estimate(changes, len(sums), seed=seed)
     variables = bootstrap.mean(kl, data.counted, seed=seed).variables("kl", ["context", *more])
     return (
         variables
-        | found.at(0).variables("early_rise", more)
-        | found.at(1).variables("late_fall", more)
+        | change.at(0).variables("early_rise", more)
+        | change.at(1).variables("late_fall", more)
     )
 
 
+@analysis(options_of=decompose)
 def decompose_by_context(predictor: Source, task: Task | None = None, **options: Any) -> xr.Dataset:
     """`decompose`, with its options, on the contexts 1-2, 3-4, 5-8, 9-16 and so on, each by itself.
 

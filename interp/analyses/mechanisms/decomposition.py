@@ -2,25 +2,27 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 import xarray as xr
+from annotated_types import Gt, Lt
 from jaxtyping import Float
 from torch import Tensor
 
-from mixlens.errors import MixlensError, require_choice, require_integer
+from mixlens.errors import MixlensError
 from mixlens.interp.analyses.mechanisms.outputs import (
     UNIFORM,
     MechanismData,
     Mechanisms,
     named_mechanisms,
 )
-from mixlens.interp.inputs.options import N_SEQUENCES
+from mixlens.interp.inputs.options import N_SEQUENCES, Positive, Seed, SeveralSequences
 from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.joining import stack
@@ -36,7 +38,9 @@ from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Batch, Task, require_task
 
 SPACES = ("logit", "probability")
-Space = Literal["logit", "probability", "both"]
+SingleSpace = Literal["logit", "probability"]
+Space = Literal[SingleSpace, "both"]
+Epsilon = Annotated[float, Gt(0), Lt(1)]
 
 EPSILON = 1e-3
 # A fit explains a predictor when R² reaches MIN_R2. Near the uniform distribution there is next to
@@ -104,61 +108,63 @@ class Fit:
         return (self.coordinates(log_probs) * self.data.counted[rows][..., None]).flatten(1)
 
 
+@dataclass(eq=False)
 class Decomposer:
-    """All of a decomposition that doesn't depend on the predictor. Call it with one."""
+    """The options of `decompose`, and all its work that needs no predictor. Call it with one.
 
-    def __init__(
-        self,
-        task: Task,
-        *,
-        space: Space = "logit",
-        mechanisms: Mechanisms = None,
-        tempered: float | None = None,
-        positions: Positions = None,
-        epsilon: float = EPSILON,
-        reverse: bool = False,
-        n_sequences: int = N_SEQUENCES,
-        seed: int = 0,
-    ) -> None:
-        task = require_task(task)
-        require_choice("space", space, [*SPACES, "both"])
-        require_integer("n_sequences", n_sequences, 2)
-        if not isinstance(epsilon, float) or not 0 < epsilon < 1 / len(task.scored_tokens):
-            raise MixlensError(f"epsilon can't be {epsilon!r}: choose a floor such as {EPSILON}")
-        predictors = named_mechanisms(task, mechanisms)
-        if tempered is not None:
+    Args:
+        space: blend in "logit" or in "probability" space, or in "both", which adds
+            the dimension `space`.
+        reverse: report KL(predictor ‖ truth) instead of KL(truth ‖ predictor).
+        n_sequences: the size of each of the three samples: fitted, held-out and out-of-distribution.
+    """
+
+    task: Task
+    _: KW_ONLY
+    space: Space = "logit"
+    mechanisms: Mechanisms = None
+    tempered: Positive | None = None
+    positions: Positions = None
+    epsilon: Epsilon = EPSILON
+    reverse: bool = False
+    n_sequences: SeveralSequences = N_SEQUENCES
+    seed: Seed = 0
+
+    def __post_init__(self) -> None:
+        options, task, n, seed = (
+            dict(vars(self)),
+            require_task(self.task),
+            self.n_sequences,
+            self.seed,
+        )
+        if not 0 < self.epsilon < 1 / len(task.scored_tokens):
+            raise MixlensError(
+                f"epsilon can't be {self.epsilon!r}: choose a floor such as {EPSILON}"
+            )
+        predictors = named_mechanisms(task, self.mechanisms)
+        if self.tempered is not None:
             if not isinstance(task, Tempered):
                 raise MixlensError("tempered needs a task with a method tempered(temperature)")
-            predictors["tempered"] = task.tempered(tempered)
+            predictors["tempered"] = task.tempered(self.tempered)
         self.names = [*predictors, UNIFORM]
 
         def data(batch: Batch) -> MechanismData:
             batch = replace(batch, scored_tokens=tuple(task.scored_tokens))
-            return MechanismData.compute(predictors, batch, select(positions, batch.mask))
+            return MechanismData.compute(predictors, batch, select(self.positions, batch.mask))
 
-        self.seed, self._reverse, self._epsilon = seed, reverse, epsilon
-        self._spaces = SPACES if space == "both" else [space]
         self._use(
-            data(task.sample(n_sequences, seed=seed)),
-            data(task.sample(n_sequences, seed=derive_seed(seed, "held_out"))),
-            data(task.sample_ood(n_sequences, seed=seed)),
+            data(task.sample(n, seed=seed)),
+            data(task.sample(n, seed=derive_seed(seed, "held_out"))),
+            data(task.sample_ood(n, seed=seed)),
         )
-        self.settings = {
-            "task": describe_task(task),
-            "space": space,
-            "mechanisms": self.names,
-            "tempered": tempered,
-            "positions": describe(positions),
-            "epsilon": epsilon,
-            "reverse": reverse,
-            "n_sequences": n_sequences,
-            "seed": seed,
-        }
+        self.settings = options | {"task": describe_task(task), "mechanisms": self.names}
+        self.settings["positions"] = describe(self.positions)
 
     def _use(self, fitted: MechanismData, held_out: MechanismData, ood: MechanismData) -> None:
         self.fitted, self.held_out, self.ood = self.parts = fitted, held_out, ood
-        self.fits = [Fit(fitted, name, self._epsilon) for name in self._spaces]
-        self._other_floors = [Fit(fitted, "logit", self._epsilon * factor) for factor in (0.1, 10)]
+        spaces = SPACES if self.space == "both" else [self.space]
+        self.fits = [Fit(fitted, name, self.epsilon) for name in spaces]
+        self._other_floors = [Fit(fitted, "logit", self.epsilon * factor) for factor in (0.1, 10)]
         self._of_mechanisms = {
             f"mechanism_{name}_kl": ("mechanism", self.kl(part, part.outputs).value)
             for name, part in (("id", held_out), ("ood", ood))
@@ -190,13 +196,13 @@ class Decomposer:
         return result.assign(measured | self._of_mechanisms)
 
     def kl(self, part: MechanismData, predicted: Tensor) -> Estimate:
-        pair = (predicted, part.truth) if self._reverse else (part.truth, predicted)
+        pair = (predicted, part.truth) if self.reverse else (part.truth, predicted)
         return part.mean_kl(*pair, self.seed)
 
     def _in_space(self, fit: Fit, fitted: Tensor, held_out: Tensor) -> xr.Dataset:
         moments = fit.moments(fitted)
-        found = bootstrap.estimate(lambda c: fit.solve(moments, c), len(fitted), seed=self.seed)
-        weight, r2 = found.at(np.s_[:-1]), found.at(-1)
+        solved = bootstrap.estimate(lambda c: fit.solve(moments, c), len(fitted), seed=self.seed)
+        weight, r2 = solved.at(np.s_[:-1]), solved.at(-1)
         warnings, leader = self.confusions(fit), self.names[int(weight.value.argmax())]
         for group in confounded(fit.gram.sum(axis=0)):
             names = [self.names[index] for index in group]
@@ -226,55 +232,22 @@ class Decomposer:
         return [message] if shift > _EPSILON_SHIFT else []
 
 
-def decompose(
-    predictor: Source,
-    task: Task | None = None,
-    *,
-    space: Space = "logit",
-    mechanisms: Mechanisms = None,
-    tempered: float | None = None,
-    positions: Positions = None,
-    epsilon: float = EPSILON,
-    reverse: bool = False,
-    n_sequences: int = N_SEQUENCES,
-    seed: int = 0,
-) -> xr.Dataset:
+@analysis(options_of=Decomposer)
+def decompose(predictor: Source, task: Task | None = None, **options: Any) -> xr.Dataset:
     """Fit a predictor as a blend of the task's mechanisms and the uniform distribution.
 
     The weights are non-negative, sum to 1, and minimise the squared error on in-distribution
     sequences, between centred logits or between probabilities.
-
-    Args:
-        space: "logit", "probability", or "both", which adds the dimension `space`.
-        mechanisms: predictors by name, a function from each run's task to those, or names of the
-            task's; by default all of the task's.
-        tempered: add Bayes at this temperature as the mechanism "tempered". It is a control, since
-            blunted retrieval can pass for in-context learning.
-        epsilon: the floor under probabilities before their logarithm is taken.
-        reverse: report KL(predictor ‖ truth) instead of KL(truth ‖ predictor).
-        n_sequences: the size of each of the fitted, the held-out and the OOD sample.
 
     Returns:
         `weight[mechanism]`; `r2` against the uniform distribution; `fit_kl`, KL(predictor ‖ fit) on
         held-out sequences; `leader` and `explained`; `id_kl` and `ood_kl`, from the truth;
         `predicted_ood_kl`, that of the blend; `mechanism_id_kl` and `mechanism_ood_kl`; `warnings`.
     """
-    return lift(
-        predictor,
-        lambda own: Decomposer(
-            task_or_default(task, own),
-            space=space,
-            mechanisms=mechanisms,
-            tempered=tempered,
-            positions=positions,
-            epsilon=epsilon,
-            reverse=reverse,
-            n_sequences=n_sequences,
-            seed=seed,
-        ),
-    )
+    return lift(predictor, lambda own: Decomposer(task_or_default(task, own), **options))
 
 
+@analysis(options_of=decompose)
 def phase_diagram(sweep: Sweep | Series, task: Task | None = None, **options: Any) -> xr.Dataset:
     """`decompose` at each checkpoint of each run: `weight[<axes>, step, mechanism]`.
 

@@ -7,11 +7,15 @@ import torch
 import torch.nn.functional as F
 import xarray as xr
 
-from mixlens.errors import require_choice
-from mixlens.interp.analyses.mechanisms.decomposition import SPACES, Decomposer
+from mixlens.interp.analyses.mechanisms.decomposition import Decomposer, SingleSpace
 from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
-from mixlens.interp.inputs.options import N_SEQUENCES
+from mixlens.interp.inputs.options import (
+    N_SEQUENCES,
+    Seed,
+    SeveralSequences,
+)
 from mixlens.interp.inputs.positions import Positions
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.provenance import make_result
@@ -19,15 +23,16 @@ from mixlens.interp.stats import bootstrap
 from mixlens.tasks.task import Task
 
 
+@analysis()
 def residuals(
     predictor: Source,
     task: Task | None = None,
     *,
-    space: str = "logit",
+    space: SingleSpace = "logit",
     mechanisms: Mechanisms = None,
     positions: Positions = None,
-    n_sequences: int = N_SEQUENCES,
-    seed: int = 0,
+    n_sequences: SeveralSequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """What is left of a predictor after its fit by `decompose`, on held-out sequences.
 
@@ -35,7 +40,6 @@ def residuals(
         `fit_kl_by_position[position]`, KL(predictor ‖ fit); `fit_kl_by_token[token]`, the same by the
         token just read; `residual[token, next]`, the predictor's probability less the fit's.
     """
-    require_choice("space", space, SPACES)
     options: Any = {"space": space, "mechanisms": mechanisms, "positions": positions}
 
     def prepare(own: Task | None) -> Analysis:
