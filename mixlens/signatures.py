@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _SECTION = re.compile(r"^(?:Args|Attributes):\n((?: {4}.*\n)+)", re.MULTILINE)
 _LATER_SECTION = re.compile(r"^(?:Returns|Raises|Example):\n", re.MULTILINE)
-_SCALARS = (bool, int, float, str, types.NoneType)
+_SCALARS = (bool, int, float, str, types.NoneType, object)  # `object` is any plain value
 _SEQUENCES = (list, tuple, collections.abc.Sequence)
 _BOUNDS = {
     "ge": ("at least", operator.ge),

@@ -3,8 +3,8 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -33,9 +33,25 @@ _Measured = tuple[xr.Dataset, str | None] | MixlensError
 """A checkpoint's result with the digest of its weights, or why there is none."""
 
 
+@dataclass(eq=False)
+class _Rehearsal(Exception):
+    """Given to an analysis in place of a model, and raised once it has prepared for `task`."""
+
+    task: Task
+
+
+def rehearse(analyse: Callable[[Any], object], task: Task) -> None:
+    """Let an analysis prepare for a task, to raise whatever it can without a model."""
+    with suppress(_Rehearsal):
+        analyse(_Rehearsal(task))
+
+
 @torch.inference_mode(False)
 def lift(source: Source, prepare: Prepare) -> xr.Dataset:
     """A series adds the dimension `step` and the variable `status`; a sweep adds its axes too."""
+    if isinstance(source, _Rehearsal):
+        prepare(source.task)
+        raise source
     if isinstance(source, Sweep):
         return _over_sweep(source, prepare)
     if isinstance(source, Series):
