@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError, require_integer
 from mixlens.seeds import stream
+from mixlens.tasks.built_in import BuiltInTask, Count
 from mixlens.tasks.distributions import Array, as_array, component_prior
 from mixlens.tasks.mixture import PosteriorPredictive
 from mixlens.tasks.task import IGNORE, Batch, Predictor, require_sample_size
@@ -82,7 +83,7 @@ class _Coins:
         return torch.xlogy(heads, biases) + torch.xlogy(tails, 1 - biases)
 
 
-class CoinMixture(_Coins):
+class CoinMixture(_Coins, BuiltInTask):
     """Each sequence is SOS (0), flips of one coin (tails 3, heads 4) and EOS (1). PAD is 2.
 
     Only flips are scored, so P(heads) is renormalised over the two coin tokens.
@@ -93,7 +94,8 @@ class CoinMixture(_Coins):
         min_flips: with `max_flips`, the range from which a sequence's length is drawn, uniformly.
     """
 
-    kind: ClassVar[str] = "coins"
+    kind = "coins"
+    default_analyses = ("response", "span", "markov_test")
     d_vocab = d_vocab_out = 5
     scored_tokens = (TAILS, HEADS)
 
@@ -102,8 +104,8 @@ class CoinMixture(_Coins):
         biases: Sequence[float] = (0.1, 0.6),
         prior: ArrayLike | None = None,
         *,
-        min_flips: int = 1,
-        max_flips: int = 256,
+        min_flips: Count = 1,
+        max_flips: Count = 256,
     ) -> None:
         array = _probabilities("biases", biases)
         if len(set(array)) < len(array):
@@ -183,11 +185,6 @@ class CoinMixture(_Coins):
         """All that defines the task, as JSON."""
         lengths = {"min_flips": self.min_flips, "max_flips": self.max_flips}
         return {"biases": self.biases.tolist(), "prior": self.prior.tolist(), **lengths}
-
-    @classmethod
-    def from_dict(cls, data: dict[str, Any]) -> Self:
-        """The inverse of `to_dict`."""
-        return cls(**data)
 
     def _of_any_length(
         self, biases: Array, component: NDArray[np.int64], rng: np.random.Generator

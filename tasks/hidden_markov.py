@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.seeds import stream
+from mixlens.tasks.built_in import AtLeastTwo, BuiltInTask
 from mixlens.tasks.distributions import Array, as_array, distributions, draw, long_run
 from mixlens.tasks.markov.mechanisms import BigramICL, UnigramICL
 from mixlens.tasks.mixture import Mixture, posterior
@@ -59,7 +60,7 @@ def _checked(name: str, values: ArrayLike) -> Array:
     return flat.reshape(by_state.shape).transpose(0, 2, 1, 3)
 
 
-class HiddenMarkovMixture(Mixture):
+class HiddenMarkovMixture(Mixture, BuiltInTask):
     """Each sequence is what one of several hidden Markov processes emits. There is no start token.
 
     Args:
@@ -71,14 +72,15 @@ class HiddenMarkovMixture(Mixture):
         ood: the processes of OOD sequences; by default 32 random ones.
     """
 
-    kind: ClassVar[str] = "hmm"
+    kind = "hmm"
+    default_analyses = ("probe", "decomposition")
 
     def __init__(
         self,
         processes: ArrayLike,
         prior: ArrayLike | None = None,
         *,
-        length: int = 32,
+        length: AtLeastTwo = 32,
         initial: ArrayLike | None = None,
         ood: ArrayLike | None = None,
     ) -> None:
@@ -154,8 +156,3 @@ class HiddenMarkovMixture(Mixture):
         """All that defines the task, as JSON."""
         arrays = {"processes": self.processes.tolist(), "prior": self.prior.tolist()}
         return arrays | {"length": self.length, **self._given}
-
-    @classmethod
-    def from_dict(cls, data: dict[str, Any]) -> Self:
-        """The inverse of `to_dict`."""
-        return cls(**data)

@@ -3,10 +3,11 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from mixlens.errors import MixlensError
 from mixlens.files import check_format, read_table, write_json
+from mixlens.tasks.built_in import BuiltInTask
 from mixlens.tasks.coins import CoinMixture
 from mixlens.tasks.dyck.mixture import DyckMixture
 from mixlens.tasks.hidden_markov import HiddenMarkovMixture
@@ -14,18 +15,19 @@ from mixlens.tasks.markov.mixture import MarkovMixture
 from mixlens.tasks.task import Task
 
 FORMAT_VERSION = 1
-_CLASSES: list[Any] = [MarkovMixture, CoinMixture, DyckMixture, HiddenMarkovMixture]
-_BUILT_IN = {cls.kind: cls for cls in _CLASSES}
+BUILT_IN: dict[str, Any] = {
+    cls.kind: cls for cls in (MarkovMixture, CoinMixture, DyckMixture, HiddenMarkovMixture)
+}
+"""The built-in tasks by kind. An entry here makes a task storable, and a kind of `[task]`."""
 
 
-def is_built_in(task: object) -> bool:
-    return type(task) in _BUILT_IN.values()
+def is_built_in(task: object) -> TypeGuard[BuiltInTask]:
+    return type(task) in BUILT_IN.values()
 
 
 def _record(task: Task) -> dict[str, Any]:
-    stored: Any = task
     if is_built_in(task):
-        return {"kind": stored.kind, "data": stored.to_dict()}
+        return {"kind": task.kind, "data": task.to_dict()}
     # All that can be known of a user's task from outside is what it generates.
     batch = task.sample(64, seed=0)
     arrays = [batch.tokens, batch.targets, batch.truth]
@@ -58,7 +60,7 @@ def load_task(path: Path) -> Task | None:
     if record.get("kind") == "custom":
         return None
     try:
-        task: Task = _BUILT_IN[record["kind"]].from_dict(record["data"])
+        task: Task = BUILT_IN[record["kind"]].from_dict(record["data"])
     except (KeyError, TypeError, MixlensError) as error:
         raise MixlensError(f"{path} is not a task as mixlens stores it: {error}") from error
     return task

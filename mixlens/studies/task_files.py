@@ -8,14 +8,14 @@ import numpy as np
 from mixlens.errors import MixlensError, first_line
 from mixlens.files import PathLike, read_structured, read_table
 from mixlens.studies.imports import look_in
-from mixlens.studies.task_specs import KINDS, build_task, names_a_class, parse_task
+from mixlens.studies.task_specs import ARRAY_KEYS, build_task, names_a_class, parse_task
 from mixlens.tasks.storage import load_task
 from mixlens.tasks.task import Task
 
 
 def inline_array(key: str, value: Any, folder: Path) -> Any:
     """The numbers of a file that an array's field names, so that the study stands alone."""
-    if not isinstance(value, str) or not any(key in cls.array_fields for cls in KINDS.values()):
+    if not isinstance(value, str) or key not in ARRAY_KEYS:
         return value
     path = folder / value.replace("\\", "/")
     if path.suffix.lower() != ".npy":

@@ -1,140 +1,66 @@
-"""The table `[task]`: the arguments of each kind of task."""
+"""The table `[task]`. Its keys, types and defaults come from the task's own signature."""
 
 import inspect
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field
+from numpy.typing import ArrayLike
+from pydantic import ConfigDict, create_model
 
 from mixlens.errors import MixlensError, first_line, require_choice, suggest
-from mixlens.models.config import Count, Positive
-from mixlens.settings import Settings
+from mixlens.settings import Settings, plain
+from mixlens.signatures import alternatives, parameters, plain_type
 from mixlens.studies.imports import imported
-from mixlens.tasks.coins import CoinMixture
+from mixlens.tasks.built_in import BuiltInTask
 from mixlens.tasks.conformance import check_task
-from mixlens.tasks.dyck.brackets import BRACKETS
-from mixlens.tasks.dyck.mixture import DyckMixture
-from mixlens.tasks.dyck.rules import Noise
 from mixlens.tasks.hidden_markov import HiddenMarkovMixture
 from mixlens.tasks.markov.mixture import MarkovMixture
+from mixlens.tasks.storage import BUILT_IN
 from mixlens.tasks.task import Task, require_task
 
-Token = Annotated[int, Field(ge=0)]
-ArrayOrFile = list[Any] | str | None
+ArrayOrFile = list[Any] | str
 
 
 class TaskSpec(Settings):
     """The arguments of one kind of task."""
 
-    default_analyses: ClassVar[tuple[str, ...]] = ("decomposition", "context")
-    array_fields: ClassVar[tuple[str, ...]] = ()
+    default_analyses: ClassVar[tuple[str, ...]] = BuiltInTask.default_analyses
+    constructor: ClassVar[Callable[..., Task]]
 
     @classmethod
     def field_names(cls, table: Mapping[str, Any]) -> list[str]:
         return list(cls.model_fields)
 
     def build(self) -> Task:
-        raise NotImplementedError
+        return type(self).constructor(**self.model_dump(exclude={"kind"}))
 
     def written(self) -> dict[str, Any]:
         """The table that gives this task again."""
         return self.model_dump(exclude_none=True)
 
 
-class MarkovSpec(TaskSpec):
-    array_fields = ("matrices", "prior", "initial", "ood")
+class _MarkovSpec(TaskSpec):
+    """The matrices are drawn at random, unless the table gives them."""
 
-    kind: Literal["markov"] = "markov"
-    n_chains: Count = 64
-    n_states: Annotated[int, Field(ge=2)] = 4
-    length: Annotated[int, Field(ge=2)] = 96
-    seed: Annotated[int, Field(ge=0)] = 0
-    alpha: Positive = 1.0
-    transition_tokens: bool = False
-    matrices: ArrayOrFile = None
-    prior: ArrayOrFile = None
-    initial: ArrayOrFile = None
-    ood: ArrayOrFile = None
-    token_ids: list[Token] | None = None
-    bos: Token | None = None
-
-    _DRAWN: ClassVar[set[str]] = {"n_chains", "n_states", "seed"}
+    _FOR_DRAWING: ClassVar[set[str]] = {"n_chains", "n_states", "seed"}
 
     def build(self) -> Task:
-        if self.matrices is None:
-            return MarkovMixture(**self.model_dump(exclude={"kind", "matrices"}))
-        task = MarkovMixture.from_matrices(**self.model_dump(exclude={"kind", *self._DRAWN}))
+        table = self.model_dump(exclude={"kind"})
+        if (matrices := table.pop("matrices")) is None:
+            return MarkovMixture(**table)
+        options = {key: table[key] for key in table.keys() - self._FOR_DRAWING}
+        task = MarkovMixture.from_matrices(matrices, **options)
         for key in sorted(self.model_fields_set & {"n_chains", "n_states"}):
-            if getattr(self, key) != getattr(task, key):
+            if table[key] != getattr(task, key):
                 raise MixlensError(
-                    f"{key} is {getattr(self, key)}, but the matrices have {getattr(task, key)}: "
-                    "leave it out"
+                    f"{key} is {table[key]}, but the matrices have {getattr(task, key)}: leave it out"
                 )
         return task
 
     def written(self) -> dict[str, Any]:
-        unused = set() if self.matrices is None else self._DRAWN
-        return self.model_dump(exclude_none=True, exclude=unused)
-
-
-class CoinSpec(TaskSpec):
-    default_analyses = ("response", "span", "markov_test")
-    array_fields = ("prior",)
-
-    kind: Literal["coins"] = "coins"
-    biases: list[float] = [0.1, 0.6]  # noqa: RUF012
-    prior: ArrayOrFile = None
-    min_flips: Count = 1
-    max_flips: Count = 256
-
-    def build(self) -> Task:
-        return CoinMixture(**self.model_dump(exclude={"kind"}))
-
-
-class DyckSpec(TaskSpec):
-    default_analyses = ("grammar", "specialization")
-    array_fields = ("prior",)
-
-    kind: Literal["dyck"] = "dyck"
-    components: list[str] = ["()[]", "(){}", "[]{}"]  # noqa: RUF012
-    prior: ArrayOrFile = None
-    test: str | None = None
-    max_brackets: Count = 256
-    close: float = 0.5
-    end: float = 0.5
-    noise: Noise = "none"
-    noise_rate: float | None = None
-    brackets: str = BRACKETS
-
-    def build(self) -> Task:
-        return DyckMixture(**self.model_dump(exclude={"kind"}))
-
-
-class _HiddenSpec(TaskSpec):
-    default_analyses = ("probe", "decomposition")
-    array_fields = ("processes", "prior", "initial", "ood")
-
-    prior: ArrayOrFile = None
-    length: Annotated[int, Field(ge=2)] = 32
-    initial: ArrayOrFile = None
-    ood: ArrayOrFile = None
-
-
-class HiddenMarkovSpec(_HiddenSpec):
-    kind: Literal["hmm"] = "hmm"
-    processes: list[Any] | str
-
-    def build(self) -> Task:
-        return HiddenMarkovMixture(**self.model_dump(exclude={"kind"}))
-
-
-class Mess3Spec(_HiddenSpec):
-    kind: Literal["mess3"] = "mess3"
-    x: float | list[float] = 0.05
-    alpha: float | list[float] = 0.85
-
-    def build(self) -> Task:
-        return HiddenMarkovMixture.mess3(**self.model_dump(exclude={"kind"}))
+        table = super().written()
+        unused = self._FOR_DRAWING if "matrices" in table else ()
+        return {key: value for key, value in table.items() if key not in unused}
 
 
 class OwnSpec(TaskSpec):
@@ -165,12 +91,46 @@ class OwnSpec(TaskSpec):
         return task
 
 
-KINDS: dict[str, type[TaskSpec]] = {
-    "markov": MarkovSpec,
-    "coins": CoinSpec,
-    "dyck": DyckSpec,
-    "hmm": HiddenMarkovSpec,
-    "mess3": Mess3Spec,
+def _keys(function: Callable[..., Any]) -> dict[str, Any]:
+    """The type and the default of each named parameter, as a table holds them."""
+    keys = {}
+    for name, parameter in parameters(function).items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            continue
+        held = plain_type(parameter.annotation)
+        if dict(alternatives(ArrayLike)).keys() <= dict(alternatives(parameter.annotation)).keys():
+            held = ArrayOrFile | None if parameter.default is None else ArrayOrFile
+        required = parameter.default is parameter.empty
+        keys[name] = held, ... if required else plain(parameter.default)
+    return keys
+
+
+def _spec(
+    task: Any, method: str | None = None, base: type[TaskSpec] = TaskSpec, **extra_keys: Any
+) -> type[TaskSpec]:
+    """The table of a task's constructor, or of the class method whose name is the table's kind."""
+    kind, constructor = (method, getattr(task, method)) if method else (task.kind, task)
+    keys = {"kind": (Literal[kind], kind)} | _keys(constructor) | extra_keys
+    spec = create_model(kind, __base__=base, **keys)
+    spec.constructor, spec.default_analyses = constructor, task.default_analyses
+    return spec
+
+
+# `MarkovMixture` and `mess3` pass their `**options` on, so their tables have those keys too.
+_CHAIN_KEYS = _keys(MarkovMixture.from_matrices) | {"matrices": (ArrayOrFile | None, None)}
+_PROCESS_KEYS = {k: v for k, v in _keys(HiddenMarkovMixture).items() if k != "processes"}
+_ProcessSpec = create_model("processes", __base__=TaskSpec, **_PROCESS_KEYS)
+
+KINDS = {kind: _spec(task) for kind, task in BUILT_IN.items()} | {
+    "markov": _spec(MarkovMixture, base=_MarkovSpec, **_CHAIN_KEYS),
+    "hmm": _spec(HiddenMarkovMixture, base=_ProcessSpec),
+    "mess3": _spec(HiddenMarkovMixture, "mess3", base=_ProcessSpec),
+}
+ARRAY_KEYS = {
+    key
+    for spec in KINDS.values()
+    for key, field in spec.model_fields.items()
+    if field.annotation in (ArrayOrFile, ArrayOrFile | None)
 }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError, require_choice, require_integer
 from mixlens.seeds import stream
+from mixlens.tasks.built_in import BuiltInTask, Count
 from mixlens.tasks.distributions import Array, component_prior, draw, require_positive
 from mixlens.tasks.dyck import counting as dyck_counting
 from mixlens.tasks.dyck.automaton import Ints, generate
@@ -41,7 +42,7 @@ MAX_BRACKETS = 2048
 _INNER = 6
 
 
-class DyckMixture:
+class DyckMixture(BuiltInTask):
     """Each sequence is SOS (0), a nested string over one component's brackets, and EOS (1).
 
     PAD is 2, and `( ) [ ] { } < >` are 3 to 10. Within a component, types are weighted so that all
@@ -65,7 +66,8 @@ class DyckMixture:
         type_weights: `[component, type]`, each type's share of a component's openers.
     """
 
-    kind: ClassVar[str] = "dyck"
+    kind = "dyck"
+    default_analyses = ("grammar", "specialization")
     stop_token = EOS
 
     def __init__(
@@ -74,7 +76,7 @@ class DyckMixture:
         prior: ArrayLike | None = None,
         *,
         test: str | None = None,
-        max_brackets: int = 256,
+        max_brackets: Count = 256,
         close: float = 0.5,
         end: float = 0.5,
         noise: Noise = "none",
@@ -240,11 +242,6 @@ class DyckMixture:
             **{"test": self._alphabet.name(self._test), "max_brackets": self.max_brackets},
             **{**self._moves, "noise": self.noise, **rate, "brackets": self._alphabet.pairs},
         }
-
-    @classmethod
-    def from_dict(cls, data: dict[str, Any]) -> Self:
-        """The inverse of `to_dict`."""
-        return cls(**data)
 
     def _noisy(self, noise: str) -> Rules:
         options: Any = {"noise": noise, "rate": self._noise_rate, "noisy_types": self._types}

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError, require_integer
 from mixlens.seeds import stream
+from mixlens.tasks.built_in import AtLeastTwo, BuiltInTask, Count, NonNegative, Positive
 from mixlens.tasks.capabilities import Roles
 from mixlens.tasks.distributions import (
     Array,
@@ -34,7 +35,7 @@ from mixlens.tasks.state_tokens import OnTokens, StateTokens
 from mixlens.tasks.task import Batch, Predictor, require_sample_size, require_size
 
 
-class MarkovMixture:
+class MarkovMixture(BuiltInTask):
     """Each sequence follows one of `n_chains` transition matrices, from its stationary distribution.
 
     Args:
@@ -50,17 +51,18 @@ class MarkovMixture:
         stationary: `[chain, state]`, the long-run share of each state.
     """
 
-    kind: ClassVar[str] = "markov"
+    kind = "markov"
     roles: ClassVar[Roles] = Roles(generalist=[GENERALIST], diversity=["n_chains", "n"])
 
     def __init__(
         self,
-        n_chains: int = 64,
-        n_states: int = 4,
+        n_chains: Count = 64,
+        n_states: AtLeastTwo = 4,
         *,
-        length: int = 96,
-        seed: int = 0,
-        alpha: float = 1.0,
+        length: AtLeastTwo = 96,
+        seed: NonNegative = 0,
+        alpha: Positive = 1.0,
+        transition_tokens: bool = False,
         **options: Any,
     ) -> None:
         require_integer("n_chains", n_chains, 1)
@@ -68,7 +70,8 @@ class MarkovMixture:
         require_positive("alpha", alpha)
         require_size("n_chains × n_states² (eight times over)", 8 * n_chains * n_states**2)
         matrices = _dirichlet(stream(seed, "matrices"), n_chains, n_states, alpha)
-        vars(self).update(vars(self.from_matrices(matrices, length=length, alpha=alpha, **options)))
+        options |= {"length": length, "alpha": alpha, "transition_tokens": transition_tokens}
+        vars(self).update(vars(self.from_matrices(matrices, **options)))
 
     matrices: Tensor
     prior: Tensor
@@ -85,12 +88,12 @@ class MarkovMixture:
         matrices: ArrayLike,
         prior: ArrayLike | None = None,
         *,
-        length: int = 96,
+        length: AtLeastTwo = 96,
         initial: ArrayLike | None = None,
-        token_ids: Sequence[int] | None = None,
-        bos: int | None = None,
         ood: ArrayLike | None = None,
-        alpha: float = 1.0,
+        token_ids: Sequence[NonNegative] | None = None,
+        bos: NonNegative | None = None,
+        alpha: Positive = 1.0,
         transition_tokens: bool = False,
     ) -> Self:
         """A mixture of your own matrices, which may hold zeros or be periodic.
@@ -248,7 +251,6 @@ class MarkovMixture:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        """The inverse of `to_dict`."""
         return cls.from_matrices(**data)
 
     @property
