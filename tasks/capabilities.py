@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from mixlens.errors import MixlensError
+from mixlens.errors import MixlensError, require_choice
 from mixlens.tasks.dyck.grammars import Grammar
 from mixlens.tasks.task import Batch, Predictor, Task
 
@@ -23,7 +23,7 @@ class Tempered(Protocol):
 
 @runtime_checkable
 class Mixed(Protocol):
-    """A task that can say what each of its components makes of a prompt."""
+    """A task that gives each component's predictions and likelihood."""
 
     @property
     def component_names(self) -> Sequence[str]:
@@ -65,16 +65,16 @@ class Believing(Protocol):
 
 @runtime_checkable
 class Prompted(Protocol):
-    """A task that writes prompts of any length. A `Grammatical` task's prompts are another thing."""
+    """A task that writes prompts of any length. `Grammatical.prompts` has other arguments."""
 
     def prompts(self, n: int, length: int, *, seed: int = 0) -> Batch:
         """`n` prompts of `length` symbols."""
 
 
 class Roles(NamedTuple):
-    """Which names play which part in a task. A task says so in its attribute `roles`.
+    """What a task calls its generalist and its diversity, from its mapping `roles`.
 
-    The defaults serve tasks that don't say, and results that didn't record it.
+    The defaults apply to tasks without `roles`, and to results that didn't record them.
 
     Attributes:
         generalist: names of the mechanism that knows no training component; the first that the
@@ -88,7 +88,15 @@ class Roles(NamedTuple):
 
 def roles_of(task: object) -> Roles:
     roles = getattr(task, "roles", None)
-    return roles if isinstance(roles, Roles) else Roles()
+    # A user's class may have an unrelated attribute of this name.
+    if not isinstance(roles, Mapping) or roles.keys().isdisjoint(Roles._fields):
+        return Roles()
+    listed = {role: [names] if isinstance(names, str) else names for role, names in roles.items()}
+    for role, names in listed.items():
+        require_choice("a key of the task's roles", role, Roles._fields)
+        if not isinstance(names, Sequence) or {type(name) for name in names} != {str}:
+            raise MixlensError(f"the task's roles[{role!r}] must be a name or names, not {names!r}")
+    return Roles(**listed)
 
 
 def belief_names(task: Believing, count: int) -> list[str]:
@@ -96,7 +104,7 @@ def belief_names(task: Believing, count: int) -> list[str]:
 
 
 def components_of(task: Task, sample: Batch) -> tuple[list[str], Sequence[float]]:
-    """The names and the prior of a task's components, as far as it tells them or a sample shows."""
+    """The names and the prior of a task's components, from the task if it has them, or from a sample."""
     if sample.component is None:
         raise MixlensError("this task's batches don't say which component drew each: set component")
     names = [str(name) for name in getattr(task, "component_names", [])]
@@ -139,16 +147,16 @@ class Grammatical(Protocol):
 
     @property
     def test_grammars(self) -> Mapping[str, Grammar]:
-        """What completions of OOD prompts are held to, by name; the strictest is last."""
+        """The grammars that score completions of OOD prompts, by name; the strictest is last."""
 
     def prompts(self, n: int, *, ood: bool = False, seed: int = 0) -> Batch:
         """Unfinished strings, of a training component or of the test language."""
 
     def generalized(self, noise: str, weighting: str) -> Predictor:
-        """Bayes over components that observation noise has widened."""
+        """Bayes over the components with observation noise, which is defined on OOD prompts."""
 
     def chance(self, *, nested: bool = True) -> float:
-        """The probability that uniform tokens complete an OOD prompt rightly."""
+        """The probability that uniform tokens complete an OOD prompt correctly."""
 
     def compositionality(self, *, nested: bool = True) -> float:
         """How far the training grammars determine the completion of an OOD prompt."""
@@ -156,6 +164,8 @@ class Grammatical(Protocol):
 
 @runtime_checkable
 class Chains(Task, Encoded, Protocol):
+    """A mixture of Markov chains that can draw more matrices."""
+
     matrices: Float[Tensor, "chain state state"]
 
     def fresh_matrices(self, n: int, *, seed: int = 0) -> Float[Tensor, "chain state state"]: ...

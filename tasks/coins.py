@@ -16,7 +16,7 @@ from mixlens.seeds import stream
 from mixlens.tasks.built_in import BuiltInTask, Count
 from mixlens.tasks.distributions import Array, as_array, component_prior
 from mixlens.tasks.mixture import PosteriorPredictive
-from mixlens.tasks.task import IGNORE, Batch, Predictor, require_sample_size
+from mixlens.tasks.task import IGNORE, Batch, Predictor, require_sample_size, with_common_args
 
 SOS, EOS, PAD, TAILS, HEADS = range(5)
 
@@ -70,14 +70,24 @@ class _Coins:
     def component_names(self) -> list[str]:
         return [f"bias {bias:g}" for bias in self.biases.tolist()]
 
+    @with_common_args
     def component_log_probs(
         self, tokens: Int[Tensor, "batch pos"]
     ) -> Float[Tensor, "batch pos coin 5"]:
-        """What each coin predicts after each token."""
+        """What each coin predicts after each token.
+
+        Returns:
+            Log-probabilities, `[batch, pos, component, vocab]`.
+        """
         return _over_tokens(self.biases).to(tokens.device).expand(*tokens.shape, -1, -1)
 
+    @with_common_args
     def log_likelihoods(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos coin"]:
-        """heads · log bias + tails · log(1 − bias)."""
+        """heads · log bias + tails · log(1 − bias).
+
+        Returns:
+            `[batch, pos, component]`.
+        """
         tails, heads = _flip_counts(tokens, self._window).split(1, dim=-1)
         biases = self.biases.to(tokens.device)
         return torch.xlogy(heads, biases) + torch.xlogy(tails, 1 - biases)
@@ -91,7 +101,14 @@ class CoinMixture(_Coins, BuiltInTask):
     Args:
         biases: each coin's probability of heads.
         prior: the probability of each coin; uniform by default.
-        min_flips: with `max_flips`, the range from which a sequence's length is drawn, uniformly.
+        min_flips: the fewest flips in a sequence.
+        max_flips: the most. Each sequence's number of flips is uniform between the two.
+
+    Example:
+        >>> task = ml.CoinMixture([0.2, 0.8])
+        >>> after_one_head = task.bayes(torch.tensor([[0, 4]]))[0, -1].exp()
+        >>> round(after_one_head[4].item(), 2)
+        0.68
     """
 
     kind = "coins"
@@ -127,12 +144,17 @@ class CoinMixture(_Coins, BuiltInTask):
         """The posterior mean of the bias."""
         return self.tempered(1.0)
 
+    @with_common_args
     def tempered(self, temperature: float) -> Predictor:
         """Bayes with its likelihoods raised to 1 / temperature."""
         return PosteriorPredictive(self, temperature, causal=True)
 
     def windowed(self, window: int) -> Predictor:
-        """Bayes on the last `window` flips."""
+        """Bayes on the last `window` flips.
+
+        Args:
+            window: how many of the latest flips count.
+        """
         require_integer("window", window, 1)
         return PosteriorPredictive(_Coins(self.biases, self.prior, int(window)), causal=True)
 
@@ -140,23 +162,40 @@ class CoinMixture(_Coins, BuiltInTask):
         """Bayes and the generalist. Add `tempered(t)` or `windowed(w)` through `mechanisms=`."""
         return {"bayes": self.bayes, "generalist": Generalist()}
 
+    @with_common_args
     def sample(self, n: int, *, seed: int = 0) -> Batch:
-        """Sequences from the training coins."""
+        """Sequences from the training coins.
+
+        Returns:
+            A `Batch`, with the component and the true next-token distribution of each sequence.
+        """
         require_sample_size(n, self.length, self.d_vocab)
         rng = stream(seed, "sample")
         coin = rng.choice(len(self.biases), size=n, p=self.prior.numpy())
         return self._of_any_length(self.biases.numpy()[coin], coin, rng)
 
+    @with_common_args
     def sample_ood(self, n: int, *, seed: int = 0) -> Batch:
-        """Sequences whose biases are uniform between 0 and 1."""
+        """Sequences whose biases are uniform between 0 and 1.
+
+        Returns:
+            A `Batch` whose `component` is -1.
+        """
         require_sample_size(n, self.length, self.d_vocab)
         rng = stream(seed, "sample_ood")
         return self._of_any_length(rng.random(n), np.full(n, -1), rng)
 
+    @with_common_args
     def prompts(
         self, n: int, length: int, *, bias: ArrayLike | None = None, seed: int = 0
     ) -> Batch:
-        """SOS and exactly `length` flips, of one bias, one for each prompt, or uniform ones."""
+        """Prompts of SOS and exactly `length` flips.
+
+        Args:
+            length: the number of flips.
+            bias: the probability of heads, for all prompts or for each. By default each prompt's
+                is uniform between 0 and 1.
+        """
         require_integer("length", length, 1)
         require_sample_size(n, length + 1, self.d_vocab)
         rng = stream(seed, "prompts")
@@ -166,10 +205,16 @@ class CoinMixture(_Coins, BuiltInTask):
         heads = np.broadcast_to(biases[:, None], (n, length + 1))
         return _batch(self, rng.random(heads.shape) < heads, heads, np.full(n, -1))
 
+    @with_common_args
     def markov_prompts(
         self, n: int, length: int, *, stay: tuple[float, float] = (0.7, 0.8), seed: int = 0
     ) -> Batch:
-        """`length` flips of the stationary chain with `stay` = P(T | T), P(H | H)."""
+        """Prompts whose flips follow a two-state Markov chain, from its stationary distribution.
+
+        Args:
+            length: the number of flips.
+            stay: the probabilities of a repeat, P(tails | tails) and P(heads | heads).
+        """
         require_integer("length", length, 1)
         require_sample_size(n, length + 1, self.d_vocab)
         if len(kept := _probabilities("stay", stay)) != 2 or kept.sum() == 2:

@@ -6,16 +6,24 @@ from torch import Tensor
 from mixlens.errors import MixlensError
 from mixlens.tasks.task import Batch, Predictor, Task, require_task
 
-# A correct task passes a test at this many standard errors all but once in a million times.
+# A correct task fails a test at this many standard errors about once in a million times.
 _Z = 5.0
 
 
 def check_task(task: Task, *, n_sequences: int = 1000, seed: int = 0) -> None:
-    """Raise a `MixlensError` that names the first promise which `task` breaks.
+    """Raise a `MixlensError` that names the first requirement that `task` fails.
 
     Batches have the stated shapes and repeat with their seed; the sampler agrees with the truth and
     with `task.bayes`; every mechanism is normalised over the scored tokens, never looks ahead, and
     treats each prompt by itself.
+
+    Args:
+        task: the task to check.
+        n_sequences: how many sequences to sample. More of them reveal a smaller disagreement.
+        seed: the random seed of the samples.
+
+    Example:
+        >>> ml.testing.check_task(ml.CoinMixture(max_flips=8), n_sequences=200)
     """
     task = require_task(task)
     for name in ("sample", "sample_ood"):
@@ -23,8 +31,8 @@ def check_task(task: Task, *, n_sequences: int = 1000, seed: int = 0) -> None:
         batch = sample(n_sequences, seed=seed)
         _check_shapes(task, batch, n_sequences, name)
         again, other = sample(n_sequences, seed=seed), sample(n_sequences, seed=seed + 1)
-        _demand(torch.equal(batch.tokens, again.tokens), f"{name} differs under the same seed")
-        _demand(not torch.equal(batch.tokens, other.tokens), f"{name} ignores its seed")
+        _require(torch.equal(batch.tokens, again.tokens), f"{name} differs under the same seed")
+        _require(not torch.equal(batch.tokens, other.tokens), f"{name} ignores its seed")
         _check_calibration(task, batch, batch.truth, f"the truth of {name}")
     batch = task.sample(n_sequences, seed=seed)
     for name, mechanism in {"bayes": task.bayes, **task.mechanisms()}.items():
@@ -32,27 +40,27 @@ def check_task(task: Task, *, n_sequences: int = 1000, seed: int = 0) -> None:
     _check_calibration(task, batch, task.bayes(batch.tokens), "bayes")
 
 
-def _demand(holds: object, complaint: str) -> None:
-    if not holds:
-        raise MixlensError(f"the task doesn't conform: {complaint}")
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise MixlensError(f"the task doesn't conform: {problem}")
 
 
 def _check_shapes(task: Task, batch: Batch, n: int, name: str) -> None:
-    _demand(isinstance(batch, Batch), f"{name} must return a Batch")
+    _require(isinstance(batch, Batch), f"{name} must return a Batch")
     shape, mask = batch.tokens.shape, batch.mask
-    _demand(len(shape) == 2 and shape[0] == n, f"{name}({n}) has tokens of shape {list(shape)}")
-    _demand(shape[1] <= task.length, f"{name} has {shape[1]} positions, past length")
-    _demand(batch.targets.shape == mask.shape == shape, f"{name} has unequal shapes")
-    _demand(batch.tokens.dtype == batch.targets.dtype == torch.long, f"{name} must give int64")
-    _demand(mask.dtype == torch.bool, f"the mask of {name} must be boolean")
-    _demand(
+    _require(len(shape) == 2 and shape[0] == n, f"{name}({n}) has tokens of shape {list(shape)}")
+    _require(shape[1] <= task.length, f"{name} has {shape[1]} positions, past length")
+    _require(batch.targets.shape == mask.shape == shape, f"{name} has unequal shapes")
+    _require(batch.tokens.dtype == batch.targets.dtype == torch.long, f"{name} must give int64")
+    _require(mask.dtype == torch.bool, f"the mask of {name} must be boolean")
+    _require(
         mask[:, 0].all() and (mask[:, 1:] <= mask[:, :-1]).all(), f"{name} must pad on the right"
     )
     inside = (batch.tokens >= 0) & (batch.tokens < task.d_vocab)
-    _demand(inside.all(), f"{name} has a token outside d_vocab = {task.d_vocab}")
-    wanted = (*shape, task.d_vocab_out)
-    _demand(
-        getattr(batch.truth, "shape", None) == wanted, f"{name} needs a truth of shape {wanted}"
+    _require(inside.all(), f"{name} has a token outside d_vocab = {task.d_vocab}")
+    expected = (*shape, task.d_vocab_out)
+    _require(
+        getattr(batch.truth, "shape", None) == expected, f"{name} needs a truth of shape {expected}"
     )
 
 
@@ -62,22 +70,22 @@ def _check_calibration(task: Task, batch: Batch, log_probs: Tensor, name: str) -
     counted = batch.mask & torch.isin(batch.targets, scored)
     logs = log_probs[counted][:, scored].double()
     p, drawn = logs.exp(), (batch.targets[counted][:, None] == scored).double()
-    _demand(((p.sum(dim=1) - 1).abs() < 1e-4).all(), f"{name} doesn't sum to 1 over scored_tokens")
-    _demand(((p * drawn).sum(dim=1) > 0).all(), f"a target was drawn that {name} rules out")
+    _require(((p.sum(dim=1) - 1).abs() < 1e-4).all(), f"{name} doesn't sum to 1 over scored_tokens")
+    _require(((p * drawn).sum(dim=1) > 0).all(), f"a target was drawn that {name} rules out")
     for f in [logs.clamp(min=-30), *torch.eye(len(scored)).double()[:32, None]]:
         centred = f - (p * f).sum(dim=1, keepdim=True)
         error, variance = (drawn * centred).sum(), (p * centred.square()).sum()
-        _demand(error.abs() <= _Z * (variance + 1).sqrt(), f"the sampler disagrees with {name}")
+        _require(error.abs() <= _Z * (variance + 1).sqrt(), f"the sampler disagrees with {name}")
 
 
 def _check_mechanism(task: Task, batch: Batch, name: str, mechanism: Predictor) -> None:
     whole = mechanism(batch.tokens)
-    wanted = (*batch.tokens.shape, task.d_vocab_out)
-    _demand(whole.shape == wanted, f"{name} gives the shape {list(whole.shape)}, not {wanted}")
+    expected = (*batch.tokens.shape, task.d_vocab_out)
+    _require(whole.shape == expected, f"{name} gives the shape {list(whole.shape)}, not {expected}")
     totals = whole[batch.mask][:, list(task.scored_tokens)].exp().sum(dim=1)
-    _demand(((totals - 1).abs() < 1e-4).all(), f"{name} isn't normalised over scored_tokens")
+    _require(((totals - 1).abs() < 1e-4).all(), f"{name} isn't normalised over scored_tokens")
     for row, length in enumerate(batch.mask.sum(dim=1).tolist()):
         end = 1 + row * (length - 1) // max(1, len(batch) - 1)
         alone = mechanism(batch.tokens[row : row + 1, :end])[0]
         same = torch.allclose(alone.exp(), whole[row, :end].exp(), atol=1e-4)
-        _demand(same, f"{name} looks ahead, or at other prompts")
+        _require(same, f"{name} looks ahead, or at other prompts")

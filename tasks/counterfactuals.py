@@ -15,14 +15,27 @@ _POOL = 1024
 
 
 def counterfactuals(task: Task, batch: Batch, kind: str = "component", *, seed: int = 0) -> Batch:
-    """One prompt of the same length for each prompt of `batch`, without targets or truth.
-
-    Args:
-        kind: "component" draws it from another component: of a thousand sequences, the one whose
-            symbols are most nearly as frequent as the prompt's. "shuffled" permutes the symbols
-            before the last, which keeps their counts and destroys their order.
+    """For each prompt, another of the same length that differs from it in one respect.
 
     A task with a method `counterfactuals(batch, kind, seed=)` makes its own.
+
+    Args:
+        task: the task that the prompts belong to.
+        batch: the prompts, as from `task.sample`.
+        kind: "component" draws it from another component: of a thousand sequences, the one whose
+            symbol counts are nearest to the prompt's. "shuffled" permutes the symbols before the
+            last, which keeps their counts and destroys their order.
+        seed: the random seed.
+
+    Returns:
+        A `Batch` of the same shape and mask, without targets, components or truth.
+
+    Example:
+        >>> task = ml.MarkovMixture(length=12)
+        >>> batch = task.sample(4)
+        >>> shuffled = ml.counterfactuals(task, batch, "shuffled")
+        >>> torch.equal(shuffled.tokens.sort().values, batch.tokens.sort().values)
+        True
     """
     if hasattr(task, "counterfactuals"):
         own: Batch = task.counterfactuals(batch, kind, seed=seed)
@@ -48,21 +61,23 @@ def _of_another_component(task: Task, batch: Batch, seed: int) -> torch.Tensor:
         raise MixlensError("plain tokens have no known component: give a task, or your own pairs")
     pool = task.sample(_POOL, seed=derive_seed(seed, "counterfactuals"))
     assert pool.component is not None
-    theirs, ours = (symbols_of(task, part.tokens)[0].numpy() for part in (pool, batch))
-    width = int(max(theirs.max(), ours.max())) + 1
-    offset, chosen = batch.tokens.shape[1] - ours.shape[1], np.empty(len(batch), dtype=np.int64)
-    lengths, room = batch.mask.sum(dim=1).numpy(), pool.mask.sum(dim=1).numpy()
+    pool_symbols, symbols = (symbols_of(task, part.tokens)[0].numpy() for part in (pool, batch))
+    width = int(max(pool_symbols.max(), symbols.max())) + 1
+    offset, chosen = batch.tokens.shape[1] - symbols.shape[1], np.empty(len(batch), dtype=np.int64)
+    lengths, pool_lengths = batch.mask.sum(dim=1).numpy(), pool.mask.sum(dim=1).numpy()
     for length in np.unique(lengths):
-        counts = np.stack([np.bincount(row[: length - offset], minlength=width) for row in theirs])
+        counts = np.stack(
+            [np.bincount(row[: length - offset], minlength=width) for row in pool_symbols]
+        )
         for row in np.flatnonzero(lengths == length):
-            distance = abs(counts - np.bincount(ours[row, : length - offset], minlength=width))
+            distance = abs(counts - np.bincount(symbols[row, : length - offset], minlength=width))
             other = (pool.component != batch.component[row]).numpy()
             if not other.any():
                 raise MixlensError('this task has no other component: use "shuffled"')
             # A sequence that is too short is the last resort, and is filled up by repeating it.
-            cost = distance.sum(axis=1) + 4 * length * (length - room).clip(min=0)
+            cost = distance.sum(axis=1) + 4 * length * (length - pool_lengths).clip(min=0)
             chosen[row] = np.where(other, cost, np.inf).argmin()
     places = torch.arange(batch.tokens.shape[1]).expand(len(batch), -1)
-    period = (torch.from_numpy(room[chosen])[:, None] - 1).clamp(min=1)
+    period = (torch.from_numpy(pool_lengths[chosen])[:, None] - 1).clamp(min=1)
     places = F.pad(1 + (places[:, 1:] - 1) % period, (1, 0))
     return pool.tokens[chosen].gather(1, places)

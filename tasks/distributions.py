@@ -35,8 +35,8 @@ def distributions(name: str, values: ArrayLike) -> Array:
     for index in np.argwhere(abs(sums - 1) > _SUM_TOLERANCE)[:1]:
         where = f"{name}{index[:-1].tolist() or ''}"
         transposed = array.ndim > 2 and np.allclose(array.sum(axis=-2), 1, atol=_SUM_TOLERANCE)
-        mend = "the columns do, so transpose it" if transposed else "divide it by its sum"
-        raise MixlensError(f"{where} sums to {sums[tuple(index)]:.6g}, not 1: {mend}")
+        fix = "the columns do, so transpose it" if transposed else "divide it by its sum"
+        raise MixlensError(f"{where} sums to {sums[tuple(index)]:.6g}, not 1: {fix}")
     # Rows that are exact to rounding stay untouched, so that a stored task keeps its digest.
     array = np.where(abs(sums - 1) > 1e-12, array / sums, array)
     array.flags.writeable = False

@@ -17,7 +17,7 @@ from mixlens.tasks.distributions import Array, as_array, distributions, draw, lo
 from mixlens.tasks.markov.mechanisms import BigramICL, UnigramICL
 from mixlens.tasks.mixture import Mixture, posterior
 from mixlens.tasks.state_tokens import OnTokens, StateTokens
-from mixlens.tasks.task import Predictor
+from mixlens.tasks.task import Predictor, with_common_args
 
 _FRESH_PROCESSES = 32
 
@@ -38,19 +38,19 @@ class _Process:
         return tokens
 
     def beliefs(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos+1 state"]:
-        """Before any token, and after each. After an impossible token it is all zero."""
-        found = np.empty((len(tokens), tokens.shape[1] + 1, len(self.initial)))
-        found[:, 0] = self.initial
-        for t, read in enumerate(tokens.numpy().T):
-            joint = np.einsum("bi,bij->bj", found[:, t], self.moves[read])
-            found[:, t + 1] = joint / joint.sum(axis=1, keepdims=True).clip(min=1e-300)
-        return torch.from_numpy(found)
+        """The posterior over states at the start and after each token. Zero after an impossible one."""
+        beliefs = np.empty((len(tokens), tokens.shape[1] + 1, len(self.initial)))
+        beliefs[:, 0] = self.initial
+        for t, token in enumerate(tokens.numpy().T):
+            joint = np.einsum("bi,bij->bj", beliefs[:, t], self.moves[token])
+            beliefs[:, t + 1] = joint / joint.sum(axis=1, keepdims=True).clip(min=1e-300)
+        return torch.from_numpy(beliefs)
 
     def log_probs(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos+1 vocab"]:
         return (self.beliefs(tokens) @ torch.tensor(self.moves.sum(axis=2).T)).log()
 
 
-def _checked(name: str, values: ArrayLike) -> Array:
+def _process_array(name: str, values: ArrayLike) -> Array:
     array = as_array(name, values)
     array = array[None] if array.ndim == 3 else array
     if array.ndim != 4 or array.shape[2] != array.shape[3] or array.shape[1] < 2 or not array.size:
@@ -67,9 +67,14 @@ class HiddenMarkovMixture(Mixture, BuiltInTask):
         processes: `[process, token, from, to]`: the probability of a move together with the token
             that it emits. Over tokens and `to` it sums to 1.
         prior: the probability of each process; uniform by default.
-        length: the positions of a sequence.
+        length: the number of positions in a sequence.
         initial: the distribution of the state before the first token; by default the stationary one.
         ood: the processes of OOD sequences; by default 32 random ones.
+
+    Example:
+        >>> task = ml.HiddenMarkovMixture.mess3(alpha=0.8)
+        >>> task.belief(torch.tensor([[0]]))[0, -1].numpy().round(2)
+        array([0.8, 0.1, 0.1])
     """
 
     kind = "hmm"
@@ -84,12 +89,12 @@ class HiddenMarkovMixture(Mixture, BuiltInTask):
         initial: ArrayLike | None = None,
         ood: ArrayLike | None = None,
     ) -> None:
-        moves = _checked("processes", processes)
+        moves = _process_array("processes", processes)
         _, vocab, k, _ = moves.shape
         if ood is None:
             drawn = stream(0, "processes").dirichlet(np.full(vocab * k, 0.5), (_FRESH_PROCESSES, k))
             ood = drawn.reshape(-1, k, vocab, k).transpose(0, 2, 1, 3)
-        if (others := _checked("ood", ood)).shape[1] != vocab:
+        if (others := _process_array("ood", ood)).shape[1] != vocab:
             raise MixlensError(f"ood has {others.shape[1]} tokens: give processes with {vocab}")
         start = None if initial is None else distributions("initial", initial)
         if start is not None and start.shape != (k,):
@@ -106,7 +111,7 @@ class HiddenMarkovMixture(Mixture, BuiltInTask):
             ood={str(index): process for index, process in enumerate(outside)},
         )
         self.processes = torch.tensor(moves)
-        self._given = {
+        self._initial_and_ood = {
             "initial": start if start is None else start.tolist(),
             "ood": others.tolist(),
         }
@@ -118,8 +123,13 @@ class HiddenMarkovMixture(Mixture, BuiltInTask):
         alpha: float | Sequence[float] = 0.85,
         **options: Any,
     ) -> Self:
-        """Mess3: three states, each left for each other one with probability `x`, after which the
-        new state emits its own token with probability `alpha`. Lists give a mixture."""
+        """The Mess3 process, of three hidden states and three tokens. Lists give a mixture.
+
+        Args:
+            x: the probability of moving to each of the two other states; above 0, at most 0.5.
+            alpha: the probability that the new state emits its own token.
+            options: `prior`, `length`, `initial` and `ood`, as in `HiddenMarkovMixture`.
+        """
         rates, fidelities = (
             as_array(*pair).reshape(-1, 1, 1) for pair in (("x", x), ("alpha", alpha))
         )
@@ -140,19 +150,26 @@ class HiddenMarkovMixture(Mixture, BuiltInTask):
         several = len(self.component_names) > 1
         return [f"{name}, " * several + state for name in self.component_names for state in states]
 
+    @with_common_args
     def belief(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos belief"]:
-        """The posterior over process and hidden state after each token, as in `belief_names`."""
+        """The posterior over process and hidden state after each token, as in `belief_names`.
+
+        Returns:
+            Probabilities, `[batch, pos, belief]`.
+        """
         weights = posterior(self, tokens.cpu()).exp()
         beliefs = torch.stack([p.beliefs(tokens.cpu())[:, 1:] for p in self._processes], dim=2)
         return (weights[..., None] * beliefs).flatten(2)
 
     def mechanisms(self) -> dict[str, Predictor]:
         """Bayes, and counting the context's unigrams (UICL) or bigrams (BICL)."""
-        codec, first = StateTokens(self.scored_tokens), torch.zeros(self.d_vocab)
-        own: dict[str, Any] = {"UICL": UnigramICL(self.d_vocab), "BICL": BigramICL(self.d_vocab)}
-        return super().mechanisms() | {name: OnTokens(own[name], codec, first) for name in own}
+        state_tokens, first = StateTokens(self.scored_tokens), torch.zeros(self.d_vocab)
+        return super().mechanisms() | {
+            "UICL": OnTokens(UnigramICL(self.d_vocab), state_tokens, first),
+            "BICL": OnTokens(BigramICL(self.d_vocab), state_tokens, first),
+        }
 
     def to_dict(self) -> dict[str, Any]:
         """All that defines the task, as JSON."""
         arrays = {"processes": self.processes.tolist(), "prior": self.prior.tolist()}
-        return arrays | {"length": self.length, **self._given}
+        return arrays | {"length": self.length, **self._initial_and_ood}

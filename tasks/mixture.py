@@ -14,17 +14,35 @@ from mixlens.errors import MixlensError, require_integer
 from mixlens.seeds import stream
 from mixlens.tasks.capabilities import Mixed
 from mixlens.tasks.distributions import component_prior, require_positive
-from mixlens.tasks.task import Batch, Predictor, require_sample_size
+from mixlens.tasks.task import Batch, Predictor, require_sample_size, with_common_args
 
 _MIN_LOG_WEIGHT = -60.0
 
 
 class Component(Protocol):
-    """One source of sequences."""
+    """One source of sequences in a `Mixture`: any object with these two methods.
 
+    Example:
+        >>> class FairDie:
+        ...     def sample(self, n, length, rng):
+        ...         return rng.integers(6, size=(n, length))
+        ...
+        ...     def log_probs(self, tokens):
+        ...         return torch.full((len(tokens), tokens.shape[1] + 1, 6), 1 / 6).log()
+        >>> ml.Mixture({"fair": FairDie()}, d_vocab=6, length=8).sample(3)
+        Batch(3 sequences of up to 8 tokens)
+    """
+
+    @with_common_args
     def sample(self, n: int, length: int, rng: np.random.Generator) -> ArrayLike:
-        """Tokens, `[n, length]`."""
+        """Draw tokens, `[n, length]`.
 
+        Args:
+            length: the number of tokens in each sequence.
+            rng: the numpy generator to draw from. Use no other source of randomness.
+        """
+
+    @with_common_args
     def log_probs(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos+1 vocab"]:
         """Entry t is the distribution of token t, given those before it.
 
@@ -51,7 +69,7 @@ def posterior(
 class PosteriorPredictive:
     """Σᵢ wᵢ pᵢ(· | x), with wᵢ ∝ priorᵢ · pᵢ(x)^(1 / temperature).
 
-    It is `causal` only for a task in which no padding can make a possible prompt impossible.
+    Set `causal` only if padding can't give a prompt likelihood zero under every component.
     """
 
     task: Mixed
@@ -63,7 +81,7 @@ class PosteriorPredictive:
 
     def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
         logs = posterior(self.task, tokens, self.temperature).float()
-        # The floor keeps what only an improbable component allows from becoming impossible.
+        # Without a floor, a token that only an improbable component allows would get probability 0.
         weights = torch.where(logs.isneginf(), 0, logs.clamp(min=_MIN_LOG_WEIGHT).exp())
         # A component that is ruled out may predict anything, NaN included.
         predictions = self.task.component_log_probs(tokens).exp().nan_to_num_(0)
@@ -88,10 +106,24 @@ class Mixture:
     Args:
         components: by name. Each has `sample(n, length, rng)` and `log_probs(tokens)`.
         d_vocab: the number of tokens.
-        length: the positions of a sequence.
+        length: the number of positions in a sequence.
         prior: the probability of each component; uniform by default.
         ood: the components of out-of-distribution sequences, by name; by default tokens are
             drawn uniformly.
+
+    Example:
+        >>> class Coin:
+        ...     def __init__(self, heads):
+        ...         self.p = torch.tensor([1 - heads, heads], dtype=torch.float64)
+        ...
+        ...     def sample(self, n, length, rng):
+        ...         return rng.choice(2, (n, length), p=self.p.numpy())
+        ...
+        ...     def log_probs(self, tokens):
+        ...         return self.p.log().expand(len(tokens), tokens.shape[1] + 1, 2)
+        >>> task = ml.Mixture({"low": Coin(0.2), "high": Coin(0.8)}, d_vocab=2, length=8)
+        >>> task.bayes(torch.tensor([[1]])).exp()
+        tensor([[[0.3200, 0.6800]]])
     """
 
     def __init__(
@@ -120,37 +152,60 @@ class Mixture:
         """The posterior predictive."""
         return self.tempered(1.0)
 
+    @with_common_args
     def tempered(self, temperature: float) -> Predictor:
         """Bayes with its likelihoods raised to 1 / temperature."""
         return PosteriorPredictive(self, temperature)
 
     def mechanisms(self) -> dict[str, Predictor]:
-        """Bayes alone."""
+        """The candidate algorithms, by name: only Bayes, unless a subclass adds more."""
         return {"bayes": self.bayes}
 
+    @with_common_args
     def sample(self, n: int, *, seed: int = 0) -> Batch:
-        """Sequences from the components."""
+        """Sequences from the components.
+
+        Returns:
+            A `Batch`, with the component and the true next-token distribution of each sequence.
+        """
         return self._draw(self.components, self.prior.numpy(), n, stream(seed, "sample"))
 
+    @with_common_args
     def sample_ood(self, n: int, *, seed: int = 0) -> Batch:
-        """Sequences from the components `ood`."""
+        """Sequences from the components `ood`.
+
+        Returns:
+            A `Batch` whose `component` is -1.
+        """
         batch = self._draw(self._ood, None, n, stream(seed, "sample_ood"))
         assert batch.component is not None
         batch.component.fill_(-1)
         return batch
 
+    @with_common_args
     def component_log_probs(
         self, tokens: Int[Tensor, "batch pos"]
     ) -> Float[Tensor, "batch pos component vocab"]:
-        """What each component predicts after each token."""
-        return torch.stack([self._read(c, tokens)[:, 1:] for c in self.components.values()], dim=2)
+        """What each component predicts after each token.
 
+        Returns:
+            Log-probabilities, `[batch, pos, component, vocab]`.
+        """
+        return torch.stack(
+            [self._checked_log_probs(c, tokens)[:, 1:] for c in self.components.values()], dim=2
+        )
+
+    @with_common_args
     def log_likelihoods(
         self, tokens: Int[Tensor, "batch pos"]
     ) -> Float[Tensor, "batch pos component"]:
-        """log p(x₀…xₜ | component)."""
+        """log p(x₀…xₜ | component).
+
+        Returns:
+            `[batch, pos, component]`.
+        """
         steps = [
-            self._read(component, tokens)[:, :-1].gather(2, tokens[..., None])
+            self._checked_log_probs(component, tokens)[:, :-1].gather(2, tokens[..., None])
             for component in self.components.values()
         ]
         totals = torch.cat(steps, dim=2).double().cumsum(dim=1)
@@ -159,18 +214,20 @@ class Mixture:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.component_names}, length={self.length})"
 
-    def _read(self, component: Component, tokens: Tensor) -> Tensor:
+    def _checked_log_probs(self, component: Component, tokens: Tensor) -> Tensor:
         for token in tokens[(tokens < 0) | (tokens >= self.d_vocab)][:1]:
             raise MixlensError(
                 f"token {int(token)} is not this task's: use 0 to {self.d_vocab - 1}"
             )
-        found = torch.as_tensor(component.log_probs(tokens.cpu())).to(tokens.device, torch.float32)
-        if found.shape != (wanted := (len(tokens), tokens.shape[1] + 1, self.d_vocab)):
+        log_probs = torch.as_tensor(component.log_probs(tokens.cpu())).to(
+            tokens.device, torch.float32
+        )
+        if log_probs.shape != (wanted := (len(tokens), tokens.shape[1] + 1, self.d_vocab)):
             raise MixlensError(
-                f"{type(component).__name__}.log_probs returned the shape {list(found.shape)}, not "
+                f"{type(component).__name__}.log_probs returned the shape {list(log_probs.shape)}, not "
                 f"{list(wanted)}: it has an entry for each token and one for the token to come"
             )
-        return found
+        return log_probs
 
     def _draw(
         self,
@@ -192,6 +249,6 @@ class Mixture:
                         f"{list(drawn.shape)}, not {list(wanted)}"
                     )
                 tokens[rows] = drawn.long()
-                truth[rows] = self._read(component, tokens[rows, :-1])[:, 1:]
+                truth[rows] = self._checked_log_probs(component, tokens[rows, :-1])[:, 1:]
         mask = torch.ones((n, self.length), dtype=torch.bool)
         return Batch(tokens[:, :-1], tokens[:, 1:], mask, chosen, truth, self.scored_tokens, self)

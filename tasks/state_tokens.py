@@ -85,19 +85,19 @@ class StateTokens:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class OnTokens:
-    """A mechanism over states, as a predictor over tokens. `first` is its guess of x₀."""
+    """A mechanism over states, as a predictor over tokens. `first` is its prediction of x₀."""
 
     mechanism: Callable[[Int[Tensor, "batch pos"]], Float[Tensor, "batch pos state"]]
-    codec: StateTokens
+    state_tokens: StateTokens
     first: Float[Tensor, "state"]
     causal: ClassVar[bool] = True
 
     def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
-        states = self.codec.decode(tokens)
-        parts = [self.first.to(tokens.device).expand(len(tokens), self.codec.offset, -1)]
+        states = self.state_tokens.decode(tokens)
+        parts = [self.first.to(tokens.device).expand(len(tokens), self.state_tokens.offset, -1)]
         if states.shape[1]:
             parts.append(self.mechanism(states))
-        return self.codec.spread(torch.cat(parts, dim=1))
+        return self.state_tokens.spread(torch.cat(parts, dim=1))
 
     def __repr__(self) -> str:
         return repr(self.mechanism)

@@ -1,4 +1,4 @@
-"""What a task is: the `Task` protocol, its batches, and what only some tasks offer."""
+"""What a task is: the `Task` protocol and its batches."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError, require_integer
+from mixlens.signatures import documented
 
 Predictor = Callable[[Int[Tensor, "batch pos"]], Float[Tensor, "batch pos vocab"]]
 """Tokens to logits; position t predicts token t+1. One with a true attribute `causal` promises
@@ -20,20 +21,35 @@ IGNORE = -100
 MAX_ELEMENTS = 2**29
 """The most numbers in one array of a task: 2 GiB in single precision."""
 
+with_common_args = documented(
+    {
+        "n": "the number of sequences.",
+        "seed": "the random seed. The same seed gives the same result.",
+        "tokens": "`[batch, pos]`, the input tokens of the prompts.",
+        "temperature": "above 0. 1 is exact Bayes, and more makes each token count for less.",
+    }
+)
+"""Describes, in a method's docstring, the parameters that all tasks share."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Batch:
     """Sequences, padded on the right, with what generated them.
 
     Attributes:
-        tokens: what a predictor reads.
+        tokens: `[batch, pos]`, the input of a predictor.
         targets: the output token that each position should predict, or -100.
-        mask: which tokens are real.
+        mask: true at tokens, false at padding.
         component: the index of the generating component; -1 for one outside the mixture.
         truth: that component's next-token log-probabilities. This is not `task.bayes`, which has
             to infer the component.
         scored_tokens: the output tokens over which predictions are renormalised; None for all.
-        task: the task that wrote them, if known.
+        task: the task that generated them, if known.
+
+    Example:
+        >>> batch = ml.MarkovMixture(length=8).sample(5)
+        >>> batch[:2]
+        Batch(2 sequences of up to 8 tokens)
     """
 
     tokens: Int[Tensor, "batch pos"]
@@ -57,7 +73,15 @@ class Batch:
 
 @runtime_checkable
 class Task(Protocol):
-    """A distribution over sequences that knows its own truth."""
+    """A distribution over sequences, with their true next-token probabilities.
+
+    Any object with these members is a task. `ml.testing.check_task` tests one, and `ml.Mixture`
+    builds one from its components.
+
+    Example:
+        >>> isinstance(ml.CoinMixture(), ml.Task)
+        True
+    """
 
     @property
     def d_vocab(self) -> int:
@@ -82,11 +106,21 @@ class Task(Protocol):
     def mechanisms(self) -> Mapping[str, Predictor]:
         """The candidate algorithms, by name."""
 
+    @with_common_args
     def sample(self, n: int, *, seed: int = 0) -> Batch:
-        """Sequences from the training distribution."""
+        """Sequences from the training distribution.
 
+        Returns:
+            A `Batch`, with the component and the true next-token distribution of each sequence.
+        """
+
+    @with_common_args
     def sample_ood(self, n: int, *, seed: int = 0) -> Batch:
-        """Sequences from components outside the mixture."""
+        """Sequences from components outside the mixture.
+
+        Returns:
+            A `Batch` whose `component` is -1.
+        """
 
 
 def require_task(task: object) -> Task:

@@ -48,7 +48,7 @@ def locate(source: PathLike) -> Path:
 
 
 def _read(source: PathLike | Mapping[str, Any], seen: tuple[Path, ...] = ()) -> Document:
-    """A study over the one that it `extends`: its keys replace that one's, its analyses all of them."""
+    """Read a study and the one that it `extends`. Its keys win, and its analyses replace them all."""
     if isinstance(source, Mapping):
         path, own = Path("study"), copy.deepcopy(plain(source))
     else:
@@ -102,7 +102,7 @@ def read_document(source: PathLike | Mapping[str, Any], overrides: Mapping[str, 
     for key, value in overrides.items():
         _override(document, key, plain(value))
     _check_tables(document)
-    # TOML puts tables after keys, so a written study can't keep their order among the lists.
+    # TOML writes lists and tables apart. Sort them here, so a written study keeps its axes' order.
     axes = sorted(document["sweep"].items(), key=lambda axis: isinstance(axis[1], list))
     return document | {"sweep": dict(axes)}
 
@@ -110,9 +110,9 @@ def read_document(source: PathLike | Mapping[str, Any], overrides: Mapping[str, 
 def _check_tables(document: Document) -> None:
     for key, value in document.items():
         if key not in (*_TABLES, *_TEXTS):
-            homes = [table for table, names in _fields({}).items() if key in names]
-            mend = f"put it under [{homes[-1]}]" if homes else suggest(key, (*_TABLES, *_TEXTS))
-            raise MixlensError(f"{key} is not a part of a study file: {mend}")
+            tables = [table for table, names in _fields({}).items() if key in names]
+            fix = f"put it under [{tables[-1]}]" if tables else suggest(key, (*_TABLES, *_TEXTS))
+            raise MixlensError(f"{key} is not a part of a study file: {fix}")
         if not isinstance(value, dict if key in _TABLES else str):
             wanted = f"a table, [{key}]" if key in _TABLES else "text"
             raise MixlensError(f"{key} must be {wanted}, not {value!r:.60}")
@@ -139,10 +139,10 @@ def full_key(document: Document, key: str, context: str = "") -> str:
 
 
 def axis_name(document: Document, key: str) -> str:
-    """The shortest name that `full_key` takes back."""
+    """The shortest name from which `full_key` recovers `key`."""
     bare = key.partition(".")[2] or key
-    homes = [table for table, names in _fields(document).items() if bare in names]
-    return bare if len(homes) <= 1 or key == "train.seed" else key
+    tables = [table for table, names in _fields(document).items() if bare in names]
+    return bare if len(tables) <= 1 or key == "train.seed" else key
 
 
 def _dotted(table: Mapping[str, Any]) -> dict[str, Any]:

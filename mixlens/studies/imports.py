@@ -14,12 +14,13 @@ IMPORT_PATH = r"^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$"
 
 
 def look_in(folder: Path) -> None:
-    """Last on the path, so that a user's `models.py` hides no installed package."""
+    """Put `folder` last on Python's path, so that a user's `models.py` hides no installed package."""
     if (place := os.path.abspath(folder)) not in sys.path:
         sys.path.append(place)
 
 
 def imported(path: str) -> Any:
+    """The object that `module:name` names."""
     if not re.match(IMPORT_PATH, path):
         raise MixlensError(f"{path!r} is not an import path: write module:name, as my_task:MyTask")
     module, _, name = path.partition(":")
@@ -28,6 +29,6 @@ def imported(path: str) -> Any:
         return reduce(getattr, name.split("."), importlib.import_module(module))
     except Exception as error:  # the user's module may raise anything
         absent = isinstance(error, ModuleNotFoundError) and module.startswith(error.name or "?")
-        mend = ": put its file beside the study file, or in the current folder" if absent else ""
+        fix = ": put its file beside the study file, or in the current folder" if absent else ""
         cause = f"{type(error).__name__}: {first_line(error)}"
-        raise MixlensError(f"can't import {path} ({cause}){mend}") from error
+        raise MixlensError(f"can't import {path} ({cause}){fix}") from error

@@ -24,6 +24,22 @@ def open_sweep(
     each axis, and optionally its `config` and `task` files, all relative to the manifest. A
     `config` or `task` above the tables serves the runs that name none.
 
-    The other arguments are those of `open_series`. They apply to every run, over the manifest's.
+    Args:
+        folder: the folder, or the manifest's file.
+        config: the configuration of checkpoints that don't store one, as in `open_series`. It
+            applies to every run, and replaces the manifest's.
+        task: the task of every run. It replaces the manifest's.
+        loader: your own function from a `Path` to a predictor, for any other format.
+        trust: also open pickles that can run code. Only for files whose author you trust.
+
+    Returns:
+        A `Sweep`, which every analysis takes in place of a model.
+
+    Example:
+        >>> task = ml.MarkovMixture(2, 2, length=4)
+        >>> for seed in (0, 1):
+        ...     _ = ml.train(task, f"runs/seed={seed}", steps=1, seed=seed)
+        >>> ml.open_sweep("runs").points
+        [{'seed': 0}, {'seed': 1}]
     """
     return sweep.open_sweep(folder, config, task, loader, trust=trust, _read_task=open_task)

@@ -14,7 +14,7 @@ from mixlens.tasks.task import Task
 
 
 def inline_array(key: str, value: Any, folder: Path) -> Any:
-    """The numbers of a file that an array's field names, so that the study stands alone."""
+    """Replace a file name under an array's key by the file's numbers, so the study needs no file."""
     if not isinstance(value, str) or key not in ARRAY_KEYS:
         return value
     path = folder / value.replace("\\", "/")
@@ -29,7 +29,7 @@ def inline_array(key: str, value: Any, folder: Path) -> Any:
 def open_task(path: PathLike, *, imports: bool = False) -> Task:
     """The task of a TOML or JSON file: a table `[task]` or its keys alone, or a run's `task.json`.
 
-    `imports` admits a user's class, and is for a file that the user has named.
+    `imports` allows the file to import a class. Set it only for a file that the user named.
     """
     path = Path(path)
     content = read_table(path, default="toml")

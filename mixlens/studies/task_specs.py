@@ -38,6 +38,10 @@ class TaskSpec(Settings):
         """The table that gives this task again."""
         return self.model_dump(exclude_none=True)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickle can't import a generated class, so send the table to worker processes instead.
+        return parse_task, (self.model_dump(include={"kind", *self.model_fields_set}),)
+
 
 class _MarkovSpec(TaskSpec):
     """The matrices are drawn at random, unless the table gives them."""

@@ -32,7 +32,7 @@ class _Stacks:
 
 
 class _Visible:
-    """What a prompt shows for sure: the component's own brackets, and the room that is left."""
+    """What the prompt determines: the stack of the component's own brackets, and the room left."""
 
     def __init__(self, rules: Rules, component: Ints, most: int) -> None:
         self._rules, self._component = rules, component
@@ -138,13 +138,13 @@ class Reading(NamedTuple):
 
 
 def read(rules: Rules, component: Ints, tokens: Ints, *, stop_if_impossible: bool) -> Reading:
-    """Each row as its `component` sees it. It passes over an impossible token, or may stop there."""
+    """Each row as its `component` sees it. An impossible token is skipped, or ends the row."""
     reading = Reading(
         np.zeros((*tokens.shape, rules.table.shape[-1]), dtype=np.float32), np.zeros(tokens.shape)
     )
     ended = (tokens == EOS) | (tokens == PAD)
     lengths = np.where(ended.any(axis=1), ended.argmax(axis=1), tokens.shape[1]) + 1
-    # Longest first, and none stopped: the rows that `_Beliefs` has yet to read are its first.
+    # `_Beliefs` needs the unfinished rows to come first, so sort by length and stop none early.
     stop = stop_if_impossible and not rules.push
     order = np.argsort(-lengths, kind="stable") if rules.push else np.arange(len(tokens))
     while len(order):
@@ -172,7 +172,7 @@ def _read_part(
 
 
 def log_probability(following: Array, tokens: Ints) -> Array:
-    """Of each row's token. Padding is certain."""
+    """The log-probability of each row's token. Padding has probability 1."""
     with np.errstate(divide="ignore"):
         logs: Array = np.log(np.where(tokens == PAD, 1, following[np.arange(len(tokens)), tokens]))
     return logs
@@ -201,6 +201,6 @@ def generate(
         push = visible.advance(rows, token)
         if hidden is not None:
             hidden.advance(rows, token, rng.random(len(rows)) < push)
-    if hidden is not None:  # the sampler saw the stack, and a reader doesn't
+    if hidden is not None:  # the truth must not depend on the hidden stack
         following = read(rules, component, tokens[:, :-1], stop_if_impossible=True).following
     return tokens, following

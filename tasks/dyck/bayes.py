@@ -22,7 +22,7 @@ PAPER_TEMPERATURE = 0.01
 Step = Callable[[Int[Tensor, "batch pos"], Int[Tensor, "row"]], Float[Tensor, "row vocab"]]
 
 
-def _check(tokens: Tensor, d_vocab: int) -> None:
+def _require_prompts(tokens: Tensor, d_vocab: int) -> None:
     if not torch.is_tensor(tokens) or tokens.ndim != 2 or tokens.is_floating_point():
         raise MixlensError("expected tokens [batch, pos]: for text, use task.from_text(…).tokens")
     for token in tokens[(tokens < 0) | (tokens >= d_vocab)][:1]:
@@ -36,11 +36,11 @@ def read_all(
 ) -> tuple[Float[Tensor, "batch component pos vocab"], Float[Tensor, "batch component pos"]]:
     """Each component's next-token probabilities and log-likelihood."""
     n, d_vocab = len(rules.table), rules.table.shape[-1]
-    _check(tokens, d_vocab)
+    _require_prompts(tokens, d_vocab)
     require_size("each component's predictions", tokens.numel() * n * d_vocab)
     rows, which = tokens.cpu().long().numpy().repeat(n, axis=0), np.tile(np.arange(n), len(tokens))
-    found = read(rules, which, rows, stop_if_impossible=stop_if_impossible)
-    following, likelihood = (torch.from_numpy(array).unflatten(0, (-1, n)) for array in found)
+    reading = read(rules, which, rows, stop_if_impossible=stop_if_impossible)
+    following, likelihood = (torch.from_numpy(array).unflatten(0, (-1, n)) for array in reading)
     return following, likelihood
 
 
@@ -71,7 +71,7 @@ class WeightedComponents:
         return self._blend(following, likelihood, tokens).to(tokens.device)
 
     def stepwise(self, n: int, longest: int) -> Step:
-        """For decoding: it reads each token once, where calls would read each string again."""
+        """A step function for decoding. It keeps its state, so each token is read only once."""
         size, d_vocab = len(self.prior), self.rules.table.shape[-1]
         reader, every = (
             Reader(self.rules, np.tile(np.arange(size), n), longest),
@@ -80,14 +80,14 @@ class WeightedComponents:
         likelihood, ended = np.zeros(n * size), np.zeros(n * size, dtype=bool)
 
         def step(tokens: Tensor, rows: Tensor) -> Tensor:
-            _check(tokens, d_vocab)
+            _require_prompts(tokens, d_vocab)
             for column in tokens.numpy().T[reader.count + 1 :].repeat(size, axis=1):
                 likelihood[~ended] += log_probability(reader.following(every), column)[~ended]
                 ended[:] |= (column == EOS) | (column == PAD)
                 reader.advance(every, column)
-            found = (reader.following(every) * ~ended[:, None]).astype(np.float32), likelihood
+            arrays = (reader.following(every) * ~ended[:, None]).astype(np.float32), likelihood
             following, totals = (
-                torch.from_numpy(x).unflatten(0, (n, size, 1))[rows] for x in found
+                torch.from_numpy(x).unflatten(0, (n, size, 1))[rows] for x in arrays
             )
             return self._blend(following, totals, tokens[rows])[:, 0]
 
@@ -119,7 +119,7 @@ class WeightedComponents:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Generalist:
-    """One nested language over all the types. It passes over a closer that doesn't match."""
+    """One nested language over all the types. It skips a closer that doesn't match."""
 
     rules: Rules
 

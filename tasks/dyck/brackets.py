@@ -55,13 +55,13 @@ class Alphabet:
             raise MixlensError(
                 f'components must list languages, as ["()[]", "(){{}}"], not {languages!r:.60}'
             )
-        found = [self.types(text, f"components[{i}]") for i, text in enumerate(languages)]
-        for index, types in enumerate(found):
-            if found.index(types) < index:
+        parsed = [self.types(text, f"components[{i}]") for i, text in enumerate(languages)]
+        for index, types in enumerate(parsed):
+            if parsed.index(types) < index:
                 raise MixlensError(
                     f"components has {self.name(types)} twice: remove one, or weight it with prior"
                 )
-        return found
+        return parsed
 
     def name(self, types: Iterable[int]) -> str:
         return "".join(self.pairs[2 * kind : 2 * kind + 2] for kind in types)

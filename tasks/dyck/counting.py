@@ -46,7 +46,14 @@ def compositionality(
         test: the bracket types of the test language, as "()[]{}".
         nested: whether the test language is nested.
         pooled: divide the counts summed over prompts, instead of averaging the shares.
-        brackets: as in `DyckMixture`.
+        brackets: the characters of the types, in pairs, as in `DyckMixture`.
+
+    Returns:
+        The share. It is 1 if the training grammars allow only correct completions.
+
+    Example:
+        >>> ml.compositionality(["()[]", "(){}", "[]{}"], "()[]{}")
+        1.0
     """
     alphabet = Alphabet(brackets)
     training, types = alphabet.components(components), alphabet.types(test, "test")
@@ -73,7 +80,7 @@ def compositionality(
 
 
 def chance(types: Types, *, nested: bool, choices: int, most: int) -> float:
-    """The probability that tokens drawn uniformly from `choices` complete an OOD prompt rightly,
+    """The probability that tokens drawn uniformly from `choices` complete an OOD prompt correctly,
     with at most `most` brackets and then EOS."""
     prompts, each = openings(types), 1 / choices
     if nested:

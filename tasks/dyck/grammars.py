@@ -1,4 +1,4 @@
-"""Dyck grammars: checking strings against them, and what a task with grammars offers."""
+"""Dyck grammars: checking strings against them."""
 
 from dataclasses import dataclass
 
@@ -35,7 +35,7 @@ class Grammar:
         return right
 
     def hopeless(self, prefixes: Int[Tensor, "batch pos"], room: int) -> Bool[Tensor, "batch"]:
-        """Some of the rows that `room` more brackets can't mend, even if others are ignored."""
+        """Rows that `room` more brackets can't complete, even ignoring other types. May miss some."""
         body, openers = prefixes[:, 1:, None], FIRST + 2 * torch.tensor(self.types)
         depth = ((body == openers).int() - (body == openers + 1).int()).cumsum(dim=1)
         broken = ((depth < 0) | (body < FIRST)).flatten(1).any(dim=1)

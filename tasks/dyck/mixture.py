@@ -36,10 +36,17 @@ from mixlens.tasks.dyck.brackets import (
 )
 from mixlens.tasks.dyck.grammars import Grammar
 from mixlens.tasks.dyck.rules import NOISES, Noise, Rules, balanced_weights, build_rules, membership
-from mixlens.tasks.task import IGNORE, Batch, Predictor, require_sample_size, require_size
+from mixlens.tasks.task import (
+    IGNORE,
+    Batch,
+    Predictor,
+    require_sample_size,
+    require_size,
+    with_common_args,
+)
 
 MAX_BRACKETS = 2048
-_INNER = 6
+_BALANCED_LENGTH = 6
 
 
 class DyckMixture(BuiltInTask):
@@ -52,7 +59,7 @@ class DyckMixture(BuiltInTask):
         components: each one's bracket types, as `["()[]", "(){}", "[]{}"]`.
         prior: the probability of each component; uniform by default.
         test: the types of the OOD language; by default all those of the components.
-        max_brackets: the longest string. What is open is closed in time.
+        max_brackets: the most brackets in a string. Open brackets are closed before the limit.
         close: the probability of closing a bracket, while one is open.
         end: the probability of EOS, once all are closed.
         noise: what a component does with the other types. "uninformative" emits each of their
@@ -64,6 +71,11 @@ class DyckMixture(BuiltInTask):
 
     Attributes:
         type_weights: `[component, type]`, each type's share of a component's openers.
+
+    Example:
+        >>> task = ml.DyckMixture(["()[]", "(){}"], max_brackets=16)
+        >>> task.from_text("([").tokens
+        tensor([[0, 3, 5]])
     """
 
     kind = "dyck"
@@ -107,11 +119,11 @@ class DyckMixture(BuiltInTask):
         self.prior = torch.tensor(component_prior(prior, len(languages)))
         self.max_brackets, self.noise = int(max_brackets), noise
         self._noise_rate = None if noise_rate is None else float(noise_rate)
-        self._moves: Any = {"close": float(close), "end": float(end)}
+        self._close_and_end: Any = {"close": float(close), "end": float(end)}
         self.type_weights = balanced_weights(
             membership(languages, self.d_vocab), self.prior.numpy()
         )
-        self._rules = self._noisy(noise)
+        self._rules = self._rules_with_noise(noise)
 
     @property
     def length(self) -> int:
@@ -122,11 +134,19 @@ class DyckMixture(BuiltInTask):
         return f"DyckMixture({self.component_names}, max_brackets={self.max_brackets}{noise})"
 
     def from_text(self, texts: str | Sequence[str]) -> Batch:
-        """Prompts such as "([{", with SOS put before them. A full stop at the end is EOS."""
+        """Prompts from text, with SOS put before each.
+
+        Args:
+            texts: a string such as "([{", or a list of them. A full stop at the end is EOS.
+        """
         return replace(self._alphabet.read(texts, self.d_vocab), scored_tokens=self.scored_tokens)
 
     def to_text(self, strings: Batch | Int[Tensor, "batch pos"]) -> list[str]:
-        """Each row's brackets. EOS is a full stop, and any other token a question mark."""
+        """Each row's brackets. EOS is a full stop, and any other token a question mark.
+
+        Args:
+            strings: a `Batch`, or tokens `[batch, pos]`.
+        """
         if isinstance(strings, Batch):
             strings = strings.tokens.where(strings.mask, PAD)
         rows = torch.atleast_2d(torch.as_tensor(strings)).tolist()
@@ -137,6 +157,7 @@ class DyckMixture(BuiltInTask):
         """The posterior predictive. On a prompt that no component can give, it raises."""
         return self.tempered(1.0)
 
+    @with_common_args
     def tempered(self, temperature: float) -> Predictor:
         """Bayes with its likelihoods raised to 1 / temperature."""
         require_positive("temperature", temperature)
@@ -147,6 +168,7 @@ class DyckMixture(BuiltInTask):
         """Bayes over the components with observation `noise`, which is defined on OOD prompts.
 
         Args:
+            noise: "uninformative" or "informative", as in `DyckMixture`.
             weighting: "posterior"; "tempered" at 0.01, which follows the likeliest component and is
                 what the paper calls majority voting; or an equal "vote".
         """
@@ -154,84 +176,122 @@ class DyckMixture(BuiltInTask):
         require_choice("weighting", weighting, WEIGHTINGS)
         temperature = {"posterior": 1.0, "tempered": PAPER_TEMPERATURE, "vote": np.inf}[weighting]
         name = f"GeneralizedBayes({noise!r}, {weighting!r})"
-        return WeightedComponents(name, self._noisy(noise), self.prior, self._alphabet, temperature)
+        return WeightedComponents(
+            name, self._rules_with_noise(noise), self.prior, self._alphabet, temperature
+        )
 
     def with_noise(self, noise: Noise) -> Self:
-        """The same mixture with another kind of observation noise."""
+        """The same mixture with another kind of observation noise.
+
+        Args:
+            noise: "none", "uninformative" or "informative", as in `DyckMixture`.
+        """
         return self.from_dict(self.to_dict() | {"noise": noise})
 
     def mechanisms(self) -> dict[str, Predictor]:
         """Bayes, the equal vote and the generalist.
 
-        Without noise Bayes is undefined on OOD data, so "noisy bayes" stands in for it.
+        Without noise Bayes is undefined on OOD data, so "noisy bayes" replaces it.
         """
         noise = "uninformative" if self.noise == "none" else self.noise
         return {
             "noisy bayes" if self.noise == "none" else "bayes": self.generalized(noise),
             "vote": self.generalized(noise, "vote"),
-            "generalist": Generalist(self._language(self._types)),
+            "generalist": Generalist(self._rules_of_language(self._types)),
         }
 
+    @with_common_args
     def sample(self, n: int, *, seed: int = 0) -> Batch:
-        """Whole strings of the components. EOS is the last target."""
+        """Whole strings of the components. EOS is the last target.
+
+        Returns:
+            A `Batch`, with the component and the true next-token distribution of each sequence.
+        """
         require_sample_size(n, self.length, self.d_vocab)
         rng = stream(seed, "sample")
         return self._draw(self._rules, rng.choice(len(self.prior), n, p=self.prior.numpy()), rng)
 
+    @with_common_args
     def sample_ood(self, n: int, *, seed: int = 0) -> Batch:
-        """Whole strings of the nested test language, without noise."""
+        """Whole strings of the nested test language, without noise.
+
+        Returns:
+            A `Batch` whose `component` is -1.
+        """
         require_sample_size(n, self.length, self.d_vocab)
-        rules, rng = self._language(self._test), stream(seed, "sample_ood")
+        rules, rng = self._rules_of_language(self._test), stream(seed, "sample_ood")
         batch = self._draw(rules, np.zeros(n, dtype=np.int64), rng)
         return replace(batch, component=torch.full((n,), -1))
 
+    @with_common_args
     def prompts(self, n: int = 64, *, ood: bool = False, seed: int = 0) -> Batch:
-        """SOS, three openers and a balanced string of six, without noise.
+        """Unfinished strings: SOS, three openers and six balanced brackets, without noise.
 
-        They are of one component, or with `ood` of the test language. The openers then cover its
-        types, so there are more than three if it has more.
+        Args:
+            ood: use the test language instead of a training component. The openers then cover its
+                types, so there are more than three if it has more.
         """
         count = max(dyck_counting.OPENERS, len(self._test) * ood)
-        require_sample_size(n, count + _INNER, self.d_vocab)
-        if self.max_brackets < 2 * count + _INNER:
+        require_sample_size(n, count + _BALANCED_LENGTH, self.d_vocab)
+        if self.max_brackets < 2 * count + _BALANCED_LENGTH:
             raise MixlensError(
                 f"max_brackets is {self.max_brackets}, but a completed prompt has "
-                f"{2 * count + _INNER} brackets: raise it"
+                f"{2 * count + _BALANCED_LENGTH} brackets: raise it"
             )
         rng = stream(seed, "prompts", ood)
-        weights = self._evenly(self._test) if ood else self.type_weights
+        weights = self._equal_weights(self._test) if ood else self.type_weights
         component = rng.choice(len(weights), n, p=None if ood else self.prior.numpy())
         kinds = draw(weights[component, None].repeat(count, axis=1), rng)
         if ood:
             kinds[:, : len(self._test)] = self._test
-        inner, _ = generate(build_rules(weights, limit=_INNER, close=0.5, end=0), component, rng)
+        inner, _ = generate(
+            build_rules(weights, limit=_BALANCED_LENGTH, close=0.5, end=0), component, rng
+        )
         parts = np.full((n, 1), SOS), FIRST + 2 * rng.permuted(kinds, axis=1), inner[:, 1:-1]
         batch = padded(torch.from_numpy(np.concatenate(parts, axis=1)))
         component_or_none = torch.from_numpy(component - ood)
         return replace(batch, component=component_or_none, scored_tokens=self.scored_tokens)
 
     def chance(self, *, nested: bool = True) -> float:
-        """The probability of completing an OOD prompt rightly with uniform tokens other than PAD."""
+        """The probability that uniform tokens other than PAD complete an OOD prompt correctly.
+
+        Args:
+            nested: whether the test language is nested. If not, each type need only balance.
+        """
         most = self.max_brackets - (self.prompts(1, ood=True).tokens.shape[1] - 1)
         return dyck_counting.chance(self._test, nested=nested, choices=self.d_vocab - 1, most=most)
 
     def compositionality(self, *, nested: bool = True) -> float:
-        """`mixlens.compositionality` of the components and the test language."""
+        """`mixlens.compositionality` of the components and the test language.
+
+        Args:
+            nested: whether the test language is nested. If not, each type need only balance.
+        """
         test, pairs = self._alphabet.name(self._test), self._alphabet.pairs
         return dyck_counting.compositionality(
             self.component_names, test, nested=nested, brackets=pairs
         )
 
+    @with_common_args
     def component_log_probs(
         self, tokens: Int[Tensor, "batch pos"]
     ) -> Float[Tensor, "batch pos component vocab"]:
-        """What each component predicts after each token, passing over those that it rules out."""
+        """What each component predicts after each token. It skips the tokens that it rules out.
+
+        Returns:
+            Log-probabilities, `[batch, pos, component, vocab]`.
+        """
         return as_log_probs(read_all(self._rules, tokens)[0]).transpose(1, 2)
 
+    @with_common_args
     def log_likelihoods(
         self, tokens: Int[Tensor, "batch pos"]
     ) -> Float[Tensor, "batch pos component"]:
-        """log p(x₀…xₜ | component), summed over the stacks that noise hides."""
+        """log p(x₀…xₜ | component), summed over the stacks that noise hides.
+
+        Returns:
+            `[batch, pos, component]`.
+        """
         return read_all(self._rules, tokens, stop_if_impossible=True)[1].transpose(1, 2)
 
     def to_dict(self) -> dict[str, Any]:
@@ -240,18 +300,27 @@ class DyckMixture(BuiltInTask):
         return {
             **{"components": self.component_names, "prior": self.prior.tolist()},
             **{"test": self._alphabet.name(self._test), "max_brackets": self.max_brackets},
-            **{**self._moves, "noise": self.noise, **rate, "brackets": self._alphabet.pairs},
+            **{
+                **self._close_and_end,
+                "noise": self.noise,
+                **rate,
+                "brackets": self._alphabet.pairs,
+            },
         }
 
-    def _noisy(self, noise: str) -> Rules:
+    def _rules_with_noise(self, noise: str) -> Rules:
         options: Any = {"noise": noise, "rate": self._noise_rate, "noisy_types": self._types}
-        return build_rules(self.type_weights, limit=self.max_brackets, **self._moves, **options)
+        return build_rules(
+            self.type_weights, limit=self.max_brackets, **self._close_and_end, **options
+        )
 
-    def _evenly(self, types: tuple[int, ...]) -> Array:
+    def _equal_weights(self, types: tuple[int, ...]) -> Array:
         return membership([types], self.d_vocab) / len(types)
 
-    def _language(self, types: tuple[int, ...]) -> Rules:
-        return build_rules(self._evenly(types), limit=self.max_brackets, **self._moves)
+    def _rules_of_language(self, types: tuple[int, ...]) -> Rules:
+        return build_rules(
+            self._equal_weights(types), limit=self.max_brackets, **self._close_and_end
+        )
 
     def _draw(self, rules: Rules, component: Ints, rng: np.random.Generator) -> Batch:
         strings, following = map(torch.as_tensor, generate(rules, component, rng))

@@ -17,13 +17,14 @@ Noise = Literal["none", "uninformative", "informative"]
 NOISES: tuple[str, ...] = get_args(Noise)
 
 START, FREE, CLOSING, FORCED = PHASES = range(4)
-"""Before the first bracket; with room to open one; without; and with room for its closers only."""
+"""The phases of a string: no bracket yet, room to open one, no such room, and only enough room to
+close the component's own open brackets."""
 
 UNINFORMATIVE_RATE = 0.005
 PUSH = 0.9
 UNSEEN_ACCURACY = 0.9
-_LEAST_WEIGHT = 0.05
-_MOST_NOISE = 0.5
+_MIN_WEIGHT = 0.05
+_MAX_NOISE = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +62,7 @@ def balanced_weights(own: NDArray[np.bool_], prior: Array) -> Array:
     for _ in range(200):
         shares: Array = own * weights / (own @ weights)[:, None]
         weights = weights / np.maximum(prior @ shares, 1e-9)
-        weights = (weights / weights.max()).clip(min=_LEAST_WEIGHT) * own.any(axis=0)
+        weights = (weights / weights.max()).clip(min=_MIN_WEIGHT) * own.any(axis=0)
     return shares.round(12)
 
 
@@ -101,24 +102,24 @@ def build_rules(
 
 @cache
 def _calibrated_rate(limit: int, close: float, end: float) -> float:
-    """The probability of an unseen opener at which 90% of strings have no slip.
+    """The probability of an unseen opener at which 90% of strings have no error.
 
-    A slip is an opener that isn't pushed, or a wrong closer. The recursion over depths overlooks
+    An error is an opener that isn't pushed, or a wrong closer. The recursion over depths overlooks
     the few moves at which a wrong closer is impossible, so the share is met to about 0.01.
     """
     depth = np.arange(limit + 2)
 
-    def faultless(rate: float) -> float:
-        mass, ended, slip = (depth == 0).astype(float), 0.0, (1 - PUSH) * rate
+    def excess_accuracy(rate: float) -> float:
+        mass, ended, error = (depth == 0).astype(float), 0.0, (1 - PUSH) * rate
         for count in range(limit + 1):
-            spare, rest = limit - count - depth, 1 - rate - slip
+            spare, rest = limit - count - depth, 1 - rate - error
             leave = np.where(depth > 0, close, end * (count > 0))
             up = mass * np.where(spare >= 2, PUSH * rate + rest * (1 - leave), 0)
-            down = mass * np.where(spare >= 2, rest * leave, 1 - slip * (spare >= 1))
+            down = mass * np.where(spare >= 2, rest * leave, 1 - error * (spare >= 1))
             ended += down[0]
             mass = np.append(0, up[:-1]) + np.append(down[1:], 0)
         return ended - UNSEEN_ACCURACY
 
-    if faultless(_MOST_NOISE) > 0:
-        return _MOST_NOISE
-    return round(float(scipy.optimize.brentq(faultless, 0, _MOST_NOISE, xtol=1e-8)), 6)
+    if excess_accuracy(_MAX_NOISE) > 0:
+        return _MAX_NOISE
+    return round(float(scipy.optimize.brentq(excess_accuracy, 0, _MAX_NOISE, xtol=1e-8)), 6)

@@ -14,7 +14,6 @@ from torch import Tensor
 from mixlens.errors import MixlensError, require_integer
 from mixlens.seeds import stream
 from mixlens.tasks.built_in import AtLeastTwo, BuiltInTask, Count, NonNegative, Positive
-from mixlens.tasks.capabilities import Roles
 from mixlens.tasks.distributions import (
     Array,
     as_array,
@@ -32,7 +31,7 @@ from mixlens.tasks.markov.mechanisms import (
     log_likelihoods,
 )
 from mixlens.tasks.state_tokens import OnTokens, StateTokens
-from mixlens.tasks.task import Batch, Predictor, require_sample_size, require_size
+from mixlens.tasks.task import Batch, Predictor, require_sample_size, require_size, with_common_args
 
 
 class MarkovMixture(BuiltInTask):
@@ -41,18 +40,27 @@ class MarkovMixture(BuiltInTask):
     Args:
         n_chains: the number of matrices. With one seed, a larger mixture extends a smaller one.
         n_states: the number of states, k.
-        length: the positions of a sequence, a start token included. Each has a target.
-        seed: draws the matrices, each row from Dirichlet(`alpha`).
-        options: `prior`, `alpha` and the others of `from_matrices`.
+        length: the number of positions in a sequence, a start token included. Each has a target.
+        seed: the random seed of the matrices.
+        alpha: each row is drawn from Dirichlet(`alpha`). Smaller values give sparser rows.
+        transition_tokens: write the input at t as (xₜ + 1)·k + xₜ₋₁, so that it shows the last move.
+        options: `prior`, `initial`, `ood`, `token_ids` and `bos`, as in `from_matrices`.
 
     Attributes:
         matrices: `[chain, from, to]`.
         prior: `[chain]`.
         stationary: `[chain, state]`, the long-run share of each state.
+
+    Example:
+        >>> task = ml.MarkovMixture(n_chains=8, n_states=3, length=20)
+        >>> task.sample(5)
+        Batch(5 sequences of up to 20 tokens)
+        >>> list(task.mechanisms())
+        ['ULBA', 'BLBA', 'UICL', 'BICL']
     """
 
     kind = "markov"
-    roles: ClassVar[Roles] = Roles(generalist=[GENERALIST], diversity=["n_chains", "n"])
+    roles: ClassVar = {"generalist": GENERALIST, "diversity": ["n_chains", "n"]}
 
     def __init__(
         self,
@@ -80,7 +88,7 @@ class MarkovMixture(BuiltInTask):
     _initial: Array | None
     _ood: Array | None
     _alpha: float
-    _codec: StateTokens
+    _state_tokens: StateTokens
 
     @classmethod
     def from_matrices(
@@ -101,12 +109,12 @@ class MarkovMixture(BuiltInTask):
         Args:
             matrices: `[chain, from, to]`, with rows that sum to 1.
             prior: the probability of each chain; uniform by default.
-            length: the positions of a sequence, a start token included.
+            length: the number of positions in a sequence, a start token included.
             initial: the distribution of the first state, `[state]` or `[chain, state]`. The default
                 is the stationary one; a chain that has several needs this.
+            ood: the matrices of OOD sequences. By default each sequence gets a fresh one.
             token_ids: the token of each state; 0 to k-1 by default.
             bos: a token that starts each sequence.
-            ood: the matrices of OOD sequences. By default each sequence gets a fresh one.
             alpha: the Dirichlet concentration of fresh matrices.
             transition_tokens: write the input at t as (xₜ + 1)·k + xₜ₋₁.
         """
@@ -116,7 +124,7 @@ class MarkovMixture(BuiltInTask):
         if token_ids is not None and len(token_ids) != k:
             raise MixlensError(f"token_ids has {len(token_ids)} tokens: give one for each of {k}")
         ids = tuple(range(k)) if token_ids is None else tuple(np.asarray(token_ids).tolist())
-        self._codec = StateTokens(ids, bos, transition_tokens)
+        self._state_tokens = StateTokens(ids, bos, transition_tokens)
         require_integer("length", length, 2)
         require_positive("alpha", alpha)
         self.length, self._alpha = int(length), float(alpha)
@@ -141,38 +149,57 @@ class MarkovMixture(BuiltInTask):
 
     @property
     def d_vocab(self) -> int:
-        return self._codec.d_vocab
+        return self._state_tokens.d_vocab
 
     @property
     def d_vocab_out(self) -> int:
-        return self._codec.d_vocab_out
+        return self._state_tokens.d_vocab_out
 
     @property
     def scored_tokens(self) -> tuple[int, ...]:
-        return self._codec.ids
+        return self._state_tokens.ids
 
     def __repr__(self) -> str:
         sizes = f"n_chains={self.n_chains}, n_states={self.n_states}, length={self.length}"
         return f"MarkovMixture({sizes})"
 
     def encode(self, states: Int[Tensor, "batch state_pos"]) -> Int[Tensor, "batch pos"]:
-        """States as the tokens that a predictor reads."""
-        return self._codec.encode(states)
+        """States as the tokens that a predictor reads.
 
+        Args:
+            states: `[batch, pos]`, each from 0 to k-1.
+        """
+        return self._state_tokens.encode(states)
+
+    @with_common_args
     def decode(self, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch state_pos"]:
-        """The states that `tokens` stand for."""
-        return self._codec.decode(tokens)
+        """The states that `tokens` stand for.
 
+        Returns:
+            `[batch, pos]`, without the start token.
+        """
+        return self._state_tokens.decode(tokens)
+
+    @with_common_args
     def sample(self, n: int, *, seed: int = 0) -> Batch:
-        """Sequences from the training matrices."""
-        require_sample_size(n, self.length, max(self.d_vocab_out, self.n_states**2 // self.length))
+        """Sequences from the training matrices.
+
+        Returns:
+            A `Batch`, with the component and the true next-token distribution of each sequence.
+        """
+        self._require_sample_size(n)
         rng = stream(seed, "sample")
         chain = rng.choice(self.n_chains, size=n, p=self.prior.numpy())
         return self._walk(self.matrices.numpy()[chain], self._start[chain], chain, rng)
 
+    @with_common_args
     def sample_ood(self, n: int, *, seed: int = 0) -> Batch:
-        """Sequences from matrices outside the mixture."""
-        require_sample_size(n, self.length, max(self.d_vocab_out, self.n_states**2 // self.length))
+        """Sequences from matrices outside the mixture.
+
+        Returns:
+            A `Batch` whose `component` is -1.
+        """
+        self._require_sample_size(n)
         rng = stream(seed, "sample_ood")
         if self._ood is None:
             matrices = _dirichlet(rng, n, self.n_states, self._alpha)
@@ -184,8 +211,16 @@ class MarkovMixture(BuiltInTask):
             start = long_run(matrices, np.full(self.n_states, 1 / self.n_states))
         return self._walk(matrices, start, np.full(n, -1), rng)
 
+    @with_common_args
     def fresh_matrices(self, n: int, *, seed: int = 0) -> Float[Tensor, "chain state state"]:
-        """Matrices outside the mixture, each row from Dirichlet(`alpha`)."""
+        """Matrices outside the mixture, each row from Dirichlet(`alpha`).
+
+        Args:
+            n: the number of matrices.
+
+        Returns:
+            `[chain, from, to]`.
+        """
         return torch.tensor(_dirichlet(stream(seed, "fresh"), n, self.n_states, self._alpha))
 
     @cached_property
@@ -193,13 +228,21 @@ class MarkovMixture(BuiltInTask):
         """The posterior predictive, which is BLBA."""
         return self.tempered(1.0)
 
+    @with_common_args
     def tempered(self, temperature: float) -> Predictor:
         """BLBA with its likelihoods raised to 1 / temperature."""
         require_positive("temperature", temperature)
         return self._retrieval("BLBA", torch.tensor(self._start), self.matrices, temperature)
 
     def mechanisms(self, *, pseudocount: float = 1.0) -> dict[str, Predictor]:
-        """ULBA, BLBA, UICL and BICL. `pseudocount=0` gives the unsmoothed UICL of the paper."""
+        """The four candidate algorithms, by name.
+
+        ULBA and BLBA average the training matrices, weighted by the likelihood of the context's
+        unigrams or bigrams. UICL and BICL predict from the context's own unigram or bigram counts.
+
+        Args:
+            pseudocount: what UICL adds to each count. 0 gives the unsmoothed UICL of the paper.
+        """
         if pseudocount:
             require_positive("pseudocount", pseudocount)
         k = self.n_states
@@ -208,31 +251,43 @@ class MarkovMixture(BuiltInTask):
         return {
             "ULBA": self._retrieval("ULBA", self.stationary, unigrams, 1.0),
             "BLBA": self.bayes,
-            "UICL": OnTokens(UnigramICL(k, pseudocount), self._codec, uniform),
-            "BICL": OnTokens(BigramICL(k), self._codec, uniform),
+            "UICL": OnTokens(UnigramICL(k, pseudocount), self._state_tokens, uniform),
+            "BICL": OnTokens(BigramICL(k), self._state_tokens, uniform),
         }
 
     @property
     def component_names(self) -> list[str]:
         return [f"chain {index}" for index in range(self.n_chains)]
 
+    @with_common_args
     def component_log_probs(
         self, tokens: Int[Tensor, "batch pos"]
     ) -> Float[Tensor, "batch pos chain vocab"]:
-        """What each chain predicts after each token."""
-        require_size("each chain's predictions", tokens.numel() * self.n_chains * self.d_vocab_out)
-        first = torch.tensor(self._start).float().expand(len(tokens), self._codec.offset, -1, -1)
-        rows = self.matrices.float().transpose(0, 1)[self.decode(tokens)]
-        return self._codec.spread(torch.cat([first, rows], dim=1).log())
+        """What each chain predicts after each token.
 
+        Returns:
+            Log-probabilities, `[batch, pos, component, vocab]`.
+        """
+        require_size("each chain's predictions", tokens.numel() * self.n_chains * self.d_vocab_out)
+        first = (
+            torch.tensor(self._start).float().expand(len(tokens), self._state_tokens.offset, -1, -1)
+        )
+        rows = self.matrices.float().transpose(0, 1)[self.decode(tokens)]
+        return self._state_tokens.spread(torch.cat([first, rows], dim=1).log())
+
+    @with_common_args
     def log_likelihoods(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos chain"]:
-        """log p(x₀…xₜ | chain)."""
+        """log p(x₀…xₜ | chain).
+
+        Returns:
+            `[batch, pos, component]`.
+        """
         require_size("each chain's likelihoods", 2 * tokens.numel() * self.n_chains)
         states = self.decode(tokens)
         first = torch.tensor(self._start).T[states[:, :1]]
         steps = self.matrices.permute(1, 2, 0)[states[:, :-1], states[:, 1:]]
         return F.pad(
-            torch.cat([first, steps], dim=1).log().cumsum(1), (0, 0, self._codec.offset, 0)
+            torch.cat([first, steps], dim=1).log().cumsum(1), (0, 0, self._state_tokens.offset, 0)
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -242,21 +297,29 @@ class MarkovMixture(BuiltInTask):
             "prior": self.prior.tolist(),
             "length": self.length,
             "initial": None if self._initial is None else self._initial.tolist(),
-            "token_ids": list(self._codec.ids),
-            "bos": None if self._codec.bos is None else int(self._codec.bos),
+            "token_ids": list(self._state_tokens.ids),
+            "bos": None if self._state_tokens.bos is None else int(self._state_tokens.bos),
             "ood": None if self._ood is None else self._ood.tolist(),
             "alpha": self._alpha,
-            "transition_tokens": self._codec.transitions,
+            "transition_tokens": self._state_tokens.transitions,
         }
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
+        """The task that `to_dict` described.
+
+        Args:
+            data: what `to_dict` returned.
+        """
         return cls.from_matrices(**data)
 
     @property
     def _start(self) -> Array:
         start = self.stationary.numpy() if self._initial is None else self._initial
         return np.broadcast_to(start, self.stationary.shape)
+
+    def _require_sample_size(self, n: int) -> None:
+        require_sample_size(n, self.length, max(self.d_vocab_out, self.n_states**2 // self.length))
 
     def _retrieval(self, name: str, start: Tensor, steps: Tensor, temperature: float) -> Predictor:
         used = self.prior > 0
@@ -268,12 +331,12 @@ class MarkovMixture(BuiltInTask):
             log_likelihoods(steps[used]).permute(1, 2, 0).contiguous(),
             temperature,
         )
-        return OnTokens(mechanism, self._codec, (self.prior @ start).log().float())
+        return OnTokens(mechanism, self._state_tokens, (self.prior @ start).log().float())
 
     def _walk(
         self, matrices: Array, start: Array, component: NDArray[np.int64], rng: np.random.Generator
     ) -> Batch:
-        n, offset = len(matrices), self._codec.offset
+        n, offset = len(matrices), self._state_tokens.offset
         states = np.empty((n, self.length + 1 - offset), dtype=np.int64)
         truth = np.empty((*states.shape, self.n_states), dtype=np.float32)
         rows, following = np.arange(n), start
@@ -283,10 +346,10 @@ class MarkovMixture(BuiltInTask):
         walked = torch.from_numpy(states)
         return Batch(
             tokens=self.encode(walked[:, :-1]),
-            targets=torch.tensor(self._codec.ids)[walked[:, 1 - offset :]],
+            targets=torch.tensor(self._state_tokens.ids)[walked[:, 1 - offset :]],
             mask=torch.ones((n, self.length), dtype=torch.bool),
             component=torch.from_numpy(component),
-            truth=self._codec.spread(torch.from_numpy(truth[:, 1 - offset :]).log()),
+            truth=self._state_tokens.spread(torch.from_numpy(truth[:, 1 - offset :]).log()),
             scored_tokens=self.scored_tokens,
             task=self,
         )

@@ -41,8 +41,8 @@ def test_bayes_loss_on_the_markov_chain():
     )
     result = ml.markov_test(TASK.bayes, TASK, n_sequences=4000)
     for name, exact in {"model": nll, "chain": 0.544587}.items():
-        found = result.sel(predictor=name)
-        assert abs(found["nll"] - exact) < 1.5 * (found["nll_high"] - found["nll"])
+        scores = result.sel(predictor=name)
+        assert abs(scores["nll"] - exact) < 1.5 * (scores["nll_high"] - scores["nll"])
     np.testing.assert_allclose(result["transition"].sel(predictor="chain"), chain, atol=1e-6)
 
 

@@ -50,8 +50,8 @@ def test_real_mess3_series(real):
     series = ml.open_series(folder, folder / "config.json", task)
     published = [expected[f"{step}.pt"]["kl_bayes_model"] for step in series.steps]
     # The published figures leave out the last position, which has no next token.
-    found = ml.kl(series, tokens, reference="bayes", positions=slice(-1))["kl"]
-    np.testing.assert_allclose(found, published, rtol=5e-3)
+    kl = ml.kl(series, tokens, reference="bayes", positions=slice(-1))["kl"]
+    np.testing.assert_allclose(kl, published, rtol=5e-3)
     result = ml.probe(series, data=tokens).isel(depth=-1)
     assert result["r2"][-1] > 0.99 > result["r2"][0]
     assert (result["r2_control"] < 0.05).all()

@@ -20,14 +20,14 @@ OPENER = dict(zip(")]}", "([{", strict=True))
 
 def by_hand(own, unseen, noise, rate, limit, close, end):
     """The probability of every string of one component, by following each path of its generator."""
-    closer, found = {v: k for k, v in OPENER.items()}, defaultdict(float)
+    closer, probabilities = {v: k for k, v in OPENER.items()}, defaultdict(float)
     informative = noise == "informative"
 
     def walk(text, stack, owed, p):
         mine = [char for char in stack if char in own]
         room = limit - len(text) - len(mine)
         if room == 0:
-            found[text + "".join(closer[char] for char in reversed(mine))] += p
+            probabilities[text + "".join(closer[char] for char in reversed(mine))] += p
             return
         may_open, moves = room - owed >= 2, []
         for char in unseen if noise != "none" else []:
@@ -44,14 +44,14 @@ def by_hand(own, unseen, noise, rate, limit, close, end):
         if stack:
             moves += [(closer[stack[-1]], stack[:-1], rest * leave)]
         elif leave:
-            found[text] += p * rest * leave
+            probabilities[text] += p * rest * leave
         for char, after, q in moves:
             change = informative * ((char in unseen) - (OPENER.get(char) in unseen))
             if q:
                 walk(text + char, after, max(0, owed + change), p * q)
 
     walk("", "", 0, 1.0)
-    return found
+    return probabilities
 
 
 @pytest.mark.parametrize("noise", NOISES)
@@ -62,8 +62,10 @@ def test_sampler_and_likelihood_match_enumeration(noise, own, unseen):
     task = DyckMixture([name], test="()[]{}", **options)
     exact = by_hand(own, unseen, noise, 0.12, 6, 0.4, 0.3)
     assert sum(exact.values()) == pytest.approx(1)
-    found = task.log_likelihoods(task.from_text([text + "." for text in exact]).tokens)[:, -1, 0]
-    np.testing.assert_allclose(found.exp(), list(exact.values()), rtol=1e-9)
+    likelihoods = task.log_likelihoods(task.from_text([text + "." for text in exact]).tokens)[
+        :, -1, 0
+    ]
+    np.testing.assert_allclose(likelihoods.exp(), list(exact.values()), rtol=1e-9)
 
     n = 20_000
     counts = Counter(task.to_text(task.sample(n, seed=1)))
@@ -85,9 +87,9 @@ def test_bayes_is_the_ratio_of_enumerated_prefix_probabilities(noise):
                 prefixes[(text + ".")[:length]] += prior * p
     texts = [text for text in prefixes if not text.endswith(".")]
     batch = task.from_text(texts)
-    found = task.bayes(batch.tokens)[torch.arange(len(texts)), batch.mask.sum(dim=1) - 1].exp()
+    predicted = task.bayes(batch.tokens)[torch.arange(len(texts)), batch.mask.sum(dim=1) - 1].exp()
     exact = [[prefixes.get(text + c, 0) / prefixes[text] for c in "?.?()[]{}"] for text in texts]
-    np.testing.assert_allclose(found, exact, atol=1e-6)
+    np.testing.assert_allclose(predicted, exact, atol=1e-6)
 
 
 TASKS = {noise: DyckMixture(THREE, max_brackets=20, noise=noise) for noise in NOISES} | {
@@ -134,9 +136,9 @@ def test_informative_noise_keeps_the_seen_rule_and_nine_in_ten_of_the_unseen(lim
 
 def test_uninformative_noise_gives_each_unseen_token_its_rate():
     task = DyckMixture(["()", "[]"], noise="uninformative")
-    found = task.component_log_probs(task.from_text("([").tokens)[0, -1, :, 3:7].exp()
+    predicted = task.component_log_probs(task.from_text("([").tokens)[0, -1, :, 3:7].exp()
     table_1 = [[0.495, 0.495, 0.005, 0.005], [0.005, 0.005, 0.495, 0.495]]
-    np.testing.assert_allclose(found, table_1, atol=1e-6)
+    np.testing.assert_allclose(predicted, table_1, atol=1e-6)
 
 
 def test_plain_bayes_says_that_it_is_undefined():
@@ -157,8 +159,10 @@ def test_weightings_follow_their_formulas():
         task.log_likelihoods(tokens)[0, -1],
     )
     for weighting, power in {"posterior": 1, "tempered": 100, "vote": 0}.items():
-        found = task.generalized("uninformative", weighting)(tokens)[0, -1].exp()
-        np.testing.assert_allclose(found, (power * likelihood).softmax(0).float() @ each, atol=1e-6)
+        predicted = task.generalized("uninformative", weighting)(tokens)[0, -1].exp()
+        np.testing.assert_allclose(
+            predicted, (power * likelihood).softmax(0).float() @ each, atol=1e-6
+        )
 
 
 def test_ragged_prompts_do_not_make_bayes_undefined():

@@ -30,9 +30,9 @@ def naive(text, pairs, nested=True, ignore_others=False):
 def agree(texts):
     tokens, accepted = TEXT.from_text([text + "." for text in texts]).tokens, 0
     for types, *options in itertools.product([(0,), (0, 2), (0, 1, 2)], *[[True, False]] * 2):
-        found = Grammar(types, options[0]).accepts(tokens, ignore_others=options[1]).tolist()
-        assert found == [naive(text, [PAIRS[i] for i in types], *options) for text in texts]
-        accepted += sum(found)
+        verdicts = Grammar(types, options[0]).accepts(tokens, ignore_others=options[1]).tolist()
+        assert verdicts == [naive(text, [PAIRS[i] for i in types], *options) for text in texts]
+        accepted += sum(verdicts)
     return accepted
 
 
@@ -51,8 +51,8 @@ def test_checkers_match_a_naive_one_on_generated_strings(seed, place, noise):
 
 def test_a_string_needs_its_markers():
     rows = [[0, 3, 4, 1, 4], [0, 3, 4, 2, 2], [0, 3, 2, 4, 1], [0, 3, 0, 4, 1], [3, 3, 4, 1, 2]]
-    found = Grammar((0,)).accepts(torch.tensor(rows), ignore_others=True)
-    assert found.tolist() == [True, False, False, False, False]
+    verdicts = Grammar((0,)).accepts(torch.tensor(rows), ignore_others=True)
+    assert verdicts.tolist() == [True, False, False, False, False]
 
 
 @pytest.mark.parametrize(
@@ -86,8 +86,8 @@ def test_compositionality_matches_brute_force(languages):
             texts = {start + "".join(end) for end in itertools.permutations(p[1] for p in prompt)}
             texts = [t for t in texts if all(naive(t, list(x), True, True) for x in languages)]
             shares.append(Fraction(sum(naive(text, pairs) for text in texts), len(texts)))
-    found = compositionality(["".join(language) for language in languages], "".join(pairs))
-    assert found == pytest.approx(sum(shares) / len(shares))
+    share = compositionality(["".join(language) for language in languages], "".join(pairs))
+    assert share == pytest.approx(sum(shares) / len(shares))
 
 
 @pytest.mark.parametrize("nested", [True, False])
@@ -101,8 +101,8 @@ def test_chance_matches_enumeration(pairs, start, nested):
 
 
 def test_chance_at_the_paper_s_length():
-    found = [DyckMixture(p).chance(nested=n) for p in (PAIRS, PAIRS[:2]) for n in (True, False)]
-    assert found == pytest.approx([0.000299, 0.002126, 0.000278, 0.000893], abs=5e-7)
+    chances = [DyckMixture(p).chance(nested=n) for p in (PAIRS, PAIRS[:2]) for n in (True, False)]
+    assert chances == pytest.approx([0.000299, 0.002126, 0.000278, 0.000893], abs=5e-7)
 
 
 def test_no_prefix_of_a_right_string_is_given_up():
