@@ -1,6 +1,7 @@
 """C kernels, compiled on first use for the processor at hand.
 
-Without a compiler, or with `MIXLENS_NATIVE=0`, there are none, and callers use torch's.
+Without a compiler, or with `MIXLENS_NATIVE=0`, there are none, and callers use torch's. A compiler
+that is installed but fails has the same effect, with one warning.
 """
 
 import contextlib
@@ -8,19 +9,22 @@ import ctypes
 import functools
 import hashlib
 import os
+import shutil
 import subprocess
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mixlens.errors import MixlensError
+from mixlens.errors import MixlensError, MixlensWarning, first_line
 from mixlens.files import write_bytes
 
 _FOLDER = Path(__file__).parent
 _FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fno-strict-aliasing", "-fno-math-errno"]
+_failed_compilers: set[str] = set()
 
 
 def kernel(name: str, like: Tensor, *macros: str) -> Any:
@@ -34,12 +38,33 @@ def address(tensor: Tensor | None) -> ctypes.c_void_p:
     return ctypes.c_void_p(None if tensor is None else tensor.data_ptr())
 
 
+def compiler() -> list[str]:
+    """The command that compiles C; empty if it isn't installed."""
+    name = os.environ.get("CC") or "cc"
+    words = [name] if shutil.which(name) else name.split()  # as in CC="ccache gcc"
+    return words if words and shutil.which(words[0]) else []
+
+
 @functools.cache
 def _load(name: str, macros: tuple[str, ...]) -> Any:
+    if not (command := compiler()):
+        return None
     for threading in (["-fopenmp"], []):
-        command = [os.environ.get("CC", "cc"), *_FLAGS, *threading, *macros]
-        with contextlib.suppress(OSError, RuntimeError, subprocess.SubprocessError):
-            return getattr(_library(_FOLDER / f"{name}.c", command), name)
+        try:
+            library = _library(_FOLDER / f"{name}.c", [*command, *_FLAGS, *threading, *macros])
+            return getattr(library, name)
+        except (OSError, RuntimeError, AttributeError, subprocess.SubprocessError) as error:
+            lines = (getattr(error, "stderr", None) or b"").decode(errors="replace").splitlines()
+            errors = [line for line in lines if "error" in line.lower()]
+            reason = (errors or lines or [first_line(error)])[0].strip()[:300]
+    if command[0] not in _failed_compilers:
+        _failed_compilers.add(command[0])
+        warnings.warn(
+            f"{command[0]} could not build mixlens's {name}.c ({reason}), so torch's slower kernels "
+            "are used: set CC to another C compiler, or MIXLENS_NATIVE=0 to silence this warning",
+            MixlensWarning,
+            stacklevel=2,
+        )
     return None
 
 

@@ -1,14 +1,24 @@
+import os
+import shutil
+import warnings
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mixlens.errors import MixlensWarning
 from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.hooked import HookedPass, forward_pass
 from mixlens.models.forward.kernels import attention, dense, native
 from mixlens.models.forward.sites import Site
 from mixlens.models.threads import threads
 
+needs_compiler = pytest.mark.skipif(
+    not shutil.which((os.environ.get("CC") or "cc").split()[0])
+    or os.environ.get("MIXLENS_NATIVE") == "0",
+    reason="no C compiler, or MIXLENS_NATIVE=0",
+)
 CONFIGS = st.fixed_dictionaries(
     {
         "n_layers": st.integers(1, 3),
@@ -33,8 +43,8 @@ def tokens_of(length, rows=3):
     return torch.randint(7, (rows, length), generator=torch.Generator().manual_seed(length))
 
 
-def assert_close(found, expected):
-    assert (found - expected).abs().max() <= 1e-4 * max(1, expected.abs().max())
+def assert_close(actual, expected):
+    assert (actual - expected).abs().max() <= 1e-4 * max(1, expected.abs().max())
 
 
 @settings(max_examples=60)
@@ -43,11 +53,11 @@ def test_fused_equals_stock_in_logits_and_gradients(random_model, fields, length
     model, tokens = random_model(**fields), tokens_of(length)
     fused = forward_pass(model)
     assert isinstance(fused, FusedPass)
-    found, expected = fused(tokens), model(tokens).flatten(0, 1)
-    assert_close(found, expected)
+    actual, expected = fused(tokens), model(tokens).flatten(0, 1)
+    assert_close(actual, expected)
     gradients = (
         torch.autograd.grad(logits.log_softmax(-1)[:, 0].mean(), list(model.parameters()))
-        for logits in (found, expected)
+        for logits in (actual, expected)
     )
     for pair in zip(*gradients, strict=True):
         assert_close(*pair)
@@ -83,11 +93,11 @@ def test_other_configurations_take_the_hook_path(random_model, fields):
     assert_close(forward_pass(model)(tokens), model(tokens).flatten(0, 1))
 
 
+@needs_compiler
 @pytest.mark.parametrize("d_head", [1, 2, 5, 16, 20, 32])
 @pytest.mark.parametrize("scale", [0.5, 6.0])
 def test_native_attention_equals_torch(d_head, scale):
-    if attention.native_kernel(d_head, torch.empty(0)) is None:
-        pytest.skip("no C compiler")
+    assert attention.native_kernel(d_head, torch.empty(0)), "attention.c doesn't compile"
     torch.manual_seed(d_head)
     for length in (1, 15, 16, 17, 70):
         qkv = (scale * torch.randn(2, length, 3, 3, d_head)).requires_grad_()
@@ -107,9 +117,23 @@ def test_native_attention_does_not_hide_nan():
 
 def test_missing_compiler_falls_back_silently(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    assert native._load.__wrapped__("dense", ()) is None
+    with warnings.catch_warnings(action="error"):
+        assert native._load.__wrapped__("dense", ()) is None
 
 
+@needs_compiler
+def test_a_failing_compiler_warns_once_with_its_message(monkeypatch, tmp_path):
+    for name in ("dense.c", "attention.c", "vectors.h"):
+        (tmp_path / name).write_text("int broken( {\n")
+    monkeypatch.setattr(native, "_FOLDER", tmp_path)
+    monkeypatch.setattr(native, "_failed_compilers", set())
+    with pytest.warns(MixlensWarning, match=r"dense\.c:1:\d+: error.*MIXLENS_NATIVE=0") as caught:
+        kernels = [native._load.__wrapped__(name, ()) for name in ("dense", "attention")]
+    assert kernels == [None, None]
+    assert len(caught) == 1
+
+
+@needs_compiler
 @settings(max_examples=80)
 @given(
     sizes=st.tuples(st.integers(1, 220), st.integers(3, 70), st.integers(2, 150)),
@@ -118,6 +142,7 @@ def test_missing_compiler_falls_back_silently(monkeypatch):
     count=st.integers(1, 2),
 )
 def test_native_dense_equals_torch(sizes, kind, act_fn, count):
+    assert native.kernel("dense", torch.empty(0)), "dense.c doesn't compile"
     torch.manual_seed(0)
     rows, d, hidden = sizes
     shapes = [(rows, d), (d,), (d,), (d, hidden), (hidden,), (hidden, d), (d,)]
