@@ -25,7 +25,8 @@ from mixlens.interp.plots.style import (
     axes,
     curve,
     finish,
-    label,
+    finish_over_training,
+    plot,
     reduce,
     step_axis,
     text,
@@ -47,6 +48,7 @@ _VERDICTS: dict[str, Any] = {
 }
 
 
+@plot
 def circuit(
     drawn: "CircuitLike | xr.Dataset",
     model: Any = None,
@@ -57,8 +59,12 @@ def circuit(
     """Draw a circuit, or that of a result, from the first layer up to the logits.
 
     Args:
-        model: shows its other parts in grey.
+        drawn: a `Circuit`, its text, or a result of `circuits.discover` or `check`.
+        model: if given, its other parts are shown in grey.
         labels: words to write under some parts, as `{"0.1": "previous token"}`.
+
+    Example:
+        >>> ax = ml.plots.circuit("0.0->1.0.k 1.0->logits", labels={"1.0": "induction"})
     """
     if isinstance(drawn, xr.Dataset):
         require(drawn, "circuit", "discover or check")
@@ -96,14 +102,10 @@ def circuit(
             )
     for edge in sorted(chosen.edges, key=str):
         start, end = boxes[edge.source], boxes[edge.target.part]
-        (colour, dash), ends = (
-            _INPUTS[edge.target.letter],
-            (start.get_position(), end.get_position()),
-        )
+        colour, dash = _INPUTS[letter := edge.target.letter]
+        ends = start.get_position(), end.get_position()
         # Arrows bend around the rows that they pass, and apart where they join the same two parts.
-        bend = 0.22 * (ends[1][1] - ends[0][1] > 1) + {"q": -0.14, "v": 0.14}.get(
-            edge.target.letter, 0
-        )
+        bend = 0.22 * (ends[1][1] - ends[0][1] > 1) + {"q": -0.14, "v": 0.14}.get(letter, 0)
         style: Any = {"color": colour, "linestyle": dash, "linewidth": 1.3, "mutation_scale": 11}
         style |= {"patchA": start.get_bbox_patch(), "patchB": end.get_bbox_patch()}
         ax.add_patch(
@@ -119,22 +121,40 @@ def circuit(
     return ax
 
 
+@plot
 def faithfulness_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
-    """Faithfulness against size on held-out data, from `discover`. A dot marks the circuit found."""
+    """Faithfulness against circuit size on held-out data, from `circuits.discover`.
+
+    A dot marks the circuit that the search chose.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
+        >>> result = ml.circuits.discover(model, task, n_sequences=20)
+        >>> ax = ml.plots.faithfulness_curve(result)
+    """
     require(result, "faithfulness_by_size", "discover")
     ax, result = axes(ax), last_checkpoint(result, "faithfulness")
     ax.axhline(1, color=GREY, linewidth=1)
     curve(ax, result, "faithfulness_by_size", "size", color=BLUE, marker=".", label="other sizes")
-    found = (reduce(result[name]).item() for name in ("circuit_size", "faithfulness"))
-    ax.plot(*found, "o", color=RED, label="the circuit")
+    point = (reduce(result[name]).item() for name in ("circuit_size", "faithfulness"))
+    ax.plot(*point, "o", color=RED, label="the circuit")
     if result["size"].max() > 20:
         step_axis(ax, result["size"].values)
     ablation = next(name for name in result["ablation"].values.flat if name)
     return finish(ax, "parts or edges kept", f"faithfulness ({ablation} ablation)")
 
 
+@plot
 def patching_map(result: xr.Dataset, *, variable: str = "share", ax: Axes | None = None) -> Axes:
-    """`patch` or `path_patch`, by layer and head or by part and position; the 24 largest parts."""
+    """A heat map of `circuits.patch` or `circuits.path_patch`.
+
+    It is by layer and head, or else by position for the 24 parts with the largest effects.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
+        >>> result = ml.circuits.patch(model, task, n_sequences=20)
+        >>> ax = ml.plots.patching_map(result)
+    """
     require(result, "share", "patch")
     require(result, variable, "patch")
     result = last_checkpoint(result, variable)
@@ -158,10 +178,20 @@ def patching_map(result: xr.Dataset, *, variable: str = "share", ax: Axes | None
     return ax
 
 
+@plot
 def verdicts(result: xr.Dataset, *, criterion: str | None = None, ax: Axes | None = None) -> Axes:
-    """One hypothesis over training: its effect, or a `criterion`, marked with the verdict.
+    """One hypothesis over training, from `check` of a series, marked with each verdict.
 
     Each seed has its own line, and a dashed line shows the margin.
+
+    Args:
+        result: of `check`, for one hypothesis.
+        criterion: the one to draw, among `result["criterion"]`; by default the hypothesis's effect.
+
+    Example:
+        >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
+        >>> result = ml.check(ml.circuits.Faithful("0.0 mlp1"), run, n_sequences=20)
+        >>> ax = ml.plots.verdicts(result)
     """
     require(result, "verdict", "check")
     known = [name for name in result["effect_name"].values.flat if name]
@@ -180,12 +210,9 @@ def verdicts(result: xr.Dataset, *, criterion: str | None = None, ax: Axes | Non
     for word, style in _VERDICTS.items():
         rows = table[table["verdict"] == word]
         ax.plot(rows["step"], rows["value"], linestyle="", markersize=5, label=word, **style)
-    ax.axhline(
-        result["margin"].max().item(), color=INK, linestyle="--", linewidth=0.8, label="margin"
-    )
-    step_axis(ax, result["step"].values)
+    ax.axhline(result["margin"].max().item(), color=INK, ls="--", lw=0.8, label="margin")
+    legend = finish_over_training(ax, result, text(criterion)).get_legend()
     ax.set_xlim(right=1.25 * result["step"].max().item() + 1)
-    legend = finish(ax, label("step"), text(criterion)).get_legend()
     if legend is not None:
         legend.set_title("on all criteria")
         legend.get_title().set_fontsize(8)

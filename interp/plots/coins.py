@@ -20,6 +20,8 @@ from mixlens.interp.plots.style import (
     colours,
     curve,
     finish,
+    label,
+    plot,
     reduce,
     step_axis,
     text,
@@ -64,10 +66,17 @@ def _name_length(ax: Axes, result: xr.Dataset) -> bool:
     return single
 
 
+@plot
 def response_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
-    """P(heads) by the prompt's bias: for each length, or at one length for each knockout.
+    """P(heads) by the prompt's bias, from `response_curve`: for each length, or each knockout.
 
-    One length is drawn against Bayes and tempered Bayes. The training biases bound the shading.
+    A single length is drawn against Bayes and tempered Bayes. The range of the training biases is
+    shaded.
+
+    Example:
+        >>> coins = ml.CoinMixture(max_flips=20)
+        >>> result = ml.response_curve(coins.tempered(2.0), coins, length=10, n_sequences=5)
+        >>> ax = ml.plots.response_curve(result)
     """
     require(result, "p_heads", "response_curve")
     ax, result = axes(ax, (5.0, 4.2)), last_checkpoint(result, "p_heads")
@@ -88,8 +97,18 @@ def response_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     return finish(ax, "bias of the prompt", "P(heads)")
 
 
+@plot
 def response_error(result: xr.Dataset, *, region: str = "inside", ax: Axes | None = None) -> Axes:
-    """The error of the model and of Bayes by length, "inside" or "outside" the training biases."""
+    """The error of the model and of Bayes by prompt length, from `response_curve`.
+
+    Args:
+        region: average over the biases "inside" or "outside" the range of the training biases.
+
+    Example:
+        >>> coins = ml.CoinMixture(max_flips=20)
+        >>> result = ml.response_curve(coins.bayes, coins, length=[5, 10], n_sequences=5)
+        >>> ax = ml.plots.response_error(result, region="outside")
+    """
     require_choice("region", region, ["inside", "outside"])
     require(result, "bayes_error", "response_curve")
     ax, result = axes(ax), last_checkpoint(result, "error").sel(region=region)
@@ -110,10 +129,19 @@ def _length_axis(ax: Axes, result: xr.Dataset) -> Axes:
     return ax
 
 
+@plot
 def span(result: xr.Dataset, *, variable: str = "span", ax: Axes | None = None) -> Axes:
-    """The fitted "span" or "temperature": for each knockout, or else over training or by length.
+    """The fits of `attention_span`: for each knockout, or else over training or by length.
 
     A hollow mark is a fit that doesn't explain the predictor; a triangle is a lower bound.
+
+    Args:
+        variable: "span", the best window in tokens, or "temperature".
+
+    Example:
+        >>> coins = ml.CoinMixture(max_flips=20)
+        >>> result = ml.attention_span(coins.tempered(2.0), coins, length=10, n_sequences=20)
+        >>> ax = ml.plots.span(result, variable="temperature")
     """
     require_choice("variable", variable, ["span", "temperature"])
     require(result, variable, "attention_span")
@@ -143,14 +171,21 @@ def span(result: xr.Dataset, *, variable: str = "span", ax: Axes | None = None) 
         _length_axis(ax, result)
     ax.set_yscale("log")
     _name_length(ax, result)
-    names = {"part": "knocked out", "step": "training step", "length": "prompt length"}
-    return finish(
-        ax, names[x], "best window (tokens)" if variable == "span" else "best temperature"
-    )
+    ylabel = "best window (tokens)" if variable == "span" else "best temperature"
+    return finish(ax, "knocked out" if x == "part" else label(x), ylabel)
 
 
+@plot
 def causal_profile(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
-    """The effect of changing one token by its distance, for each knockout or each length."""
+    """The effect of changing one token by its distance, from `causal_profile` or `attention_span`.
+
+    There is a line for each knockout, or else for each length.
+
+    Example:
+        >>> coins = ml.CoinMixture(max_flips=20)
+        >>> result = ml.causal_profile(coins.bayes, coins, length=10, n_sequences=20)
+        >>> ax = ml.plots.causal_profile(result)
+    """
     require(result, "influence", "causal_profile or attention_span")
     ax, result = axes(ax), last_checkpoint(result, "influence")
     for part, style in _lines(result):
@@ -161,8 +196,17 @@ def causal_profile(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     return finish(ax, "distance from the end (tokens)", "effect of one changed token (TV)")
 
 
+@plot
 def markov_test(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
-    """P(heads) after tails and after heads, for each predictor, with its loss in the legend."""
+    """P(heads) after tails and after heads for each predictor, from `markov_test`.
+
+    The legend gives each predictor's loss.
+
+    Example:
+        >>> coins = ml.CoinMixture(max_flips=20)
+        >>> result = ml.markov_test(coins.bayes, coins, length=10, n_sequences=20)
+        >>> ax = ml.plots.markov_test(result)
+    """
     require(result, "transition", "markov_test")
     ax, result = axes(ax), last_checkpoint(result, "nll").sel(next="heads")
     palette = colours(result["predictor"].values) | {"model": INK, "chain": GREY}
@@ -170,14 +214,8 @@ def markov_test(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         part = result.sel(predictor=name)
         style = {"color": colour, "marker": "osD^v"[index % 5], "linestyle": DASHES[index % 4]}
         written = f"{text(name)}, NLL {reduce(part['nll']).item():.3f}"
-        curve(
-            ax,
-            part.assign_coords(previous=[0, 1]),
-            "transition",
-            "previous",
-            label=written,
-            **style,
-        )
+        part = part.assign_coords(previous=[0, 1])
+        curve(ax, part, "transition", "previous", label=written, **style)
     ax.set_xticks([0, 1], result["previous"].values)
     ax.set(xlim=(-0.2, 1.2), ylim=(0, 1))
     return finish(ax, "previous flip", "P(heads)")

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from mixlens.errors import MixlensError, require_choice
 from mixlens.interp.interventions.knockout import INTACT
 from mixlens.interp.plots.heads import effects_over_training, heat_map
-from mixlens.interp.plots.style import CYCLE, INK, axes, reduce, text
+from mixlens.interp.plots.style import CYCLE, INK, axes, plot, reduce, text
 from mixlens.interp.plots.ternary import interval_region, polygon_axes, shares, ternary_axes
 from mixlens.interp.results.axes import require
 from mixlens.interp.results.timeline import last_checkpoint
@@ -18,11 +18,11 @@ from mixlens.interp.stats.bootstrap import Array
 
 _MARKERS = "osD^vP<X>h"
 _Place = Callable[[Array], Any]
-"""Rows of shares, as the arguments of a drawing method."""
+"""Converts rows of shares to the coordinates that `ax.plot` takes."""
 
 
 def _one_run(result: xr.Dataset, *keep: str) -> xr.Dataset:
-    """Head 0.1 of one seed has nothing to do with head 0.1 of another, so none is averaged."""
+    """A single run. Seeds aren't averaged, since head 0.1 has a different role in each."""
     require(result, "barycentric", "specialization")
     others = [dim for dim in result["score"].dims if dim not in ("part", "component", "step")]
     for dim in (dim for dim in others if result.sizes[dim] > 1):
@@ -58,7 +58,7 @@ def _simplex(ax: Axes | None, corners: Any, shown: Array, zoom: bool) -> tuple[A
 
 
 def _arrow(ax: Any, start: Array, end: Array, colour: str) -> None:
-    """From and to the arguments of a drawing method, on either kind of axes."""
+    """An arrow on ternary or plain axes. `start` and `end` are as `ax.plot` takes them."""
     (line,) = ax.plot(*np.column_stack([start, end]), visible=False)
     style = {"arrowstyle": "-|>", "color": colour, "shrinkA": 3, "shrinkB": 4, "linewidth": 1.1}
     ax.annotate("", *line.get_xydata()[::-1], arrowprops=style, annotation_clip=False)
@@ -76,6 +76,7 @@ def _legend(ax: Axes, lines: list[Any], names: list[str], title: str) -> None:
     ax.legend(lines, names, title=title, fontsize=8, title_fontsize=8, frameon=False, **place)
 
 
+@plot
 def specialization(
     result: xr.Dataset, *, most: int = 10, zoom: bool = True, ax: Axes | None = None
 ) -> Axes:
@@ -86,8 +87,14 @@ def specialization(
     series it shows the last checkpoint, and of many parts the `most` specialized.
 
     Args:
-        zoom: magnify the middle as far as the points allow.
-        ax: on three components, plain axes are replaced by ternary ones, which are returned.
+        result: of `specialization`, for one run. Select one value of each axis of a sweep, seeds
+            too.
+        ax: the axes to draw on. With three components, plain axes are replaced by ternary ones.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(3, length=16)
+        >>> result = ml.specialization(model, task, ablation="mean", n_sequences=20)
+        >>> ax = ml.plots.specialization(result)
     """
     result = _one_run(result)
     result = result.sel(part=_leading(result, most)).transpose("part", "component")
@@ -112,10 +119,22 @@ def specialization(
     return ax
 
 
+@plot
 def specialization_paths(
     result: xr.Dataset, *, most: int = 10, zoom: bool = True, ax: Axes | None = None
 ) -> Axes:
-    """The points of `specialization` over training. Each path thickens towards its last step."""
+    """The points of `specialization` over training. Each path thickens towards its last step.
+
+    Args:
+        result: of `specialization`, for one run. Select one value of each axis of a sweep, seeds
+            too.
+        ax: the axes to draw on. With three components, plain axes are replaced by ternary ones.
+
+    Example:
+        >>> run = ml.train(ml.MarkovMixture(3, length=16), "run", model={"n_heads": 1}, steps=10)
+        >>> result = ml.specialization(run, ablation="mean", n_sequences=20)
+        >>> ax = ml.plots.specialization_paths(result)
+    """
     result = _one_run(result, "step")
     parts = _leading(last_checkpoint(result, "score"), most)
     paths = shares(result["score"].sel(part=parts).transpose("part", "step", "component"))
@@ -125,11 +144,7 @@ def specialization_paths(
         path, style = whole[np.isfinite(whole).all(axis=1)], _style(index)
         for step in range(1, len(path)):
             late = step / (len(path) - 1)
-            look = {
-                "color": style["color"],
-                "alpha": 0.2 + 0.7 * late,
-                "linewidth": 0.5 + 1.2 * late,
-            }
+            look = {"color": style["color"], "alpha": 0.2 + 0.7 * late, "lw": 0.5 + 1.2 * late}
             ax.plot(*place(path[step - 1 : step + 1]), **look)
         lines += ax.plot(*place((path if len(path) else whole)[-1:]), linestyle="", **style)
     steps = result["step"].values
@@ -139,8 +154,20 @@ def specialization_paths(
     return ax
 
 
+@plot
 def component_map(result: xr.Dataset, *, variable: str = "score", ax: Axes | None = None) -> Axes:
-    """A part × component map of `specialization`'s "score", "harm" or "selectivity"."""
+    """A part × component heat map of `specialization`. Of a series, the last checkpoint.
+
+    Args:
+        result: of `specialization`, for one run. Select one value of each axis of a sweep, seeds
+            too.
+        variable: "score", "harm" or "selectivity".
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(3, length=16)
+        >>> result = ml.specialization(model, task, ablation="mean", n_sequences=20)
+        >>> ax = ml.plots.component_map(result, variable="harm")
+    """
     require_choice("variable", variable, ["score", "harm", "selectivity"])
     values = _one_run(result)[variable].transpose("part", "component").rename(part="knocked out")
     ax = heat_map(values, variable, axes(ax), limit=1, signed=variable != "score")
@@ -149,9 +176,20 @@ def component_map(result: xr.Dataset, *, variable: str = "score", ax: Axes | Non
     return ax
 
 
+@plot
 def specialization_over_training(
     result: xr.Dataset, *, most: int = 10, ax: Axes | None = None
 ) -> Axes:
-    """The specialization index of the `most` specialized parts at each checkpoint."""
+    """The specialization index of the `most` specialized parts at each checkpoint.
+
+    Args:
+        result: of `specialization`, for one run. Select one value of each axis of a sweep, seeds
+            too.
+
+    Example:
+        >>> run = ml.train(ml.MarkovMixture(3, length=16), "run", model={"n_heads": 1}, steps=10)
+        >>> result = ml.specialization(run, ablation="mean", n_sequences=20)
+        >>> ax = ml.plots.specialization_over_training(result)
+    """
     parts = _one_run(result, "step").drop_sel(part=INTACT)
     return effects_over_training(parts, variable="specialization", most=most, ax=ax)

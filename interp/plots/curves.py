@@ -12,7 +12,9 @@ from mixlens.interp.plots.style import (
     colours,
     curve,
     finish,
+    finish_over_training,
     label,
+    plot,
     reduce,
     step_axis,
     text,
@@ -28,10 +30,21 @@ def _mechanism_curves(ax: Axes, result: xr.Dataset, variable: str, x: str, width
         curve(ax, result.sel(mechanism=name), variable, x, label=text(name), **style)
 
 
+@plot
 def weights(
     result: xr.Dataset | xr.DataArray, *, space: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """The weights of `decompose`, or a change in them: bars for a model, curves for a series."""
+    """The weights of `decompose`, or a change in them: bars for a model, curves for a series.
+
+    Args:
+        result: of `decompose`, or an array such as the difference between the `weight` of two
+            results. Seeds are averaged. Select one value of any other axis of a sweep.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
+        >>> result = ml.decompose(model, task, n_sequences=20)
+        >>> ax = ml.plots.weights(result)
+    """
     result = result.to_dataset(name="weight") if isinstance(result, xr.DataArray) else result
     require(result, "weight", "decompose")
     ax = axes(ax)
@@ -39,8 +52,7 @@ def weights(
     ylabel = f"weight ({result['space'].item()} space)" if "space" in result.coords else "weight"
     if "step" in result.dims:
         _mechanism_curves(ax, result, "weight", "step", 1.8)
-        step_axis(ax, result["step"].values)
-        return finish(ax, label("step"), ylabel)
+        return finish_over_training(ax, result, ylabel)
     values = reduce(result["weight"], "mechanism")
     palette, places = colours(values["mechanism"].values), np.arange(len(values))
     ax.bar(places, values.values, color=list(palette.values()))
@@ -52,30 +64,51 @@ def weights(
     return finish(ax, "", ylabel)
 
 
+@plot
 def ood_prediction(result: xr.Dataset, *, space: str | None = None, ax: Axes | None = None) -> Axes:
-    """OOD KL over training as measured, and as the in-distribution weights predict it."""
+    """OOD KL over training as measured, and as the weights of `decompose` predict it.
+
+    Example:
+        >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
+        >>> result = ml.decompose(run, n_sequences=20)
+        >>> ax = ml.plots.ood_prediction(result)
+    """
     require(result, "predicted_ood_kl", "decompose")
     ax, result = axes(ax), in_space(result, space)
     curve(ax, result, "ood_kl", "step", color=INK, label="measured")
     curve(ax, result, "predicted_ood_kl", "step", color="#cc79a7", ls="--", label="predicted")
-    step_axis(ax, result["step"].values)
-    return finish(ax, label("step"), "OOD KL (nats)")
+    return finish_over_training(ax, result, "OOD KL (nats)")
 
 
+@plot
 def kl_over_training(result: xr.Dataset, *, data: str = "ood", ax: Axes | None = None) -> Axes:
-    """The model's KL from the truth on "id" or "ood" data, against each mechanism's."""
+    """The KL from the truth of the model and of each mechanism, from `decompose` of a series.
+
+    Example:
+        >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
+        >>> result = ml.decompose(run, n_sequences=20)
+        >>> ax = ml.plots.kl_over_training(result, data="id")
+    """
     require_choice("data", data, ["id", "ood"])
     require(result, f"mechanism_{data}_kl", "decompose")
     ax = axes(ax)
     curve(ax, result, f"{data}_kl", "step", color=INK, linewidth=2, label="model")
     _mechanism_curves(ax, result, f"mechanism_{data}_kl", "step", 1.2)
-    step_axis(ax, result["step"].values)
     ax.set_ylim(bottom=0)
-    return finish(ax, label("step"), f"{data.upper()} KL (nats)")
+    return finish_over_training(ax, result, f"{data.upper()} KL (nats)")
 
 
+@plot
 def kl_by_context(result: xr.Dataset, *, data: str = "ood", ax: Axes | None = None) -> Axes:
-    """KL by context length, for the model (of a series, the last) and for each mechanism."""
+    """KL by context length for the model and each mechanism, from `kl_by_context`.
+
+    Of a series it shows the last checkpoint.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
+        >>> result = ml.kl_by_context(model, task, n_sequences=20)
+        >>> ax = ml.plots.kl_by_context(result)
+    """
     require_choice("data", data, ["id", "ood"])
     require(result, "mechanism_kl", "kl_by_context")
     ax, result = axes(ax), last_checkpoint(result.sel(data=data), "kl")
@@ -87,8 +120,15 @@ def kl_by_context(result: xr.Dataset, *, data: str = "ood", ax: Axes | None = No
     return finish(ax, label("context"), f"{data.upper()} KL (nats)")
 
 
+@plot
 def by_position(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
-    """The result of `loss` or `kl` at each position."""
+    """The result of `loss` or `kl` at each position.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
+        >>> result = ml.loss(model, task, n_sequences=20)
+        >>> ax = ml.plots.by_position(result)
+    """
     name = "loss" if "loss" in result else "kl"
     require(result, f"{name}_by_position", "loss or kl")
     ax = axes(ax)

@@ -8,23 +8,31 @@ from matplotlib.axes import Axes
 
 from mixlens.errors import require_choice
 from mixlens.interp.plots.style import (
-    CYCLE,
-    DASHES,
     INK,
     axes,
     curve,
-    finish,
-    label,
-    step_axis,
+    finish_over_training,
+    line_style,
+    plot,
     text,
 )
 from mixlens.interp.results.axes import require
 
 
+@plot
 def accuracy_table(table: xr.Dataset, *, model: str | None = None, ax: Axes | None = None) -> Axes:
     """One `model` of an `accuracy_table`, by default the first: training mixture × test language.
 
     A cell has the mean and the spread over seeds. It is bold where no model of the table is better.
+
+    Args:
+        table: what `accuracy_table` returned.
+        model: the one to draw, among `table["model"]`.
+
+    Example:
+        >>> task = ml.DyckMixture(max_brackets=12)
+        >>> result = ml.grammar_accuracy(task.generalized(), task, baselines=False, n_sequences=20)
+        >>> ax = ml.plots.accuracy_table(ml.accuracy_table(result))
     """
     require(table, "spread", "accuracy_table")
     models = table["model"].values.tolist()
@@ -54,13 +62,19 @@ def accuracy_table(table: xr.Dataset, *, model: str | None = None, ax: Axes | No
     return ax
 
 
+@plot
 def accuracy_over_training(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
-    """`grammar_accuracy` of a series, with a curve for each language."""
+    """`grammar_accuracy` of a series, with a curve for each language.
+
+    Example:
+        >>> run = ml.train(ml.DyckMixture(max_brackets=12), "run", steps=10)
+        >>> result = ml.grammar_accuracy(run, baselines=False, n_sequences=20)
+        >>> ax = ml.plots.accuracy_over_training(result)
+    """
     require(result, "validation", "grammar_accuracy")
     ax = axes(ax)
     for index, name in enumerate(result["language"].values):
-        look = {"color": CYCLE[index % len(CYCLE)], "linestyle": DASHES[index % len(DASHES)]}
+        look = line_style(index)
         curve(ax, result.sel(language=name), "accuracy", "step", label=text(name), **look)
-    step_axis(ax, result["step"].values)
     ax.set_ylim(-0.03, 1.03)
-    return finish(ax, label("step"), "right completions")
+    return finish_over_training(ax, result, "right completions")

@@ -13,10 +13,12 @@ from mixlens.interp.plots.style import (
     axes,
     curve,
     finish,
+    finish_over_training,
     label,
+    plot,
     reduce,
-    step_axis,
     text,
+    title_step,
 )
 from mixlens.interp.results.axes import require
 from mixlens.interp.results.provenance import provenance
@@ -60,19 +62,26 @@ def heat_map(
     return ax
 
 
+@plot
 def head_map(
     result: xr.Dataset | xr.DataArray, *, variable: str = "effect", ax: Axes | None = None
 ) -> Axes:
-    """A layer × head map of `knockout`, or of any such variable. Of a series, the last checkpoint."""
+    """A layer × head heat map of `knockout`, or of any variable with those dimensions.
+
+    Of a series it shows the last checkpoint.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
+        >>> result = ml.knockout(model, task, ablation="mean", n_sequences=20)
+        >>> ax = ml.plots.head_map(result)
+    """
     if isinstance(result, xr.DataArray):
         result = result.to_dataset(name=(variable := str(result.name or "value")))
     require(result, variable, "knockout")
     ax, result = axes(ax), last_checkpoint(result, variable)
-    if "step" in result.coords:
-        ax.set_title(f"step {result['step'].item()}", fontsize=10)
     values = reduce(result[variable], "layer", "head")
     signed = variable == "effect" or bool((values < 0).any())
-    return heat_map(values, _unit(result, variable), ax, signed=signed)
+    return heat_map(values, _unit(result, variable), title_step(ax, result), signed=signed)
 
 
 def _by_part(result: xr.Dataset, variable: str, most: int) -> list[tuple[str, xr.Dataset]]:
@@ -88,8 +97,15 @@ def _by_part(result: xr.Dataset, variable: str, most: int) -> list[tuple[str, xr
     return [parts[index] for index in sorted(np.argsort(sizes, kind="stable")[:most])]
 
 
+@plot
 def effects(result: xr.Dataset, *, variable: str = "effect", ax: Axes | None = None) -> Axes:
-    """A bar with its interval for each part of `ablate` or `knockout`; at most the 40 largest."""
+    """A bar with its interval for each part of `ablate` or `knockout`; at most the 40 largest.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
+        >>> result = ml.ablate(model, task, ablation="mean", n_sequences=20)
+        >>> ax = ml.plots.effects(result)
+    """
     require(result, variable, "ablate")
     parts = _by_part(last_checkpoint(result, variable), variable, _MOST_BARS)
     ax = axes(ax, (5.6, 1 + 0.22 * len(parts)))
@@ -104,10 +120,19 @@ def effects(result: xr.Dataset, *, variable: str = "effect", ax: Axes | None = N
     return finish(ax, _unit(result, variable), "knocked out")
 
 
+@plot
 def effects_over_training(
     result: xr.Dataset, *, variable: str = "effect", most: int = 10, ax: Axes | None = None
 ) -> Axes:
-    """A curve for each of the `most` largest parts. A dot marks where one became necessary."""
+    """The largest effects of `knockout` or `ablate` over training, with a curve for each part.
+
+    A dot marks the step from which a part is necessary.
+
+    Example:
+        >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
+        >>> result = ml.knockout(run, ablation="mean", n_sequences=20)
+        >>> ax = ml.plots.effects_over_training(result, most=4)
+    """
     require(result, variable, "knockout")
     ax = axes(ax)
     for index, (name, part) in enumerate(_by_part(result, variable, most)):
@@ -117,5 +142,4 @@ def effects_over_training(
         if onset is not None and onset.size == 1 and onset.notnull():
             height = part[variable].sel(step=onset.item()).item()
             ax.plot(onset.item(), height, "o", color=colour, markersize=5)
-    step_axis(ax, result["step"].values)
-    return finish(ax, label("step"), _unit(result, variable))
+    return finish_over_training(ax, result, _unit(result, variable))

@@ -14,16 +14,19 @@ from mixlens.interp.plots.style import (
     axes,
     curve,
     finish,
+    finish_over_training,
     label,
+    plot,
     reduce,
-    step_axis,
     text,
+    title_step,
 )
 from mixlens.interp.results.axes import require
 from mixlens.interp.results.joining import by_part
 from mixlens.interp.results.timeline import last_checkpoint
 
 
+@plot
 def attribution(
     result: xr.Dataset,
     *,
@@ -31,9 +34,18 @@ def attribution(
     variable: str = "weight_change",
     ax: Axes | None = None,
 ) -> Axes:
-    """The change of each weight without each part; a star marks a poor fit after the knockout.
+    """How each mechanism's weight changes without each part, from `attribute`.
 
-    With `mechanism`, a series is drawn over training instead. `variable` may be "shapley".
+    A star marks a poor fit after the knockout. Of a series it shows the last checkpoint.
+
+    Args:
+        mechanism: draw this mechanism alone, and a series then over training.
+        variable: "weight_change", or "shapley" if the result has it.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
+        >>> result = ml.attribute(model, task, n_sequences=20)
+        >>> ax = ml.plots.attribution(result)
     """
     require_choice("variable", variable, ["weight_change", "shapley"])
     require(result, variable, "attribute")
@@ -54,13 +66,22 @@ def attribution(
     ]
     ax = heat_map(values.assign_coords(part=marked), unit, axes(ax, (5.2, 4.2)), limit=1)
     ax.set(xlabel="", ylabel="knocked out" + " (* poor fit)" * bool(poor.any()))
-    if "step" in result.coords:
-        ax.set_title(f"step {result['step'].item()}", fontsize=10)
-    return ax
+    return title_step(ax, result)
 
 
+@plot
 def residuals(result: xr.Dataset, *, by: str = "position", ax: Axes | None = None) -> Axes:
-    """Where the fit fails: its KL by "position", or by "token" its error in each probability."""
+    """Where the blend of mechanisms fails to fit the model, from `residuals`.
+
+    Args:
+        by: "position" draws KL(model ‖ fit) at each position. "token" draws the error in each next
+            token's probability, by the token just read.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
+        >>> result = ml.residuals(model, task, n_sequences=20)
+        >>> ax = ml.plots.residuals(result, by="token")
+    """
     require_choice("by", by, ["position", "token"])
     require(result, "residual", "residuals")
     ax, result = axes(ax), last_checkpoint(result, "residual")
@@ -71,24 +92,41 @@ def residuals(result: xr.Dataset, *, by: str = "position", ax: Axes | None = Non
     return finish(ax, "position", "KL(model ‖ fit) (nats)")
 
 
+@plot
 def markov_probes(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
-    """Bigram utilisation and retrieval proximity over training."""
+    """Bigram utilisation and retrieval proximity over training, from `markov_probes`.
+
+    Example:
+        >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
+        >>> result = ml.markov_probes(run, n_sequences=20)
+        >>> ax = ml.plots.markov_probes(result)
+    """
     require(result, "bigram_utilisation", "markov_probes")
     ax = axes(ax)
     curve(ax, result, "bigram_utilisation", "step", color=BLUE, label="bigram utilisation")
-    curve(
-        ax, result, "retrieval_proximity", "step", color=RED, ls="--", label="retrieval proximity"
-    )
+    dashed = {"color": RED, "linestyle": "--"}
+    curve(ax, result, "retrieval_proximity", "step", label="retrieval proximity", **dashed)
     ax.axhline(0.5, color=GREY, linewidth=1, linestyle=":", label="chance proximity")
-    step_axis(ax, result["step"].values)
     ax.set_ylim(0, 1.02)
-    return finish(ax, label("step"), "probe")
+    return finish_over_training(ax, result, "probe")
 
 
+@plot
 def pattern_scores(
     result: xr.Dataset, *, pattern: str = "induction", ax: Axes | None = None
 ) -> Axes:
-    """Each head's score on one pattern: over training, or of one model as a layer × head map."""
+    """Each head's score on one attention pattern, from `pattern_scores`.
+
+    A series is drawn over training, and one model as a layer × head heat map.
+
+    Args:
+        pattern: the one to draw, among `result["pattern"]`.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
+        >>> result = ml.pattern_scores(model, task, n_sequences=20)
+        >>> ax = ml.plots.pattern_scores(result, pattern="previous_token")
+    """
     require(result, "score", "pattern_scores")
     require_choice("pattern", pattern, result["pattern"].values.tolist())
     result, unit = result.sel(pattern=pattern), f"{text(pattern).replace('_', ' ')} score"
@@ -97,8 +135,21 @@ def pattern_scores(
     return finish(effects_over_training(result, variable="score", ax=ax), label("step"), unit)
 
 
+@plot
 def attention_map(result: xr.Dataset, *, layer: int, head: int, ax: Axes | None = None) -> Axes:
-    """One head's attention, with the tokens along both axes. Of a series, the last checkpoint."""
+    """One head's attention from `attention_maps`, with the tokens along both axes.
+
+    Of a series it shows the last checkpoint.
+
+    Args:
+        layer: the head's layer, from 0.
+        head: the head's index in its layer, from 0.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
+        >>> result = ml.attention_maps(model, task, length=12)
+        >>> ax = ml.plots.attention_map(result, layer=0, head=0)
+    """
     require(result, "attention", "attention_maps")
     ax, result = axes(ax, (4.2, 4.0)), last_checkpoint(result, "attention")
     weights = reduce(result["attention"].sel({"layer": layer, "head": head}), "query", "key")
@@ -111,16 +162,23 @@ def attention_map(result: xr.Dataset, *, layer: int, head: int, ax: Axes | None 
     return ax
 
 
+@plot
 def ood_by_diversity(result: xr.Dataset, *, x: str = "n_chains", ax: Axes | None = None) -> Axes:
-    """OOD KL at the end of training, and at its lowest, over the sweep's diversity."""
+    """OOD KL at the end of training and at its lowest, from `phase_diagram`.
+
+    Args:
+        x: the sweep's axis that counts the training components.
+
+    Example:
+        >>> for n in (2, 8):
+        ...     run = ml.train(ml.MarkovMixture(n, length=16), f"runs/n_chains={n}", steps=10)
+        >>> result = ml.phase_diagram(ml.open_sweep("runs"), n_sequences=20)
+        >>> ax = ml.plots.ood_by_diversity(result)
+    """
     require(result, "ood_kl", "phase_diagram")
     ax, kl = axes(ax), result["ood_kl"]
-    both = xr.Dataset(
-        {
-            "final": last_checkpoint(result, "ood_kl")["ood_kl"].drop_vars("step", errors="ignore"),
-            "lowest": kl.min("step"),
-        }
-    )
+    final = last_checkpoint(result, "ood_kl")["ood_kl"].drop_vars("step", errors="ignore")
+    both = xr.Dataset({"final": final, "lowest": kl.min("step")})
     curve(ax, both, "final", x, color=INK, marker="o", label="at the end")
     curve(ax, both, "lowest", x, color=BLUE, marker="s", linestyle="--", label="lowest in training")
     ax.set_xscale("log")

@@ -14,7 +14,7 @@ from matplotlib.patches import Patch, Rectangle
 from numpy.typing import NDArray
 
 from mixlens.interp.plots import cells
-from mixlens.interp.plots.style import INK, axes, colours, reduce, text
+from mixlens.interp.plots.style import INK, axes, colours, plot, reduce, text
 from mixlens.interp.results.axes import in_space, require
 
 _HATCH: dict[str, Any] = {
@@ -30,6 +30,7 @@ def _plane(result: xr.Dataset, variable: str, x: str, y: str | None) -> tuple[xr
     return (result.expand_dims(run=[""]), "run") if y is None else (result, y)
 
 
+@plot
 def phase_diagram(
     result: xr.Dataset,
     *,
@@ -39,11 +40,20 @@ def phase_diagram(
     legend: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
-    """Paint each cell with the mechanisms' colours, mixed by weight, and label who leads where.
+    """Which mechanism leads where, from `phase_diagram`.
 
-    Hatched cells are poorly fitted; below an R² of 0.5 they also lose their colour and label.
-    A dot marks a cell whose leader differs in the other space.
-    Seeds are averaged. `y` is by default the sweep's axis.
+    Each cell has the mechanisms' colours, mixed by weight. Hatched cells are poorly fitted, and
+    below an R² of 0.5 they also lose their colour and label. A dot marks a cell whose leader
+    differs in the other space.
+
+    Args:
+        legend: draw the colour key beside the diagram.
+
+    Example:
+        >>> for n in (2, 8):
+        ...     run = ml.train(ml.MarkovMixture(n, length=16), f"runs/n_chains={n}", steps=10)
+        >>> result = ml.phase_diagram(ml.open_sweep("runs"), n_sequences=20)
+        >>> ax = ml.plots.phase_diagram(result)
     """
     require(result, "weight", "phase_diagram")
     ax = axes(ax, (6.4, 4.4))
@@ -57,10 +67,10 @@ def phase_diagram(
     palette = colours(weight["mechanism"].values)
     mixed = (shares @ np.array([to_rgb(colour) for colour in palette.values()])).clip(0, 1)
     xs, ys = cells.edges(weight[x]), cells.edges(weight[y])
-    # Where the fit misses more than it explains, no mechanism is named and the colour is wiped.
-    lost = poor & (reduce(cells.fill_gaps(result["r2"], result), y, x).values < 0.5)
-    ax.pcolormesh(xs, ys, np.where((known & ~lost)[..., None], mixed, 1.0), rasterized=True)
-    leader = np.where(lost, len(palette), np.where(known, shares.argmax(axis=-1), -1))
+    # A cell whose fit explains less than half of the variance is white, and names no mechanism.
+    unexplained = poor & (reduce(cells.fill_gaps(result["r2"], result), y, x).values < 0.5)
+    ax.pcolormesh(xs, ys, np.where((known & ~unexplained)[..., None], mixed, 1.0), rasterized=True)
+    leader = np.where(unexplained, len(palette), np.where(known, shares.argmax(axis=-1), -1))
     _outline(ax, leader, xs, ys)
     _label_regions(ax, leader, [*palette, "unexplained"], xs, ys)
     handles: list[Patch | Line2D] = [
@@ -90,10 +100,10 @@ def phase_diagram(
 
 
 def _outline(ax: Axes, leader: NDArray[np.int64], xs: np.ndarray, ys: np.ndarray) -> None:
-    upright = np.argwhere(leader[:, 1:] != leader[:, :-1])
-    level = np.argwhere(leader[1:] != leader[:-1])
-    lines = [[(xs[j + 1], ys[i]), (xs[j + 1], ys[i + 1])] for i, j in upright]
-    lines += [[(xs[j], ys[i + 1]), (xs[j + 1], ys[i + 1])] for i, j in level]
+    vertical = np.argwhere(leader[:, 1:] != leader[:, :-1])
+    horizontal = np.argwhere(leader[1:] != leader[:-1])
+    lines = [[(xs[j + 1], ys[i]), (xs[j + 1], ys[i + 1])] for i, j in vertical]
+    lines += [[(xs[j], ys[i + 1]), (xs[j + 1], ys[i + 1])] for i, j in horizontal]
     ax.add_collection(LineCollection(lines, colors="white", linewidths=1.1))
 
 
@@ -129,10 +139,18 @@ def _label_regions(
                 )
 
 
+@plot
 def ood_map(
     result: xr.Dataset, *, x: str = "step", y: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """OOD KL over training and the sweep's axis. Brighter is worse."""
+    """OOD KL over training and the sweep's axis, from `phase_diagram`. Brighter is worse.
+
+    Example:
+        >>> for n in (2, 8):
+        ...     run = ml.train(ml.MarkovMixture(n, length=16), f"runs/n_chains={n}", steps=10)
+        >>> result = ml.phase_diagram(ml.open_sweep("runs"), n_sequences=20)
+        >>> ax = ml.plots.ood_map(result)
+    """
     require(result, "ood_kl", "phase_diagram")
     ax = axes(ax, (6.0, 4.0))
     result, y = _plane(result, "ood_kl", x, y)

@@ -9,15 +9,15 @@ from mixlens.errors import MixlensError, require_choice
 from mixlens.interp.plots.style import (
     BLUE,
     CYCLE,
-    DASHES,
     GREY,
     RED,
     axes,
     curve,
     finish,
-    label,
+    finish_over_training,
+    line_style,
+    plot,
     reduce,
-    step_axis,
     text,
 )
 from mixlens.interp.plots.ternary import polygon_axes, ternary_axes
@@ -25,8 +25,15 @@ from mixlens.interp.results.axes import require
 from mixlens.interp.results.timeline import last_checkpoint
 
 
+@plot
 def probe(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
-    """Held-out R² beside the shuffled control: by depth, or for each depth over training."""
+    """The held-out R² of `probe` and of its shuffled control: by depth, or over training.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(3, length=16)
+        >>> result = ml.probe(model, task, n_sequences=20)
+        >>> ax = ml.plots.probe(result)
+    """
     require(result, "r2_control", "probe")
     ax, control = axes(ax), {"color": GREY, "linestyle": ":", "label": "shuffled control"}
     if result.sizes.get("step", 1) == 1:
@@ -35,23 +42,32 @@ def probe(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         ax.set_xticks(result["depth"].values)
         return finish(ax, "blocks passed", "held-out R²")
     for depth in result["depth"].values:
-        style = {"color": CYCLE[depth % len(CYCLE)], "linestyle": DASHES[depth % len(DASHES)]}
+        style = line_style(depth)
         curve(ax, result.sel(depth=depth), "r2", "step", label=f"depth {depth}", **style)
-    curve(ax, result.isel(depth=-1), "r2_control", "step", **control)
-    step_axis(ax, result["step"].values)
-    return finish(ax, label("step"), "held-out R²")
+    curve(ax, last_checkpoint(result, "r2", "depth"), "r2_control", "step", **control)
+    return finish_over_training(ax, result, "held-out R²")
 
 
+@plot
 def probe_simplex(result: xr.Dataset, *, points: str = "decoded", ax: Axes | None = None) -> Axes:
-    """The "decoded" or the "exact" points in the simplex, coloured by the exact ones.
+    """The points of `probe` in the simplex, coloured by their exact values.
 
-    Two corners are drawn as decoded against exact. Of a series, the last checkpoint.
+    With two corners, decoded is drawn against exact. Of a series it shows the last checkpoint.
+
+    Args:
+        points: "decoded" for what the deepest probe reads, or "exact" for its target.
+        ax: the axes to draw on. With three corners, plain axes are replaced by ternary ones.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(3, length=16)
+        >>> result = ml.probe(model, task, n_sequences=20)
+        >>> ax = ml.plots.probe_simplex(result)
     """
     require_choice("points", points, ["decoded", "exact"])
     require(result, "r2_control", "probe")
     if "exact" not in result:
         raise MixlensError("this target has too many corners to draw: use plots.probe")
-    result = last_checkpoint(result, "r2")
+    result = last_checkpoint(last_checkpoint(result, "r2"), "r2", "depth")
     exact, shown = (reduce(result[name], "point", "corner").values for name in ("exact", points))
     corners = result["corner"].values.tolist()
     palette = [RED, "#00a03c", "#1f4fd8"] if len(corners) == 3 else (CYCLE * 2)[: len(corners)]
@@ -69,7 +85,7 @@ def probe_simplex(result: xr.Dataset, *, points: str = "decoded", ax: Axes | Non
         ax, vertices = polygon_axes(ax, corners)
         ax.scatter(*(shown @ vertices).T, **dots)
     assert ax is not None
-    score = f", R² {reduce(result['r2'].isel(depth=-1)).item():.3f}" * (points == "decoded")
+    score = f", R² {reduce(result['r2']).item():.3f}" * (points == "decoded")
     step = (
         f", step {result['step'].item()}" if points == "decoded" and "step" in result.coords else ""
     )

@@ -1,5 +1,6 @@
-"""What all plots share: colours, text that stays text, axes, and cutting a result down to size."""
+"""What all plots share: colours, escaped labels, axes, and averaging over seeds."""
 
+import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 
 from mixlens.errors import MixlensError
 from mixlens.interp.results.axes import is_seed
+from mixlens.signatures import T, documented
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED = "#0072b2", "#e69f00", "#009e73", "#c8372d"
@@ -26,10 +28,30 @@ _LABELS = {
     "context": "context length",
     "length": "prompt length",
 }
+_PARAMETERS = {
+    "result": "what the analysis named above returned. Seeds are averaged, and a band shows their "
+    "range, or with one seed the 95% interval. Select one value of any other dimension that the "
+    "plot doesn't show, with `result.sel`.",
+    "ax": "the matplotlib axes to draw on; by default those of a new figure.",
+    "space": '"logit" or "probability": which fit to draw, if the result holds both.',
+    "data": '"id" for in-distribution sequences, or "ood" for out-of-distribution ones.',
+    "variable": "the name of the result's variable to draw.",
+    "most": "the largest number of parts to draw.",
+    "zoom": "magnify the middle as far as the points allow.",
+    "x": "the dimension along the horizontal axis.",
+    "y": "the dimension along the vertical axis; by default the sweep's axis.",
+}
+
+
+def plot(function: T) -> T:
+    """Complete a plot's docstring with the shared parameters, and with what it returns."""
+    own = inspect.getdoc(function) or ""
+    function.__doc__ = own.replace("Example:", "Returns:\n    The axes.\n\nExample:")
+    return documented(_PARAMETERS)(function)
 
 
 def text(value: object) -> str:
-    """A user's name as it stands: matplotlib would typeset what lies between dollar signs."""
+    """Escape dollar signs, between which matplotlib would typeset mathematics."""
     return str(value).replace("$", r"\$")
 
 
@@ -43,6 +65,10 @@ def colours(names: Iterable[object]) -> dict[str, str]:
     spare = [colour for colour in CYCLE if colour not in used]
     others = [name for name in words if name not in _KNOWN]
     return {name: _KNOWN.get(name) or spare[others.index(name) % len(spare)] for name in words}
+
+
+def line_style(index: int) -> dict[str, Any]:
+    return {"color": CYCLE[index % len(CYCLE)], "linestyle": DASHES[index % len(DASHES)]}
 
 
 def axes(ax: Axes | None, size: tuple[float, float] = (5.6, 3.6), **options: Any) -> Axes:
@@ -77,6 +103,17 @@ def step_axis(ax: Axes, steps: Sequence[float] | np.ndarray) -> None:
     ax.xaxis.set_minor_locator(NullLocator())
 
 
+def finish_over_training(ax: Axes, result: xr.Dataset, ylabel: str) -> Axes:
+    step_axis(ax, result["step"].values)
+    return finish(ax, label("step"), ylabel)
+
+
+def title_step(ax: Axes, result: xr.Dataset) -> Axes:
+    if "step" in result.coords:
+        ax.set_title(f"step {result['step'].item()}", fontsize=10)
+    return ax
+
+
 def short(value: float) -> str:
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if value >= size:
@@ -85,15 +122,13 @@ def short(value: float) -> str:
 
 
 def reduce(array: xr.DataArray, *keep: str) -> xr.DataArray:
-    """`array` over `keep` alone: seeds are averaged, and any other choice is the caller's."""
+    """`array` with only the dimensions `keep`. Seeds are averaged, and others must have size 1."""
     for dim in keep:
         if dim not in array.dims:
             raise MixlensError(f"this plot needs the dimension {dim}; there are {array.dims}")
     for dim in [str(dim) for dim in array.dims if dim not in keep]:
         if array.sizes[dim] > 1 and not is_seed(dim):
-            example = (
-                array[dim].values[0].item() if array[dim].dtype != object else array[dim].values[0]
-            )
+            example = array[dim].values.tolist()[0]
             raise MixlensError(f"choose one {dim} to plot: result.sel({{{dim!r}: {example!r}}})")
         array = array.astype(float).mean(dim)
     return array.transpose(*keep)

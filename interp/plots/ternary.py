@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from mixlens.errors import MixlensError
-from mixlens.interp.plots.style import GREY, axes, text
+from mixlens.interp.plots.style import GREY, axes, plot, text
 from mixlens.interp.stats.bootstrap import Array
 
 _SIZE = (5.2, 5.2)
@@ -27,30 +27,36 @@ def shares(rows: ArrayLike) -> Array:
     return normalised
 
 
+@plot
 def ternary_axes(ax: Axes | None, corners: Sequence[object], *, least: float = 0.0) -> Any:
-    """`mpltern` axes with `corners` at the top, left and right: draw with `ax.plot(a, b, c)`.
+    """Triangular `mpltern` axes for three shares that sum to 1: draw with `ax.plot(a, b, c)`.
 
     Args:
-        ax: ternary axes; or plain ones, whose place in the figure the new ones take.
+        ax: ternary axes; plain ones, which are replaced; or None for a new figure.
+        corners: the names at the top, the left and the right.
         least: the smallest share shown. Above 0 it magnifies the middle of the triangle.
+
+    Example:
+        >>> ax = ml.plots.ternary_axes(None, ["a", "b", "c"])
+        >>> lines = ax.plot(0.5, 0.3, 0.2, "o")
     """
     if len(corners) != 3:
         raise MixlensError(f"a triangle has 3 corners, not {len(corners)}")
-    found: Any = axes(ax, _SIZE, projection="ternary")
-    if found.name != "ternary":
-        figure, place = found.figure, found.get_subplotspec()
-        box = found.get_position().bounds
-        found.remove()
+    triangle: Any = axes(ax, _SIZE, projection="ternary")
+    if triangle.name != "ternary":
+        figure, place = triangle.figure, triangle.get_subplotspec()
+        box = triangle.get_position().bounds
+        triangle.remove()
         add = figure.add_axes if place is None else figure.add_subplot
-        found = add(box if place is None else place, projection="ternary")
-    found.set_ternary_min(least, least, least)
-    for axis, name in zip((found.taxis, found.laxis, found.raxis), corners, strict=True):
+        triangle = add(box if place is None else place, projection="ternary")
+    triangle.set_ternary_min(least, least, least)
+    for axis, name in zip((triangle.taxis, triangle.laxis, triangle.raxis), corners, strict=True):
         axis.set_label_text(text(name), fontsize=10)
         axis.set_label_rotation_mode("horizontal")
         axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10], prune="both"))
-    found.tick_params(labelsize=7, labelrotation="horizontal")
-    found.grid(color=GREY, linewidth=0.4)
-    return found
+    triangle.tick_params(labelsize=7, labelrotation="horizontal")
+    triangle.grid(color=GREY, linewidth=0.4)
+    return triangle
 
 
 def polygon_axes(

@@ -56,3 +56,12 @@ def test_curves_show_the_result_on_the_given_axes(tiny_study):
     np.testing.assert_array_equal(predicted, run["predicted_ood_kl"].sel(space="logit")[0])
     with pytest.raises(ml.MixlensError, match="choose one n_chains"):
         ml.plots.weights(result)
+
+
+def test_a_shallow_run_of_a_sweep_shows_its_own_deepest_probe():
+    task = ml.MarkovMixture(3, length=16)
+    result = ml.probe(ml.circuits.induction_model(), task, n_sequences=20)
+    padded = result.reindex(depth=[0, 1, 2, 3])
+    assert (
+        f"R² {result['r2'].sel(depth=2).item():.3f}" in ml.plots.probe_simplex(padded).get_title()
+    )
