@@ -1,4 +1,4 @@
-"""Errors that a user can cause. Each message is one line that names the cause and the mend."""
+"""Errors that a user can cause. Each message is one line that names the cause and the fix."""
 
 import difflib
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ class MixlensWarning(UserWarning):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The mend for an unknown `word`: the nearest choice, or else all of them."""
+    """Advice on an unknown `word`: the nearest choice, or else all of them."""
     choices = list(choices)
     nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.7)
     return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(choices)}"

@@ -22,7 +22,7 @@ _PARTIAL_SUFFIX = ".partial"
 
 
 def write_bytes(path: Path, data: bytes) -> None:
-    """Write under a unique name, sync and rename: `path` is whole, or else as it was."""
+    """Write under a unique name, sync and rename: `path` is either complete or unchanged."""
     partial = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -39,7 +39,7 @@ def write_bytes(path: Path, data: bytes) -> None:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Clear up after a writer that was killed. Only for a folder in which no other can be at work."""
+    """Delete what a killed writer left. Call it only while nothing else writes to `folder`."""
     for file in folder.glob(f".*{_PARTIAL_SUFFIX}"):
         file.unlink(missing_ok=True)
 
@@ -104,7 +104,7 @@ def _expanded_size(node: yaml.Node, known: dict[int, int]) -> int:
     if isinstance(node, yaml.ScalarNode):
         return 1 + len(node.value)
     if id(node) not in known:
-        known[id(node)] = MAX_YAML_SIZE  # what a node that holds itself finds
+        known[id(node)] = MAX_YAML_SIZE  # so that a node that contains itself is too large
         mapping = isinstance(node, yaml.MappingNode)
         children = [part for pair in node.value for part in pair] if mapping else node.value
         known[id(node)] = 1 + sum(_expanded_size(child, known) for child in children)
@@ -156,9 +156,9 @@ def read_table(path: Path, *, default: str = "json") -> dict[str, Any]:
     return content
 
 
-def check_format(path: Path, found: object, known: int) -> None:
+def check_format(path: Path, version: object, known: int) -> None:
     """Refuse a file of ours whose `format_version` this release doesn't know."""
-    if str(found) not in {str(version) for version in range(1, known + 1)}:
+    if str(version) not in {str(number) for number in range(1, known + 1)}:
         raise MixlensError(
-            f"{path} has format version {found}, and this mixlens reads up to {known}: upgrade it"
+            f"{path} has format version {version}, and this mixlens reads up to {known}: upgrade it"
         )

@@ -17,13 +17,32 @@ class ModelConfig(Settings):
     """An architecture, in `HookedTransformerConfig`'s names. The task sets the vocabulary.
 
     Attributes:
-        d_head: `d_model / n_heads` by default; `d_model` for averaged heads.
-        d_mlp: `4 · d_model` by default.
+        n_layers: the number of transformer blocks.
+        d_model: the width of the residual stream.
+        n_heads: the number of attention heads in each block.
+        d_head: the width of a head: `d_model / n_heads` by default, and `d_model` for averaged
+            heads.
+        d_mlp: the number of neurons in an MLP; `4 · d_model` by default.
         n_ctx: the longest prompt; the task's length by default.
-        positional_embedding_type: "sinusoidal" and "none" are a frozen `W_pos`; "standard" is
-            TransformerLens's name for "learned".
-        heads: "averaged" heads share one output matrix, scaled by 1 / n_heads.
+        attn_only: leave out the MLPs.
+        act_fn: the activation function of the MLPs.
+        normalization_type: LayerNorm ("LN"), RMSNorm ("RMS") or "none", before each attention
+            layer, each MLP and the unembedding.
+        eps: added to the variance in each normalisation.
+        positional_embedding_type: "rotary" rotates queries and keys. "learned" trains `W_pos`, and
+            "standard" is TransformerLens's name for it. "sinusoidal" and "none" are a frozen
+            `W_pos`.
+        rotary_base: pair j of a head rotates by `rotary_base ** (-2j / d_head)` radians a position.
+        rotary_adjacent_pairs: rotate neighbouring dimensions together, as GPT-J does, in place of
+            pairing the two halves of a head.
+        heads: "concatenated" heads each have their own output matrix, as usual. "averaged" heads
+            share one, scaled by 1 / n_heads.
         initializer_range: the standard deviation of each initial matrix.
+
+    Example:
+        >>> config = ml.ModelConfig(n_layers=1, attn_only=True)
+        >>> ml.build_model(ml.MarkovMixture(), config).cfg.d_head
+        8
     """
 
     n_layers: Count = 2
@@ -90,19 +109,38 @@ def lens_fields(model: ModelConfig, task: Task) -> dict[str, Any]:
 
 
 class TrainConfig(Settings):
-    """A training recipe. Nothing but the end depends on `steps`, so a run can be extended.
+    """A training recipe: the keyword arguments of `train`, and the `[train]` table of a study.
+
+    Only the stopping point depends on `steps`, so a run can be extended.
 
     Attributes:
+        steps: the number of updates.
+        batch_size: the number of fresh sequences in each update.
         seed: draws the initial weights, the batches and dropout.
         targets: "exact" is the Bayes distribution, which has the same expected gradient as the
             "sampled" next token and less noise.
-        optimizer: "muon" orthogonalises the updates of the blocks' matrices, at the rate
-            `muon_lr`, and leaves the rest to AdamW.
+        optimizer: "adamw"; or "muon", which orthogonalises the updates of the blocks' matrices and
+            leaves the other parameters to AdamW.
+        lr: AdamW's peak learning rate.
+        muon_lr: Muon's peak learning rate.
+        betas: AdamW's decay rates for the mean of the gradient and of its square.
         weight_decay: applies to matrices, not to biases and gains.
-        schedule: follows a linear warm-up. "cosine" reaches a tenth of `lr` at step `horizon`.
+        schedule: the learning rate after the warm-up. "cosine" falls to a tenth of its peak at step
+            `horizon`, and "inverse_sqrt" falls as 1 / √step.
+        warmup_steps: the learning rate rises linearly over this many steps.
+        horizon: the step at which the cosine schedule ends.
         grad_clip: the largest gradient norm; 0 turns clipping off.
-        dropout: applies to the embeddings and to each attention and MLP output.
-        checkpoints_per_decade: log-spaced from `first_checkpoint`. Step 0 and the last are added.
+        dropout: the rate of dropout on the embeddings and on each attention and MLP output.
+        first_checkpoint: the first step after 0 that is saved.
+        checkpoints_per_decade: how many log-spaced checkpoints are saved for each tenfold increase
+            in steps. Step 0 and the last step are always saved.
+        device: "cpu", "cuda" or "cuda:N".
+        threads: the number of CPU threads. The last bits of the weights depend on it.
+
+    Example:
+        >>> recipe = ml.TrainConfig(steps=500, schedule="cosine", horizon=500)
+        >>> recipe.lr
+        0.003
     """
 
     steps: Annotated[int, Field(ge=0, le=10**9)] = 3000

@@ -18,10 +18,10 @@ else:
 
 
 def require_lens() -> None:
-    found = version("transformer-lens")
-    if found.split(".")[0] != "3":
+    installed = version("transformer-lens")
+    if installed.split(".")[0] != "3":
         raise MixlensError(
-            f"TransformerLens {found} is installed, but mixlens needs the HookedTransformer of "
+            f"TransformerLens {installed} is installed, but mixlens needs the HookedTransformer of "
             "version 3: pip install 'transformer-lens>=3,<4'"
         )
 

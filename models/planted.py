@@ -14,6 +14,7 @@ from torch import Tensor
 from mixlens.errors import require_integer
 from mixlens.models.lens import HookedTransformer, empty_model
 from mixlens.seeds import derive_seed
+from mixlens.signatures import documented
 from mixlens.tasks.task import require_size
 
 # Attention scores by which a wanted position, and a wanted token, lead all others.
@@ -22,7 +23,14 @@ _PERIOD_RATIO = 8
 _KNOT_RATIO = 1.25
 _SCRATCH = 4
 # A large constant in the residual stream makes RMS normalisation the identity, to a part in 10⁵.
-_BALLAST = 2.0**10
+_OFFSET = 2.0**10
+_OPTIONS = {
+    "n_states": "the number of tokens, which are the states of the task's chains.",
+    "length": "the longest prompt.",
+    "inert": "the number of heads added to each layer. They attend at random, and write to "
+    "directions that nothing reads.",
+    "seed": "draws the weights of the inert heads.",
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,11 @@ class Planted:
         edges: the same circuits, as edges.
         redundant: heads of which any one is enough.
         inert: heads that write where nothing reads, and an MLP that writes zeros.
+
+    Example:
+        >>> planted = ml.circuits.induction_model(inert=1).planted
+        >>> planted.mechanism, planted.inert
+        ('BICL', 'mlp0 0.1 1.1')
     """
 
     mechanism: str
@@ -44,6 +57,7 @@ class Planted:
     inert: str
 
 
+@documented(_OPTIONS)
 def induction_model(
     n_states: int = 4, *, length: int = 96, inert: int = 0, redundant: bool = False, seed: int = 0
 ) -> HookedTransformer:
@@ -54,11 +68,15 @@ def induction_model(
     pseudocounts. Its token is lost to that, so the first transition isn't counted.
 
     Args:
-        length: the longest prompt.
-        inert: the number of heads added to each layer. They attend at random, by `seed`, and write
-            where nothing reads.
-        redundant: add 0.1 as a copy of 0.0. MLP 0 then joins the circuit, and passes on a token that
-            either head reports.
+        redundant: add 0.1 as a copy of 0.0. MLP 0 then joins the circuit, and passes on a token
+            that either head reports.
+
+    Returns:
+        A `HookedTransformer`, whose attribute `planted` is the `Planted` answer.
+
+    Example:
+        >>> ml.circuits.induction_model().planted.circuits
+        ('0.0 1.0 mlp1',)
     """
     layout = _Layout(n_states, length, inert, redundant, seed)
     model, k = layout.model, n_states
@@ -67,27 +85,38 @@ def induction_model(
     attention.W_Q[0, layout.token, :k] = _TOKEN_LEAD * torch.eye(k)
     attention.W_K[0, previous, :k] = torch.eye(k)
     # A massive activation, beside which normalisation leaves nothing of the first position.
-    model.W_pos[0, layout.first] = 2**12 * _BALLAST
+    model.W_pos[0, layout.first] = 2**12 * _OFFSET
     attention.b_Q[0, k] = _TOKEN_LEAD + math.log(k)
-    attention.W_K[0, layout.first, k] = 1 / _BALLAST
-    attention.W_V[0, layout.first, :k] = 1 / (k * _BALLAST)
+    attention.W_K[0, layout.first, k] = 1 / _OFFSET
+    attention.W_V[0, layout.first, :k] = 1 / (k * _OFFSET)
     layout.count(layout.token, smoothing=torch.zeros(length))
-    return layout.make_result("BICL", reads="k")
+    return layout.finish("BICL", reads="k")
 
 
+@documented(_OPTIONS)
 def unigram_model(
     n_states: int = 4, *, length: int = 96, inert: int = 0, redundant: bool = False, seed: int = 0
 ) -> HookedTransformer:
     """Unigram in-context learning (UICL), by the circuit "1.0 mlp1".
 
-    Head 1.0 attends evenly, which gives each token's frequency p, and MLP 1 writes
-    log(p + 1 / (t + 1)). The options are those of `induction_model`. With `redundant`, head 1.0
-    counts a copy of the tokens that either of 0.0 and 0.1 supplies through MLP 0.
+    Head 1.0 attends evenly, which gives each token's frequency p, and MLP 1 writes log(p + 1 / (t +
+    1)) at position t.
+
+    Args:
+        redundant: make head 1.0 count a copy of the tokens, which either of 0.0 and 0.1 supplies
+            through MLP 0.
+
+    Returns:
+        A `HookedTransformer`, whose attribute `planted` is the `Planted` answer.
+
+    Example:
+        >>> ml.circuits.unigram_model(redundant=True).planted.circuits
+        ('0.0 mlp0 1.0 mlp1', '0.1 mlp0 1.0 mlp1')
     """
     layout = _Layout(n_states, length, inert, redundant, seed)
     counted = layout.copy_token(back=0) if redundant else layout.token
     layout.count(counted, smoothing=1 / torch.arange(1, length + 1))
-    return layout.make_result("UICL", reads="v" if redundant else None)
+    return layout.finish("UICL", reads="v" if redundant else None)
 
 
 class _Layout:
@@ -104,7 +133,7 @@ class _Layout:
         slices = list(map(slice, ends, ends[1:]))
         self.token, self.copy, self.either, self.frequency, self.logits = slices[:5]
         self.position, self.scratch = slices[5:7]
-        self.first, self.smoothing, ballast = ends[7:10]
+        self.first, self.smoothing, offset = ends[7:10]
         n_knots = math.ceil(math.log(4 * (length + k), _KNOT_RATIO))
         self.knots = _KNOT_RATIO ** torch.arange(n_knots + 1).double() / (2 * (length + k))
         sizes = {"d_model": ends[-1], "d_head": max(k + 1, 2 * clocks), "d_mlp": k * n_knots}
@@ -114,12 +143,12 @@ class _Layout:
         choices = {"act_fn": "relu", "normalization_type": "RMS", "use_attn_scale": False}
         self.model = empty_model(sizes | choices).requires_grad_(False)
         for name, parameter in self.model.named_parameters():
-            parameter.fill_(_BALLAST / math.sqrt(ends[-1]) if name.endswith(".w") else 0)
+            parameter.fill_(_OFFSET / math.sqrt(ends[-1]) if name.endswith(".w") else 0)
         self.speeds = 2 * math.pi / _PERIOD_RATIO ** torch.arange(1, clocks + 1).double()
         angles = torch.arange(length)[:, None] * self.speeds
         self.model.W_E[:, self.token] = torch.eye(k)
         self.model.W_pos[:, self.position] = torch.stack([angles.cos(), angles.sin()], 2).flatten(1)
-        self.model.W_pos[:, ballast] = _BALLAST
+        self.model.W_pos[:, offset] = _OFFSET
         self.model.W_U[self.logits] = torch.eye(k)
         self._seed = derive_seed(seed, "inert heads")
 
@@ -132,7 +161,7 @@ class _Layout:
         planted, width, same = slice(self.copies), len(rewind), torch.eye(k)
         attention.W_Q[planted, self.position, :width] = gain * rewind
         attention.W_K[planted, self.position, :width] = torch.eye(width)
-        attention.W_K[planted, self.first, :width] = self.model.W_pos[0, self.position] / _BALLAST
+        attention.W_K[planted, self.first, :width] = self.model.W_pos[0, self.position] / _OFFSET
         attention.W_V[planted, self.token, :k] = same
         attention.W_O[planted, :k, self.copy] = same
         if self.copies == 1:
@@ -159,7 +188,7 @@ class _Layout:
         mlp.b_in[:] = -self.knots[:-1].repeat_interleave(self.k)
         mlp.W_out[:, self.logits] = torch.kron(bends[:, None].float(), same)
 
-    def make_result(self, mechanism: str, reads: str | None) -> HookedTransformer:
+    def finish(self, mechanism: str, reads: str | None) -> HookedTransformer:
         """Fill the unused heads. `reads` is the input through which head 1.0 uses layer 0."""
         model, gated = self.model, self.copies > 1
         copiers = [f"0.{head}" for head in range(self.copies)] if reads else []

@@ -17,7 +17,7 @@ _KL = ("id_kl", "ood_kl", "predicted_ood_kl")
 _MOST_CONTEXTS = 48
 
 
-def _plain(array: xr.DataArray) -> Any:
+def _json(array: xr.DataArray) -> Any:
     """Strict JSON, to three decimals."""
     values = array.values
     if values.dtype.kind != "f":
@@ -45,19 +45,19 @@ def _context(run: xr.Dataset) -> dict[str, Any]:
     places = np.geomspace(1, run.sizes["context"], _MOST_CONTEXTS).round().astype(int) - 1
     run = run.isel(context=np.unique(places))
     fixed = run["mechanism_kl"].isel(step=0).transpose("data", "mechanism", "context")
-    names = {name: _plain(run[name]) for name in ("step", "data", "context", "mechanism")}
+    names = {name: _json(run[name]) for name in ("step", "data", "context", "mechanism")}
     return names | {
-        "kl": _plain(run["kl"].transpose("step", "data", "context")),
-        "fixed": _plain(fixed),
+        "kl": _json(run["kl"].transpose("step", "data", "context")),
+        "fixed": _json(fixed),
     }
 
 
 def _attribution(run: xr.Dataset) -> dict[str, Any]:
     arrays = {name: by_part(run, name) for name in ("weight_change", "poor_fit", "ood_kl_change")}
-    record = {name: _plain(array.transpose("step", "part", ...)) for name, array in arrays.items()}
-    record |= {name: _plain(run[name]) for name in ("step", "mechanism", "space")}
+    record = {name: _json(array.transpose("step", "part", ...)) for name, array in arrays.items()}
+    record |= {name: _json(run[name]) for name in ("step", "mechanism", "space")}
     ablation = provenance(run).get("settings", {}).get("ablation", "")
-    return record | {"part": _plain(arrays["poor_fit"]["part"]), "ablation": ablation}
+    return record | {"part": _json(arrays["poor_fit"]["part"]), "ablation": ablation}
 
 
 def explorer_data(results: Mapping[str, xr.Dataset]) -> dict[str, Any] | None:
@@ -75,10 +75,10 @@ def explorer_data(results: Mapping[str, xr.Dataset]) -> dict[str, Any] | None:
         if (run := _of_run(fit, point, "r2")) is None:
             continue
         run = run.assign({name: run[name].broadcast_like(run["r2"]) for name in _KL})
-        record = {name: _plain(run[name].transpose("space", "step", ...)) for name in (*_FIT, *_KL)}
+        record = {name: _json(run[name].transpose("space", "step", ...)) for name in (*_FIT, *_KL)}
         context = _of_run(results.get("context"), point, "kl")
         attribution = _of_run(results.get("attribution"), point, "r2")
-        record |= {"point": [str(value) for value in values], "step": _plain(run["step"])}
+        record |= {"point": [str(value) for value in values], "step": _json(run["step"])}
         record |= {"context": context and _context(context)}
         runs.append(record | {"attribution": attribution and _attribution(attribution)})
     palette = colours(fit["mechanism"].values)
@@ -87,7 +87,7 @@ def explorer_data(results: Mapping[str, xr.Dataset]) -> dict[str, Any] | None:
             {"name": a, "label": label(a), "values": list(map(str, v))} for a, v in axes.items()
         ],
         "vertical": list(axes).index(order[0]) if order else -1,
-        "spaces": _plain(fit["space"]),
+        "spaces": _json(fit["space"]),
         "mechanisms": list(palette),
         "colours": list(palette.values()),
         "runs": runs,

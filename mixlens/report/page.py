@@ -18,15 +18,32 @@ from mixlens.interp.results.tables import troubles
 from mixlens.report.explorer import explorer_data
 
 _LARGEST_TABLE = 2 * 2**20
-_APART = "not among the study's present analyses: this is from an earlier run, or from a command"
-_FIRST = ("decomposition", "response", "span", "grammar", "specialization", "probe")
-_LEADING = ("phase_diagram", "response_by_length", "grammar_table")
+_NOT_IN_STUDY = (
+    "not among the study's present analyses: this is from an earlier run, or from a command"
+)
+_FIRST_SECTIONS = ("decomposition", "response", "span", "grammar", "specialization", "probe")
+_FIRST_FIGURES = ("phase_diagram", "response_by_length", "grammar_table")
 
 
 def write_report(folder: PathLike) -> Path:
-    """Write `report.html` into the folder of a study, or of any command's `--out`."""
+    """Write `report.html`: one self-contained page of a folder's findings, figures and tables.
+
+    Args:
+        folder: the folder of a study, or of any command's `--out`. Its `results/*.nc` are read.
+
+    Returns:
+        The path of the page.
+
+    Example:
+        >>> result = ml.loss(ml.circuits.induction_model(), ml.MarkovMixture(), n_sequences=20)
+        >>> _ = ml.save_result(result, "out/results/loss.nc")
+        >>> ml.write_report("out").name
+        'report.html'
+    """
     folder = Path(folder)
-    files = sorted((folder / "results").glob("*.nc"), key=lambda file: _rank(file.stem, _FIRST))
+    files = sorted(
+        (folder / "results").glob("*.nc"), key=lambda file: _rank(file.stem, _FIRST_SECTIONS)
+    )
     if not files:
         raise MixlensError(
             f"{folder} holds no results: run a study, or a command with --out, first"
@@ -35,11 +52,11 @@ def write_report(folder: PathLike) -> Path:
     study = folder / "study.toml"
     settings = read_table(study) if study.is_file() else {}
     figures = [_figure(file) for file in (folder / "figures").glob("*.png")]
-    figures.sort(key=lambda figure: _rank(figure["name"], _LEADING))
+    figures.sort(key=lambda figure: _rank(figure["name"], _FIRST_FIGURES))
     sections = [_section(folder, name, result, figures) for name, result in results.items()]
     present = [name for name in results if name in settings.get("analyses", results)]
     for section in (section for section in sections if section["name"] not in present):
-        section["notes"].insert(0, _APART)
+        section["notes"].insert(0, _NOT_IN_STUDY)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

@@ -56,9 +56,9 @@ def _agrees(fast: fused.FusedPass, model: HookedTransformer) -> bool:
     """The fused pass reads the config, which a model that was edited by hand no longer obeys."""
     places = torch.arange(min(model.cfg.n_ctx, 12), device=model.W_E.device)
     tokens = (places * (places + 1) // 2 % model.cfg.d_vocab)[None]
-    found, expected = fast(tokens), HookedPass(model)(tokens)
-    same_shape = found.shape == expected.shape
-    return same_shape and bool((found - expected).abs().max() <= 1e-4 * expected.abs().max())
+    logits, expected = fast(tokens), HookedPass(model)(tokens)
+    same_shape = logits.shape == expected.shape
+    return same_shape and bool((logits - expected).abs().max() <= 1e-4 * expected.abs().max())
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A model from tensors and a config: the tensors tell what they can, and the config must agree."""
+"""A model from tensors and a config: sizes come from the tensors, and the config must agree."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import torch
 
 from mixlens.errors import MixlensError, brief, first_line, require_choice
 from mixlens.models.lens import HookedTransformer, empty_model, transformer_lens
-from mixlens.models.loading.configs import is_whole
+from mixlens.models.loading.configs import is_complete
 from mixlens.models.loading.contents import Tensors
 from mixlens.models.loading.layouts import Converted, key_error
 from mixlens.models.loading.rotary import check_rotary, read_rotary
@@ -40,14 +40,14 @@ _BUFFER = re.compile(r"\.attn\.(mask|IGNORE|rotary_sin|rotary_cos)$")
 
 def build(converted: Converted, given: Mapping[str, Any]) -> tuple[HookedTransformer, list[str]]:
     """The model, and each `field = value` that had to be assumed."""
-    tensors, fields = converted.tensors, _spelled(given)
+    tensors, fields = converted.tensors, _normalised(given)
     for name, value in _measured(tensors).items():
         if fields.setdefault(name, value) != value:
             raise _disagreement(name, fields[name], value)
     for name, key in (("d_vocab", "embed.W_E"), ("d_head", "blocks.0.attn.W_Q")):
         if name not in fields:
             raise key_error([key], [])
-    assumed = _complete(fields, converted, whole=is_whole(given))
+    assumed = _complete(fields, converted, complete=is_complete(given))
     double = any(v.dtype == torch.float64 for k, v in tensors.items() if not _BUFFER.search(k))
     try:
         model = empty_model(fields | {"dtype": torch.float64 if double else torch.float32})
@@ -79,13 +79,13 @@ def fill(model: HookedTransformer, tensors: Tensors) -> None:
         )
 
 
-def _disagreement(name: str, given: object, found: object) -> MixlensError:
+def _disagreement(name: str, given: object, measured: object) -> MixlensError:
     return MixlensError(
-        f"the config has {name} = {given!r}, but the tensors have {found}: correct the config"
+        f"the config has {name} = {given!r}, but the tensors have {measured}: correct the config"
     )
 
 
-def _spelled(given: Mapping[str, Any]) -> dict[str, Any]:
+def _normalised(given: Mapping[str, Any]) -> dict[str, Any]:
     fields = dict(given)
     for name, choices in _CHOICES.items():
         if name in fields:
@@ -108,55 +108,55 @@ def _has(tensors: Tensors, pattern: str) -> bool:
 
 
 def _measured(tensors: Tensors) -> dict[str, Any]:
-    """The fields that the names and shapes settle."""
+    """The fields that follow from the names and shapes of the tensors."""
     layers = {key.split(".")[1] for key in tensors if key.startswith("blocks.")}
-    found: dict[str, Any] = {"n_layers": len(layers), "attn_only": not _has(tensors, r"\.mlp\.")}
+    fields: dict[str, Any] = {"n_layers": len(layers), "attn_only": not _has(tensors, r"\.mlp\.")}
     for ending, names in _DIMENSIONS.items():
         for key, value in tensors.items():
             if f".{key}".endswith(f".{ending}") and value.ndim == len(names):
-                found = {n: size for n, size in zip(names, value.shape, strict=True) if n} | found
-    if "rotary_dim" in found:
-        found["positional_embedding_type"] = "rotary"
-    if "d_mlp" in found:
-        found["gated_mlp"] = _has(tensors, r"mlp\.W_gate$")
+                fields = {n: size for n, size in zip(names, value.shape, strict=True) if n} | fields
+    if "rotary_dim" in fields:
+        fields["positional_embedding_type"] = "rotary"
+    if "d_mlp" in fields:
+        fields["gated_mlp"] = _has(tensors, r"mlp\.W_gate$")
     if _has(tensors, r"^embed\.ln\."):
-        found["post_embedding_ln"] = True
+        fields["post_embedding_ln"] = True
     if _has(tensors, r"\.ln[12]\.[wb]$"):
-        found["normalization_type"] = "LN" if _has(tensors, r"\.ln[12]\.b$") else "RMS"
-    return found
+        fields["normalization_type"] = "LN" if _has(tensors, r"\.ln[12]\.b$") else "RMS"
+    return fields
 
 
-def _complete(fields: dict[str, Any], converted: Converted, *, whole: bool) -> list[str]:
+def _complete(fields: dict[str, Any], converted: Converted, *, complete: bool) -> list[str]:
     """Add the fields that neither the config nor the tensors gave, and name the doubtful ones."""
     tensors, assumed = converted.tensors, []
 
     def assume(name: str, value: Any, *, doubtful: bool = True) -> None:
         if name not in fields:
             fields[name] = converted.implied.get(name, value)
-            if doubtful and not (whole and name in converted.implied):
+            if doubtful and not (complete and name in converted.implied):
                 assumed.append(name)
 
     if not _has(tensors, r"(\.ln[12]|ln_final)\."):
         if fields.get("normalization_type") in ("LN", "RMS"):
-            found = "no gains, as with 'LNPre' or None"
-            raise _disagreement("normalization_type", fields["normalization_type"], found)
+            measured = "no gains, as with 'LNPre' or None"
+            raise _disagreement("normalization_type", fields["normalization_type"], measured)
         # Folding a LayerNorm away leaves the matrices that read from it centred.
         unembed = tensors.get("unembed.W_U", torch.zeros(1, 1)).float()
         centred = unembed.mean(dim=0).abs().max() < 1e-3 * unembed.abs().mean()
         assume("normalization_type", "LNPre" if centred else None)
     if not fields["attn_only"]:
         assume("act_fn", "solu_ln" if _has(tensors, r"mlp\.ln\.") else "relu")
-    assume("attention_dir", "causal", doubtful=not whole)
+    assume("attention_dir", "causal", doubtful=not complete)
     if fields.get("positional_embedding_type") == "rotary":
         if "pos_embed.W_pos" in tensors:
             raise _disagreement("positional_embedding_type", "rotary", "'standard' (a W_pos)")
         for name, value in read_rotary(tensors).items():
             assume(name, value, doubtful=False)
-        assume("rotary_adjacent_pairs", False, doubtful=not whole)
-        assume("rotary_base", 10_000, doubtful=not whole)
-    assume("positional_embedding_type", "standard", doubtful=not whole)
+        assume("rotary_adjacent_pairs", False, doubtful=not complete)
+        assume("rotary_base", 10_000, doubtful=not complete)
+    assume("positional_embedding_type", "standard", doubtful=not complete)
     stored = tensors.get("blocks.0.attn.rotary_sin")
     assume("n_ctx", len(stored) if stored is not None and stored.ndim else 2048)
     if fields.get("normalization_type", "LN"):
-        assume("eps", 1e-5, doubtful=not whole)
+        assume("eps", 1e-5, doubtful=not complete)
     return assumed

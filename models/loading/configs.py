@@ -1,4 +1,4 @@
-"""Other people's configs: where they lie, and what they say in `HookedTransformerConfig`'s names."""
+"""Finding other people's configs, and translating them to `HookedTransformerConfig`'s names."""
 
 import dataclasses
 import difflib
@@ -58,8 +58,8 @@ class Config:
     notes: tuple[str, ...] = ()
 
 
-def is_whole(fields: Mapping[str, Any]) -> bool:
-    """What a whole config leaves out is at its default; what a few fields leave out is unknown."""
+def is_complete(fields: Mapping[str, Any]) -> bool:
+    """Whether this is a full config, in which a missing field has its default value."""
     return {"n_layers", "d_model"} <= fields.keys()
 
 
@@ -78,27 +78,27 @@ def given_config(config: Any, *, trust: bool) -> Config:
         origin, content = str(config), _read(Path(config), trust)
     else:
         origin, content = "the given config", config
-    found = parse_config(content, origin)
-    if not found.fields and content != {}:
-        held = f"has only {brief(found.ignored)}" if found.ignored else "has no settings"
+    parsed = parse_config(content, origin)
+    if not parsed.fields and content != {}:
+        held = f"has only {brief(parsed.ignored)}" if parsed.ignored else "has no settings"
         raise MixlensError(
             f"{origin} {held}: give fields of HookedTransformerConfig, such as act_fn"
         )
-    return found
+    return parsed
 
 
 def config_beside(file: Path, *, trust: bool) -> Config:
     """The first config that describes a model, in the file's folder or its run's."""
     for path, usual in _candidates(file):
         try:
-            found = parse_config(_read(path, trust), str(path))
+            config = parse_config(_read(path, trust), str(path))
         except MixlensError:
             if usual:
                 raise
             continue
-        if found.fields:
+        if config.fields:
             guess = () if usual else (f"assumed that {path.name} is the config",)
-            return dataclasses.replace(found, notes=found.notes + guess)
+            return dataclasses.replace(config, notes=config.notes + guess)
     return Config()
 
 
@@ -143,9 +143,9 @@ def parse_config(content: Any, origin: str) -> Config:
     if markov_runs.is_run_config(document):
         fields, notes = markov_runs.architecture(document, origin)
         return Config(origin, _checked(fields, origin), document, notes=notes)
-    table, strays = _model_table(document, origin)
+    table, stray_notes = _model_table(document, origin)
     fields, ignored = _translated(table, origin)
-    notes = (*strays, *_doubts(table, ignored, fields))
+    notes = (*stray_notes, *_ignored_key_notes(table, ignored, fields))
     return Config(origin, _checked(fields, origin), document, ignored, notes)
 
 
@@ -176,7 +176,7 @@ def _is_size(name: str | None) -> bool:
 
 
 def _model_table(document: dict[str, Any], origin: str) -> tuple[dict[str, Any], list[str]]:
-    """The table with the most fields, over those that hold it; and fields that stand elsewhere."""
+    """The table with the most model fields, with those it inherits, and notes on the others."""
 
     def tables(table: dict[str, Any], outer: dict[str, Any], name: str) -> Iterator[Any]:
         own = {key: value for key, value in table.items() if not isinstance(value, dict)}
@@ -187,17 +187,19 @@ def _model_table(document: dict[str, Any], origin: str) -> tuple[dict[str, Any],
             if isinstance(inner, dict):
                 yield from tables(inner, outer | known, key)
 
-    best, *others = sorted(tables(document, {}, "the top level"), key=lambda found: -found[0])
+    best, *others = sorted(
+        tables(document, {}, "the top level"), key=lambda candidate: -candidate[0]
+    )
     for count, name, known, _ in others:
         if count == best[0] and any(best[2].get(key, v) != v for key, v in known.items()):
             raise MixlensError(f"{origin} describes two models, in {best[1]} and {name}: keep one")
-    strays = [
+    stray_notes = [
         f"left out the config's {name}.{key} = {value!r:.40}, which is not in {best[1]}"
         for _, name, known, _ in others
         for key, value in known.items()
         if key not in best[3] and not _is_size(_field_of(key))
     ]
-    return best[3], strays
+    return best[3], stray_notes
 
 
 def _translated(table: dict[str, Any], origin: str) -> tuple[dict[str, Any], tuple[str, ...]]:
@@ -236,10 +238,10 @@ def _checked(fields: dict[str, Any], origin: str) -> dict[str, Any]:
     return checked
 
 
-def _doubts(
+def _ignored_key_notes(
     table: dict[str, Any], ignored: tuple[str, ...], fields: dict[str, Any]
 ) -> tuple[str, ...]:
-    """Training keys are dropped in silence, but not a key that may describe the model."""
+    """A note for each ignored key that may describe the model. Training keys get none."""
     notes = [
         f"left out the config's {key}: nothing that a checkpoint names is fetched or run"
         for key in ("tokenizer_name", "trust_remote_code")
@@ -249,6 +251,8 @@ def _doubts(
     for key in ignored:
         near = difflib.get_close_matches(key, absent, n=1, cutoff=0.85)
         if key not in _DROPPED and (near or (table[key] and _SUSPECT.search(key))):
-            mend = f": did you mean {near[0]}?" if near else ", which TransformerLens doesn't know"
-            notes.append(f"left out the config's {key} = {table[key]!r:.40}{mend}")
+            advice = (
+                f": did you mean {near[0]}?" if near else ", which TransformerLens doesn't know"
+            )
+            notes.append(f"left out the config's {key} = {table[key]!r:.40}{advice}")
     return tuple(notes)

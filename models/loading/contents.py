@@ -34,8 +34,8 @@ class Contents:
 
 def unpack(stored: Any) -> Contents:
     """The contents, with weights or a history: anything else is an error that lists the keys."""
-    found = _search(stored, depth=3)
-    if found.weights is None and not found.history:
+    contents = _search(stored, depth=3)
+    if contents.weights is None and not contents.history:
         inner = stored
         if isinstance(stored, Mapping):
             inner = next((stored[key] for key in _WEIGHT_KEYS if key in stored), stored)
@@ -44,7 +44,7 @@ def unpack(stored: Any) -> Contents:
             f"it holds {held}, and none is a weight of TransformerLens (embed.W_E, …) or nanoGPT "
             "(wte.weight, …): open it with open_series(loader=)"
         )
-    return found
+    return contents
 
 
 def _search(stored: Any, depth: int) -> Contents:
@@ -55,19 +55,20 @@ def _search(stored: Any, depth: int) -> Contents:
         return _history(dict(enumerate(stored)), depth, by_place=True)
     if not isinstance(stored, Mapping) or not depth:
         return Contents()
-    if stored and all(_whole(key) is not None for key in stored):
+    if stored and all(_whole_number(key) is not None for key in stored):
         return _history(
-            {_whole(key) or 0: item for key, item in stored.items()}, depth, by_place=False
+            {_whole_number(key) or 0: item for key, item in stored.items()}, depth, by_place=False
         )
     tensors = {str(key): value for key, value in stored.items() if isinstance(value, Tensor)}
-    found = Contents(tensors) if any(map(_KNOWN_TENSOR.search, tensors)) else _below(stored, depth)
-    found.configs += [stored[key] for key in _CONFIG_KEYS if key in stored]
-    steps = (_whole(stored.get(key)) for key in _STEP_KEYS)
-    found.step = next((step for step in steps if step is not None), found.step)
-    return found
+    is_model = any(map(_KNOWN_TENSOR.search, tensors))
+    contents = Contents(tensors) if is_model else _search_values(stored, depth)
+    contents.configs += [stored[key] for key in _CONFIG_KEYS if key in stored]
+    steps = (_whole_number(stored.get(key)) for key in _STEP_KEYS)
+    contents.step = next((step for step in steps if step is not None), contents.step)
+    return contents
 
 
-def _below(stored: Mapping[Any, Any], depth: int) -> Contents:
+def _search_values(stored: Mapping[Any, Any], depth: int) -> Contents:
     parts = {key: _search(value, depth - 1) for key, value in stored.items()}
     models = [key for key, part in parts.items() if part.weights]
     histories = [key for key, part in parts.items() if part.history]
@@ -76,15 +77,15 @@ def _below(stored: Mapping[Any, Any], depth: int) -> Contents:
         several = histories if len(histories) > 1 else models
         raise MixlensError(f"it holds several models, under {brief(several)}: save one by itself")
     chosen = (usual or (models if len(models) == 1 else []))[:1]
-    found = parts[chosen[0]] if chosen else Contents()
-    found.left_out += [f"the weights under {key!r}" for key in models if key not in chosen]
+    contents = parts[chosen[0]] if chosen else Contents()
+    contents.left_out += [f"the weights under {key!r}" for key in models if key not in chosen]
     for run in (parts[key] for key in histories):
-        found.history, found.numbered_by_place = run.history, run.numbered_by_place
-        found.configs += run.configs
+        contents.history, contents.numbered_by_place = run.history, run.numbered_by_place
+        contents.configs += run.configs
         if run.numbered_by_place and (steps := _listed_steps(stored, len(run.history))):
-            found.history = dict(zip(steps, run.history.values(), strict=True))
-            found.numbered_by_place = False
-    return found
+            contents.history = dict(zip(steps, run.history.values(), strict=True))
+            contents.numbered_by_place = False
+    return contents
 
 
 def _history(items: Mapping[int, Any], depth: int, *, by_place: bool) -> Contents:
@@ -117,12 +118,12 @@ def _listed_steps(stored: Mapping[Any, Any], count: int) -> list[int] | None:
                 continue
             listed = value.tolist() if hasattr(value, "tolist") else value
             if isinstance(listed, list | tuple) and len(listed) == count:
-                steps = [step for step in map(_whole, listed) if step is not None]
+                steps = [step for step in map(_whole_number, listed) if step is not None]
                 if len(set(steps)) == count:
                     return steps
     return None
 
 
-def _whole(value: object) -> int | None:
+def _whole_number(value: object) -> int | None:
     match = isinstance(value, int | float | str) and re.fullmatch(r"(\d{1,18})(\.0)?", str(value))
     return int(match[1]) if match else None

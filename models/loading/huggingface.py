@@ -106,7 +106,7 @@ def download_lens_files(name: str) -> tuple[Path, Path] | None:
 
 
 def add_tokenizer(model: HookedTransformer, source: str | Path) -> tuple[str, ...]:
-    """A model is of use without its tokenizer, so a failure is returned as a note."""
+    """A model is useful without its tokenizer, so a failure is returned as a note."""
     try:
         with _transformers("a tokenizer") as transformers:
             options = {"trust_remote_code": False, "add_bos_token": True}
@@ -133,12 +133,12 @@ def load_pretrained(source: str | Path) -> tuple[HookedTransformer, tuple[str, .
     notes: tuple[str, ...] = ()
     if getattr(original.config, "auto_map", None):
         notes = (f"left out its own code, and read it as a plain {type(original).__name__}",)
+    if not isinstance(source, Path):
+        return model, notes + add_tokenizer(model, source)
     # A trainer often saves the tokenizer once, above its checkpoint-N folders.
-    homes = [source, source.parent] if isinstance(source, Path) else []
-    homes = homes if homes and homes[0].name.startswith("checkpoint-") else homes[:1]
-    found = [home for home in homes if any((home / name).is_file() for name in _TOKENIZER_FILES)]
-    if found or not homes:
-        notes += add_tokenizer(model, found[0] if found else source)
+    for folder in [source, source.parent] if source.name.startswith("checkpoint-") else [source]:
+        if any((folder / name).is_file() for name in _TOKENIZER_FILES):
+            return model, notes + add_tokenizer(model, folder)
     return model, notes
 
 

@@ -1,4 +1,4 @@
-"""From a path or a name to a model, with an account of what was assumed on the way."""
+"""From a path or a name to a model, with notes on what was assumed on the way."""
 
 import os
 import sys
@@ -18,16 +18,25 @@ from mixlens.models.loading.configs import (
     Config,
     config_beside,
     given_config,
-    is_whole,
+    is_complete,
     parse_config,
 )
 from mixlens.models.loading.contents import Contents, unpack
 from mixlens.models.loading.layouts import to_lens
 from mixlens.models.loading.steps import weight_files
 from mixlens.models.loading.stored import read_stored
+from mixlens.signatures import documented
 from mixlens.tasks.task import Task
 
 Loader = Callable[[Path], Any]
+
+LOADING_OPTIONS = {
+    "config": "a JSON, YAML, TOML or pickle file, a dict or a `HookedTransformerConfig`. By default "
+    "the one in the checkpoint, else the one beside it. Sizes are read from the tensors.",
+    "task": "what it was trained on. Runs of mixlens and of the Markov paper's authors know theirs.",
+    "loader": "your own function from a `Path` to a predictor, for any other format.",
+    "trust": "also open pickles that can run code. Only for files whose author you trust.",
+}
 
 
 @dataclass(frozen=True)
@@ -116,10 +125,10 @@ class Reader:
             return self._history[version]
         stored = read_stored(path, trust=self.trust)
         with _naming(path):
-            found = unpack(stored)
-        if found.history:
-            self._history = {version: found}
-        return found
+            contents = unpack(stored)
+        if contents.history:
+            self._history = {version: contents}
+        return contents
 
     def holds_model(self, path: Path) -> bool:
         try:
@@ -155,17 +164,17 @@ class Reader:
         return replace(loaded, notes=notes)
 
     def _from_file(self, path: Path, step: int | None = None) -> Loaded:
-        found = self.contents(path)
-        if step is not None and step not in found.history:
+        contents = self.contents(path)
+        if step is not None and step not in contents.history:
             raise MixlensError(f"{path} no longer holds step {step}: open the series again")
-        notes = [f"left out {what}" for what in found.left_out]
-        weights = found.weights if step is None else found.history[step]
-        if step is None and found.history:
-            others = len(found.history) - (weights is None)
+        notes = [f"left out {what}" for what in contents.left_out]
+        weights = contents.weights if step is None else contents.history[step]
+        if step is None and contents.history:
+            others = len(contents.history) - (weights is None)
             notes += [f"left out {others} other state dicts: open_series gives them"] * bool(others)
-        config = self._config_of(path, found)
+        config = self._config_of(path, contents)
         with _naming(path if step is None else f"{path}, step {step}"):
-            converted = to_lens(weights or found.history[max(found.history)], config.fields)
+            converted = to_lens(weights or contents.history[max(contents.history)], config.fields)
             model, assumed = build(converted, config.fields)
         if assumed:
             notes.append(
@@ -175,11 +184,13 @@ class Reader:
             model, converted.layout, config, (*config.notes, *converted.notes, *notes), path
         )
 
-    def _config_of(self, path: Path, found: Contents) -> Config:
+    def _config_of(self, path: Path, contents: Contents) -> Config:
         """The given fields over the config in the file, or else over the one beside it."""
-        parsed = (parse_config(content, f"the config in {path.name}") for content in found.configs)
+        parsed = (
+            parse_config(content, f"the config in {path.name}") for content in contents.configs
+        )
         own, given = next((config for config in parsed if config.fields), None), self.config
-        if own is None and given is not None and is_whole(given.fields):
+        if own is None and given is not None and is_complete(given.fields):
             return given
         own = own or config_beside(path, trust=self.trust)
         if given is None or not own.fields:
@@ -211,6 +222,7 @@ def _callers_level() -> int:
     return level
 
 
+@documented(LOADING_OPTIONS)
 def load_checkpoint(
     path: PathLike, config: Any = None, *, trust: bool = False
 ) -> HookedTransformer:
@@ -222,8 +234,13 @@ def load_checkpoint(
     Args:
         path: a TransformerLens or nanoGPT checkpoint, a Hugging Face folder, or a pretrained name
             such as "gpt2" or "hf://OWNER/NAME".
-        config: a JSON, YAML, TOML or pickle file, a dict or a `HookedTransformerConfig`. By
-            default the one in the file, else the one beside it; sizes are read from the tensors.
-        trust: also open pickles that can run code. Only for files whose author you trust.
+
+    Returns:
+        A `HookedTransformer`. A pretrained one comes with its tokenizer.
+
+    Example:
+        >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
+        >>> ml.load_checkpoint("run/step_000010.safetensors").cfg.n_layers
+        2
     """
     return Reader(config, trust=trust)(path)

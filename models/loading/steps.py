@@ -64,7 +64,7 @@ def steps_in_names(names: Sequence[str]) -> list[int] | None:
     if len({_NUMBER.sub("#", stem) for stem in stems}) > 1 or _SHARD.search(stems[0]):
         return None
     # By rank: the labels in their order, then numbers without a label.
-    found: list[tuple[int, list[int]]] = []
+    candidates: list[tuple[int, list[int]]] = []
     bare, runs_differ = len(_STEP_LABELS), False
     for matches in zip(*map(_NUMBER.finditer, stems), strict=True):
         values = [Decimal(match[1]) * _SCALES[match[2] or ""] for match in matches]
@@ -77,11 +77,11 @@ def steps_in_names(names: Sequence[str]) -> list[int] | None:
             rank = next(ranks, bare)
             # A number that never changes is a step only where it stands alone: not gpt2's 2.
             if rank < bare or changes or not (before[-1:].isalpha() or after[:1].isalpha()):
-                found.append((rank, [int(value) for value in values]))
-    if not found:
+                candidates.append((rank, [int(value) for value in values]))
+    if not candidates:
         return None
-    changing = [(rank, steps) for rank, steps in found if len(set(steps)) > 1]
-    _, best = min(reversed(changing or found), key=lambda pair: pair[0])
+    changing = [(rank, steps) for rank, steps in candidates if len(set(steps)) > 1]
+    _, best = min(reversed(changing or candidates), key=lambda pair: pair[0])
     if runs_differ or any(rank == bare and steps != best for rank, steps in changing):
         raise MixlensError(
             f"several numbers change in {brief(names, 3)}, so these may be several runs: name "
@@ -127,13 +127,13 @@ def _is_numbered(names: Sequence[str]) -> bool:
 
 def _by_step(folder: Path, groups: list[list[str]]) -> dict[int, str]:
     names, *others = sorted(groups, key=len, reverse=True)
-    mend = "give a list of one run's files, or a mapping from step to file"
+    advice = "give a list of one run's files, or a mapping from step to file"
     if others and len(others[0]) == len(names):
-        raise MixlensError(f"{folder} holds two series, {names[0]} and {others[0][0]}: {mend}")
+        raise MixlensError(f"{folder} holds two series, {names[0]} and {others[0][0]}: {advice}")
     chosen: dict[int, str] = {}
     pairs = zip(steps_in_names(names) or (), names, strict=True)
     # Of one step in two formats, the safetensors file comes first and is kept.
     for step, name in sorted(pairs, key=lambda pair: (pair[0], "safetensors" not in pair[1])):
         if _stem(first := chosen.setdefault(step, name)) != _stem(name):
-            raise MixlensError(f"in {folder}, {first} and {name} are both step {step}: {mend}")
+            raise MixlensError(f"in {folder}, {first} and {name} are both step {step}: {advice}")
     return chosen

@@ -19,11 +19,11 @@ _OLD_TORCH_MAGIC = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 
 
 class _Fields:
-    """Stands in for a config class: it takes the attributes, and has no code to run."""
+    """Replaces a config class: it takes the attributes, and has no code to run."""
 
 
 class _Dtype:
-    """Stands in for numpy's, which would also admit arrays of objects."""
+    """Replaces numpy's dtype, which would also admit arrays of objects."""
 
     def __init__(self, code: str, *_: object) -> None:
         if not re.fullmatch(r"[biufU]\d+", code):
@@ -35,7 +35,7 @@ class _Dtype:
 
 
 class _Array:
-    """Stands in for a numpy array, such as a run's losses or its epochs."""
+    """Replaces a numpy array, such as a run's losses or its epochs."""
 
     def __init__(self, *_: object) -> None:
         self.values: Any = np.empty(0)
@@ -57,8 +57,8 @@ def _path(*parts: str) -> str:
     return "/".join(parts)
 
 
-# Each is a name that a pickle may use, and what it gets. None gets the thing that it names.
-_STAND_INS: dict[str, Any] = {
+# The names that a pickle may use. Each gets a harmless replacement, never the real object.
+_REPLACEMENTS: dict[str, Any] = {
     "transformer_lens.config.hooked_transformer_config.HookedTransformerConfig": _Fields,
     "transformer_lens.config.HookedTransformerConfig.HookedTransformerConfig": _Fields,
     "transformer_lens.HookedTransformerConfig.HookedTransformerConfig": _Fields,
@@ -84,9 +84,9 @@ class _ConfigUnpickler(pickle.Unpickler):
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return name
         plain = {"collections.OrderedDict": OrderedDict, "torch.device": _path}
-        if (found := (_STAND_INS | plain).get(f"{module}.{name}")) is None:
+        if (replacement := (_REPLACEMENTS | plain).get(f"{module}.{name}")) is None:
             raise _Refused(f"{module}.{name}")
-        return found
+        return replacement
 
 
 def read_stored(path: Path, *, trust: bool) -> Any:
@@ -144,11 +144,11 @@ def _read_pickle(path: Path, start: bytes, trust: bool) -> Any:
 
 
 def _safe_torch_load(path: Path, zipped: bool) -> Any:
-    # What the caller has allowed is set aside: the real numpy.dtype doesn't mix with stand-ins.
+    # Suspend the caller's safe globals: the real numpy.dtype conflicts with its replacement.
     allowed = torch.serialization.get_safe_globals()
     try:
         torch.serialization.clear_safe_globals()
-        torch.serialization.add_safe_globals([(cls, name) for name, cls in _STAND_INS.items()])
+        torch.serialization.add_safe_globals([(cls, name) for name, cls in _REPLACEMENTS.items()])
         # Mapped, a file with hundreds of state dicts is read only where it is used.
         return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
     except pickle.UnpicklingError as error:

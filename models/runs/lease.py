@@ -1,4 +1,4 @@
-"""A lock on a folder that works across hosts, and that a dead holder gives up by itself."""
+"""A lock on a folder that works across hosts, and that expires if its holder dies."""
 
 import contextlib
 import json
@@ -30,7 +30,10 @@ class Lease:
 
     def require(self) -> None:
         if not self.is_held():
-            raise MixlensError(f"the lock on {self.path.parent} was lifted or taken over: stopped")
+            raise MixlensError(
+                f"the lock on {self.path.parent} was removed or taken over: "
+                "check that no other process writes there, and run again"
+            )
 
 
 def _read(path: Path) -> str | None:
@@ -67,7 +70,7 @@ def _is_dead(token: str) -> bool:
     return (_read(Path(f"/proc/{pid}/stat")) or "").rpartition(")")[2].startswith(" Z")
 
 
-def _wait_out(path: Path) -> None:
+def _wait_for_release(path: Path) -> None:
     """Return once the lock is gone, or remove it if it is stale. Clocks needn't agree for this."""
     with contextlib.suppress(FileNotFoundError):
         token, beat, start = _read(path), path.stat().st_mtime_ns, time.monotonic()
@@ -92,7 +95,7 @@ def _acquire(held: Lease) -> None:
         try:
             file = held.path.open("x")
         except FileExistsError:
-            _wait_out(held.path)
+            _wait_for_release(held.path)
             continue
         try:
             with file:

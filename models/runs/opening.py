@@ -14,7 +14,7 @@ from mixlens.tasks.task import Task
 def identify(
     name: str, config: Any, task: Task | None, trust: bool, read_task: ReadTask
 ) -> tuple[Loaded | Series | Sweep, Task | None]:
-    """As `open_any`, but a single model comes with the account of how it was read."""
+    """As `open_any`, but a single model comes with notes on how it was read."""
     path = Path(name).expanduser()
     if not os.path.exists(path):
         return Reader(config, trust=trust).open(name), task

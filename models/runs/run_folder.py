@@ -48,10 +48,10 @@ class RunFolder:
         return self.path / f"step_{step:06d}.safetensors"
 
     def checkpoints(self) -> dict[int, Path]:
-        found = (
+        matches = (
             re.fullmatch(r"step_(\d+)\.safetensors", file.name) for file in self.path.iterdir()
         )
-        return dict(sorted((int(match[1]), self.path / match[0]) for match in found if match))
+        return dict(sorted((int(match[1]), self.path / match[0]) for match in matches if match))
 
     def record(self) -> dict[str, Any] | None:
         """`run.json`, or None where the folder is not a run of ours."""

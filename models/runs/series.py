@@ -11,9 +11,10 @@ import numpy as np
 from mixlens.errors import MixlensError, brief, require_integer
 from mixlens.files import PathLike
 from mixlens.models.loading.huggingface import folder_of
-from mixlens.models.loading.reader import Entry, Loader, Reader
+from mixlens.models.loading.reader import LOADING_OPTIONS, Entry, Loader, Reader
 from mixlens.models.loading.steps import scan, steps_in_names
 from mixlens.models.runs.run_folder import RunFolder
+from mixlens.signatures import documented
 from mixlens.tasks.storage import load_task
 from mixlens.tasks.task import Task, require_task
 
@@ -22,12 +23,22 @@ SeriesSource = PathLike | Iterable[PathLike] | Mapping[int, PathLike]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Series:
-    """Checkpoints by step. Get one from `train` or `open_series`.
+    """The checkpoints of one run, by step. Get one from `train` or `open_series`.
+
+    An analysis of a series has the further dimension `step`.
 
     Attributes:
-        path: where it was found.
+        path: the folder or file that holds the checkpoints.
         task: what it was trained on, if known.
         status: "finished", or else how far training got.
+        steps: the steps of the checkpoints, in ascending order.
+
+    Example:
+        >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
+        >>> ml.loss(run, n_sequences=20)["loss"].dims
+        ('step',)
+        >>> run.load(10).cfg.n_layers
+        2
     """
 
     path: Path
@@ -44,7 +55,11 @@ class Series:
         return sorted(self._sources)
 
     def load(self, step: int | None = None) -> Any:
-        """The model at `step`, by default the last, read afresh from its file."""
+        """The model at one step, read from its file at each call.
+
+        Args:
+            step: one of `steps`; by default the last.
+        """
         step = self.steps[-1] if step is None else step
         if step not in self._sources:
             nearest = sorted(sorted(self.steps, key=lambda other: abs(other - step))[:4])
@@ -52,7 +67,11 @@ class Series:
         return self._read(self._sources[step])
 
     def thinned(self, count: int) -> "Series":
-        """At most `count` of the checkpoints, evenly spread among them and ending with the last."""
+        """A series with fewer checkpoints, evenly spread among these and ending with the last.
+
+        Args:
+            count: the most checkpoints to keep.
+        """
         require_integer("count", count, 1)
         places = np.linspace(len(self) - 1, 0, min(count, len(self))).round().astype(int)
         kept = {self.steps[place] for place in places}
@@ -66,6 +85,7 @@ class Series:
         return f"Series({str(self.path)!r}, {span}, task={self.task!r})"
 
 
+@documented(LOADING_OPTIONS)
 def open_series(
     source: SeriesSource,
     config: Any = None,
@@ -81,10 +101,14 @@ def open_series(
     Args:
         source: a folder with a number in each checkpoint's name, a list of files, a mapping from
             step to file, or one file that holds a list of state dicts.
-        config: as for `load_checkpoint`.
-        task: what it was trained on. Runs of mixlens and of the Markov paper's authors know theirs.
-        loader: your own function from a `Path` to a predictor, for any other format.
-        trust: also open pickles that can run code. Only for files whose author you trust.
+
+    Returns:
+        A `Series`, which any analysis takes in place of a model.
+
+    Example:
+        >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
+        >>> ml.open_series("run").steps
+        [0, 10]
     """
     return series_of(source, Reader(config, loader, trust=trust), task)
 
@@ -115,12 +139,14 @@ def find_series(path: Path, reader: Reader, task: Task | None) -> Series | None:
             return _own_run(RunFolder(path), record, reader, task)
         files, left_out = scan(path, None if reader.loader else reader.holds_model)
         return _series(path, files, reader, task, left_out=left_out) if files else None
-    if reader.loader or folder_of(path) or not (found := reader.contents(path)).history:
+    if reader.loader or folder_of(path) or not (contents := reader.contents(path)).history:
         return None
-    notes = ["left out the state dict that is not in the list of steps"] if found.weights else []
-    if found.numbered_by_place:
+    notes = ["left out the state dict that is not in the list of steps"] if contents.weights else []
+    if contents.numbered_by_place:
         notes.append("assumed the steps 0, 1, 2, …: the file lists none for its state dicts")
-    return _series(path, {step: Entry(path, step) for step in found.history}, reader, task, notes)
+    return _series(
+        path, {step: Entry(path, step) for step in contents.history}, reader, task, notes
+    )
 
 
 def _own_run(
@@ -133,11 +159,11 @@ def _own_run(
         "failed": f"failed: diverged at step {record['step']}",
     }.get(record["status"], f"unfinished: {record['steps']} steps were planned")
     task = load_task(folder.task_file) if task is None else require_task(task)
-    return Series(folder.path, _anchored(folder.checkpoints()), reader, task, status, record)
+    return Series(folder.path, _absolute(folder.checkpoints()), reader, task, status, record)
 
 
-def _anchored(sources: Mapping[int, Path | Entry]) -> dict[int, Path | Entry]:
-    """By absolute paths, which hold on a worker and after a change of folder."""
+def _absolute(sources: Mapping[int, Path | Entry]) -> dict[int, Path | Entry]:
+    """Absolute paths stay valid on a worker, and after the working folder changes."""
     return {
         step: Entry(file.path.absolute(), file.step) if isinstance(file, Entry) else file.absolute()
         for step, file in sources.items()
@@ -189,7 +215,7 @@ def _series(
     last = sources[max(sources)]
     task = task_beside(last.path if isinstance(last, Entry) else last, reader, task)
     series = Series(
-        path, _anchored(sources), reader, task, _notes=tuple(notes), _left_out=tuple(left_out)
+        path, _absolute(sources), reader, task, _notes=tuple(notes), _left_out=tuple(left_out)
     )
     reader.warn(series._notes)
     if series._left_out:

@@ -40,11 +40,21 @@ class _Run:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sweep:
-    """Series by their place on the axes. Get one from `open_sweep`.
+    """Runs that differ along named axes. Get one from `open_sweep`.
+
+    An analysis of a sweep has a further dimension for each axis, and `step`.
 
     Attributes:
-        path: where it was found.
+        path: its folder or its manifest.
         points: each run's value on each axis. Some combinations may be absent.
+        axes: the values of each axis.
+
+    Example:
+        >>> for seed in (0, 1):
+        ...     run = ml.train(ml.MarkovMixture(length=16), f"runs/seed={seed}", steps=10, seed=seed)
+        >>> sweep = ml.open_sweep("runs")
+        >>> sweep.axes, sweep.series(seed=1).steps
+        ({'seed': [0, 1]}, [0, 10])
     """
 
     path: Path
@@ -53,7 +63,7 @@ class Sweep:
     _reader: Reader
     _task: Task | None
     _read_task: ReadTask
-    _most: int | None = None
+    _max_checkpoints: int | None = None
 
     @property
     def axes(self) -> dict[str, list[AxisValue]]:
@@ -61,21 +71,29 @@ class Sweep:
         return axes_of(self.points)
 
     def series(self, **point: AxisValue) -> Series:
-        """The one run with these values; an axis with a single value may be left out."""
+        """The `Series` of one run.
+
+        Args:
+            point: its value on each axis, as `seed=0`. An axis with a single value may be left out.
+        """
         runs = zip(self.points, self._runs, strict=True)
-        found = [run for place, run in runs if point.items() <= place.items()]
-        if len(found) != 1:
-            raise MixlensError(f"{len(found)} runs have {point}: choose one from {self.axes}")
-        [run], task = found, self._task
+        matching = [run for place, run in runs if point.items() <= place.items()]
+        if len(matching) != 1:
+            raise MixlensError(f"{len(matching)} runs have {point}: choose one from {self.axes}")
+        [run], task = matching, self._task
         if task is None and run.task is not None:
             task = self._read_task(run.task)
         series = series_of(run.path, self._reader.for_run(run.config), task)
-        return series if self._most is None else series.thinned(self._most)
+        return series if self._max_checkpoints is None else series.thinned(self._max_checkpoints)
 
     def thinned(self, count: int) -> "Sweep":
-        """The same runs, each `thinned` to at most `count` checkpoints."""
+        """The same runs, each with fewer checkpoints, as in `Series.thinned`.
+
+        Args:
+            count: the most checkpoints to keep of each run.
+        """
         require_integer("count", count, 1)
-        return replace(self, _most=count)
+        return replace(self, _max_checkpoints=count)
 
     def __len__(self) -> int:
         return len(self.points)
@@ -127,17 +145,17 @@ def open_sweep(
     if not path.exists():
         raise MixlensError(f"{path} doesn't exist")
     manifest = path if path.is_file() else path / MANIFEST
-    found = _read_manifest(manifest) if manifest.is_file() else _named_folders(path)
-    if not found:
+    entries = _read_manifest(manifest) if manifest.is_file() else _named_folders(path)
+    if not entries:
         raise MixlensError(
             f"{path} is not a sweep: name its folders like n=64, or list them in {MANIFEST}"
         )
-    points, runs = _aligned([point for point, _ in found]), [run for _, run in found]
+    points, runs = _aligned([point for point, _ in entries]), [run for _, run in entries]
     seen: dict[frozenset[object], _Run] = {}
     for point, run in zip(points, runs, strict=True):
         if (first := seen.setdefault(frozenset(point.items()), run)) is not run:
             raise MixlensError(
-                f"{first.path} and {run.path} both have {point}: add an axis to part them"
+                f"{first.path} and {run.path} both have {point}: add an axis that tells them apart"
             )
     return Sweep(path, points, runs, Reader(config, loader, trust=trust), task, _read_task)
 

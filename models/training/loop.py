@@ -43,12 +43,22 @@ def train(
     process is training.
 
     Args:
+        task: the source of the training sequences.
+        out: the folder of the run: a new one, an empty one, or one that holds this same run.
         model: the architecture, as a `ModelConfig` or its fields.
         progress: called with each step that is done. A notebook by default shows a bar.
         recipe: the fields of `TrainConfig`, such as `steps`, `batch_size`, `lr` and `seed`.
 
+    Returns:
+        The checkpoints, as a `Series` that any analysis takes in place of a model.
+
     Raises:
         DivergedError: the loss stopped being finite. The checkpoints before that are kept.
+
+    Example:
+        >>> run = ml.train(ml.MarkovMixture(length=16), "run", model={"n_layers": 1}, steps=15)
+        >>> run.steps
+        [0, 10, 13, 15]
     """
     task, folder = require_task(task), RunFolder(Path(out))
     architecture, config = ModelConfig.parse(model or {}, "model"), TrainConfig(**recipe)
@@ -56,8 +66,8 @@ def train(
     require_fits(task, architecture, config)
     folder.require_room_for(identity(task, architecture, config), config.steps)
     record = folder.record() or {}
-    whole = set(checkpoint_steps(config)) <= folder.checkpoints().keys() if record else False
-    if not whole or record["status"] != "finished":
+    complete = set(checkpoint_steps(config)) <= folder.checkpoints().keys() if record else False
+    if not complete or record["status"] != "finished":
         shown = (
             bar("training", config.steps, show=in_notebook())
             if progress is None
@@ -122,7 +132,7 @@ def _resume(trainer: Trainer, folder: RunFolder, wanted: set[int]) -> int:
         return 0
     state, metadata = read_tensors(folder.resume_file)
     done = int(metadata["step"])
-    # A checkpoint that is wanted and absent lies behind the resume file: train up to it again.
+    # If a checkpoint before the resume step is missing, train again from the start.
     if any(step < done for step in wanted - folder.checkpoints().keys()):
         return 0
     trainer.restore(state)

@@ -40,7 +40,21 @@ def require_device(name: str) -> torch.device:
 def build_model(
     task: Task, model: ModelConfig | None = None, *, seed: int = 0
 ) -> HookedTransformer:
-    """An untrained `HookedTransformer` for `task`: step 0 of the run with this seed."""
+    """An untrained `HookedTransformer` for `task`: step 0 of the run with this seed.
+
+    Args:
+        task: sets the vocabulary, and by default the longest prompt.
+        model: the architecture; `ModelConfig()` by default.
+        seed: draws the initial weights.
+
+    Returns:
+        The model, on the CPU and in eval mode.
+
+    Example:
+        >>> model = ml.build_model(ml.MarkovMixture(), ml.ModelConfig(d_model=16))
+        >>> model.W_E.shape
+        torch.Size([4, 16])
+    """
     model = ModelConfig.parse(model or {}, "model")
     built = empty_model(lens_fields(model, task))
     with torch.no_grad():
@@ -201,17 +215,17 @@ class Trainer:
         batch = task.sample(self._block_steps * recipe.batch_size, seed=seed)
         tokens, targets = batch.tokens.to(self._device), batch.targets.to(self._device)
         counted = batch.mask.to(self._device) & (targets != IGNORE)
-        wanted = F.one_hot(targets * counted, task.d_vocab_out).float()
+        probs = F.one_hot(targets * counted, task.d_vocab_out).float()
         if recipe.targets == "exact":
             # Bayes is a distribution over the scored tokens. Where another comes next (the end of
             # a coin sequence) the sampled token stays, which keeps the gradient unbiased.
             scored = torch.isin(targets, torch.tensor(task.scored_tokens, device=self._device))
             logits = task.bayes(tokens)
-            # Ours give log-probabilities, for which exp is much the cheaper; a user's need not.
+            # exp is faster than softmax, and is enough if the task gives log-probabilities.
             if ((bayes := logits.exp()).sum(dim=-1)[scored] - 1).abs().gt(1e-3).any():
                 bayes = logits.softmax(dim=-1)
-            wanted = torch.where(scored[..., None], bayes.float(), wanted)
-        return Examples(tokens, torch.where(counted[..., None], wanted, 0), counted)
+            probs = torch.where(scored[..., None], bayes.float(), probs)
+        return Examples(tokens, torch.where(counted[..., None], probs, 0), counted)
 
     def _dropout(self, step: int) -> Edits:
         rate = self._recipe.dropout

@@ -21,7 +21,7 @@ ACTIVATIONS: dict[str, tuple[int, Any]] = {
 }
 """Each one's number in `dense.c`, and torch's function."""
 
-# Past this a matrix leaves the cache, and BLAS is the faster.
+# Past this a matrix leaves the cache, and BLAS is faster.
 _LARGEST_NATIVE_MATRIX = 2**16
 
 
