@@ -114,7 +114,7 @@ def _spec(
 ) -> type[TaskSpec]:
     """The table of a task's constructor, or of the class method whose name is the table's kind."""
     kind, constructor = (method, getattr(task, method)) if method else (task.kind, task)
-    keys = {"kind": (Literal[kind], kind)} | _keys(constructor) | extra_keys
+    keys: dict[str, Any] = {"kind": (Literal[kind], kind)} | _keys(constructor) | extra_keys
     spec = create_model(kind, __base__=base, **keys)
     spec.constructor, spec.default_analyses = constructor, task.default_analyses
     return spec
@@ -126,7 +126,7 @@ _PROCESS_KEYS = {k: v for k, v in _keys(HiddenMarkovMixture).items() if k != "pr
 _ProcessSpec = create_model("processes", __base__=TaskSpec, **_PROCESS_KEYS)
 
 KINDS = {kind: _spec(task) for kind, task in BUILT_IN.items()} | {
-    "markov": _spec(MarkovMixture, base=_MarkovSpec, **_CHAIN_KEYS),
+    "markov": _spec(MarkovMixture, None, _MarkovSpec, **_CHAIN_KEYS),
     "hmm": _spec(HiddenMarkovMixture, base=_ProcessSpec),
     "mess3": _spec(HiddenMarkovMixture, "mess3", base=_ProcessSpec),
 }
