@@ -10,9 +10,10 @@ from torch import Tensor
 
 from mixlens.interp.circuits.prompts import Prompts, Setup
 from mixlens.interp.inputs.batches import Data, Tokens, tokenised
-from mixlens.interp.inputs.options import N_SEQUENCES
+from mixlens.interp.inputs.options import N_SEQUENCES, Count, Seed, Sequences, Token
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.edges import Graph, require_additive
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift
 from mixlens.interp.predictors.calling import Caller, Chunk
 from mixlens.interp.predictors.scoring import target_columns
@@ -24,6 +25,7 @@ from mixlens.tasks.task import Task
 _ROUNDING = 1e-2
 
 
+@analysis()
 def logit_attribution(
     model: Source,
     data: Data | None = None,
@@ -31,10 +33,10 @@ def logit_attribution(
     answers: Tokens | None = None,
     labels: Tokens | None = None,
     positions: Positions = None,
-    pad_token: int | None = None,
-    batch_size: int | None = None,
-    n_sequences: int = N_SEQUENCES,
-    seed: int = 0,
+    pad_token: Token | None = None,
+    batch_size: Count | None = None,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Split a logit difference into what each head and MLP adds to it directly.
 

@@ -1,15 +1,19 @@
 """How faithful a circuit is, and finding one that is."""
 
-from typing import Any, Unpack
+from collections.abc import Iterable
+from typing import Annotated, Any
 
 import numpy as np
 import xarray as xr
+from annotated_types import Gt, Lt
 
-from mixlens.interp.circuits.circuit import Circuit, CircuitLike
-from mixlens.interp.circuits.prompts import Options, Setup
+from mixlens.interp.circuits.circuit import Circuit
+from mixlens.interp.circuits.prompts import Setup
 from mixlens.interp.circuits.search import Discovered, Method
 from mixlens.interp.circuits.trial import Trial
 from mixlens.interp.inputs.batches import Data, tokenised
+from mixlens.interp.inputs.options import Count
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats.bootstrap import LEVEL
@@ -32,8 +36,9 @@ def _measured(trial: Trial, circuit: Circuit) -> dict[str, Any]:
     return variables | {"faithfulness_spread": ("quantile", spread)}
 
 
+@analysis(options_of=Setup)
 def faithfulness(
-    circuit: CircuitLike, model: Source, data: Data | None = None, **options: Unpack[Options]
+    circuit: Circuit | str | Iterable[Any], model: Source, data: Data | None = None, **options: Any
 ) -> xr.Dataset:
     """How much of the model's score a circuit keeps when all else is ablated.
 
@@ -66,16 +71,17 @@ def faithfulness(
     return lift(model, prepare)
 
 
+@analysis(options_of=Setup)
 def discover(
     model: Source,
     data: Data | None = None,
     *,
     edges: bool = False,
-    tolerance: float = Discovered.tolerance,
+    tolerance: Annotated[float, Gt(0), Lt(1)] = Discovered.tolerance,
     method: Method = "auto",
-    steps: int = Discovered.steps,
-    budget: int = Discovered.budget,
-    **options: Unpack[Options],
+    steps: Count = Discovered.steps,
+    budget: Count = Discovered.budget,
+    **options: Any,
 ) -> xr.Dataset:
     """Find a small circuit whose faithfulness is within `tolerance` of 1.
 
@@ -91,7 +97,7 @@ def discover(
 
     def prepare(own: Task | None) -> Analysis:
         seen, held_out = setup.separate(data, own, "kl")
-        settings = held_out.settings | vars(search)
+        settings = held_out.settings
 
         def analyse(predictor: Any) -> xr.Dataset:
             found, trial = search.search(Trial(predictor, seen)), Trial(predictor, held_out)

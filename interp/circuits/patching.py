@@ -2,24 +2,25 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import xarray as xr
 
-from mixlens.errors import MixlensError, require_choice
+from mixlens.errors import MixlensError
 from mixlens.interp.analyses.heads.knockouts import by_head
 from mixlens.interp.circuits.prompts import Prompts, Setup
-from mixlens.interp.inputs.batches import Data, Tokens, tokenised
-from mixlens.interp.inputs.parts import named_sets
+from mixlens.interp.inputs.batches import Data, tokenised
+from mixlens.interp.inputs.options import Counterfactual
+from mixlens.interp.inputs.parts import Parts, named_sets
 from mixlens.interp.inputs.positions import Positions, describe, select
 from mixlens.interp.interventions.cutting import cut_edits, intact_pass, needs_edges
 from mixlens.interp.interventions.edges import Cut, Graph, inputs_named
 from mixlens.interp.interventions.replacements import acting_positions
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift
 from mixlens.interp.predictors.calling import Caller
-from mixlens.interp.predictors.metrics import Metric
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.tasks.task import Task, require_size
@@ -28,29 +29,20 @@ Direction = Literal["noising", "denoising", "both"]
 At = Positions | Mapping[str, Positions]
 _DIRECTIONS = ["noising", "denoising"]
 _EMBED = "embed"
+_FIXED = ("ablation", "keep", "reference", "draws")
 
 
-class PatchOptions(TypedDict, total=False):
-    metric: Metric | None
-    positions: Positions
-    labels: Tokens | None
-    answers: Tokens | None
-    pad_token: int | None
-    batch_size: int | None
-    n_sequences: int
-    seed: int
-
-
+@analysis(options_of=Setup, without=_FIXED)
 def patch(
     model: Source,
     data: Data | None = None,
-    counterfactuals: Data = "component",
+    counterfactuals: Data | Counterfactual = "component",
     *,
-    parts: Any = "heads",
+    parts: Parts = "heads",
     direction: Direction = "noising",
     at: At = None,
     by_position: bool = False,
-    **options: Unpack[PatchOptions],
+    **options: Any,
 ) -> xr.Dataset:
     """Give each part, in turn, the output that it has on the other prompt of a pair.
 
@@ -76,17 +68,18 @@ def patch(
     return _patched("patch", model, data, counterfactuals, parts, None, options, **experiment)
 
 
+@analysis(options_of=Setup, without=_FIXED)
 def path_patch(
     model: Source,
     data: Data | None = None,
-    counterfactuals: Data = "component",
+    counterfactuals: Data | Counterfactual = "component",
     *,
     receivers: str = "logits",
-    parts: Any = "heads",
+    parts: Parts = "heads",
     direction: Direction = "noising",
     at: At = None,
     by_position: bool = False,
-    **options: Unpack[PatchOptions],
+    **options: Any,
 ) -> xr.Dataset:
     """`patch`, but only the `receivers` see a part's other output, and only directly.
 
@@ -114,9 +107,6 @@ def _patched(
     **experiment: Any,
 ) -> xr.Dataset:
     direction, at, by_position = (experiment[key] for key in ("direction", "at", "by_position"))
-    require_choice("direction", direction, [*_DIRECTIONS, "both"])
-    for option in options:
-        require_choice("an option", option, PatchOptions.__annotations__)
     setup = Setup.of(model, {**options, "ablation": "counterfactual", "reference": counterfactuals})
     data, directions = tokenised(data, model), _DIRECTIONS if direction == "both" else [direction]
     targets = [target for word in receivers or [] for target in inputs_named(word)]

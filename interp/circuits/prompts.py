@@ -1,23 +1,32 @@
 """The data of a circuit experiment, and its division into discovery and test."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from mixlens.errors import MixlensError, require_choice, require_integer
+from mixlens.errors import MixlensError
 from mixlens.interp.analyses.mechanisms.decomposition import EPSILON, SPACES, Fit
 from mixlens.interp.analyses.mechanisms.outputs import UNIFORM, MechanismData, named_mechanisms
 from mixlens.interp.inputs.batches import Data, Tokens, as_batch, describe_data, single_tokens
-from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES
+from mixlens.interp.inputs.options import (
+    DRAWS,
+    N_SEQUENCES,
+    Count,
+    Counterfactual,
+    Draws,
+    Seed,
+    Sequences,
+    Token,
+)
 from mixlens.interp.inputs.parts import PartSet, as_text
 from mixlens.interp.inputs.positions import Positions, describe
 from mixlens.interp.interventions.experiment import reference_batch, tokenised_reference
-from mixlens.interp.interventions.replacements import ABLATIONS, Ablation
+from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.lifting.lift import task_or_default
 from mixlens.interp.predictors.metrics import Metric, Scoring, scoring
 from mixlens.seeds import derive_seed, stream
@@ -26,46 +35,27 @@ from mixlens.tasks.task import Batch, Task
 T = TypeVar("T")
 
 
-class Options(TypedDict, total=False):
-    ablation: Ablation
-    keep: PartSet | None
-    metric: Metric | None
-    positions: Positions
-    labels: Tokens | None
-    answers: Tokens | None
-    reference: Data | None
-    pad_token: int | None
-    batch_size: int | None
-    draws: int
-    n_sequences: int
-    seed: int
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Setup:
-    """The `Options`, with their defaults."""
+    """The options of an ablation experiment."""
 
     ablation: Ablation = "mean"
-    keep: PartSet | None = None
+    keep: PartSet | Sequence[str] | None = None
     metric: Metric | None = None
     positions: Positions = None
     labels: Tokens | None = None
     answers: Tokens | None = None
-    reference: Data | None = None
-    pad_token: int | None = None
-    batch_size: int | None = None
-    draws: int = DRAWS
-    n_sequences: int = N_SEQUENCES
-    seed: int = 0
+    reference: Data | Counterfactual | None = None
+    pad_token: Token | None = None
+    batch_size: Count | None = None
+    draws: Draws = DRAWS
+    n_sequences: Sequences = N_SEQUENCES
+    seed: Seed = 0
 
     @classmethod
     def of(cls, model: Any, options: Any) -> "Setup":
         """Checked, and with text turned into the tokens of `model`."""
-        for name in options:
-            require_choice("an option", name, Options.__annotations__)
         self = cls(**options)
-        require_choice("ablation", self.ablation, ABLATIONS)
-        require_integer("draws", self.draws, 1)
         reference = tokenised_reference(self.ablation, self.reference, model)
         keep = self.keep if self.keep is None or self.keep == "mlps" else as_text(self.keep)
         answers = single_tokens(self.answers, model)

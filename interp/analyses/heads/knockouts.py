@@ -1,11 +1,11 @@
 """How much a metric changes when heads or MLPs are knocked out."""
 
-from typing import Any, TypedDict, Unpack
+from typing import Annotated, Any
 
 import numpy as np
 import xarray as xr
+from annotated_types import Ge
 
-from mixlens.errors import MixlensError, require_choice
 from mixlens.interp.inputs.batches import (
     Data,
     Tokens,
@@ -14,11 +14,21 @@ from mixlens.interp.inputs.batches import (
     single_tokens,
     tokenised,
 )
-from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES
-from mixlens.interp.inputs.parts import Part, as_text, named_sets
+from mixlens.interp.inputs.options import (
+    DRAWS,
+    N_SEQUENCES,
+    Count,
+    Counterfactual,
+    Draws,
+    Seed,
+    Sequences,
+    Token,
+)
+from mixlens.interp.inputs.parts import Part, Parts, as_text, named_sets
 from mixlens.interp.inputs.positions import Positions, describe, select
 from mixlens.interp.interventions.experiment import Knockouts, reference_batch, tokenised_reference
-from mixlens.interp.interventions.replacements import ABLATIONS, Ablation
+from mixlens.interp.interventions.replacements import Ablation
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.predictors.metrics import Metric, Scoring, scoring
@@ -30,10 +40,11 @@ from mixlens.tasks.task import Task
 TOLERANCE = 0.05
 
 
+@analysis()
 def ablate(
     model: Source,
     data: Data | None = None,
-    parts: Any = "all",
+    parts: Parts = "all",
     *,
     ablation: Ablation = "noise",
     metric: Metric = "loss",
@@ -41,13 +52,13 @@ def ablate(
     at: Positions = None,
     labels: Tokens | None = None,
     answers: Tokens | None = None,
-    reference: Data | None = None,
-    pad_token: int | None = None,
-    batch_size: int | None = None,
-    draws: int = DRAWS,
-    tolerance: float = TOLERANCE,
-    n_sequences: int = N_SEQUENCES,
-    seed: int = 0,
+    reference: Data | Counterfactual | None = None,
+    pad_token: Token | None = None,
+    batch_size: Count | None = None,
+    draws: Draws = DRAWS,
+    tolerance: Annotated[float, Ge(0)] = TOLERANCE,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Knock out each set of heads and MLPs in turn: `effect[part]` = metric after − before.
 
@@ -75,9 +86,6 @@ def ablate(
         `necessary[part]`. Pairs have `interaction`, their effect less those of their two parts. A
         series has `necessary_from[part]`, the step from which a part stays necessary.
     """
-    require_choice("ablation", ablation, ABLATIONS)
-    if not isinstance(tolerance, int | float) or not tolerance >= 0:
-        raise MixlensError(f"tolerance must be a number of at least 0, not {tolerance!r}")
     data, answers = tokenised(data, model), single_tokens(answers, model)
     reference = tokenised_reference(ablation, reference, model)
 
@@ -147,23 +155,8 @@ def _effects(
     return variables
 
 
-class Options(TypedDict, total=False):
-    ablation: Ablation
-    metric: Metric
-    positions: Positions
-    at: Positions
-    labels: Tokens | None
-    answers: Tokens | None
-    reference: Data | None
-    pad_token: int | None
-    batch_size: int | None
-    draws: int
-    tolerance: float
-    n_sequences: int
-    seed: int
-
-
-def knockout(model: Source, data: Data | None = None, **options: Unpack[Options]) -> xr.Dataset:
+@analysis(options_of=ablate)
+def knockout(model: Source, data: Data | None = None, **options: Any) -> xr.Dataset:
     """`ablate` for every head, as `effect[layer, head]`. It takes the options of `ablate`."""
     return by_head(ablate(model, data, "heads", **options))
 

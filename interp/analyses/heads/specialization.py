@@ -5,12 +5,14 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
-from mixlens.errors import MixlensError, brief, require_choice
+from mixlens.errors import MixlensError, brief
 from mixlens.interp.analyses.heads.component_scores import N_PROMPTS, Components, ComponentScores
-from mixlens.interp.inputs.options import DRAWS
+from mixlens.interp.inputs.options import DRAWS, Draws, Seed, SeveralSequences, Share
+from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.knockout import knocked_out
-from mixlens.interp.interventions.replacements import UNPAIRED, Ablation
+from mixlens.interp.interventions.replacements import UnpairedAblation
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.results.timeline import lasting_from
@@ -25,19 +27,20 @@ _ALPHA = 1 - bootstrap.LEVEL
 _SHUFFLES = 999
 
 
+@analysis()
 def specialization(
     model: Source,
     task: Task | None = None,
     *,
-    parts: Any = "heads",
-    ablation: Ablation = "noise",
+    parts: Parts = "heads",
+    ablation: UnpairedAblation = "noise",
     score: Literal["grammar", "kl"] | None = None,
     components: Components = None,
     positions: Positions = None,
-    draws: int = DRAWS,
-    margin: float = MARGIN,
-    n_sequences: int = N_PROMPTS,
-    seed: int = 0,
+    draws: Draws = DRAWS,
+    margin: Share = MARGIN,
+    n_sequences: SeveralSequences = N_PROMPTS,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Knock out each head, and score what is left against each component of the task.
 
@@ -62,9 +65,6 @@ def specialization(
         shuffled; `p_value`, with Holm's correction for the number of parts; `specialized`; and
         `serves`, the components that it is specialized for. A series has `specialized_from[part]`.
     """
-    require_choice("ablation", ablation, UNPAIRED)
-    if not isinstance(margin, int | float) or not 0 <= margin <= 1:
-        raise MixlensError(f"margin must lie between 0 and 1, not {margin!r}")
     if parts is None:
         raise MixlensError('there are no parts to knock out: name some, such as "heads"')
 
@@ -74,7 +74,7 @@ def specialization(
         scoring = compared_components(used, n_sequences=n_sequences, seed=seed, **options)
         if ablation == "mean":  # no mean exists past the reference's longest string
             scoring.longest = int(scoring.reference.mask.sum(dim=1).max())
-        settings = scoring.settings | {"ablation": ablation, "draws": draws, "margin": margin}
+        settings = scoring.settings
 
         def analyse(predictor: Any) -> xr.Dataset:
             edited = knocked_out(
@@ -83,9 +83,8 @@ def specialization(
             scores = np.stack([scoring(each) for each in edited.values()], axis=1)
             variables, warnings = _summary(scores, scoring.floor, scoring.names, margin, seed)
             coords = {"part": list(edited), "component": scoring.names}
-            record = settings | {"parts": parts}
             return make_result(
-                "specialization", variables, coords, settings=record, warnings=warnings
+                "specialization", variables, coords, settings=settings, warnings=warnings
             )
 
         return analyse

@@ -3,26 +3,26 @@
 import itertools
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 import xarray as xr
+from annotated_types import Ge, Gt, Le, Lt
 
-from mixlens.errors import require_choice, require_integer
 from mixlens.interp.analyses.mechanisms.decomposition import (
     EPSILON,
     MIN_R2,
-    SPACES,
     Decomposer,
     Fit,
 )
 from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
-from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES
+from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES, Draws, Positive, Seed, Sequences
 from mixlens.interp.inputs.parts import Part, heads, mlps
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.experiment import Knockouts
-from mixlens.interp.interventions.replacements import UNPAIRED, Ablation
+from mixlens.interp.interventions.replacements import UnpairedAblation
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller, Chunk, normalised
 from mixlens.interp.predictors.metrics import scoring
@@ -154,21 +154,22 @@ def _of_parts(prefix: str, found: Estimate, ood: Estimate, dims: list[str]) -> d
     return {prefix + name: value for name, value in variables.items()}
 
 
+@analysis()
 def attribute(
     model: Source,
     task: Task | None = None,
     *,
-    ablation: Ablation = "mean",
-    space: str = "logit",
+    ablation: UnpairedAblation = "mean",
+    space: Literal["logit", "probability"] = "logit",
     shapley: bool = False,
-    orders: int = 16,
+    orders: Annotated[int, Ge(2), Le(10**5)] = 16,
     mechanisms: Mechanisms = None,
-    tempered: float | None = None,
+    tempered: Positive | None = None,
     positions: Positions = None,
-    epsilon: float = EPSILON,
-    draws: int = DRAWS,
-    n_sequences: int = N_SEQUENCES,
-    seed: int = 0,
+    epsilon: Annotated[float, Gt(0), Lt(1)] = EPSILON,
+    draws: Draws = DRAWS,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Knock out each head and MLP and `decompose` again. A part carries the weight that falls.
 
@@ -182,23 +183,20 @@ def attribute(
         the intact `weight` and `r2`. `shapley[layer, head, mechanism]` sums to the change without
         any head, and `shapley_error` is its standard error over sampled orders.
     """
-    require_choice("space", space, SPACES)
-    require_choice("ablation", ablation, UNPAIRED)
-    require_integer("orders", orders, 2)
     options: Any = {"space": space, "mechanisms": mechanisms, "tempered": tempered, "seed": seed}
     options |= {"positions": positions, "epsilon": epsilon, "n_sequences": n_sequences}
 
     def prepare(own: Task | None) -> Analysis:
         base = Decomposer(task_or_default(task, own), **options)
         attributor = _Attributor(base, ablation, draws, shapley, orders)
-        settings = {"ablation": ablation, "draws": draws, "shapley": shapley, "orders": orders}
 
         def analyse(predictor: Any) -> xr.Dataset:
             variables, notes = attributor(predictor)
             layers, indices = map(np.arange, variables["r2_after"][1].shape)
             coords = {"layer": layers, "head": indices, "mechanism": base.names, "space": space}
-            record = base.settings | settings
-            return make_result("attribute", variables, coords, settings=record, warnings=notes)
+            return make_result(
+                "attribute", variables, coords, settings=base.settings, warnings=notes
+            )
 
         return analyse
 

@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Unpack
+from typing import Annotated, Any
 
 import numpy as np
 import xarray as xr
+from annotated_types import Gt, Lt
 
 from mixlens.errors import MixlensError
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.hypotheses.hypothesis import Hypothesis, Role
-from mixlens.interp.circuits.margins import require_between
-from mixlens.interp.circuits.prompts import Options, Setup
+from mixlens.interp.circuits.prompts import Setup
 from mixlens.interp.circuits.trial import Trial
 from mixlens.interp.inputs.batches import Data, tokenised
+from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift
 from mixlens.interp.results.joining import stack
 from mixlens.interp.results.provenance import make_result
@@ -34,14 +35,15 @@ _REASON = (
 Hypotheses = Hypothesis | Sequence[Hypothesis] | Mapping[str, Hypothesis]
 
 
+@analysis(options_of=Setup)
 def check(
     hypothesis: Hypotheses,
     model: Source,
     data: Data | None = None,
     *,
-    alpha: float = ALPHA,
+    alpha: Annotated[float, Gt(0), Lt(0.5)] = ALPHA,
     held_out: bool = False,
-    **options: Unpack[Options],
+    **options: Any,
 ) -> xr.Dataset:
     """Test a hypothesis: its `verdict` is "supported", "refuted" or "inconclusive".
 
@@ -65,7 +67,6 @@ def check(
         the first step with support, and `ceased`, the first that refutes it after the last such.
     """
     claims = _named(hypothesis)
-    require_between("alpha", alpha, 0.5)
     setup, data = Setup.of(model, options), tokenised(data, model)
     finds = any(callable(claim.circuit) for claim in claims.values())
     each = alpha / (len(claims) * _most_checkpoints(model))
@@ -75,7 +76,7 @@ def check(
             seen, tested = setup.separate(data, own, "loss")
         else:
             seen = tested = setup.prompts(data, own, "loss", "test")
-        settings = tested.settings | {"alpha": alpha, "held_out": finds or held_out}
+        settings = tested.settings | {"held_out": finds or held_out}
         settings["hypotheses"] = {name: repr(claim) for name, claim in claims.items()}
         enough = (count := tested.n_distinct) >= MIN_SEQUENCES
         few = f"{count} distinct prompts are too few for a verdict: test on {MIN_SEQUENCES} or more"
