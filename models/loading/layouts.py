@@ -105,7 +105,7 @@ def _from_gpt(stored: Tensors, fields: Mapping[str, Any]) -> Converted:
         raise key_error(["wte.weight" if embedding is None else "h.0.attn.c_attn.weight"], [])
     (d_vocab, d_model), n_heads = embedding, fields.get("n_heads")
     if n_heads is None:
-        raise MixlensError('its tensors don\'t tell the number of heads: give config={"n_head": N}')
+        raise MixlensError('its weights don\'t show the number of heads: give config={"n_head": N}')
     if n_heads < 1 or d_model % n_heads:
         raise MixlensError(f"the config has n_heads = {n_heads}, which doesn't divide {d_model}")
     faces_right = packed == (d_model, 3 * d_model)

@@ -178,7 +178,7 @@ class Reader:
             model, assumed = build(converted, config.fields)
         if assumed:
             notes.append(
-                f"assumed {', '.join(assumed)}, which the tensors don't tell: give a config"
+                f"assumed {', '.join(assumed)}, which the weights don't show: give a config"
             )
         return Loaded(
             model, converted.layout, config, (*config.notes, *converted.notes, *notes), path

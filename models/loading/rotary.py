@@ -1,4 +1,4 @@
-"""What the stored `rotary_sin` and `rotary_cos` tell of a model's rotary positions."""
+"""What the stored `rotary_sin` and `rotary_cos` show of a model's rotary positions."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def _tolerance(table: Float[Tensor, "pos dim"]) -> float:
 
 
 def read_rotary(tensors: Tensors) -> dict[str, Any]:
-    """The pairing and the base, as far as the tables tell them."""
+    """The pairing and the base, as far as the tables show them."""
     sin = tensors.get("blocks.0.attn.rotary_sin")
     if sin is None or sin.ndim != 2 or len(sin) < 2 or sin.shape[1] < 2 or sin.shape[1] % 2:
         return {}
@@ -29,7 +29,7 @@ def read_rotary(tensors: Tensors) -> dict[str, Any]:
         return {"rotary_adjacent_pairs": False, "rotary_base": 10_000}  # neither has any effect
     adjacent = bool(sin[1, 0] == sin[1, 1])
     pairs = (sin[:, ::2] if adjacent else sin[:, : dim // 2]).double()
-    # Pair j turns by base^(-2j / dim) a position; the slowest pair tells the base best.
+    # Pair j turns by base^(-2j / dim) a position; the slowest pair gives the best estimate.
     estimate = float(pairs[1, -1].asin() ** (-dim / (dim - 2)))
     for digits in range(1, 8):
         base = float(f"{estimate:.{digits}g}")

@@ -143,7 +143,7 @@ def find_series(path: Path, reader: Reader, task: Task | None) -> Series | None:
         return None
     notes = ["left out the state dict that is not in the list of steps"] if contents.weights else []
     if contents.numbered_by_place:
-        notes.append("assumed the steps 0, 1, 2, …: the file lists none for its state dicts")
+        notes.append("assumed the steps 0, 1, 2, …: the file doesn't give its state dicts' steps")
     return _series(
         path, {step: Entry(path, step) for step in contents.history}, reader, task, notes
     )
@@ -219,7 +219,9 @@ def _series(
     )
     reader.warn(series._notes)
     if series._left_out:
-        reader.warn([f"left out {brief(series._left_out)}, as not steps of the series"])
+        names = brief(series._left_out)
+        advice = "to include them, give a mapping from step to file"
+        reader.warn([f"left out {names}, whose names don't fit the other steps: {advice}"])
     return series
 
 
