@@ -37,6 +37,7 @@ from mixlens.interp.plots.mechanisms import (
 )
 from mixlens.interp.plots.phases import ood_map, phase_diagram
 from mixlens.interp.plots.probes import probe, probe_simplex
+from mixlens.interp.plots.style import document as _document
 from mixlens.interp.plots.ternary import ternary_axes
 
 __all__ = [
@@ -75,3 +76,5 @@ __all__ = [
     "verdicts",
     "weights",
 ]
+for _name in __all__:
+    _document(globals()[_name])

@@ -26,7 +26,6 @@ from mixlens.interp.plots.style import (
     curve,
     finish,
     finish_over_training,
-    plot,
     reduce,
     step_axis,
     text,
@@ -48,7 +47,6 @@ _VERDICTS: dict[str, Any] = {
 }
 
 
-@plot
 def circuit(
     drawn: "CircuitLike | xr.Dataset",
     model: Any = None,
@@ -121,7 +119,6 @@ def circuit(
     return ax
 
 
-@plot
 def faithfulness_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """Faithfulness against circuit size on held-out data, from `circuits.discover`.
 
@@ -144,7 +141,6 @@ def faithfulness_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     return finish(ax, "parts or edges kept", f"faithfulness ({ablation} ablation)")
 
 
-@plot
 def patching_map(result: xr.Dataset, *, variable: str = "share", ax: Axes | None = None) -> Axes:
     """A heat map of `circuits.patch` or `circuits.path_patch`.
 
@@ -178,7 +174,6 @@ def patching_map(result: xr.Dataset, *, variable: str = "share", ax: Axes | None
     return ax
 
 
-@plot
 def verdicts(result: xr.Dataset, *, criterion: str | None = None, ax: Axes | None = None) -> Axes:
     """One hypothesis over training, from `check` of a series, marked with each verdict.
 

@@ -21,7 +21,6 @@ from mixlens.interp.plots.style import (
     curve,
     finish,
     label,
-    plot,
     reduce,
     step_axis,
     text,
@@ -66,7 +65,6 @@ def _name_length(ax: Axes, result: xr.Dataset) -> bool:
     return single
 
 
-@plot
 def response_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """P(heads) by the prompt's bias, from `response_curve`: for each length, or each knockout.
 
@@ -97,7 +95,6 @@ def response_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     return finish(ax, "bias of the prompt", "P(heads)")
 
 
-@plot
 def response_error(result: xr.Dataset, *, region: str = "inside", ax: Axes | None = None) -> Axes:
     """The error of the model and of Bayes by prompt length, from `response_curve`.
 
@@ -129,7 +126,6 @@ def _length_axis(ax: Axes, result: xr.Dataset) -> Axes:
     return ax
 
 
-@plot
 def span(result: xr.Dataset, *, variable: str = "span", ax: Axes | None = None) -> Axes:
     """The fits of `attention_span`: for each knockout, or else over training or by length.
 
@@ -175,7 +171,6 @@ def span(result: xr.Dataset, *, variable: str = "span", ax: Axes | None = None) 
     return finish(ax, "knocked out" if x == "part" else label(x), ylabel)
 
 
-@plot
 def causal_profile(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """The effect of changing one token by its distance, from `causal_profile` or `attention_span`.
 
@@ -196,7 +191,6 @@ def causal_profile(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     return finish(ax, "distance from the end (tokens)", "effect of one changed token (TV)")
 
 
-@plot
 def markov_test(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """P(heads) after tails and after heads for each predictor, from `markov_test`.
 

@@ -7,10 +7,10 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from mixlens.errors import MixlensError, require_choice
+from mixlens.errors import require_choice
 from mixlens.interp.interventions.knockout import INTACT
 from mixlens.interp.plots.heads import effects_over_training, heat_map
-from mixlens.interp.plots.style import CYCLE, INK, axes, plot, reduce, text
+from mixlens.interp.plots.style import CYCLE, INK, axes, reduce, require_single, text
 from mixlens.interp.plots.ternary import interval_region, polygon_axes, shares, ternary_axes
 from mixlens.interp.results.axes import require
 from mixlens.interp.results.timeline import last_checkpoint
@@ -25,10 +25,8 @@ def _one_run(result: xr.Dataset, *keep: str) -> xr.Dataset:
     """A single run. Seeds aren't averaged, since head 0.1 has a different role in each."""
     require(result, "barycentric", "specialization")
     others = [dim for dim in result["score"].dims if dim not in ("part", "component", "step")]
-    for dim in (dim for dim in others if result.sizes[dim] > 1):
-        raise MixlensError(
-            f"choose one {dim} to plot: result.sel({dim}={result[dim].values.tolist()[0]!r})"
-        )
+    for dim in others:
+        require_single(result["score"], dim)
     result = result.squeeze(others, drop=True)
     if (known := result["score"].notnull()).any():  # a sweep's other runs may have more of either
         result = result.isel(
@@ -76,7 +74,6 @@ def _legend(ax: Axes, lines: list[Any], names: list[str], title: str) -> None:
     ax.legend(lines, names, title=title, fontsize=8, title_fontsize=8, frameon=False, **place)
 
 
-@plot
 def specialization(
     result: xr.Dataset, *, most: int = 10, zoom: bool = True, ax: Axes | None = None
 ) -> Axes:
@@ -119,7 +116,6 @@ def specialization(
     return ax
 
 
-@plot
 def specialization_paths(
     result: xr.Dataset, *, most: int = 10, zoom: bool = True, ax: Axes | None = None
 ) -> Axes:
@@ -154,7 +150,6 @@ def specialization_paths(
     return ax
 
 
-@plot
 def component_map(result: xr.Dataset, *, variable: str = "score", ax: Axes | None = None) -> Axes:
     """A part × component heat map of `specialization`. Of a series, the last checkpoint.
 
@@ -176,7 +171,6 @@ def component_map(result: xr.Dataset, *, variable: str = "score", ax: Axes | Non
     return ax
 
 
-@plot
 def specialization_over_training(
     result: xr.Dataset, *, most: int = 10, ax: Axes | None = None
 ) -> Axes:

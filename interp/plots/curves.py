@@ -14,7 +14,6 @@ from mixlens.interp.plots.style import (
     finish,
     finish_over_training,
     label,
-    plot,
     reduce,
     step_axis,
     text,
@@ -30,7 +29,6 @@ def _mechanism_curves(ax: Axes, result: xr.Dataset, variable: str, x: str, width
         curve(ax, result.sel(mechanism=name), variable, x, label=text(name), **style)
 
 
-@plot
 def weights(
     result: xr.Dataset | xr.DataArray, *, space: str | None = None, ax: Axes | None = None
 ) -> Axes:
@@ -64,7 +62,6 @@ def weights(
     return finish(ax, "", ylabel)
 
 
-@plot
 def ood_prediction(result: xr.Dataset, *, space: str | None = None, ax: Axes | None = None) -> Axes:
     """OOD KL over training as measured, and as the weights of `decompose` predict it.
 
@@ -80,7 +77,6 @@ def ood_prediction(result: xr.Dataset, *, space: str | None = None, ax: Axes | N
     return finish_over_training(ax, result, "OOD KL (nats)")
 
 
-@plot
 def kl_over_training(result: xr.Dataset, *, data: str = "ood", ax: Axes | None = None) -> Axes:
     """The KL from the truth of the model and of each mechanism, from `decompose` of a series.
 
@@ -98,7 +94,6 @@ def kl_over_training(result: xr.Dataset, *, data: str = "ood", ax: Axes | None =
     return finish_over_training(ax, result, f"{data.upper()} KL (nats)")
 
 
-@plot
 def kl_by_context(result: xr.Dataset, *, data: str = "ood", ax: Axes | None = None) -> Axes:
     """KL by context length for the model and each mechanism, from `kl_by_context`.
 
@@ -120,7 +115,6 @@ def kl_by_context(result: xr.Dataset, *, data: str = "ood", ax: Axes | None = No
     return finish(ax, label("context"), f"{data.upper()} KL (nats)")
 
 
-@plot
 def by_position(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """The result of `loss` or `kl` at each position.
 

@@ -7,19 +7,10 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from mixlens.errors import require_choice
-from mixlens.interp.plots.style import (
-    INK,
-    axes,
-    curve,
-    finish_over_training,
-    line_style,
-    plot,
-    text,
-)
+from mixlens.interp.plots.style import INK, axes, curve, finish_over_training, line_style, text
 from mixlens.interp.results.axes import require
 
 
-@plot
 def accuracy_table(table: xr.Dataset, *, model: str | None = None, ax: Axes | None = None) -> Axes:
     """One `model` of an `accuracy_table`, by default the first: training mixture × test language.
 
@@ -62,7 +53,6 @@ def accuracy_table(table: xr.Dataset, *, model: str | None = None, ax: Axes | No
     return ax
 
 
-@plot
 def accuracy_over_training(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """`grammar_accuracy` of a series, with a curve for each language.
 

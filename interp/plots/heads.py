@@ -15,7 +15,6 @@ from mixlens.interp.plots.style import (
     finish,
     finish_over_training,
     label,
-    plot,
     reduce,
     text,
     title_step,
@@ -62,7 +61,6 @@ def heat_map(
     return ax
 
 
-@plot
 def head_map(
     result: xr.Dataset | xr.DataArray, *, variable: str = "effect", ax: Axes | None = None
 ) -> Axes:
@@ -97,7 +95,6 @@ def _by_part(result: xr.Dataset, variable: str, most: int) -> list[tuple[str, xr
     return [parts[index] for index in sorted(np.argsort(sizes, kind="stable")[:most])]
 
 
-@plot
 def effects(result: xr.Dataset, *, variable: str = "effect", ax: Axes | None = None) -> Axes:
     """A bar with its interval for each part of `ablate` or `knockout`; at most the 40 largest.
 
@@ -120,7 +117,6 @@ def effects(result: xr.Dataset, *, variable: str = "effect", ax: Axes | None = N
     return finish(ax, _unit(result, variable), "knocked out")
 
 
-@plot
 def effects_over_training(
     result: xr.Dataset, *, variable: str = "effect", most: int = 10, ax: Axes | None = None
 ) -> Axes:

@@ -16,7 +16,6 @@ from mixlens.interp.plots.style import (
     finish,
     finish_over_training,
     label,
-    plot,
     reduce,
     text,
     title_step,
@@ -26,7 +25,6 @@ from mixlens.interp.results.joining import by_part
 from mixlens.interp.results.timeline import last_checkpoint
 
 
-@plot
 def attribution(
     result: xr.Dataset,
     *,
@@ -69,7 +67,6 @@ def attribution(
     return title_step(ax, result)
 
 
-@plot
 def residuals(result: xr.Dataset, *, by: str = "position", ax: Axes | None = None) -> Axes:
     """Where the blend of mechanisms fails to fit the model, from `residuals`.
 
@@ -92,7 +89,6 @@ def residuals(result: xr.Dataset, *, by: str = "position", ax: Axes | None = Non
     return finish(ax, "position", "KL(model ‖ fit) (nats)")
 
 
-@plot
 def markov_probes(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """Bigram utilisation and retrieval proximity over training, from `markov_probes`.
 
@@ -111,7 +107,6 @@ def markov_probes(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     return finish_over_training(ax, result, "probe")
 
 
-@plot
 def pattern_scores(
     result: xr.Dataset, *, pattern: str = "induction", ax: Axes | None = None
 ) -> Axes:
@@ -135,7 +130,6 @@ def pattern_scores(
     return finish(effects_over_training(result, variable="score", ax=ax), label("step"), unit)
 
 
-@plot
 def attention_map(result: xr.Dataset, *, layer: int, head: int, ax: Axes | None = None) -> Axes:
     """One head's attention from `attention_maps`, with the tokens along both axes.
 
@@ -162,7 +156,6 @@ def attention_map(result: xr.Dataset, *, layer: int, head: int, ax: Axes | None 
     return ax
 
 
-@plot
 def ood_by_diversity(result: xr.Dataset, *, x: str = "n_chains", ax: Axes | None = None) -> Axes:
     """OOD KL at the end of training and at its lowest, from `phase_diagram`.
 

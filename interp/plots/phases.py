@@ -14,7 +14,7 @@ from matplotlib.patches import Patch, Rectangle
 from numpy.typing import NDArray
 
 from mixlens.interp.plots import cells
-from mixlens.interp.plots.style import INK, axes, colours, plot, reduce, text
+from mixlens.interp.plots.style import INK, axes, colours, reduce, text
 from mixlens.interp.results.axes import in_space, require
 
 _HATCH: dict[str, Any] = {
@@ -30,7 +30,6 @@ def _plane(result: xr.Dataset, variable: str, x: str, y: str | None) -> tuple[xr
     return (result.expand_dims(run=[""]), "run") if y is None else (result, y)
 
 
-@plot
 def phase_diagram(
     result: xr.Dataset,
     *,
@@ -139,7 +138,6 @@ def _label_regions(
                 )
 
 
-@plot
 def ood_map(
     result: xr.Dataset, *, x: str = "step", y: str | None = None, ax: Axes | None = None
 ) -> Axes:

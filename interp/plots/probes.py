@@ -16,7 +16,6 @@ from mixlens.interp.plots.style import (
     finish,
     finish_over_training,
     line_style,
-    plot,
     reduce,
     text,
 )
@@ -25,7 +24,6 @@ from mixlens.interp.results.axes import require
 from mixlens.interp.results.timeline import last_checkpoint
 
 
-@plot
 def probe(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """The held-out R² of `probe` and of its shuffled control: by depth, or over training.
 
@@ -48,7 +46,6 @@ def probe(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     return finish_over_training(ax, result, "held-out R²")
 
 
-@plot
 def probe_simplex(result: xr.Dataset, *, points: str = "decoded", ax: Axes | None = None) -> Axes:
     """The points of `probe` in the simplex, coloured by their exact values.
 

@@ -11,7 +11,7 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 
 from mixlens.errors import MixlensError
 from mixlens.interp.results.axes import is_seed
-from mixlens.signatures import T, documented
+from mixlens.signatures import documented
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED = "#0072b2", "#e69f00", "#009e73", "#c8372d"
@@ -43,11 +43,11 @@ _PARAMETERS = {
 }
 
 
-def plot(function: T) -> T:
+def document(function: object) -> None:
     """Complete a plot's docstring with the shared parameters, and with what it returns."""
     own = inspect.getdoc(function) or ""
     function.__doc__ = own.replace("Example:", "Returns:\n    The axes.\n\nExample:")
-    return documented(_PARAMETERS)(function)
+    documented(_PARAMETERS)(function)
 
 
 def text(value: object) -> str:
@@ -121,15 +121,19 @@ def short(value: float) -> str:
     return f"{value:.3g}"
 
 
+def require_single(array: xr.DataArray, dim: object) -> None:
+    if len(values := array[dim].values.tolist()) > 1:
+        raise MixlensError(f"choose one {dim} to plot: result.sel({{{dim!r}: {values[0]!r}}})")
+
+
 def reduce(array: xr.DataArray, *keep: str) -> xr.DataArray:
     """`array` with only the dimensions `keep`. Seeds are averaged, and others must have size 1."""
     for dim in keep:
         if dim not in array.dims:
             raise MixlensError(f"this plot needs the dimension {dim}; there are {array.dims}")
     for dim in [str(dim) for dim in array.dims if dim not in keep]:
-        if array.sizes[dim] > 1 and not is_seed(dim):
-            example = array[dim].values.tolist()[0]
-            raise MixlensError(f"choose one {dim} to plot: result.sel({{{dim!r}: {example!r}}})")
+        if not is_seed(dim):
+            require_single(array, dim)
         array = array.astype(float).mean(dim)
     return array.transpose(*keep)
 

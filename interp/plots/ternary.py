@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from mixlens.errors import MixlensError
-from mixlens.interp.plots.style import GREY, axes, plot, text
+from mixlens.interp.plots.style import GREY, axes, text
 from mixlens.interp.stats.bootstrap import Array
 
 _SIZE = (5.2, 5.2)
@@ -27,7 +27,6 @@ def shares(rows: ArrayLike) -> Array:
     return normalised
 
 
-@plot
 def ternary_axes(ax: Axes | None, corners: Sequence[object], *, least: float = 0.0) -> Any:
     """Triangular `mpltern` axes for three shares that sum to 1: draw with `ax.plot(a, b, c)`.
 
