@@ -2,21 +2,22 @@
 
 import json
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from mixlens.errors import MixlensError, MixlensWarning, first_line, require_integer
-from mixlens.interp.inputs.batches import Data, as_batch, tokenised
+from mixlens.errors import MixlensError, first_line
+from mixlens.interp.inputs.batches import Data
+from mixlens.interp.inputs.options import DESCRIPTIONS
 from mixlens.interp.inputs.parts import Part, PartSet, as_text, resolve
-from mixlens.interp.interventions.cutting import CutModel
+from mixlens.interp.interventions.cutting import Removal
 from mixlens.interp.interventions.edges import Edge, Element, Graph, depth, in_order, inputs_named
-from mixlens.interp.interventions.experiment import reference_batch, tokenised_reference
-from mixlens.interp.interventions.replacements import Ablation, Replacements
+from mixlens.interp.interventions.experiment import applied
+from mixlens.interp.interventions.prompts import AblationOptions
+from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.predictors.calling import Caller
-from mixlens.seeds import derive_seed
-from mixlens.tasks.task import Predictor, Task
+from mixlens.signatures import documented
+from mixlens.tasks.task import Predictor
 
 _PART = re.compile(r"(\d+)\.(\d+)|mlp(\d+)")
 
@@ -34,6 +35,10 @@ class Circuit:
     Args:
         elements: the text form, or a list of words or of pairs (layer, head).
         model: checks the names, and lets the text hold "1.*", "mlp*" or "all but 0.1".
+
+    Example:
+        >>> ml.Circuit("0.1 1.2") - "1.2" | "mlp0->logits"
+        Circuit('0.1 mlp0->logits')
     """
 
     parts: frozenset[Part]
@@ -41,21 +46,29 @@ class Circuit:
 
     def __init__(self, elements: CircuitLike = "", *, model: Any = None) -> None:
         cfg = None if model is None else Caller(model).transformer.cfg
-        found = set(elements_of(elements, cfg))
-        parts = frozenset(element for element in found if isinstance(element, Part))
-        edges = (e for e in found if isinstance(e, Edge) and e.source not in parts)
+        named = set(elements_of(elements, cfg))
+        parts = frozenset(element for element in named if isinstance(element, Part))
+        edges = (e for e in named if isinstance(e, Edge) and e.source not in parts)
         object.__setattr__(self, "parts", parts)
         object.__setattr__(self, "edges", frozenset(edges))
         if cfg is not None:
-            Graph(cfg).cut(found)
+            Graph(cfg).cut(named)
 
     @classmethod
     def full(cls, model: Any) -> "Circuit":
-        """All heads and MLPs of a model."""
+        """All heads and MLPs of a model.
+
+        Args:
+            model: a `HookedTransformer`.
+        """
         return cls(Graph(Caller(model).transformer.cfg).parts)
 
     def as_edges(self, model: Any) -> "Circuit":
-        """The same circuit, with each part written as the edges that leave it."""
+        """The same circuit, with each part written as the edges that leave it.
+
+        Args:
+            model: the `HookedTransformer` whose edges are meant.
+        """
         graph = Graph(Caller(model).transformer.cfg)
         return Circuit(graph.edges(graph.cut(self)))
 
@@ -65,6 +78,7 @@ class Circuit:
         sources = self.parts | {edge.source for edge in self.edges}
         return sorted(part for part in sources if part.head is not None)
 
+    @documented(DESCRIPTIONS)
     def apply(
         self,
         model: Any,
@@ -80,30 +94,19 @@ class Circuit:
         """A new predictor that runs this circuit alone; `model` is left as it is.
 
         Args:
-            ablation: what stands in for the rest, as in `Knockout`, with its `seed` and `draw`.
-            keep: parts that are spared too; "mlps" is all MLPs.
-            reference: where means and donors come from; by default `data`. For "counterfactual", one
-                prompt for each prompt that the predictor will be given.
+            model: a `HookedTransformer`, perhaps with a knockout applied.
+            data: a task, a batch, tokens or text: the default reference. For counterfactual ablation,
+                the prompts that the predictor will be given. A task gives those that analyses sample.
+            seed: keys noise and donors, together with `draw`, the sequence's row and the position.
+            draw: which draw this is. Average metrics over draws, never logits.
         """
-        require_integer("draw", draw, 0)
-        caller = Caller(model)
-        graph, batch = Graph(caller.transformer.cfg), None
-        cut = graph.outside(graph.cut([*self, *spared(keep, graph.cfg)]))
-        reference = tokenised_reference(ablation, reference, model)
-        if (source := reference if data is None else tokenised(data, model)) is not None:
-            # A task's sample with this very seed is the one that analyses pair counterfactuals with.
-            paired = ablation == "counterfactual"
-            options: Any = {"seed": seed if paired else derive_seed(seed, "reference")}
-            options["pad_token"], task = pad_token, source if isinstance(source, Task) else None
-            batch = reference_batch(
-                ablation, reference, as_batch(source, **options), task, **options
-            )
-        sites = [part.site for part in graph.parts if cut[graph.row(part)].any()]
-        replacements = Replacements(caller, ablation, batch, sites, seed)
-        for message in replacements.warnings():
-            warnings.warn(message, MixlensWarning, stacklevel=2)
+        options = AblationOptions(
+            ablation=ablation, reference=reference, pad_token=pad_token, seed=seed
+        )
+        graph = Graph(Caller(model).transformer.cfg)
+        removal = Removal.of(graph, graph.outside(graph.cut([*self, *spared(keep, graph.cfg)])))
         name = f"{self!r:.200} with {ablation} ablation"
-        return CutModel(model, graph, cut, replacements, draw, name)
+        return applied(model, removal, options, data, draw, name)
 
     def to_json(self) -> str:
         """`{"parts": [...], "edges": [...]}`, each in its text form."""
@@ -112,7 +115,11 @@ class Circuit:
 
     @classmethod
     def from_json(cls, text: str) -> "Circuit":
-        """The inverse of `to_json`."""
+        """The inverse of `to_json`.
+
+        Args:
+            text: what `to_json` returned.
+        """
         try:
             content = json.loads(text)
         except (TypeError, ValueError, RecursionError) as error:
@@ -168,6 +175,12 @@ class Circuit:
         return f"Circuit({str(self)!r})"
 
 
+def require_circuit(circuit: Any) -> None:
+    """Check a circuit's text as far as no model is needed, which is unless it has wildcards."""
+    if isinstance(circuit, str) and "*" not in circuit and "all" not in circuit.lower():
+        Circuit(circuit)
+
+
 def spared(keep: PartSet | None, cfg: Any) -> frozenset[Part]:
     if isinstance(keep, str) and keep == "mlps":
         keep = "" if cfg.attn_only else "mlp*"
@@ -199,8 +212,8 @@ def _parts(text: str, cfg: Any) -> Iterable[Part]:
         return resolve(text, cfg)
     if "*" in text or text.startswith("all"):
         raise MixlensError(f"what {text!r} holds depends on the model: give Circuit model=")
-    found = _PART.findall(text)
-    return [Part(int(mlp)) if mlp else Part(int(layer), int(head)) for layer, head, mlp in found]
+    named = _PART.findall(text)
+    return [Part(int(mlp)) if mlp else Part(int(layer), int(head)) for layer, head, mlp in named]
 
 
 def _edges(word: str, cfg: Any) -> Iterator[Edge]:

@@ -8,11 +8,9 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
-from mixlens.interp.circuits.prompts import Prompts, Setup
-from mixlens.interp.inputs.batches import Data, Tokens, tokenised
-from mixlens.interp.inputs.options import N_SEQUENCES, Count, Seed, Sequences, Token
-from mixlens.interp.inputs.positions import Positions
+from mixlens.interp.inputs.batches import Data, tokenised
 from mixlens.interp.interventions.edges import Graph, require_additive
+from mixlens.interp.interventions.prompts import AblationOptions, Prompts
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift
 from mixlens.interp.predictors.calling import Caller, Chunk
@@ -25,36 +23,28 @@ from mixlens.tasks.task import Task
 _ROUNDING = 1e-2
 
 
-@analysis()
-def logit_attribution(
-    model: Source,
-    data: Data | None = None,
-    *,
-    answers: Tokens | None = None,
-    labels: Tokens | None = None,
-    positions: Positions = None,
-    pad_token: Token | None = None,
-    batch_size: Count | None = None,
-    n_sequences: Sequences = N_SEQUENCES,
-    seed: Seed = 0,
-) -> xr.Dataset:
+@analysis(options_of=AblationOptions, without=["ablation", "keep", "metric", "reference", "draws"])
+def logit_attribution(model: Source, data: Data | None = None, **options: Any) -> xr.Dataset:
     """Split a logit difference into what each head and MLP adds to it directly.
 
     With `answers` it is the right token's logit less the wrong one's; without, the target's less the
     mean over the scored tokens. The final normalisation keeps the scale that it has on each prompt,
-    which makes the split exact. The options are those of `ablate`.
+    which makes the split exact.
 
     Returns:
         `attribution[layer, head]`, `mlp_attribution[layer]`, `embed_attribution` and
         `bias_attribution` (of attention, the final norm and the unembedding), which sum to `total`.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
+        >>> ml.circuits.logit_attribution(model, task, n_sequences=16)["attribution"].dims
+        ('layer', 'head')
     """
-    given = {"answers": answers, "labels": labels, "positions": positions, "pad_token": pad_token}
-    sizes = {"batch_size": batch_size, "n_sequences": n_sequences, "seed": seed}
-    setup, data = Setup.of(model, given | sizes), tokenised(data, model)
+    setup, data = AblationOptions(**options).tokenised(model), tokenised(data, model)
 
     def prepare(own: Task | None) -> Analysis:
         prompts = setup.prompts(data, own, "loss")
-        settings = {key: prompts.settings[key] for key in ("data", "positions", "answers", "seed")}
+        settings = {key: prompts.settings[key] for key in ("data", "answers")}
         return lambda predictor: _attributed(predictor, prompts, settings)
 
     return lift(model, prepare)
@@ -65,18 +55,18 @@ def _attributed(predictor: Any, prompts: Prompts, settings: dict[str, Any]) -> x
     graph = Graph(cfg := caller.transformer.cfg)
     require_additive(cfg, "direct attributions")
     sums = torch.zeros(len(prompts.batch), len(graph.parts) + 3, dtype=torch.float64)
-    for chunk in caller.chunks(prompts.batch, chosen, prompts.setup.batch_size):
+    for chunk in caller.chunks(prompts.batch, chosen, prompts.options.batch_size):
         sums.index_add_(0, chunk.places()[0], _terms(caller, graph, prompts, chunk).double())
-    found = bootstrap.mean(sums, chosen.sum(dim=1), seed=prompts.seed)
+    means = bootstrap.mean(sums, chosen.sum(dim=1), seed=prompts.options.seed)
     layers = range(cfg.n_layers)
     heads = np.array([graph.writers[Site("z", layer)] for layer in layers])
-    variables = found.at(heads).variables("attribution", ["layer", "head"])
+    variables = means.at(heads).variables("attribution", ["layer", "head"])
     if not cfg.attn_only:
         mlps = [graph.writers[Site("mlp_out", layer)][0] for layer in layers]
-        variables |= found.at(mlps).variables("mlp_attribution", ["layer"])
+        variables |= means.at(mlps).variables("mlp_attribution", ["layer"])
     for index, name in ((0, "embed_attribution"), (-2, "bias_attribution"), (-1, "total")):
-        variables |= found.at(index).variables(name)
-    missed = abs(found.value[:-1].sum() - found.value[-1]) > _ROUNDING * abs(found.value).max()
+        variables |= means.at(index).variables(name)
+    missed = abs(means.value[:-1].sum() - means.value[-1]) > _ROUNDING * abs(means.value).max()
     note = "the parts don't sum to the total: a hook, a cut edge or a cap changes the logits"
     coords = {"layer": layers, "head": range(cfg.n_heads)}
     return make_result(
@@ -86,7 +76,7 @@ def _attributed(predictor: Any, prompts: Prompts, settings: dict[str, Any]) -> x
 
 def _contrast(prompts: Prompts, chunk: Chunk, logits: Tensor) -> Float[Tensor, "selected vocab"]:
     """The weight of each logit in the difference that is split."""
-    if prompts.setup.answers is not None:
+    if prompts.options.answers is not None:
         with torch.enable_grad():
             logits = logits.clone().requires_grad_()
             difference = prompts.scoring.for_chunk(chunk, logits)(logits)

@@ -18,10 +18,10 @@ from mixlens.models.forward.sites import Edits, Site
 def attributions(trial: Trial, *, edges: bool, steps: int) -> Array:
     """For each of `trial.candidates`, its share of the change in the metric when all are ablated.
 
-    Each candidate is moved a fraction α of the way to its stand-in, all together. Its attribution is
+    Each candidate is moved a fraction α of the way to its replacement, all together. Its attribution is
     ∫ ∂metric/∂α dα over [0, 1], by the midpoint rule. The attributions sum to the whole change.
     """
-    graph, cfg, model = trial.graph, trial.graph.cfg, trial.caller.transformer
+    graph, cfg, model = trial.graph, trial.graph.cfg, trial.experiment.caller.transformer
     free = graph.outside(trial.spared)
     free = free if edges else free.any(dim=1)
     caller, total = Caller(trial.model, hooked=True), torch.zeros(free.shape, dtype=torch.float64)
@@ -37,9 +37,9 @@ def attributions(trial: Trial, *, edges: bool, steps: int) -> Array:
             return edge_edits(model, graph, shares, values)
         return {part.site: partial(blend, shares, values, part.site) for part in graph.parts}
 
-    for chunk, intact, _, draws in trial.passes(room + edges * graph.floats_per_token):
+    for chunk, intact, _, values_of in trial.passes(room + edges * graph.floats_per_token):
         score = trial.prompts.scoring.for_chunk(chunk, intact)
-        for values in draws:
+        for values in map(values_of, trial.experiment.draws):
             for alpha in (np.arange(steps) + 0.5) / steps:
                 with torch.enable_grad():
                     shares = (float(alpha) * free).requires_grad_()
@@ -52,5 +52,5 @@ def attributions(trial: Trial, *, edges: bool, steps: int) -> Array:
                     total += torch.autograd.grad(metric, shares)[0]
     if not total[free].isfinite().all():
         raise MixlensError("the metric's gradient isn't finite: choose another metric or ablation")
-    found: Array = total[free].numpy() / (trial.sizes.sum() * len(trial.draws) * steps)
-    return found
+    means: Array = total[free].numpy() / (trial.sizes.sum() * len(trial.experiment.draws) * steps)
+    return means

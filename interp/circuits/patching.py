@@ -1,6 +1,6 @@
 """Activation patching and path patching, between prompts and their counterfactuals."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -10,20 +10,22 @@ import xarray as xr
 
 from mixlens.errors import MixlensError
 from mixlens.interp.analyses.heads.knockouts import by_head
-from mixlens.interp.circuits.prompts import Prompts, Setup
 from mixlens.interp.inputs.batches import Data, tokenised
 from mixlens.interp.inputs.options import Counterfactual
 from mixlens.interp.inputs.parts import Parts, named_sets
 from mixlens.interp.inputs.positions import Positions, describe, select
-from mixlens.interp.interventions.cutting import cut_edits, intact_pass, needs_edges
-from mixlens.interp.interventions.edges import Cut, Graph, inputs_named
-from mixlens.interp.interventions.replacements import acting_positions
+from mixlens.interp.interventions.cutting import Removal
+from mixlens.interp.interventions.edges import Graph, inputs_named
+from mixlens.interp.interventions.experiment import Experiment
+from mixlens.interp.interventions.knockout import require_parts
+from mixlens.interp.interventions.prompts import AblationOptions, Prompts
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift
-from mixlens.interp.predictors.calling import Caller
+from mixlens.interp.predictors.calling import Caller, Chunk
+from mixlens.interp.predictors.metrics import Scorer
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
-from mixlens.tasks.task import Task, require_size
+from mixlens.tasks.task import Task
 
 Direction = Literal["noising", "denoising", "both"]
 At = Positions | Mapping[str, Positions]
@@ -32,7 +34,7 @@ _EMBED = "embed"
 _FIXED = ("ablation", "keep", "reference", "draws")
 
 
-@analysis(options_of=Setup, without=_FIXED)
+@analysis(options_of=AblationOptions, without=_FIXED)
 def patch(
     model: Source,
     data: Data | None = None,
@@ -47,6 +49,7 @@ def patch(
     """Give each part, in turn, the output that it has on the other prompt of a pair.
 
     Both directions are scored as the prompt itself is: by its targets, answers or intact output.
+    The metric is by default "kl", and with `answers` "logit_diff".
 
     Args:
         counterfactuals: one prompt for each prompt, of its length; or the task's "component" or
@@ -57,28 +60,29 @@ def patch(
             suffices. "both" adds the dimension `direction`.
         at: the positions that are patched. Several by name add the dimension `position`.
         by_position: patch each position of `at` by itself, as the dimension `position`.
-        options: as in `ablate`. The metric is by default "kl", and with `answers` "logit_diff".
 
     Returns:
         `effect`, the metric after − before; `share`, that as a part of the gap between the two
         prompts, lost by noising or restored by denoising; `baseline` and `counterfactual`, the metric
         of each.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
+        >>> ml.circuits.patch(model, task, "shuffled", n_sequences=16)["share"].dims
+        ('layer', 'head')
     """
-    experiment = {"direction": direction, "at": at, "by_position": by_position}
-    return _patched("patch", model, data, counterfactuals, parts, None, options, **experiment)
+    return _patched(
+        model, data, counterfactuals, None, parts, direction, at, by_position, **options
+    )
 
 
-@analysis(options_of=Setup, without=_FIXED)
+@analysis(options_of=patch)
 def path_patch(
     model: Source,
     data: Data | None = None,
     counterfactuals: Data | Counterfactual = "component",
     *,
     receivers: str = "logits",
-    parts: Parts = "heads",
-    direction: Direction = "noising",
-    at: At = None,
-    by_position: bool = False,
     **options: Any,
 ) -> xr.Dataset:
     """`patch`, but only the `receivers` see a part's other output, and only directly.
@@ -88,33 +92,50 @@ def path_patch(
 
     Args:
         receivers: inputs such as "9.9.q 9.6.q", "1.2" for its q, k and v, "mlp1" or "logits".
+
+    Returns:
+        `effect`, `share`, `baseline` and `counterfactual`, as `patch` does.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
+        >>> keys = ml.circuits.path_patch(model, task, "shuffled", receivers="1.0.k", n_sequences=16)
+        >>> keys["effect"].dims
+        ('layer', 'head')
     """
     words = receivers.lower().replace(",", " ").split() if isinstance(receivers, str) else []
     if not words:
         raise MixlensError(f'receivers can\'t be {receivers!r}: write text such as "1.2.k logits"')
-    experiment = {"direction": direction, "at": at, "by_position": by_position}
-    return _patched("path_patch", model, data, counterfactuals, parts, words, options, **experiment)
+    return _patched(model, data, counterfactuals, words, **options)
 
 
 def _patched(
-    name: str,
     model: Source,
     data: Any,
     counterfactuals: Any,
-    parts: Any,
     receivers: list[str] | None,
-    options: Mapping[str, Any],
-    **experiment: Any,
+    parts: Any,
+    direction: str,
+    at: At,
+    by_position: bool,
+    **options: Any,
 ) -> xr.Dataset:
-    direction, at, by_position = (experiment[key] for key in ("direction", "at", "by_position"))
-    setup = Setup.of(model, {**options, "ablation": "counterfactual", "reference": counterfactuals})
+    name, listed = (
+        "path_patch" if receivers else "patch",
+        [parts] if isinstance(parts, str) else parts,
+    )
+    if embed := isinstance(listed, list) and _EMBED in listed:
+        listed = [spec for spec in listed if spec != _EMBED]
+    require_parts(listed)
+    setup = AblationOptions(
+        ablation="counterfactual", reference=counterfactuals, **options
+    ).tokenised(model)
     data, directions = tokenised(data, model), _DIRECTIONS if direction == "both" else [direction]
     targets = [target for word in receivers or [] for target in inputs_named(word)]
 
     def prepare(own: Task | None) -> Analysis:
         prompts = setup.prompts(data, own, "kl")
         places = _places(at, by_position, prompts)
-        settings = prompts.settings | {"direction": direction, "receivers": receivers}
+        settings = prompts.settings | {"receivers": receivers}
         settings["at"] = {str(label): describe(where) for label, where in places.items()}
 
         def analyse(predictor: Any) -> xr.Dataset:
@@ -123,8 +144,19 @@ def _patched(
             if targets:
                 columns = torch.tensor([graph.column(target) for target in targets])
                 seen = torch.isin(torch.arange(len(seen)), columns)
-            cuts = {label: cut & seen for label, cut in _senders(parts, graph).items()}
-            ends, changes = _sums(predictor, graph, prompts, directions, [*cuts.values()], places)
+            cuts = (
+                {_EMBED: graph.exists & (torch.arange(len(graph.exists)) == 0)[:, None]}
+                if embed
+                else {}
+            )
+            if not embed or listed:
+                cuts |= {
+                    key: graph.cut(each) for key, each in named_sets(listed, graph.cfg).items()
+                }
+            everywhere = [Removal.of(graph, cut & seen) for cut in cuts.values()]
+            removals = [replace(each, at=where) for each in everywhere for where in places.values()]
+            ends, changes = _sums(predictor, prompts, directions, removals)
+            changes = changes.reshape(-1, len(directions), len(cuts), len(places))
             coords = {"direction": directions, "part": list(cuts), "position": list(places)}
             variables, notes = _effects(prompts, directions, ends, changes)
             result = make_result(name, variables, coords, settings=settings, warnings=notes)
@@ -156,53 +188,33 @@ def _places(at: At, by_position: bool, prompts: Prompts) -> dict[Any, Positions]
     return {index: slice(index, index + 1) for index in used.nonzero()[:, 0].tolist()}
 
 
-def _senders(parts: Any, graph: Graph) -> dict[str, Cut]:
-    """All the edges that leave each set of parts."""
-    listed, cuts = [parts] if isinstance(parts, str) else parts, {}
-    if isinstance(listed, list) and _EMBED in listed:
-        cuts[_EMBED] = graph.exists & (torch.arange(len(graph.exists)) == 0)[:, None]
-        if not (parts := [spec for spec in listed if spec != _EMBED]):
-            return cuts
-    return cuts | {label: graph.cut(found) for label, found in named_sets(parts, graph.cfg).items()}
-
-
 def _sums(
-    model: Any,
-    graph: Graph,
-    prompts: Prompts,
-    directions: list[str],
-    cuts: list[Cut],
-    places: Mapping[Any, Positions],
+    model: Any, prompts: Prompts, directions: list[str], removals: list[Removal]
 ) -> tuple[bootstrap.Array, bootstrap.Array]:
-    """The metric's sums: `[prompt, pair]` unpatched, and `[prompt, direction, cut, place]` changes."""
-    batch, shape = prompts.batch, (len(directions), len(cuts), len(places), len(prompts.batch))
-    require_size("the effects of patching", 4 * int(np.prod(shape)))
-    room = graph.floats_per_token * any(needs_edges(graph, cut) for cut in cuts)
-    caller, chosen = Caller(model, floats_per_token=room), prompts.scoring.chosen
-    ends, changes = torch.zeros(2, len(batch)).double(), torch.zeros(shape).double()
-    next(caller.chunks(prompts.reference, prompts.reference.mask))  # checks their tokens
-    for chunk in caller.chunks(batch, chosen, prompts.setup.batch_size):
-        others = prompts.reference.tokens[chunk.rows, : chunk.tokens.shape[1]]
-        pair = chunk, replace(chunk, tokens=others)
-        logits, traces = zip(*(intact_pass(caller, graph, side) for side in pair), strict=True)
-        score: Callable[..., Any] = prompts.scoring.for_chunk(chunk, logits[0])
-        rows, before = chunk.places()[0], [score(side).double() for side in logits]
-        ends.index_add_(1, rows, torch.stack(before))
-        wheres = [acting_positions(where, chunk) for where in places.values()]
-        for way, index, place in np.ndindex(shape[:3]):
-            run, where = _DIRECTIONS.index(directions[way]), wheres[place]
-            donor = traces[1 - run].__getitem__
-            edits = cut_edits(model, graph, cuts[index], donor, where, traces[run])
-            if edits and (where is None or where.any()):
-                after = score(caller(pair[run], edits, traces[run])).double()
-                changes[way, index, place].index_add_(0, rows, after - before[run])
-    return ends.T.numpy(), changes.movedim(-1, 0).numpy()
+    """The metric's sums: `[prompt, pair]` unpatched, and `[prompt, direction, removal]` changes.
+
+    Noising is counterfactual ablation. Denoising is the same with the two prompts swapped.
+    """
+    batch, others, metric = prompts.batch, prompts.reference, prompts.scoring
+    noising = Experiment(model, prompts.options, others, removals)
+    denoising = Experiment(model, prompts.options, batch, removals)
+
+    def as_the_prompt(chunk: Chunk, _: Any) -> Scorer:
+        own = replace(chunk, tokens=batch.tokens[chunk.rows, : chunk.tokens.shape[1]])
+        return metric.for_chunk(own, noising.caller(own))
+
+    forward, backward = (removals * (way in directions) for way in _DIRECTIONS)
+    columns = torch.arange(batch.mask.shape[1]).clamp(max=others.mask.shape[1] - 1)
+    swapped = replace(batch, tokens=others.tokens[:, columns])
+    before, lost = noising.sums(batch, metric, forward)
+    after, restored = denoising.sums(swapped, replace(metric, for_chunk=as_the_prompt), backward)
+    return torch.stack([before, after], 1).numpy(), torch.cat([lost, restored], 1).numpy()
 
 
 def _effects(
     prompts: Prompts, directions: list[str], ends: bootstrap.Array, changes: bootstrap.Array
 ) -> tuple[dict[str, Any], list[str]]:
-    sizes, seed = prompts.scoring.chosen.sum(dim=1).numpy(), prompts.seed
+    sizes, seed = prompts.scoring.chosen.sum(dim=1).numpy(), prompts.options.seed
     dims, unpatched = ["direction", "part", "position"], bootstrap.mean(ends, sizes, seed=seed)
     variables = bootstrap.mean(changes, sizes, seed=seed).variables("effect", dims)
     variables |= unpatched.at(0).variables("baseline") | unpatched.at(1).variables("counterfactual")
@@ -211,8 +223,8 @@ def _effects(
 
     def share(counts: bootstrap.Array) -> bootstrap.Array:
         gap = bootstrap.weighted_sums(counts, gaps)[:, None, None, None]
-        found: bootstrap.Array = bootstrap.weighted_sums(counts, changes[sizes > 0] * signs)
-        return found / np.where(gap == 0, np.nan, gap)
+        change: bootstrap.Array = bootstrap.weighted_sums(counts, changes[sizes > 0] * signs)
+        return change / np.where(gap == 0, np.nan, gap)
 
     gap, gaps = bootstrap.mean(gaps, sizes, seed=seed), gaps[sizes > 0]
     variables |= bootstrap.estimate(share, len(gaps), seed=seed).variables("share", dims)

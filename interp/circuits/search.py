@@ -7,11 +7,12 @@ from typing import Literal
 
 import numpy as np
 
-from mixlens.errors import MixlensError, require_choice, require_integer
+from mixlens.errors import MixlensError
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.gradients import attributions
-from mixlens.interp.circuits.margins import Margins, margin
 from mixlens.interp.circuits.trial import Trial
+from mixlens.interp.inputs.options import Count
+from mixlens.interp.interventions.checked import Checked, Fraction
 from mixlens.interp.interventions.edges import Element
 from mixlens.interp.stats.bootstrap import Array
 
@@ -22,7 +23,7 @@ _AT_ONCE = 256
 
 
 @dataclass
-class Found:
+class SearchResult:
     """A circuit; one at each of several sizes; and each candidate's attribution."""
 
     circuit: Circuit
@@ -33,7 +34,7 @@ class Found:
 
 
 @dataclass(frozen=True)
-class Discovered(Margins):
+class Discovered(Checked):
     """The circuit that a search finds on the discovery data, to use in a hypothesis.
 
     Attributes:
@@ -44,27 +45,24 @@ class Discovered(Margins):
             circuit, until none can go. "auto" is exhaustive for up to 12 candidates.
         steps: the points at which the gradient is taken.
         budget: the most circuits that pruning runs.
+
+    Example:
+        >>> claim = ml.circuits.Faithful(ml.circuits.Discovered(tolerance=0.1))
+        >>> claim.circuit.method
+        'auto'
     """
 
     _: KW_ONLY
     edges: bool = False
-    tolerance: float = margin(0.05, below=1)
+    tolerance: Fraction = 0.05
     method: Method = "auto"
-    steps: int = 8
-    budget: int = 2000
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_choice("method", self.method, ["auto", "exhaustive", "gradients"])
-        require_integer("steps", self.steps, 1)
-        require_integer("budget", self.budget, 1)
-        if not isinstance(self.edges, bool):
-            raise MixlensError(f"edges must be true or false, not {self.edges!r}")
+    steps: Count = 8
+    budget: Count = 2000
 
     def __call__(self, trial: Trial) -> Circuit:
         return self.search(trial, curve=False).circuit
 
-    def search(self, trial: Trial, *, curve: bool = True) -> Found:
+    def search(self, trial: Trial, *, curve: bool = True) -> SearchResult:
         pool = trial.candidates(edges=self.edges)
         if self.method == "exhaustive" and len(pool) > _MOST_EXHAUSTIVE:
             raise MixlensError(
@@ -73,12 +71,12 @@ class Discovered(Margins):
             )
         if np.isnan(trial.faithfulness(trial.empty.score)(0.05).value):
             note = "ablating everything leaves the metric as it is, so there is no circuit to find"
-            return Found(Circuit(), [[]], "none", warnings=[note])
+            return SearchResult(Circuit(), [[]], "none", warnings=[note])
         if self.method == "exhaustive" or (self.method == "auto" and len(pool) <= _SMALL):
             return self._exhaustive(trial, pool, curve)
         return self._pruned(trial, pool)
 
-    def _exhaustive(self, trial: Trial, pool: list[Element], curve: bool) -> Found:
+    def _exhaustive(self, trial: Trial, pool: list[Element], curve: bool) -> SearchResult:
         by_size: list[Sequence[Element]] = []
         for size in range(len(pool) + 1):
             sets = list(itertools.combinations(pool, size))
@@ -90,9 +88,9 @@ class Discovered(Margins):
         while curve and len(last := by_size[-1]) < len(pool):
             larger = [(*last, element) for element in pool if element not in last]
             by_size.append(larger[_errors(trial, larger).argmin()])
-        return Found(circuit, by_size, "exhaustive")
+        return SearchResult(circuit, by_size, "exhaustive")
 
-    def _pruned(self, trial: Trial, pool: list[Element]) -> Found:
+    def _pruned(self, trial: Trial, pool: list[Element]) -> SearchResult:
         scores = attributions(trial, edges=self.edges, steps=self.steps)
         ranked = [pool[index] for index in np.argsort(-abs(scores), kind="stable")]
         runs = 0
@@ -103,7 +101,7 @@ class Discovered(Margins):
             return bool(_errors(trial, [elements])[0] <= self.tolerance)
 
         kept = next(
-            (ranked[:size] for size in _ladder(len(pool)) if suffices(ranked[:size])), ranked
+            (ranked[:size] for size in _growing_sizes(len(pool)) if suffices(ranked[:size])), ranked
         )
         # The weakest go first: in blocks, and then singly until a whole round drops nothing.
         block, settled = max(1, len(kept) // 8), False
@@ -120,14 +118,16 @@ class Discovered(Margins):
         order = kept + [element for element in ranked if element not in chosen]
         by_size: list[Sequence[Element]] = [
             order[:n]
-            for n in sorted({*_ladder(len(pool)), *range(min(len(kept), _SMALL)), len(kept)})
+            for n in sorted({*_growing_sizes(len(pool)), *range(min(len(kept), _SMALL)), len(kept)})
         ]
         note = f"pruning stopped at its budget of {self.budget} runs, so the circuit may not be minimal"
         attribution = dict(zip(pool, scores.tolist(), strict=True))
-        return Found(Circuit(kept), by_size, "gradients", attribution, [] if settled else [note])
+        return SearchResult(
+            Circuit(kept), by_size, "gradients", attribution, [] if settled else [note]
+        )
 
 
-def _ladder(most: int) -> list[int]:
+def _growing_sizes(most: int) -> list[int]:
     """Sizes from 0 to `most`, each about half as large again as the last."""
     return sorted({0, most} | {min(most, round(1.5**power)) for power in range(48)})
 

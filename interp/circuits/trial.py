@@ -1,26 +1,20 @@
 """One model on one set of prompts, on which circuits are run and scored."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from mixlens.interp.circuits.circuit import CircuitLike, elements_of, spared
-from mixlens.interp.circuits.prompts import Prompts
-from mixlens.interp.interventions.cutting import CutModel, cut_edits, intact_pass, needs_edges
-from mixlens.interp.interventions.edges import Cut, Element, Graph
-from mixlens.interp.interventions.replacements import RANDOM, Replacements, Values
-from mixlens.interp.predictors.calling import Caller, Chunk, normalised
-from mixlens.interp.predictors.scoring import divergence
+from mixlens.interp.interventions.cutting import Removal
+from mixlens.interp.interventions.edges import Cut, Element
+from mixlens.interp.interventions.experiment import Experiment, Pass
+from mixlens.interp.interventions.prompts import Prompts
 from mixlens.interp.stats.bootstrap import Array, Estimate, weighted_sums
 from mixlens.interp.stats.jackknife import Measured, jackknife
-from mixlens.models.forward.sites import Trace
-from mixlens.tasks.task import Predictor, require_size
+from mixlens.tasks.task import Predictor
 
-_CACHED_FLOATS = 2**27
 # A change in a score below this is rounding.
 _NOTHING = 1e-7
 
@@ -32,20 +26,15 @@ class Scores(NamedTuple):
         score: the metric.
         distance: |metric − the intact model's|.
         kl: KL(intact model ‖ this one), in nats.
+
+    Example:
+        >>> ml.circuits.Scores._fields
+        ('score', 'distance', 'kl')
     """
 
     score: Array
     distance: Array
     kl: Array
-
-
-class Pass(NamedTuple):
-    """A chunk's intact pass, and the stand-ins of each draw."""
-
-    chunk: Chunk
-    logits: Tensor
-    trace: Trace
-    values: list[Values]
 
 
 class Trial:
@@ -55,28 +44,39 @@ class Trial:
         model: the intact model.
         task: the task, if one is known.
         batch: the prompts.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
+        >>> def needed(trial):  # names the heads whose removal changes the predictions
+        ...     parts = trial.candidates(edges=False)
+        ...     return ml.Circuit([p for p in parts if trial.without([p]).kl.mean() > 0.01])
+        >>> result = ml.circuits.check(ml.circuits.Faithful(needed), model, task, n_sequences=20)
+        >>> result["effect_name"].item()
+        'faithfulness'
     """
 
     def __init__(self, model: Any, prompts: Prompts) -> None:
-        self.model, self.task, self.batch, self.prompts = (
-            model,
-            prompts.task,
-            prompts.batch,
-            prompts,
-        )
-        self.caller, setup = Caller(model), prompts.setup
-        self.graph = Graph(self.caller.transformer.cfg)
-        self.spared = self.graph.cut(spared(setup.keep, self.graph.cfg))
+        self.model, self.prompts = model, prompts
+        self.batch, self.task = prompts.batch, prompts.batch.task
+        self.experiment = Experiment(model, prompts.options, prompts.reference, reuse=True)
+        self.graph = self.experiment.graph
+        self.spared = self.graph.cut(spared(prompts.options.keep, self.graph.cfg))
         self.sizes = prompts.scoring.chosen.sum(dim=1)[prompts.rows].numpy()
-        self.draws = range(setup.draws if setup.ablation in RANDOM else 1)
-        self._passes: dict[int, list[Pass]] = {}
 
     def alone(self, circuit: CircuitLike) -> Scores:
-        """The scores with all else ablated."""
+        """The scores with all else ablated.
+
+        Args:
+            circuit: a `Circuit` or its text.
+        """
         return Scores(*(array[:, 0] for array in self.run([self.all_but(circuit)])))
 
     def without(self, circuit: CircuitLike) -> Scores:
-        """The scores with the circuit ablated, and nothing else."""
+        """The scores with the circuit ablated, and nothing else.
+
+        Args:
+            circuit: a `Circuit` or its text.
+        """
         return Scores(*(array[:, 0] for array in self.run([self.cut(circuit)])))
 
     @cached_property
@@ -90,28 +90,41 @@ class Trial:
         return self.alone("")
 
     def mean(self, values: Array) -> Measured:
-        """The mean of a value for each prompt, in which each scored position counts once."""
+        """The mean of a value for each prompt, in which each scored position counts once.
+
+        Args:
+            values: `[prompt, ...]`, such as a field of `Scores`.
+        """
         sums, sizes = self._weighted(values), self._weighted(np.ones(np.shape(values)))
         return jackknife(lambda c: weighted_sums(c, sums) / weighted_sums(c, sizes), len(sums))
 
     def share(self, values: Array, of: Array) -> Measured:
-        """A ratio of means. Its interval is unbounded if the mean of `of` may be zero."""
+        """A ratio of means. Its interval is unbounded if the mean of `of` may be zero.
+
+        Args:
+            values: the numerator, `[prompt, ...]`.
+            of: the denominator, `[prompt]`.
+        """
         sums, whole = self._weighted(values), self._weighted(of)
         whole = whole.reshape(-1, *[1] * (sums.ndim - 1))
         ratio = jackknife(lambda c: weighted_sums(c, sums) / weighted_sums(c, whole), len(sums))
         denominator = self.mean(of)
 
         def at(alpha: float) -> Estimate:
-            found, below = ratio(alpha), denominator(alpha)
+            estimate, below = ratio(alpha), denominator(alpha)
             if below.low > _NOTHING or below.high < -_NOTHING:
-                return found
-            value = found.value if abs(below.value) > _NOTHING else found.value * np.nan
+                return estimate
+            value = estimate.value if abs(below.value) > _NOTHING else estimate.value * np.nan
             return Estimate(value, np.full_like(value, -np.inf), np.full_like(value, np.inf))
 
         return at
 
     def faithfulness(self, score: Array) -> Measured:
-        """(score − the empty circuit's) / (the model's − the empty circuit's), of their means."""
+        """(score − the empty circuit's) / (the model's − the empty circuit's), of their means.
+
+        Args:
+            score: `[prompt, ...]`, such as `alone(circuit).score`.
+        """
         floor = self.empty.score
         return self.share((score.T - floor).T, self.intact.score - floor)
 
@@ -126,57 +139,38 @@ class Trial:
         return self.graph.outside(self.cut(circuit) | self.spared)
 
     def candidates(self, *, edges: bool) -> list[Element]:
-        """What a circuit may or may not hold."""
+        """What a circuit may or may not hold.
+
+        Args:
+            edges: list edges instead of heads and MLPs.
+        """
         free = self.graph.outside(self.spared)
         if edges:
             return list(self.graph.edges(free))
         return [part for part in self.graph.parts if free[self.graph.row(part)].any()]
 
     def predictors(self, cut: Cut) -> list[Predictor]:
-        """The model without `cut`, once for each draw."""
-        options = self.model, self.graph, cut, self.replacements
-        return [CutModel(*options, draw) for draw in self.draws]
+        """The model without `cut`, once for each draw.
 
-    @cached_property
-    def replacements(self) -> Replacements:
-        prompts, sites = self.prompts, [part.site for part in self.graph.parts]
-        ablation = prompts.setup.ablation
-        return Replacements(self.caller, ablation, prompts.reference, sites, prompts.seed)
-
-    def passes(self, floats_per_token: int = 0) -> Iterable[Pass]:
-        """Each chunk, with room for edits of this size. Those of small data are computed once."""
-        cfg, chosen = self.graph.cfg, self.prompts.scoring.chosen
-        tokens = len(self.sizes) * chosen.shape[1]
-        width = cfg.n_layers * (2 * cfg.d_model + cfg.n_heads * cfg.d_head) * (1 + len(self.draws))
-        if tokens * width + int(chosen.sum()) * cfg.d_vocab_out > _CACHED_FLOATS:
-            return self._fresh_passes(floats_per_token)
-        if floats_per_token not in self._passes:
-            self._passes[floats_per_token] = list(self._fresh_passes(floats_per_token))
-        return self._passes[floats_per_token]
-
-    def _fresh_passes(self, floats_per_token: int) -> Iterator[Pass]:
-        sizer, prompts = Caller(self.model, floats_per_token=floats_per_token), self.prompts
-        for chunk in sizer.chunks(self.batch, prompts.scoring.chosen, prompts.setup.batch_size):
-            values = [self.replacements.values(chunk, draw) for draw in self.draws]
-            yield Pass(chunk, *intact_pass(self.caller, self.graph, chunk), values)
+        Args:
+            cut: the edges to ablate, from `cut(circuit)` or `all_but(circuit)`.
+        """
+        return self.experiment.predictors(Removal.of(self.graph, cut))
 
     def run(self, cuts: Iterable[Cut]) -> Scores:
-        """The scores `[prompt, cut]` with each of `cuts` ablated in turn."""
-        cuts, graph, scored = list(cuts), self.graph, self.batch.scored_tokens
-        require_size("the scores of each circuit", 6 * len(cuts) * len(self.batch))
-        sums = torch.zeros(len(cuts), len(self.batch), 3, dtype=torch.float64)
-        room = graph.floats_per_token * any(needs_edges(graph, cut) for cut in cuts)
-        for chunk, intact, trace, draws in self.passes(room):
-            score, rows = self.prompts.scoring.for_chunk(chunk, intact), chunk.places()[0]
-            before, expected = score(intact).double(), normalised(intact, scored)
-            for cut, into in zip(cuts, sums, strict=True):
-                for values in draws:
-                    edits = cut_edits(self.model, graph, cut, values, intact=trace)
-                    logits = self.caller(chunk, edits, trace) if edits else intact
-                    after, kl = (
-                        score(logits).double(),
-                        divergence(expected, normalised(logits, scored)),
-                    )
-                    into.index_add_(0, rows, torch.stack([after, (after - before).abs(), kl], 1))
-        means = sums[:, self.prompts.rows].numpy() / (self.sizes[:, None] * len(self.draws))
-        return Scores(*means.T)
+        """The scores `[prompt, cut]` with each of `cuts` ablated in turn.
+
+        Args:
+            cuts: each from `cut(circuit)` or `all_but(circuit)`.
+        """
+        removals = [Removal.of(self.graph, cut) for cut in cuts]
+        _, sums = self.experiment.sums(self.batch, self.prompts.scoring, removals, full=True)
+        return Scores(*sums[self.prompts.rows].movedim(-1, 0).numpy() / self.sizes[:, None])
+
+    def passes(self, floats_per_token: int = 0) -> Iterable[Pass]:
+        """Each chunk's intact pass. Those of small data are computed once.
+
+        Args:
+            floats_per_token: the memory to leave for edits.
+        """
+        return self.experiment.passes(self.batch, self.prompts.scoring.chosen, floats_per_token)

@@ -38,6 +38,8 @@ def decode(
     the tokens so far. A transformer gets a key-value cache where that is faster.
 
     Args:
+        predictor: a model, perhaps with a knockout applied, or any function from tokens to logits.
+        max_new_tokens: the most tokens that are added to a prompt.
         prompts: a batch, or tokens, which may differ in length.
         task: needed where its inputs are not its outputs, as with transition tokens.
         sample: draw each token from the prediction. Otherwise take the likeliest, and of equally
@@ -50,6 +52,11 @@ def decode(
     Returns:
         The whole strings, padded on the right. `targets` has each generated token at the position
         that predicted it, and -100 elsewhere.
+
+    Example:
+        >>> model = ml.circuits.induction_model()
+        >>> ml.decode(model, [[3, 1, 2, 1]], max_new_tokens=2).tokens.shape
+        torch.Size([1, 6])
     """
     require_integer("max_new_tokens", max_new_tokens, 1)
     require_integer("seed", seed, 0)

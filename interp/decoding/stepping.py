@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mixlens.interp.interventions.knockout import KnockedOut
+from mixlens.interp.interventions.experiment import AblatedModel
 from mixlens.interp.predictors.calling import Caller, Chunk, EditedModel
 from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.hooked import eval_mode, hooks, is_stock
@@ -27,7 +27,9 @@ def _ablations(predictor: Any) -> set[str | None]:
     """The kinds of a predictor's edits. None is one that may change as a string grows."""
     if not isinstance(predictor, EditedModel):
         return set()
-    if type(predictor) is not KnockedOut or predictor.at is not None:
+    if type(predictor) is not AblatedModel:
+        return {None}
+    if predictor.removal.at is not None or predictor.removal.edges is not None:
         return {None}
     return {predictor.replacements.ablation} | _ablations(predictor.base)
 
@@ -45,15 +47,17 @@ class Stepper:
     def __init__(self, predictor: Any, caller: Caller, longest: int) -> None:
         self._predictor, self._caller, self._longest = predictor, caller, longest
         model, kinds = caller.model, _ablations(predictor)
-        self._settled = (
+        # A key-value cache is valid only if a new token changes nothing at earlier positions.
+        self._cacheable = (
             model is not None
             and model.cfg.attention_dir == "causal"
             and kinds <= {"noise", "zero", "mean"}
             and is_stock(model)
         )
-        # Noise is dear to draw, so it is drawn ahead. A mean may not exist further on.
+        # Draw the noise for many positions at once, which is faster. Means are looked up one
+        # position at a time, since the reference may be shorter.
         self._ahead = kinds == {"noise"}
-        self._bare = Caller(caller.transformer) if self._settled and kinds else caller
+        self._bare = Caller(caller.transformer) if self._cacheable and kinds else caller
         self._rows, self._read = torch.empty(0, dtype=torch.long), 0
         self._cache: Any = None
         self._edits: tuple[int, Edits] = 0, {}
@@ -77,7 +81,7 @@ class Stepper:
             self._cache = self._cache or self._step(len(going), self._longest)
             logits: Tensor = self._cache(tokens[self._rows], torch.searchsorted(self._rows, rows))
             return logits
-        if not self._settled:
+        if not self._cacheable:
             whole = Batch(
                 tokens[rows], tokens[rows], torch.ones(len(rows), length, dtype=torch.bool)
             )

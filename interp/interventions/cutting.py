@@ -1,60 +1,56 @@
-"""Ablating edges: each reader sees a stand-in for some of what earlier parts wrote."""
+"""What an ablation removes, whole parts or single edges, and the edits that remove it."""
 
+from collections.abc import Collection
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mixlens.errors import MixlensError
+from mixlens.interp.inputs.parts import Part
+from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.edges import Cut, Graph, require_additive
-from mixlens.interp.interventions.replacements import Replacements, Values, replace_parts
-from mixlens.interp.predictors.calling import Caller, Chunk, EditedModel, LayeredModel, Tap, chained
+from mixlens.interp.interventions.replacements import Values, replace_parts
+from mixlens.interp.predictors.calling import EditedModel, Tap, chained
 from mixlens.models.forward.sites import Edits, Site, Trace
 from mixlens.models.lens import HookedTransformer
 
 Where = Bool[Tensor, "batch pos"] | None
 
 
-def intact_pass(caller: Caller, graph: Graph, chunk: Chunk) -> tuple[Tensor, Trace]:
-    """The logits, and a trace that also holds what each part wrote."""
-    layers = (Site("resid_pre", layer) for layer in range(graph.cfg.n_layers))
-    return caller.recorded(chunk, [*graph.writers, *layers])
+@dataclass(frozen=True, eq=False)
+class Removal:
+    """The `parts` and the further `edges` that are ablated together, `at` some positions."""
 
+    parts: Collection[Part]
+    at: Positions = None
+    edges: Cut | None = None
 
-def whole_parts(graph: Graph, cut: Cut) -> Bool[Tensor, "source"]:
-    """The parts of which every edge is cut."""
-    whole = (cut == graph.exists).all(dim=1)
-    whole[0] = False
-    return whole
+    @classmethod
+    def of(cls, graph: Graph, cut: Cut) -> Self:
+        """A part that loses all its edges is knocked out, which is faster than cutting them."""
+        whole = (cut == graph.exists).all(dim=1)
+        whole[0] = False
+        parts = [graph.parts[row] for row in whole[1:].nonzero()[:, 0].tolist()]
+        edges = cut & ~whole[:, None]
+        return cls(parts, edges=edges if edges.any() else None)
 
-
-def needs_edges(graph: Graph, cut: Cut) -> bool:
-    return bool(cut[~whole_parts(graph, cut)].any())
-
-
-def cut_edits(
-    model: Any,
-    graph: Graph,
-    cut: Cut,
-    values: Values,
-    where: Where = None,
-    intact: Trace | None = None,
-) -> Edits:
-    """Edits that ablate `cut`. A part that loses all its edges is simply knocked out.
-
-    With the `intact` trace of these tokens, the pass can start at the first reader of a cut edge.
-    """
-    whole = whole_parts(graph, cut)
-    parts = [graph.parts[row] for row in whole[1:].nonzero()[:, 0].tolist()]
-    edits, rest = replace_parts(parts, values, where), cut & ~whole[:, None]
-    if not rest.any():
-        return edits
-    edited = isinstance(model, EditedModel)
-    known = intact if intact and not parts and not edited else {}
-    transformer = model.model if edited else model
-    return chained(edits, edge_edits(transformer, graph, rest.float(), values, where, known))
+    def edits(
+        self, model: Any, graph: Graph, values: Values, where: Where, intact: Trace | None = None
+    ) -> Edits:
+        """With the `intact` trace of these tokens, a pass can start at the first cut edge's reader."""
+        if where is not None and not where.any():
+            return {}
+        edits = replace_parts(self.parts, values, where)
+        if self.edges is None:
+            return edits
+        if isinstance(model, EditedModel):
+            model, intact = model.model, None
+        known = None if self.parts else intact
+        return chained(edits, edge_edits(model, graph, self.edges.float(), values, where, known))
 
 
 def edge_edits(
@@ -65,10 +61,10 @@ def edge_edits(
     where: Where = None,
     known: Trace | None = None,
 ) -> Edits:
-    """Each input reads the residual stream + Σ over sources of share × (stand-in − output)."""
+    """Each input reads the residual stream + Σ over sources of share × (replacement − output)."""
     require_additive(graph.cfg, "edges")
     used, known = shares != 0, known or {}
-    readers = {site: found for site, found in graph.readers.items() if used[:, found].any()}
+    readers = {site: cols for site, cols in graph.readers.items() if used[:, cols].any()}
     grouped = (graph.cfg.n_key_value_heads or graph.cfg.n_heads) < graph.cfg.n_heads
     if grouped and any(site.kind in ("k_input", "v_input") for site in readers):
         raise MixlensError(
@@ -76,7 +72,7 @@ def edge_edits(
             "use whole heads"
         )
     rows = {
-        site: [row for row in found if used[row].any()] for site, found in graph.writers.items()
+        site: [row for row in every if used[row].any()] for site, every in graph.writers.items()
     }
     shifts: dict[Site, Float[Tensor, "source batch pos d_model"]] = {}
 
@@ -109,24 +105,3 @@ def edge_edits(
         else:
             edits[site] = Tap(partial(note, site))
     return edits
-
-
-class CutModel(LayeredModel):
-    """A model, itself perhaps edited, without some edges."""
-
-    def __init__(
-        self,
-        base: Any,
-        graph: Graph,
-        cut: Cut,
-        replacements: Replacements,
-        draw: int,
-        name: str = "a circuit",
-    ) -> None:
-        super().__init__(base, name)
-        self._graph, self._cut, self._replacements, self._draw = graph, cut, replacements, draw
-        self.floats_per_token = graph.floats_per_token * needs_edges(graph, cut)
-
-    def own_edits(self, chunk: Chunk) -> Edits:
-        values = self._replacements.values(chunk, self._draw)
-        return cut_edits(self.model, self._graph, self._cut, values)

@@ -111,20 +111,20 @@ class Graph:
     @cached_property
     def writers(self) -> dict[Site, list[int]]:
         """The sources at each site, by head."""
-        found = {Site("resid_pre", 0): [0]}
+        by_site = {Site("resid_pre", 0): [0]}
         for part, row in self.rows.items():
-            found.setdefault(part.site, []).append(row)
-        return found
+            by_site.setdefault(part.site, []).append(row)
+        return by_site
 
     @cached_property
     def readers(self) -> dict[Site, list[int]]:
         """The inputs at each site, by head."""
-        found: dict[Site, list[int]] = {}
+        by_site: dict[Site, list[int]] = {}
         for (part, letter), column in self.columns.items():
             kind: Any = "resid_post" if part is None else f"{letter}_input" if letter else "mlp_in"
             layer = self.cfg.n_layers - 1 if part is None else part.layer
-            found.setdefault(Site(kind, layer), []).append(column)
-        return found
+            by_site.setdefault(Site(kind, layer), []).append(column)
+        return by_site
 
     @property
     def floats_per_token(self) -> int:

@@ -1,113 +1,191 @@
-"""Running many knockouts of one model, and the data that their stand-ins come from."""
+"""The ablation experiment: one model, run on each chunk of prompts × each removal × each draw.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+Every analysis that ablates is a reduction of `Experiment.run`, or calls `Experiment.predictors`.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mixlens.errors import MixlensError, require_integer
-from mixlens.interp.inputs.batches import as_batch, tokenised
-from mixlens.interp.inputs.options import DRAWS
-from mixlens.interp.inputs.parts import Part
-from mixlens.interp.inputs.positions import Positions
-from mixlens.interp.interventions.replacements import (
-    RANDOM,
-    Replacements,
-    acting_positions,
-    replace_parts,
-)
-from mixlens.interp.lifting.lift import task_or_default
-from mixlens.interp.predictors.calling import Caller, Chunk
+from mixlens.errors import MixlensError, MixlensWarning, require_integer
+from mixlens.interp.inputs.batches import tokenised
+from mixlens.interp.interventions.cutting import Removal
+from mixlens.interp.interventions.edges import Graph
+from mixlens.interp.interventions.prompts import AblationOptions
+from mixlens.interp.interventions.replacements import RANDOM, Replacements, Values, acting_positions
+from mixlens.interp.predictors.calling import Caller, Chunk, LayeredModel, normalised
 from mixlens.interp.predictors.metrics import Scoring
-from mixlens.models.forward.sites import Trace
-from mixlens.tasks.counterfactuals import counterfactuals
-from mixlens.tasks.task import Batch, Task, require_size
+from mixlens.interp.predictors.scoring import divergence
+from mixlens.models.forward.sites import Edits, Site, Trace
+from mixlens.seeds import derive_seed
+from mixlens.tasks.task import Batch, Predictor, require_size
+
+_CACHED_FLOATS = 2**27
 
 
-@dataclass(frozen=True)
-class Knockouts:
-    """Many knockouts of one model. Each reuses the intact pass up to the first layer it touches."""
+class Pass(NamedTuple):
+    """A chunk's intact pass, and a function from a draw to the replacement values."""
 
-    caller: Caller
-    sets: Sequence[frozenset[Part]]
-    replacements: Replacements
-    at: Positions = None
-    draws: int = 1
+    chunk: Chunk
+    logits: Tensor
+    trace: Trace
+    values: Callable[[int], Values]
 
-    @classmethod
-    def of(
-        cls,
-        caller: Caller,
-        sets: Sequence[frozenset[Part]],
-        ablation: str,
+
+class Experiment:
+    """One model under one kind of ablation.
+
+    Args:
+        reference: the sequences that means and donors come from.
+        removals: all that will be run, if known. Only their sites then get means and donors.
+        reuse: keep the intact passes of small data, for an experiment that is run many times.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        options: AblationOptions,
         reference: Batch | None,
+        removals: Sequence[Removal] | None = None,
         *,
-        at: Positions = None,
-        draws: int = DRAWS,
-        seed: int = 0,
-    ) -> "Knockouts":
-        require_integer("draws", draws, 1)
-        sites = [part.site for parts in sets for part in parts]
-        replacements = Replacements(caller, ablation, reference, sites, seed)
-        return cls(caller, sets, replacements, at, draws if ablation in RANDOM else 1)
+        reuse: bool = False,
+    ) -> None:
+        self.model, self.options, self.reference = model, options, reference
+        self.caller, self._reuse = Caller(model), reuse
+        self.graph = Graph(self.caller.transformer.cfg)
+        self.draws = range(options.draws if options.ablation in RANDOM else 1)
+        self._sites = list(self.graph.writers)
+        if removals is not None and all(removal.edges is None for removal in removals):
+            self._sites = [part.site for removal in removals for part in removal.parts]
+        self._passes: dict[tuple[Tensor, int], list[Pass]] = {}
+
+    @cached_property
+    def replacements(self) -> Replacements:
+        ablation, seed = self.options.ablation, self.options.seed
+        return Replacements(self.caller, ablation, self.reference, self._sites, seed)
+
+    def predictors(self, removal: Removal) -> list[Predictor]:
+        """The model after `removal`, once for each draw."""
+        return [AblatedModel(self, removal, draw) for draw in self.draws]
+
+    def passes(self, batch: Batch, chosen: Bool[Tensor, "batch pos"], room: int) -> Iterable[Pass]:
+        """Each chunk's intact pass, with `room` for edits of that many floats a token."""
+        cfg, tokens = self.graph.cfg, int(chosen.any(dim=1).sum()) * chosen.shape[1]
+        width = cfg.n_layers * (2 * cfg.d_model + cfg.n_heads * cfg.d_head) * (1 + len(self.draws))
+        keep = self._reuse and tokens * width + chosen.sum() * cfg.d_vocab_out <= _CACHED_FLOATS
+        sizer = Caller(self.model, floats_per_token=room) if room else self.caller
+
+        def intact(chunk: Chunk) -> Pass:
+            values, trace = partial(self.replacements.values, chunk), Trace()
+            if room:  # cutting an edge needs what its source wrote
+                starts = (Site("resid_pre", layer) for layer in range(cfg.n_layers))
+                logits, trace = self.caller.recorded(chunk, [*self.graph.writers, *starts])
+            else:
+                logits = self.caller(chunk, trace=trace)
+            return Pass(chunk, logits, trace, cache(values) if keep else values)
+
+        passes = map(intact, sizer.chunks(batch, chosen, self.options.batch_size))
+        if keep and (chosen, room) not in self._passes:
+            self._passes[chosen, room] = list(passes)
+        return self._passes.get((chosen, room), passes)
 
     def run(
-        self, batch: Batch, chosen: Bool[Tensor, "batch pos"], batch_size: int | None = None
-    ) -> Iterator[tuple[Chunk, Tensor, Iterator[tuple[int, int, Tensor]]]]:
-        """Each chunk, its intact logits, and then (draw, index of the set, logits) one by one."""
-        for chunk in self.caller.chunks(batch, chosen, batch_size):
-            trace: Trace = {}
-            intact = self.caller(chunk, trace=trace)
-            yield chunk, intact, self._edited(chunk, intact, trace)
+        self, batch: Batch, chosen: Bool[Tensor, "batch pos"], removals: Sequence[Removal]
+    ) -> Iterator[tuple[Pass, Iterator[tuple[int, int, Tensor]]]]:
+        """Each chunk's intact pass, and with it each (index of the removal, draw, logits).
 
-    def _edited(
-        self, chunk: Chunk, intact: Tensor, trace: Trace
-    ) -> Iterator[tuple[int, int, Tensor]]:
-        where = acting_positions(self.at, chunk)
-        for draw in range(self.draws):
-            values = self.replacements.values(chunk, draw)
-            for index, parts in enumerate(self.sets):
-                edits = replace_parts(parts, values, where)
-                yield draw, index, self.caller(chunk, edits, trace) if edits else intact
+        An ablated pass starts from the intact one, at the first layer that it changes.
+        """
+        places = {id(removal.at): removal.at for removal in removals}
+
+        def ablated(intact: Pass) -> Iterator[tuple[int, int, Tensor]]:
+            chunk, trace = intact.chunk, intact.trace
+            where = {key: acting_positions(at, chunk) for key, at in places.items()}
+            for draw in self.draws if removals else ():
+                values = intact.values(draw)
+                for index, removal in enumerate(removals):
+                    edits = removal.edits(
+                        self.model, self.graph, values, where[id(removal.at)], trace
+                    )
+                    yield index, draw, self.caller(chunk, edits, trace) if edits else intact.logits
+
+        room = self.graph.floats_per_token * any(each.edges is not None for each in removals)
+        return ((intact, ablated(intact)) for intact in self.passes(batch, chosen, room))
 
     def sums(
-        self, batch: Batch, metric: Scoring, batch_size: int | None = None
-    ) -> tuple[Float[Tensor, "batch"], Float[Tensor, "batch set"]]:
-        """The metric summed over each prompt's positions: intact, and its change in each set."""
-        require_size("the effects on each prompt", 2 * len(batch) * len(self.sets))
-        before = torch.zeros(len(batch), dtype=torch.float64)
-        change = torch.zeros(len(self.sets), len(batch), dtype=torch.float64)
-        for chunk, intact, edited in self.run(batch, metric.chosen, batch_size):
-            score, rows = metric.for_chunk(chunk, intact), chunk.places()[0]
-            baseline = score(intact).double()
-            before.index_add_(0, rows, baseline)
-            for _, index, logits in edited:
-                change[index].index_add_(0, rows, score(logits) - baseline, alpha=1 / self.draws)
-        return before, change.T
+        self, batch: Batch, metric: Scoring, removals: Sequence[Removal], *, full: bool = False
+    ) -> tuple[Float[Tensor, "batch"], Float[Tensor, "batch removal *statistic"]]:
+        """The intact metric and its change, summed over positions and averaged over draws.
+
+        With `full`, three statistics take the change's place: the metric, the size of its change,
+        and the KL divergence from the intact model.
+        """
+        shape, scored = (len(removals), len(batch), *[3] * full), batch.scored_tokens
+        require_size("the effects on each prompt", 2 * torch.Size(shape).numel())
+        baseline, sums = torch.zeros(len(batch)).double(), torch.zeros(shape, dtype=torch.float64)
+        for intact, ablated in self.run(batch, metric.chosen, removals):
+            score, rows = metric.for_chunk(intact.chunk, intact.logits), intact.chunk.places()[0]
+            baseline.index_add_(0, rows, before := score(intact.logits).double())
+            expected = normalised(intact.logits, scored) if full else None
+            for index, _, logits in ablated:
+                value = (after := score(logits).double()) - before
+                if expected is not None:
+                    kl = divergence(expected, normalised(logits, scored))
+                    value = torch.stack([after, value.abs(), kl], dim=1)
+                sums[index].index_add_(0, rows, value, alpha=1 / len(self.draws))
+        return baseline, sums.transpose(0, 1)
 
 
-def tokenised_reference(ablation: str, reference: Any, model: Any) -> Any:
-    """Text as tokens, unless it names one of the task's kinds of counterfactual."""
-    named = ablation == "counterfactual" and isinstance(reference, str)
-    return reference if named else tokenised(reference, model)
+class AblatedModel(LayeredModel):
+    """A predictor: an experiment's model, itself perhaps edited, after one removal in one draw.
+
+    Attributes:
+        prompts: the only prompts that it takes, if its counterfactuals were made for them.
+    """
+
+    def __init__(
+        self, experiment: Experiment, removal: Removal, draw: int, name: str = "an ablation"
+    ) -> None:
+        super().__init__(experiment.model, name)
+        self.removal, self.replacements, self._draw = removal, experiment.replacements, draw
+        self._graph = experiment.graph
+        self.floats_per_token = self._graph.floats_per_token * (removal.edges is not None)
+        self.prompts: Batch | None = None
+
+    def own_edits(self, chunk: Chunk) -> Edits:
+        values = self.replacements.values(chunk, self._draw)
+        if self.prompts is not None:
+            expected = self.prompts.tokens[chunk.rows, : chunk.tokens.shape[1]]
+            if (expected != chunk.tokens)[chunk.mask].any():
+                raise MixlensError(
+                    "the counterfactuals were made for other prompts than these: run the model on "
+                    "the data that it was applied with, with the same seed and n_sequences"
+                )
+        where = acting_positions(self.removal.at, chunk)
+        return self.removal.edits(self.model, self._graph, values, where)
 
 
-def reference_batch(
-    ablation: str, reference: Any, batch: Batch, task: Task | None, **options: Any
-) -> Batch:
-    """The data that means and donors come from. `options` are those of `as_batch`."""
-    if ablation != "counterfactual":
-        return batch if reference is None else as_batch(reference, **options)
-    if reference is None or isinstance(reference, str):
-        task = task_or_default(None, task, "the counterfactual prompts as reference, or a task")
-        return counterfactuals(task, batch, reference or "component", seed=options["seed"])
-    others = as_batch(reference, **options)
-    if not torch.equal(others.mask.sum(dim=1), batch.mask.sum(dim=1)):
-        raise MixlensError(
-            f"the counterfactuals have the shape {list(others.tokens.shape)} and the prompts "
-            f"{list(batch.tokens.shape)}: give each prompt one of its own length"
-        )
-    return others
+def applied(
+    model: Any, removal: Removal, options: AblationOptions, data: Any, draw: int, name: str
+) -> Predictor:
+    """What `Knockout.apply` and `Circuit.apply` return. The reference is by default `data`."""
+    require_integer("draw", draw, 0)
+    sampling, batch, reference = options.tokenised(model), None, None
+    if (source := sampling.reference if data is None else tokenised(data, model)) is not None:
+        # Means and donors come from a sample of their own. Counterfactuals belong to the prompts
+        # that an analysis samples with this seed.
+        if options.ablation != "counterfactual":
+            sampling = replace(sampling, seed=derive_seed(options.seed, "reference"))
+        reference = sampling.reference_for(batch := sampling.batch(source))
+    predictor = AblatedModel(Experiment(model, options, reference, [removal]), removal, draw, name)
+    if batch is not None and sampling.makes_counterfactuals(batch):
+        predictor.prompts = batch
+    for message in predictor.replacements.warnings():
+        warnings.warn(message, MixlensWarning, stacklevel=3)
+    return predictor

@@ -1,15 +1,16 @@
-"""What stands in for a knocked-out activation: noise, zero, a mean, or another sequence's."""
+"""What replaces a knocked-out activation: noise, zero, a mean, or another sequence's."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cache, partial
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mixlens.errors import MixlensError, require_choice, require_integer
+from mixlens.errors import MixlensError
 from mixlens.interp.inputs.parts import Part
 from mixlens.interp.inputs.positions import Positions, select_in
 from mixlens.interp.predictors.calling import Caller, Chunk
@@ -18,15 +19,13 @@ from mixlens.seeds import stream
 from mixlens.tasks.task import Batch
 
 Ablation = Literal["noise", "zero", "mean", "resample", "counterfactual"]
-ABLATIONS: tuple[str, ...] = get_args(Ablation)
 UnpairedAblation = Literal["noise", "zero", "mean", "resample"]
 """For analyses that draw prompts of their own, which have no counterfactuals."""
-UNPAIRED: tuple[str, ...] = get_args(UnpairedAblation)
 RANDOM = ("noise", "resample")
 FEW_SEQUENCES = 8
 
 Values = Callable[[Site], Float[Tensor, "#batch pos *width"]]
-"""The stand-in at each site, for one chunk and one draw."""
+"""The replacement at each site, for one chunk and one draw."""
 
 
 class Replacements:
@@ -40,8 +39,6 @@ class Replacements:
         sites: Iterable[Site],
         seed: int = 0,
     ) -> None:
-        require_choice("ablation", ablation, ABLATIONS)
-        require_integer("seed", seed, 0)
         if reference is None and ablation not in ("noise", "zero"):
             raise MixlensError(f"{ablation} ablation needs reference data to take its values from")
         self._caller, self._cfg, self._sites = caller, caller.transformer.cfg, sorted(set(sites))
@@ -55,20 +52,26 @@ class Replacements:
             return []
         counts = self._reference.mask.sum(dim=0)
         if counts[0] < FEW_SEQUENCES:
-            return [f"the reference has only {int(counts[0])} sequences, so little is ablated"]
+            return [
+                f"the reference has only {int(counts[0])} sequences, so replacements are close "
+                "to the original outputs and effects come out too small: give a larger reference"
+            ]
         if counts[counts < FEW_SEQUENCES].sum() > 0.1 * counts.sum():
-            return [f"late positions occur in under {FEW_SEQUENCES} sequences of the reference"]
+            return [
+                f"late positions occur in under {FEW_SEQUENCES} sequences of the reference, so effects "
+                "there come out too small: give a reference with more long sequences"
+            ]
         return []
 
     def values(self, chunk: Chunk, draw: int = 0) -> Values:
-        """Each site's stand-in is made when it is first asked for, and then kept."""
+        """Each site's replacement is made when it is first asked for, and then kept."""
         length = chunk.tokens.shape[1]
         if self.ablation == "zero":
             return lambda site: torch.zeros(1, length, *self._width(site))
         if self.ablation == "noise":
             return cache(partial(self._noise, chunk.rows.tolist(), length, draw))
         if self.ablation == "mean":
-            # A task's sample may miss its few longest lengths, for which the last mean stands in.
+            # A task's sample may miss its few longest lengths, which get the last mean.
             task, longest = self._reference.task, int(self._lengths.max())
             if length > longest and (task is None or not length <= task.length <= 1.1 * longest):
                 raise MixlensError(
@@ -94,8 +97,8 @@ class Replacements:
     def _position_means(self) -> dict[Site, Tensor]:
         counts = self._reference.mask.sum(dim=0).clamp(min=1)
         sums = {s: torch.zeros(len(counts), *self._width(s)).double() for s in self._sites}
-        for chunk, found in self._caller.activations(self._reference, self._sites):
-            for site, values in found.items():
+        for chunk, trace in self._caller.activations(self._reference, self._sites):
+            for site, values in trace.items():
                 real = _expand(chunk.mask, values)
                 sums[site][: values.shape[1]] += values.cpu().where(real, 0).double().sum(dim=0)
         return {site: total / _expand(counts, total) for site, total in sums.items()}
@@ -121,13 +124,17 @@ class Replacements:
         return chunk.rows
 
     def _of_donors(self, donors: Int[Tensor, "batch"], length: int) -> dict[Site, Tensor]:
-        """Past a donor's end, its last position stands in."""
+        """Past a donor's end, its last position is repeated."""
         out = {site: torch.empty(len(donors), length, *self._width(site)) for site in self._sites}
-        for chunk, found in self._caller.activations(self._reference[donors], self._sites, length):
-            place = torch.minimum(torch.arange(length), chunk.lengths[:, None] - 1)
-            for site, values in found.items():
-                out[site] = out[site].to(values.dtype)
-                out[site][chunk.rows] = values.cpu()[torch.arange(len(place))[:, None], place]
+        batch = self._reference[donors]
+        last = self._lengths[donors, None].clamp(max=length) - 1
+        for chunk in self._caller.chunks(batch, torch.arange(batch.mask.shape[1]) == last):
+            # A model that is itself ablated keys its noise by the donor's own row.
+            _, trace = self._caller.recorded(replace(chunk, rows=donors[chunk.rows]), self._sites)
+            place = torch.minimum(torch.arange(length), last[chunk.rows])
+            for site, values in trace.items():
+                out[site] = out[site].to(values)
+                out[site][chunk.rows] = values[torch.arange(len(place))[:, None], place]
         return out
 
 

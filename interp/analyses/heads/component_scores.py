@@ -62,7 +62,7 @@ class ComponentScores:
     Attributes:
         names: of the components.
         reference: training sequences, for the means and donors of a knockout.
-        longest: the most positions of a completion.
+        longest: the most positions of a completion, under this `ablation`.
         floor: `[component]`, the score of a predictor that knows nothing.
     """
 
@@ -73,6 +73,7 @@ class ComponentScores:
         score: str | None = None,
         components: Components = None,
         positions: Positions = None,
+        ablation: str | None = None,
         n_sequences: int = N_PROMPTS,
         seed: int = 0,
     ) -> None:
@@ -81,7 +82,9 @@ class ComponentScores:
         self.score = score or ("grammar" if isinstance(task, Grammatical) else "kl")
         require_choice("score", self.score, SCORES)
         self.reference = task.sample(max(300, n_sequences), seed=derive_seed(seed, "reference"))
-        self.longest = task.length
+        # No mean exists past the end of the reference's longest string.
+        longest = int(self.reference.mask.sum(dim=1).max())
+        self.longest = longest if ablation == "mean" else task.length
         self._indices, self.names = _chosen(task, self.reference, components)
         if self.score == "kl":
             self._batch = _of_each(task, self._indices, self.names, n_sequences, seed)
@@ -98,11 +101,6 @@ class ComponentScores:
             "task": describe_task(task),
             "score": self.score,
             "components": self.names,
-        }
-        self.settings |= {
-            "positions": describe(positions),
-            "n_sequences": n_sequences,
-            "seed": seed,
         }
 
     def __call__(self, predictors: Sequence[Predictor]) -> Float[np.ndarray, "sequence component"]:
@@ -151,15 +149,15 @@ def _with_a_position(chosen: torch.Tensor, positions: Positions) -> torch.Tensor
 def _of_each(task: Task, indices: list[int], names: list[str], n: int, seed: int) -> Batch:
     """`n` sequences of each component in turn, picked out of samples of the mixture."""
     require_sample_size(n * len(indices), task.length, 8 * task.d_vocab_out)
-    size, found = max(4 * n, _POOL_TOKENS // task.length), {index: [] for index in indices}  # type: ignore[var-annotated]
+    size, picked = max(4 * n, _POOL_TOKENS // task.length), {index: [] for index in indices}  # type: ignore[var-annotated]
     for turn in range(_MOST_POOLS):
         pool = task.sample(size, seed=derive_seed(seed, "components", turn))
-        for index, parts in found.items():
+        for index, parts in picked.items():
             rows = (pool.component == index).nonzero()[: n - sum(map(len, parts)), 0]  # type: ignore[union-attr]
             parts += [pool[rows]] if len(rows) else []
-        counts = [sum(map(len, parts)) for parts in found.values()]
+        counts = [sum(map(len, parts)) for parts in picked.values()]
         if min(counts) == n:
-            whole = _joined([part for parts in found.values() for part in parts])
+            whole = _joined([part for parts in picked.values() for part in parts])
             return replace(whole, scored_tokens=tuple(task.scored_tokens))
     raise MixlensError(
         f"{names[int(np.argmin(counts))]} drew {min(counts)} of {_MOST_POOLS * size:,} sequences, "

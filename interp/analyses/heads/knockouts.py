@@ -8,30 +8,19 @@ from annotated_types import Ge
 
 from mixlens.interp.inputs.batches import (
     Data,
-    Tokens,
-    as_batch,
-    describe_data,
-    single_tokens,
     tokenised,
 )
-from mixlens.interp.inputs.options import (
-    DRAWS,
-    N_SEQUENCES,
-    Count,
-    Counterfactual,
-    Draws,
-    Seed,
-    Sequences,
-    Token,
-)
 from mixlens.interp.inputs.parts import Part, Parts, as_text, named_sets
-from mixlens.interp.inputs.positions import Positions, describe, select
-from mixlens.interp.interventions.experiment import Knockouts, reference_batch, tokenised_reference
+from mixlens.interp.inputs.positions import Positions, select
+from mixlens.interp.interventions.cutting import Removal
+from mixlens.interp.interventions.experiment import Experiment
+from mixlens.interp.interventions.knockout import require_parts
+from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.lifting.declaring import analysis
-from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
+from mixlens.interp.lifting.lift import Analysis, Source, lift
 from mixlens.interp.predictors.calling import Caller
-from mixlens.interp.predictors.metrics import Metric, Scoring, scoring
+from mixlens.interp.predictors.metrics import Metric, Scoring
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.results.timeline import lasting_from
 from mixlens.interp.stats import bootstrap
@@ -40,7 +29,7 @@ from mixlens.tasks.task import Task
 TOLERANCE = 0.05
 
 
-@analysis()
+@analysis(options_of=AblationOptions, without=["keep"])
 def ablate(
     model: Source,
     data: Data | None = None,
@@ -48,73 +37,49 @@ def ablate(
     *,
     ablation: Ablation = "noise",
     metric: Metric = "loss",
-    positions: Positions = None,
     at: Positions = None,
-    labels: Tokens | None = None,
-    answers: Tokens | None = None,
-    reference: Data | Counterfactual | None = None,
-    pad_token: Token | None = None,
-    batch_size: Count | None = None,
-    draws: Draws = DRAWS,
     tolerance: Annotated[float, Ge(0)] = TOLERANCE,
-    n_sequences: Sequences = N_SEQUENCES,
-    seed: Seed = 0,
+    **options: Any,
 ) -> xr.Dataset:
     """Knock out each set of heads and MLPs in turn: `effect[part]` = metric after − before.
 
     Args:
-        data: a task, a batch, tokens, or text for a model with a tokenizer.
-        parts: a list of sets such as "0.1 mlp1", or a mapping from names to sets. A list may hold
-            the families "heads", "mlps", "all" (both), "layers", "indices" (each head index in
-            every layer), "all-but-one", "all-but-one-index" and "pairs".
-        ablation: as in `Knockout`.
-        metric: "loss"; "kl" from the intact model; "kl_truth" from the generating component;
-            "accuracy"; "logit_diff"; or a function from logits `[n, vocab]` and targets `[n]` to `[n]`.
-        positions: the positions that are scored. By default all, and for "logit_diff" the last.
-        at: the positions at which the knockout acts; by default all.
-        labels: `[batch, pos]`, or `[batch]` with one position, in place of the next tokens.
-        answers: the right and the wrong token, `[2]` or `[batch, 2]`.
-        reference: where means and donors come from; by default `data`. For "counterfactual", one
-            prompt for each prompt, or the task's own "component" or "shuffled".
-        pad_token: is removed from the prompts wherever it stands.
-        batch_size: prompts at a time; by default to a memory budget. It changes no result.
-        draws: of noise or donors, over which the metric is averaged.
+        positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all, and
+            for "logit_diff" the last.
         tolerance: the harm, in the metric's units, that a part must be sure to do to be `necessary`.
 
     Returns:
         `effect[part]`, `baseline`, `effect_by_prompt[part, prompt]`, `baseline_by_prompt[prompt]` and
         `necessary[part]`. Pairs have `interaction`, their effect less those of their two parts. A
         series has `necessary_from[part]`, the step from which a part stays necessary.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
+        >>> result = ml.ablate(model, task, ["0.0", "0.0 1.0"], ablation="mean", n_sequences=16)
+        >>> result["effect"].dims
+        ('part',)
     """
-    data, answers = tokenised(data, model), single_tokens(answers, model)
-    reference = tokenised_reference(ablation, reference, model)
+    require_parts(parts)
+    setup = AblationOptions(ablation=ablation, metric=metric, **options).tokenised(model)
+    data = tokenised(data, model)
 
     def prepare(own: Task | None) -> Analysis:
-        source = task_or_default(data, own, "data")
-        options: dict[str, Any] = {"n_sequences": n_sequences, "seed": seed, "pad_token": pad_token}
-        batch = as_batch(source, labels=labels, positions=positions, task=own, **options)
-        donors = reference_batch(ablation, reference, batch, batch.task, **options)
-        scored, _ = scoring(metric, batch, positions, answers), select(at, batch.mask, "at")
-        settings = {
-            **{"data": describe_data(source, batch), "reference": describe_data(reference, donors)},
-            **{"ablation": ablation, "metric": scored.name, "draws": draws, "seed": seed},
-            **{"positions": describe(positions), "at": describe(at), "answers": describe(answers)},
-            "tolerance": tolerance,
-        }
+        prompts = setup.prompts(data, own, metric)
+        batch, scored, settings = prompts.batch, prompts.scoring, prompts.settings
+        select(at, batch.mask, "at")  # checks the positions
 
         def analyse(predictor: Any) -> xr.Dataset:
-            caller = Caller(predictor)
-            sets = named_sets(parts, caller.transformer.cfg)
-            pairs = [found for found in sets.values() if len(found) == 2]
-            singles = [frozenset([part]) for pair in pairs for part in pair]
+            sets = named_sets(parts, Caller(predictor).transformer.cfg)
+            singles = [frozenset([p]) for pair in sets.values() if len(pair) == 2 for p in pair]
             every = list(dict.fromkeys([*sets.values(), *singles]))
-            sweep = Knockouts.of(caller, every, ablation, donors, at=at, draws=draws, seed=seed)
-            before, change = (x.numpy() for x in sweep.sums(batch, scored, batch_size))
+            removals = [Removal(each, at) for each in every]
+            experiment = Experiment(predictor, setup, prompts.reference, removals)
+            before, change = (x.numpy() for x in experiment.sums(batch, scored, removals))
             changes = dict(zip(every, change.T, strict=True))
-            variables = _effects(list(sets.values()), before, changes, scored, tolerance, seed)
+            variables = _effects([*sets.values()], before, changes, scored, tolerance, setup.seed)
             coords = {"part": list(sets), "prompt": np.arange(len(batch))}
-            record = settings | {"parts": {name: as_text(found) for name, found in sets.items()}}
-            notes = sweep.replacements.warnings()
+            record = settings | {"parts": {name: as_text(each) for name, each in sets.items()}}
+            notes = experiment.replacements.warnings()
             return make_result("ablate", variables, coords, settings=record, warnings=notes)
 
         return analyse
@@ -157,7 +122,17 @@ def _effects(
 
 @analysis(options_of=ablate)
 def knockout(model: Source, data: Data | None = None, **options: Any) -> xr.Dataset:
-    """`ablate` for every head, as `effect[layer, head]`. It takes the options of `ablate`."""
+    """Knock out each attention head in turn, and measure how much the metric changes.
+
+    Returns:
+        `effect[layer, head]`, the metric after − before, with a 95% interval; `necessary[layer, head]`;
+        `baseline`; and the other variables of `ablate`, with `layer` and `head` in place of `part`.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
+        >>> ml.knockout(model, task, ablation="mean", n_sequences=16)["effect"].dims
+        ('layer', 'head')
+    """
     return by_head(ablate(model, data, "heads", **options))
 
 

@@ -10,7 +10,7 @@ from mixlens.interp.analyses.heads.component_scores import N_PROMPTS, Components
 from mixlens.interp.inputs.options import DRAWS, Draws, Seed, SeveralSequences, Share
 from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.inputs.positions import Positions
-from mixlens.interp.interventions.knockout import knocked_out
+from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
@@ -50,7 +50,9 @@ def specialization(
     serves all alike, and 1 for one without which a single component is lost.
 
     Args:
-        parts: as in `ablate`. "indices" is the paper's: each head index in every layer.
+        ablation: what replaces a part's output, as in `ablate`, but not a counterfactual.
+        parts: the sets of heads and MLPs, as in `ablate`.
+            "indices" is the paper's: each head index in every layer.
         score: "grammar" is the share of OOD prompts whose greedy completion obeys a component's
             rules. "kl", the default for a task without grammars, is exp(−KL(truth ‖ model)) on each
             component's own sequences, with KL averaged over `positions`.
@@ -64,27 +66,30 @@ def specialization(
         mean score; `specialization`; `null`, its 95th percentile when each sequence's components are
         shuffled; `p_value`, with Holm's correction for the number of parts; `specialized`; and
         `serves`, the components that it is specialized for. A series has `specialized_from[part]`.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
+        >>> ml.specialization(model, task, components=[0, 1], n_sequences=8)["harm"].dims
+        ('part', 'component')
     """
     if parts is None:
         raise MixlensError('there are no parts to knock out: name some, such as "heads"')
+    knockouts = KnockoutOptions(parts, ablation, draws, seed)
 
     def prepare(own: Task | None) -> Analysis:
         options: Any = {"score": score, "components": components, "positions": positions}
         used = task_or_default(task, own)
-        scoring = compared_components(used, n_sequences=n_sequences, seed=seed, **options)
-        if ablation == "mean":  # no mean exists past the reference's longest string
-            scoring.longest = int(scoring.reference.mask.sum(dim=1).max())
-        settings = scoring.settings
+        scoring = compared_components(
+            used, ablation=ablation, n_sequences=n_sequences, seed=seed, **options
+        )
 
         def analyse(predictor: Any) -> xr.Dataset:
-            edited = knocked_out(
-                predictor, parts, ablation, scoring.reference, draws=draws, seed=seed
-            )
+            edited = knockouts.predictors(predictor, scoring.reference)
             scores = np.stack([scoring(each) for each in edited.values()], axis=1)
             variables, warnings = _summary(scores, scoring.floor, scoring.names, margin, seed)
             coords = {"part": list(edited), "component": scoring.names}
             return make_result(
-                "specialization", variables, coords, settings=settings, warnings=warnings
+                "specialization", variables, coords, settings=scoring.settings, warnings=warnings
             )
 
         return analyse
@@ -140,13 +145,13 @@ def _summary(
         )
         return np.stack([mean, shares, harm.clip(-1, 1), excess, *overall[:2]], axis=1)
 
-    found = bootstrap.estimate(statistics, n, seed=seed)
+    estimates = bootstrap.estimate(statistics, n, seed=seed)
     variables: dict[str, Any] = {}
     for index, name in enumerate(["score", "barycentric", "harm", "selectivity"]):
-        variables |= found.at(index).variables(name, ["part", "component"])
+        variables |= estimates.at(index).variables(name, ["part", "component"])
     for index, name in enumerate(["total", "specialization"], 4):
-        variables |= found.at(np.s_[index, :, 0]).variables(name, ["part"])
-    harm, excess, index_value = found.value[2], found.value[3], found.value[5, :, 0]
+        variables |= estimates.at(np.s_[index, :, 0]).variables(name, ["part"])
+    harm, excess, index_value = estimates.value[2], estimates.value[3], estimates.value[5, :, 0]
     null, p_value = np.full((2, scores.shape[1]), np.nan)
     if judged.any():
         losses = (scores[:, :1] - scores[:, 1:])[..., judged] / headroom[judged]

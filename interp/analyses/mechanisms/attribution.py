@@ -20,11 +20,13 @@ from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
 from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES, Draws, Positive, Seed, Sequences
 from mixlens.interp.inputs.parts import Part, heads, mlps
 from mixlens.interp.inputs.positions import Positions
-from mixlens.interp.interventions.experiment import Knockouts
+from mixlens.interp.interventions.cutting import Removal
+from mixlens.interp.interventions.experiment import Experiment
+from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
-from mixlens.interp.predictors.calling import Caller, Chunk, normalised
+from mixlens.interp.predictors.calling import Chunk, normalised
 from mixlens.interp.predictors.metrics import scoring
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
@@ -59,13 +61,13 @@ def _shapley_terms(
 class _Refits:
     """The decomposition without each set of parts, as a function of the resampled sequences."""
 
-    def __init__(self, fit: Fit, sweep: Knockouts) -> None:
-        data, self._fit, self.index = fit.data, fit, {s: i for i, s in enumerate(sweep.sets)}
-        shape = len(sweep.sets), sweep.draws, len(data.batch)
+    def __init__(self, fit: Fit, experiment: Experiment, sets: list[Coalition]) -> None:
+        data, self._fit, self.index = fit.data, fit, {s: i for i, s in enumerate(sets)}
+        shape = len(sets), len(experiment.draws), len(data.batch)
         require_size("the fits of all knockouts", 2 * math.prod(shape) * len(data.outputs))
         self._cross, self._norm = np.zeros((*shape, len(data.outputs))), np.zeros(shape)
-        for chunk, _, edited in sweep.run(data.batch, data.chosen):
-            for draw, index, logits in edited:
+        for (chunk, *_), ablated in experiment.run(data.batch, data.chosen, [*map(Removal, sets)]):
+            for index, draw, logits in ablated:
                 where = index, draw, chunk.rows.numpy()
                 self._cross[where], self._norm[where] = fit.moments(
                     self._placed(chunk, logits), chunk.rows
@@ -88,26 +90,24 @@ class _Refits:
 
 class _Attributor:
     def __init__(
-        self, base: Decomposer, ablation: str, draws: int, shapley: bool, orders: int
+        self, base: Decomposer, options: AblationOptions, shapley: bool, orders: int
     ) -> None:
         self._base, self._shapley, self._orders = base, shapley, orders
-        self._options: dict[str, Any] = {"draws": draws, "seed": base.seed}
-        self._ablation, self._reference = ablation, base.fitted.batch
+        self._options, self._reference = options, base.fitted.batch
         # Means come from in-distribution sequences, and exist only as far as those reach.
         ood, longest = base.ood, int(self._reference.mask.sum(dim=1).max())
         chosen = ood.chosen & (torch.arange(ood.chosen.shape[1]) < longest)
         self._ood_kl = replace(scoring("kl_truth", ood.batch, None), chosen=chosen)
 
     def __call__(self, model: Any) -> tuple[dict[str, Any], list[str]]:
-        caller, seed = Caller(model), self._base.seed
-        cfg, [fit] = caller.transformer.cfg, self._base.fits
+        experiment, seed = Experiment(model, self._options, self._reference), self._base.seed
+        cfg, [fit] = experiment.graph.cfg, self._base.fits
         players = heads(cfg)
         singles = [frozenset([part]) for part in players + mlps(cfg)]
         tables = _shapley_terms(players, self._orders, seed) if self._shapley else []
         coalitions = [s for t in tables for player, gone in t for s in (gone, gone | {player})]
         sets = list(dict.fromkeys([frozenset(), *singles, *coalitions]))
-        sweep = Knockouts.of(caller, sets, self._ablation, self._reference, **self._options)
-        refits = _Refits(fit, sweep)
+        refits = _Refits(fit, experiment, sets)
         # Each Shapley value is a fixed linear function of the fits.
         shares = np.zeros((len(tables), len(players), len(sets)))
         for share, table in zip(shares, tables, strict=True):
@@ -122,11 +122,11 @@ class _Attributor:
             values = [shares.mean(axis=0) @ solved] if tables else []
             return np.concatenate([solved[:, :1], changes, *values], axis=1)
 
-        found = bootstrap.estimate(statistic, len(self._reference), seed=seed)
-        _, sums = replace(sweep, sets=singles).sums(self._base.ood.batch, self._ood_kl)
+        fitted = bootstrap.estimate(statistic, len(self._reference), seed=seed)
+        _, sums = experiment.sums(self._base.ood.batch, self._ood_kl, [*map(Removal, singles)])
         ood = bootstrap.mean(sums, self._ood_kl.chosen.sum(dim=1), seed=seed)
-        variables = found.at((0, np.s_[:-1])).variables("weight", ["mechanism"])
-        variables |= found.at((0, -1)).variables("r2")
+        variables = fitted.at((0, np.s_[:-1])).variables("weight", ["mechanism"])
+        variables |= fitted.at((0, -1)).variables("r2")
         grid = np.arange(len(players)).reshape(cfg.n_layers, cfg.n_heads)
         places = {
             "": (grid, ["layer", "head"]),
@@ -134,21 +134,21 @@ class _Attributor:
         }
         for prefix, (index, dims) in places.items():
             if index.size:
-                variables |= _of_parts(prefix, found.at(1 + index), ood.at(index), dims)
+                variables |= _of_parts(prefix, fitted.at(1 + index), ood.at(index), dims)
         if tables:
             dims = ["layer", "head", "mechanism"]
-            variables |= found.at((1 + len(singles) + grid, np.s_[:-1])).variables("shapley", dims)
+            variables |= fitted.at((1 + len(singles) + grid, np.s_[:-1])).variables("shapley", dims)
             by_order = (shares @ refits(np.ones((1, len(self._reference))))[0])[:, grid, :-1]
             variables["shapley_error"] = dims, by_order.std(axis=0) / max(1, len(tables) - 1) ** 0.5
-        notes = sweep.replacements.warnings() + self._base.confusions(fit)
-        if (found.value[1 : 1 + len(singles), -1] < MIN_R2).any():
+        notes = experiment.replacements.warnings() + self._base.confusions(fit)
+        if (fitted.value[1 : 1 + len(singles), -1] < MIN_R2).any():
             notes.append(f"poor fit: R² is below {MIN_R2} after some knockouts, see poor_fit")
         return variables, notes
 
 
-def _of_parts(prefix: str, found: Estimate, ood: Estimate, dims: list[str]) -> dict[str, Any]:
-    r2 = found.at((..., -1))
-    variables = found.at((..., np.s_[:-1])).variables("weight_change", [*dims, "mechanism"])
+def _of_parts(prefix: str, fitted: Estimate, ood: Estimate, dims: list[str]) -> dict[str, Any]:
+    r2 = fitted.at((..., -1))
+    variables = fitted.at((..., np.s_[:-1])).variables("weight_change", [*dims, "mechanism"])
     variables |= r2.variables("r2_after", dims) | ood.variables("ood_kl_change", dims)
     variables["poor_fit"] = dims, r2.value < MIN_R2
     return {prefix + name: value for name, value in variables.items()}
@@ -174,6 +174,8 @@ def attribute(
     """Knock out each head and MLP and `decompose` again. A part carries the weight that falls.
 
     Args:
+        ablation: what replaces a part's output, as in `ablate`, but not a counterfactual.
+        orders: how many random orders estimate the Shapley values of a model with over 8 heads.
         shapley: also average each head's effect over all orders of knocking heads out, which shares
             the credit among redundant heads. Exact up to 8 heads, and else from `orders` orders.
 
@@ -182,13 +184,20 @@ def attribute(
         `poor_fit`; the measured `ood_kl_change[layer, head]`; the same for MLPs, as `mlp_…[layer]`;
         the intact `weight` and `r2`. `shapley[layer, head, mechanism]` sums to the change without
         any head, and `shapley_error` is its standard error over sampled orders.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
+        >>> ml.attribute(model, task, n_sequences=16)["weight_change"].dims
+        ('layer', 'head', 'mechanism')
     """
     options: Any = {"space": space, "mechanisms": mechanisms, "tempered": tempered, "seed": seed}
     options |= {"positions": positions, "epsilon": epsilon, "n_sequences": n_sequences}
 
     def prepare(own: Task | None) -> Analysis:
         base = Decomposer(task_or_default(task, own), **options)
-        attributor = _Attributor(base, ablation, draws, shapley, orders)
+        attributor = _Attributor(
+            base, AblationOptions(ablation=ablation, draws=draws, seed=seed), shapley, orders
+        )
 
         def analyse(predictor: Any) -> xr.Dataset:
             variables, notes = attributor(predictor)

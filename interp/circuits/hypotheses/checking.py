@@ -11,9 +11,9 @@ from annotated_types import Gt, Lt
 from mixlens.errors import MixlensError
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.hypotheses.hypothesis import Hypothesis, Role
-from mixlens.interp.circuits.prompts import Setup
 from mixlens.interp.circuits.trial import Trial
 from mixlens.interp.inputs.batches import Data, tokenised
+from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift
 from mixlens.interp.results.joining import stack
@@ -35,7 +35,7 @@ _REASON = (
 Hypotheses = Hypothesis | Sequence[Hypothesis] | Mapping[str, Hypothesis]
 
 
-@analysis(options_of=Setup)
+@analysis(options_of=AblationOptions)
 def check(
     hypothesis: Hypotheses,
     model: Source,
@@ -49,6 +49,7 @@ def check(
 
     It is supported when the interval of each criterion lies wholly on the right side of its margin,
     and refuted when one lies wholly on the wrong side. Under 20 distinct prompts are inconclusive.
+    The metric is by default "loss", and with `answers` "logit_diff".
 
     Args:
         hypothesis: one; or a list or a mapping from names, which adds the dimension `hypothesis`.
@@ -56,18 +57,21 @@ def check(
             the hypotheses, their criteria and the checkpoints.
         held_out: of given prompts, test only the half that `discover` with this seed doesn't search.
             A `Role` or `Discovered` implies it. A task always gives a sample of its own.
-        options: `keep`, as in `Circuit.apply`; and those of `ablate`: `ablation` (by default "mean"),
-            `metric` (by default "loss", and with `answers` "logit_diff"), `positions`, `labels`,
-            `answers`, `reference`, `pad_token`, `batch_size`, `draws`, `n_sequences` and `seed`.
 
     Returns:
         `verdict`, with the `reason` for a lack of support; `effect`, the first criterion's value, with
         `effect_name` and `effect_margin`; the `circuit` that was tested; and by `[criterion]` its
         `value`, `must_be` above or below `margin`, `outcome` and `note`. A series has `became_true`,
         the first step with support, and `ceased`, the first that refutes it after the last such.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
+        >>> claim = ml.circuits.Attends("0.0", "previous_token")
+        >>> ml.circuits.check(claim, model, task, n_sequences=20)["verdict"].item()
+        'supported'
     """
     claims = _named(hypothesis)
-    setup, data = Setup.of(model, options), tokenised(data, model)
+    setup, data = AblationOptions(**options).tokenised(model), tokenised(data, model)
     finds = any(callable(claim.circuit) for claim in claims.values())
     each = alpha / (len(claims) * _most_checkpoints(model))
 
@@ -78,7 +82,9 @@ def check(
             seen = tested = setup.prompts(data, own, "loss", "test")
         settings = tested.settings | {"held_out": finds or held_out}
         settings["hypotheses"] = {name: repr(claim) for name, claim in claims.items()}
-        enough = (count := tested.n_distinct) >= MIN_SEQUENCES
+        for claim in claims.values():
+            claim._prepared(tested)
+        enough = (count := len(tested.kinds[tested.rows].unique())) >= MIN_SEQUENCES
         few = f"{count} distinct prompts are too few for a verdict: test on {MIN_SEQUENCES} or more"
 
         def analyse(predictor: Any) -> xr.Dataset:
@@ -86,15 +92,15 @@ def check(
             circuits: dict[str, Circuit] = {}
             for named in (claim.circuit for claim in claims.values()):
                 if repr(named) not in circuits:
-                    found = named(search) if callable(named) else named
-                    circuits[repr(named)] = Circuit(found, model=predictor)
+                    elements = named(search) if callable(named) else named
+                    circuits[repr(named)] = Circuit(elements, model=predictor)
             results = {
                 name: _judged(claim, circuits[repr(claim.circuit)], trial, each, enough)
                 for name, claim in claims.items()
             }
             result = stack(results, "hypothesis", list(claims))
             result = result.isel(hypothesis=0) if isinstance(hypothesis, Hypothesis) else result
-            notes = trial.replacements.warnings() + ([] if enough else [few])
+            notes = trial.experiment.replacements.warnings() + ([] if enough else [few])
             return make_result(
                 "check", {str(k): v for k, v in result.items()}, settings=settings, warnings=notes
             )
@@ -143,14 +149,14 @@ def _judged(
     criteria = list(claim.criteria(circuit, trial))
     if not criteria or not all(isinstance(criterion, Criterion) for criterion in criteria):
         raise MixlensError(f"{type(claim).__name__}.criteria must yield one Criterion or more")
-    found = [criterion.measured(alpha / len(criteria)) for criterion in criteria]
+    estimates = [criterion.measured(alpha / len(criteria)) for criterion in criteria]
     if isinstance(claim.circuit, Role):
         criteria.append(Criterion(HAS_ROLE, exactly(len(circuit.heads)), above=0))
-        found.append(criteria[-1].measured(alpha))
+        estimates.append(criteria[-1].measured(alpha))
     names = [criterion.name for criterion in criteria]
-    if len(set(names)) < len(names) or any(np.ndim(estimate.value) for estimate in found):
+    if len(set(names)) < len(names) or any(np.ndim(estimate.value) for estimate in estimates):
         raise MixlensError(f"each criterion of {claim!r:.60} needs one value and a name of its own")
-    rows = [_row(*pair, enough) for pair in zip(criteria, found, strict=True)]
+    rows = [_row(*pair, enough) for pair in zip(criteria, estimates, strict=True)]
     decided, first = all_of(row["outcome"] for row in rows), rows[0]
     reasons = (_REASON.format(**row) for row in rows if row["outcome"] == decided != "supported")
     variables: dict[str, Any] = {"verdict": decided, "circuit": str(circuit)}
@@ -160,14 +166,14 @@ def _judged(
     return xr.Dataset(variables | {key: ("criterion", [row[key] for row in rows]) for key in first})
 
 
-def _row(criterion: Criterion, found: Estimate, enough: bool) -> dict[str, Any]:
+def _row(criterion: Criterion, estimate: Estimate, enough: bool) -> dict[str, Any]:
     side = below if criterion.above is None else above
     margin = float(criterion.above or criterion.below or 0)
     return {
         "criterion": criterion.name,
-        **dict(zip(("value", "value_low", "value_high"), map(float, found), strict=True)),
+        **dict(zip(("value", "value_low", "value_high"), map(float, estimate), strict=True)),
         "must_be": side.__name__,
         "margin": margin,
-        "outcome": side(found, margin) if enough else "inconclusive",
+        "outcome": side(estimate, margin) if enough else "inconclusive",
         "note": criterion.note,
     }

@@ -1,7 +1,8 @@
 """Hypotheses about what a circuit does."""
 
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -10,20 +11,25 @@ from mixlens.errors import MixlensError, brief, require_choice
 from mixlens.interp.analyses.heads.attention import Pattern, named_patterns
 from mixlens.interp.analyses.heads.component_scores import N_PROMPTS, Components, ComponentScores
 from mixlens.interp.analyses.heads.specialization import MARGIN, MIN_HEADROOM, selectivity
-from mixlens.interp.analyses.mechanisms.decomposition import SPACES
+from mixlens.interp.analyses.mechanisms.decomposition import EPSILON, Fit
+from mixlens.interp.analyses.mechanisms.outputs import UNIFORM, MechanismData, named_mechanisms
 from mixlens.interp.circuits.circuit import Circuit
-from mixlens.interp.circuits.hypotheses.hypothesis import Hypothesis, pattern_table
-from mixlens.interp.circuits.margins import margin
+from mixlens.interp.circuits.hypotheses.hypothesis import FIELDS, Hypothesis, pattern_table
 from mixlens.interp.circuits.trial import Trial
-from mixlens.interp.interventions.cutting import CutModel
-from mixlens.interp.interventions.replacements import Replacements
+from mixlens.interp.inputs.options import Positive, SeveralSequences
+from mixlens.interp.interventions.checked import Fraction
+from mixlens.interp.interventions.cutting import Removal
+from mixlens.interp.interventions.experiment import Experiment
+from mixlens.interp.interventions.prompts import Prompts
 from mixlens.interp.lifting.lift import task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.stats.bootstrap import Array
 from mixlens.interp.stats.jackknife import MIN_SEQUENCES, exactly, jackknife, weakest
 from mixlens.interp.stats.verdicts import Criterion
+from mixlens.signatures import documented
 
 
+@documented(FIELDS)
 @dataclass(frozen=True)
 class Implements(Hypothesis):
     """The circuit alone matches one of the task's mechanisms, and without it that mechanism is gone.
@@ -33,30 +39,40 @@ class Implements(Hypothesis):
         drop: the least fall in its weight, as `decompose` fits it, when the circuit is knocked out.
         kl: the bound on KL(mechanism ‖ circuit alone), in nats.
         space: in which the weights are fitted.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
+        >>> claim = ml.circuits.Implements("0.0 1.0", "BICL")
+        >>> ml.circuits.check(claim, model, task, n_sequences=20)["effect_name"].item()
+        'drop in weight'
     """
 
     mechanism: str
     _: KW_ONLY
-    drop: float = margin(0.5, below=1)
-    kl: float = margin(0.05)
+    drop: Fraction = 0.5
+    kl: Positive = 0.05
     space: Literal["logit", "probability"] = "probability"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_choice("space", self.space, SPACES)
+    def _prepare(self, prompts: Prompts) -> tuple[Fit, int]:
+        """The regression on the task's mechanisms, and the place of this one among them."""
+        task = task_or_default(None, prompts.batch.task, "a task as the data")
+        named = named_mechanisms(task, None)
+        require_choice("mechanism", self.mechanism, names := [*named, UNIFORM])
+        batch = replace(prompts.batch, scored_tokens=tuple(task.scored_tokens))
+        compute = partial(MechanismData.compute, named, batch, prompts.scoring.chosen)
+        fit = Fit(prompts.once("mechanisms", compute), self.space, EPSILON)
+        return fit, names.index(self.mechanism)
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
-        (names, fits), rows = trial.prompts.mechanisms, trial.prompts.rows
-        require_choice("mechanism", self.mechanism, names)
-        fit, index = fits[self.space], names.index(self.mechanism)
+        (fit, index), rows = self._prepared(trial.prompts), trial.prompts.rows
         data, knocked = fit.data, trial.predictors(trial.cut(circuit))
         moments = [fit.moments(data.predictions(Caller(each))) for each in [trial.model, *knocked]]
 
         def weights(counts: Array) -> Array:
             every = np.zeros((len(counts), len(rows)))
             every[:, rows.numpy()] = counts
-            found = [fit.solve(each, every)[:, index] for each in moments]
-            return np.stack([found[0], np.mean(found[1:], axis=0)])
+            solved = [fit.solve(each, every)[:, index] for each in moments]
+            return np.stack([solved[0], np.mean(solved[1:], axis=0)])
 
         before, after = weights(np.ones((1, len(trial.sizes))))[:, 0]
         drop = jackknife(lambda counts: np.subtract(*weights(counts)), len(trial.sizes))
@@ -68,6 +84,7 @@ class Implements(Hypothesis):
         yield Criterion("KL from the mechanism", distance, below=self.kl)
 
 
+@documented(FIELDS)
 @dataclass(frozen=True)
 class Attends(Hypothesis):
     """Each head of the circuit follows an attention pattern, in the intact model.
@@ -75,11 +92,17 @@ class Attends(Hypothesis):
     Attributes:
         pattern: a name or a function, as in `pattern_scores`.
         score: the least chance-corrected score. The effect is that of the weakest head.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
+        >>> claim = ml.circuits.Attends("0.0", "previous_token")
+        >>> ml.circuits.check(claim, model, task, n_sequences=20)["effect_name"].item()
+        'score of the weakest head'
     """
 
     pattern: str | Pattern
     _: KW_ONLY
-    score: float = margin(0.5, below=1)
+    score: Fraction = 0.5
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -102,6 +125,7 @@ class Attends(Hypothesis):
         yield Criterion(name, weakest(each), above=self.score, note=note)
 
 
+@documented(FIELDS)
 @dataclass(frozen=True)
 class Specializes(Hypothesis):
     """Knocking the circuit out harms one component of the task, and harms it more than the others.
@@ -115,15 +139,21 @@ class Specializes(Hypothesis):
         among: the components that it is compared with; by default all.
         score: "grammar" or "kl", as in `specialization`.
         n_sequences: the OOD prompts, or the sequences of each component.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
+        >>> claim = ml.circuits.Specializes("1.0", 0, among=[1], n_sequences=20)
+        >>> ml.circuits.check(claim, model, task, n_sequences=20)["effect_name"].item()
+        'selectivity'
     """
 
     component: str | int
     _: KW_ONLY
-    selectivity: float = margin(MARGIN, below=1)
-    harm: float = margin(MARGIN, below=1)
+    selectivity: Fraction = MARGIN
+    harm: Fraction = MARGIN
     among: Components = None
     score: Literal["grammar", "kl"] | None = None
-    n_sequences: int = N_PROMPTS
+    n_sequences: SeveralSequences = N_PROMPTS
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -131,12 +161,15 @@ class Specializes(Hypothesis):
             listed = self.among if isinstance(self.among, list | tuple | range) else [self.among]
             object.__setattr__(self, "among", tuple(listed))
 
-    def _scoring(self, trial: Trial) -> tuple[ComponentScores, int]:
+    def _prepare(self, prompts: Prompts) -> tuple[ComponentScores, int]:
         """The scores of the components, and the place of this one among them."""
-        task, setup = task_or_default(None, trial.task, "a task as the data"), trial.prompts.setup
+        task, setup = (
+            task_or_default(None, prompts.batch.task, "a task as the data"),
+            prompts.options,
+        )
         if setup.ablation == "counterfactual":
             raise MixlensError("Specializes draws sequences without counterfactuals: use mean")
-        options: Any = {"score": self.score, "seed": trial.prompts.seed}
+        options: Any = {"score": self.score, "ablation": setup.ablation, "seed": setup.seed}
         (name,) = ComponentScores(task, components=[self.component], n_sequences=2, **options).names
         options |= {"n_sequences": self.n_sequences, "positions": setup.positions}
         among = None if self.among is None else [self.component, *self.among]
@@ -148,19 +181,18 @@ class Specializes(Hypothesis):
         return scoring, scoring.names.index(name)
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
-        scoring, index = trial.prompts.once(repr(self), lambda: self._scoring(trial))
-        ablation, cut = trial.prompts.setup.ablation, trial.cut(circuit)
-        sites = [part.site for part in trial.graph.parts]
-        shared = Replacements(trial.caller, ablation, scoring.reference, sites, trial.prompts.seed)
-        knocked = [CutModel(trial.model, trial.graph, cut, shared, draw) for draw in trial.draws]
+        scoring, index = self._prepared(trial.prompts)
+        removal = Removal.of(trial.graph, trial.cut(circuit))
+        experiment = Experiment(trial.model, trial.prompts.options, scoring.reference, [removal])
+        knocked = experiment.predictors(removal)
         intact = scoring([trial.model])
         lost, headroom = intact - scoring(knocked), intact - scoring.floor
         judged = headroom.mean(axis=0) >= MIN_HEADROOM
         place, note = int(judged[:index].sum()), ""
 
         def harms(counts: Array) -> Array:
-            found: Array = (counts @ lost[:, judged]) / (counts @ headroom[:, judged])
-            return found
+            shares: Array = (counts @ lost[:, judged]) / (counts @ headroom[:, judged])
+            return shares
 
         if len(lost) < MIN_SEQUENCES:
             excess = harm = exactly(np.nan)

@@ -20,8 +20,20 @@ def across_seeds(result: xr.Dataset) -> xr.Dataset:
     all of those meet their margins and no seed refutes it, and refuted if one of them fails or every
     seed refutes it. One seed is inconclusive.
 
+    Args:
+        result: what `check` returned for a sweep with a seed axis.
+
     Returns:
         `verdict`, `seeds`, `seeds_supported`, `seeds_refuted` and `value[criterion]`.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
+        >>> import xarray as xr
+        >>> claim = ml.circuits.Attends("0.0", "previous_token")
+        >>> runs = [ml.circuits.check(claim, model, task, n_sequences=20, seed=s) for s in (0, 1)]
+        >>> sweep = xr.concat(runs, "seed").assign_coords(seed=[0, 1])  # as from a sweep
+        >>> ml.circuits.across_seeds(sweep)["seeds_supported"].item()
+        2
     """
     if (
         not isinstance(result, xr.Dataset)
@@ -41,16 +53,16 @@ def across_seeds(result: xr.Dataset) -> xr.Dataset:
     def pool(verdicts: Any, values: Any, margins: Any, sides: Any) -> tuple[Any, ...]:
         ran = verdicts != ""
         asked = (sides[:, ran] != "").any(axis=1)
-        found, outcomes = np.full((3, len(values)), np.nan), []
+        means, outcomes = np.full((3, len(values)), np.nan), []
         for index in np.flatnonzero(asked):
             each, run = values[index, ran], (sides[index] != "").argmax()
-            found[:, index] = estimate = over_seeds(each, alpha / asked.sum())
+            means[:, index] = estimate = over_seeds(each, alpha / asked.sum())
             side = above if sides[index, run] == "above" else below
             outcomes.append(side(estimate, margins[index, run]))
         supported, refuted = ((verdicts == word).sum() for word in ("supported", "refuted"))
         outcomes += [unanimous(verdicts[ran]) if ran.sum() > 1 else "inconclusive"] * bool(refuted)
         decided = all_of(outcomes) if supported or refuted else "inconclusive" if ran.any() else ""
-        return decided, ran.sum(), supported, refuted, *found
+        return decided, ran.sum(), supported, refuted, *means
 
     arrays = xr.apply_ufunc(
         pool,

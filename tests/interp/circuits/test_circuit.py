@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import mixlens as ml
 from mixlens import Circuit
-from mixlens.interp.interventions.cutting import edge_edits, intact_pass
+from mixlens.interp.interventions.cutting import edge_edits
 from mixlens.interp.interventions.edges import Graph
 from mixlens.interp.predictors.calling import Caller, Chunk
 
@@ -104,7 +104,7 @@ def test_cutting_each_edge_singly_gives_the_empty_circuit(random_model):
     # An empty circuit takes the short way, by whole parts. This is the long one.
     model = random_model()
     graph, caller = Graph(model.cfg), Caller(model)
-    values = intact_pass(caller, graph, Chunk.whole(OTHERS))[1].__getitem__
+    values = caller.recorded(Chunk.whole(OTHERS), graph.writers)[1].__getitem__
     edits = edge_edits(model, graph, graph.outside(graph.cut([])).float(), values)
     torch.testing.assert_close(caller(Chunk.whole(TOKENS), edits), naive(model, []).flatten(0, 1))
 

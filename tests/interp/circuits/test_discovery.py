@@ -5,7 +5,7 @@ import torch
 
 import mixlens as ml
 from mixlens.interp import circuits
-from mixlens.interp.circuits.prompts import Setup
+from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.plots import circuits as plots
 
 TASK = ml.MarkovMixture(64, length=32)
@@ -30,7 +30,10 @@ def test_a_planted_circuit_is_found_and_nothing_else(build, redundant, search):
 def test_the_exhaustive_search_and_faithfulness_agree_with_brute_force(random_model):
     model, task = random_model(d_vocab=4), ml.MarkovMixture(4, length=12)
     options = {"keep": "mlps", "ablation": "zero", "n_sequences": 12}
-    tokens, heads = Setup(n_sequences=12).separate(task, None, "kl")[0].batch.tokens, range(4)
+    tokens, heads = (
+        AblationOptions(n_sequences=12).separate(task, None, "kl")[0].batch.tokens,
+        range(4),
+    )
 
     def kl(kept):
         def drop(z, hook):
@@ -55,7 +58,7 @@ def test_the_exhaustive_search_and_faithfulness_agree_with_brute_force(random_mo
 def test_discovery_and_test_share_no_prompt():
     tokens = TASK.sample(15).tokens.repeat(2, 1)
     for data in (tokens, TASK):
-        halves = Setup(n_sequences=15).separate(data, None, "loss")
+        halves = AblationOptions(n_sequences=15).separate(data, None, "loss")
         seen, tested = ({tuple(row) for row in p.batch.tokens[p.rows].tolist()} for p in halves)
         assert min(len(seen), len(tested)) >= 7
         assert not seen & tested

@@ -7,7 +7,7 @@ import torch
 import mixlens as ml
 from mixlens.interp import circuits
 from mixlens.interp.circuits.gradients import attributions
-from mixlens.interp.circuits.prompts import Setup
+from mixlens.interp.interventions.prompts import AblationOptions
 
 TOKENS, OTHERS = torch.randint(7, (2, 9, 6), generator=torch.Generator().manual_seed(0))
 ANSWERS = [2, 5]
@@ -96,7 +96,7 @@ def test_direct_attribution_is_complete_and_matches_transformer_lens(random_mode
 
 def test_integrated_gradients_sum_to_the_change_and_edges_to_their_parts(random_model):
     model = random_model(act_fn="gelu")
-    setup = Setup(ablation="counterfactual", reference=OTHERS, answers=ANSWERS)
+    setup = AblationOptions(ablation="counterfactual", reference=OTHERS, answers=ANSWERS)
     trial = circuits.Trial(model, setup.prompts(TOKENS, None, "kl"))
     parts, edges = (attributions(trial, edges=flag, steps=16) for flag in (False, True))
     assert parts.sum() == pytest.approx((trial.empty.score - trial.intact.score).mean(), abs=2e-3)

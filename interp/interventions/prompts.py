@@ -1,0 +1,167 @@
+"""The options of an ablation experiment, and its data: the prompts and the reference."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self, TypeVar
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from mixlens.errors import MixlensError
+from mixlens.interp.inputs.batches import (
+    Data,
+    Tokens,
+    as_batch,
+    describe_data,
+    single_tokens,
+    tokenised,
+)
+from mixlens.interp.inputs.options import (
+    DRAWS,
+    N_SEQUENCES,
+    Count,
+    Counterfactual,
+    Draws,
+    Seed,
+    Sequences,
+    Token,
+)
+from mixlens.interp.inputs.parts import PartSet, as_text
+from mixlens.interp.inputs.positions import Positions, describe
+from mixlens.interp.interventions.checked import Checked
+from mixlens.interp.interventions.replacements import Ablation
+from mixlens.interp.lifting.lift import task_or_default
+from mixlens.interp.predictors.metrics import Metric, Scoring, scoring
+from mixlens.seeds import derive_seed, stream
+from mixlens.tasks.counterfactuals import counterfactuals
+from mixlens.tasks.task import Batch, Task
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AblationOptions(Checked):
+    """How parts are ablated, on which prompts, and what is scored. See `DESCRIPTIONS`."""
+
+    ablation: Ablation = "mean"
+    keep: PartSet | Sequence[str] | None = None
+    metric: Metric | None = None
+    positions: Positions = None
+    labels: Tokens | None = None
+    answers: Tokens | None = None
+    reference: Data | Counterfactual | None = None
+    pad_token: Token | None = None
+    batch_size: Count | None = None
+    draws: Draws = DRAWS
+    n_sequences: Sequences = N_SEQUENCES
+    seed: Seed = 0
+
+    def tokenised(self, model: Any) -> Self:
+        """With text turned into the tokens of `model`, unless it names a kind of counterfactual."""
+        named = self.ablation == "counterfactual" and isinstance(self.reference, str)
+        return replace(
+            self,
+            reference=self.reference if named else tokenised(self.reference, model),
+            keep=self.keep if self.keep is None or self.keep == "mlps" else as_text(self.keep),
+            answers=single_tokens(self.answers, model),
+        )
+
+    def batch(self, data: Any, **targets: Any) -> Batch:
+        size, padding = self.n_sequences, self.pad_token
+        return as_batch(data, n_sequences=size, seed=self.seed, pad_token=padding, **targets)
+
+    def reference_for(self, batch: Batch) -> Batch:
+        """The sequences whose activations replace those of `batch`."""
+        given = self.reference
+        if self.ablation != "counterfactual":
+            return batch if given is None else self.batch(given)
+        if self.makes_counterfactuals(batch):
+            task = task_or_default(None, batch.task, "the counterfactuals as reference, or a task")
+            kind = given if isinstance(given, str) else "component"
+            return counterfactuals(task, batch, kind, seed=self.seed)
+        others = self.batch(given)
+        if not torch.equal(others.mask.sum(dim=1), batch.mask.sum(dim=1)):
+            raise MixlensError(
+                f"the counterfactuals have the shape {list(others.tokens.shape)} and the prompts "
+                f"{list(batch.tokens.shape)}: give each prompt one of its own length"
+            )
+        return others
+
+    def makes_counterfactuals(self, batch: Batch) -> bool:
+        """Whether the task makes the pairs. As its own reference it does, or nothing would change."""
+        given = self.reference
+        own_task = isinstance(given, Task) and given == batch.task
+        return self.ablation == "counterfactual" and (isinstance(given, str | None) or own_task)
+
+    def prompts(self, data: Any, own: Task | None, metric: Metric, purpose: str = "") -> "Prompts":
+        """`metric` is the default. A task gives another sample for each `purpose`."""
+        source, options = task_or_default(data, own, "data"), self
+        if purpose and isinstance(source, Task):
+            options = replace(self, seed=derive_seed(self.seed, purpose))
+        batch = options.batch(source, labels=self.labels, positions=self.positions, task=own)
+        reference = options.reference_for(batch)
+        metric = self.metric or (metric if self.answers is None else "logit_diff")
+        scored = scoring(metric, batch, self.positions, self.answers)
+        return Prompts(options, source, batch, reference, scored)
+
+    def separate(self, data: Any, own: Task | None, metric: Metric) -> tuple["Prompts", "Prompts"]:
+        """Prompts for discovery, by default scored by KL, and others for testing.
+
+        A task gives two samples. Given prompts are halved, with all copies of one on the same side.
+        """
+        searched = self.prompts(data, own, "kl", "discovery")
+        tested = self.prompts(data, own, metric, "test")
+        if isinstance(searched.source, Task):
+            return searched, tested
+        kinds = searched.kinds
+        order = torch.from_numpy(stream(self.seed, "halves").permutation(int(kinds.max()) + 1))
+        first = order[kinds] % 2 == 0
+        return searched.only(first), tested.only(~first)
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """All of an experiment that doesn't depend on the checkpoint."""
+
+    options: AblationOptions
+    source: Any
+    batch: Batch
+    reference: Batch
+    scoring: Scoring
+    _shared: dict[str, Any] = field(default_factory=dict, init=False)
+
+    def only(self, rows: Bool[Tensor, "batch"]) -> Self:
+        chosen = self.scoring.chosen & rows[:, None]
+        if not chosen.any():
+            raise MixlensError("discovery and testing each need prompts of their own: give more")
+        return replace(self, scoring=replace(self.scoring, chosen=chosen))
+
+    def once(self, key: str, compute: Callable[[], T]) -> T:
+        """Compute a value on first use, and share it among all checkpoints."""
+        value: T = self._shared[key] if key in self._shared else compute()
+        self._shared[key] = value
+        return value
+
+    @cached_property
+    def rows(self) -> Bool[Tensor, "batch"]:
+        """The prompts with a scored position."""
+        return self.scoring.chosen.any(dim=1)
+
+    @property
+    def kinds(self) -> Int[Tensor, "batch"]:
+        """A number for each prompt, which equal prompts share."""
+        tokens = self.batch.tokens.where(self.batch.mask, -1)
+        kinds: Tensor = tokens.unique(dim=0, return_inverse=True)[1]
+        return kinds
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a result records besides its options."""
+        return {
+            "data": describe_data(self.source, self.batch),
+            "reference": describe_data(self.options.reference, self.reference),
+            "metric": self.scoring.name,
+            "answers": describe(self.options.answers),
+        }
