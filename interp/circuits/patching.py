@@ -135,7 +135,10 @@ def _patched(
     def prepare(own: Task | None) -> Analysis:
         prompts = setup.prompts(data, own, "kl")
         places = _places(at, by_position, prompts)
-        settings = prompts.settings | {"receivers": receivers}
+        settings = prompts.settings | {
+            key: getattr(setup, key) for key in ("ablation", "keep", "draws")
+        }
+        settings["receivers"] = receivers
         settings["at"] = {str(label): describe(where) for label, where in places.items()}
 
         def analyse(predictor: Any) -> xr.Dataset:

@@ -78,7 +78,9 @@ class AblationOptions(Checked):
         if self.ablation != "counterfactual":
             return batch if given is None else self.batch(given)
         if self.makes_counterfactuals(batch):
-            task = task_or_default(None, batch.task, "the counterfactuals as reference, or a task")
+            task = task_or_default(
+                None, batch.task, "counterfactual prompts as reference, or a task"
+            )
             kind = given if isinstance(given, str) else "component"
             return counterfactuals(task, batch, kind, seed=self.seed)
         others = self.batch(given)
