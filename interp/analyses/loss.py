@@ -55,9 +55,18 @@ def loss(
     n_sequences: Sequences = N_SEQUENCES,
     seed: Seed = 0,
 ) -> xr.Dataset:
-    """Cross-entropy of the targets, in nats: `loss` and `loss_by_position[position]`.
+    """Cross-entropy of the targets, in nats.
 
     On a task's data, predictions are renormalised over the tokens that the task scores.
+
+    Returns:
+        `loss`, the mean over scored positions, and `loss_by_position[position]`. The variables that
+        end in `_low` and `_high` bound their 95% intervals.
+
+    Example:
+        >>> uniform = lambda tokens: torch.zeros(*tokens.shape, 4)
+        >>> round(ml.loss(uniform, [[0, 1, 2], [3, 1]])["loss"].item(), 3)  # log 4
+        1.386
     """
 
     def prepare(own: Task | None) -> Analysis:
@@ -86,13 +95,21 @@ def kl(
     n_sequences: Sequences = N_SEQUENCES,
     seed: Seed = 0,
 ) -> xr.Dataset:
-    """KL(reference ‖ predictor), in nats: `kl` and `kl_by_position[position]`.
+    """The KL divergence of a predictor from a reference: KL(reference ‖ predictor), in nats.
 
     Args:
         reference: "truth" is the component that generated each sequence, "bayes" the task's
             posterior predictive; or any predictor.
         reverse: KL(predictor ‖ reference) instead.
         ood: draw the task's out-of-distribution sequences.
+
+    Returns:
+        `kl`, the mean over scored positions, and `kl_by_position[position]`, with 95% intervals.
+
+    Example:
+        >>> task = ml.MarkovMixture(4, 3, length=16)
+        >>> round(abs(ml.kl(task.bayes, task, reference="bayes")["kl"].item()), 4)
+        0.0
     """
     if ood and not isinstance(data, Task | None):
         raise MixlensError("ood=True draws new sequences: give a task as the data")

@@ -58,7 +58,7 @@ def probe_targets(
 
 
 def _without_padding(function: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
-    """Padding could make a prompt impossible, so each length goes by itself."""
+    """Padding could make a prompt impossible, so each length is computed separately."""
     lengths = batch.mask.sum(dim=1)
     groups = [(lengths == length).nonzero()[:, 0] for length in lengths.unique()]
     parts = [function(batch.tokens[rows, : lengths[rows[0]]]) for rows in groups]
@@ -144,12 +144,20 @@ def probe(
 
     Args:
         data: prompts of your own in place of the task's.
-        target: "auto" is the belief state where the task has one, and else the posterior.
+        target: the "posterior" over components or the "belief" over hidden states. "auto" is the
+            belief where the task has one.
+        n_sequences: how many sequences to sample. Half fit the probe, and half score it.
 
     Returns:
         `r2[depth]` on held-out sequences, where depth counts the blocks passed; `r2_control`, of a
-        probe fitted to targets shuffled among sequences. With up to 12 corners, `exact[point, corner]`
-        and the deepest probe's `decoded[point, corner]`, at up to 4,000 distinct held-out points.
+        probe fitted to targets shuffled among sequences. With up to 12 components or states (the
+        corners of the simplex), the target `exact[point, corner]` and the deepest probe's
+        `decoded[point, corner]`, at up to 4,000 distinct held-out points.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture()
+        >>> ml.probe(model, task, positions=":8", n_sequences=20)["r2"].dims
+        ('depth',)
     """
 
     def prepare(own: Task | None) -> Analysis:

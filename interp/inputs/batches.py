@@ -185,10 +185,10 @@ def single_tokens(words: Any, source: Any) -> Any:
     if not array.size or not all(isinstance(word, str) for word in array.flat):
         return words
     model = _with_tokenizer(source)
-    found = {word: model.to_tokens(word, prepend_bos=False)[0].tolist() for word in array.flat}
-    for word in (word for word, tokens in found.items() if len(tokens) != 1):
-        raise MixlensError(f"the answer {word!r} is {len(found[word])} tokens: choose a single one")
-    return np.reshape([found[word][0] for word in array.flat], array.shape)
+    ids = {word: model.to_tokens(word, prepend_bos=False)[0].tolist() for word in array.flat}
+    for word in (word for word, tokens in ids.items() if len(tokens) != 1):
+        raise MixlensError(f"the answer {word!r} is {len(ids[word])} tokens: choose a single one")
+    return np.reshape([ids[word][0] for word in array.flat], array.shape)
 
 
 def describe_data(data: object, batch: Batch) -> dict[str, Any]:

@@ -80,14 +80,14 @@ def as_text(spec: Any) -> str:
 
 def resolve(spec: PartSet, cfg: Any) -> frozenset[Part]:
     """The parts of one set in a model with this config."""
-    text, found = as_text(spec), set()
+    text, parts = as_text(spec), set()
     for match in _WORD.finditer(text):
         layers = _range(match["layer"] or match["mlp"], cfg.n_layers, match[0], "layers")
         if match["mlp"] and cfg.attn_only:
             raise MixlensError(f"there is no {match[0]}: this model is attention only")
         indices = [None] if match["mlp"] else _range(match["head"], cfg.n_heads, match[0], "heads")
-        found |= {Part(layer, head) for layer in layers for head in indices}
-    return frozenset(set(heads(cfg)) - found if text.startswith(_ALL_BUT) else found)
+        parts |= {Part(layer, head) for layer in layers for head in indices}
+    return frozenset(set(heads(cfg)) - parts if text.startswith(_ALL_BUT) else parts)
 
 
 def _range(word: str, count: int, part: str, unit: str) -> Iterable[int]:

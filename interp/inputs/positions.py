@@ -30,7 +30,8 @@ def select(
     lengths, spec = mask.sum(dim=1), _spec(positions)
     if _per_prompt(spec) and len(spec) != len(mask):
         raise MixlensError(
-            f"{name} has {len(spec)} entries: give one for each of {len(mask)} prompts, or none twice"
+            f"{name} has {len(spec)} entries: give one for each of {len(mask)} prompts, or distinct "
+            "positions for all of them"
         )
     if isinstance(spec, list) and not _per_prompt(spec) and len(spec) == len(mask) > 1:
         message = f"{name} is read as shared by all prompts: for one each, write [[3], [5], …]"

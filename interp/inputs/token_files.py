@@ -6,7 +6,7 @@ import pickle
 import re
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -25,12 +25,25 @@ _MISSING = re.compile(r"[-+]?(nan|inf)|n/?a|null|none|#.*", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|true|false", re.IGNORECASE)
 
 
-def read_tokens(path: PathLike, *, kind: str = "tokens") -> Any:
+def read_tokens(path: PathLike, *, kind: Literal["tokens", "labels"] = "tokens") -> Any:
     """Read prompts, or with `kind="labels"` their labels, for any analysis.
 
     `.npy`, `.npz` and `.pt` hold an array, JSON nested lists, and JSON lines, CSV or text a prompt
     on each line. Of a mapping the entry "tokens" or "input_ids" is taken, or "labels". A file
     without a line of numbers holds text prompts, one on each line.
+
+    Args:
+        path: the file. Its extension says which format it has.
+        kind: which entry or column to take from a file that holds both "tokens" and "labels".
+
+    Returns:
+        An array, lists of token ids, or a list of texts, to pass as `data` or `labels`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("prompts.json").write_text("[[3, 1, 4], [1, 5]]")
+        >>> ml.read_tokens("prompts.json")
+        [[3, 1, 4], [1, 5]]
     """
     path = Path(path)
     if not path.is_file():
@@ -50,7 +63,9 @@ def _numpy(path: Path) -> Any:
         return dict(content)
     except (OSError, ValueError, EOFError) as error:
         ragged = "bject" in str(error)
-        reason = "it holds Python objects: save ragged prompts as JSON" if ragged else "damaged?"
+        reason = (
+            "it holds Python objects: save ragged prompts as JSON" if ragged else "is it damaged?"
+        )
         raise MixlensError(f"can't read {path} as an array ({reason})") from error
 
 
@@ -58,7 +73,9 @@ def _torch(path: Path) -> Any:
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
-        raise MixlensError(f"{path} must hold only tensors and lists: save it again so") from None
+        raise MixlensError(
+            f"{path} must hold only tensors and lists: save it again with only those"
+        ) from None
     except Exception as error:  # a damaged archive can raise almost anything
         raise MixlensError(f"can't read {path}: {first_line(error)}") from error
 

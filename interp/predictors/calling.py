@@ -149,7 +149,7 @@ class Caller:
 
     @cached_property
     def _forward(self) -> FusedPass | HookedPass:
-        """Made on first use: packing and checking it is dear, and many callers want only the config."""
+        """Made on first use: packing and checking it is slow, and many callers need only the config."""
         with torch.no_grad():
             return forward_pass(self.transformer)
 
@@ -212,8 +212,9 @@ class Caller:
 
     def recorded(self, chunk: Chunk, sites: Iterable[Site]) -> tuple[Tensor, Trace]:
         """A chunk's logits, and its activations at `sites`."""
-        found: Trace = {}
-        return self(chunk, {site: partial(found.setdefault, site) for site in sites}), found
+        activations: Trace = {}
+        readers: Edits = {site: partial(activations.setdefault, site) for site in sites}
+        return self(chunk, readers), activations
 
     def activations(
         self, batch: Batch, sites: Iterable[Site], most: int | None = None
@@ -266,10 +267,10 @@ def _checked(output: Any, tokens: Tensor) -> Tensor:
     logits = getattr(output, "logits", output)
     logits = torch.as_tensor(logits) if hasattr(logits, "__array__") else logits
     if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[:2] != tokens.shape:
-        found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        returned = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
         raise MixlensError(
             f"a predictor must map tokens {list(tokens.shape)} to logits [batch, pos, vocab], "
-            f"but this one returned {found}"
+            f"but this one returned {returned}"
         )
     return logits
 

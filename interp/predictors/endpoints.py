@@ -1,4 +1,4 @@
-"""Prompts of one length, and what a predictor and the Bayesian candidates say at their end."""
+"""Prompts of one length, and a predictor's probabilities at their end."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -52,7 +52,7 @@ def slices(result: xr.Dataset, dims: Sequence[str]) -> list[tuple[str, xr.Datase
 
 def require(result: xr.Dataset, variable: str, analysis: str) -> None:
     if not isinstance(result, xr.Dataset) or variable not in result:
-        raise MixlensError(f"this plot needs the result of {analysis}, which has {variable}")
+        raise MixlensError(f"this needs the result of {analysis}, which has {variable}")
 
 
 def is_seed(dim: object) -> bool:

@@ -1,4 +1,4 @@
-"""Results as `xarray.Dataset`s: their provenance, their tables, and their files."""
+"""Saving results as NetCDF files, and loading them."""
 
 import tempfile
 from pathlib import Path
@@ -7,14 +7,20 @@ import xarray as xr
 
 from mixlens.errors import MixlensError, first_line
 from mixlens.files import PathLike, check_format, write_bytes
-from mixlens.interp.results.provenance import (
-    FORMAT_VERSION,
-    provenance,
-)
+from mixlens.interp.results.provenance import FORMAT_VERSION, provenance
 
 
 def save_result(result: xr.Dataset, path: PathLike) -> None:
-    """Write a result as NetCDF, whole or not at all."""
+    """Write a result as NetCDF, with its provenance. An interrupted write leaves no partial file.
+
+    Args:
+        result: the result of any analysis.
+        path: the file to write, usually ending in `.nc`. An existing one is replaced.
+
+    Example:
+        >>> task = ml.MarkovMixture(4, 3, length=16)
+        >>> ml.save_result(ml.loss(task.bayes, task, n_sequences=10), "loss.nc")
+    """
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder, "result.nc")
         result.to_netcdf(scratch, engine="h5netcdf")
@@ -22,7 +28,20 @@ def save_result(result: xr.Dataset, path: PathLike) -> None:
 
 
 def load_result(path: PathLike) -> xr.Dataset:
-    """Read a result that `save_result`, a study or a command wrote."""
+    """Read a result that `save_result`, a study or a command wrote.
+
+    Args:
+        path: the NetCDF file.
+
+    Returns:
+        The result as it was saved, in memory, with its `provenance`.
+
+    Example:
+        >>> task = ml.MarkovMixture(4, 3, length=16)
+        >>> ml.save_result(ml.loss(task.bayes, task, n_sequences=10), "loss.nc")
+        >>> ml.load_result("loss.nc")["loss_by_position"].dims
+        ('position',)
+    """
     try:
         result = xr.load_dataset(path, engine="h5netcdf")
     except (OSError, ValueError) as error:

@@ -24,9 +24,9 @@ def combine(points: Sequence[Point], outcomes: Sequence[xr.Dataset | MixlensErro
     runs = [
         (
             point,
-            found if isinstance(found, xr.Dataset) else blank.assign(run_status=f"failed: {found}"),
+            run if isinstance(run, xr.Dataset) else blank.assign(run_status=f"failed: {run}"),
         )
-        for point, found in zip(points, outcomes, strict=True)
+        for point, run in zip(points, outcomes, strict=True)
     ]
     result = _nest(runs, axes)
     for name in {"status", "run_status"} & set(result.data_vars):
@@ -49,7 +49,7 @@ def _nest(
 
 
 def blank_of(array: xr.DataArray) -> Any:
-    """What stands for an absent value of this type."""
+    """The value that marks an absent entry of this type."""
     return {"b": False, "U": "", "O": ""}.get(array.dtype.kind, np.nan)
 
 

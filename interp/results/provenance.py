@@ -10,8 +10,6 @@ from mixlens.models.runs.run_folder import versions
 from mixlens.settings import plain
 
 FORMAT_VERSION = 1
-
-
 ATTRIBUTE = "mixlens"
 
 
@@ -22,7 +20,22 @@ def with_provenance(result: xr.Dataset, **entries: Any) -> xr.Dataset:
 
 
 def provenance(result: xr.Dataset | xr.DataArray) -> dict[str, Any]:
-    """The analysis, its settings, its data, its source and the versions behind a result."""
+    """The analysis, its settings, its data, its source and the versions behind a result.
+
+    Args:
+        result: the result of any analysis.
+
+    Returns:
+        A dictionary: the name of the "analysis"; its "settings", with the task and a digest of the
+        data; the "source", a predictor or runs; and the "versions" of the packages. It is empty for
+        data that mixlens didn't make.
+
+    Example:
+        >>> task = ml.MarkovMixture(4, 3, length=16)
+        >>> record = ml.provenance(ml.loss(task.bayes, task, n_sequences=10))
+        >>> record["analysis"], record["settings"]["n_sequences"]
+        ('loss', 10)
+    """
     record: dict[str, Any] = json.loads(result.attrs.get(ATTRIBUTE, "{}"))
     return record
 

@@ -38,19 +38,29 @@ def further_tables(result: xr.Dataset, shown: str) -> Iterator[tuple[str, pd.Dat
 
 
 def troubles(result: xr.Dataset) -> list[str]:
-    """Each distinct warning and abnormal status of a result, once, with how often it occurs."""
-    found = []
+    """Each distinct warning and abnormal status of a result, once, with how much it affects."""
+    lines = []
     for name in (name for name in ("run_status", "status", "warnings") if name in result):
-        texts = [str(text) for text in result[name].values.flat]
-        parts = [p for text in texts for p in (text.split("; ") if name == "warnings" else [text])]
+        values, status = result[name], result.get("status")
+        if name == "run_status":
+            unit = "runs"
+        elif status is not None and set(values.dims) == set(status.dims):
+            unit = "checkpoints"
+        else:
+            unit = "fits" if "weight" in result else "results"
+        texts = values.values.ravel()
+        if status is not None and set(status.dims) <= set(values.dims) and name != "run_status":
+            # A sweep's grid has cells at steps that a run never saved. They aren't checkpoints.
+            texts = values.values[(status != "missing").broadcast_like(values).values]
+        parts = [p for t in map(str, texts) for p in (t.split("; ") if name == "warnings" else [t])]
         counts = Counter(part for part in parts if part not in ("", "ok", "finished", "missing"))
         for text, count in counts.most_common():
-            found.append(text + (f" ({count} of {len(texts)})" if len(texts) > 1 else ""))
-    return found
+            lines.append(text + f" (in {count} of {len(texts)} {unit})" * (len(texts) > 1))
+    return lines
 
 
 def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
-    """Rows for strict JSON: null stands for what is not finite."""
+    """Rows for strict JSON: a number that is not finite becomes null."""
     return [
         {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
         for row in frame.to_dict("records")

@@ -54,16 +54,16 @@ def jackknife(statistic: Callable[[Array], Array], n: int) -> Measured:
     groups = min(n, _GROUPS)
     counts = np.arange(n) % groups != np.arange(-1, groups if n > 1 else 0)[:, None]
     with np.errstate(invalid="ignore", divide="ignore"):
-        found = statistic(counts.astype(np.float64))
-        return student(found[0], groups * found[0] - (groups - 1) * found[1:])
+        values = statistic(counts.astype(np.float64))
+        return student(values[0], groups * values[0] - (groups - 1) * values[1:])
 
 
 def weakest(measures: Measured) -> Measured:
     """The least of several quantities, whose intervals hold together."""
 
     def at(alpha: float) -> Estimate:
-        found = measures(alpha / measures(alpha).value.size)
-        return Estimate(*(np.array(array.min()) for array in found))
+        joint = measures(alpha / measures(alpha).value.size)
+        return Estimate(*(np.array(array.min()) for array in joint))
 
     return at
 
@@ -117,14 +117,14 @@ def dependence(x: Array, y: Array) -> Measured:
         n, a, b = counts.sum(axis=1), counts @ A * counts, counts @ B * counts
         products = (counts @ (A * B) * counts).sum(axis=1)
         totals = a.sum(axis=1) * b.sum(axis=1) / ((n - 1) * (n - 2))
-        found: Array = products + totals - 2 * (a * b).sum(axis=1) / (n - 2)
-        return found
+        unscaled: Array = products + totals - 2 * (a * b).sum(axis=1) / (n - 2)
+        return unscaled
 
-    found = jackknife(lambda c: hsic(c, K, L) / np.sqrt(hsic(c, K, K) * hsic(c, L, L)), len(K))
+    measured = jackknife(lambda c: hsic(c, K, L) / np.sqrt(hsic(c, K, K) * hsic(c, L, L)), len(K))
 
     def at(alpha: float) -> Estimate:
         # The variance grows in proportion to the value, so it is taken at the upper bound itself.
-        value, low, high = found(alpha)
+        value, low, high = measured(alpha)
         half = (high - value) / (2 * np.maximum(value, high - value).clip(min=1e-12))
         return Estimate(value, low, value + (high - value) * (half + np.sqrt(1 + half**2)))
 

@@ -36,6 +36,10 @@ BAYES, REWEIGHTED, GENERALIST = BEHAVIOURS = (
 N_SEQUENCES = 100
 _GAP = 2e-4
 _MOST_ROUNDS = 3000
+_NOT_BAYES = (
+    "the model isn't Bayesian on its training data (id_distance is past the tolerance), as all three "
+    "behaviours assume, so train it further before you rely on the verdict"
+)
 
 
 def mixed_task(task: Task | None, own: Task | None = None) -> Any:
@@ -89,14 +93,20 @@ def behaviour(
     components' predictions, fitted afresh at each position.
 
     Args:
-        data: by default the task's OOD sequences.
-        generalist: a predictor or a mechanism's name; by default the task's own.
+        data: a `Batch` or tokens; by default the task's out-of-distribution (OOD) sequences.
+        generalist: the solution that knows no training component, as a predictor or a mechanism's
+            name; by default the task's own.
         tolerance: the distance within which the predictor shows a behaviour.
 
     Returns:
-        `distance[behaviour]`; `verdict`, the behaviours whose distance is surely within `tolerance`,
-        naming the reweighting, which contains much, only where no other is; `in_support`, the share
-        of sequences that the mixture can generate; and `id_distance`, from Bayes on training data.
+        `distance[behaviour]`; `verdict`, the behaviours whose whole interval is within `tolerance`
+        ("reweighted components" only if no other is, since it can imitate them); `in_support`, the
+        share of sequences that the mixture can generate; `id_distance`, from Bayes on training data.
+
+    Example:
+        >>> task = ml.MarkovMixture(4, 3, length=16)
+        >>> ml.behaviour(task.bayes, task, n_sequences=5)["verdict"].item()
+        'extrapolated Bayes'
     """
 
     def prepare(own: Task | None) -> Analysis:
@@ -126,10 +136,7 @@ def behaviour(
                 "id_distance"
             )
             variables |= {"verdict": _verdict(distance, tolerance), "in_support": ood.in_support}
-            apart = [
-                "each definition assumes Bayes on training data, but id_distance is past the tolerance"
-            ]
-            warnings = caveats() + apart * bool(id_distance.value > tolerance)
+            warnings = caveats() + [_NOT_BAYES] * bool(id_distance.value > tolerance)
             coords = {"behaviour": list(BEHAVIOURS)}
             return make_result("behaviour", variables, coords, settings=settings, warnings=warnings)
 
@@ -198,11 +205,20 @@ def _generalist(task: Task, given: str | Predictor | None) -> Predictor | None:
 
 
 def _caveats(ood: _Candidates, general: Tensor | None, tolerance: float) -> list[str]:
-    notes = ["Bayes is undefined on data outside the training support"] * (ood.in_support < 1)
+    notes = []
+    if ood.in_support < 1:
+        notes.append(
+            "some prompts fit no training component, so the distance to Bayes is undefined"
+        )
     if general is None:
-        return [*notes, "the task has no generalist: give one"]
-    if ood.to_reweighting(general).mean() <= tolerance:
-        notes.append("reweighted components can pass for the generalist on this data")
+        notes.append(
+            "the task has no generalist, so that distance is NaN until you pass generalist"
+        )
+    elif ood.to_reweighting(general).mean() <= tolerance:
+        notes.append(
+            "reweighted components can pass for the generalist on this data, so use data further "
+            "from the training components to tell them apart"
+        )
     return notes
 
 

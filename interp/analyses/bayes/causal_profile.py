@@ -105,13 +105,19 @@ def causal_profile(
     that occur in `data`.
 
     Args:
-        length: of a task's prompts; by default its own sequences are used.
-        knockouts: `parts` as for `ablate`. Adds the dimension `part`, with "intact" first.
-        n_distances: of a longer prompt, about this many distances are tried, spaced by ratio.
+        length: the length of the prompts drawn from a task; by default its own sequences are used.
+        n_distances: the most distances to try. In a longer prompt they are spaced logarithmically.
 
     Returns:
         `influence[distance]`, the total variation distance, where distance 0 is the last token;
-        `reach`, the tokens up to the furthest one tried that had any; `reach_is_lower_bound`.
+        `reach`, how many tokens back the furthest change with any influence lay, and
+        `reach_is_lower_bound` if that was the furthest tried; `beyond_training`, whether the prompts
+        are longer than the task's sequences.
+
+    Example:
+        >>> bigram = lambda tokens: torch.eye(3)[tokens]  # reads only the last token
+        >>> ml.causal_profile(bigram, [[0, 1, 2, 1], [2, 2, 0, 1]])["reach"].item()
+        1.0
     """
     over = KnockoutOptions(knockouts, ablation, draws, seed)
     if length is not None and not isinstance(data, Task | None):

@@ -66,12 +66,21 @@ def _terms(
 def sharing_bound(
     test: ArrayLike, components: ArrayLike, weights: ArrayLike | None = None
 ) -> SharingBound:
-    """Observation 2 of the Bayes paper for one prompt.
+    """Bound the KL of a blend of components from the truth (Observation 2 of the Bayes paper).
 
     Args:
         test: `[token]`, the true next-token probabilities.
         components: `[component, token]`, those of each component.
-        weights: of the components; equal by default.
+        weights: `[component]`, the weight of each in the blend; equal by default.
+
+    Returns:
+        A named tuple, in nats: `kl`, KL(test ‖ blend); its upper `bound`, the weighted mean of the
+        components' KLs; `best`, the least of those; and `sharing`, which is `bound` − `best`.
+
+    Example:
+        >>> terms = ml.sharing_bound([0.6, 0.4], [[0.9, 0.1], [0.1, 0.9]])
+        >>> round(terms.kl, 3), round(terms.bound, 3)
+        (0.02, 0.531)
     """
     p, q = distributions("test", test), distributions("components", components)
     if p.ndim != 1 or q.shape[1:] != p.shape:
@@ -97,11 +106,17 @@ def information_sharing(
     A Dyck mixture needs noise for this: give `task.with_noise("informative")`.
 
     Args:
-        data: a batch with its truth; by default the task's OOD sequences.
-        temperature: of the posterior that weights the components.
+        task: a mixture that can say what each of its components predicts.
+        data: a batch with its truth; by default the task's out-of-distribution sequences.
+        temperature: the temperature of the posterior that weights the components.
 
     Returns:
-        `kl`, `bound`, `best` and `sharing`.
+        `kl`, `bound`, `best` and `sharing`, as in `sharing_bound`, with 95% intervals.
+
+    Example:
+        >>> terms = ml.information_sharing(ml.MarkovMixture(4, 3, length=16), n_sequences=10)
+        >>> bool(terms["kl"] <= terms["bound"])
+        True
     """
     used = mixed_task(task)
     batch = ood_batch(used, data, n_sequences, seed)

@@ -153,9 +153,9 @@ def attention_span(
     """Fit the prediction after each prompt with tempered Bayes, and with Bayes on the last tokens.
 
     Args:
-        length: of the prompts; for coins, the flips. Several add the dimension `length`.
-        knockouts: `parts` as for `ablate`. Adds the dimension `part`, with "intact" first.
-        n_distances: as for `causal_profile`; 0 leaves the profile out.
+        length: the tokens in a prompt; for coins, the flips. Several add the dimension `length`.
+        n_distances: the most distances at which `causal_profile` changes a token; 0 leaves the
+            profile out.
 
     Returns:
         `temperature` and `span`, the best window, with `span_is_lower_bound` where its interval
@@ -166,6 +166,12 @@ def attention_span(
         "windowed", "undecided" or "neither"; trust a fitted value only where it is named.
         `beyond_training`; the variables of `causal_profile`; and for a transformer
         `head_distance[layer, head]`, how far back the last position looks on average.
+
+    Example:
+        >>> task = ml.CoinMixture([0.1, 0.6])
+        >>> fit = ml.attention_span(task.tempered(4), task, length=20, n_distances=0, n_sequences=50)
+        >>> fit["explanation"].item(), fit["temperature"].item()
+        ('tempered', 4.0)
     """
     lengths, over = as_lengths(length), KnockoutOptions(knockouts, ablation, draws, seed)
     if n_distances == 1:

@@ -109,14 +109,21 @@ def response_curve(
 
     Args:
         length: the flips in a prompt; one number or several.
-        biases: by default 0, 0.05, …, 1. Each gets `n_sequences` prompts.
-        completion: instead average P(heads) over this many flips that the predictor samples.
-        knockouts: `parts` as for `ablate`. Adds the dimension `part`, with "intact" first.
+        biases: the biases of the coins that write prompts; by default 0, 0.05, …, 1.
+        completion: above 0, average P(heads) over this many flips that the predictor samples after
+            the prompt.
+        n_sequences: how many prompts each bias gets at each length.
 
     Returns:
         `p_heads[length, bias]`, with `bayes`, and `tempered` at the best `temperature[length]`;
         `error[length, region]`, the mean of |P(heads) − bias| "inside" and "outside" the range of the
         training biases, `bayes_error`, and `advantage`, their difference; `beyond_training[length]`.
+
+    Example:
+        >>> task = ml.CoinMixture([0.1, 0.6])
+        >>> curve = ml.response_curve(task.bayes, task, length=50, biases=[0, 1], n_sequences=4)
+        >>> curve["p_heads"].round(2).values.tolist()  # no further than the training coins
+        [[0.1, 0.6]]
     """
     lengths, over = as_lengths(length), KnockoutOptions(knockouts, ablation, draws, seed)
     grid = np.unique(np.arange(21) / 20 if biases is None else biases)
@@ -152,12 +159,20 @@ def markov_test(
     """Prompt with a two-state chain, and read a transition matrix off the next prediction.
 
     Args:
-        stay: the chain's P(T | T) and P(H | H).
+        length: the flips in a prompt.
+        stay: the chain's probabilities of tails after tails, and of heads after heads.
 
     Returns:
         For each `predictor` (the "model", the task's mechanisms, and the "chain" itself):
         `transition[predictor, previous, next]`; `nll`, the expected loss on the next flip, which for
-        the chain is its entropy rate; `dependence`, P(H | H) − P(H | T).
+        the chain is its entropy rate; `dependence`, P(H | H) − P(H | T). Also `beyond_training`,
+        whether the prompts are longer than the task's sequences.
+
+    Example:
+        >>> task = ml.CoinMixture([0.1, 0.6])
+        >>> result = ml.markov_test(task.bayes, task, length=20, n_sequences=50)
+        >>> round(result["dependence"].sel(predictor="chain").item(), 2)  # 0.8 − (1 − 0.7)
+        0.5
     """
 
     def prepare(own: Task | None) -> Analysis:

@@ -78,7 +78,8 @@ def grammar_accuracy(
 
     Args:
         baselines: also score the generalized Bayes models on these prompts.
-        bayes_tokens: score those after exactly this many brackets, without EOS. The paper has 5.
+        bayes_tokens: score the Bayes models after exactly this many brackets, without EOS. The
+            paper has 5.
         n_sequences: the size of each of the ID, the OOD and the validation prompts.
 
     Returns:
@@ -86,6 +87,12 @@ def grammar_accuracy(
         `chance[language]` and `compositionality[language]`; the task's `n_components`,
         `types_per_component` and `training_noise`; and
         `bayes_accuracy[bayes_noise, weighting, language]`, of `task.generalized(noise, weighting)`.
+
+    Example:
+        >>> task = ml.DyckMixture(max_brackets=16)
+        >>> result = ml.grammar_accuracy(task.generalized(), task, baselines=False, n_sequences=10)
+        >>> result["language"].values.tolist()
+        ['training', 'not nested', 'nested']
     """
 
     def prepare(own: Task | None) -> Analysis:

@@ -43,6 +43,12 @@ def markov_probes(
         the matrix read off the predictor, by trying each state as the last, lies nearer (in squared
         distance) to one of the n training matrices than to any of n fresh ones; chance is ½, on
         average over sets of training matrices. A predictor that ignores its context can lie far off.
+
+    Example:
+        >>> task = ml.MarkovMixture(4, 3, length=16)
+        >>> signs = ml.markov_probes(task.mechanisms()["UICL"], task, n_sequences=20)
+        >>> round(signs["bigram_utilisation"].item(), 3)
+        0.0
     """
 
     def prepare(own: Task | None) -> Analysis:
@@ -57,7 +63,7 @@ def markov_probes(
             replace(batch, tokens=used.encode(states.index_fill(1, last, state)))
             for state in range(used.matrices.shape[1])
         ]
-        # Each sequence has rivals of its own, or one lucky set of them would decide for all.
+        # Each sequence gets its own fresh matrices, or one lucky set would decide for all.
         pool = used.fresh_matrices(max(_LEAST_POOL, 4 * len(trained)), seed=seed).flatten(1)
         rng = stream(seed, "rivals")
         rivals = np.stack([rng.choice(len(pool), len(trained), replace=False) for _ in states])

@@ -1,6 +1,6 @@
 """Choosing a checkpoint of each run, leaving out the runs that failed to learn, and summing up."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import xarray as xr
@@ -8,7 +8,7 @@ from annotated_types import Ge, Lt
 
 from mixlens.errors import MixlensError
 from mixlens.interp.lifting.declaring import analysis
-from mixlens.interp.results.axes import seed_axes
+from mixlens.interp.results.axes import require, seed_axes
 from mixlens.interp.results.provenance import provenance, with_provenance
 
 Rule = Literal["id", "ood", "last"]
@@ -26,9 +26,10 @@ _RULES = {
 def select_runs(
     result: xr.Dataset, *, rule: Rule = "id", threshold: Threshold = THRESHOLD
 ) -> xr.Dataset:
-    """Of a result of `grammar_accuracy`, one checkpoint for each run.
+    """Choose one checkpoint of each run, and mark the runs that learned their training data.
 
     Args:
+        result: a result of `grammar_accuracy`.
         rule: "id" takes the best ID validation accuracy, and of equals the latest. "ood" is the
             paper's: the best nested OOD accuracy, which is then an overestimate. Or "last".
         threshold: a run is `kept` if that checkpoint's ID validation accuracy is above this.
@@ -36,9 +37,14 @@ def select_runs(
     Returns:
         The result without the dimension `step`, and with `selected_step`, `kept`, and `rule`, a
         sentence that says how they were chosen.
+
+    Example:
+        >>> task = ml.DyckMixture(max_brackets=16)
+        >>> result = ml.grammar_accuracy(task.generalized(), task, baselines=False, n_sequences=10)
+        >>> ml.select_runs(result, threshold=0.5)["kept"].item()
+        True
     """
-    if not isinstance(result, xr.Dataset) or "validation" not in result:
-        raise MixlensError("selection needs the result of grammar_accuracy, which has validation")
+    require(result, "validation", "grammar_accuracy")
     if "kept" in result:
         raise MixlensError("this result is already a selection: give that of grammar_accuracy")
     chosen, how = result, "the given checkpoint"
@@ -61,20 +67,24 @@ def select_runs(
     return with_provenance(chosen, selection={"rule": rule, "threshold": threshold})
 
 
-@analysis()
-def accuracy_table(
-    result: xr.Dataset, *, rule: Rule = "id", threshold: Threshold = THRESHOLD
-) -> xr.Dataset:
+@analysis(options_of=select_runs)
+def accuracy_table(result: xr.Dataset, **options: Any) -> xr.Dataset:
     """Figures 5 and 10 of the Bayes paper, from a result of `grammar_accuracy`.
 
-    The options are those of `select_runs`. A sweep's axis `noise` becomes a kind of transformer.
+    Checkpoints are chosen by `select_runs`. A sweep's axis `noise` becomes a kind of transformer.
 
     Returns:
         `accuracy[model, <axes>, language]`, the mean over the seeds that are kept, and `spread`,
         their sample standard deviation; `n_kept` and `n_left_out`; `chance`, `compositionality` and
         `rule`. The Bayes models have no seeds, and so no spread.
+
+    Example:
+        >>> task = ml.DyckMixture(max_brackets=16)
+        >>> result = ml.grammar_accuracy(task.generalized(), task, baselines=False, n_sequences=10)
+        >>> ml.accuracy_table(result)["accuracy"].dims
+        ('model', 'language')
     """
-    runs = select_runs(result, rule=rule, threshold=threshold)
+    runs = select_runs(result, **options)
     runs = runs if seed_axes(runs) else runs.expand_dims(seed=[0])
     seeds, kept = seed_axes(runs), runs["accuracy"].where(runs["kept"])
     count = runs["kept"].sum(seeds)

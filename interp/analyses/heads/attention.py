@@ -131,10 +131,16 @@ def pattern_scores(
     Args:
         patterns: some of "previous_token", "induction", "duplicate_token" and "current_token", or by
             name functions from tokens `[batch, pos]` to a mask `[batch, query, key]`.
-        positions: the queries.
+        positions: the queries that are scored, such as "9:13", -1 or "50%:". By default all.
 
     Returns:
         `score[pattern, layer, head]`, and the attention-weighted `distance[layer, head]` in tokens.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture()
+        >>> scores = ml.pattern_scores(model, task, positions=":16", n_sequences=8)["score"]
+        >>> bool(scores.sel(pattern="previous_token", layer=0).max() > 0.9)
+        True
     """
     named = named_patterns(patterns)
 

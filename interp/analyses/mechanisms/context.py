@@ -43,12 +43,17 @@ def kl_by_context(
     n_sequences: Sequences = N_SEQUENCES,
     seed: Seed = 0,
 ) -> xr.Dataset:
-    """KL(truth ‖ ·) after each number of tokens read.
+    """KL(truth ‖ predictor) after each number of tokens read, beside that of each mechanism.
 
     Returns:
         `kl[data, context]` and `mechanism_kl[data, context, mechanism]`; `data` is "id" or "ood".
         `early_rise[data]`, the KL at contexts 5 to 16 less that at 1 to 4; `late_fall[data]`, that in
         the second quarter of the context less that in the last, and `mechanism_late_fall`.
+
+    Example:
+        >>> task = ml.MarkovMixture(4, 3, length=16)
+        >>> ml.kl_by_context(task.bayes, task, n_sequences=20)["kl"].dims
+        ('data', 'context')
     """
 
     def prepare(own: Task | None) -> Analysis:
@@ -107,10 +112,18 @@ def _summary(data: MechanismData, kl: Tensor, seed: int, *more: str) -> dict[str
 
 @analysis(options_of=decompose)
 def decompose_by_context(predictor: Source, task: Task | None = None, **options: Any) -> xr.Dataset:
-    """`decompose`, with its options, on the contexts 1-2, 3-4, 5-8, 9-16 and so on, each by itself.
+    """`decompose` on the contexts of 1-2, 3-4, 5-8, 9-16 tokens and so on, each separately.
 
-    It adds the dimension `context`, labelled by the longest context of each stretch. Draw it with
-    `plots.phase_diagram(result, x="context")`.
+    Draw the result with `plots.phase_diagram(result, x="context")`.
+
+    Returns:
+        The variables of `decompose` with the dimension `context`, which is labelled by the longest
+        context of each range.
+
+    Example:
+        >>> task = ml.MarkovMixture(4, 3, length=8)
+        >>> ml.decompose_by_context(task.bayes, task, n_sequences=10)["context"].values.tolist()
+        [2, 4, 8]
     """
 
     def prepare(own: Task | None) -> Analysis:

@@ -182,7 +182,8 @@ class Decomposer:
 
     def confusions(self, fit: Fit) -> list[str]:
         groups = ([self.names[i] for i in group] for group in confounded(fit.gram.sum(axis=0)))
-        return [f"{' and '.join(names)} can't be told apart on this data" for names in groups]
+        advice = "so only the sum of their weights is meaningful"
+        return [f"{' and '.join(g)} can't be told apart on this data, {advice}" for g in groups]
 
     def of_predictions(self, fitted: Tensor, held_out: Tensor, ood: Tensor) -> xr.Dataset:
         by_space = {fit.space: self._in_space(fit, fitted, held_out) for fit in self.fits}
@@ -216,7 +217,10 @@ class Decomposer:
         )
         explained = bool(r2.value >= MIN_R2 or fit_kl.value <= CLOSE_KL)
         if not explained:
-            warnings.append(f"poor fit: R² is below {MIN_R2}")
+            warnings.append(
+                f"the mechanisms are a poor fit to the model (R² is below {MIN_R2}), so don't rely on "
+                "their weights, and look for a missing mechanism with residuals"
+            )
         predicted = self.kl(self.ood, fit.blend(weight.value, self.ood.outputs))
         variables = weight.variables("weight", ["mechanism"]) | r2.variables("r2")
         variables |= fit_kl.variables("fit_kl") | predicted.variables("predicted_ood_kl")
@@ -228,7 +232,10 @@ class Decomposer:
 
     def _epsilon_warning(self, fitted: Tensor, weights: Array) -> Sequence[str]:
         shift = max(abs(other.weights(fitted) - weights).max() for other in self._other_floors)
-        message = f"a weight moves by over {_EPSILON_SHIFT} if the floor epsilon changes tenfold"
+        message = (
+            f"a weight moves by over {_EPSILON_SHIFT} if epsilon, the floor under probabilities, "
+            "changes tenfold, so compare with the fit in probability space"
+        )
         return [message] if shift > _EPSILON_SHIFT else []
 
 
@@ -241,17 +248,36 @@ def decompose(predictor: Source, task: Task | None = None, **options: Any) -> xr
 
     Returns:
         `weight[mechanism]`; `r2` against the uniform distribution; `fit_kl`, KL(predictor ‖ fit) on
-        held-out sequences; `leader` and `explained`; `id_kl` and `ood_kl`, from the truth;
-        `predicted_ood_kl`, that of the blend; `mechanism_id_kl` and `mechanism_ood_kl`; `warnings`.
+        held-out sequences; `leader`, the mechanism with most weight; `explained`, whether R² is at
+        least 0.8 or `fit_kl` at most 0.01. The KL from the truth in and out of distribution: the
+        predictor's `id_kl` and `ood_kl`, the blend's `predicted_ood_kl`, and `mechanism_id_kl` and
+        `mechanism_ood_kl`. Variables that end in `_low` and `_high` bound 95% intervals.
+
+    Example:
+        >>> task = ml.MarkovMixture(4, 3, length=16)
+        >>> fit = ml.decompose(task.mechanisms()["BICL"], task, n_sequences=30)
+        >>> fit["leader"].item(), round(fit["r2"].item(), 2)
+        ('BICL', 1.0)
     """
     return lift(predictor, lambda own: Decomposer(task_or_default(task, own), **options))
 
 
 @analysis(options_of=decompose)
 def phase_diagram(sweep: Sweep | Series, task: Task | None = None, **options: Any) -> xr.Dataset:
-    """`decompose` at each checkpoint of each run: `weight[<axes>, step, mechanism]`.
+    """`decompose` at each checkpoint of each run. `plots.phase_diagram` draws the result.
 
-    It takes the options of `decompose`. `plots.phase_diagram` draws the result.
+    Args:
+        sweep: a `Sweep` of runs, or the `Series` of one run's checkpoints.
+
+    Returns:
+        The variables of `decompose` along the sweep's axes and `step`, such as
+        `weight[<axes>, step, mechanism]`; each checkpoint's `status` and each run's `run_status`.
+
+    Example:
+        >>> task = ml.MarkovMixture(4, 3, length=16)
+        >>> run = ml.train(task, "run", steps=1, model={"n_layers": 1, "d_model": 8, "n_heads": 1})
+        >>> ml.phase_diagram(run, n_sequences=10)["weight"].dims
+        ('step', 'mechanism')
     """
     if not isinstance(sweep, Sweep | Series):
         raise MixlensError("a phase diagram needs a Sweep or a Series: use decompose for one model")

@@ -39,6 +39,12 @@ def residuals(
     Returns:
         `fit_kl_by_position[position]`, KL(predictor ‖ fit); `fit_kl_by_token[token]`, the same by the
         token just read; `residual[token, next]`, the predictor's probability less the fit's.
+
+    Example:
+        >>> task = ml.MarkovMixture(4, 3, length=16)
+        >>> left = ml.residuals(task.bayes, task, mechanisms=["UICL"], n_sequences=20)
+        >>> left["residual"].dims
+        ('token', 'next')
     """
     options: Any = {"space": space, "mechanisms": mechanisms, "positions": positions}
 
