@@ -87,7 +87,7 @@ def plain_type(annotation: Any) -> Any:
     """The part of a type that a settings file can hold; None where that is nothing but None."""
     kept = []
     for member, marks in alternatives(annotation):
-        origin = get_origin(member)
+        origin: Any = get_origin(member)
         inner = [plain_type(item) for item in get_args(member) if item is not ...]
         if origin in _SEQUENCES and all(inner):
             member = types.GenericAlias(list, inner[0])

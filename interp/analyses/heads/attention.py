@@ -1,6 +1,6 @@
 """Where heads attend: chance-corrected pattern scores, distances and maps."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -53,10 +53,10 @@ PATTERNS: dict[str, Pattern] = {
 }
 
 
-def named_patterns(patterns: Patterns | str) -> Mapping[str, Pattern]:
+def named_patterns(patterns: Patterns | Sequence[str]) -> Mapping[str, Pattern]:
     if isinstance(patterns, Mapping):
         return patterns
-    names = [patterns] if isinstance(patterns, str) else patterns or list(PATTERNS)
+    names: Iterable[str] = [patterns] if isinstance(patterns, str) else patterns or PATTERNS
     for name in names:
         require_choice("a pattern", name, PATTERNS)
     return {name: PATTERNS[name] for name in names}
