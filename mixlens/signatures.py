@@ -25,6 +25,7 @@ _SECTION = re.compile(r"^(?:Args|Attributes):\n((?: {4}.*\n)+)", re.MULTILINE)
 _LATER_SECTION = re.compile(r"^(?:Returns|Raises|Example):\n", re.MULTILINE)
 _SCALARS = (bool, int, float, str, types.NoneType, object)  # `object` is any plain value
 _SEQUENCES = (list, tuple, collections.abc.Sequence)
+_FUNCTIONS: tuple[Any, ...] = (Callable,)
 _BOUNDS = {
     "ge": ("at least", operator.ge),
     "gt": ("above", operator.gt),
@@ -87,7 +88,7 @@ def plain_type(annotation: Any) -> Any:
     """The part of a type that a settings file can hold; None where that is nothing but None."""
     kept = []
     for member, marks in alternatives(annotation):
-        origin: Any = get_origin(member)
+        origin = get_origin(member)
         inner = [plain_type(item) for item in get_args(member) if item is not ...]
         if origin in _SEQUENCES and all(inner):
             member = types.GenericAlias(list, inner[0])
@@ -102,7 +103,7 @@ def plain_type(annotation: Any) -> Any:
 def require_valid(name: str, value: Any, annotation: Any) -> None:
     """Check a number, a switch or a choice. Whatever parses a richer value checks that."""
     members = dict(alternatives(annotation))
-    functions = [m for m in members if get_origin(m) is collections.abc.Callable]
+    functions = [m for m in members if get_origin(m) in _FUNCTIONS]
     if (value is None and members.keys() & {types.NoneType, bool}) or (
         functions and callable(value)
     ):
