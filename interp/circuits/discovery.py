@@ -55,7 +55,7 @@ def faithfulness(
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
-        >>> result = ml.circuits.faithfulness("0.* 1.*", model, task, n_sequences=16)
+        >>> result = ml.circuits.faithfulness("0.0 1.0 mlp1", model, task, n_sequences=16)
         >>> round(result["faithfulness"].item(), 2)
         1.0
     """

@@ -42,7 +42,7 @@ class Implements(Hypothesis):
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
-        >>> claim = ml.circuits.Implements("0.0 1.0", "BICL")
+        >>> claim = ml.circuits.Implements("0.0 1.0 mlp1", "BICL")
         >>> ml.circuits.check(claim, model, task, n_sequences=20)["effect_name"].item()
         'drop in weight'
     """

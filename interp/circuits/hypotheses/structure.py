@@ -32,7 +32,7 @@ class Faithful(Hypothesis):
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
-        >>> claim = ml.circuits.Faithful("0.0 1.0")
+        >>> claim = ml.circuits.Faithful("0.0 1.0 mlp1")
         >>> ml.circuits.check(claim, model, task, n_sequences=20)["effect_name"].item()
         'faithfulness'
     """
@@ -66,7 +66,7 @@ class Equivalence(_AgainstTheModel):
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
-        >>> claim = ml.circuits.Equivalence("0.0 1.0")
+        >>> claim = ml.circuits.Equivalence("0.0 1.0 mlp1")
         >>> ml.circuits.check(claim, model, task, n_sequences=20)["effect_name"].item()
         'KL from the model'
     """
@@ -96,7 +96,7 @@ class Independence(_AgainstTheModel):
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
-        >>> claim = ml.circuits.Independence("0.0 1.0")
+        >>> claim = ml.circuits.Independence("0.0 1.0 mlp1")
         >>> ml.circuits.check(claim, model, task, n_sequences=20)["effect_name"].item()
         'dependence'
     """
@@ -172,7 +172,7 @@ class Sufficiency(_Sized):
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
-        >>> claim = ml.circuits.Sufficiency("0.0 1.0")
+        >>> claim = ml.circuits.Sufficiency("0.0 1.0 mlp1")
         >>> ml.circuits.check(claim, model, task, n_sequences=20)["effect_name"].item()
         'faithfulness'
     """
@@ -200,7 +200,7 @@ class Necessity(_Sized):
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
-        >>> claim = ml.circuits.Necessity("0.0 1.0")
+        >>> claim = ml.circuits.Necessity("0.0 1.0 mlp1")
         >>> ml.circuits.check(claim, model, task, n_sequences=20)["effect_name"].item()
         'harm beyond other knockouts'
     """
@@ -223,7 +223,7 @@ class Minimality(_AgainstRivals):
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
-        >>> claim = ml.circuits.Minimality("0.0 1.0")
+        >>> claim = ml.circuits.Minimality("0.0 1.0 mlp1")
         >>> ml.circuits.check(claim, model, task, n_sequences=20)["effect_name"].item()
         'importance of the weakest'
     """
