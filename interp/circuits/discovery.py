@@ -67,13 +67,10 @@ def faithfulness(
 
         def analyse(predictor: Any) -> xr.Dataset:
             trial, named = Trial(predictor, prompts), Circuit(circuit, model=predictor)
-            return make_result(
-                "faithfulness",
-                _measured(trial, named),
-                {"quantile": _QUANTILES},
-                settings=prompts.settings | {"circuit": str(named)},
-                warnings=trial.experiment.replacements.warnings(),
-            )
+            variables, coords = _measured(trial, named), {"quantile": _QUANTILES}
+            record = prompts.settings | {"circuit": str(named)}
+            notes = trial.experiment.replacements.warnings()
+            return make_result("faithfulness", variables, coords, settings=record, warnings=notes)
 
         return analyse
 

@@ -119,10 +119,8 @@ def _patched(
     by_position: bool,
     **options: Any,
 ) -> xr.Dataset:
-    name, listed = (
-        "path_patch" if receivers else "patch",
-        [parts] if isinstance(parts, str) else parts,
-    )
+    name = "path_patch" if receivers else "patch"
+    listed = [parts] if isinstance(parts, str) else parts
     if embed := isinstance(listed, list) and _EMBED in listed:
         listed = [spec for spec in listed if spec != _EMBED]
     require_parts(listed)
@@ -135,10 +133,8 @@ def _patched(
     def prepare(own: Task | None) -> Analysis:
         prompts = setup.prompts(data, own, "kl")
         places = _places(at, by_position, prompts)
-        settings = prompts.settings | {
-            key: getattr(setup, key) for key in ("ablation", "keep", "draws")
-        }
-        settings["receivers"] = receivers
+        fixed = {key: getattr(setup, key) for key in ("ablation", "keep", "draws")}
+        settings = prompts.settings | fixed | {"receivers": receivers}
         settings["at"] = {str(label): describe(where) for label, where in places.items()}
 
         def analyse(predictor: Any) -> xr.Dataset:
@@ -147,15 +143,11 @@ def _patched(
             if targets:
                 columns = torch.tensor([graph.column(target) for target in targets])
                 seen = torch.isin(torch.arange(len(seen)), columns)
-            cuts = (
-                {_EMBED: graph.exists & (torch.arange(len(graph.exists)) == 0)[:, None]}
-                if embed
-                else {}
-            )
+            first = torch.arange(len(graph.exists))[:, None] == 0
+            cuts = {_EMBED: graph.exists & first} if embed else {}
             if not embed or listed:
-                cuts |= {
-                    key: graph.cut(each) for key, each in named_sets(listed, graph.cfg).items()
-                }
+                sets = named_sets(listed, graph.cfg)
+                cuts |= {label: graph.cut(each) for label, each in sets.items()}
             everywhere = [Removal.of(graph, cut & seen) for cut in cuts.values()]
             removals = [replace(each, at=where) for each in everywhere for where in places.values()]
             ends, changes = _sums(predictor, prompts, directions, removals)

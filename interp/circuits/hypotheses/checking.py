@@ -101,19 +101,16 @@ def check(
             result = stack(results, "hypothesis", list(claims))
             result = result.isel(hypothesis=0) if isinstance(hypothesis, Hypothesis) else result
             notes = trial.experiment.replacements.warnings() + ([] if enough else [few])
-            return make_result(
-                "check", {str(k): v for k, v in result.items()}, settings=settings, warnings=notes
-            )
+            variables = {str(name): array for name, array in result.items()}
+            return make_result("check", variables, settings=settings, warnings=notes)
 
         return analyse
 
     result = lift(model, prepare)
     if "step" in result.dims:
         supported, refuted = (result["verdict"] == word for word in ("supported", "refuted"))
-        result["became_true"], result["ceased"] = (
-            first_step(supported),
-            ceased_at(supported, refuted),
-        )
+        result["became_true"] = first_step(supported)
+        result["ceased"] = ceased_at(supported, refuted)
     return result
 
 

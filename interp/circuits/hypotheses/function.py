@@ -1,6 +1,6 @@
 """Hypotheses about what a circuit does."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -106,18 +106,18 @@ class Attends(Hypothesis):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not callable(self.pattern):
-            named_patterns([self.pattern])
+        self._patterns()
+
+    def _patterns(self) -> Mapping[str, Pattern]:
+        pattern: Any = self.pattern
+        return {"own": pattern} if callable(pattern) else named_patterns([pattern])
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
         name, heads = "score of the weakest head", circuit.heads
         if not heads:
             yield Criterion(name, exactly(0), above=self.score, note="the circuit has no head")
             return
-        pattern = self.pattern
-        sums, sizes = pattern_table(
-            trial, {"own": pattern} if callable(pattern) else named_patterns(pattern)
-        )
+        sums, sizes = pattern_table(trial, self._patterns())
         sums = np.stack([sums[:, 0, head.layer, head.head] for head in heads], axis=1)
         each = jackknife(lambda counts: (counts @ sums) / (counts @ sizes), len(sums))
         values = each(0.05).value
