@@ -29,6 +29,7 @@ bench: $(READY)
 
 reference: $(READY)
 	$(BIN)/python docs/reference.py > docs/api.md
+	$(BIN)/python -c 'from mixlens.cli import flags; flags.save_commands()'
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -6,45 +6,32 @@ import warnings
 
 import typer
 
-from mixlens.cli import (
-    analyse,
-    attribute,
-    hypothesis,
-    inspect,
-    knockout,
-    probe,
-    report,
-    span,
-    specialization,
-    study,
-)
+from mixlens.cli import commands, flags, inspect, report, study
 from mixlens.errors import MixlensError, MixlensWarning
 
-app = typer.Typer(
-    help="Which algorithm does a transformer run, when did it take it up, and which heads carry it?",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+_HELP = ["-h", "--help"]
+_FIXED = (study.study, study.train, inspect.inspect, report.report)
+_PHASE_DIAGRAM = (
+    "Decompose every checkpoint of a sweep or a series; with --out, draw the phase diagram."
 )
-for command in (
-    study.study,
-    study.train,
-    inspect.inspect,
-    knockout.knockout,
-    attribute.attribute,
-    span.span,
-    specialization.specialization,
-    probe.probe,
-    hypothesis.hypothesis,
-    report.report,
-    analyse.decompose,
-):
-    app.command()(command)
-app.command(
-    "phase-diagram",
-    help="Decompose every checkpoint of a sweep or a series; with --out, draw the phase diagram.",
-)(analyse.decompose)
+
+
+def _app(arguments: list[str]) -> typer.Typer:
+    app = typer.Typer(
+        help="Which algorithm does a transformer run, when did it take it up, and which heads carry it?",
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": _HELP, "max_content_width": 100},
+    )
+    for function in _FIXED:
+        app.command()(function)
+    quick = set(arguments) & set(_HELP) or arguments[0] in [f.__name__ for f in _FIXED]
+    analyses = flags.saved_commands() if quick else flags.derived_commands()
+    analyses["phase-diagram"] = analyses["decompose"] | {"about": _PHASE_DIAGRAM}
+    for name, command in analyses.items():
+        app.command(name)(commands.as_function(command))
+    return app
 
 
 def run(arguments: list[str]) -> int:
@@ -53,7 +40,8 @@ def run(arguments: list[str]) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("default", MixlensWarning)
             warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
-            status = app(arguments or ["--help"], prog_name="mixlens", standalone_mode=False)
+            arguments = arguments or ["--help"]
+            status = _app(arguments)(arguments, prog_name="mixlens", standalone_mode=False)
         return int(status or 0)
     except MixlensError as error:
         message = str(error)

@@ -14,7 +14,7 @@ from mixlens.models.runs.series import Series
 from mixlens.models.threads import threads
 from mixlens.models.training.cost import parameter_count, step_flops
 from mixlens.models.training.trainer import Trainer, build_model
-from mixlens.studies.analyses.analysis import StudyAnalysis
+from mixlens.studies.measuring import Measurement
 from mixlens.studies.plan import Run, Study
 
 _TIMED_TOKENS = 2**13
@@ -81,10 +81,11 @@ def _seconds_per_flop(run: Run) -> float:
     return (time.perf_counter() - start) / _TIMED_STEPS / step_flops(run.task, run.model, recipe)
 
 
-def _analysis_seconds(run: Run, analysis: StudyAnalysis) -> float:
+def _analysis_seconds(run: Run, analysis: Measurement) -> float:
     """Timed on the untrained model, and on fewer sequences where they are many or long."""
-    few = min(analysis.n_sequences, max(16, _ANALYSED_TOKENS // run.task.length))
-    count = min(len(checkpoint_steps(run.recipe)), analysis.checkpoints or 2**30)
+    sequences = analysis.options.get("n_sequences", 1)
+    few = min(sequences, max(16, _ANALYSED_TOKENS // run.task.length))
+    count = min(len(checkpoint_steps(run.recipe)), analysis.options["checkpoints"] or 2**30)
     model, marks = build_model(run.task, run.model), [time.perf_counter()]
     sources = dict.fromkeys(range(min(count, 2)), Path())
     series = Series(Path(), sources, Reader(loader=lambda _: model), run.task)
@@ -93,10 +94,10 @@ def _analysis_seconds(run: Run, analysis: StudyAnalysis) -> float:
     )
     # An untrained model may fail an analysis, such as one that selects runs by accuracy.
     with threads(run.recipe.threads), timing, contextlib.suppress(MixlensError):
-        analysis.model_copy(update={"n_sequences": few}).measure(series)
+        analysis.with_sequences(few).run(series)
     further = marks[-1] - marks[-2] if len(marks) > 2 else 0.0
     total = time.perf_counter() - marks[0] + further * (count - len(sources))
-    return total * analysis.n_sequences / few
+    return total * sequences / few
 
 
 def _peak_memory() -> float:

@@ -13,8 +13,7 @@ from mixlens.models.runs.lease import Lease
 from mixlens.models.runs.series import Series, open_series
 from mixlens.models.threads import threads
 from mixlens.models.training.loop import train
-from mixlens.studies.analyses.analysis import StudyAnalysis
-from mixlens.studies.measuring import measure
+from mixlens.studies.measuring import Measurement
 from mixlens.studies.plan import Run
 from mixlens.studies.progress import Reporter
 
@@ -29,7 +28,7 @@ class _Abandoned(Exception):
     """The study that this job belongs to has stopped."""
 
 
-def work(run: Run, folder: Path, analyses: dict[str, StudyAnalysis], study: Lease) -> Outcome:
+def work(run: Run, folder: Path, analyses: dict[str, Measurement], study: Lease) -> Outcome:
     """What a user can cause comes back as a value, so that the other runs go on."""
     if not study.is_held():
         raise unshared(study.path.parent)
@@ -65,9 +64,12 @@ def _trained(run: Run, folder: Path, report: Reporter, outcome: Outcome) -> Seri
 
 
 def _measure(
-    run: Run, series: Series, name: str, analysis: StudyAnalysis, report: Reporter, outcome: Outcome
+    run: Run, series: Series, name: str, analysis: Measurement, report: Reporter, outcome: Outcome
 ) -> None:
-    count, total = itertools.count(1), min(len(series), analysis.checkpoints or len(series))
+    count, total = (
+        itertools.count(1),
+        min(len(series), analysis.options["checkpoints"] or len(series)),
+    )
 
     def advance() -> None:
         report(name, min(next(count), total), total)
@@ -75,7 +77,7 @@ def _measure(
     try:
         here = adjusted(workers=Workers(), device=run.recipe.device, on_checkpoint=advance)
         with threads(run.recipe.threads), here:
-            outcome.results[name] = measure(analysis, series)
+            outcome.results[name] = analysis.run(series)
     except MixlensError as error:
         outcome.results[name] = error
         outcome.failures.append(f"{name} of {run.name}: {error}")

@@ -1,23 +1,91 @@
-"""Running one analysis for a study or a command: thinned, cached, and on the right device."""
+"""An analysis with its options chosen: checking it before training, and running it afterwards."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import xarray as xr
 
+from mixlens.errors import MixlensError
+from mixlens.interp.analyses.mechanisms.outputs import named_mechanisms
+from mixlens.interp.inputs.parts import named_sets
 from mixlens.interp.lifting.cache import Cache
 from mixlens.interp.lifting.computing import adjusted, current, on_device
+from mixlens.interp.lifting.lift import rehearse
+from mixlens.interp.predictors.endpoints import as_lengths, prompts_of
+from mixlens.models.config import ModelConfig, resolve
 from mixlens.models.runs.series import Series
 from mixlens.models.runs.sweep import Sweep
-from mixlens.studies.analyses.analysis import StudyAnalysis
+from mixlens.signatures import parameters
+from mixlens.studies.analyses.entry import Entry, settings_of
+from mixlens.studies.imports import imported
+from mixlens.tasks.task import Predictor, Task, require_sample_size
+
+_REHEARSED_SEQUENCES = 16
 
 
-def measure(analysis: StudyAnalysis, source: Any, data: Any = None, **inputs: Any) -> xr.Dataset:
-    """`data` and `inputs` are what a command read from the user's files."""
-    if not isinstance(source, Series | Sweep):
-        return analysis.measure(on_device(source, current.get().device), data, **inputs)
-    if analysis.checkpoints is not None:
-        source = source.thinned(analysis.checkpoints)
-    plain = data is None and all(value is None for value in inputs.values())
-    settings = type(analysis).__qualname__, analysis.options()
-    with adjusted(cache=Cache(*settings) if plain and analysis.is_plain_data() else None):
-        return analysis.measure(source, data, **inputs)
+@dataclass(frozen=True)
+class Measurement:
+    """An entry, and a value for each of its options."""
+
+    entry: Entry
+    options: Mapping[str, Any]
+
+    @classmethod
+    def parse(cls, entry: Entry, values: object, table: str | None = None) -> "Measurement":
+        """Errors name `table.key`, or the key alone."""
+        settings: Any = settings_of(entry)
+        checked = settings(**values) if table is None else settings.parse(values, table)
+        return cls(entry, checked.model_dump())
+
+    def with_sequences(self, most: int) -> "Measurement":
+        if self.options.get("n_sequences", 0) <= most:
+            return self
+        return replace(self, options={**self.options, "n_sequences": most})
+
+    def run(self, source: Any, **inputs: Any) -> xr.Dataset:
+        """Analyse a model, a series or a sweep. `inputs` are what was read from a user's files."""
+        if not isinstance(source, Series | Sweep):
+            return self._call(on_device(source, current.get().device), inputs)
+        if (count := self.options["checkpoints"]) is not None:
+            source = source.thinned(count)
+        # A cached result is keyed by its options and by our own code, and knows of nothing else.
+        ours = self.entry.function.__module__.startswith("mixlens.")
+        cached = ours and not inputs and not self.options.get("extra")
+        key = self.entry.function.__module__, self.entry.function.__name__, self._arguments()
+        with adjusted(cache=Cache(*key) if cached else None):
+            return self._call(source, inputs)
+
+    def check(self, task: Task, model: ModelConfig) -> None:
+        """Raise, before any training, what `run` would raise after it."""
+        options, shape = self.options, resolve(model, task)
+        require_sample_size(options.get("n_sequences", 1), task.length, 16 * task.d_vocab_out)
+        try:
+            rehearse(self.with_sequences(_REHEARSED_SEQUENCES)._call, task)
+        except MixlensError:  # perhaps only because so few sequences miss a late position
+            rehearse(self._call, task)
+        for parts in filter(None, (options.get("parts"), options.get("knockouts"))):
+            listed = [parts] if isinstance(parts, str) else parts
+            patched = "embed" in listed and "counterfactuals" in options
+            named_sets([p for p in listed if p != "embed"] or "all" if patched else parts, shape)
+        if options.get("length") and self.entry.main != "attention":
+            length = max(as_lengths(options["length"])) + options.get("completion", 0)
+            needed = prompts_of(task, _REHEARSED_SEQUENCES, length, 0).tokens.shape[1]
+            if needed > (shape.n_ctx or 0):
+                raise MixlensError(
+                    f"a prompt has {needed} tokens, but model.n_ctx is {shape.n_ctx}: raise that"
+                )
+
+    def _arguments(self) -> dict[str, Any]:
+        return {k: v for k, v in self.options.items() if k in parameters(self.entry.function)}
+
+    def _call(self, source: Any, inputs: Mapping[str, Any] | None = None) -> xr.Dataset:
+        arguments = self._arguments() | dict(inputs or {})
+        if self.options.get("extra"):
+            arguments["mechanisms"] = self._with_extra
+        name = "model" if "model" in parameters(self.entry.function) else "predictor"
+        return self.entry.function(**{name: source}, **arguments)
+
+    def _with_extra(self, task: Task) -> dict[str, Predictor]:
+        own = {name: imported(path)(task) for name, path in self.options["extra"].items()}
+        return named_mechanisms(task, self.options["mechanisms"]) | own

@@ -12,22 +12,25 @@ from matplotlib.figure import Figure
 
 from mixlens.files import write_bytes
 from mixlens.interp.results.files import save_result
-from mixlens.interp.results.tables import csv_text
+from mixlens.interp.results.tables import csv_text, further_tables
 from mixlens.report.page import figure_source
-from mixlens.studies.analyses.analysis import StudyAnalysis
+from mixlens.studies.analyses.entry import call
 from mixlens.studies.claims.finding import Finding
+from mixlens.studies.measuring import Measurement
 
 
-def write_result(out: Path, name: str, analysis: StudyAnalysis, result: xr.Dataset) -> None:
+def write_result(out: Path, name: str, analysis: Measurement, result: xr.Dataset) -> None:
     save_result(result, out / "results" / f"{name}.nc")
     for earlier in (out / "results").glob(f"{name}.*.csv"):
         earlier.unlink()
-    more = [(f"{name}.{key}", frame) for key, frame in analysis.more_tables(result)]
-    for stem, frame in [(name, analysis.table(result)), *more]:
+    entry = analysis.entry
+    others = entry.more_tables(result) if entry.more_tables else further_tables(result, entry.main)
+    more = [(f"{name}.{key}", frame) for key, frame in others]
+    for stem, frame in [(name, entry.main_table(result, analysis.options)), *more]:
         write_bytes(out / "results" / f"{stem}.csv", csv_text(frame).encode())
 
 
-def write_figures(out: Path, name: str, analysis: StudyAnalysis, result: xr.Dataset) -> list[Path]:
+def write_figures(out: Path, name: str, analysis: Measurement, result: xr.Dataset) -> list[Path]:
     """Each figure as PNG and as SVG, with the analysis's name inside. Returns the PNG files."""
     # What this analysis drew before may not be drawn again, and must not pass for current.
     for earlier in (out / "figures").glob("*.png"):
@@ -35,7 +38,7 @@ def write_figures(out: Path, name: str, analysis: StudyAnalysis, result: xr.Data
             earlier.with_suffix(".svg").unlink(missing_ok=True)
             earlier.unlink()
     written = []
-    for stem, figure in analysis.figures(result):
+    for stem, figure in call(analysis.entry.figures, result, analysis.options):
         for suffix in ("svg", "png"):
             write_bytes(path := out / "figures" / f"{stem}.{suffix}", _render(figure, suffix, name))
         written.append(path)

@@ -15,9 +15,9 @@ from mixlens.files import PathLike
 from mixlens.models.config import ModelConfig, TrainConfig
 from mixlens.models.runs.sweep import AxisValue, Point, axis_value, folder_name
 from mixlens.models.training.cost import require_fits, step_flops
-from mixlens.studies.analyses import ANALYSES
-from mixlens.studies.analyses.analysis import StudyAnalysis
+from mixlens.studies.analyses.catalogue import ANALYSES
 from mixlens.studies.document import FORMAT_VERSION, RUN_TABLES, Document, axis_name, read_document
+from mixlens.studies.measuring import Measurement
 from mixlens.studies.task_specs import TaskSpec, build_task, parse_task, spec_class
 from mixlens.tasks.task import Task
 
@@ -48,7 +48,7 @@ class Run:
 class Study:
     document: Document
     runs: list[Run]
-    analyses: dict[str, StudyAnalysis]
+    analyses: dict[str, Measurement]
 
     @property
     def name(self) -> str:
@@ -76,7 +76,10 @@ class Study:
             },
             **resolved,
             "sweep": {axis_name(self.document, key): values for key, values in sweep.items()},
-            "analyses": {k: v.model_dump(exclude_none=True) for k, v in self.analyses.items()},
+            "analyses": {
+                name: {k: v for k, v in analysis.options.items() if v is not None}
+                for name, analysis in self.analyses.items()
+            },
         }
         return tomli_w.dumps(content)
 
@@ -154,19 +157,21 @@ def _shortened(label: str) -> str:
     return label if len(label) <= 32 else hashlib.sha256(label.encode()).hexdigest()[:8]
 
 
-def _analyses(document: Document) -> dict[str, StudyAnalysis]:
+def _analyses(document: Document) -> dict[str, Measurement]:
     defaults = spec_class(document["task"]).default_analyses
     tables = document.get("analyses", dict.fromkeys(defaults, True))
     for name in tables:
         require_choice("an entry of analyses", name, ANALYSES)
     return {
-        name: ANALYSES[name].parse({} if options is True else options, f"analyses.{name}")
+        name: Measurement.parse(
+            ANALYSES[name], {} if options is True else options, f"analyses.{name}"
+        )
         for name, options in tables.items()
         if options is not False
     }
 
 
-def _check_analyses(analyses: dict[str, StudyAnalysis], task: Task, model: ModelConfig) -> None:
+def _check_analyses(analyses: dict[str, Measurement], task: Task, model: ModelConfig) -> None:
     for name, analysis in analyses.items():
         try:
             analysis.check(task, model)

@@ -20,10 +20,11 @@ from mixlens.models.runs.run_folder import RunFolder, identity
 from mixlens.models.runs.sweep import MANIFEST, Sweep, folder_name, open_sweep, write_manifest
 from mixlens.models.training.trainer import require_device
 from mixlens.report.page import write_report
-from mixlens.studies.analyses.analysis import StudyAnalysis
+from mixlens.studies.analyses.entry import call
 from mixlens.studies.claims.finding import Finding
 from mixlens.studies.document import STUDY_FILE, locate
 from mixlens.studies.jobs import Outcome, work
+from mixlens.studies.measuring import Measurement
 from mixlens.studies.outputs import write_figures, write_findings, write_result
 from mixlens.studies.plan import Run, Study, plan_study
 from mixlens.studies.progress import watch
@@ -116,9 +117,10 @@ def carry_out(
             parts = [outcome.results[name] for outcome in outcomes]
             if any(isinstance(part, xr.Dataset) for part in parts):
                 results[name] = combine([run.point for run in runs], parts)
-        results = {name: analyses[name].completed(results[name], results) for name in results}
-        for name, result in results.items():
-            write_result(out, name, analyses[name], result)
+        for name in results:
+            if complete := analyses[name].entry.completed:
+                results[name] = complete(results[name], results)
+            write_result(out, name, analyses[name], results[name])
         drawing = [
             workers.submit(partial(write_figures, out.absolute(), name, analyses[name], result))
             for name, result in results.items()
@@ -126,7 +128,9 @@ def carry_out(
         findings = [
             item
             for name in results
-            for item in analyses[name].findings(finished_only(results[name]))
+            for item in call(
+                analyses[name].entry.findings, finished_only(results[name]), analyses[name].options
+            )
         ]
         figures = [out / "figures" / path.name for job in drawing for path in job.result()]
         if analyses:
@@ -140,7 +144,7 @@ def carry_out(
 def _run_jobs(
     workers: Workers,
     runs: list[Run],
-    analyses: dict[str, StudyAnalysis],
+    analyses: dict[str, Measurement],
     held: Lease,
     progress: bool,
 ) -> list[Outcome]:

@@ -1,55 +1,48 @@
-"""Knockouts of each head, or of named sets of parts."""
+"""Figures and tables of knockouts and of patching."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Any
 
+import pandas as pd
 import xarray as xr
-from matplotlib.figure import Figure
-from pydantic import Field
 
 from mixlens.interp import plots
-from mixlens.interp.analyses.heads.knockouts import TOLERANCE, ablate, knockout
-from mixlens.interp.inputs.options import DRAWS
-from mixlens.interp.inputs.positions import select
-from mixlens.interp.interventions.replacements import Ablation
-from mixlens.interp.predictors.metrics import MetricName, scoring
+from mixlens.interp.analyses.heads.knockouts import ablate, knockout
+from mixlens.interp.inputs.batches import Data
+from mixlens.interp.inputs.parts import Parts
+from mixlens.interp.lifting.declaring import analysis
+from mixlens.interp.lifting.lift import Source
 from mixlens.interp.results.axes import run_axes
-from mixlens.models.config import Count, ModelConfig
-from mixlens.studies.analyses.analysis import PositionsSetting, StudyAnalysis, require_parts
+from mixlens.interp.results.tables import table
+from mixlens.studies.analyses.entry import Figures
 from mixlens.studies.analyses.layout import panels
-from mixlens.tasks.task import Task
 
 
-class Knockout(StudyAnalysis):
-    main = "effect"
+@analysis(options_of=ablate)
+def heads_or_parts(
+    model: Source, data: Data | None = None, *, parts: Parts | None = None, **options: Any
+) -> xr.Dataset:
+    """Knock out each head, or the given parts, and report how the metric changes."""
+    if parts is None:
+        return knockout(model, data, **options)
+    return ablate(model, data, parts, **options)
 
-    parts: list[str] | str | None = None
-    ablation: Ablation = "noise"
-    metric: MetricName = "loss"
-    positions: PositionsSetting = None
-    at: PositionsSetting = None
-    draws: Count = DRAWS
-    tolerance: Annotated[float, Field(ge=0)] = TOLERANCE
 
-    def check(self, task: Task, model: ModelConfig) -> None:
-        super().check(task, model)
-        require_parts(self.parts, task, model)
-        batch = task.sample(self.n_sequences, seed=self.seed)
-        scoring(self.metric, batch, self.positions)
-        select(self.at, batch.mask, "at")
+def knockout_summary(result: xr.Dataset) -> pd.DataFrame:
+    hidden = ["baseline_low", "baseline_high", "warnings", "status", "run_status"]
+    return table(result.drop_vars(hidden, errors="ignore"), "effect")
 
-    def measure(self, source: Any, data: Any = None, **inputs: Any) -> xr.Dataset:
-        options = self.options("parts") | inputs
-        if self.parts is None:
-            return knockout(source, data, **options)
-        return ablate(source, data, self.parts, **options)
 
-    def figures(self, result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
-        # Head 0.1 of one seed has nothing to do with head 0.1 of another.
-        runs = run_axes(result) + run_axes(result, seeds=True)
-        draw = plots.effects if "part" in result.dims else plots.head_map
-        size = (5.6, 4.2) if not runs else (3.6, 2.8)
-        yield "knockout", panels(result, runs, [draw], size=size, share=False)
-        if "step" in result.dims:
-            draws = [plots.effects_over_training]
-            yield "knockout_over_training", panels(result, runs, draws, size=size, share=False)
+def patch_figures(name: str, result: xr.Dataset) -> Figures:
+    runs = run_axes(result, seeds=None) + ["direction"] * ("direction" in result.dims)
+    yield name, panels(result, runs, [plots.patching_map], size=(4.6, 3.6), share=False)
+
+
+def knockout_figures(result: xr.Dataset) -> Figures:
+    # Head 0.1 of one seed has nothing to do with head 0.1 of another.
+    runs = run_axes(result, seeds=None)
+    draw = plots.effects if "part" in result.dims else plots.head_map
+    size = (5.6, 4.2) if not runs else (3.6, 2.8)
+    yield "knockout", panels(result, runs, [draw], size=size, share=False)
+    if "step" in result.dims:
+        draws = [plots.effects_over_training]
+        yield "knockout_over_training", panels(result, runs, draws, size=size, share=False)

@@ -1,6 +1,6 @@
 """One figure with a panel for each run and each plot."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import xarray as xr
@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mixlens.interp.plots.style import text
-from mixlens.interp.results.axes import slices
+from mixlens.interp.results.axes import run_axes, slices
 
 _MOST_COLUMNS = 6
 
@@ -49,6 +49,18 @@ def panels(
         if share:
             _share(drawn, columns)
     return figure
+
+
+def one_figure(
+    name: str, *draws: Callable[..., Axes], each_seed: bool = False, **options: Any
+) -> Callable[[xr.Dataset], Iterator[tuple[str, Figure]]]:
+    """An entry's `figures`: these plots for each run. Seeds are averaged, unless `each_seed`."""
+
+    def figures(result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
+        runs = run_axes(result) + run_axes(result, seeds=True) * each_seed
+        yield name, panels(result, runs, draws, **options)
+
+    return figures
 
 
 def _share(row: list[Axes], columns: int) -> None:

@@ -16,7 +16,7 @@ from mixlens.interp.results.axes import (
 from mixlens.interp.results.timeline import last_checkpoint
 from mixlens.interp.stats.verdicts import unanimous, verdict_of
 from mixlens.studies.claims.finding import Finding, finding
-from mixlens.studies.claims.variants import AXIS, BASE
+from mixlens.studies.claims.variants import AXIS, BASE, variant_findings
 
 LARGE_N_BICL = 0.85
 TRANSIENT_FALL = 0.25
@@ -162,3 +162,10 @@ def prediction_finding(result: xr.Dataset) -> Finding:
         f"in {result['space'].item()} space",
         verdict_of(mean <= PREDICTION_ERROR if error.count() else None),
     )
+
+
+def decomposition_findings(result: xr.Dataset) -> Iterator[Finding]:
+    if "step" in result.dims:
+        yield from phase_findings(result)
+        yield from variant_findings(result)
+        yield prediction_finding(result)

@@ -1,0 +1,122 @@
+"""What every analysis's command does: read its flags and files, run it, print and save the result."""
+
+import contextlib
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pydantic
+import xarray as xr
+
+from mixlens.cli import printing
+from mixlens.files import read_table
+from mixlens.interp.inputs.token_files import read_tokens
+from mixlens.interp.lifting.computing import adjusted, computing
+from mixlens.models.runs.opening import open_any
+from mixlens.models.training.trainer import require_device
+from mixlens.studies.analyses.catalogue import ANALYSES
+from mixlens.studies.analyses.entry import Option, options_of
+from mixlens.studies.document import STUDY_FILE
+from mixlens.studies.measuring import Measurement
+from mixlens.studies.outputs import write_figures, write_result
+from mixlens.studies.task_files import open_task
+
+_NOTES = ["warnings", "status", "run_status"]
+
+
+@dataclass(frozen=True)
+class Analysed:
+    name: str
+    measurement: Measurement
+    result: xr.Dataset
+
+    def print_and_save(
+        self, out: Path | None, as_json: bool, rows: pd.DataFrame | None = None
+    ) -> None:
+        """Print the result, or `rows` in its place, and write it into `out`."""
+        entry, result = self.measurement.entry, self.result
+        printing.note_trouble(result)
+        if rows is None and entry.summary and not as_json:
+            rows = entry.summary(result)
+        elif rows is None:
+            rows = entry.main_table(result, self.measurement.options)
+            rows = rows if as_json else rows.drop(columns=_NOTES, errors="ignore")
+        (printing.print_json if as_json else printing.print_table)(rows)
+        if out is not None:
+            write_result(out, self.name, self.measurement, result)
+            for path in write_figures(out, self.name, self.measurement, result):
+                printing.note(f"wrote {path}")
+            printing.note(f"wrote {out / 'results' / self.name}.nc and .csv")
+
+
+def analyse(
+    name: str, flags: Mapping[str, Any], stated: Mapping[str, Any] | None = None
+) -> Analysed:
+    """Run an analysis with these flags, over the options `stated` or else those of the study at PATH."""
+    entry, path, values, inputs = ANALYSES[name], flags["path"], {}, {}
+    for key, option in options_of(entry).items():
+        if (given := flags.get(key)) is None or given == []:
+            continue
+        values[key] = _named_imports(given) if key == "extra" else _value(option, given)
+        if option.takes_file and not _accepts(option, values[key]):
+            del values[key]
+            inputs[key] = read_tokens(
+                given[-1], kind="labels" if key in ("labels", "answers") else "tokens"
+            )
+    stated = _of_the_study(Path(path), name, "extra" in values) if stated is None else stated
+    measurement = Measurement.parse(entry, {**stated, **values})
+    task = flags["task"] and open_task(flags["task"], imports=True)
+    opening = {"config": flags["config"], "trust": flags["trust"]}
+    source, task = open_any(path, task=task, _read_task=open_task, **opening)
+    if flags["device"] is not None and flags["scheduler"] is None:
+        require_device(flags["device"])
+    where = computing(client=flags["scheduler"], device=flags["device"], jobs=flags["jobs"])
+    with adjusted(show_progress=True, task_of_model=task), where:
+        return Analysed(name, measurement, measurement.run(source, **inputs))
+
+
+def _of_the_study(folder: Path, name: str, has_extra: bool) -> dict[str, Any]:
+    study = folder / STUDY_FILE
+    stored = read_table(study).get("analyses", {}).get(name) if study.is_file() else None
+    stored = stored if isinstance(stored, dict) else {}
+    # Opening a folder must not run code that a file in it names.
+    if (left_out := stored.pop("extra", None)) and not has_extra:
+        printing.note(f"warning: left out the study's own {left_out}: name each with --mechanism")
+    return stored
+
+
+def _named_imports(words: list[str]) -> dict[str, str]:
+    """`NAME=module:function`; without a name, the function's own serves."""
+    pairs = [word.rpartition("=") for word in words]
+    return {name or path.rpartition(":")[2]: path for name, _, path in pairs}
+
+
+def _value(option: Option, given: bool | list[str]) -> Any:
+    """A flag's words in the first form that the option takes. Text comes first: 0.1 is a head."""
+    if isinstance(given, bool):
+        return given
+    parsed = list(map(_parsed, given))
+    forms = given, *[given[0]] * (len(given) == 1), parsed, given[-1], parsed[-1]
+    return next((form for form in forms if _accepts(option, form)), parsed[-1])
+
+
+def _parsed(word: str) -> Any:
+    """A number, numbers with commas between them, or a value in TOML; else the word itself."""
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            return number(word)
+    for text in (word, f"[{word}]"):
+        with contextlib.suppress(tomllib.TOMLDecodeError):
+            return tomllib.loads(f"value = {text}")["value"]
+    return word
+
+
+def _accepts(option: Option, value: Any) -> bool:
+    try:
+        pydantic.TypeAdapter(option.type).validate_python(value, strict=True)
+    except pydantic.ValidationError:
+        return False
+    return True

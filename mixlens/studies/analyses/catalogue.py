@@ -1,0 +1,152 @@
+"""Every analysis that a study file can name. Each is a command too."""
+
+from functools import partial
+
+import mixlens as ml
+from mixlens.interp import circuits, plots
+from mixlens.studies.analyses import (
+    attention,
+    coins,
+    decomposition,
+    dyck,
+    hypotheses,
+    knockouts,
+    probes,
+)
+from mixlens.studies.analyses.entry import Entry
+from mixlens.studies.analyses.layout import one_figure
+from mixlens.studies.claims import beliefs, context, induction, markov
+from mixlens.studies.claims import coins as coin_claims
+from mixlens.studies.claims.dyck import specialization_findings
+
+ANALYSES = {
+    "decomposition": Entry(
+        ml.decompose,
+        "weight",
+        decomposition.decomposition_figures,
+        markov.decomposition_findings,
+        more_tables=decomposition.boundary_table,
+        summary=decomposition.decomposition_summary,
+        defaults={"space": "both"},
+        command="decompose",
+    ),
+    "control": Entry(
+        ml.decompose,
+        "weight",
+        decomposition.control_figures,
+        markov.control_findings,
+        more_tables=decomposition.boundary_table,
+        summary=decomposition.decomposition_summary,
+        defaults={"space": "probability", "tempered": 4.0},
+        about="Decompose with tempered Bayes as a rival to in-context learning.",
+    ),
+    "context": Entry(
+        ml.kl_by_context, "kl", decomposition.context_figures, context.context_findings
+    ),
+    "context_phases": Entry(
+        ml.decompose_by_context,
+        "weight",
+        decomposition.context_phase_figures,
+        context.context_phase_findings,
+        summary=decomposition.decomposition_summary,
+        defaults={"space": "probability"},
+    ),
+    "residuals": Entry(
+        ml.residuals, "residual", decomposition.residual_figures, defaults={"space": "probability"}
+    ),
+    "attribution": Entry(
+        ml.attribute,
+        "weight_change",
+        decomposition.attribution_figures,
+        summary=decomposition.attribution_summary,
+        command="attribute",
+    ),
+    "patterns": Entry(
+        ml.pattern_scores,
+        "score",
+        attention.pattern_figures,
+        induction.pattern_findings,
+        completed=attention.with_decomposition,
+    ),
+    "attention": Entry(
+        ml.attention_maps, "attention", attention.attention_figures, table=attention.attention_table
+    ),
+    "probes": Entry(
+        ml.markov_probes,
+        "bigram_utilisation",
+        attention.markov_probe_figures,
+        induction.markov_probe_findings,
+        command="markov-probes",
+    ),
+    "knockout": Entry(
+        knockouts.heads_or_parts,
+        "effect",
+        knockouts.knockout_figures,
+        summary=knockouts.knockout_summary,
+    ),
+    "probe": Entry(ml.probe, "r2", probes.probe_figures, beliefs.probe_findings),
+    "response": Entry(
+        ml.response_curve,
+        "p_heads",
+        coins.response_figures,
+        coin_claims.response_findings,
+        defaults={"length": coin_claims.HEADLINE_LENGTH},
+    ),
+    "span": Entry(
+        ml.attention_span,
+        "span",
+        coins.span_figures,
+        coin_claims.span_findings,
+        summary=coins.span_summary,
+    ),
+    "profile": Entry(
+        ml.causal_profile, "influence", one_figure("profile", plots.causal_profile, size=(4.4, 3.4))
+    ),
+    "markov_test": Entry(
+        ml.markov_test, "transition", coins.markov_test_figures, coin_claims.markov_test_findings
+    ),
+    "grammar": Entry(
+        ml.grammar_accuracy,
+        "accuracy",
+        dyck.grammar_figures,
+        dyck.grammar_findings,
+        dyck.grammar_table,
+    ),
+    "specialization": Entry(
+        ml.specialization,
+        "score",
+        dyck.specialization_figures,
+        specialization_findings,
+        summary=dyck.specialization_summary,
+    ),
+    "behaviour": Entry(ml.behaviour, "distance"),
+    "sharing": Entry(dyck.sharing_of_run, "kl", defaults={"checkpoints": 1}),
+    "loss": Entry(ml.loss, "loss", probes.position_figures),
+    "kl": Entry(ml.kl, "kl", probes.position_figures),
+    "patch": Entry(circuits.patch, "effect", partial(knockouts.patch_figures, "patch")),
+    "path_patch": Entry(
+        circuits.path_patch, "effect", partial(knockouts.patch_figures, "path_patch")
+    ),
+    "logit_attribution": Entry(
+        circuits.logit_attribution,
+        "attribution",
+        one_figure(
+            "logit_attribution",
+            partial(plots.head_map, variable="attribution"),
+            each_seed=True,
+            share=False,
+        ),
+    ),
+    "faithfulness": Entry(circuits.faithfulness, "faithfulness"),
+    "discover": Entry(
+        circuits.discover,
+        "faithfulness",
+        one_figure("discover", plots.faithfulness_curve, each_seed=True),
+    ),
+    "hypothesis": Entry(
+        hypotheses.check_tables,
+        "verdict",
+        hypotheses.hypothesis_figures,
+        summary=hypotheses.hypothesis_summary,
+    ),
+}
