@@ -54,3 +54,13 @@ def test_result_survives_saving_with_its_provenance(folder, tmp_path):
     xr.testing.assert_identical(ml.load_result(tmp_path / "result.nc"), result)
     settings = ml.provenance(result)["settings"]
     assert (settings["positions"], settings["n_sequences"]) == ("4:", 9)
+
+
+@pytest.mark.slow
+def test_local_jobs_change_no_number(tiny_study):
+    alone = ml.loss(tiny_study.sweep, n_sequences=9)
+    with ml.computing(jobs=2):
+        shared = ml.loss(tiny_study.sweep, n_sequences=9)
+        elsewhere = lift(tiny_study.sweep, lambda _: lambda _: xr.Dataset({"pid": os.getpid()}))
+    xr.testing.assert_allclose(shared, alone)
+    assert os.getpid() not in elsewhere["pid"]
