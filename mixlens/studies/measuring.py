@@ -8,6 +8,7 @@ import xarray as xr
 
 from mixlens.errors import MixlensError
 from mixlens.interp.analyses.mechanisms.outputs import named_mechanisms
+from mixlens.interp.circuits.circuit import elements_of
 from mixlens.interp.inputs.parts import named_sets
 from mixlens.interp.lifting.cache import Cache
 from mixlens.interp.lifting.computing import adjusted, current, on_device
@@ -68,6 +69,8 @@ class Measurement:
             listed = [parts] if isinstance(parts, str) else parts
             patched = "embed" in listed and "counterfactuals" in options
             named_sets([p for p in listed if p != "embed"] or "all" if patched else parts, shape)
+        if isinstance(options.get("circuit"), str):
+            list(elements_of(options["circuit"], shape))
         if options.get("length") and self.entry.main != "attention":
             length = max(as_lengths(options["length"])) + options.get("completion", 0)
             needed = prompts_of(task, _REHEARSED_SEQUENCES, length, 0).tokens.shape[1]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from mixlens.studies.analyses.catalogue import ANALYSES
 from mixlens.studies.plan import plan_study
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -20,6 +21,7 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(ANALYSES, "entropy", ANALYSES["loss"])  # a page adds this entry
     namespace = {"__name__": "page"}
     for block in blocks(page, "python"):
         exec(compile(block, page.name, "exec"), namespace)

@@ -36,7 +36,9 @@ def test_an_edit_to_any_source_file_invalidates_the_cache(edit, root, tmp_path):
     edit(root / "mixlens/seeds.py")
     assert entries() == 2
     loaded = [module for name, module in sys.modules.items() if name.split(".")[0] == "mixlens"]
-    files = {Path(module.__file__).resolve() for module in loaded} | {*root.glob("models/**/*.[ch]")}
+    files = {Path(module.__file__).resolve() for module in loaded} | {
+        *root.glob("models/**/*.[ch]")
+    }
     assert len(files) > 100
     assert files <= set(cache.source_files())
     keys = set()

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 import xarray as xr
 
 import mixlens as ml
+from mixlens.interp.lifting.lift import lift
 
 SMALL = {"d_model": 8, "n_heads": 2}
 

@@ -119,7 +119,16 @@ def test_a_study_refuses_before_training(table, message):
 def test_flags_reach_the_function(cli, tiny_study):
     run = tiny_study.sweep.series(n_chains=8)
     words = ["--ablation", "noise", "--draws", 2, "--epsilon", ".01", "--positions", "3,5"]
-    words += ["--mechanisms", "BICL", "--mechanisms", "BLBA", "--n-sequences", 9, "--checkpoints", 1]
+    words += [
+        "--mechanisms",
+        "BICL",
+        "--mechanisms",
+        "BLBA",
+        "--n-sequences",
+        9,
+        "--checkpoints",
+        1,
+    ]
     rows = cli("attribute", run.path, *words, "--json").json()
     options = {"draws": 2, "epsilon": 0.01, "positions": [3, 5], "mechanisms": ["BICL", "BLBA"]}
     expected = ml.attribute(run.load(), run.task, ablation="noise", n_sequences=9, **options)
