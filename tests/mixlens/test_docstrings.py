@@ -34,7 +34,15 @@ METHODS = {
     and member.__doc__
 }
 # Users receive these, and never call their constructors.
-RECEIVED = {"Series", "Sweep", "StudyResult", "Task", "circuits.Trial", "circuits.Planted"}
+RECEIVED = {
+    "Component",
+    "Series",
+    "Sweep",
+    "StudyResult",
+    "Task",
+    "circuits.Trial",
+    "circuits.Planted",
+}
 
 
 @pytest.mark.parametrize("name", [name for name in PUBLIC | METHODS if name not in RECEIVED])

@@ -8,7 +8,7 @@ import pytest
 import mixlens as ml
 from mixlens.interp import circuits as c
 from mixlens.models.loading.checkpoint import save_checkpoint
-from mixlens.studies.hypotheses import read_hypotheses
+from mixlens.studies.analyses.hypotheses import named_hypotheses, read_hypotheses
 from mixlens.tasks.storage import save_task
 
 TASK = ml.MarkovMixture(64, length=48)
@@ -50,7 +50,8 @@ def folder(tmp_path_factory):
 
 
 def test_a_role_is_followed_over_training_and_across_seeds(folder, tmp_path):
-    claim = read_hypotheses(folder / "claim.toml")[1]["implements"]
+    stated = read_hypotheses(folder / "claim.toml")
+    claim = named_hypotheses(stated["hypothesis"], stated.get("circuit"))["implements"]
     sweep = ml.open_sweep(folder / "runs", task=TASK)
     found = ml.check(claim, sweep, keep="mlps", n_sequences=60)
     assert found["became_true"].values.tolist() == [20] * 3
