@@ -13,22 +13,12 @@ from torch import Tensor
 from mixlens.errors import MixlensError
 from mixlens.interp.analyses.prompts import load_prompts
 from mixlens.interp.inputs.batches import Data, Tokens
-from mixlens.interp.inputs.options import (
-    N_SEQUENCES,
-    Seed,
-    Sequences,
-    Token,
-)
+from mixlens.interp.inputs.options import N_SEQUENCES, Seed, Sequences, Token
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller, Chunk, log_probs, normalised
-from mixlens.interp.predictors.scoring import (
-    cross_entropy,
-    divergence,
-    truth_of,
-    with_target,
-)
+from mixlens.interp.predictors.scoring import cross_entropy, divergence, truth_of, with_target
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.tasks.task import Batch, Predictor, Task

@@ -16,11 +16,7 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.interp.inputs.batches import Data, as_batch, describe_data
-from mixlens.interp.inputs.options import (
-    Seed,
-    Sequences,
-    Token,
-)
+from mixlens.interp.inputs.options import Seed, Sequences, Token
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default

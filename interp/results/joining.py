@@ -22,10 +22,7 @@ def combine(points: Sequence[Point], outcomes: Sequence[xr.Dataset | MixlensErro
     axes = axes_of(points)
     blank = xr.Dataset(attrs=results[0].attrs)
     runs = [
-        (
-            point,
-            run if isinstance(run, xr.Dataset) else blank.assign(run_status=f"failed: {run}"),
-        )
+        (point, run if isinstance(run, xr.Dataset) else blank.assign(run_status=f"failed: {run}"))
         for point, run in zip(points, outcomes, strict=True)
     ]
     result = _nest(runs, axes)

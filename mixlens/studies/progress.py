@@ -6,9 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from rich.progress import (
-    TaskID,
-)
+from rich.progress import TaskID
 
 from mixlens.bars import bars
 

@@ -142,11 +142,7 @@ def carry_out(
 
 
 def _run_jobs(
-    workers: Workers,
-    runs: list[Run],
-    analyses: dict[str, Measurement],
-    held: Lease,
-    progress: bool,
+    workers: Workers, runs: list[Run], analyses: dict[str, Measurement], held: Lease, progress: bool
 ) -> list[Outcome]:
     folders = {run.name: run.folder(held.path.parent) for run in runs}
     with watch(folders, show=progress):

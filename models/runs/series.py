@@ -154,10 +154,9 @@ def _own_run(
 ) -> Series:
     if not folder.checkpoints():
         raise MixlensError(f"{folder.path} holds no checkpoints")
-    status = {
-        "finished": "finished",
-        "failed": f"failed: diverged at step {record['step']}",
-    }.get(record["status"], f"unfinished: {record['steps']} steps were planned")
+    status = {"finished": "finished", "failed": f"failed: diverged at step {record['step']}"}.get(
+        record["status"], f"unfinished: {record['steps']} steps were planned"
+    )
     task = load_task(folder.task_file) if task is None else require_task(task)
     return Series(folder.path, _absolute(folder.checkpoints()), reader, task, status, record)
 

@@ -13,11 +13,7 @@ from torch import Tensor
 from mixlens.errors import MixlensError, require_choice
 from mixlens.interp.analyses.mechanisms.decomposition import CLOSE_KL, EPSILON
 from mixlens.interp.inputs.batches import Tokens, as_batch, describe_data
-from mixlens.interp.inputs.options import (
-    Positive,
-    Seed,
-    Sequences,
-)
+from mixlens.interp.inputs.options import Positive, Seed, Sequences
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default

@@ -12,13 +12,7 @@ from annotated_types import Ge
 from mixlens.errors import MixlensError
 from mixlens.interp.analyses.prompts import load_prompts
 from mixlens.interp.inputs.batches import Data
-from mixlens.interp.inputs.options import (
-    DRAWS,
-    Draws,
-    Seed,
-    Sequences,
-    Token,
-)
+from mixlens.interp.inputs.options import DRAWS, Draws, Seed, Sequences, Token
 from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation

@@ -16,11 +16,7 @@ from mixlens.interp.analyses.bayes.behaviour import (
     ood_batch,
 )
 from mixlens.interp.inputs.batches import describe_data
-from mixlens.interp.inputs.options import (
-    Positive,
-    Seed,
-    Sequences,
-)
+from mixlens.interp.inputs.options import Positive, Seed, Sequences
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.predictors.scoring import divergence, truth_of

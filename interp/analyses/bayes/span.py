@@ -12,13 +12,7 @@ from mixlens.errors import MixlensError
 from mixlens.interp.analyses.bayes.candidates import Candidates, squared_errors
 from mixlens.interp.analyses.bayes.causal_profile import N_DISTANCES, N_PROFILED, Profiler
 from mixlens.interp.analyses.heads.attention import pattern_sums
-from mixlens.interp.inputs.options import (
-    DRAWS,
-    N_SEQUENCES,
-    Draws,
-    Seed,
-    SeveralSequences,
-)
+from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES, Draws, Seed, SeveralSequences
 from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.inputs.positions import select
 from mixlens.interp.interventions.knockout import KnockoutOptions

@@ -14,14 +14,7 @@ from torch import Tensor
 
 from mixlens.interp.analyses.bayes.candidates import Candidates, squared_errors
 from mixlens.interp.decoding.decode import decode
-from mixlens.interp.inputs.options import (
-    DRAWS,
-    Count,
-    Draws,
-    Seed,
-    Sequences,
-    Share,
-)
+from mixlens.interp.inputs.options import DRAWS, Count, Draws, Seed, Sequences, Share
 from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.inputs.positions import select
 from mixlens.interp.interventions.knockout import KnockoutOptions

@@ -7,11 +7,7 @@ import numpy as np
 import torch
 import xarray as xr
 
-from mixlens.interp.inputs.options import (
-    N_SEQUENCES,
-    Seed,
-    Sequences,
-)
+from mixlens.interp.inputs.options import N_SEQUENCES, Seed, Sequences
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller

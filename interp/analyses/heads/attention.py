@@ -14,12 +14,7 @@ from torch import Tensor
 from mixlens.errors import MixlensError, require_choice
 from mixlens.interp.analyses.prompts import load_prompts
 from mixlens.interp.inputs.batches import Data, as_batch, describe_data, tokenised
-from mixlens.interp.inputs.options import (
-    Count,
-    Seed,
-    Sequences,
-    Token,
-)
+from mixlens.interp.inputs.options import Count, Seed, Sequences, Token
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default

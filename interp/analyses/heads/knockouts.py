@@ -6,10 +6,7 @@ import numpy as np
 import xarray as xr
 from annotated_types import Ge
 
-from mixlens.interp.inputs.batches import (
-    Data,
-    tokenised,
-)
+from mixlens.interp.inputs.batches import Data, tokenised
 from mixlens.interp.inputs.parts import Part, Parts, as_text, named_sets
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.interventions.cutting import Removal

@@ -10,12 +10,7 @@ import torch
 import xarray as xr
 from annotated_types import Ge, Gt, Le, Lt
 
-from mixlens.interp.analyses.mechanisms.decomposition import (
-    EPSILON,
-    MIN_R2,
-    Decomposer,
-    Fit,
-)
+from mixlens.interp.analyses.mechanisms.decomposition import EPSILON, MIN_R2, Decomposer, Fit
 from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
 from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES, Draws, Positive, Seed, Sequences
 from mixlens.interp.inputs.parts import Part, heads, mlps

@@ -16,11 +16,7 @@ from mixlens.interp.analyses.mechanisms.outputs import (
     Mechanisms,
     named_mechanisms,
 )
-from mixlens.interp.inputs.options import (
-    N_SEQUENCES,
-    Seed,
-    Sequences,
-)
+from mixlens.interp.inputs.options import N_SEQUENCES, Seed, Sequences
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default

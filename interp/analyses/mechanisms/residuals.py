@@ -9,11 +9,7 @@ import xarray as xr
 
 from mixlens.interp.analyses.mechanisms.decomposition import Decomposer, SingleSpace
 from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
-from mixlens.interp.inputs.options import (
-    N_SEQUENCES,
-    Seed,
-    SeveralSequences,
-)
+from mixlens.interp.inputs.options import N_SEQUENCES, Seed, SeveralSequences
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default

@@ -8,12 +8,7 @@ import xarray as xr
 
 from mixlens.interp import plots
 from mixlens.interp.plots.style import text
-from mixlens.interp.results.axes import (
-    first_seed,
-    in_space,
-    run_axes,
-    slices,
-)
+from mixlens.interp.results.axes import first_seed, in_space, run_axes, slices
 from mixlens.interp.results.tables import table
 from mixlens.studies.analyses.entry import Figures
 from mixlens.studies.analyses.layout import panels

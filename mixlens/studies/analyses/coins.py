@@ -10,10 +10,7 @@ from mixlens.interp.results.axes import run_axes
 from mixlens.interp.results.tables import table
 from mixlens.studies.analyses.entry import Figures
 from mixlens.studies.analyses.layout import panels
-from mixlens.studies.claims.coins import (
-    headline,
-    intact_of,
-)
+from mixlens.studies.claims.coins import headline, intact_of
 
 SIZE = 3.7, 3.3
 

@@ -5,12 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import xarray as xr
 
-from mixlens.interp.results.axes import (
-    along_diversity,
-    diversity_axis,
-    run_axes,
-    slices,
-)
+from mixlens.interp.results.axes import along_diversity, diversity_axis, run_axes, slices
 from mixlens.interp.results.timeline import last_checkpoint
 from mixlens.interp.stats.verdicts import above, unanimous, verdict_of
 from mixlens.studies.claims.finding import Finding, estimate_of, finding, seed_mean
