@@ -45,10 +45,10 @@ from .models.loading import load_checkpoint as load_checkpoint
 from .models.runs.series import Series as Series
 from .models.runs.series import open_series as open_series
 from .models.runs.sweep import Sweep as Sweep
+from .models.runs.sweep import open_sweep as open_sweep
 from .models.training.loop import train as train
 from .models.training.trainer import build_model as build_model
 from .report.page import write_report as write_report
-from .studies.opening import open_sweep as open_sweep
 from .studies.running import StudyResult as StudyResult
 from .studies.running import run_study as run_study
 from .tasks.coins import CoinMixture as CoinMixture

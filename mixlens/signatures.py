@@ -14,12 +14,21 @@ import textwrap
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from numbers import Real
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+from annotated_types import Ge, Gt, Lt
 
 from mixlens.errors import MixlensError, require_choice, require_integer
 
 T = TypeVar("T")
+
+NonNegative = Annotated[int, Ge(0)]
+Count = Annotated[int, Ge(1)]
+AtLeastTwo = Annotated[int, Ge(2)]
+Positive = Annotated[float, Gt(0), Lt(math.inf)]
+Fraction = Annotated[float, Gt(0), Lt(1)]
 
 _SECTION = re.compile(r"^(?:Args|Attributes):\n((?: {4}.*\n)+)", re.MULTILINE)
 _LATER_SECTION = re.compile(r"^(?:Returns|Raises|Example):\n", re.MULTILINE)
@@ -127,5 +136,18 @@ def _require_number(name: str, value: Any, kind: type, marks: tuple[Any, ...]) -
     number = value.item() if getattr(value, "ndim", None) == 0 else value
     real = isinstance(number, Real) and not isinstance(number, bool) and not math.isnan(number)
     if not real or not all(_BOUNDS[key][1](number, bound) for key, bound in bounds.items()):
-        limits = " and ".join(f"{_BOUNDS[key][0]} {bound}" for key, bound in bounds.items())
+        limits = " and ".join(
+            f"{_BOUNDS[key][0]} {bound}" for key, bound in bounds.items() if bound < math.inf
+        )
         raise MixlensError(f"{name} must be a number{f' {limits}' * bool(limits)}, not {value!r}")
+
+
+@dataclass(frozen=True)
+class Checked:
+    """Checks its numbers, switches and choices. The fields of a user's subclass are left alone."""
+
+    def __post_init__(self) -> None:
+        for cls in type(self).__mro__:
+            if cls.__module__.startswith("mixlens."):
+                for name, annotation in inspect.get_annotations(cls).items():
+                    require_valid(name, getattr(self, name, None), annotation)

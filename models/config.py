@@ -6,11 +6,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from mixlens.settings import SettingError, Settings
+from mixlens.signatures import Count, Positive
 from mixlens.tasks.task import Task
 
-Count = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
 
 class ModelConfig(Settings):
@@ -150,13 +149,13 @@ class TrainConfig(Settings):
     optimizer: Literal["adamw", "muon"] = "adamw"
     lr: Positive = 3e-3
     muon_lr: Positive = 1e-2
-    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.99]  # noqa: RUF012
+    betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = [0.9, 0.99]  # noqa: RUF012
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     schedule: Literal["constant", "cosine", "inverse_sqrt"] = "constant"
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     horizon: Count | None = None
     grad_clip: Annotated[float, Field(ge=0)] = 1.0
-    dropout: Fraction = 0.0
+    dropout: BelowOne = 0.0
     first_checkpoint: Count = 10
     checkpoints_per_decade: Annotated[int, Field(ge=1, le=1000)] = 8
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"

@@ -1,13 +1,6 @@
 """What a built-in task declares, so that it can be stored and named in a study file."""
 
-from typing import Annotated, Any, ClassVar, Self
-
-from annotated_types import Ge, Gt
-
-Count = Annotated[int, Ge(1)]
-AtLeastTwo = Annotated[int, Ge(2)]
-NonNegative = Annotated[int, Ge(0)]
-Positive = Annotated[float, Gt(0)]
+from typing import Any, ClassVar, Self
 
 
 class BuiltInTask:

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError, require_integer
 from mixlens.seeds import stream
-from mixlens.tasks.built_in import BuiltInTask, Count
+from mixlens.signatures import Count
+from mixlens.tasks.built_in import BuiltInTask
 from mixlens.tasks.distributions import Array, as_array, component_prior
 from mixlens.tasks.mixture import PosteriorPredictive
 from mixlens.tasks.task import IGNORE, Batch, Predictor, require_sample_size, with_common_args

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.seeds import stream
-from mixlens.tasks.built_in import AtLeastTwo, BuiltInTask
+from mixlens.signatures import AtLeastTwo
+from mixlens.tasks.built_in import BuiltInTask
 from mixlens.tasks.distributions import Array, as_array, distributions, draw, long_run
 from mixlens.tasks.markov.mechanisms import BigramICL, UnigramICL
 from mixlens.tasks.mixture import Mixture, posterior

@@ -10,14 +10,12 @@ from mixlens.interp.circuits.circuit import Circuit, require_circuit
 from mixlens.interp.circuits.search import Discovered, Method
 from mixlens.interp.circuits.trial import Trial
 from mixlens.interp.inputs.batches import Data, tokenised
-from mixlens.interp.inputs.options import Count
-from mixlens.interp.interventions.checked import Fraction
 from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats.bootstrap import LEVEL
-from mixlens.signatures import descriptions, documented
+from mixlens.signatures import Count, Fraction, descriptions, documented
 from mixlens.tasks.task import Task
 
 _QUANTILES = [0.05, 0.25, 0.5, 0.75, 0.95]

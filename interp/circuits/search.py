@@ -11,10 +11,9 @@ from mixlens.errors import MixlensError
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.gradients import attributions
 from mixlens.interp.circuits.trial import Trial
-from mixlens.interp.inputs.options import Count
-from mixlens.interp.interventions.checked import Checked, Fraction
 from mixlens.interp.interventions.edges import Element
 from mixlens.interp.stats.bootstrap import Array
+from mixlens.signatures import Checked, Count, Fraction
 
 Method = Literal["auto", "exhaustive", "gradients"]
 

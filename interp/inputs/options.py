@@ -2,14 +2,12 @@
 
 from typing import Annotated, Literal
 
-from annotated_types import Ge, Gt, Le
+from annotated_types import Ge, Le
 
 Seed = Annotated[int, Ge(0)]
-Count = Annotated[int, Ge(1)]
 Sequences = Annotated[int, Ge(1), Le(10**7)]
 SeveralSequences = Annotated[int, Ge(2), Le(10**7)]
 Draws = Annotated[int, Ge(1), Le(10**5)]
-Positive = Annotated[float, Gt(0)]
 Share = Annotated[float, Ge(0), Le(1)]
 Token = Annotated[int, Ge(-(2**62))]
 """A token's id. Padding may be negative."""

@@ -13,14 +13,13 @@ from mixlens.interp.inputs.batches import Data, tokenised
 from mixlens.interp.inputs.options import DESCRIPTIONS, Draws, Seed
 from mixlens.interp.inputs.parts import Parts, PartSet, as_text, named_sets, resolve
 from mixlens.interp.inputs.positions import Positions, describe
-from mixlens.interp.interventions.checked import Checked
 from mixlens.interp.interventions.cutting import Removal
 from mixlens.interp.interventions.experiment import Experiment, applied
 from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.interventions.replacements import Ablation, UnpairedAblation
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.joining import stack
-from mixlens.signatures import documented
+from mixlens.signatures import Checked, documented
 from mixlens.tasks.task import Batch, Predictor
 
 INTACT = "intact"
@@ -100,10 +99,6 @@ class KnockoutOptions(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_parts(self.knockouts)
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return {"seed": self.seed} if self.knockouts is None else dict(vars(self))
 
     def predictors(self, model: Any, reference: Batch) -> dict[str, list[Predictor]]:
         """The model as "intact", and then without each set of parts: a predictor for each draw."""

@@ -21,7 +21,6 @@ from mixlens.interp.inputs.batches import (
 from mixlens.interp.inputs.options import (
     DRAWS,
     N_SEQUENCES,
-    Count,
     Counterfactual,
     Draws,
     Seed,
@@ -30,11 +29,11 @@ from mixlens.interp.inputs.options import (
 )
 from mixlens.interp.inputs.parts import PartSet, as_text
 from mixlens.interp.inputs.positions import Positions, describe
-from mixlens.interp.interventions.checked import Checked
 from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.lifting.lift import task_or_default
 from mixlens.interp.predictors.metrics import Metric, Scoring, scoring
 from mixlens.seeds import derive_seed, stream
+from mixlens.signatures import Checked, Count
 from mixlens.tasks.counterfactuals import counterfactuals
 from mixlens.tasks.task import Batch, Task
 

@@ -14,14 +14,8 @@ from mixlens.interp.circuits.circuit import Circuit, CircuitLike
 from mixlens.interp.inputs.parts import Part
 from mixlens.interp.interventions.edges import depth
 from mixlens.interp.plots.heads import heat_map
+from mixlens.interp.plots.palette import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED
 from mixlens.interp.plots.style import (
-    BLUE,
-    GREEN,
-    GREY,
-    INK,
-    ORANGE,
-    PURPLE,
-    RED,
     axes,
     curve,
     finish,

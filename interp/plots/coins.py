@@ -7,24 +7,8 @@ from matplotlib.axes import Axes
 
 from mixlens.errors import require_choice
 from mixlens.interp.interventions.knockout import INTACT
-from mixlens.interp.plots.style import (
-    BLUE,
-    CYCLE,
-    DASHES,
-    GREY,
-    INK,
-    PURPLE,
-    RED,
-    axes,
-    band,
-    colours,
-    curve,
-    finish,
-    label,
-    reduce,
-    step_axis,
-    text,
-)
+from mixlens.interp.plots.palette import BLUE, CYCLE, DASHES, GREY, INK, PURPLE, RED, colours
+from mixlens.interp.plots.style import axes, band, curve, finish, label, reduce, step_axis, text
 from mixlens.interp.results.axes import require
 from mixlens.interp.results.provenance import provenance
 from mixlens.interp.results.timeline import last_checkpoint

@@ -5,11 +5,9 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from mixlens.errors import require_choice
+from mixlens.interp.plots.palette import DASHES, INK, colours
 from mixlens.interp.plots.style import (
-    DASHES,
-    INK,
     axes,
-    colours,
     curve,
     finish,
     finish_over_training,

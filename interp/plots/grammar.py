@@ -7,7 +7,8 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from mixlens.errors import require_choice
-from mixlens.interp.plots.style import INK, axes, curve, finish_over_training, line_style, text
+from mixlens.interp.plots.palette import INK, line_style
+from mixlens.interp.plots.style import axes, curve, finish_over_training, text
 from mixlens.interp.results.axes import require
 
 

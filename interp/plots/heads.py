@@ -5,11 +5,8 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from mixlens.errors import MixlensError
+from mixlens.interp.plots.palette import BLUE, CYCLE, DASHES, INK
 from mixlens.interp.plots.style import (
-    BLUE,
-    CYCLE,
-    DASHES,
-    INK,
     axes,
     curve,
     finish,

@@ -6,11 +6,8 @@ from matplotlib.axes import Axes
 
 from mixlens.errors import require_choice
 from mixlens.interp.plots.heads import effects_over_training, heat_map
+from mixlens.interp.plots.palette import BLUE, GREY, INK, RED
 from mixlens.interp.plots.style import (
-    BLUE,
-    GREY,
-    INK,
-    RED,
     axes,
     curve,
     finish,

@@ -14,7 +14,8 @@ from matplotlib.patches import Patch, Rectangle
 from numpy.typing import NDArray
 
 from mixlens.interp.plots import cells
-from mixlens.interp.plots.style import INK, axes, colours, reduce, text
+from mixlens.interp.plots.palette import INK, colours
+from mixlens.interp.plots.style import axes, reduce, text
 from mixlens.interp.results.axes import in_space, require
 
 _HATCH: dict[str, Any] = {

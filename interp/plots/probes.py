@@ -6,19 +6,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 
 from mixlens.errors import MixlensError, require_choice
-from mixlens.interp.plots.style import (
-    BLUE,
-    CYCLE,
-    GREY,
-    RED,
-    axes,
-    curve,
-    finish,
-    finish_over_training,
-    line_style,
-    reduce,
-    text,
-)
+from mixlens.interp.plots.palette import BLUE, CYCLE, GREY, RED, line_style
+from mixlens.interp.plots.style import axes, curve, finish, finish_over_training, reduce, text
 from mixlens.interp.plots.ternary import polygon_axes, ternary_axes
 from mixlens.interp.results.axes import require
 from mixlens.interp.results.timeline import last_checkpoint

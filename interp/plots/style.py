@@ -1,7 +1,7 @@
-"""What all plots share: colours, escaped labels, axes, and averaging over seeds."""
+"""What all plots share: escaped labels, axes, and averaging over seeds."""
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,6 @@ from mixlens.errors import MixlensError
 from mixlens.interp.results.axes import is_seed
 from mixlens.signatures import documented
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-BLUE, ORANGE, GREEN, RED = "#0072b2", "#e69f00", "#009e73", "#c8372d"
-PURPLE, SKY, OLIVE, GREY, INK = "#cc79a7", "#56b4e9", "#8c8a1f", "#c4c4c4", "#222222"
-CYCLE = [BLUE, ORANGE, GREEN, RED, PURPLE, SKY, OLIVE, "#6b4c9a", "#8c564b", "#555555"]
-DASHES: list[Any] = ["-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1))]
-_KNOWN = {
-    **{"ULBA": ORANGE, "BLBA": RED, "UICL": GREEN, "BICL": BLUE, "uniform": GREY},
-    **{"bayes": RED, "generalist": BLUE, "tempered": PURPLE},
-}
 _LABELS = {
     "step": "training step",
     "n_chains": "number of chains n",
@@ -57,18 +48,6 @@ def text(value: object) -> str:
 
 def label(dim: object) -> str:
     return _LABELS.get(str(dim), text(dim))
-
-
-def colours(names: Iterable[object]) -> dict[str, str]:
-    words = [str(name) for name in names]
-    used = {_KNOWN.get(name) for name in words}
-    spare = [colour for colour in CYCLE if colour not in used]
-    others = [name for name in words if name not in _KNOWN]
-    return {name: _KNOWN.get(name) or spare[others.index(name) % len(spare)] for name in words}
-
-
-def line_style(index: int) -> dict[str, Any]:
-    return {"color": CYCLE[index % len(CYCLE)], "linestyle": DASHES[index % len(DASHES)]}
 
 
 def axes(ax: Axes | None, size: tuple[float, float] = (5.6, 3.6), **options: Any) -> Axes:

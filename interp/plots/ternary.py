@@ -11,7 +11,8 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from mixlens.errors import MixlensError
-from mixlens.interp.plots.style import GREY, axes, text
+from mixlens.interp.plots.palette import GREY
+from mixlens.interp.plots.style import axes, text
 from mixlens.interp.stats.bootstrap import Array
 
 _SIZE = (5.2, 5.2)

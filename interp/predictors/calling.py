@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mixlens.errors import MixlensError, require_integer
+from mixlens.errors import MixlensError
 from mixlens.interp.inputs.batches import as_batch
 from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.hooked import HookedPass, eval_mode, forward_pass, is_stock
@@ -169,8 +169,6 @@ class Caller:
         A causal predictor reads no further than it must. Any other gets rows of equal length, so
         that no padding can reach it.
         """
-        if batch_size is not None:
-            require_integer("batch_size", batch_size, 1)
         self._check(batch)
         ends = torch.arange(1, select.shape[1] + 1)
         needed = ((select if self._causal else batch.mask) * ends).amax(dim=1) * select.any(dim=1)

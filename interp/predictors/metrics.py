@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mixlens.errors import MixlensError, require_choice
+from mixlens.errors import MixlensError
 from mixlens.interp.inputs.batches import whole_numbers
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.predictors.calling import Chunk, normalised
@@ -45,8 +45,6 @@ class Scoring:
 
 def scoring(metric: Metric, batch: Batch, positions: Positions, answers: Any = None) -> Scoring:
     """A logit difference is by default scored at the last position, any other metric at all."""
-    if not callable(metric):
-        require_choice("metric", metric, get_args(MetricName))
     if (answers is None) == (metric == "logit_diff"):
         raise MixlensError("answers, the right and the wrong token, go with the metric logit_diff")
     chosen = select(-1 if positions is None and answers is not None else positions, batch.mask)

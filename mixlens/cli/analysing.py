@@ -22,7 +22,7 @@ from mixlens.studies.analyses.entry import Option, options_of
 from mixlens.studies.document import STUDY_FILE
 from mixlens.studies.measuring import Measurement
 from mixlens.studies.outputs import write_figures, write_result
-from mixlens.studies.task_files import open_task
+from mixlens.tasks.files.reading import open_task
 
 _NOTES = ["warnings", "status", "run_status"]
 
@@ -69,8 +69,7 @@ def analyse(
     stated = _of_the_study(Path(path), name, "extra" in values) if stated is None else stated
     measurement = Measurement.parse(entry, {**stated, **values})
     task = flags["task"] and open_task(flags["task"], imports=True)
-    opening = {"config": flags["config"], "trust": flags["trust"]}
-    source, task = open_any(path, task=task, _read_task=open_task, **opening)
+    source, task = open_any(path, flags["config"], task, flags["trust"])
     if flags["device"] is not None and flags["scheduler"] is None:
         require_device(flags["device"])
     where = computing(client=flags["scheduler"], device=flags["device"], jobs=flags["jobs"])

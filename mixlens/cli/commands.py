@@ -113,7 +113,7 @@ _BODIES: dict[str, Callable[..., None]] = {
 
 def as_function(command: Command) -> Callable[..., None]:
     """The command as a function whose signature and docstring typer reads."""
-    body = _BODIES.get(command["analysis"], _plain)
+    body: Callable[..., None] = _BODIES.get(command["analysis"], _plain)
     own = {name: p for name, p in parameters(body).items() if p.kind is p.KEYWORD_ONLY}
 
     def run(**flags: Any) -> None:

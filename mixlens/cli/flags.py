@@ -17,8 +17,8 @@ SAVED = Path(__file__).with_name("commands.json")
 _SPELLINGS = {
     "data": ["--tokens"],
     "extra": ["--mechanism"],
-    "components": ["--components", "--component"],
-    "knockouts": ["--knockouts", "--parts"],
+    "components": ["--component", "--components"],
+    "knockouts": ["--parts", "--knockouts"],
 }
 _FILES = {"data": "prompts, as .npy, .pt, JSON, CSV or text; by default the task is sampled."}
 _METAVARS = {int: "N", float: "X", str: "TEXT"}

@@ -31,15 +31,15 @@ def inspect(
 
     Reads every checkpoint, and names those that are damaged or repeat another.
     """
-    from mixlens.models.runs.opening import identify
+    from mixlens.models.runs.opening import open_with_notes
     from mixlens.models.runs.series import Series
     from mixlens.models.runs.sweep import Sweep
-    from mixlens.studies.task_files import open_task
+    from mixlens.tasks.files.reading import open_task
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", MixlensWarning)  # The records say it all, and in full.
         given = None if task is None else open_task(task, imports=True)
-        source, own = identify(path, config, given, trust, open_task)
+        source, own = open_with_notes(path, config, given, trust)
         if isinstance(source, Sweep):
             records = _of_sweep(source)
         elif isinstance(source, Series):
@@ -92,10 +92,12 @@ def _of_series(series: "Series") -> Record:
             problems.append(f"step {step}: {error}")
             continue
         notes += loaded.notes
-        found = _of_model(loaded, series.task)
-        if model and (changed := [k for k in (*_SIZES, *_KINDS) if found.get(k) != model.get(k)]):
+        described = _of_model(loaded, series.task)
+        if model and (
+            changed := [k for k in (*_SIZES, *_KINDS) if described.get(k) != model.get(k)]
+        ):
             problems.append(f"step {step}: another {', '.join(changed)} than the step before")
-        model = found
+        model = described
         if (twin := first_with.setdefault(weights_digest(loaded.model), step)) != step:
             problems.append(f"step {step}: same weights as step {twin}")
         del loaded

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from mixlens.interp.plots.style import colours, label
+from mixlens.interp.plots.palette import colours
+from mixlens.interp.plots.style import label
 from mixlens.interp.results.axes import diversity_names, is_seed
 from mixlens.interp.results.joining import by_part
 from mixlens.interp.results.provenance import provenance

@@ -19,7 +19,7 @@ from mixlens.models.runs.series import Series
 from mixlens.models.runs.sweep import Sweep
 from mixlens.signatures import parameters
 from mixlens.studies.analyses.entry import Entry, settings_of
-from mixlens.studies.imports import imported
+from mixlens.tasks.files.imports import imported
 from mixlens.tasks.task import Predictor, Task, require_sample_size
 
 _REHEARSED_SEQUENCES = 16
@@ -33,7 +33,7 @@ class Measurement:
     options: Mapping[str, Any]
 
     @classmethod
-    def parse(cls, entry: Entry, values: object, table: str | None = None) -> "Measurement":
+    def parse(cls, entry: Entry, values: Any, table: str | None = None) -> "Measurement":
         """Errors name `table.key`, or the key alone."""
         settings: Any = settings_of(entry)
         checked = settings(**values) if table is None else settings.parse(values, table)

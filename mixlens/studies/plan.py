@@ -18,7 +18,7 @@ from mixlens.models.training.cost import require_fits, step_flops
 from mixlens.studies.analyses.catalogue import ANALYSES
 from mixlens.studies.document import FORMAT_VERSION, RUN_TABLES, Document, axis_name, read_document
 from mixlens.studies.measuring import Measurement
-from mixlens.studies.task_specs import TaskSpec, build_task, parse_task, spec_class
+from mixlens.tasks.files.tables import TaskSpec, build_task, parse_task, spec_class
 from mixlens.tasks.task import Task
 
 MAX_RUNS = 10_000

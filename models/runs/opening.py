@@ -6,20 +6,19 @@ from typing import Any
 
 from mixlens.models.loading.reader import Loaded, Reader
 from mixlens.models.runs.series import Series, find_series, task_beside
-from mixlens.models.runs.sweep import ReadTask, Sweep, is_sweep, open_sweep
-from mixlens.tasks.storage import load_task
+from mixlens.models.runs.sweep import Sweep, is_sweep, open_sweep
 from mixlens.tasks.task import Task
 
 
-def identify(
-    name: str, config: Any, task: Task | None, trust: bool, read_task: ReadTask
+def open_with_notes(
+    name: str, config: Any, task: Task | None, trust: bool
 ) -> tuple[Loaded | Series | Sweep, Task | None]:
     """As `open_any`, but a single model comes with notes on how it was read."""
     path = Path(name).expanduser()
     if not os.path.exists(path):
         return Reader(config, trust=trust).open(name), task
     if is_sweep(path):
-        return open_sweep(path, config, task, trust=trust, _read_task=read_task), None
+        return open_sweep(path, config, task, trust=trust), None
     reader = Reader(config, trust=trust)
     if (series := find_series(path, reader, task)) is not None:
         return series, None
@@ -28,15 +27,10 @@ def identify(
 
 
 def open_any(
-    name: str,
-    *,
-    config: Any = None,
-    task: Task | None = None,
-    trust: bool = False,
-    _read_task: ReadTask = load_task,
+    name: str, config: Any = None, task: Task | None = None, trust: bool = False
 ) -> tuple[Any, Task | None]:
     """A model with its task if known, or a `Series` or `Sweep`, which carry their own, and None."""
-    source, task = identify(name, config, task, trust, _read_task)
+    source, task = open_with_notes(name, config, task, trust)
     if not isinstance(source, Loaded):
         return source, None
     Reader().warn(source.notes)

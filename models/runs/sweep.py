@@ -11,10 +11,11 @@ import tomli_w
 
 from mixlens.errors import MixlensError, brief, require_integer, suggest
 from mixlens.files import STRUCTURED_SUFFIXES, PathLike, check_format, read_table, write_bytes
-from mixlens.models.loading.reader import Loader, Reader
+from mixlens.models.loading.reader import LOADING_OPTIONS, Loader, Reader
 from mixlens.models.runs.run_folder import RunFolder
 from mixlens.models.runs.series import Series, series_of
-from mixlens.tasks.storage import load_task
+from mixlens.signatures import documented
+from mixlens.tasks.files.reading import open_task
 from mixlens.tasks.task import Task
 
 FORMAT_VERSION = 1
@@ -26,7 +27,6 @@ _STEP_NAMES = re.compile(r"((global|ckpt|checkpoint|model)[_-])?(step|epoch|iter
 AxisValue = int | float | str
 Point = Mapping[str, AxisValue]
 """A run's value on each axis."""
-ReadTask = Callable[[Path], Task | None]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,6 @@ class Sweep:
     _runs: Sequence[_Run]
     _reader: Reader
     _task: Task | None
-    _read_task: ReadTask
     _max_checkpoints: int | None = None
 
     @property
@@ -82,7 +81,7 @@ class Sweep:
             raise MixlensError(f"{len(matching)} runs have {point}: choose one from {self.axes}")
         [run], task = matching, self._task
         if task is None and run.task is not None:
-            task = self._read_task(run.task)
+            task = open_task(run.task)
         series = series_of(run.path, self._reader.for_run(run.config), task)
         return series if self._max_checkpoints is None else series.thinned(self._max_checkpoints)
 
@@ -131,6 +130,7 @@ def is_sweep(path: Path) -> bool:
     return RunFolder(path).record() is None and bool(_named_folders(path))
 
 
+@documented(LOADING_OPTIONS)
 def open_sweep(
     folder: PathLike,
     config: Any = None,
@@ -138,9 +138,30 @@ def open_sweep(
     loader: Loader | None = None,
     *,
     trust: bool = False,
-    _read_task: ReadTask = load_task,
 ) -> Sweep:
-    """`mixlens.open_sweep`, given the way to read the task files that a manifest names."""
+    """Open a study's folder, a folder of series, or a manifest.
+
+    A folder of series takes its axes from names such as `n=64,seed=0` or `n=64/seed=0`. A manifest
+    is a TOML, JSON or YAML file with one `[[run]]` table for each series: its `path`, its value on
+    each axis, and optionally its `config` and `task` files, all relative to the manifest. A
+    `config` or `task` above the tables serves the runs that name none.
+
+    Args:
+        folder: the folder, or the manifest's file.
+        config: the configuration of checkpoints that don't store one, as in `open_series`. It
+            applies to every run, and replaces the manifest's.
+        task: the task of every run. It replaces the manifest's.
+
+    Returns:
+        A `Sweep`, which every analysis takes in place of a model.
+
+    Example:
+        >>> task = ml.MarkovMixture(2, 2, length=4)
+        >>> for seed in (0, 1):
+        ...     _ = ml.train(task, f"runs/seed={seed}", steps=1, seed=seed)
+        >>> ml.open_sweep("runs").points
+        [{'seed': 0}, {'seed': 1}]
+    """
     path = Path(folder).expanduser()
     if not path.exists():
         raise MixlensError(f"{path} doesn't exist")
@@ -157,7 +178,7 @@ def open_sweep(
             raise MixlensError(
                 f"{first.path} and {run.path} both have {point}: add an axis that tells them apart"
             )
-    return Sweep(path, points, runs, Reader(config, loader, trust=trust), task, _read_task)
+    return Sweep(path, points, runs, Reader(config, loader, trust=trust), task)
 
 
 def _aligned(points: list[Point]) -> list[Point]:

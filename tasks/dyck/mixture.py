@@ -12,7 +12,8 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError, require_choice, require_integer
 from mixlens.seeds import stream
-from mixlens.tasks.built_in import BuiltInTask, Count
+from mixlens.signatures import Count
+from mixlens.tasks.built_in import BuiltInTask
 from mixlens.tasks.distributions import Array, component_prior, draw, require_positive
 from mixlens.tasks.dyck import counting as dyck_counting
 from mixlens.tasks.dyck.automaton import Ints, generate

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError, require_integer
 from mixlens.seeds import stream
-from mixlens.tasks.built_in import AtLeastTwo, BuiltInTask, Count, NonNegative, Positive
+from mixlens.signatures import AtLeastTwo, Count, NonNegative, Positive
+from mixlens.tasks.built_in import BuiltInTask
 from mixlens.tasks.distributions import (
     Array,
     as_array,

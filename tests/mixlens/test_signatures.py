@@ -11,11 +11,18 @@ from annotated_types import Ge, Gt, Le, Lt
 
 import mixlens as ml
 from mixlens.interp.inputs.batches import Data
-from mixlens.interp.inputs.options import DESCRIPTIONS, Count, Seed
+from mixlens.interp.inputs.options import DESCRIPTIONS, Seed
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.results.provenance import make_result
-from mixlens.signatures import descriptions, documented, parameters, plain_type, require_valid
+from mixlens.signatures import (
+    Count,
+    descriptions,
+    documented,
+    parameters,
+    plain_type,
+    require_valid,
+)
 
 Small = Annotated[int, Ge(2), Le(5)]
 Open = Annotated[float, Gt(0), Lt(1)]

@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 import mixlens as ml
-from mixlens.studies.task_specs import ARRAY_KEYS, KINDS, build_task, parse_task
+from mixlens.tasks.files.tables import ARRAY_KEYS, KINDS, build_task, parse_task
 from mixlens.tasks.storage import BUILT_IN, task_digest
 
 TASKS = {

@@ -13,22 +13,20 @@ from torch import Tensor
 from mixlens.errors import MixlensError, require_choice
 from mixlens.interp.analyses.mechanisms.decomposition import CLOSE_KL, EPSILON
 from mixlens.interp.inputs.batches import Tokens, as_batch, describe_data
-from mixlens.interp.inputs.options import Positive, Seed, Sequences
+from mixlens.interp.inputs.options import Seed, Sequences
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import log_probs
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
+from mixlens.signatures import Positive
 from mixlens.tasks.capabilities import Mixed, roles_of
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Batch, Predictor, Task, require_size, require_task
 
-BAYES, REWEIGHTED, GENERALIST = BEHAVIOURS = (
-    "extrapolated Bayes",
-    "reweighted components",
-    "generalist",
-)
+REWEIGHTED = "reweighted components"
+BEHAVIOURS = ("extrapolated Bayes", REWEIGHTED, "generalist")
 N_SEQUENCES = 100
 _GAP = 2e-4
 _MOST_ROUNDS = 3000

@@ -16,12 +16,13 @@ from mixlens.interp.analyses.bayes.behaviour import (
     ood_batch,
 )
 from mixlens.interp.inputs.batches import describe_data
-from mixlens.interp.inputs.options import Positive, Seed, Sequences
+from mixlens.interp.inputs.options import Seed, Sequences
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.predictors.scoring import divergence, truth_of
 from mixlens.interp.results.provenance import make_result, with_source
 from mixlens.interp.stats import bootstrap
+from mixlens.signatures import Positive
 from mixlens.tasks.distributions import component_prior, distributions
 from mixlens.tasks.mixture import posterior
 from mixlens.tasks.storage import describe_task

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mixlens.interp.analyses.bayes.candidates import Candidates, squared_errors
 from mixlens.interp.decoding.decode import decode
-from mixlens.interp.inputs.options import DRAWS, Count, Draws, Seed, Sequences, Share
+from mixlens.interp.inputs.options import DRAWS, Draws, Seed, Sequences, Share
 from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.inputs.positions import select
 from mixlens.interp.interventions.knockout import KnockoutOptions
@@ -26,6 +26,7 @@ from mixlens.interp.predictors.endpoints import Lengths, as_lengths, final_proba
 from mixlens.interp.results.joining import stack
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
+from mixlens.signatures import Count
 from mixlens.tasks.capabilities import Flips, require_flips
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Predictor, Task

@@ -10,12 +10,13 @@ import xarray as xr
 from mixlens.errors import MixlensError
 from mixlens.interp.analyses.heads.component_scores import N_PROMPTS, completed
 from mixlens.interp.decoding.decode import decode
-from mixlens.interp.inputs.options import Count, Seed, Sequences
+from mixlens.interp.inputs.options import Seed, Sequences
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.seeds import derive_seed
+from mixlens.signatures import Count
 from mixlens.tasks.capabilities import Grammatical
 from mixlens.tasks.dyck.bayes import WEIGHTINGS
 from mixlens.tasks.dyck.grammars import Grammar

@@ -14,7 +14,7 @@ from torch import Tensor
 from mixlens.errors import MixlensError, require_choice
 from mixlens.interp.analyses.prompts import load_prompts
 from mixlens.interp.inputs.batches import Data, as_batch, describe_data, tokenised
-from mixlens.interp.inputs.options import Count, Seed, Sequences, Token
+from mixlens.interp.inputs.options import Seed, Sequences, Token
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
@@ -22,6 +22,7 @@ from mixlens.interp.predictors.calling import Caller, Chunk
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.models.forward.hooked import hooks
+from mixlens.signatures import Count
 from mixlens.tasks.capabilities import symbols_of
 from mixlens.tasks.task import Batch, Task
 

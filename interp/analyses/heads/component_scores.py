@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
-from mixlens.errors import MixlensError, brief, require_choice, require_integer
+from mixlens.errors import MixlensError, brief, require_integer
 from mixlens.interp.decoding.decode import decode
 from mixlens.interp.inputs.positions import Positions, describe, select
 from mixlens.interp.predictors.calling import log_probs
@@ -20,7 +20,6 @@ from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import IGNORE, Batch, Predictor, Task, require_sample_size, require_task
 
 N_PROMPTS = 64
-SCORES = ("grammar", "kl")
 _POOL_TOKENS = 2**17
 _MOST_POOLS = 200
 _CHECK_EVERY = 4
@@ -80,7 +79,6 @@ class ComponentScores:
         self._task: Any = require_task(task)
         require_integer("n_sequences", n_sequences, 2)
         self.score = score or ("grammar" if isinstance(task, Grammatical) else "kl")
-        require_choice("score", self.score, SCORES)
         self.reference = task.sample(max(300, n_sequences), seed=derive_seed(seed, "reference"))
         # No mean exists past the end of the reference's longest string.
         longest = int(self.reference.mask.sum(dim=1).max())

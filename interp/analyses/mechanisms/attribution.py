@@ -12,7 +12,7 @@ from annotated_types import Ge, Gt, Le, Lt
 
 from mixlens.interp.analyses.mechanisms.decomposition import EPSILON, MIN_R2, Decomposer, Fit
 from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
-from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES, Draws, Positive, Seed, Sequences
+from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES, Draws, Seed, Sequences
 from mixlens.interp.inputs.parts import Part, heads, mlps
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.cutting import Removal
@@ -27,6 +27,7 @@ from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array, Estimate
 from mixlens.seeds import stream
+from mixlens.signatures import Positive
 from mixlens.tasks.task import Task, require_size
 
 MOST_EXACT_HEADS = 8

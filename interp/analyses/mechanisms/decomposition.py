@@ -20,7 +20,7 @@ from mixlens.interp.analyses.mechanisms.outputs import (
     Mechanisms,
     named_mechanisms,
 )
-from mixlens.interp.inputs.options import N_SEQUENCES, Positive, Seed, SeveralSequences
+from mixlens.interp.inputs.options import N_SEQUENCES, Seed, SeveralSequences
 from mixlens.interp.inputs.positions import Positions, describe, select
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Source, lift, task_or_default
@@ -33,6 +33,7 @@ from mixlens.interp.stats.simplex import confounded, nearest_blend
 from mixlens.models.runs.series import Series
 from mixlens.models.runs.sweep import Sweep
 from mixlens.seeds import derive_seed
+from mixlens.signatures import Positive
 from mixlens.tasks.capabilities import Tempered
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Batch, Task, require_task

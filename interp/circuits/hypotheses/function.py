@@ -16,8 +16,7 @@ from mixlens.interp.analyses.mechanisms.outputs import UNIFORM, MechanismData, n
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.hypotheses.hypothesis import FIELDS, Hypothesis, pattern_table
 from mixlens.interp.circuits.trial import Trial
-from mixlens.interp.inputs.options import Positive, SeveralSequences
-from mixlens.interp.interventions.checked import Fraction
+from mixlens.interp.inputs.options import SeveralSequences
 from mixlens.interp.interventions.cutting import Removal
 from mixlens.interp.interventions.experiment import Experiment
 from mixlens.interp.interventions.prompts import Prompts
@@ -26,7 +25,7 @@ from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.stats.bootstrap import Array
 from mixlens.interp.stats.jackknife import MIN_SEQUENCES, exactly, jackknife, weakest
 from mixlens.interp.stats.verdicts import Criterion
-from mixlens.signatures import documented
+from mixlens.signatures import Fraction, Positive, documented
 
 
 @documented(FIELDS)

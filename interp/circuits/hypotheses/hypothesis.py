@@ -9,11 +9,10 @@ from mixlens.interp.analyses.heads.attention import Pattern, named_patterns, pat
 from mixlens.interp.circuits.circuit import Circuit, CircuitLike, require_circuit
 from mixlens.interp.circuits.trial import Trial
 from mixlens.interp.inputs.parts import as_text
-from mixlens.interp.interventions.checked import Checked, Fraction
 from mixlens.interp.interventions.prompts import Prompts
 from mixlens.interp.stats.bootstrap import Array
 from mixlens.interp.stats.verdicts import Criterion
-from mixlens.signatures import documented
+from mixlens.signatures import Checked, Fraction, documented
 
 Finder = Callable[[Trial], Circuit]
 """Names a circuit from a trial on the discovery data, as `Role` and `Discovered` do."""

@@ -13,15 +13,13 @@ from mixlens.errors import MixlensError, brief
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.hypotheses.hypothesis import FIELDS, Hypothesis
 from mixlens.interp.circuits.trial import Trial
-from mixlens.interp.inputs.options import Count, Positive
-from mixlens.interp.interventions.checked import Fraction
 from mixlens.interp.interventions.edges import Element
 from mixlens.interp.interventions.prompts import Prompts
 from mixlens.interp.stats.bootstrap import Array
 from mixlens.interp.stats.jackknife import Measured, dependence, exactly, imbalance, lead, weakest
 from mixlens.interp.stats.verdicts import Criterion
 from mixlens.seeds import stream
-from mixlens.signatures import documented
+from mixlens.signatures import Count, Fraction, Positive, documented
 from mixlens.tasks.task import require_size
 
 

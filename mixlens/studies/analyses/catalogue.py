@@ -69,7 +69,11 @@ ANALYSES = {
         completed=attention.with_decomposition,
     ),
     "attention": Entry(
-        ml.attention_maps, "attention", attention.attention_figures, table=attention.attention_table
+        ml.attention_maps,
+        "attention",
+        attention.attention_figures,
+        table=attention.attention_table,
+        defaults={"n_sequences": 300},
     ),
     "probes": Entry(
         ml.markov_probes,

@@ -56,7 +56,8 @@ def decomposition_figures(result: xr.Dataset) -> Figures:
 
 
 def control_figures(result: xr.Dataset) -> Figures:
-    yield "phase_diagram_with_control", _diagrams(result)
+    if "step" in result.dims:
+        yield "phase_diagram_with_control", _diagrams(result)
 
 
 def residual_figures(result: xr.Dataset) -> Figures:

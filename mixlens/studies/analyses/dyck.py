@@ -15,7 +15,7 @@ from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.plots import components, grammar
 from mixlens.interp.results import tables
 from mixlens.interp.results.axes import run_axes
-from mixlens.models.config import Fraction
+from mixlens.models.config import BelowOne
 from mixlens.signatures import descriptions, documented
 from mixlens.studies.analyses.entry import Figures
 from mixlens.studies.analyses.layout import panels
@@ -29,7 +29,7 @@ _MOST_PANELS = 24
 
 @documented(descriptions(select_runs))
 def grammar_table(
-    result: xr.Dataset, *, rule: Rule = "id", threshold: Fraction = THRESHOLD
+    result: xr.Dataset, *, rule: Rule = "id", threshold: BelowOne = THRESHOLD
 ) -> pd.DataFrame:
     """The selected checkpoints, summed up over seeds. The result itself has them all."""
     return tables.table(accuracy_table(result, rule=rule, threshold=threshold), "accuracy")

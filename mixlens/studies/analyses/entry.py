@@ -12,10 +12,9 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from mixlens.interp.inputs.batches import is_data
-from mixlens.interp.inputs.options import Count
 from mixlens.interp.results import tables
 from mixlens.settings import Settings, plain
-from mixlens.signatures import descriptions, parameters, plain_type
+from mixlens.signatures import Count, descriptions, parameters, plain_type
 from mixlens.studies.claims.finding import Finding
 
 Figures = Iterator[tuple[str, Figure]]

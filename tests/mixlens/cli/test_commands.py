@@ -59,7 +59,7 @@ def test_a_study_and_a_command_give_the_same_result(name, cli, tmp_path):
     done = ml.run_study(study(kind, **{name: options}), tmp_path / "s", jobs=1, progress=False)
     assert done.failures == []
     recorded = ml.provenance(done.results[name])["settings"]
-    assert set(options) - {"rule", "threshold", "hypothesis"} <= set(recorded)
+    assert set(options) - {"rule", "threshold", "hypothesis", "counterfactuals"} <= set(recorded)
     words = list(as_flags(options))
     if name == "hypothesis":
         (tmp_path / "h.toml").write_text(tomli_w.dumps(options))
@@ -76,7 +76,7 @@ def test_a_study_and_a_command_give_the_same_result(name, cli, tmp_path):
 
 def test_every_public_analysis_is_in_the_catalogue():
     public = [getattr(module, name) for module in (ml, ml.circuits) for name in module.__all__]
-    analyses = {f for f in public if inspect.isfunction(f) and hasattr(f, "__wrapped__")}
+    analyses = {f for f in public if inspect.isfunction(f) and hasattr(f, "__signature__")}
     analyses = {f for f in analyses if "result" not in inspect.signature(f).parameters}
     wrapped = {ml.ablate, ml.knockout, ml.check, ml.information_sharing, ml.phase_diagram}
     assert len(analyses) > 25

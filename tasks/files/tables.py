@@ -10,9 +10,9 @@ from pydantic import ConfigDict, create_model
 from mixlens.errors import MixlensError, first_line, require_choice, suggest
 from mixlens.settings import Settings, plain
 from mixlens.signatures import alternatives, parameters, plain_type
-from mixlens.studies.imports import imported
 from mixlens.tasks.built_in import BuiltInTask
 from mixlens.tasks.conformance import check_task
+from mixlens.tasks.files.imports import imported
 from mixlens.tasks.hidden_markov import HiddenMarkovMixture
 from mixlens.tasks.markov.mixture import MarkovMixture
 from mixlens.tasks.storage import BUILT_IN

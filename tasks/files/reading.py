@@ -7,8 +7,8 @@ import numpy as np
 
 from mixlens.errors import MixlensError, first_line
 from mixlens.files import PathLike, read_structured, read_table
-from mixlens.studies.imports import look_in
-from mixlens.studies.task_specs import ARRAY_KEYS, build_task, names_a_class, parse_task
+from mixlens.tasks.files.imports import look_in
+from mixlens.tasks.files.tables import ARRAY_KEYS, build_task, names_a_class, parse_task
 from mixlens.tasks.storage import load_task
 from mixlens.tasks.task import Task
 
