@@ -59,15 +59,13 @@ def loss(
         1.386
     """
 
+    sampling: Any = {"n_sequences": n_sequences, "seed": seed, "pad_token": pad_token}
+    targets: Any = {"labels": labels, "positions": positions}
+
     def prepare(own: Task | None) -> Analysis:
-        options: Any = {"pad_token": pad_token, "labels": labels, "positions": positions}
-        batch, settings = load_prompts(
-            data, predictor, own, n_sequences=n_sequences, seed=seed, **options
-        )
+        batch, record = load_prompts(data, predictor, own, **sampling, **targets)
         chosen = with_target(batch, select(positions, batch.mask))
-        return partial(
-            _summary, "loss", partial(cross_entropy, batch), batch, chosen, settings, seed
-        )
+        return partial(_summary, "loss", partial(cross_entropy, batch), batch, chosen, record, seed)
 
     return lift(predictor, prepare)
 
@@ -152,6 +150,5 @@ def _summary(
     overall = bootstrap.mean(values.sum(dim=1), chosen.sum(dim=1), seed=seed)
     by_position = bootstrap.mean(values[:, used], chosen[:, used], seed=seed)
     variables = overall.variables(name) | by_position.variables(f"{name}_by_position", ["position"])
-    return make_result(
-        name, variables, {"position": np.flatnonzero(used.numpy())}, settings=settings
-    )
+    coords = {"position": np.flatnonzero(used.numpy())}
+    return make_result(name, variables, coords, settings=settings)

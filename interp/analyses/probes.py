@@ -46,11 +46,8 @@ def probe_targets(
     if target == "belief" or not isinstance(task, Mixed):
         needed = "belief(tokens)" if target == "belief" else "log_likelihoods(tokens)"
         raise MixlensError(f"this task has no {needed} to take the probe's target from")
-    return (
-        "posterior",
-        list(task.component_names),
-        _without_padding(partial(posterior, task), batch).exp(),
-    )
+    posteriors = _without_padding(partial(posterior, task), batch).exp()
+    return "posterior", list(task.component_names), posteriors
 
 
 def _without_padding(function: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
@@ -68,17 +65,14 @@ def _streams(
     """The residual stream before the first block and after each."""
     caller = Caller(model, hooked=True)
     cfg = caller.transformer.cfg
-    names = [
-        "blocks.0.hook_resid_pre",
-        *(f"blocks.{i}.hook_resid_post" for i in range(cfg.n_layers)),
-    ]
+    names = ["blocks.0.hook_resid_pre"]
+    names += [f"blocks.{layer}.hook_resid_post" for layer in range(cfg.n_layers)]
     require_size("the residual streams to probe", len(names) * int(chosen.sum()) * cfg.d_model)
     out = torch.empty(len(names), int(chosen.sum()), cfg.d_model, dtype=torch.float32)
     place, outputs = chosen.flatten().cumsum(dim=0).view(chosen.shape) - 1, dict[str, Tensor]()
+    readers = {name: partial(outputs.__setitem__, name) for name in names}
     for chunk in caller.chunks(batch, chosen):
-        with hooks(
-            caller.transformer, {name: partial(outputs.__setitem__, name) for name in names}
-        ):
+        with hooks(caller.transformer, readers):
             caller(chunk)
         for into, name in zip(out, names, strict=True):
             into[chunk.take(place)] = outputs[name].float().cpu()[chunk.select]
@@ -117,10 +111,9 @@ class _Probe:
         rows = np.unique(self._rows[self.held_out], return_inverse=True)[1]
         squares = [((p - truth) ** 2).sum(axis=1) for p in [*predictions, truth.mean(axis=0)]]
         sums = np.stack([np.bincount(rows, square) for square in squares], axis=1)
+        errors, spread = sums[:, :-1], sums[:, -1:]
         return bootstrap.estimate(
-            lambda counts: 1 - (counts @ sums[:, :-1]) / (counts @ sums[:, -1:]),
-            len(sums),
-            seed=self._seed,
+            lambda c: 1 - (c @ errors) / (c @ spread), len(sums), seed=self._seed
         )
 
 

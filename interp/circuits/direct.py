@@ -68,10 +68,8 @@ def _attributed(predictor: Any, prompts: Prompts, settings: dict[str, Any]) -> x
         variables |= means.at(index).variables(name)
     missed = abs(means.value[:-1].sum() - means.value[-1]) > _ROUNDING * abs(means.value).max()
     note = "the parts don't sum to the total: a hook, a cut edge or a cap changes the logits"
-    coords = {"layer": layers, "head": range(cfg.n_heads)}
-    return make_result(
-        "logit_attribution", variables, coords, settings=settings, warnings=[note] * int(missed)
-    )
+    coords, notes = {"layer": layers, "head": range(cfg.n_heads)}, [note] if missed else []
+    return make_result("logit_attribution", variables, coords, settings=settings, warnings=notes)
 
 
 def _contrast(prompts: Prompts, chunk: Chunk, logits: Tensor) -> Float[Tensor, "selected vocab"]:

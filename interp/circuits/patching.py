@@ -71,9 +71,8 @@ def patch(
         >>> ml.circuits.patch(model, task, "shuffled", n_sequences=16)["share"].dims
         ('layer', 'head')
     """
-    return _patched(
-        model, data, counterfactuals, None, parts, direction, at, by_position, **options
-    )
+    how = parts, direction, at, by_position
+    return _patched(model, data, counterfactuals, None, *how, **options)
 
 
 @analysis(options_of=patch)
@@ -124,9 +123,8 @@ def _patched(
     if embed := isinstance(listed, list) and _EMBED in listed:
         listed = [spec for spec in listed if spec != _EMBED]
     require_parts(listed)
-    setup = AblationOptions(
-        ablation="counterfactual", reference=counterfactuals, **options
-    ).tokenised(model)
+    options |= {"ablation": "counterfactual", "reference": counterfactuals}
+    setup = AblationOptions(**options).tokenised(model)
     data, directions = tokenised(data, model), _DIRECTIONS if direction == "both" else [direction]
     targets = [target for word in receivers or [] for target in inputs_named(word)]
 

@@ -99,9 +99,8 @@ class Discovered(Checked):
             runs += 1
             return bool(_errors(trial, [elements])[0] <= self.tolerance)
 
-        kept = next(
-            (ranked[:size] for size in _growing_sizes(len(pool)) if suffices(ranked[:size])), ranked
-        )
+        leading = (ranked[:size] for size in _growing_sizes(len(pool)))
+        kept = next(filter(suffices, leading), ranked)
         # The weakest go first: in blocks, and then singly until a whole round drops nothing.
         block, settled = max(1, len(kept) // 8), False
         while not settled and runs < self.budget:
@@ -115,15 +114,12 @@ class Discovered(Checked):
             block = max(1, block // 2)
         chosen = set(kept)
         order = kept + [element for element in ranked if element not in chosen]
-        by_size: list[Sequence[Element]] = [
-            order[:n]
-            for n in sorted({*_growing_sizes(len(pool)), *range(min(len(kept), _SMALL)), len(kept)})
-        ]
+        sizes = {*_growing_sizes(len(pool)), *range(min(len(kept), _SMALL)), len(kept)}
+        by_size: list[Sequence[Element]] = [order[:n] for n in sorted(sizes)]
         note = f"pruning stopped at its budget of {self.budget} runs, so the circuit may not be minimal"
         attribution = dict(zip(pool, scores.tolist(), strict=True))
-        return SearchResult(
-            Circuit(kept), by_size, "gradients", attribution, [] if settled else [note]
-        )
+        notes = [] if settled else [note]
+        return SearchResult(Circuit(kept), by_size, "gradients", attribution, notes)
 
 
 def _growing_sizes(most: int) -> list[int]:

@@ -86,9 +86,8 @@ def decode(
             if not len(rows := going[starts[going] <= length]):
                 continue
             predicted = _over(stepper(tokens[:, :length], rows, going), choices)
-            chosen = _pick(
-                predicted, None if uniform is None else uniform[rows, length - starts[rows]]
-            )
+            draws = None if uniform is None else uniform[rows, length - starts[rows]]
+            chosen = _pick(predicted, draws)
             chosen = chosen if choices is None else torch.tensor(choices)[chosen]
             targets[rows, length - 1] = chosen
             tokens[rows, length:] = _as_input(codec, tokens[rows, :length], chosen)[:, None]
@@ -97,9 +96,8 @@ def decode(
             if until is not None:
                 ends[rows[until(tokens[rows, : length + 1])]] = length + 1
     mask = torch.arange(width := int(ends.max())) < ends[:, None]
-    return replace(
-        batch, tokens=tokens[:, :width], targets=targets[:, :width], mask=mask, truth=None
-    )
+    tokens, targets = tokens[:, :width], targets[:, :width]
+    return replace(batch, tokens=tokens, targets=targets, mask=mask, truth=None)
 
 
 def _choices(allowed: Iterable[int] | None, codec: Any) -> list[int] | None:
@@ -134,9 +132,8 @@ def _over(logits: Float[Tensor, "row vocab"], choices: list[int] | None) -> Tens
 
 def _uniform(seed: int, n: int, steps: int) -> Float[Tensor, "batch step"]:
     # A stream for each prompt: neither batching nor the other prompts can change its draws.
-    return torch.from_numpy(
-        np.stack([stream(seed, "decode", row).random(steps) for row in range(n)])
-    )
+    draws = [stream(seed, "decode", row).random(steps) for row in range(n)]
+    return torch.from_numpy(np.stack(draws))
 
 
 def _pick(log_probs: Float[Tensor, "row choice"], uniform: Tensor | None) -> Int[Tensor, "row"]:

@@ -82,9 +82,8 @@ class Stepper:
             logits: Tensor = self._cache(tokens[self._rows], torch.searchsorted(self._rows, rows))
             return logits
         if not self._cacheable:
-            whole = Batch(
-                tokens[rows], tokens[rows], torch.ones(len(rows), length, dtype=torch.bool)
-            )
+            mask = torch.ones(len(rows), length, dtype=torch.bool)
+            whole = Batch(tokens[rows], tokens[rows], mask)
             pieces = self._caller.chunks(whole, _last(len(rows), length))
             return torch.cat([self._caller(replace(one, rows=rows[one.rows])) for one in pieces])
         if self._cache is None and not self._worth_caching(len(rows), length):
@@ -96,9 +95,8 @@ class Stepper:
         cfg = self._caller.transformer.cfg
         per_token = cfg.d_model * (4 * cfg.n_heads * cfg.d_head + 2 * (cfg.d_mlp or 0))
         per_token += 4 * cfg.n_heads * cfg.d_head * length
-        return (
-            not isinstance(self._bare._forward, FusedPass) or rows * length * per_token > CACHE_FROM
-        )
+        fused = isinstance(self._bare._forward, FusedPass)
+        return not fused or rows * length * per_token > CACHE_FROM
 
     @torch.no_grad()
     def _cached(self, tokens: Tensor) -> Float[Tensor, "row vocab"]:
@@ -112,9 +110,8 @@ class Stepper:
         self._read = tokens.shape[1]
         last_only = model.unembed.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, -1:],))
         with last_only, eval_mode(model), hooks(model, {s.hook_name: f for s, f in edits.items()}):
-            logits: Tensor = model(
-                new, past_kv_cache=self._cache, attention_mask=torch.ones_like(new)
-            )
+            mask = torch.ones_like(new)
+            logits: Tensor = model(new, past_kv_cache=self._cache, attention_mask=mask)
         return logits[:, -1].to("cpu", torch.promote_types(logits.dtype, torch.float32))
 
     def _window(self, tokens: Tensor, rows: Tensor, start: int) -> Edits:
@@ -125,10 +122,8 @@ class Stepper:
             reach = min(2 * length, self._longest) if self._ahead else length
             blank = Chunk.whole(torch.zeros(len(self._rows), reach, dtype=torch.long))
             self._edits = reach, self._predictor.edits(replace(blank, rows=self._rows))
-        shape, place = (
-            (len(self._rows), self._edits[0] - start),
-            torch.searchsorted(self._rows, rows),
-        )
+        shape = len(self._rows), self._edits[0] - start
+        place = torch.searchsorted(self._rows, rows)
         return {site: partial(_within, edit, shape, place) for site, edit in self._edits[1].items()}
 
 

@@ -62,10 +62,8 @@ def _numpy(path: Path) -> Any:
             return np.array(content)
         return dict(content)
     except (OSError, ValueError, EOFError) as error:
-        ragged = "bject" in str(error)
-        reason = (
-            "it holds Python objects: save ragged prompts as JSON" if ragged else "is it damaged?"
-        )
+        ragged = "it holds Python objects: save ragged prompts as JSON"
+        reason = ragged if "bject" in str(error) else "is it damaged?"
         raise MixlensError(f"can't read {path} as an array ({reason})") from error
 
 
@@ -151,11 +149,8 @@ def _delimited(path: Path, kind: str) -> Any:
     numeric = [all(map(_NUMBER.fullmatch, _words(cells))) for _, cells in rows]
     start = numeric.index(True) if any(numeric) else len(rows)
     # A header that names our column says where the data starts, whatever other columns hold.
-    named = (
-        i
-        for i, (_, cells) in enumerate(rows[:start])
-        if {c.lower() for c in cells} & set(_KEYS[kind])
-    )
+    keys = set(_KEYS[kind])
+    named = (i for i in range(start) if keys & {cell.lower() for cell in rows[i][1]})
     above = next(named, None)
     if above is not None and rows[above + 1 :]:
         heading = [cell.lower() for cell in rows[above][1]]
@@ -182,12 +177,8 @@ def _delimited(path: Path, kind: str) -> Any:
                 "leave only whole numbers"
             )
         table.append([_value(word) for word in words])
-    if (
-        not header
-        and len(table) > 1
-        and len(table[0]) > 2
-        and table[0] == list(range(len(table[0])))
-    ):
+    counting = len(table[0]) > 2 and table[0] == list(range(len(table[0])))
+    if counting and not header and len(table) > 1:
         raise MixlensError(
             f"the first line of {path} counts 0, 1, 2, …: delete it if it is a header, and put a "
             f"line '{kind}' above it if it is not"

@@ -71,9 +71,7 @@ def edge_edits(
             "this model's heads share keys and values, so an edge into k or v isn't one head's: "
             "use whole heads"
         )
-    rows = {
-        site: [row for row in every if used[row].any()] for site, every in graph.writers.items()
-    }
+    rows = {site: [row for row in own if used[row].any()] for site, own in graph.writers.items()}
     shifts: dict[Site, Float[Tensor, "source batch pos d_model"]] = {}
 
     def note(site: Site, output: Tensor) -> None:

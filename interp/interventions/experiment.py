@@ -110,9 +110,8 @@ class Experiment:
             for draw in self.draws if removals else ():
                 values = intact.values(draw)
                 for index, removal in enumerate(removals):
-                    edits = removal.edits(
-                        self.model, self.graph, values, where[id(removal.at)], trace
-                    )
+                    acts = where[id(removal.at)]
+                    edits = removal.edits(self.model, self.graph, values, acts, trace)
                     yield index, draw, self.caller(chunk, edits, trace) if edits else intact.logits
 
         room = self.graph.floats_per_token * any(each.edges is not None for each in removals)

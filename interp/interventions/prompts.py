@@ -77,9 +77,8 @@ class AblationOptions(Checked):
         if self.ablation != "counterfactual":
             return batch if given is None else self.batch(given)
         if self.makes_counterfactuals(batch):
-            task = task_or_default(
-                None, batch.task, "counterfactual prompts as reference, or a task"
-            )
+            needed = "counterfactual prompts as reference, or a task"
+            task = task_or_default(None, batch.task, needed)
             kind = given if isinstance(given, str) else "component"
             return counterfactuals(task, batch, kind, seed=self.seed)
         others = self.batch(given)

@@ -117,9 +117,8 @@ class Replacements:
         return torch.tensor(donors)
 
     def _paired(self, chunk: Chunk) -> Int[Tensor, "batch"]:
-        if chunk.rows.max() >= len(self._lengths) or not torch.equal(
-            self._lengths[chunk.rows], chunk.lengths
-        ):
+        too_few = chunk.rows.max() >= len(self._lengths)
+        if too_few or not torch.equal(self._lengths[chunk.rows], chunk.lengths):
             raise MixlensError("each prompt needs one counterfactual, of the prompt's own length")
         return chunk.rows
 

@@ -66,6 +66,4 @@ def on_device(model: Any, device: str | None) -> Any:
     if device is None or not isinstance(model, torch.nn.Module):
         return model
     lens: Any = model
-    return (
-        lens.to(device, print_details=False) if is_hooked_transformer(model) else model.to(device)
-    )
+    return lens.to(device, print_details=False) if is_hooked_transformer(model) else lens.to(device)

@@ -95,13 +95,8 @@ def _measure(
         try:
             digest = weights_digest(model := series.load(step))
             if cached:
-                entry = (
-                    setting,
-                    digest,
-                    repr(model.cfg),
-                    how.device or "cpu",
-                    torch.get_num_threads(),
-                )
+                hardware = how.device or "cpu", torch.get_num_threads()
+                entry = setting, digest, repr(model.cfg), *hardware
                 measured[step] = cached_result(series.path, entry, partial(analyse, model)), digest
             else:
                 measured[step] = analyse(model), digest

@@ -72,10 +72,8 @@ def circuit(
     for part in [*shown, None]:
         rows.setdefault(depth(part), []).append(part)
     widest, words = max(map(len, rows.values())), labels or {}
-    size = (
-        max(3.4, (1.15 if words else 0.62) * widest + 0.6),
-        0.7 + min(0.7, 9 / len(rows)) * len(rows),
-    )
+    width = max(3.4, (1.15 if words else 0.62) * widest + 0.6)
+    size = width, 0.7 + min(0.7, 9 / len(rows)) * len(rows)
     ax, boxes = axes(ax, size), {}
     for height, row in enumerate(rows.values()):
         for index, part in enumerate(row):
@@ -100,9 +98,8 @@ def circuit(
         bend = 0.22 * (ends[1][1] - ends[0][1] > 1) + {"q": -0.14, "v": 0.14}.get(letter, 0)
         style: Any = {"color": colour, "linestyle": dash, "linewidth": 1.3, "mutation_scale": 11}
         style |= {"patchA": start.get_bbox_patch(), "patchB": end.get_bbox_patch()}
-        ax.add_patch(
-            FancyArrowPatch(*ends, arrowstyle="-|>", connectionstyle=f"arc3,rad={bend}", **style)
-        )
+        style |= {"arrowstyle": "-|>", "connectionstyle": f"arc3,rad={bend}"}
+        ax.add_patch(FancyArrowPatch(*ends, **style))
     letters = [letter for letter in "qkv" if any(e.target.letter == letter for e in chosen.edges)]
     if letters:
         keys = [Line2D([], [], color=_INPUTS[key][0], linestyle=_INPUTS[key][1]) for key in letters]

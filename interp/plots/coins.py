@@ -71,9 +71,8 @@ def response_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         intact = result.sel(part=INTACT) if "part" in result.dims else result
         curve(ax, intact, "bayes", "bias", color=RED, linestyle=":", label="Bayes")
         if result.sizes.get("part", 1) == 1:
-            name = (
-                f"tempered, t = {np.exp(reduce(xr.ufuncs.log(intact['temperature'])).item()):.1f}"
-            )
+            temperature = np.exp(reduce(xr.ufuncs.log(intact["temperature"])).item())
+            name = f"tempered, t = {temperature:.1f}"
             curve(ax, intact, "tempered", "bias", color=PURPLE, linestyle="--", label=name)
     ax.set(xlim=(0, 1), ylim=(0, 1))
     return finish(ax, "bias of the prompt", "P(heads)")
@@ -136,9 +135,8 @@ def span(result: xr.Dataset, *, variable: str = "span", ax: Axes | None = None) 
     ax.vlines(places, low, high, color=BLUE, alpha=0.6)
     named = result["explanation"].isin(["bayes", "windowed" if variable == "span" else "tempered"])
     bound = reduce(result[f"{variable}_is_lower_bound"], x).values > 0.5
-    for place, value, fits, lower in zip(
-        places, values, reduce(named, x) > 0.5, bound, strict=True
-    ):
+    explains = reduce(named, x) > 0.5
+    for place, value, fits, lower in zip(places, values, explains, bound, strict=True):
         ax.plot(place, value, "^" if lower else "o", color=BLUE, mfc=BLUE if fits else "white")
     ax.plot([], [], "o", color=BLUE, mfc="white", label="doesn't explain")
     if bound.any():

@@ -30,9 +30,8 @@ def _one_run(result: xr.Dataset, *keep: str) -> xr.Dataset:
         require_single(result["score"], dim)
     result = result.squeeze(others, drop=True)
     if (known := result["score"].notnull()).any():  # a sweep's other runs may have more of either
-        result = result.isel(
-            {dim: known.any(set(known.dims) - {dim}) for dim in ("part", "component")}
-        )
+        present = {dim: known.any(set(known.dims) - {dim}) for dim in ("part", "component")}
+        result = result.isel(present)
     if keep:
         reduce(result["score"], "part", "component", *keep)
         return result
@@ -105,9 +104,8 @@ def specialization(
     for index, (part, point) in enumerate(zip(result["part"].values, points, strict=True)):
         style, serves = _style(index), result["serves"].values[index]
         lines += ax.plot(*place(point[None]), linestyle="", **style)
-        name = f"{part}: {result['total'].values[index]:.2f}" + (
-            f", serves {serves}" if serves else ""
-        )
+        name = f"{part}: {result['total'].values[index]:.2f}"
+        name += f", serves {serves}" if serves else ""
         names.append(text(name) + ", no position" * bool(np.isnan(point).any()))
         if len(point) == 3 and len(region := interval_region(low[index], high[index])):
             ax.fill(*region.T, color=style["color"], alpha=0.13, linewidth=0)
@@ -144,10 +142,8 @@ def specialization_paths(
             look = {"color": style["color"], "alpha": 0.2 + 0.7 * late, "lw": 0.5 + 1.2 * late}
             ax.plot(*place(path[step - 1 : step + 1]), **look)
         lines += ax.plot(*place((path if len(path) else whole)[-1:]), linestyle="", **style)
-    steps = result["step"].values
-    _legend(
-        ax, lines, [text(part) for part in parts], f"knocked out, steps {steps[0]} to {steps[-1]}"
-    )
+    first, last = result["step"].values[[0, -1]]
+    _legend(ax, lines, [text(part) for part in parts], f"knocked out, steps {first} to {last}")
     return ax
 
 

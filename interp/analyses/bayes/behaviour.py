@@ -57,9 +57,8 @@ def components_at(
     task: Any, batch: Batch, chosen: Bool[Tensor, "batch pos"]
 ) -> tuple[Float[Tensor, "selected component scored"], Float[Tensor, "selected component"]]:
     """Each component's log-probabilities, and the log of its prior times its likelihood."""
-    require_size(
-        "each component's predictions", 4 * chosen.numel() * len(task.prior) * task.d_vocab_out
-    )
+    size = 4 * chosen.numel() * len(task.prior) * task.d_vocab_out
+    require_size("each component's predictions", size)
     predicted = task.component_log_probs(batch.tokens)[chosen][..., list(task.scored_tokens)]
     joint = task.log_likelihoods(batch.tokens)[chosen].double() + task.prior.log()
     # A component that is ruled out may predict anything, NaN included.
@@ -106,29 +105,23 @@ def behaviour(
     def prepare(own: Task | None) -> Analysis:
         used = mixed_task(task, own)
         ood = _Candidates(used, ood_batch(used, data, n_sequences, seed), positions, seed)
-        inside = _Candidates(
-            used, ood_batch(used, used.sample(n_sequences, seed=seed), 0, 0), positions, seed
-        )
+        trained = ood_batch(used, used.sample(n_sequences, seed=seed), 0, 0)
+        inside = _Candidates(used, trained, positions, seed)
         rival = _generalist(used, generalist)
         general = None if rival is None else ood.predictions(rival)
         caveats = cache(lambda: _caveats(ood, general, tolerance))
-        settings: dict[str, Any] = {
-            "task": describe_task(used),
-            "data": describe_data(None, ood.batch),
-        }
-        settings["generalist"] = f"{generalist or rival!s:.200}"
+        drawn = {"task": describe_task(used), "data": describe_data(None, ood.batch)}
+        settings = drawn | {"generalist": f"{generalist or rival!s:.200}"}
 
         def analyse(model: Any) -> xr.Dataset:
             p = ood.predictions(model)
             to_bayes = _kl(p, ood.bayes)
             to_general = to_bayes * np.nan if general is None else _kl(p, general)
-            distance = ood.mean(
-                torch.stack([to_bayes, ood.to_reweighting(p).fmin(to_bayes), to_general], 1)
-            )
+            to_reweighted = ood.to_reweighting(p).fmin(to_bayes)
+            distance = ood.mean(torch.stack([to_bayes, to_reweighted, to_general], 1))
             id_distance = inside.mean(_kl(inside.predictions(model), inside.bayes))
-            variables = distance.variables("distance", ["behaviour"]) | id_distance.variables(
-                "id_distance"
-            )
+            variables = distance.variables("distance", ["behaviour"])
+            variables |= id_distance.variables("id_distance")
             variables |= {"verdict": _verdict(distance, tolerance), "in_support": ood.in_support}
             warnings = caveats() + [_NOT_BAYES] * bool(id_distance.value > tolerance)
             coords = {"behaviour": list(BEHAVIOURS)}
@@ -155,9 +148,8 @@ class _Candidates:
         return _floored(log_probs(predictor, self.batch, self._chosen)[self._chosen])
 
     def mean(self, values: Float[Tensor, "selected *more"]) -> bootstrap.Estimate:
-        sums = values.new_zeros(len(self.batch), *values.shape[1:]).index_add_(
-            0, self._rows, values
-        )
+        sums = values.new_zeros(len(self.batch), *values.shape[1:])
+        sums.index_add_(0, self._rows, values)
         return bootstrap.mean(sums, self._chosen.sum(dim=1), seed=self._seed)
 
     def to_reweighting(self, p: Float[Tensor, "selected scored"]) -> Float[Tensor, "selected"]:
@@ -191,9 +183,8 @@ def _generalist(task: Task, given: str | Predictor | None) -> Predictor | None:
         return given
     mechanisms = task.mechanisms()
     if given is None:
-        return next(
-            (mechanisms[name] for name in roles_of(task).generalist if name in mechanisms), None
-        )
+        names = (name for name in roles_of(task).generalist if name in mechanisms)
+        return next((mechanisms[name] for name in names), None)
     require_choice("generalist", given, mechanisms)
     return mechanisms[given]
 

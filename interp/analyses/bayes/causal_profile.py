@@ -55,9 +55,8 @@ class Profiler:
         rows, places = torch.arange(len(self._batch)), (self._ends - distance).clamp(min=0)
         counted = (self._ends >= distance) & self._changeable[rows, places]
         size, old = len(self._alphabet), self._symbols[rows, places]
-        shift = torch.from_numpy(
-            stream(self._seed, "change", distance).integers(1, size, len(rows))
-        )
+        rng = stream(self._seed, "change", distance)
+        shift = torch.from_numpy(rng.integers(1, size, len(rows)))
         new = self._alphabet[(torch.searchsorted(self._alphabet, old) + shift) % size]
         symbols = self._symbols.index_put((rows, places), torch.where(counted, new, old))
         return replace(self._batch, tokens=tokens_of(self._task, symbols)), counted

@@ -53,9 +53,8 @@ def _terms(
     """The fields of `SharingBound`, from logarithms of probabilities."""
     each = divergence(test[:, None], components)
     kl = divergence(test, (weights[..., None] + components).logsumexp(dim=1))
-    bound = (
-        torch.where(each.isinf(), each, weights.exp() * each).where(weights.isfinite(), 0).sum(1)
-    )
+    weighted = torch.where(each.isinf(), each, weights.exp() * each)
+    bound = weighted.where(weights.isfinite(), 0).sum(1)
     best = each.amin(dim=1)
     return torch.stack([kl, bound, best, torch.where(best.isinf(), 0, bound - best)], dim=1)
 

@@ -48,9 +48,8 @@ class _Fitter:
             )
         self.batch, self._length, self._seed = prompts_of(task, n, length, seed), length, seed
         self._shuffled = counterfactuals(task, self.batch, "shuffled", seed=seed)
-        self._plain, self._reordered = (
-            Candidates.of(task, batch, length) for batch in (self.batch, self._shuffled)
-        )
+        self._plain = Candidates.of(task, self.batch, length)
+        self._reordered = Candidates.of(task, self._shuffled, length)
         few = self.batch[:N_PROFILED]
         self._profiler = Profiler(few, task, n_distances, seed) if n_distances else None
 
@@ -59,16 +58,12 @@ class _Fitter:
         pairs = zip(draws, seen, strict=True)
         moved = [final_probabilities(draw, self._shuffled) - before for draw, before in pairs]
         fitted = self._fit(seen, moved)
-        variables = {
-            k: v for name, value in fitted.items() for k, v in value.variables(name).items()
-        }
+        variables = {k: v for name in fitted for k, v in fitted[name].variables(name).items()}
         variables["explanation"] = explanation = self._explanation(fitted, moved)
         whole = explanation == "bayes" or fitted["span"].high >= self._length
         hottest = fitted["temperature"].high >= self._plain.temperatures[-1]
-        variables |= {
-            "span_is_lower_bound": bool(whole),
-            "temperature_is_lower_bound": bool(hottest),
-        }
+        variables["span_is_lower_bound"] = bool(whole)
+        variables["temperature_is_lower_bound"] = bool(hottest)
         result = xr.Dataset(variables)
         # Each prompt has noise of its own, so one draw leaves the profile unbiased.
         return result if self._profiler is None else result.merge(self._profiler(draws[:1]))
@@ -123,12 +118,8 @@ class _Fitter:
         if Caller(model).model is None:
             return {}
         few = self.batch[:N_PROFILED]
-        sums = pattern_sums(model, few, select(-1, few.mask), {})
-        return (
-            bootstrap.mean(*sums, seed=self._seed)
-            .at(-1)
-            .variables("head_distance", ["layer", "head"])
-        )
+        means = bootstrap.mean(*pattern_sums(model, few, select(-1, few.mask), {}), seed=self._seed)
+        return means.at(-1).variables("head_distance", ["layer", "head"])
 
 
 @analysis()
@@ -179,9 +170,8 @@ def attention_span(
         def at_length(model: Any, fitter: _Fitter) -> xr.Dataset:
             beyond = {"beyond_training": fitter.batch.tokens.shape[1] > (own or used).length}
             result = over.each(model, fitter.batch, fitter)
-            shell = make_result(
-                "attention_span", beyond | fitter.head_distances(model), settings=settings
-            )
+            variables = beyond | fitter.head_distances(model)
+            shell = make_result("attention_span", variables, settings=settings)
             heads = {dim: np.arange(size) for dim, size in shell.sizes.items()}
             return shell.assign_coords(heads).merge(result)
 

@@ -73,15 +73,11 @@ class _Curve:
         inside = (self._biases >= low - 1e-9) & (self._biases <= high + 1e-9)
         regions = np.stack([inside, ~inside], axis=1)
         own, theirs = abs(heads - self._biases).mean(axis=0), abs(bayes - self._biases)
-        for name, errors in {
-            "error": own,
-            "bayes_error": theirs,
-            "advantage": theirs - own,
-        }.items():
-            sizes = np.tile(regions.sum(axis=0), (len(errors), 1))
-            variables |= bootstrap.mean(errors @ regions, sizes, seed=seed).variables(
-                name, ["region"]
-            )
+        sizes = np.tile(regions.sum(axis=0), (len(own), 1))
+        errors = {"error": own, "bayes_error": theirs, "advantage": theirs - own}
+        for name, error in errors.items():
+            by_region = bootstrap.mean(error @ regions, sizes, seed=seed)
+            variables |= by_region.variables(name, ["region"])
         return xr.Dataset(variables, {"bias": self._biases, "region": ["inside", "outside"]})
 
 
@@ -126,10 +122,8 @@ def response_curve(
         used = require_flips(task_or_default(task, own))
         curves = {n: _Curve(used, n, grid, n_sequences, completion, seed) for n in lengths}
         settings = {"task": describe_task(used), "training_biases": used.biases.tolist()}
-        beyond = [n + completion >= (own or used).length for n in lengths]
-        shell = make_result(
-            "response_curve", {"beyond_training": ("length", beyond)}, settings=settings
-        )
+        beyond = "length", [n + completion >= (own or used).length for n in lengths]
+        shell = make_result("response_curve", {"beyond_training": beyond}, settings=settings)
 
         def analyse(model: Any) -> xr.Dataset:
             results = {n: over.each(model, curves[n].batch, curves[n]) for n in reversed(lengths)}
@@ -184,16 +178,13 @@ def markov_test(
                 lambda c: np.diff((c @ sums[..., 1]) / (c @ after))[:, 0], len(p), seed=seed
             )
             variables = matrix.variables("transition", ["previous", "next"]) | nll.variables("nll")
-            return xr.Dataset(
-                variables | gap.variables("dependence"), {"previous": FACES, "next": FACES}
-            )
+            variables |= gap.variables("dependence")
+            return xr.Dataset(variables, {"previous": FACES, "next": FACES})
 
         fixed = {k: read(final_probabilities(v, batch)) for k, v in used.mechanisms().items()}
         fixed["chain"] = read(truth)
-        settings = {"task": describe_task(used)}
-        shell = make_result(
-            "markov_test", {"beyond_training": length >= used.length}, settings=settings
-        )
+        settings, beyond = {"task": describe_task(used)}, length >= used.length
+        shell = make_result("markov_test", {"beyond_training": beyond}, settings=settings)
 
         def analyse(model: Any) -> xr.Dataset:
             results = {"model": read(final_probabilities(model, batch)), **fixed}

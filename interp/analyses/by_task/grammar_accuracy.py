@@ -105,9 +105,8 @@ def grammar_accuracy(
             return _of_the_task(examiner) | of_bayes
 
         def analyse(model: Any) -> xr.Dataset:
-            variables = bootstrap.mean(examiner.marks(model), seed=seed).variables(
-                "accuracy", ["language"]
-            )
+            accuracy = bootstrap.mean(examiner.marks(model), seed=seed)
+            variables = accuracy.variables("accuracy", ["language"])
             variables["validation"] = examiner.in_training(model, examiner.validation).mean()
             return make_result("grammar_accuracy", variables | fixed(), coords, settings=settings)
 

@@ -50,10 +50,8 @@ def markov_probes(
     def prepare(own: Task | None) -> Analysis:
         used = require_chains(task_or_default(task, own))
         batch = used.sample_ood(n_sequences, seed=seed)
-        shuffled, states = (
-            counterfactuals(used, batch, "shuffled", seed=seed),
-            used.decode(batch.tokens),
-        )
+        shuffled = counterfactuals(used, batch, "shuffled", seed=seed)
+        states = used.decode(batch.tokens)
         trained, last = used.matrices.flatten(1), torch.tensor([states.shape[1] - 1])
         endings = [
             replace(batch, tokens=used.encode(states.index_fill(1, last, state)))
@@ -71,9 +69,8 @@ def markov_probes(
             plain = rows[torch.arange(len(rows)), states[:, -1]]
             moved = (final_probabilities(caller, shuffled) - plain).abs().sum(dim=1) / 2
             to_trained, to_fresh = (torch.cdist(rows.flatten(1), x) for x in (trained, pool))
-            nearer = to_trained.amin(dim=1) < to_fresh.gather(1, torch.from_numpy(rivals)).amin(
-                dim=1
-            )
+            to_rivals = to_fresh.gather(1, torch.from_numpy(rivals))
+            nearer = to_trained.amin(dim=1) < to_rivals.amin(dim=1)
             variables = bootstrap.mean(moved, seed=seed).variables("bigram_utilisation")
             variables |= bootstrap.mean(nearer, seed=seed).variables("retrieval_proximity")
             return make_result("markov_probes", variables, settings=settings)

@@ -54,14 +54,11 @@ def select_runs(
             "ood": result["accuracy"].isel(language=-1, drop=True),
             "last": 0 * result["validation"],
         }[rule]
-        best = (merit == merit.max("step")) * xr.DataArray(
-            np.arange(len(merit["step"])), dims="step"
-        )
+        order = xr.DataArray(np.arange(len(merit["step"])), dims="step")
+        best = (merit == merit.max("step")) * order
         chosen, how = result.isel(step=best.argmax(["step"])["step"]), _RULES[rule]
-        step = (
-            chosen["step"].drop_vars("step").where(chosen["validation"].notnull().drop_vars("step"))
-        )
-        chosen = chosen.drop_vars("step").assign(selected_step=step)
+        step, chosen = chosen["step"].drop_vars("step"), chosen.drop_vars("step")
+        chosen = chosen.assign(selected_step=step.where(chosen["validation"].notnull()))
     sentence = f"{how}; runs with an ID validation accuracy of {threshold} or less are left out"
     chosen = chosen.assign(kept=chosen["validation"] > threshold, rule=sentence)
     return with_provenance(chosen, selection={"rule": rule, "threshold": threshold})
@@ -105,9 +102,8 @@ def accuracy_table(result: xr.Dataset, **options: Any) -> xr.Dataset:
             one = bayes.isel(bayes_noise=noise, weighting=weighting)
             name = model_name(one["bayes_noise"].item(), one["weighting"].item())
             models[name] = one.reset_coords(drop=True).to_dataset(name="accuracy")
-    table = xr.concat(list(models.values()), "model", data_vars="all").assign_coords(
-        model=list(models)
-    )
+    table = xr.concat(list(models.values()), "model", data_vars="all")
+    table = table.assign_coords(model=list(models))
     table = table.assign({name: runs[name].mean(shared) for name in ("chance", "compositionality")})
     table = table.assign(rule=runs["rule"].values.flat[0]).transpose("model", ..., "language")
     return with_provenance(table, **provenance(runs) | {"analysis": "accuracy_table"})

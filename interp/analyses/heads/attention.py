@@ -95,9 +95,7 @@ def pattern_sums(
         symbols = F.pad(symbols, (chunk.tokens.shape[1] - symbols.shape[1], 0), value=-1)
         distances = _distances(symbols)
         visible = (distances >= 0) | (cfg.attention_dir != "causal")
-        masks = [
-            torch.as_tensor(pattern(symbols)).bool() & visible for pattern in patterns.values()
-        ]
+        masks = [torch.as_tensor(each(symbols)).bool() & visible for each in patterns.values()]
         for index, keys in enumerate([*masks, distances.abs()]):
             keys = keys * chunk.select[..., None]
             total = torch.einsum("blhqk,bqk->blh", weights, keys.float())
@@ -147,9 +145,8 @@ def pattern_scores(
         chosen = select(positions, batch.mask)
 
         def analyse(predictor: Any) -> xr.Dataset:
-            means = bootstrap.mean(
-                *pattern_sums(predictor, batch, chosen, named, batch.task), seed=seed
-            )
+            sums, sizes = pattern_sums(predictor, batch, chosen, named, batch.task)
+            means = bootstrap.mean(sums, sizes, seed=seed)
             variables = means.at(np.s_[:-1]).variables("score", ["pattern", "layer", "head"])
             variables |= means.at(-1).variables("distance", ["layer", "head"])
             layers, heads = map(np.arange, means.value.shape[1:])

@@ -95,11 +95,7 @@ class ComponentScores:
         else:
             self._batch = task.prompts(n_sequences, ood=True, seed=seed)
             self.floor = np.zeros(len(self.names))
-        self.settings: dict[str, Any] = {
-            "task": describe_task(task),
-            "score": self.score,
-            "components": self.names,
-        }
+        self.settings = {"task": describe_task(task), "score": self.score, "components": self.names}
 
     def __call__(self, predictors: Sequence[Predictor]) -> Float[np.ndarray, "sequence component"]:
         """The scores, averaged over `predictors`. Rows are independent of each other."""
@@ -175,6 +171,5 @@ def _joined(parts: list[Batch]) -> Batch:
         return torch.cat(wide)
 
     truth_of(parts[0])  # says so if the task has none
-    return Batch(
-        column("tokens"), column("targets", IGNORE), column("mask", False), None, column("truth")
-    )
+    tokens, targets, mask = column("tokens"), column("targets", IGNORE), column("mask", False)
+    return Batch(tokens, targets, mask, truth=column("truth"))

@@ -103,10 +103,9 @@ def _effects(
     rises, falls = effect.low > tolerance, effect.high < -tolerance
     variables["necessary"] = "part", {1: rises, -1: falls, 0: rises | falls}[metric.harm]
     if any(len(parts) == 2 for parts in sets):
+        unpaired = before * np.nan
         alone = [
-            sum(changes[frozenset([part])] for part in parts)
-            if len(parts) == 2
-            else before * np.nan
+            sum(changes[frozenset([part])] for part in parts) if len(parts) == 2 else unpaired
             for parts in sets
         ]
         interaction = bootstrap.mean(sums - np.stack(alone, axis=1), sizes, seed=seed)

@@ -75,22 +75,18 @@ def specialization(
     if parts is None:
         raise MixlensError('there are no parts to knock out: name some, such as "heads"')
     knockouts = KnockoutOptions(parts, ablation, draws, seed)
+    options: Any = {"score": score, "components": components, "positions": positions}
+    options |= {"ablation": ablation, "n_sequences": n_sequences, "seed": seed}
 
     def prepare(own: Task | None) -> Analysis:
-        options: Any = {"score": score, "components": components, "positions": positions}
-        used = task_or_default(task, own)
-        scoring = compared_components(
-            used, ablation=ablation, n_sequences=n_sequences, seed=seed, **options
-        )
+        scoring = compared_components(task_or_default(task, own), **options)
 
         def analyse(predictor: Any) -> xr.Dataset:
             edited = knockouts.predictors(predictor, scoring.reference)
             scores = np.stack([scoring(each) for each in edited.values()], axis=1)
-            variables, warnings = _summary(scores, scoring.floor, scoring.names, margin, seed)
-            coords = {"part": list(edited), "component": scoring.names}
-            return make_result(
-                "specialization", variables, coords, settings=scoring.settings, warnings=warnings
-            )
+            variables, notes = _summary(scores, scoring.floor, scoring.names, margin, seed)
+            coords, record = {"part": list(edited), "component": scoring.names}, scoring.settings
+            return make_result("specialization", variables, coords, settings=record, warnings=notes)
 
         return analyse
 
@@ -136,14 +132,12 @@ def _summary(
         with np.errstate(invalid="ignore"):
             shares = mean / mean.sum(axis=-1, keepdims=True)
         harm, excess = np.full((2, *mean.shape), np.nan)
-        harm[..., judged] = ((mean[:, :1] - mean) / (mean[:, :1] - floor).clip(min=1e-9))[
-            ..., judged
-        ]
+        lost = (mean[:, :1] - mean) / (mean[:, :1] - floor).clip(min=1e-9)
+        harm[..., judged] = lost[..., judged]
         excess[..., judged] = selectivity(harm[..., judged])
-        overall = np.broadcast_arrays(
-            mean.mean(axis=-1)[..., None], np.fmax.reduce(excess, -1)[..., None], mean
-        )
-        return np.stack([mean, shares, harm.clip(-1, 1), excess, *overall[:2]], axis=1)
+        total, peak = mean.mean(axis=-1), np.fmax.reduce(excess, -1)
+        overall = [np.broadcast_to(each[..., None], mean.shape) for each in (total, peak)]
+        return np.stack([mean, shares, harm.clip(-1, 1), excess, *overall], axis=1)
 
     estimates = bootstrap.estimate(statistics, n, seed=seed)
     variables: dict[str, Any] = {}

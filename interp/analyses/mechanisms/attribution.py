@@ -41,14 +41,8 @@ def _shapley_terms(
     n = len(players)
     if n <= MOST_EXACT_HEADS:
         subsets = (c for size in range(n) for c in itertools.combinations(players, size))
-        return [
-            {
-                (player, frozenset(gone)): 1 / (n * math.comb(n - 1, len(gone)))
-                for gone in subsets
-                for player in players
-                if player not in gone
-            }
-        ]
+        pairs = ((p, frozenset(gone)) for gone in subsets for p in players if p not in gone)
+        return [{(p, gone): 1 / (n * math.comb(n - 1, len(gone))) for p, gone in pairs}]
     rng = stream(seed, "shapley")
     drawn = [[players[index] for index in rng.permutation(n)] for _ in range(orders)]
     return [{(p, frozenset(order[:i])): 1.0 for i, p in enumerate(order)} for order in drawn]
@@ -64,10 +58,8 @@ class _Refits:
         self._cross, self._norm = np.zeros((*shape, len(data.outputs))), np.zeros(shape)
         for (chunk, *_), ablated in experiment.run(data.batch, data.chosen, [*map(Removal, sets)]):
             for index, draw, logits in ablated:
-                where = index, draw, chunk.rows.numpy()
-                self._cross[where], self._norm[where] = fit.moments(
-                    self._placed(chunk, logits), chunk.rows
-                )
+                where, placed = (index, draw, chunk.rows.numpy()), self._placed(chunk, logits)
+                self._cross[where], self._norm[where] = fit.moments(placed, chunk.rows)
 
     def _placed(self, chunk: Chunk, logits: torch.Tensor) -> torch.Tensor:
         data = self._fit.data
@@ -124,10 +116,8 @@ class _Attributor:
         variables = fitted.at((0, np.s_[:-1])).variables("weight", ["mechanism"])
         variables |= fitted.at((0, -1)).variables("r2")
         grid = np.arange(len(players)).reshape(cfg.n_layers, cfg.n_heads)
-        places = {
-            "": (grid, ["layer", "head"]),
-            "mlp_": (np.arange(grid.size, len(singles)), ["layer"]),
-        }
+        of_mlps = np.arange(grid.size, len(singles))
+        places = {"": (grid, ["layer", "head"]), "mlp_": (of_mlps, ["layer"])}
         for prefix, (index, dims) in places.items():
             if index.size:
                 variables |= _of_parts(prefix, fitted.at(1 + index), ood.at(index), dims)
@@ -191,17 +181,14 @@ def attribute(
 
     def prepare(own: Task | None) -> Analysis:
         base = Decomposer(task_or_default(task, own), **options)
-        attributor = _Attributor(
-            base, AblationOptions(ablation=ablation, draws=draws, seed=seed), shapley, orders
-        )
+        setup = AblationOptions(ablation=ablation, draws=draws, seed=seed)
+        attributor, settings = _Attributor(base, setup, shapley, orders), base.settings
 
         def analyse(predictor: Any) -> xr.Dataset:
             variables, notes = attributor(predictor)
             layers, indices = map(np.arange, variables["r2_after"][1].shape)
             coords = {"layer": layers, "head": indices, "mechanism": base.names, "space": space}
-            return make_result(
-                "attribute", variables, coords, settings=base.settings, warnings=notes
-            )
+            return make_result("attribute", variables, coords, settings=settings, warnings=notes)
 
         return analyse
 

@@ -61,9 +61,8 @@ def phase_boundaries(
     open_ended = start.notnull() & end.isnull()
     axis = axis or next((name for name in diversity_names(result) if name in leading.dims), None)
     if axis is not None:
-        require_choice(
-            "axis", axis, [str(dim) for dim in start.dims if start[dim].dtype.kind in "if"]
-        )
+        numeric = [str(dim) for dim in start.dims if start[dim].dtype.kind in "if"]
+        require_choice("axis", axis, numeric)
         values = start[axis]
         highest_failure = values.where(last.notnull() & ~open_ended).max(axis).fillna(-np.inf)
         edges["threshold"] = values.where(open_ended & (values > highest_failure)).min(axis)
@@ -72,10 +71,8 @@ def phase_boundaries(
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # one seed has no spread
             for name, array in list(edges.items()):
-                edges[f"{name}_mean"], edges[f"{name}_sd"] = (
-                    array.mean(seeds),
-                    array.std(seeds, ddof=1),
-                )
+                edges[f"{name}_mean"] = array.mean(seeds)
+                edges[f"{name}_sd"] = array.std(seeds, ddof=1)
                 edges[f"{name}_count"] = array.count(seeds)
     edges["window_is_lower_bound"] = open_ended
     edges |= {name: result[name] for name in ["run_status"] if name in result}

@@ -99,11 +99,8 @@ def _summary(data: MechanismData, kl: Tensor, seed: int, *more: str) -> dict[str
 
     change = bootstrap.estimate(changes, len(sums), seed=seed)
     variables = bootstrap.mean(kl, data.counted, seed=seed).variables("kl", ["context", *more])
-    return (
-        variables
-        | change.at(0).variables("early_rise", more)
-        | change.at(1).variables("late_fall", more)
-    )
+    variables |= change.at(0).variables("early_rise", more)
+    return variables | change.at(1).variables("late_fall", more)
 
 
 @analysis(options_of=decompose)
@@ -135,12 +132,10 @@ def decompose_by_context(predictor: Source, task: Task | None = None, **options:
         def analyse(model: Any) -> xr.Dataset:
             caller = Caller(model)
             predicted = [part.predictions(caller) for part in whole.parts]
-            results = {
-                stop: part.of_predictions(
-                    *(p[:, c] for p, c in zip(predicted, columns, strict=True))
-                )
-                for stop, (part, columns) in stretches.items()
-            }
+            results = {}
+            for stop, (part, columns) in stretches.items():
+                within = (p[:, kept] for p, kept in zip(predicted, columns, strict=True))
+                results[stop] = part.of_predictions(*within)
             return stack(results, "context", list(results))
 
         return analyse

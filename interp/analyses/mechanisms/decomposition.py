@@ -72,9 +72,8 @@ class Fit:
         """The log-probabilities of the mechanisms' `outputs`, mixed in this space."""
         w = torch.tensor(weights, dtype=outputs.dtype)
         if self.space == "logit":
-            return torch.log_softmax(
-                torch.tensordot(w, outputs.clamp(min=np.log(self.epsilon)), 1), -1
-            )
+            floored = outputs.clamp(min=np.log(self.epsilon))
+            return torch.log_softmax(torch.tensordot(w, floored, 1), -1)
         return torch.log(torch.tensordot(w, outputs.exp(), 1))
 
     @cached_property
@@ -132,12 +131,8 @@ class Decomposer:
     seed: Seed = 0
 
     def __post_init__(self) -> None:
-        options, task, n, seed = (
-            dict(vars(self)),
-            require_task(self.task),
-            self.n_sequences,
-            self.seed,
-        )
+        options = dict(vars(self))
+        task, n, seed = require_task(self.task), self.n_sequences, self.seed
         if not 0 < self.epsilon < 1 / len(task.scored_tokens):
             raise MixlensError(
                 f"epsilon can't be {self.epsilon!r}: choose a floor such as {EPSILON}"
@@ -213,9 +208,8 @@ class Decomposer:
                 leader = " or ".join(names)
         if fit.space == "logit":
             warnings += self._epsilon_warning(fitted, weight.value)
-        fit_kl = self.held_out.mean_kl(
-            held_out, fit.blend(weight.value, self.held_out.outputs), self.seed
-        )
+        blend = fit.blend(weight.value, self.held_out.outputs)
+        fit_kl = self.held_out.mean_kl(held_out, blend, self.seed)
         explained = bool(r2.value >= MIN_R2 or fit_kl.value <= CLOSE_KL)
         if not explained:
             warnings.append(
@@ -226,10 +220,8 @@ class Decomposer:
         variables = weight.variables("weight", ["mechanism"]) | r2.variables("r2")
         variables |= fit_kl.variables("fit_kl") | predicted.variables("predicted_ood_kl")
         variables |= {"leader": leader, "explained": explained}
-        coords = {"mechanism": self.names}
-        return make_result(
-            "decompose", variables, coords, settings=self.settings, warnings=warnings
-        )
+        coords, settings = {"mechanism": self.names}, self.settings
+        return make_result("decompose", variables, coords, settings=settings, warnings=warnings)
 
     def _epsilon_warning(self, fitted: Tensor, weights: Array) -> Sequence[str]:
         shift = max(abs(other.weights(fitted) - weights).max() for other in self._other_floors)

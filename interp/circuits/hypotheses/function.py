@@ -162,10 +162,8 @@ class Specializes(Hypothesis):
 
     def _prepare(self, prompts: Prompts) -> tuple[ComponentScores, int]:
         """The scores of the components, and the place of this one among them."""
-        task, setup = (
-            task_or_default(None, prompts.batch.task, "a task as the data"),
-            prompts.options,
-        )
+        task = task_or_default(None, prompts.batch.task, "a task as the data")
+        setup = prompts.options
         if setup.ablation == "counterfactual":
             raise MixlensError("Specializes draws sequences without counterfactuals: use mean")
         options: Any = {"score": self.score, "ablation": setup.ablation, "seed": setup.seed}
@@ -193,14 +191,13 @@ class Specializes(Hypothesis):
             shares: Array = (counts @ lost[:, judged]) / (counts @ headroom[:, judged])
             return shares
 
+        excess = harm = exactly(np.nan)
         if len(lost) < MIN_SEQUENCES:
-            excess = harm = exactly(np.nan)
             note = f"n_sequences is below {MIN_SEQUENCES}"
         elif judged[index] and judged.sum() > 1:
             excess = jackknife(lambda counts: selectivity(harms(counts))[:, place], len(lost))
             harm = jackknife(lambda counts: harms(counts)[:, place], len(lost))
         else:
-            excess = harm = exactly(np.nan)
             note = "the model is no better than chance on this component, or on all the others"
         yield Criterion("selectivity", excess, above=self.selectivity, note=note)
         yield Criterion("harm", harm, above=self.harm)

@@ -35,19 +35,14 @@ def across_seeds(result: xr.Dataset) -> xr.Dataset:
         >>> ml.circuits.across_seeds(sweep)["seeds_supported"].item()
         2
     """
-    if (
-        not isinstance(result, xr.Dataset)
-        or "outcome" not in result
-        or not seed_axes(result["verdict"])
-    ):
+    is_check = isinstance(result, xr.Dataset) and "outcome" in result
+    if not is_check or not (seeds := seed_axes(result["verdict"])):
         raise MixlensError("across_seeds needs the result of check on a sweep with a seed axis")
     result = finished_only(result)
     claims = result.sizes.get("hypothesis", 1) * result.sizes.get("step", 1)
     alpha = provenance(result).get("settings", {}).get("alpha", ALPHA) / claims
     # How many heads a role has is no effect to average: a seed without any is refuted.
-    pooled = result[["verdict", "value", "margin", "must_be"]].stack(
-        run=seed_axes(result["verdict"])
-    )
+    pooled = result[["verdict", "value", "margin", "must_be"]].stack(run=seeds)
     pooled = pooled.drop_sel(criterion=HAS_ROLE, errors="ignore")
 
     def pool(verdicts: Any, values: Any, margins: Any, sides: Any) -> tuple[Any, ...]:

@@ -108,10 +108,8 @@ class Independence(_AgainstTheModel):
         model, rest = trial.intact.score, trial.without(circuit).score
         note = ""
         if not np.isfinite([model, rest]).all() or np.ptp(model) <= self.tie:
-            measured, note = (
-                exactly(np.nan),
-                "the model's score is constant, or a score is infinite",
-            )
+            measured = exactly(np.nan)
+            note = "the model's score is constant, or a score is infinite"
         else:
             measured = exactly(0) if np.ptp(rest) <= self.tie else dependence(model, rest)
         yield Criterion("dependence", measured, below=self.dependence, note=note)
