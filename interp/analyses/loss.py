@@ -26,14 +26,6 @@ from mixlens.tasks.task import Batch, Predictor, Task
 Score = Callable[[Float[Tensor, "selected vocab"], Chunk], Float[Tensor, "selected"]]
 
 
-def require_same_width(reference: Tensor, predicted: Tensor) -> None:
-    if reference.shape[-1] != predicted.shape[-1]:
-        raise MixlensError(
-            f"the reference has {reference.shape[-1]} logits and the predictor "
-            f"{predicted.shape[-1]}: KL needs one vocabulary"
-        )
-
-
 @analysis()
 def loss(
     predictor: Source,
@@ -114,7 +106,9 @@ def kl(
 
         def score(logits: Tensor, chunk: Chunk) -> Tensor:
             p, q = expected(chunk), normalised(logits, batch.scored_tokens)
-            require_same_width(p, q)
+            if p.shape[-1] != q.shape[-1]:
+                sizes = f"the reference has {p.shape[-1]} logits and the predictor {q.shape[-1]}"
+                raise MixlensError(f"{sizes}: KL needs one vocabulary")
             return divergence(q, p) if reverse else divergence(p, q)
 
         return partial(_summary, "kl", score, batch, chosen, settings, seed)

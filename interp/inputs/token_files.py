@@ -50,8 +50,7 @@ def read_tokens(path: PathLike, *, kind: Literal["tokens", "labels"] = "tokens")
         raise MixlensError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}")
     readers = {".npy": _numpy, ".npz": _numpy, ".pt": _torch, ".pth": _torch, ".jsonl": _json_lines}
     reader = (readers | {".json": read_structured}).get(path.suffix.lower())
-    content = _entry(reader(path), path, kind) if reader else _delimited(path, kind)
-    return _whole(content)
+    return _whole(_entry(reader(path), path, kind) if reader else _delimited(path, kind))
 
 
 def _numpy(path: Path) -> Any:

@@ -55,7 +55,9 @@ def lift(source: Source, prepare: Prepare) -> xr.Dataset:
     if isinstance(source, Sweep):
         return _over_sweep(source, prepare)
     if isinstance(source, Series):
-        return _over_series(source, prepare)
+        with _counted([source]) as how:
+            [wait] = _start([source], prepare, how)
+            return _joined(source, wait())
     result = prepare(current.get().task_of_model)(source)
     name = type(source).__name__ if isinstance(source, torch.nn.Module) else f"{source!r:.200}"
     return with_source(result, {"predictor": name, "weights_digest": weights_digest(source)})
@@ -132,8 +134,8 @@ def _start(
 
     def gather(jobs: list[Future[dict[int, _Measured]]]) -> dict[int, _Measured]:
         measured = {step: outcome for job in jobs for step, outcome in job.result().items()}
-        for _ in measured:
-            if how.on_checkpoint is not None and not here:
+        if how.on_checkpoint is not None and not here:
+            for _ in measured:
                 how.on_checkpoint()
         return measured
 
@@ -158,12 +160,6 @@ def _joined(series: Series, measured: Mapping[int, _Measured]) -> xr.Dataset:
     result = result.assign(status=("step", status), run_status=series.status)
     result = with_provenance(result, roles=roles_of(series.task)._asdict())
     return with_source(result, {"path": series.path, "run": series._record.get("settings")})
-
-
-def _over_series(series: Series, prepare: Prepare) -> xr.Dataset:
-    with _counted([series]) as how:
-        [wait] = _start([series], prepare, how)
-        return _joined(series, wait())
 
 
 def _over_sweep(sweep: Sweep, prepare: Prepare) -> xr.Dataset:

@@ -24,7 +24,7 @@ from mixlens.interp.plots.style import (
     step_axis,
     text,
 )
-from mixlens.interp.results.axes import is_seed, require
+from mixlens.interp.results.axes import require, seed_axes
 from mixlens.interp.results.timeline import last_checkpoint
 
 MOST_EDGES = 2000
@@ -34,6 +34,8 @@ _INPUTS: dict[str, Any] = {
     "v": (PURPLE, ":"),
     "": (INK, "-"),
 }
+_USED, _UNUSED = ("#dcebf5", BLUE, INK), ("white", GREY, "#999999")
+_NAMES: dict[str, Any] = {"fontsize": 8, "ha": "center", "va": "center", "zorder": 3}
 _VERDICTS: dict[str, Any] = {
     "supported": {"marker": "o", "color": BLUE},
     "inconclusive": {"marker": "o", "color": "#777777", "markerfacecolor": "white"},
@@ -78,18 +80,11 @@ def circuit(
     for height, row in enumerate(rows.values()):
         for index, part in enumerate(row):
             name = "logits" if part is None else str(part)
-            colours = ("#dcebf5", BLUE, INK) if part in used else ("white", GREY, "#999999")
-            boxes[part] = ax.text(
-                (index + 0.5) / len(row),
-                height,
-                "\n".join([name, text(words[name])] if name in words else [name]),
-                bbox={"boxstyle": "round,pad=0.35", "fc": colours[0], "ec": colours[1]},
-                color=colours[2],
-                fontsize=8,
-                ha="center",
-                va="center",
-                zorder=3,
-            )
+            fill, border, ink = _USED if part in used else _UNUSED
+            box = {"boxstyle": "round,pad=0.35", "fc": fill, "ec": border}
+            written = f"{name}\n{text(words[name])}" if name in words else name
+            x = (index + 0.5) / len(row)
+            boxes[part] = ax.text(x, height, written, bbox=box, color=ink, **_NAMES)
     for edge in sorted(chosen.edges, key=str):
         start, end = boxes[edge.source], boxes[edge.target.part]
         colour, dash = _INPUTS[letter := edge.target.letter]
@@ -186,9 +181,8 @@ def verdicts(result: xr.Dataset, *, criterion: str | None = None, ax: Axes | Non
         raise MixlensError(f"there is no criterion {criterion!r}: see result['criterion']")
     ax, result = axes(ax), result.sel(criterion=criterion)
     reduce(result["value"], "step")  # says which other dimension to choose from
-    seeds = [dim for dim in result["value"].dims if is_seed(dim)]
     runs = [result]
-    for dim in seeds:
+    for dim in seed_axes(result["value"]):
         runs = [run.isel({dim: index}) for run in runs for index in range(run.sizes[dim])]
     for run in runs:
         curve(ax, run, "value", "step", color="#777777", linewidth=1, marker=None)

@@ -22,20 +22,16 @@ def _beyond(result: xr.Dataset) -> bool:
 
 def _lines(result: xr.Dataset) -> list[tuple[xr.Dataset, dict[str, object]]]:
     """A line for each knockout, or else for each length, with its style."""
+    lines = []
     if result.sizes.get("part", 1) > 1:
-        names = [str(name) for name in result["part"].values]
-        styles: list[dict[str, object]] = [
-            {"color": INK, "linewidth": 2.2}
-            if name == INTACT
-            else {"color": CYCLE[(index - 1) % len(CYCLE)], "linestyle": DASHES[index // 5 % 4]}
-            for index, name in enumerate(names)
-        ]
-        pairs = zip(names, styles, strict=True)
-        return [(result.sel(part=name), style | {"label": text(name)}) for name, style in pairs]
+        for index, name in enumerate(map(str, result["part"].values)):
+            style = {"color": CYCLE[(index - 1) % len(CYCLE)], "linestyle": DASHES[index // 5 % 4]}
+            style = {"color": INK, "linewidth": 2.2} if name == INTACT else style
+            lines.append((result.sel(part=name), style | {"label": text(name)}))
+        return lines
     if result.sizes.get("length", 1) == 1:
         return [(result, {"color": INK, "linewidth": 2.2, "label": "model"})]
     shades = matplotlib.colormaps["viridis"](np.linspace(0.85, 0, result.sizes["length"]))
-    lines = []
     for length, shade in zip(result["length"].values, shades, strict=True):
         beyond = _beyond(part := result.sel(length=length))
         name = f"length {length}" + ", past training" * beyond

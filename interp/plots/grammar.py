@@ -36,9 +36,8 @@ def accuracy_table(table: xr.Dataset, *, model: str | None = None, ax: Axes | No
         for name in ("accuracy", "spread", "best")
     )
     places = np.ndindex(*(table.sizes[dim] for dim in dims))
-    rows = [
-        ", ".join(text(table[d].values[i]) for d, i in zip(dims, at, strict=True)) for at in places
-    ]
+    cells = (zip(dims, at, strict=True) for at in places)
+    rows = [", ".join(text(table[dim].values[i]) for dim, i in cell) for cell in cells]
     ax = axes(ax, (4.4, 1.2 + 0.5 * len(rows)))
     ax.imshow(mean, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     for at, value in np.ndenumerate(mean):

@@ -105,9 +105,8 @@ def effects(result: xr.Dataset, *, variable: str = "effect", ax: Axes | None = N
     ax = axes(ax, (5.6, 1 + 0.22 * len(parts)))
     ax.barh(range(len(parts)), [reduce(part[variable]).item() for _, part in parts], color=BLUE)
     if f"{variable}_low" in result:
-        low, high = (
-            [reduce(p[f"{variable}_{e}"]).item() for _, p in parts] for e in ("low", "high")
-        )
+        ends = f"{variable}_low", f"{variable}_high"
+        low, high = ([reduce(part[end]).item() for _, part in parts] for end in ends)
         ax.hlines(range(len(parts)), low, high, color=INK)
     ax.set_yticks(range(len(parts)), [text(name) for name, _ in parts], fontsize=8)
     ax.set_ylim(len(parts) - 0.4, -0.6)

@@ -56,9 +56,8 @@ def attribution(
     result = last_checkpoint(result, variable)
     values = reduce(by_part(result, variable), "part", "mechanism")
     poor = reduce(by_part(result, "poor_fit"), "part").sel(part=values["part"]) > 0.5
-    marked = [
-        f"{n}{'*' * bool(p)}" for n, p in zip(values["part"].values, poor.values, strict=True)
-    ]
+    pairs = zip(values["part"].values, poor.values, strict=True)
+    marked = [f"{name}*" if is_poor else str(name) for name, is_poor in pairs]
     ax = heat_map(values.assign_coords(part=marked), unit, axes(ax, (5.2, 4.2)), limit=1)
     ax.set(xlabel="", ylabel="knocked out" + " (* poor fit)" * bool(poor.any()))
     return title_step(ax, result)

@@ -73,14 +73,10 @@ def phase_diagram(
     leader = np.where(unexplained, len(palette), np.where(known, shares.argmax(axis=-1), -1))
     _outline(ax, leader, xs, ys)
     _label_regions(ax, leader, [*palette, "unexplained"], xs, ys)
-    handles: list[Patch | Line2D] = [
-        Patch(color=colour, label=text(name)) for name, colour in palette.items()
-    ]
+    handles: list[Patch | Line2D] = [Patch(color=c, label=text(n)) for n, c in palette.items()]
     if poor.any():
-        boxes = [
-            Rectangle((xs[j], ys[i]), xs[j + 1] - xs[j], ys[i + 1] - ys[i])
-            for i, j in np.argwhere(poor)
-        ]
+        widths, heights = np.diff(xs), np.diff(ys)
+        boxes = [Rectangle((xs[j], ys[i]), widths[j], heights[i]) for i, j in np.argwhere(poor)]
         ax.add_collection(PatchCollection(boxes, **_HATCH))
     handles.append(Patch(label="poor fit", **_HATCH))
     if "space" in both.dims:
@@ -93,9 +89,8 @@ def phase_diagram(
     ax.set_title(f"{result['space'].item()} space", fontsize=10)
     if legend:
         names = [str(handle.get_label()) for handle in handles]
-        ax.legend(
-            handles, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8
-        )
+        beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+        ax.legend(handles, names, frameon=False, fontsize=8, **beside)
     return ax
 
 
@@ -114,6 +109,8 @@ def _label_regions(
     fine_x, fine_y = (np.linspace(e[0], e[-1], 241)[1::2] for e in (xs, ys))
     image = leader[np.ix_(np.searchsorted(ys, fine_y) - 1, np.searchsorted(xs, fine_x) - 1)]
     halo = [patheffects.withStroke(linewidth=2.2, foreground=INK)]
+    style: dict[str, Any] = {"color": "white", "fontsize": 9, "fontweight": "bold"}
+    style |= {"ha": "center", "va": "center", "path_effects": halo}
     for index, name in enumerate(names):
         regions, count = scipy.ndimage.label(image == index)
         sizes = np.bincount(regions.ravel())[1:]
@@ -121,22 +118,10 @@ def _label_regions(
             if number == sizes.argmax() or sizes[number] > 0.04 * image.size:
                 inside = np.pad(regions == number + 1, 1)
                 depth = scipy.ndimage.distance_transform_edt(inside, sampling=(2, 1))[1:-1, 1:-1]
-                i, j = np.unravel_index(
-                    scipy.ndimage.gaussian_filter(depth, 2).argmax(), depth.shape
-                )
-                narrow = inside[i + 1].sum() < 1.9 * len(name)
-                ax.text(
-                    float(fine_x[j]),
-                    float(fine_y[i]),
-                    text(name),
-                    rotation=90 if narrow else 0,
-                    color="white",
-                    fontsize=9,
-                    fontweight="bold",
-                    ha="center",
-                    va="center",
-                    path_effects=halo,
-                )
+                smoothed = scipy.ndimage.gaussian_filter(depth, 2)
+                i, j = np.unravel_index(smoothed.argmax(), depth.shape)
+                rotation = 90 if inside[i + 1].sum() < 1.9 * len(name) else 0
+                ax.text(float(fine_x[j]), float(fine_y[i]), text(name), rotation=rotation, **style)
 
 
 def ood_map(

@@ -71,9 +71,9 @@ def probe_simplex(result: xr.Dataset, *, points: str = "decoded", ax: Axes | Non
         ax, vertices = polygon_axes(ax, corners)
         ax.scatter(*(shown @ vertices).T, **dots)
     assert ax is not None
-    score = f", R² {reduce(result['r2']).item():.3f}" * (points == "decoded")
-    step = (
-        f", step {result['step'].item()}" if points == "decoded" and "step" in result.coords else ""
-    )
-    ax.set_title(f"{points}{step}{score}", fontsize=10, pad=26)
+    title = points
+    if points == "decoded":
+        title += f", step {result['step'].item()}" if "step" in result.coords else ""
+        title += f", R² {reduce(result['r2']).item():.3f}"
+    ax.set_title(title, fontsize=10, pad=26)
     return ax

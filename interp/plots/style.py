@@ -58,11 +58,11 @@ def axes(ax: Axes | None, size: tuple[float, float] = (5.6, 3.6), **options: Any
     return ax
 
 
-def finish(ax: Axes, xlabel: str, ylabel: str, *, legend: bool = True) -> Axes:
+def finish(ax: Axes, xlabel: str, ylabel: str) -> Axes:
     ax.set(xlabel=xlabel, ylabel=ylabel)
     ax.spines[["top", "right"]].set_visible(False)
     lines = [line for line in ax.get_lines() if not str(line.get_label()).startswith("_child")]
-    if legend and lines:
+    if lines:
         names = [str(line.get_label()) for line in lines]
         ax.legend(lines, names, fontsize=8, frameon=False, ncols=1 + len(lines) // 7)
     return ax

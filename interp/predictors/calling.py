@@ -214,12 +214,9 @@ class Caller:
         readers: Edits = {site: partial(activations.setdefault, site) for site in sites}
         return self(chunk, readers), activations
 
-    def activations(
-        self, batch: Batch, sites: Iterable[Site], most: int | None = None
-    ) -> Iterator[tuple[Chunk, Trace]]:
-        """The activations at `sites`, chunk by chunk, for at least the first `most` positions."""
-        lengths = batch.mask.sum(dim=1, keepdim=True).clamp(max=most or batch.mask.shape[1])
-        wanted = list(sites)
+    def activations(self, batch: Batch, sites: Iterable[Site]) -> Iterator[tuple[Chunk, Trace]]:
+        """The activations at `sites`, chunk by chunk, at every real position."""
+        lengths, wanted = batch.mask.sum(dim=1, keepdim=True), list(sites)
         for chunk in self.chunks(batch, torch.arange(batch.mask.shape[1]) == lengths - 1):
             yield chunk, self.recorded(chunk, wanted)[1]
 
@@ -300,9 +297,8 @@ def log_probs(
     for chunk in caller.chunks(batch, select):
         values = normalised(caller(chunk), batch.scored_tokens)
         if out is None:
-            out = torch.zeros(*select.shape, values.shape[-1], dtype=torch.float32).log_softmax(
-                dim=-1
-            )
+            shape = *select.shape, values.shape[-1]
+            out = torch.zeros(shape, dtype=torch.float32).log_softmax(dim=-1)
         out[chunk.places()] = values.float()
     assert out is not None
     return out

@@ -52,6 +52,5 @@ def cross_entropy(batch: Batch, logits: Tensor, chunk: Chunk) -> Float[Tensor, "
 def truth_of(batch: Batch) -> Float[Tensor, "batch pos scored"]:
     if batch.truth is None:
         raise MixlensError("plain tokens have no known truth: give a task, or a batch from one")
-    return (
-        batch.truth if batch.scored_tokens is None else batch.truth[..., list(batch.scored_tokens)]
-    )
+    scored = batch.scored_tokens
+    return batch.truth if scored is None else batch.truth[..., list(scored)]

@@ -25,9 +25,8 @@ def diversity_axis(result: xr.Dataset) -> str | None:
     """The vertical axis of the phase diagram."""
     axes = run_axes(result)
     several = [axis for axis in axes if result.sizes[axis] > 1]
-    return next(
-        iter([axis for axis in several if axis in diversity_names(result)] or several or axes), None
-    )
+    named = [axis for axis in several if axis in diversity_names(result)]
+    return next(iter(named or several or axes), None)
 
 
 def along_diversity(result: xr.Dataset) -> Iterator[tuple[str, dict[str, xr.Dataset]]]:

@@ -57,9 +57,7 @@ def stack(results: Mapping[Any, xr.Dataset], dim: str, labels: Sequence[Any]) ->
     # An outer join would sort names, such as those of mechanisms, when runs differ in them.
     indexes = {}
     for name in {name for part in parts for name in part.indexes}:
-        values = dict.fromkeys(
-            v for part in parts if name in part.indexes for v in part.indexes[name]
-        )
+        values = dict.fromkeys(v for part in parts for v in part.indexes.get(name, ()))
         indexes[name] = list(values) if isinstance(next(iter(values), ""), str) else sorted(values)
     template = max(parts, key=lambda part: len(part.data_vars))
 
@@ -70,13 +68,10 @@ def stack(results: Mapping[Any, xr.Dataset], dim: str, labels: Sequence[Any]) ->
     template = whole(template)
     blank = template.map(lambda v: v.copy(data=np.full(v.shape, fill[v.name])))
     filled = [whole(results[label]) if label in results else blank for label in labels]
-    variables = {
-        name: (
-            (dim, *array.dims),
-            np.stack([(part if name in part else blank)[name].values for part in filled]),
-        )
-        for name, array in template.data_vars.items()
-    }
+    variables = {}
+    for name, array in template.data_vars.items():
+        layers = [(part if name in part else blank)[name].values for part in filled]
+        variables[name] = (dim, *array.dims), np.stack(layers)
     return xr.Dataset(variables, {dim: list(labels), **template.coords}, template.attrs)
 
 

@@ -18,9 +18,8 @@ def table(result: xr.Dataset, variable: str) -> pd.DataFrame:
     names = [name for name in result.data_vars if set(result[name].dims) <= set(dims)]
     chosen = result[sorted(names, key=lambda name: not str(name).startswith(variable))]
     if not dims:
-        return pd.DataFrame(
-            [{name: array.values.item() for name, array in chosen.variables.items()}]
-        )
+        row = {name: array.values.item() for name, array in chosen.variables.items()}
+        return pd.DataFrame([row])
     frame = chosen.to_dataframe(dim_order=dims).reset_index()
     return frame[frame["status"] != "missing"] if "status" in frame else frame
 

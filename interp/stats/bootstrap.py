@@ -39,14 +39,7 @@ class Estimate(NamedTuple):
         return {key: (tuple(dims), array) for key, array in zip(names, self, strict=True)}
 
 
-def estimate(
-    statistic: Callable[[Array], Array],
-    n: int,
-    *,
-    seed: int,
-    level: float = LEVEL,
-    resamples: int = RESAMPLES,
-) -> Estimate:
+def estimate(statistic: Callable[[Array], Array], n: int, *, seed: int) -> Estimate:
     """A percentile bootstrap over `n` sequences. One sequence has no interval.
 
     `statistic` maps how often each sequence was drawn, `[resample, n]`, to `[resample, ...]`.
@@ -66,15 +59,15 @@ def estimate(
         draws = scipy.stats.bootstrap(
             (np.arange(n),),
             of_indices,
-            n_resamples=resamples,
+            n_resamples=RESAMPLES,
             batch=max(1, _BATCH_ELEMENTS // max(n, value.size)),
             vectorized=True,
             method="percentile",
             rng=stream(seed, "bootstrap"),
         ).bootstrap_distribution
         quantile: Any = np.nanquantile if np.isnan(draws).any() else np.quantile
-        low = quantile(draws, (1 - level) / 2, axis=-1, method="lower")
-        high = quantile(draws, (1 + level) / 2, axis=-1, method="higher")
+        low = quantile(draws, (1 - LEVEL) / 2, axis=-1, method="lower")
+        high = quantile(draws, (1 + LEVEL) / 2, axis=-1, method="higher")
     return Estimate(value, low, high)
 
 
@@ -89,7 +82,7 @@ def weighted_sums(counts: Array, values: Array) -> Array:
     return sums
 
 
-def mean(sums: ArrayLike, sizes: ArrayLike = 1, *, seed: int, level: float = LEVEL) -> Estimate:
+def mean(sums: ArrayLike, sizes: ArrayLike = 1, *, seed: int) -> Estimate:
     """Σ sums / Σ sizes over the first axis, the sequences: each scored position counts once."""
     totals = np.asarray(sums, dtype=np.float64)
     weights = np.asarray(sizes, dtype=np.float64)
@@ -102,5 +95,4 @@ def mean(sums: ArrayLike, sizes: ArrayLike = 1, *, seed: int, level: float = LEV
         with np.errstate(invalid="ignore", divide="ignore"):
             return weighted_sums(counts, totals) / weighted_sums(counts, weights)
 
-    resamples = max(RESAMPLES, round(20 / (1 - level)))
-    return estimate(ratio, len(totals), seed=seed, level=level, resamples=resamples)
+    return estimate(ratio, len(totals), seed=seed)

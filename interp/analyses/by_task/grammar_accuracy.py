@@ -96,7 +96,11 @@ def grammar_accuracy(
         examiner = Examiner(task_or_default(task, own), n_sequences, seed)
         coords, settings = {"language": examiner.languages}, {"task": describe_task(examiner.task)}
         if baselines:
-            require_bayes_tokens(examiner, bayes_tokens)
+            room = examiner.task.length - examiner.ood.tokens.shape[1]
+            if bayes_tokens is not None and bayes_tokens > room:
+                raise MixlensError(
+                    f"bayes_tokens is {bayes_tokens}, but a string has room for {room}: lower it"
+                )
             coords |= {"bayes_noise": list(NOISES[1:]), "weighting": list(WEIGHTINGS)}
 
         @cache
@@ -126,11 +130,6 @@ def _of_the_task(examiner: Examiner) -> dict[str, Any]:
     sizes = [len(grammar.types) for grammar in task.component_grammars]
     variables |= {"n_components": len(sizes), "types_per_component": np.mean(sizes)}
     return variables | {"training_noise": task.noise}
-
-
-def require_bayes_tokens(examiner: Examiner, count: int | None) -> None:
-    if count is not None and count > (room := examiner.task.length - examiner.ood.tokens.shape[1]):
-        raise MixlensError(f"bayes_tokens is {count}, but a string has room for {room}: lower it")
 
 
 def _of_bayes(examiner: Examiner, fixed: int | None, seed: int) -> dict[str, Any]:

@@ -79,13 +79,15 @@ def specialization(
     options |= {"ablation": ablation, "n_sequences": n_sequences, "seed": seed}
 
     def prepare(own: Task | None) -> Analysis:
-        scoring = compared_components(task_or_default(task, own), **options)
+        scoring = ComponentScores(task_or_default(task, own), **options)
+        if len(names := scoring.names) < 2:
+            raise MixlensError(f"specialization compares components, but there is only {names[0]}")
 
         def analyse(predictor: Any) -> xr.Dataset:
             edited = knockouts.predictors(predictor, scoring.reference)
             scores = np.stack([scoring(each) for each in edited.values()], axis=1)
-            variables, notes = _summary(scores, scoring.floor, scoring.names, margin, seed)
-            coords, record = {"part": list(edited), "component": scoring.names}, scoring.settings
+            variables, notes = _summary(scores, scoring.floor, names, margin, seed)
+            coords, record = {"part": list(edited), "component": names}, scoring.settings
             return make_result("specialization", variables, coords, settings=record, warnings=notes)
 
         return analyse
@@ -94,15 +96,6 @@ def specialization(
     if "step" in result.dims:
         result["specialized_from"] = lasting_from(result["specialized"], result["total"].notnull())
     return result
-
-
-def compared_components(task: Task, **options: Any) -> ComponentScores:
-    scoring = ComponentScores(task, **options)
-    if len(scoring.names) < 2:
-        raise MixlensError(
-            f"specialization compares components, but there is only {scoring.names[0]}"
-        )
-    return scoring
 
 
 def selectivity(harm: Array) -> Array:

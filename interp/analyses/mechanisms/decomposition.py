@@ -202,10 +202,9 @@ class Decomposer:
         weight, r2 = solved.at(np.s_[:-1]), solved.at(-1)
         warnings, leader = self.confusions(fit), self.names[int(weight.value.argmax())]
         for group in confounded(fit.gram.sum(axis=0)):
-            names = [self.names[index] for index in group]
             weight.low[group], weight.high[group] = 0, min(1, weight.high[group].sum())
             if weight.value[group].sum() > np.delete(weight.value, group).max(initial=0):
-                leader = " or ".join(names)
+                leader = " or ".join(self.names[index] for index in group)
         if fit.space == "logit":
             warnings += self._epsilon_warning(fitted, weight.value)
         blend = fit.blend(weight.value, self.held_out.outputs)

@@ -108,8 +108,7 @@ class Attends(Hypothesis):
         self._patterns()
 
     def _patterns(self) -> Mapping[str, Pattern]:
-        pattern: Any = self.pattern
-        return {"own": pattern} if callable(pattern) else named_patterns([pattern])
+        return {"own": self.pattern} if callable(self.pattern) else named_patterns([self.pattern])
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
         name, heads = "score of the weakest head", circuit.heads

@@ -109,8 +109,7 @@ class Role(Checked):
             object.__setattr__(self, "patterns", tuple(patterns))
 
     def __call__(self, trial: Trial) -> Circuit:
-        patterns: Any = self.patterns
-        sums, sizes = (x.sum(axis=0) for x in pattern_table(trial, named_patterns(patterns)))
+        sums, sizes = (x.sum(axis=0) for x in pattern_table(trial, named_patterns(self.patterns)))
         sizes = sizes[:, None, None]
         passes = ((sums >= self.threshold * sizes) & (sizes > 0)).any(axis=0)
         heads = list(zip(*passes.nonzero(), strict=True))
