@@ -96,14 +96,12 @@ def resolve(model: ModelConfig, task: Task) -> ModelConfig:
 
 def lens_fields(model: ModelConfig, task: Task) -> dict[str, Any]:
     """The arguments of `HookedTransformerConfig`."""
-    rotary = model.positional_embedding_type == "rotary"
+    rotary, norm = model.positional_embedding_type == "rotary", model.normalization_type
     return resolve(model, task).model_dump(exclude={"heads"}) | {
         "d_vocab": task.d_vocab,
         "d_vocab_out": task.d_vocab_out,
         "positional_embedding_type": "rotary" if rotary else "standard",
-        "normalization_type": {"none": None}.get(
-            model.normalization_type, model.normalization_type
-        ),
+        "normalization_type": None if norm == "none" else norm,
     }
 
 

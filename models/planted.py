@@ -174,11 +174,8 @@ class _Layout:
 
     def count(self, counted: slice, smoothing: Tensor) -> None:
         """Head 1.0 averages `counted`; MLP 1 interpolates log(average + smoothing) between knots."""
-        attention, mlp, same = (
-            self.model.blocks[1].attn,
-            self.model.blocks[1].mlp,
-            torch.eye(self.k),
-        )
+        attention, mlp = self.model.blocks[1].attn, self.model.blocks[1].mlp
+        same = torch.eye(self.k)
         attention.W_V[0, counted, : self.k] = same
         attention.W_O[0, : self.k, self.frequency] = same
         self.model.W_pos[:, self.smoothing] = smoothing

@@ -53,15 +53,12 @@ def _check_shapes(task: Task, batch: Batch, n: int, name: str) -> None:
     _require(batch.targets.shape == mask.shape == shape, f"{name} has unequal shapes")
     _require(batch.tokens.dtype == batch.targets.dtype == torch.long, f"{name} must give int64")
     _require(mask.dtype == torch.bool, f"the mask of {name} must be boolean")
-    _require(
-        mask[:, 0].all() and (mask[:, 1:] <= mask[:, :-1]).all(), f"{name} must pad on the right"
-    )
+    padded_on_the_right = mask[:, 0].all() and (mask[:, 1:] <= mask[:, :-1]).all()
+    _require(padded_on_the_right, f"{name} must pad on the right")
     inside = (batch.tokens >= 0) & (batch.tokens < task.d_vocab)
     _require(inside.all(), f"{name} has a token outside d_vocab = {task.d_vocab}")
-    expected = (*shape, task.d_vocab_out)
-    _require(
-        getattr(batch.truth, "shape", None) == expected, f"{name} needs a truth of shape {expected}"
-    )
+    actual, expected = getattr(batch.truth, "shape", None), (*shape, task.d_vocab_out)
+    _require(actual == expected, f"{name} needs a truth of shape {expected}")
 
 
 def _check_calibration(task: Task, batch: Batch, log_probs: Tensor, name: str) -> None:

@@ -66,9 +66,8 @@ def _of_another_component(task: Task, batch: Batch, seed: int) -> torch.Tensor:
     offset, chosen = batch.tokens.shape[1] - symbols.shape[1], np.empty(len(batch), dtype=np.int64)
     lengths, pool_lengths = batch.mask.sum(dim=1).numpy(), pool.mask.sum(dim=1).numpy()
     for length in np.unique(lengths):
-        counts = np.stack(
-            [np.bincount(row[: length - offset], minlength=width) for row in pool_symbols]
-        )
+        prefixes = pool_symbols[:, : length - offset]
+        counts = np.stack([np.bincount(prefix, minlength=width) for prefix in prefixes])
         for row in np.flatnonzero(lengths == length):
             distance = abs(counts - np.bincount(symbols[row, : length - offset], minlength=width))
             other = (pool.component != batch.component[row]).numpy()

@@ -112,10 +112,7 @@ class HiddenMarkovMixture(Mixture, BuiltInTask):
             ood={str(index): process for index, process in enumerate(outside)},
         )
         self.processes = torch.tensor(moves)
-        self._initial_and_ood = {
-            "initial": start if start is None else start.tolist(),
-            "ood": others.tolist(),
-        }
+        self._initial, self._ood_moves = start if start is None else start.tolist(), others.tolist()
 
     @classmethod
     def mess3(
@@ -131,18 +128,15 @@ class HiddenMarkovMixture(Mixture, BuiltInTask):
             alpha: the probability that the new state emits its own token.
             options: `prior`, `length`, `initial` and `ood`, as in `HiddenMarkovMixture`.
         """
-        rates, fidelities = (
-            as_array(*pair).reshape(-1, 1, 1) for pair in (("x", x), ("alpha", alpha))
-        )
+        rates = as_array("x", x).reshape(-1, 1, 1)
+        fidelities = as_array("alpha", alpha).reshape(-1, 1, 1)
         if len({len(rates), len(fidelities)} - {1}) > 1:
             raise MixlensError(f"x has {len(rates)} values and alpha {len(fidelities)}: match them")
         if not ((rates > 0) & (rates <= 0.5) & (fidelities >= 0) & (fidelities <= 1)).all():
             raise MixlensError("x must lie above 0 and up to 0.5, and alpha between 0 and 1")
         same = np.eye(3, dtype=bool)
-        moves, emits = (
-            np.where(same, 1 - 2 * rates, rates),
-            np.where(same, fidelities, (1 - fidelities) / 2),
-        )
+        moves = np.where(same, 1 - 2 * rates, rates)
+        emits = np.where(same, fidelities, (1 - fidelities) / 2)
         return cls(moves[:, None] * emits[:, :, None], **options)
 
     @property
@@ -173,4 +167,4 @@ class HiddenMarkovMixture(Mixture, BuiltInTask):
     def to_dict(self) -> dict[str, Any]:
         """All that defines the task, as JSON."""
         arrays = {"processes": self.processes.tolist(), "prior": self.prior.tolist()}
-        return arrays | {"length": self.length, **self._initial_and_ood}
+        return arrays | {"length": self.length, "initial": self._initial, "ood": self._ood_moves}

@@ -14,7 +14,13 @@ from mixlens.errors import MixlensError, require_integer
 from mixlens.seeds import stream
 from mixlens.tasks.capabilities import Mixed
 from mixlens.tasks.distributions import component_prior, require_positive
-from mixlens.tasks.task import Batch, Predictor, require_sample_size, with_common_args
+from mixlens.tasks.task import (
+    Batch,
+    Predictor,
+    require_sample_size,
+    require_tokens,
+    with_common_args,
+)
 
 _MIN_LOG_WEIGHT = -60.0
 
@@ -191,9 +197,8 @@ class Mixture:
         Returns:
             Log-probabilities, `[batch, pos, component, vocab]`.
         """
-        return torch.stack(
-            [self._checked_log_probs(c, tokens)[:, 1:] for c in self.components.values()], dim=2
-        )
+        each = [self._checked_log_probs(c, tokens)[:, 1:] for c in self.components.values()]
+        return torch.stack(each, dim=2)
 
     @with_common_args
     def log_likelihoods(
@@ -215,13 +220,8 @@ class Mixture:
         return f"{type(self).__name__}({self.component_names}, length={self.length})"
 
     def _checked_log_probs(self, component: Component, tokens: Tensor) -> Tensor:
-        for token in tokens[(tokens < 0) | (tokens >= self.d_vocab)][:1]:
-            raise MixlensError(
-                f"token {int(token)} is not this task's: use 0 to {self.d_vocab - 1}"
-            )
-        log_probs = torch.as_tensor(component.log_probs(tokens.cpu())).to(
-            tokens.device, torch.float32
-        )
+        require_tokens(tokens, self.d_vocab)
+        log_probs = torch.as_tensor(component.log_probs(tokens.cpu())).float().to(tokens.device)
         if log_probs.shape != (wanted := (len(tokens), tokens.shape[1] + 1, self.d_vocab)):
             raise MixlensError(
                 f"{type(component).__name__}.log_probs returned the shape {list(log_probs.shape)}, not "

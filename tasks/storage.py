@@ -32,11 +32,8 @@ def _record(task: Task) -> dict[str, Any]:
     batch = task.sample(64, seed=0)
     arrays = [batch.tokens, batch.targets, batch.truth]
     sample = b"".join(array.numpy().tobytes() for array in arrays if array is not None)
-    return {
-        "kind": "custom",
-        "label": type(task).__qualname__,
-        "sample": hashlib.sha256(sample).hexdigest(),
-    }
+    digest = hashlib.sha256(sample).hexdigest()
+    return {"kind": "custom", "label": type(task).__qualname__, "sample": digest}
 
 
 def task_digest(task: Task) -> str:

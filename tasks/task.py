@@ -131,6 +131,11 @@ def require_task(task: object) -> Task:
     return task
 
 
+def require_tokens(tokens: Tensor, d_vocab: int) -> None:
+    for token in tokens[(tokens < 0) | (tokens >= d_vocab)][:1]:
+        raise MixlensError(f"token {int(token)} is not this task's: use 0 to {d_vocab - 1}")
+
+
 def require_size(what: str, elements: int) -> None:
     if elements > MAX_ELEMENTS:
         raise MixlensError(

@@ -24,6 +24,7 @@ from mixlens.studies.measuring import Measurement
 from mixlens.studies.outputs import write_figures, write_result
 from mixlens.tasks.files.reading import open_task
 
+_LABELS = ("labels", "answers")
 _NOTES = ["warnings", "status", "run_status"]
 
 
@@ -63,9 +64,7 @@ def analyse(
         values[key] = _named_imports(given) if key == "extra" else _value(option, given)
         if option.takes_file and not _accepts(option, values[key]):
             del values[key]
-            inputs[key] = read_tokens(
-                given[-1], kind="labels" if key in ("labels", "answers") else "tokens"
-            )
+            inputs[key] = read_tokens(given[-1], kind="labels" if key in _LABELS else "tokens")
     stated = _of_the_study(Path(path), name, "extra" in values) if stated is None else stated
     measurement = Measurement.parse(entry, {**stated, **values})
     task = flags["task"] and open_task(flags["task"], imports=True)

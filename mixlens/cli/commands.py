@@ -14,6 +14,10 @@ from mixlens.signatures import parameters
 
 _EXIT_STATUS = {"supported": 0, "refuted": 1, "inconclusive": 3}
 _IN_THE_FILE = ("hypothesis", "circuit")
+_HypothesisFile = Annotated[Path, Argument(metavar="FILE.toml", help="The hypotheses.")]
+_TopPrompts = Annotated[
+    int, Option(metavar="N", min=0, help="List instead the N prompts that each part moves most.")
+]
 
 
 def _common(
@@ -37,15 +41,7 @@ def _plain(name: str, flags: Mapping[str, Any]) -> None:
     analyse(name, flags).print_and_save(flags["out"], flags["as_json"])
 
 
-def _knockout(
-    name: str,
-    flags: Mapping[str, Any],
-    *,
-    top_prompts: Annotated[
-        int,
-        Option(metavar="N", min=0, help="List instead the N prompts that each part moves most."),
-    ] = 0,
-) -> None:
+def _knockout(name: str, flags: Mapping[str, Any], *, top_prompts: _TopPrompts = 0) -> None:
     from mixlens.cli.analysing import analyse
 
     done, rows = analyse(name, flags), None
@@ -71,17 +67,11 @@ def _span(
         return _plain(name, flags)
     if len(flags["length"] or []) > 1:
         raise MixlensError("the causal profile alone takes one --length")
-    _plain(
-        "profile", {**flags, "data": tokens and [tokens], "pad_token": pad_token and [pad_token]}
-    )
+    prompts = {"data": tokens and [tokens], "pad_token": pad_token and [pad_token]}
+    _plain("profile", {**flags, **prompts})
 
 
-def _hypothesis(
-    name: str,
-    flags: Mapping[str, Any],
-    *,
-    file: Annotated[Path, Argument(metavar="FILE.toml", help="The hypotheses.")],
-) -> None:
+def _hypothesis(name: str, flags: Mapping[str, Any], *, file: _HypothesisFile) -> None:
     """The exit status is 0 if all are supported at the last checkpoint of each run, 1 if one is
     refuted there, 3 if none is refuted and one is inconclusive, and 2 for bad input."""
     from mixlens.cli import printing

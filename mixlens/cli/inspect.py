@@ -93,9 +93,8 @@ def _of_series(series: "Series") -> Record:
             continue
         notes += loaded.notes
         described = _of_model(loaded, series.task)
-        if model and (
-            changed := [k for k in (*_SIZES, *_KINDS) if described.get(k) != model.get(k)]
-        ):
+        changed = [k for k in (*_SIZES, *_KINDS) if described.get(k) != model.get(k)]
+        if model and changed:
             problems.append(f"step {step}: another {', '.join(changed)} than the step before")
         model = described
         if (twin := first_with.setdefault(weights_digest(loaded.model), step)) != step:

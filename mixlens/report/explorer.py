@@ -12,6 +12,7 @@ from mixlens.interp.plots.style import label
 from mixlens.interp.results.axes import diversity_names, is_seed
 from mixlens.interp.results.joining import by_part
 from mixlens.interp.results.provenance import provenance
+from mixlens.models.runs.sweep import Point
 
 _FIT = ("weight", "weight_low", "weight_high", "r2", "leader", "explained", "warnings")
 _KL = ("id_kl", "ood_kl", "predicted_ood_kl")
@@ -26,15 +27,11 @@ def _json(array: xr.DataArray) -> Any:
     return np.where(np.isfinite(values), values.astype(float).round(3), None).tolist()  # type: ignore[call-overload]
 
 
-def _of_run(
-    result: xr.Dataset | None, point: Mapping[str, Any], variable: str
-) -> xr.Dataset | None:
+def _of_run(result: xr.Dataset | None, point: Point, variable: str) -> xr.Dataset | None:
     """One run's measured checkpoints."""
-    if (
-        result is None
-        or "step" not in result.dims
-        or provenance(result).get("axes", []) != list(point)
-    ):
+    if result is None or "step" not in result.dims:
+        return None
+    if provenance(result).get("axes", []) != list(point):
         return None
     if any(value not in result[axis] for axis, value in point.items()):
         return None
@@ -47,10 +44,8 @@ def _context(run: xr.Dataset) -> dict[str, Any]:
     run = run.isel(context=np.unique(places))
     fixed = run["mechanism_kl"].isel(step=0).transpose("data", "mechanism", "context")
     names = {name: _json(run[name]) for name in ("step", "data", "context", "mechanism")}
-    return names | {
-        "kl": _json(run["kl"].transpose("step", "data", "context")),
-        "fixed": _json(fixed),
-    }
+    kl = run["kl"].transpose("step", "data", "context")
+    return names | {"kl": _json(kl), "fixed": _json(fixed)}
 
 
 def _attribution(run: xr.Dataset) -> dict[str, Any]:
@@ -67,9 +62,8 @@ def explorer_data(results: Mapping[str, xr.Dataset]) -> dict[str, Any] | None:
         return None
     fit = fit if "space" in fit.dims else fit.expand_dims("space")
     axes = {axis: fit[axis].values.tolist() for axis in provenance(fit).get("axes", [])}
-    order = sorted(
-        axes, key=lambda a: (len(axes[a]) == 1, a not in diversity_names(fit), is_seed(a))
-    )
+    diversity = diversity_names(fit)
+    order = sorted(axes, key=lambda a: (len(axes[a]) == 1, a not in diversity, is_seed(a)))
     runs = []
     for values in itertools.product(*axes.values()):
         point = dict(zip(axes, values, strict=True))

@@ -41,9 +41,8 @@ def write_report(folder: PathLike) -> Path:
         'report.html'
     """
     folder = Path(folder)
-    files = sorted(
-        (folder / "results").glob("*.nc"), key=lambda file: _rank(file.stem, _FIRST_SECTIONS)
-    )
+    files = list((folder / "results").glob("*.nc"))
+    files.sort(key=lambda file: _rank(file.stem, _FIRST_SECTIONS))
     if not files:
         raise MixlensError(
             f"{folder} holds no results: run a study, or a command with --out, first"
@@ -93,9 +92,8 @@ def _findings(path: Path) -> list[dict[str, str]]:
     except (OSError, ValueError, KeyError) as error:
         raise MixlensError(f"can't read the findings in {path}: {first_line(error)}") from error
     # The apostrophe that keeps a spreadsheet from running a cell isn't part of the text.
-    rows: list[dict[str, str]] = frame.replace(r"^'(?=[=+\-@\t\r])", "", regex=True).to_dict(
-        "records"
-    )
+    frame = frame.replace(r"^'(?=[=+\-@\t\r])", "", regex=True)
+    rows: list[dict[str, str]] = frame.to_dict("records")
     return rows
 
 

@@ -40,10 +40,8 @@ def locate(source: PathLike) -> Path:
     if path.is_dir() and (path / STUDY_FILE).is_file():
         return path / STUDY_FILE
     if not path.is_file():
-        raise MixlensError(
-            f"{source} is neither a study file nor a built-in study: "
-            f"{suggest(str(source), presets())}"
-        )
+        fix = suggest(str(source), presets())
+        raise MixlensError(f"{source} is neither a study file nor a built-in study: {fix}")
     return path
 
 
@@ -88,9 +86,8 @@ def _set_axes(document: Document, table: Mapping[str, Any], folder: Path) -> Non
     for name, values in table.items():
         if isinstance(sweep.get(name), dict) and isinstance(values, list) and values:
             for case in (case for case in values if str(case) not in sweep[name]):
-                raise MixlensError(
-                    f"sweep.{name} has no case {case}: {suggest(str(case), sweep[name])}"
-                )
+                fix = suggest(str(case), sweep[name])
+                raise MixlensError(f"sweep.{name} has no case {case}: {fix}")
             sweep[name] = {str(case): sweep[name][str(case)] for case in values}
         else:
             new[name] = values
@@ -171,10 +168,8 @@ def _axes(document: Document, table: Mapping[str, Any], folder: Path) -> dict[st
         for case, settings in values.items():
             if not isinstance(settings, dict):
                 raise MixlensError(f"sweep.{name}.{case} must be a table, as {{ train.lr = 0.01 }}")
-            pairs = [
-                (full_key(document, k, f"sweep.{name}.{case}."), v)
-                for k, v in _dotted(settings).items()
-            ]
+            context = f"sweep.{name}.{case}."
+            pairs = [(full_key(document, k, context), v) for k, v in _dotted(settings).items()]
             axes[key][case] = {k: inline_array(k.partition(".")[2], v, folder) for k, v in pairs}
     return axes
 

@@ -50,13 +50,12 @@ def work(run: Run, folder: Path, analyses: dict[str, Measurement], study: Lease)
 
 
 def _trained(run: Run, folder: Path, report: Reporter, outcome: Outcome) -> Series:
+    def progress(step: int) -> None:
+        report("training", step, run.recipe.steps)
+
     try:
         return train(
-            run.task,
-            folder,
-            model=run.model,
-            progress=lambda step: report("training", step, run.recipe.steps),
-            **run.recipe.model_dump(),
+            run.task, folder, model=run.model, progress=progress, **run.recipe.model_dump()
         )
     except DivergedError as error:
         outcome.failures.append(str(error))
@@ -66,10 +65,8 @@ def _trained(run: Run, folder: Path, report: Reporter, outcome: Outcome) -> Seri
 def _measure(
     run: Run, series: Series, name: str, analysis: Measurement, report: Reporter, outcome: Outcome
 ) -> None:
-    count, total = (
-        itertools.count(1),
-        min(len(series), analysis.options["checkpoints"] or len(series)),
-    )
+    count = itertools.count(1)
+    total = min(len(series), analysis.options["checkpoints"] or len(series))
 
     def advance() -> None:
         report(name, min(next(count), total), total)

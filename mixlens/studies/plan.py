@@ -67,13 +67,10 @@ class Study:
             resolved[table].pop(field, None)
             if key not in sweep and field in self.document[table]:
                 resolved[table][field] = self.document[table][field]
+        texts = "name", "description", "equal_flops"
         content: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
-            **{
-                key: self.document[key]
-                for key in ("name", "description", "equal_flops")
-                if key in self.document
-            },
+            **{key: self.document[key] for key in texts if key in self.document},
             **resolved,
             "sweep": {axis_name(self.document, key): values for key, values in sweep.items()},
             "analyses": {
@@ -163,11 +160,9 @@ def _analyses(document: Document) -> dict[str, Measurement]:
     for name in tables:
         require_choice("an entry of analyses", name, ANALYSES)
     return {
-        name: Measurement.parse(
-            ANALYSES[name], {} if options is True else options, f"analyses.{name}"
-        )
-        for name, options in tables.items()
-        if options is not False
+        name: Measurement.parse(ANALYSES[name], {} if table is True else table, f"analyses.{name}")
+        for name, table in tables.items()
+        if table is not False
     }
 
 

@@ -52,7 +52,7 @@ class StudyResult:
 
     def __repr__(self) -> str:
         lines = [f"StudyResult({str(self.out)!r}, results={list(self.results)})"]
-        lines += [f"  {found.verdict}: {found.claim}" for found in self.findings]
+        lines += [f"  {finding.verdict}: {finding.claim}" for finding in self.findings]
         return "\n".join([*lines, *(f"  failed: {failure}" for failure in self.failures)])
 
 
@@ -125,13 +125,10 @@ def carry_out(
             workers.submit(partial(write_figures, out.absolute(), name, analyses[name], result))
             for name, result in results.items()
         ]
-        findings = [
-            item
-            for name in results
-            for item in call(
-                analyses[name].entry.findings, finished_only(results[name]), analyses[name].options
-            )
-        ]
+        findings: list[Finding] = []
+        for name, result in results.items():
+            analysis = analyses[name]
+            findings += call(analysis.entry.findings, finished_only(result), analysis.options)
         figures = [out / "figures" / path.name for job in drawing for path in job.result()]
         if analyses:
             write_findings(out, findings)

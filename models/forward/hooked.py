@@ -76,9 +76,7 @@ def eval_mode(module: object) -> Iterator[None]:
 
 
 @contextmanager
-def hooks(
-    model: HookedTransformer, functions: Mapping[str, Callable[[Tensor], Tensor | None]]
-) -> Iterator[None]:
+def hooks(model: HookedTransformer, functions: Mapping[str, Hook]) -> Iterator[None]:
     """Hooks by name that run after the user's own, and are gone afterwards whatever happens.
 
     Those on the inputs of q, k, v and an MLP work whether or not the config turns them on.
@@ -89,8 +87,8 @@ def hooks(
                 raise MixlensError(f"this model has no hook point {name}")
             flag = _FLAGS.get(name.rpartition(".")[2])
             if flag is not None and not getattr(model.cfg, flag):
-                for stand_in in _stand_ins(model, name, flag, function):
-                    stack.callback(stand_in.remove)
+                for substitute in _substitutes(model, name, flag, function):
+                    stack.callback(substitute.remove)
                 continue
             handle = model.hook_dict[name].register_forward_hook(
                 lambda _module, _inputs, output, function=function: function(output)
@@ -99,7 +97,7 @@ def hooks(
         yield
 
 
-def _stand_ins(model: HookedTransformer, name: str, flag: str, function: Hook) -> Iterator[Any]:
+def _substitutes(model: HookedTransformer, name: str, flag: str, function: Hook) -> Iterator[Any]:
     """Handles of hooks that do the work of one that is turned off. The config stays as it is."""
     match = re.fullmatch(r"blocks\.(\d+)\.hook_(?:([qkv])_input|mlp_in)", name)
     if match is None:
@@ -147,9 +145,7 @@ class HookedPass:
     ) -> Float[Tensor, "selected vocab"]:
         model, cfg = self._model, self._model.cfg
         select = torch.ones_like(tokens, dtype=torch.bool) if select is None else select
-        functions: dict[str, Callable[[Tensor], Tensor | None]] = {
-            site.hook_name: edit for site, edit in (edits or {}).items()
-        }
+        functions: dict[str, Hook] = {site.hook_name: edit for site, edit in (edits or {}).items()}
         # Without a mask, a tokenizer that pads on the left would hide tokens that it takes for pads.
         masked = getattr(model.tokenizer, "padding_side", None) == "left"
         options: dict[str, Any] = {"attention_mask": torch.ones_like(tokens)} if masked else {}

@@ -44,6 +44,7 @@ _SWITCHES: dict[str, tuple[str, dict[bool, Any]]] = {
 _SUSPECT = re.compile(
     r"(?<![a-z])rope|rotary|alibi|causal|bidirect|attention_d|attn_dir|act_f|norm_type"
 )
+_CONFIG_FILE = re.compile(r"(config|cfg).*\.(json|ya?ml|toml)$")
 _USUAL_NAMES = ("config", "cfg", "model_config", "model_cfg", "train_config", "hparams", "args")
 
 
@@ -118,9 +119,7 @@ def _candidates(file: Path) -> Iterator[tuple[Path, bool]]:
             for path in (names.get(stem + suffix) for suffix in (*STRUCTURED_SUFFIXES, *pickles)):
                 if path is not None and path != file.absolute() and path.is_file():
                     yield path, True
-        others = [
-            p for n, p in names.items() if re.search(r"(config|cfg).*\.(json|ya?ml|toml)$", n)
-        ]
+        others = [path for name, path in names.items() if _CONFIG_FILE.search(name)]
         if len(others) == 1:
             yield others[0], False
 
@@ -187,9 +186,8 @@ def _model_table(document: dict[str, Any], origin: str) -> tuple[dict[str, Any],
             if isinstance(inner, dict):
                 yield from tables(inner, outer | known, key)
 
-    best, *others = sorted(
-        tables(document, {}, "the top level"), key=lambda candidate: -candidate[0]
-    )
+    candidates = tables(document, {}, "the top level")
+    best, *others = sorted(candidates, key=lambda candidate: -candidate[0])
     for count, name, known, _ in others:
         if count == best[0] and any(best[2].get(key, v) != v for key, v in known.items()):
             raise MixlensError(f"{origin} describes two models, in {best[1]} and {name}: keep one")
@@ -251,8 +249,6 @@ def _ignored_key_notes(
     for key in ignored:
         near = difflib.get_close_matches(key, absent, n=1, cutoff=0.85)
         if key not in _DROPPED and (near or (table[key] and _SUSPECT.search(key))):
-            advice = (
-                f": did you mean {near[0]}?" if near else ", which TransformerLens doesn't know"
-            )
-            notes.append(f"left out the config's {key} = {table[key]!r:.40}{advice}")
+            fix = f": did you mean {near[0]}?" if near else ", which TransformerLens doesn't know"
+            notes.append(f"left out the config's {key} = {table[key]!r:.40}{fix}")
     return tuple(notes)

@@ -56,9 +56,8 @@ def _search(stored: Any, depth: int) -> Contents:
     if not isinstance(stored, Mapping) or not depth:
         return Contents()
     if stored and all(_whole_number(key) is not None for key in stored):
-        return _history(
-            {_whole_number(key) or 0: item for key, item in stored.items()}, depth, by_place=False
-        )
+        by_step = {_whole_number(key) or 0: item for key, item in stored.items()}
+        return _history(by_step, depth, by_place=False)
     tensors = {str(key): value for key, value in stored.items() if isinstance(value, Tensor)}
     is_model = any(map(_KNOWN_TENSOR.search, tensors))
     contents = Contents(tensors) if is_model else _search_values(stored, depth)

@@ -29,13 +29,11 @@ _LENS_AUTHORS = ("NeelNanda/", "ArthurConmy/")
 
 def is_model_folder(folder: Path) -> bool:
     """Whether `save_pretrained` wrote this folder."""
-    stored = any(
-        (folder / f"{name}{end}").is_file() for name in _WEIGHTS for end in ("", ".index.json")
-    )
+    files = (folder / f"{name}{end}" for name in _WEIGHTS for end in ("", ".index.json"))
+    if not any(file.is_file() for file in files):
+        return False
     try:
-        return (
-            stored and {"model_type", "architectures"} <= read_table(folder / "config.json").keys()
-        )
+        return {"model_type", "architectures"} <= read_table(folder / "config.json").keys()
     except MixlensError:
         return False
 
@@ -100,9 +98,8 @@ def download_lens_files(name: str) -> tuple[Path, Path] | None:
         final = [file for file in hub.list_repo_files(name) if file.endswith("final.pth")]
         if not final:
             raise MixlensError("it has no final.pth: download the file you want, and open that")
-        return Path(hub.hf_hub_download(name, final[0])), Path(
-            hub.hf_hub_download(name, "config.json")
-        )
+        weights = hub.hf_hub_download(name, final[0])
+        return Path(weights), Path(hub.hf_hub_download(name, "config.json"))
 
 
 def add_tokenizer(model: HookedTransformer, source: str | Path) -> tuple[str, ...]:
@@ -152,20 +149,16 @@ def _convert(original: Any, source: str | Path) -> HookedTransformer:
     with transformer_lens() as lens, tempfile.TemporaryDirectory() as neutral:
         original.config.architectures = [type(original).__name__]
         original.config.save_pretrained(neutral)
-        known = source in lens.loading.OFFICIAL_MODEL_NAMES
-        settings = lens.loading.convert_hf_model_config(
-            source if known else neutral, trust_remote_code=False
-        )
+        name = source if source in lens.loading.OFFICIAL_MODEL_NAMES else neutral
+        settings = lens.loading.convert_hf_model_config(name, trust_remote_code=False)
         settings = settings | {"d_vocab": original.get_input_embeddings().num_embeddings}
         model = empty_model(parse_config(settings, "its config").fields)
         tensors = lens.loading.get_pretrained_state_dict(neutral, model.cfg, original)
     # Converters leave out the biases that a family lacks; the check of the logits covers them.
     own = model.state_dict()
-    zeros = {
-        k: torch.zeros_like(v) for k, v in own.items() if k.split(".")[-1].lstrip("_")[0] == "b"
-    }
-    unused = {k: torch.zeros_like(v) for k, v in own.items() if k == "pos_embed.W_pos"}
-    fill(model, zeros | unused | {key: value for key, value in tensors.items() if key in own})
+    biases = [key for key in own if key.split(".")[-1].lstrip("_")[0] == "b"]
+    zeros = {k: torch.zeros_like(v) for k, v in own.items() if k in (*biases, "pos_embed.W_pos")}
+    fill(model, zeros | {key: value for key, value in tensors.items() if key in own})
     return model
 
 

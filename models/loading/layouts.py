@@ -28,9 +28,8 @@ class Converted:
 
 def key_error(missing: list[str], unexpected: list[str]) -> MixlensError:
     parts = [f"it lacks {brief(missing, 12)}"] if missing else []
-    parts += [f"it has {brief(unexpected, 12)}, which the model has no place for"] * bool(
-        unexpected
-    )
+    if unexpected:
+        parts.append(f"it has {brief(unexpected, 12)}, which the model has no place for")
     return MixlensError(f"{', and '.join(parts)}: check the file and its config")
 
 

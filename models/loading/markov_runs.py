@@ -56,9 +56,8 @@ def architecture(
     if on["mlp"] and isinstance(ratio, int | float) and isinstance(width, int):
         fields["d_mlp"] = ratio * width
     known = {*_SWITCHES, *_SIZES, "block_size", "rmlp", "dropout", "flash", "verbose"}
-    return fields, tuple(
-        f"left out gpt_config.{key}, which is unknown" for key in gpt if key not in known
-    )
+    notes = (f"left out gpt_config.{key}, which is unknown" for key in gpt if key not in known)
+    return fields, tuple(notes)
 
 
 def trained_task(document: Mapping[str, Any], origin: str) -> MarkovMixture | None:
@@ -81,12 +80,8 @@ def _mixture(data: Mapping[str, Any], origin: str) -> MarkovMixture:
         )
 
     if "transition_params" in data:
-        data = {
-            **data,
-            "ks": [data["k"]],
-            "ps": [1],
-            "transition_paramss": [data["transition_params"]],
-        }
+        single = {"ks": [data["k"]], "ps": [1], "transition_paramss": [data["transition_params"]]}
+        data = {**data, **single}
     chains, sizes = data["transition_paramss"], data["ks"]
     if _switch(data, "online_permute", False, origin):
         raise refuse("online_permute, which relabels the states of each sequence")

@@ -177,18 +177,14 @@ class Reader:
             converted = to_lens(weights or contents.history[max(contents.history)], config.fields)
             model, assumed = build(converted, config.fields)
         if assumed:
-            notes.append(
-                f"assumed {', '.join(assumed)}, which the weights don't show: give a config"
-            )
-        return Loaded(
-            model, converted.layout, config, (*config.notes, *converted.notes, *notes), path
-        )
+            fields = ", ".join(assumed)
+            notes.append(f"assumed {fields}, which the weights don't show: give a config")
+        all_notes = (*config.notes, *converted.notes, *notes)
+        return Loaded(model, converted.layout, config, all_notes, path)
 
     def _config_of(self, path: Path, contents: Contents) -> Config:
         """The given fields over the config in the file, or else over the one beside it."""
-        parsed = (
-            parse_config(content, f"the config in {path.name}") for content in contents.configs
-        )
+        parsed = (parse_config(stored, f"the config in {path.name}") for stored in contents.configs)
         own, given = next((config for config in parsed if config.fields), None), self.config
         if own is None and given is not None and is_complete(given.fields):
             return given

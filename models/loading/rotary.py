@@ -13,9 +13,8 @@ from mixlens.models.loading.contents import Tensors
 
 def _tolerance(table: Float[Tensor, "pos dim"]) -> float:
     """Rounding, by the coarsest type that the table has been through, and that of the angles."""
-    exact = (
-        t for t in (torch.bfloat16, torch.float16) if torch.equal(table.to(t).to(table), table)
-    )
+    halves = torch.bfloat16, torch.float16
+    exact = (dtype for dtype in halves if torch.equal(table.to(dtype).to(table), table))
     return torch.finfo(next(exact, torch.float32)).eps + 1e-5 + 1e-6 * len(table)
 
 

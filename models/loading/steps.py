@@ -36,9 +36,8 @@ def _is_weights(path: Path) -> bool:
 
 def weight_files(folder: Path) -> list[Path]:
     """The files directly in `folder` that may be a model."""
-    return [
-        p for p in _children(folder) if _is_weights(p) and not _NOT_MODELS.search(p.name.lower())
-    ]
+    files = filter(_is_weights, _children(folder))
+    return [file for file in files if not _NOT_MODELS.search(file.name.lower())]
 
 
 def _candidates(folder: Path, anything: bool, depth: int = 2) -> Iterator[Path]:
@@ -104,9 +103,8 @@ def scan(
         for name in names:
             patterns[_NUMBER.sub("#", _stem(name))].append(name)
         groups = [group for group in patterns.values() if _is_numbered(group)]
-        groups = [group for group in groups if not _NOT_STEPS.search(group[0].lower())] or [
-            group for group in groups if len(group) > 1
-        ]
+        plain = [group for group in groups if not _NOT_STEPS.search(group[0].lower())]
+        groups = plain or [group for group in groups if len(group) > 1]
         likely = [group for group in groups if not _NOT_MODELS.search(group[0].lower())]
         if holds_model is not None and len(likely) != 1:
             read = [g for g in likely or groups if any(holds_model(names[n]) for n in g[-3:])]

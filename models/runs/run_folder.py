@@ -48,9 +48,8 @@ class RunFolder:
         return self.path / f"step_{step:06d}.safetensors"
 
     def checkpoints(self) -> dict[int, Path]:
-        matches = (
-            re.fullmatch(r"step_(\d+)\.safetensors", file.name) for file in self.path.iterdir()
-        )
+        names = (file.name for file in self.path.iterdir())
+        matches = (re.fullmatch(r"step_(\d+)\.safetensors", name) for name in names)
         return dict(sorted((int(match[1]), self.path / match[0]) for match in matches if match))
 
     def record(self) -> dict[str, Any] | None:

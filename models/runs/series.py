@@ -1,7 +1,7 @@
 """The checkpoints of one training run, loaded one at a time."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -144,9 +144,8 @@ def find_series(path: Path, reader: Reader, task: Task | None) -> Series | None:
     notes = ["left out the state dict that is not in the list of steps"] if contents.weights else []
     if contents.numbered_by_place:
         notes.append("assumed the steps 0, 1, 2, …: the file doesn't give its state dicts' steps")
-    return _series(
-        path, {step: Entry(path, step) for step in contents.history}, reader, task, notes
-    )
+    entries = {step: Entry(path, step) for step in contents.history}
+    return _series(path, entries, reader, task, notes)
 
 
 def _own_run(
@@ -197,9 +196,8 @@ def _of_files(source: Any, reader: Reader, task: Task | None) -> Series:
 
 def _listed_steps(names: list[str]) -> list[int]:
     """By the names' common pattern, or else by each name alone; too few if some name has none."""
-    return steps_in_names(names) or [
-        step for name in names for step in steps_in_names([name]) or ()
-    ]
+    each_alone = (step for name in names for step in steps_in_names([name]) or ())
+    return steps_in_names(names) or list(each_alone)
 
 
 def _series(
@@ -207,21 +205,18 @@ def _series(
     sources: Mapping[int, Path | Entry],
     reader: Reader,
     task: Task | None,
-    notes: Iterable[str] = (),
+    notes: Sequence[str] = (),
     *,
-    left_out: Iterable[str] = (),
+    left_out: Sequence[str] = (),
 ) -> Series:
     last = sources[max(sources)]
     task = task_beside(last.path if isinstance(last, Entry) else last, reader, task)
-    series = Series(
-        path, _absolute(sources), reader, task, _notes=tuple(notes), _left_out=tuple(left_out)
-    )
-    reader.warn(series._notes)
-    if series._left_out:
-        names = brief(series._left_out)
-        advice = "to include them, give a mapping from step to file"
-        reader.warn([f"left out {names}, whose names don't fit the other steps: {advice}"])
-    return series
+    reader.warn(notes)
+    if left_out:
+        fix = "to include them, give a mapping from step to file"
+        reader.warn([f"left out {brief(left_out)}, whose names don't fit the other steps: {fix}"])
+    sources = _absolute(sources)
+    return Series(path, sources, reader, task, _notes=tuple(notes), _left_out=tuple(left_out))
 
 
 def task_beside(file: Path, reader: Reader, given: Task | None) -> Task | None:

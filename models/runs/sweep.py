@@ -110,9 +110,7 @@ def axes_of(points: Sequence[Point]) -> dict[str, list[AxisValue]]:
 
 
 def folder_name(point: Point) -> str:
-    pairs = (
-        f"{quote(name, safe='')}={quote(str(value), safe='')}" for name, value in point.items()
-    )
+    pairs = (f"{quote(axis, safe='')}={quote(str(v), safe='')}" for axis, v in point.items())
     return ",".join(pairs) or "run"
 
 

@@ -22,9 +22,8 @@ def step_flops(task: Task, model: ModelConfig, recipe: TrainConfig) -> float:
     """Floating-point operations of one step's matrix products, with attention counted in full."""
     attention = 2 * task.length * model.n_heads * lens_fields(model, task)["d_head"]
     per_token = model.n_layers * (_block_parameters(task, model) + attention)
-    return float(
-        6 * recipe.batch_size * task.length * (per_token + model.d_model * task.d_vocab_out)
-    )
+    per_token += model.d_model * task.d_vocab_out
+    return float(6 * recipe.batch_size * task.length * per_token)
 
 
 def _block_parameters(task: Task, model: ModelConfig) -> int:

@@ -68,23 +68,16 @@ def train(
     record = folder.record() or {}
     complete = set(checkpoint_steps(config)) <= folder.checkpoints().keys() if record else False
     if not complete or record["status"] != "finished":
-        shown = (
-            bar("training", config.steps, show=in_notebook())
-            if progress is None
-            else nullcontext(progress)
-        )
-        with (
-            lease(folder.path) as held,
-            threads(config.threads),
-            torch.enable_grad(),
-            shown as report,
-        ):
+        own_bar = bar("training", config.steps, show=in_notebook())
+        shown = own_bar if progress is None else nullcontext(progress)
+        with lease(folder.path) as held, threads(config.threads), shown as report:
             # Another process may have written here while this one waited for the lock.
             folder.require_room_for(identity(task, architecture, config), config.steps)
             _run(task, architecture, config, folder, held, report)
     return open_series(folder.path, task=task)
 
 
+@torch.enable_grad()
 def _run(
     task: Task,
     model: ModelConfig,
@@ -100,9 +93,8 @@ def _run(
 
     def record(status: str, step: int) -> None:
         held.require()
-        folder.write_record(
-            settings, status=status, step=step, steps=recipe.steps, **trainer.hardware()
-        )
+        state = {"status": status, "step": step, "steps": recipe.steps}
+        folder.write_record(settings, **state, **trainer.hardware())
 
     record("running", done)
     save_task(task, folder.task_file)

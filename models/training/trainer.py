@@ -165,9 +165,7 @@ class Trainer:
         return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        saved: list[Any] = [
-            optimizer.state_dict() | {"state": {}} for optimizer in self._optimizers
-        ]
+        saved: list[Any] = [each.state_dict() | {"state": {}} for each in self._optimizers]
         for key, value in state.items():
             match key.split("/"):
                 case ["weight", name]:

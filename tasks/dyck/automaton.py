@@ -139,9 +139,8 @@ class Reading(NamedTuple):
 
 def read(rules: Rules, component: Ints, tokens: Ints, *, stop_if_impossible: bool) -> Reading:
     """Each row as its `component` sees it. An impossible token is skipped, or ends the row."""
-    reading = Reading(
-        np.zeros((*tokens.shape, rules.table.shape[-1]), dtype=np.float32), np.zeros(tokens.shape)
-    )
+    following = np.zeros((*tokens.shape, rules.table.shape[-1]), dtype=np.float32)
+    reading = Reading(following, np.zeros(tokens.shape))
     ended = (tokens == EOS) | (tokens == PAD)
     lengths = np.where(ended.any(axis=1), ended.argmax(axis=1), tokens.shape[1]) + 1
     # `_Beliefs` needs the unfinished rows to come first, so sort by length and stop none early.

@@ -13,7 +13,7 @@ from mixlens.errors import MixlensError
 from mixlens.tasks.dyck.automaton import Reader, log_probability, read
 from mixlens.tasks.dyck.brackets import EOS, PAD, SOS, Alphabet
 from mixlens.tasks.dyck.rules import Rules
-from mixlens.tasks.task import require_size
+from mixlens.tasks.task import require_size, require_tokens
 
 Weighting = Literal["posterior", "tempered", "vote"]
 WEIGHTINGS: tuple[str, ...] = get_args(Weighting)
@@ -25,8 +25,7 @@ Step = Callable[[Int[Tensor, "batch pos"], Int[Tensor, "row"]], Float[Tensor, "r
 def _require_prompts(tokens: Tensor, d_vocab: int) -> None:
     if not torch.is_tensor(tokens) or tokens.ndim != 2 or tokens.is_floating_point():
         raise MixlensError("expected tokens [batch, pos]: for text, use task.from_text(…).tokens")
-    for token in tokens[(tokens < 0) | (tokens >= d_vocab)][:1]:
-        raise MixlensError(f"token {int(token)} is not this task's: use 0 to {d_vocab - 1}")
+    require_tokens(tokens, d_vocab)
     if not tokens.shape[1] or (tokens[:, 0] != SOS).any():
         raise MixlensError(f"each prompt of this task must begin with the token {SOS}")
 
@@ -73,10 +72,8 @@ class WeightedComponents:
     def stepwise(self, n: int, longest: int) -> Step:
         """A step function for decoding. It keeps its state, so each token is read only once."""
         size, d_vocab = len(self.prior), self.rules.table.shape[-1]
-        reader, every = (
-            Reader(self.rules, np.tile(np.arange(size), n), longest),
-            np.arange(n * size),
-        )
+        reader = Reader(self.rules, np.tile(np.arange(size), n), longest)
+        every = np.arange(n * size)
         likelihood, ended = np.zeros(n * size), np.zeros(n * size, dtype=bool)
 
         def step(tokens: Tensor, rows: Tensor) -> Tensor:
@@ -86,10 +83,8 @@ class WeightedComponents:
                 ended[:] |= (column == EOS) | (column == PAD)
                 reader.advance(every, column)
             arrays = (reader.following(every) * ~ended[:, None]).astype(np.float32), likelihood
-            following, totals = (
-                torch.from_numpy(x).unflatten(0, (n, size, 1))[rows] for x in arrays
-            )
-            return self._blend(following, totals, tokens[rows])[:, 0]
+            following, totals = (torch.from_numpy(x).unflatten(0, (n, size, 1)) for x in arrays)
+            return self._blend(following[rows], totals[rows], tokens[rows])[:, 0]
 
         return step
 
@@ -103,9 +98,8 @@ class WeightedComponents:
         if self.temperature == np.inf:
             joint = likelihood.where(likelihood.isneginf(), 0)
         for row, position in (joint.amax(dim=1) == -np.inf).nonzero()[:1].tolist():
-            prompt = self.alphabet.write(
-                tokens[row].tolist()[: position + 1 - joint.shape[2] or None]
-            )
+            end = position + 1 - joint.shape[2] or None
+            prompt = self.alphabet.write(tokens[row].tolist()[:end])
             raise MixlensError(
                 f"Bayes is undefined on the prompt {prompt!r:.80}: every component gives it "
                 "likelihood zero. task.generalized() allows for brackets that a component lacks"

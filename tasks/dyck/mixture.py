@@ -113,17 +113,14 @@ class DyckMixture(BuiltInTask):
         self.scored_tokens = (EOS, *range(FIRST, self.d_vocab))
         self.component_names = [alphabet.name(types) for types in languages]
         self.component_grammars = [Grammar(types) for types in languages]
-        self.test_grammars = {
-            "not nested": Grammar(self._test, False),
-            "nested": Grammar(self._test),
-        }
+        nested = Grammar(self._test)
+        self.test_grammars = {"not nested": replace(nested, nested=False), "nested": nested}
         self.prior = torch.tensor(component_prior(prior, len(languages)))
         self.max_brackets, self.noise = int(max_brackets), noise
         self._noise_rate = None if noise_rate is None else float(noise_rate)
-        self._close_and_end: Any = {"close": float(close), "end": float(end)}
-        self.type_weights = balanced_weights(
-            membership(languages, self.d_vocab), self.prior.numpy()
-        )
+        self._moves: Any = {"close": float(close), "end": float(end)}
+        own = membership(languages, self.d_vocab)
+        self.type_weights = balanced_weights(own, self.prior.numpy())
         self._rules = self._rules_with_noise(noise)
 
     @property
@@ -177,9 +174,8 @@ class DyckMixture(BuiltInTask):
         require_choice("weighting", weighting, WEIGHTINGS)
         temperature = {"posterior": 1.0, "tempered": PAPER_TEMPERATURE, "vote": np.inf}[weighting]
         name = f"GeneralizedBayes({noise!r}, {weighting!r})"
-        return WeightedComponents(
-            name, self._rules_with_noise(noise), self.prior, self._alphabet, temperature
-        )
+        rules = self._rules_with_noise(noise)
+        return WeightedComponents(name, rules, self.prior, self._alphabet, temperature)
 
     def with_noise(self, noise: Noise) -> Self:
         """The same mixture with another kind of observation noise.
@@ -198,7 +194,7 @@ class DyckMixture(BuiltInTask):
         return {
             "noisy bayes" if self.noise == "none" else "bayes": self.generalized(noise),
             "vote": self.generalized(noise, "vote"),
-            "generalist": Generalist(self._rules_of_language(self._types)),
+            "generalist": Generalist(self._build_rules(self._equal_weights(self._types))),
         }
 
     @with_common_args
@@ -220,7 +216,7 @@ class DyckMixture(BuiltInTask):
             A `Batch` whose `component` is -1.
         """
         require_sample_size(n, self.length, self.d_vocab)
-        rules, rng = self._rules_of_language(self._test), stream(seed, "sample_ood")
+        rules, rng = self._build_rules(self._equal_weights(self._test)), stream(seed, "sample_ood")
         batch = self._draw(rules, np.zeros(n, dtype=np.int64), rng)
         return replace(batch, component=torch.full((n,), -1))
 
@@ -245,9 +241,8 @@ class DyckMixture(BuiltInTask):
         kinds = draw(weights[component, None].repeat(count, axis=1), rng)
         if ood:
             kinds[:, : len(self._test)] = self._test
-        inner, _ = generate(
-            build_rules(weights, limit=_BALANCED_LENGTH, close=0.5, end=0), component, rng
-        )
+        rules = build_rules(weights, limit=_BALANCED_LENGTH, close=0.5, end=0)
+        inner, _ = generate(rules, component, rng)
         parts = np.full((n, 1), SOS), FIRST + 2 * rng.permuted(kinds, axis=1), inner[:, 1:-1]
         batch = padded(torch.from_numpy(np.concatenate(parts, axis=1)))
         component_or_none = torch.from_numpy(component - ood)
@@ -268,10 +263,9 @@ class DyckMixture(BuiltInTask):
         Args:
             nested: whether the test language is nested. If not, each type need only balance.
         """
-        test, pairs = self._alphabet.name(self._test), self._alphabet.pairs
-        return dyck_counting.compositionality(
-            self.component_names, test, nested=nested, brackets=pairs
-        )
+        names, test = self.component_names, self._alphabet.name(self._test)
+        brackets = self._alphabet.pairs
+        return dyck_counting.compositionality(names, test, nested=nested, brackets=brackets)
 
     @with_common_args
     def component_log_probs(
@@ -298,39 +292,27 @@ class DyckMixture(BuiltInTask):
     def to_dict(self) -> dict[str, Any]:
         """All that defines the task, as JSON."""
         rate = {} if self._noise_rate is None else {"noise_rate": self._noise_rate}
-        return {
-            **{"components": self.component_names, "prior": self.prior.tolist()},
-            **{"test": self._alphabet.name(self._test), "max_brackets": self.max_brackets},
-            **{
-                **self._close_and_end,
-                "noise": self.noise,
-                **rate,
-                "brackets": self._alphabet.pairs,
-            },
-        }
+        languages = {"components": self.component_names, "prior": self.prior.tolist()}
+        test = {"test": self._alphabet.name(self._test), "max_brackets": self.max_brackets}
+        moves = {**self._moves, "noise": self.noise, **rate}
+        return {**languages, **test, **moves, "brackets": self._alphabet.pairs}
 
     def _rules_with_noise(self, noise: str) -> Rules:
-        options: Any = {"noise": noise, "rate": self._noise_rate, "noisy_types": self._types}
-        return build_rules(
-            self.type_weights, limit=self.max_brackets, **self._close_and_end, **options
-        )
+        options = {"noise": noise, "rate": self._noise_rate, "noisy_types": self._types}
+        return self._build_rules(self.type_weights, **options)
+
+    def _build_rules(self, weights: Array, **noise: Any) -> Rules:
+        return build_rules(weights, limit=self.max_brackets, **self._moves, **noise)
 
     def _equal_weights(self, types: tuple[int, ...]) -> Array:
         return membership([types], self.d_vocab) / len(types)
-
-    def _rules_of_language(self, types: tuple[int, ...]) -> Rules:
-        return build_rules(
-            self._equal_weights(types), limit=self.max_brackets, **self._close_and_end
-        )
 
     def _draw(self, rules: Rules, component: Ints, rng: np.random.Generator) -> Batch:
         strings, following = map(torch.as_tensor, generate(rules, component, rng))
         mask = strings[:, 1:] != PAD
         tokens, targets = strings[:, :-1].where(mask, PAD), strings[:, 1:].where(mask, IGNORE)
-        truth = as_log_probs(following)
-        return Batch(
-            tokens, targets, mask, torch.from_numpy(component), truth, self.scored_tokens, self
-        )
+        drawn_by, truth = torch.from_numpy(component), as_log_probs(following)
+        return Batch(tokens, targets, mask, drawn_by, truth, self.scored_tokens, self)
 
 
 def _require_fraction(name: str, value: object) -> None:

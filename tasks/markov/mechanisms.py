@@ -39,10 +39,8 @@ class Retrieval:
     def __call__(self, states: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos state"]:
         n, k, _ = self.matrices.shape
         matrices = self.matrices.flatten(1).to(states.device)
-        table = (
-            torch.cat([self.evidence.flatten(0, 1), self.start]).to(states.device)
-            / self.temperature
-        )
+        table = torch.cat([self.evidence.flatten(0, 1), self.start]).to(states.device)
+        table = table / self.temperature
         events = torch.cat([k * k + states[:, :1], states[:, :-1] * k + states[:, 1:]], dim=1)
         out = torch.empty((*states.shape, k), device=states.device)
         size = _CHUNK_ELEMENTS * (1 if states.is_cpu else 256) // max(n, k * k)

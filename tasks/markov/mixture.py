@@ -270,9 +270,8 @@ class MarkovMixture(BuiltInTask):
             Log-probabilities, `[batch, pos, component, vocab]`.
         """
         require_size("each chain's predictions", tokens.numel() * self.n_chains * self.d_vocab_out)
-        first = (
-            torch.tensor(self._start).float().expand(len(tokens), self._state_tokens.offset, -1, -1)
-        )
+        offset = self._state_tokens.offset
+        first = torch.tensor(self._start).float().expand(len(tokens), offset, -1, -1)
         rows = self.matrices.float().transpose(0, 1)[self.decode(tokens)]
         return self._state_tokens.spread(torch.cat([first, rows], dim=1).log())
 
@@ -287,9 +286,8 @@ class MarkovMixture(BuiltInTask):
         states = self.decode(tokens)
         first = torch.tensor(self._start).T[states[:, :1]]
         steps = self.matrices.permute(1, 2, 0)[states[:, :-1], states[:, 1:]]
-        return F.pad(
-            torch.cat([first, steps], dim=1).log().cumsum(1), (0, 0, self._state_tokens.offset, 0)
-        )
+        totals = torch.cat([first, steps], dim=1).log().cumsum(1)
+        return F.pad(totals, (0, 0, self._state_tokens.offset, 0))
 
     def to_dict(self) -> dict[str, Any]:
         """All that defines the task, as JSON."""

@@ -28,10 +28,9 @@ def pattern_figures(result: xr.Dataset) -> Figures:
     result, runs = first_seed(result)
     names = "previous_token", "induction", "current_token"
     draws = [partial(plots.pattern_scores, pattern=name) for name in names]
-    yield (
-        "patterns",
-        panels(result, runs, [*draws, *[plots.ood_prediction] * ("ood_kl" in result)]),
-    )
+    if "ood_kl" in result:
+        draws.append(partial(plots.ood_prediction))
+    yield "patterns", panels(result, runs, draws)
 
 
 def attention_table(result: xr.Dataset) -> pd.DataFrame:

@@ -19,6 +19,8 @@ from mixlens.studies.claims import beliefs, context, induction, markov
 from mixlens.studies.claims import coins as coin_claims
 from mixlens.studies.claims.dyck import specialization_findings
 
+_attribution_map = partial(plots.head_map, variable="attribution")
+
 ANALYSES = {
     "decomposition": Entry(
         ml.decompose,
@@ -134,12 +136,7 @@ ANALYSES = {
     "logit_attribution": Entry(
         circuits.logit_attribution,
         "attribution",
-        one_figure(
-            "logit_attribution",
-            partial(plots.head_map, variable="attribution"),
-            each_seed=True,
-            share=False,
-        ),
+        one_figure("logit_attribution", _attribution_map, each_seed=True, share=False),
     ),
     "faithfulness": Entry(circuits.faithfulness, "faithfulness"),
     "discover": Entry(

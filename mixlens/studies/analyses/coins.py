@@ -19,10 +19,8 @@ def response_figures(result: xr.Dataset) -> Figures:
     axes, intact = run_axes(result), intact_of(result)
     draw = [plots.response_curve]
     yield "response_by_length", panels(intact, axes, draw, size=(4.6, 3.8))
-    yield (
-        "response_against_bayes",
-        panels(intact, [*axes, "length"], draw, size=SIZE, share=False),
-    )
+    by_length = [*axes, "length"]
+    yield "response_against_bayes", panels(intact, by_length, draw, size=SIZE, share=False)
     errors = [partial(plots.response_error, region=name) for name in ("inside", "outside")]
     yield "response_error", panels(intact, axes, errors, size=(5, 3.3), across=True)
     if "part" in result.dims:

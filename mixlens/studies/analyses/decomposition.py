@@ -75,11 +75,8 @@ def attribution_figures(result: xr.Dataset) -> Figures:
         weights = last_checkpoint(result, "r2")["weight"].drop_sel(mechanism="uniform")
         peaks = weights.max([dim for dim in weights.dims if dim != "mechanism"]).to_series()
         names = sorted(peaks.nlargest(2).index)
-        draws = [
-            partial(plots.weights),
-            *(partial(plots.attribution, mechanism=name) for name in names),
-        ]
-        yield "attribution_over_training", panels(result, runs, draws)
+        draws = [partial(plots.attribution, mechanism=name) for name in names]
+        yield "attribution_over_training", panels(result, runs, [plots.weights, *draws])
 
 
 def context_figures(result: xr.Dataset) -> Figures:
@@ -113,6 +110,5 @@ def attribution_summary(result: xr.Dataset) -> pd.DataFrame:
     for name in ("r2_after", "poor_fit", "ood_kl_change"):
         columns[name] = by_part(result, name)
     frame = table(columns.transpose(..., "part"), "r2_after").dropna(subset="r2_after")
-    return frame[
-        [*(d for d in columns["r2_after"].dims if d != "part"), "part", *columns.data_vars]
-    ]
+    runs = [dim for dim in columns["r2_after"].dims if dim != "part"]
+    return frame[[*runs, "part", *columns.data_vars]]

@@ -1,7 +1,6 @@
 """Figures and tables of grammatical accuracy and of component specialization."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -43,9 +42,8 @@ def grammar_figures(result: xr.Dataset, *, rule: Rule, threshold: float) -> Figu
     table = accuracy_table(result, rule=rule, threshold=threshold)
     models, rows = table["model"].values, table["accuracy"].isel(model=0, language=0).size
     shape = -(-len(models) // 3), min(3, len(models))
-    figure = Figure(
-        (1 + 2.6 * shape[1], 0.4 + (0.7 + 0.42 * rows) * shape[0]), layout="constrained"
-    )
+    size = 1 + 2.6 * shape[1], 0.4 + (0.7 + 0.42 * rows) * shape[0]
+    figure = Figure(size, layout="constrained")
     # The Bayes models start a row of their own, so that each kind of noise has one.
     trained = int(table["n_kept"].notnull().any(table["n_kept"].dims[1:]).sum())
     for index, model in enumerate(models):
@@ -55,10 +53,8 @@ def grammar_figures(result: xr.Dataset, *, rule: Rule, threshold: float) -> Figu
     figure.supxlabel(table["rule"].item().replace("; ", ";\n"), fontsize=8)
     yield "grammar_table", figure
     if "step" in result.dims:
-        yield (
-            "grammar_over_training",
-            panels(result, run_axes(result), [grammar.accuracy_over_training]),
-        )
+        draws = [grammar.accuracy_over_training]
+        yield "grammar_over_training", panels(result, run_axes(result), draws)
 
 
 def specialization_figures(result: xr.Dataset) -> Figures:
@@ -70,10 +66,9 @@ def specialization_figures(result: xr.Dataset) -> Figures:
     if result.sizes.get("step", 0) > 1:
         plots["_paths"] = components.specialization_paths
         plots["_over_training"] = components.specialization_over_training
-    draw = partial(panels, result, runs, share=False)
     for suffix, plot in plots.items():
         size = (4.4, 5.2) if suffix in ("", "_paths") else (4.4, 3.6)
-        yield f"specialization{suffix}", draw([plot], size=size)
+        yield f"specialization{suffix}", panels(result, runs, [plot], size=size, share=False)
 
 
 def specialization_summary(result: xr.Dataset) -> pd.DataFrame:

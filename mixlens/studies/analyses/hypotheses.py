@@ -73,10 +73,8 @@ def hypothesis_figures(result: xr.Dataset) -> Figures:
     if "step" in result.dims:
         draws = [partial(_over_training, name) for name in names]
         yield "hypothesis_verdicts", panels(result, run_axes(result), draws, size=(4.2, 2.9))
-    runs, last = (
-        run_axes(result) + run_axes(result, seeds=True),
-        last_checkpoint(result, "status"),
-    )
+    runs = run_axes(result) + run_axes(result, seeds=True)
+    last = last_checkpoint(result, "status")
     # Hypotheses often share a circuit, which is then drawn once.
     distinct = {str(last["circuit"].sel(hypothesis=name).values.tolist()): name for name in names}
     drawings = [partial(_drawing, name) for name in distinct.values()]
@@ -93,9 +91,8 @@ def _drawing(name: str, result: xr.Dataset, ax: Any) -> Any:
     circuit = circuits.Circuit(result["circuit"].sel(hypothesis=name).item())
     # Of too many edges to draw, the parts that they leave.
     few = len(circuit.edges) <= plots.MOST_EDGES
-    return plots.circuit(
-        circuit if few else [circuit.parts, *(e.source for e in circuit.edges)], ax=ax
-    )
+    shown = circuit if few else [circuit.parts, *(edge.source for edge in circuit.edges)]
+    return plots.circuit(shown, ax=ax)
 
 
 def read_hypotheses(path: Path) -> dict[str, Any]:
@@ -144,11 +141,9 @@ def _circuit(spec: object) -> Any:
 
 
 def _made(kind: Any, values: Mapping[str, Any]) -> Any:
-    fields = {field.name: field for field in dataclasses.fields(kind)}
+    name, fields = kind.__name__.lower(), {field.name: field for field in dataclasses.fields(kind)}
     for key in (key for key in values if key not in fields):
-        raise MixlensError(
-            f"{key} is not a setting of {kind.__name__.lower()}: {suggest(key, fields)}"
-        )
+        raise MixlensError(f"{key} is not a setting of {name}: {suggest(key, fields)}")
     for key, field in fields.items():
         if field.default is dataclasses.MISSING and key not in values:
             raise MixlensError(f"{key} is missing: add it")

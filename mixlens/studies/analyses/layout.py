@@ -21,7 +21,6 @@ def panels(
     size: tuple[float, float] = (3.3, 2.7),
     share: bool = True,
     across: bool = False,
-    **options: Any,
 ) -> Figure:
     """A column for each combination of `dims` and a row for each plot; `across` transposes that.
 
@@ -37,9 +36,7 @@ def panels(
         drawn = []
         for index, (title, part) in enumerate(parts):
             place = len(draws) * (index // columns) + row, index % columns
-            ax = draw(
-                part, ax=figure.add_subplot(grid[place[::-1] if across else place], **options)
-            )
+            ax = draw(part, ax=figure.add_subplot(grid[place[::-1] if across else place]))
             # A plot that names its prompt length needn't have it named again.
             words = [word for word in title.split(", ") if not word.startswith("length = ")]
             heading = ", ".join(words) if ax.get_title().startswith("length ") else title

@@ -12,24 +12,17 @@ from mixlens.interp.stats.verdicts import above, below
 from mixlens.studies.claims.finding import Finding, estimate_of, finding, seed_mean
 
 HEADLINE_LENGTH = 100
-
-
 NO_BETTER = 0.01
-
-
 LITTLE_LEARNT = 0.25
 
 
 def response_findings(result: xr.Dataset) -> Iterator[Finding]:
     for where, part in slices(intact_of(last_checkpoint(result, "error")), run_axes(result)):
         for region in ("inside", "outside"):
-            at, lengths = (
-                headline(part.sel(region=region), "error"),
-                slices(part.sel(region=region), ["length"]),
-            )
-            others = [
-                f"{one['length'].item()}: {estimate_of(one, 'advantage'):.3f}" for _, one in lengths
-            ]
+            in_region = part.sel(region=region)
+            at = headline(in_region, "error")
+            lengths = [one for _, one in slices(in_region, ["length"])]
+            others = [f"{x['length'].item()}: {estimate_of(x, 'advantage'):.3f}" for x in lengths]
             gain = estimate_of(at, "advantage")
             measured = (
                 f"error {at['error'].mean():.3f} against Bayes's {at['bayes_error'].mean():.3f} "

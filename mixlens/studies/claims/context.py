@@ -25,12 +25,8 @@ def context_findings(result: xr.Dataset, *, claims: bool = False) -> Iterator[Fi
         rise = estimate_of(fewest, "early_rise")
         others = ", ".join(f"{run['early_rise'].mean():+.3f}" for run in runs.values())
         measured = f"from contexts 1-4 to 5-16: {rise:+.3f} at {title}; by n: {others}"
-        yield finding(
-            "Early ascent: with few chains, OOD KL first grows with the context",
-            measured,
-            above(rise, 0),
-            where,
-        )
+        claim = "Early ascent: with few chains, OOD KL first grows with the context"
+        yield finding(claim, measured, above(rise, 0), where)
         if "BICL" in fewest["mechanism"]:
             fall = estimate_of(fewest, "late_fall")
             possible = fewest["mechanism_late_fall"].sel(mechanism="BICL").mean().item()

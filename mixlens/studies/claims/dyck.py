@@ -75,19 +75,16 @@ def _difference(first: xr.DataArray, second: xr.DataArray) -> Estimate:
         return Estimate(gap, gap, gap)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # one side may be constant
-        return Estimate(
-            gap, *scipy.stats.ttest_ind(a, b, equal_var=False).confidence_interval(LEVEL)
-        )
+        welch = scipy.stats.ttest_ind(a, b, equal_var=False)
+        return Estimate(gap, *welch.confidence_interval(LEVEL))
 
 
 def _against_bayes(setups: list[_Setup], noise: str, weighting: str, *, wins: bool) -> list[_Check]:
-    checks = []
+    checks, bayes = [], {"bayes_noise": noise, "weighting": weighting}
     for setup in (setup for setup in setups if "bayes_accuracy" in setup.runs):
         for language in setup.tests:
             own = seed_mean(setup.accuracy(language))
-            rival = setup.fact(
-                "bayes_accuracy", bayes_noise=noise, weighting=weighting, language=language
-            )
+            rival = setup.fact("bayes_accuracy", language=language, **bayes)
             verdict = above(own, rival) if wins else below(own, rival)
             checks.append((f"{setup.cell(language)}: {own:.2f} against {rival:.2f}", verdict))
     return checks
@@ -152,26 +149,18 @@ def specialization_findings(result: xr.Dataset) -> Iterator[Finding]:
         seeds = slices(part, run_axes(part, seeds=True))
         runs = [(name, last_checkpoint(run, "score").drop_sel(part=INTACT)) for name, run in seeds]
         runs = [(f"{name}: " * bool(name), run) for name, run in runs]
-        judged = [bool(run["specialization"].notnull().any()) for _, run in runs]
-        found = [run["specialized"].any().item() for _, run in runs]
-        yield finding(
-            "Figure 6: some heads are specialized for a component",
-            "\n".join(name + _specialists(run) for name, run in runs),
-            unanimous(
-                verdict_of(has if ok else None) for has, ok in zip(found, judged, strict=True)
-            ),
-            where,
-        )
-        yield finding(
-            "Figure 6: after any single knockout, each component keeps a tenth of its score",
-            "the least that is kept, by run: "
-            + ", ".join(f"{1 - run['harm'].max().item():.2f}" for _, run in runs),
-            unanimous(
-                verdict_of(_survives(run) if ok else None)
-                for (_, run), ok in zip(runs, judged, strict=True)
-            ),
-            where,
-        )
+        claim = "Figure 6: some heads are specialized for a component"
+        measured = "\n".join(name + _specialists(run) for name, run in runs)
+        verdict = unanimous(_judged(run, run["specialized"].any().item()) for _, run in runs)
+        yield finding(claim, measured, verdict, where)
+        claim = "Figure 6: after any single knockout, each component keeps a tenth of its score"
+        least = ", ".join(f"{1 - run['harm'].max().item():.2f}" for _, run in runs)
+        verdict = unanimous(_judged(run, _survives(run)) for _, run in runs)
+        yield finding(claim, f"the least that is kept, by run: {least}", verdict, where)
+
+
+def _judged(run: xr.Dataset, holds: bool | None) -> Verdict:
+    return verdict_of(holds if run["specialization"].notnull().any() else None)
 
 
 def _survives(run: xr.Dataset) -> bool | None:
@@ -187,7 +176,5 @@ def _specialists(run: xr.Dataset) -> str:
         for part, serves, index in zip(*columns, strict=True)
         if serves
     ]
-    return (
-        "; ".join(words)
-        or f"none, the largest index being {run['specialization'].max().item():.2f}"
-    )
+    largest = run["specialization"].max().item()
+    return "; ".join(words) or f"none, the largest index being {largest:.2f}"

@@ -58,9 +58,8 @@ def _diagonal(runs: Mapping[str, xr.Dataset], where: str) -> Finding:
         if run.sizes["step"]:
             peak = run.isel(step=run["weight"].sel(mechanism="BICL").values.argmax())
             head = peak["score"].sel(pattern="induction", drop=True).argmax(["layer", "head"])
-            changes.append(
-                (last_checkpoint(run, "ood_kl")["score"] - peak["score"]).isel(head).to_series()
-            )
+            change = last_checkpoint(run, "ood_kl")["score"] - peak["score"]
+            changes.append(change.isel(head).to_series())
     diagonal, induction = (
         seed_mean(xr.DataArray([change[name] for change in changes]))
         for name in ("current_token", "induction")

@@ -65,11 +65,10 @@ def _judged(result: xr.Dataset, claims: Claims) -> Iterator[Finding]:
         for title, seeds in runs.items():
             for seed, run in slices(seeds, run_axes(seeds, seeds=True)):
                 by_seed.setdefault(seed, {})[title] = run.dropna("step", subset=["r2"])
+        several = len(by_seed) > 1
         for claim, test in claims.items():
             outcomes = {seed: _tested(test, of_seed) for seed, of_seed in by_seed.items()}
-            texts = [
-                f"{seed}: " * (len(by_seed) > 1) + text for seed, (_, text) in outcomes.items()
-            ]
+            texts = [f"{seed}: " * several + text for seed, (_, text) in outcomes.items()]
             verdict = unanimous(verdict_of(holds) for holds, _ in outcomes.values())
             yield finding(claim, "\n".join(texts), verdict, where)
 
@@ -78,11 +77,9 @@ def _tested(test: Callable[[Runs], Outcome], runs: Runs) -> Outcome:
     """A claim isn't refuted while a run that might have borne it out is missing."""
     holds, text = test(runs)
     absent = [title or "the run" for title, run in runs.items() if not run.sizes["step"]]
-    return (
-        (None, f"{text} (unfinished: {', '.join(absent)})")
-        if absent and holds is False
-        else (holds, text)
-    )
+    if absent and holds is False:
+        return None, f"{text} (unfinished: {', '.join(absent)})"
+    return holds, text
 
 
 def _boundaries(runs: Runs) -> Outcome:
@@ -103,14 +100,14 @@ def _at(title: str) -> str:
 
 
 def _unigram_phase(runs: Runs) -> Outcome:
-    found = []
+    by_run = []
     for run in runs.values():
         early = leads(run, "ULBA", "UICL") & (leads(run, "BLBA", "BICL").cumsum("step") == 0)
-        found.append(run["step"].values[early.values].tolist())
-    steps = [step for steps in found for step in steps]
+        by_run.append(run["step"].values[early.values].tolist())
+    steps = [step for steps in by_run for step in steps]
     if not steps:
         return False, "no checkpoint before a bigram mechanism leads is led by ULBA or UICL"
-    count = f"{sum(map(bool, found))} of {len(found)} runs"
+    count = f"{sum(map(bool, by_run))} of {len(by_run)} runs"
     return True, f"ULBA or UICL leads in {count}, between steps {min(steps)} and {max(steps)}"
 
 
@@ -127,9 +124,8 @@ def _transience(runs: Runs) -> Outcome:
                 f"BICL {top:.2f} (step {peak['step'].item()}) → {end:.2f}, "
                 f"OOD KL {before:.3f} → {after:.3f}{_at(title)}"
             )
-            candidates.append(
-                (bool(top - end >= TRANSIENT_FALL and after > before), top - end, text)
-            )
+            transient = bool(top - end >= TRANSIENT_FALL and after > before)
+            candidates.append((transient, top - end, text))
     holds, _, text = max(candidates, default=(False, 0, "BICL never leads"))
     return holds, text
 

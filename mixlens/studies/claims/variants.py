@@ -13,8 +13,8 @@ from mixlens.studies.claims.finding import Finding, finding, seed_mean
 
 AXIS, BASE = "variant", "base"
 _RETRIEVAL = {
-    "narrow-mlp": ("A narrow MLP suppresses BLBA", -1),
-    "transition-tokens": ("With transition tokens BLBA reaches to more chains", 1),
+    "narrow-mlp": ("A narrow MLP suppresses BLBA", below),
+    "transition-tokens": ("With transition tokens BLBA reaches to more chains", above),
 }
 
 
@@ -43,15 +43,10 @@ def variant_findings(result: xr.Dataset) -> Iterator[Finding]:
                 where,
             )
             if name in _RETRIEVAL:
-                claim, sign = _RETRIEVAL[name]
-                yield finding(
-                    claim, moved, above(change, 0) if sign > 0 else below(change, 0), where
-                )
+                claim, compare = _RETRIEVAL[name]
+                yield finding(claim, moved, compare(change, 0), where)
             if name == "transition-tokens":
                 ratio = seed_mean((onset.sel(own) - onset.sel(base)).mean(y)).mapped(np.exp)
-                measured = (
-                    f"where it leads in both, it first does after {ratio:.2f} times the steps"
-                )
-                yield finding(
-                    "With transition tokens BLBA comes sooner", measured, below(ratio, 1), where
-                )
+                claim = "With transition tokens BLBA comes sooner"
+                sooner = f"where it leads in both, it first does after {ratio:.2f} times the steps"
+                yield finding(claim, sooner, below(ratio, 1), where)

@@ -79,11 +79,8 @@ class _Native(torch.autograd.Function):
         # The kernel trusts these, so an edit or a parameter of another shape must stop here.
         shapes = (d_in,), (d_in,), (d_in, d_hidden), (d_hidden,), (d_hidden, d_in), (d_in,)
         for array, shape in zip(arrays, ((*x.shape[:-1], d_in), *shapes), strict=True):
-            if array is not None and (array.shape, array.dtype, array.is_cpu) != (
-                shape,
-                x.dtype,
-                True,
-            ):
+            expected = shape, x.dtype, True
+            if array is not None and (array.shape, array.dtype, array.is_cpu) != expected:
                 raise ValueError(f"expected {x.dtype} {shape}, not {array.dtype} {array.shape}")
         out: Tensor = x.new_empty(*x.shape[:-1], d_hidden if arrays[5] is None else d_in)
         _launch(settings, arrays, out)

@@ -77,9 +77,8 @@ def _library(source: Path, command: list[str]) -> ctypes.CDLL:
     macros = sorted(_output(*command, "-E", "-dM", str(source)).splitlines())
     code = [file.read_bytes() for file in (source, _FOLDER / "vectors.h")]
     key = hashlib.sha256(repr((command, macros, code)).encode()).hexdigest()[:24]
-    cached = Path(
-        os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mixlens", f"{key}.so"
-    )
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    cached = Path(cache, "mixlens", f"{key}.so")
     with contextlib.suppress(OSError):
         return ctypes.CDLL(str(cached))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
