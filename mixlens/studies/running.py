@@ -41,6 +41,11 @@ class StudyResult:
         findings: each claim with its measurement and verdict.
         figures: the PNG files; each has an SVG beside it.
         failures: what went wrong in single runs, which doesn't stop the others.
+
+    Example:
+        >>> done = ml.run_study({"train": {"steps": 2}, "analyses": {}}, "out", progress=False)
+        >>> done.sweep.series().steps, done.failures
+        ([0, 2], [])
     """
 
     out: Path
@@ -76,6 +81,15 @@ def run_study(
         client: a `dask.distributed.Client` or a scheduler's address, whose workers then do the work.
             They must see `out` under the same path.
         progress: show progress on stderr.
+
+    Returns:
+        A `StudyResult`, with the runs, each analysis's result and the findings.
+
+    Example:
+        >>> study = {"task": {"length": 8}, "train": {"steps": 2}, "analyses": {"behaviour": {}}}
+        >>> done = ml.run_study(study, "out", overrides={"n_chains": 2}, progress=False)
+        >>> done.results["behaviour"]["distance"].dims
+        ('step', 'behaviour')
     """
     plan = plan_study(study, overrides)
     folder = default_out(study, plan) if out is None else Path(out)

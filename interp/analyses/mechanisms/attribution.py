@@ -128,7 +128,10 @@ class _Attributor:
             variables["shapley_error"] = dims, by_order.std(axis=0) / max(1, len(tables) - 1) ** 0.5
         notes = experiment.replacements.warnings() + self._base.confusions(fit)
         if (fitted.value[1 : 1 + len(singles), -1] < MIN_R2).any():
-            notes.append(f"poor fit: R² is below {MIN_R2} after some knockouts, see poor_fit")
+            notes.append(
+                f"after some knockouts the mechanisms are a poor fit (R² is below {MIN_R2}), so don't "
+                "rely on the changes in weight that poor_fit marks"
+            )
         return variables, notes
 
 
