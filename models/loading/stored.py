@@ -16,6 +16,7 @@ from mixlens.models.loading.checkpoint import FORMAT_VERSION, read_tensors
 
 WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".tar")
 _OLD_TORCH_MAGIC = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
+_SAFE_TORCH = (2, 10)
 
 
 class _Fields:
@@ -89,6 +90,18 @@ class _ConfigUnpickler(pickle.Unpickler):
         return replacement
 
 
+def require_safe_pickles(path: Path, trust: bool) -> None:
+    """Refuse to unpickle `path` without trust where torch's safe reader is known to be unsafe."""
+    # Compare the release alone, since versions such as 2.10.0a0+git sort below 2.10.
+    release = tuple(int(part) for part in re.findall(r"\d+", str(torch.__version__))[:2])
+    if release < _SAFE_TORCH and not trust:
+        raise MixlensError(
+            f"{path} is a pickle, and on torch {torch.__version__} a pickle can run any code even "
+            "with weights_only (CVE-2026-24747): upgrade to torch 2.10 or later, or, if you trust "
+            "its author, pass trust=True (--trust)"
+        )
+
+
 def read_stored(path: Path, *, trust: bool) -> Any:
     """The object in a safetensors file, a file of `torch.save` or a pickle, on the CPU."""
     try:
@@ -103,6 +116,7 @@ def read_stored(path: Path, *, trust: bool) -> Any:
     if not start.startswith((b"PK", b"\x80")):
         what = "is not a file of torch.save or safetensors" if start else "is empty"
         raise MixlensError(f"{path} {what}: fetch it again, or open it with a loader of your own")
+    require_safe_pickles(path, trust)
     try:
         with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
             warnings.simplefilter("ignore")
