@@ -1,7 +1,6 @@
 """What changes with the length of the context: KL from the truth, and the mechanisms' weights."""
 
 import itertools
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from mixlens.interp.analyses.mechanisms.outputs import (
     named_mechanisms,
 )
 from mixlens.interp.inputs.options import N_SEQUENCES, Seed, Sequences
-from mixlens.interp.inputs.positions import Positions, select
+from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
@@ -58,8 +57,8 @@ def kl_by_context(
         settings = {"task": describe_task(used), "mechanisms": [*predictors, UNIFORM]}
         curves = {}
         for name, sample in (("id", used.sample), ("ood", used.sample_ood)):
-            batch = replace(sample(n_sequences, seed=seed), scored_tokens=tuple(used.scored_tokens))
-            data = MechanismData.compute(predictors, batch, select(positions, batch.mask))
+            batch = sample(n_sequences, seed=seed)
+            data = MechanismData.of_sample(predictors, used, batch, positions, ood=name == "ood")
             kl = data.kl_by_position(data.truth, data.outputs)
             fixed = _summary(data, kl, seed, "mechanism")
             curves[name] = data, {f"mechanism_{key}": fixed[key] for key in ("kl", "late_fall")}
@@ -67,10 +66,13 @@ def kl_by_context(
         def analyse(model: Any) -> xr.Dataset:
             caller, results = Caller(model), {}
             for name, (data, of_mechanisms) in curves.items():
-                kl = data.kl_by_position(data.truth, data.predictions(caller))
+                predicted = data.predictions(caller)
+                kl, notes = data.kl_by_position(data.truth, predicted), data.undefined(predicted)
                 variables = _summary(data, kl, seed) | of_mechanisms
                 coords = {"context": _contexts(data), "mechanism": [*predictors, UNIFORM]}
-                results[name] = make_result("kl_by_context", variables, coords, settings=settings)
+                results[name] = make_result(
+                    "kl_by_context", variables, coords, settings=settings, warnings=notes
+                )
             return stack(results, "data", list(results))
 
         return analyse

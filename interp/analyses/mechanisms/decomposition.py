@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -21,7 +21,7 @@ from mixlens.interp.analyses.mechanisms.outputs import (
     named_mechanisms,
 )
 from mixlens.interp.inputs.options import N_SEQUENCES, Seed, SeveralSequences
-from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.inputs.positions import Positions, describe
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
@@ -49,6 +49,8 @@ EPSILON = 1e-3
 MIN_R2 = 0.8
 CLOSE_KL = 0.01
 _EPSILON_SHIFT = 0.05
+# As good as no floor, while a probability of 0 still has a finite logarithm.
+_LOWEST_FLOOR = 1e-9
 _ALL = slice(None)
 
 
@@ -144,14 +146,13 @@ class Decomposer:
             predictors["tempered"] = task.tempered(self.tempered)
         self.names = [*predictors, UNIFORM]
 
-        def data(batch: Batch) -> MechanismData:
-            batch = replace(batch, scored_tokens=tuple(task.scored_tokens))
-            return MechanismData.compute(predictors, batch, select(self.positions, batch.mask))
+        def data(batch: Batch, ood: bool = False) -> MechanismData:
+            return MechanismData.of_sample(predictors, task, batch, self.positions, ood=ood)
 
         self._use(
             data(task.sample(n, seed=seed)),
             data(task.sample(n, seed=derive_seed(seed, "held_out"))),
-            data(task.sample_ood(n, seed=seed)),
+            data(task.sample_ood(n, seed=seed), ood=True),
         )
         self.settings = options | {"task": describe_task(task), "mechanisms": self.names}
         self.settings["positions"] = describe(self.positions)
@@ -160,7 +161,8 @@ class Decomposer:
         self.fitted, self.held_out, self.ood = self.parts = fitted, held_out, ood
         spaces = SPACES if self.space == "both" else [self.space]
         self.fits = [Fit(fitted, name, self.epsilon) for name in spaces]
-        self._other_floors = [Fit(fitted, "logit", self.epsilon * factor) for factor in (0.1, 10)]
+        floors = self.epsilon * 10, self.epsilon / 10, min(_LOWEST_FLOOR, self.epsilon / 10)
+        self._other_floors = [Fit(fitted, "logit", floor) for floor in floors]
         self._of_mechanisms = {
             f"mechanism_{name}_kl": ("mechanism", self.kl(part, part.outputs).value)
             for name, part in (("id", held_out), ("ood", ood))
@@ -182,7 +184,8 @@ class Decomposer:
         return [f"{' and '.join(g)} can't be told apart on this data, {advice}" for g in groups]
 
     def of_predictions(self, fitted: Tensor, held_out: Tensor, ood: Tensor) -> xr.Dataset:
-        by_space = {fit.space: self._in_space(fit, fitted, held_out) for fit in self.fits}
+        notes = self.ood.undefined(ood)
+        by_space = {fit.space: self._in_space(fit, fitted, held_out, notes) for fit in self.fits}
         if len(by_space) == 1:
             result = by_space[self.fits[0].space].assign_coords(space=self.fits[0].space)
         else:
@@ -196,7 +199,7 @@ class Decomposer:
         pair = (predicted, part.truth) if self.reverse else (part.truth, predicted)
         return part.mean_kl(*pair, self.seed)
 
-    def _in_space(self, fit: Fit, fitted: Tensor, held_out: Tensor) -> xr.Dataset:
+    def _in_space(self, fit: Fit, fitted: Tensor, held_out: Tensor, notes: list[str]) -> xr.Dataset:
         moments = fit.moments(fitted)
         solved = bootstrap.estimate(lambda c: fit.solve(moments, c), len(fitted), seed=self.seed)
         weight, r2 = solved.at(np.s_[:-1]), solved.at(-1)
@@ -206,7 +209,8 @@ class Decomposer:
             if weight.value[group].sum() > np.delete(weight.value, group).max(initial=0):
                 leader = " or ".join(self.names[index] for index in group)
         if fit.space == "logit":
-            warnings += self._epsilon_warning(fitted, weight.value)
+            weight, of_floor = self.allowing_for_floor(weight, fitted)
+            warnings += of_floor
         blend = fit.blend(weight.value, self.held_out.outputs)
         fit_kl = self.held_out.mean_kl(held_out, blend, self.seed)
         explained = bool(r2.value >= MIN_R2 or fit_kl.value <= CLOSE_KL)
@@ -220,15 +224,22 @@ class Decomposer:
         variables |= fit_kl.variables("fit_kl") | predicted.variables("predicted_ood_kl")
         variables |= {"leader": leader, "explained": explained}
         coords, settings = {"mechanism": self.names}, self.settings
-        return make_result("decompose", variables, coords, settings=settings, warnings=warnings)
+        return make_result(
+            "decompose", variables, coords, settings=settings, warnings=warnings + notes
+        )
 
-    def _epsilon_warning(self, fitted: Tensor, weights: Array) -> Sequence[str]:
-        shift = max(abs(other.weights(fitted) - weights).max() for other in self._other_floors)
+    def allowing_for_floor(self, weight: Estimate, fitted: Tensor) -> tuple[Estimate, list[str]]:
+        """Logit-space weights with intervals that also hold under lower floors, and any warning."""
+        shifts = np.stack([other.weights(fitted) - weight.value for other in self._other_floors])
+        tenfold, lowered = shifts[:2], shifts[1:]
+        low = (weight.low + lowered.min(axis=0, initial=0)).clip(min=0)
+        high = (weight.high + lowered.max(axis=0, initial=0)).clip(max=1)
         message = (
             f"a weight moves by over {_EPSILON_SHIFT} if epsilon, the floor under probabilities, "
             "changes tenfold, so compare with the fit in probability space"
         )
-        return [message] if shift > _EPSILON_SHIFT else []
+        moves = abs(tenfold).max() > _EPSILON_SHIFT
+        return Estimate(weight.value, low, high), [message] if moves else []
 
 
 @analysis(options_of=Decomposer)
@@ -236,14 +247,17 @@ def decompose(predictor: Source, task: Task | None = None, **options: Any) -> xr
     """Fit a predictor as a blend of the task's mechanisms and the uniform distribution.
 
     The weights are non-negative, sum to 1, and minimise the squared error on in-distribution
-    sequences, between centred logits or between probabilities.
+    sequences, between centred logits or between probabilities. Positions whose target is -100 don't
+    count, as in `loss`, unless `positions` selects no others.
 
     Returns:
         `weight[mechanism]`; `r2` against the uniform distribution; `fit_kl`, KL(predictor ‖ fit) on
         held-out sequences; `leader`, the mechanism with most weight; `explained`, whether R² is at
         least 0.8 or `fit_kl` at most 0.01. The KL from the truth in and out of distribution: the
         predictor's `id_kl` and `ood_kl`, the blend's `predicted_ood_kl`, and `mechanism_id_kl` and
-        `mechanism_ood_kl`. Variables that end in `_low` and `_high` bound 95% intervals.
+        `mechanism_ood_kl`. Variables that end in `_low` and `_high` bound 95% intervals. In logit
+        space those of the weights also cover the fit with `epsilon` lowered to 1e-9. An OOD KL that
+        needs a mechanism which is undefined there is NaN, and `warnings` says why.
 
     Example:
         >>> task = ml.MarkovMixture(4, 3, length=16)

@@ -1,7 +1,7 @@
 """A task's sequences with each mechanism's predictions on them, computed once for all checkpoints."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,10 +9,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mixlens.errors import MixlensError, require_choice
+from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.predictors.calling import Caller, log_probs
 from mixlens.interp.predictors.scoring import divergence, truth_of
 from mixlens.interp.stats import bootstrap
-from mixlens.tasks.task import Batch, Predictor, Task, require_size
+from mixlens.tasks.task import IGNORE, Batch, Predictor, Task, require_size
 
 UNIFORM = "uniform"
 
@@ -45,28 +46,63 @@ def named_mechanisms(task: Task, mechanisms: Mechanisms) -> dict[str, Predictor]
 
 @dataclass(frozen=True)
 class MechanismData:
-    """Positions that no sequence has selected are cut out of `outputs`, `counted` and `truth`."""
+    """Positions that no sequence has selected are cut out of `outputs`, `counted` and `truth`.
+
+    Attributes:
+        ood: whether the sequences are out of distribution. A formula such as Bayes may be undefined
+            there, and its predictions are then NaN.
+        warnings: which mechanisms are undefined, and why.
+    """
 
     batch: Batch
     chosen: Bool[Tensor, "batch full_pos"]
     outputs: Float[Tensor, "mechanism batch pos scored"]
     counted: Bool[Tensor, "batch pos"]
+    ood: bool = False
+    warnings: tuple[str, ...] = ()
+
+    @classmethod
+    def of_sample(
+        cls,
+        mechanisms: Mapping[str, Predictor],
+        task: Task,
+        batch: Batch,
+        positions: Positions,
+        *,
+        ood: bool = False,
+    ) -> "MechanismData":
+        """At those of `positions` that have a target, or at all of them if none has.
+
+        A model isn't trained where the target is -100, so what it predicts there means nothing.
+        """
+        batch = replace(batch, scored_tokens=tuple(task.scored_tokens))
+        chosen = select(positions, batch.mask)
+        trained = chosen & (batch.targets != IGNORE)
+        return cls.compute(mechanisms, batch, trained if trained.any() else chosen, ood=ood)
 
     @classmethod
     def compute(
-        cls, mechanisms: Mapping[str, Predictor], batch: Batch, chosen: Tensor
+        cls, mechanisms: Mapping[str, Predictor], batch: Batch, chosen: Tensor, *, ood: bool = False
     ) -> "MechanismData":
         """The last mechanism of the result is the uniform distribution."""
         width = len(batch.scored_tokens or ())
         require_size("the mechanisms' predictions", 4 * len(mechanisms) * chosen.numel() * width)
-        used, outputs = chosen.any(dim=0), []
+        used, outputs, warnings = chosen.any(dim=0), [], []
         for name, mechanism in mechanisms.items():
             try:
                 outputs.append(log_probs(mechanism, batch, chosen)[:, used])
             except MixlensError as error:
-                raise type(error)(f"mechanism {name}: {error}") from error
+                if not ood:
+                    raise type(error)(f"mechanism {name}: {error}") from error
+                outputs.append(
+                    torch.full((len(batch), int(used.sum()), width), torch.nan, dtype=torch.float32)
+                )
+                warnings.append(
+                    f"the mechanism {name} is undefined out of distribution, so each OOD KL that "
+                    f"needs it is NaN ({str(error).replace('; ', ', ')})"
+                )
         outputs.append(torch.zeros_like(outputs[0]).log_softmax(dim=-1))
-        return cls(batch, chosen, torch.stack(outputs), chosen[:, used])
+        return cls(batch, chosen, torch.stack(outputs), chosen[:, used], ood, tuple(warnings))
 
     def within(self, start: int, stop: int) -> tuple["MechanismData", Bool[Tensor, "pos"]]:
         """The part at the positions from `start` to before `stop`, and which columns those are."""
@@ -74,10 +110,21 @@ class MechanismData:
         inside = (places >= start) & (places < stop)
         kept = inside[self.chosen.any(dim=0)]
         arrays = self.chosen & inside, self.outputs[:, :, kept], self.counted[:, kept]
-        return MechanismData(self.batch, *arrays), kept
+        return MechanismData(self.batch, *arrays, self.ood, self.warnings), kept
 
     def predictions(self, caller: Caller) -> Float[Tensor, "batch pos scored"]:
-        return log_probs(caller, self.batch, self.chosen)[:, self.chosen.any(dim=0)]
+        try:
+            return log_probs(caller, self.batch, self.chosen)[:, self.chosen.any(dim=0)]
+        except MixlensError:
+            # A transformer is defined everywhere, so its error is one for the user to fix.
+            if not self.ood or caller.model is not None:
+                raise
+            return torch.full_like(self.outputs[-1], torch.nan)
+
+    def undefined(self, predicted: Tensor) -> list[str]:
+        """Why a KL on these sequences is NaN, for the mechanisms and for these predictions."""
+        own = "the predictor is undefined out of distribution, so its OOD KL is NaN"
+        return [*self.warnings, *[own] * bool(predicted.isnan().any())]
 
     @property
     def truth(self) -> Float[Tensor, "batch pos scored"]:
@@ -85,7 +132,8 @@ class MechanismData:
 
     def kl_by_position(self, p: Tensor, q: Tensor) -> Float[Tensor, "batch pos *more"]:
         """KL(p ‖ q), zero where not counted. A leading axis of mechanisms goes last."""
-        values = torch.where(self.counted, divergence(p, q), 0)
+        values = torch.where(p[..., 0].isnan(), torch.nan, divergence(p, q))
+        values = torch.where(self.counted, values, 0)
         return values.movedim(0, -1) if values.ndim == 3 else values
 
     def mean_kl(self, p: Tensor, q: Tensor, seed: int) -> bootstrap.Estimate:

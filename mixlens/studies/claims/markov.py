@@ -151,12 +151,17 @@ def _learning_wins(runs: Runs) -> Outcome:
 def prediction_finding(result: xr.Dataset) -> Finding:
     result = in_space(result, None)
     error = abs(result["predicted_ood_kl"] - result["ood_kl"])
+    claim = f"The weights predict OOD KL to within {PREDICTION_ERROR}, on average"
+    if not error.count():
+        return finding(
+            claim, "no checkpoint has both a predicted and a measured OOD KL", "inconclusive"
+        )
     mean = error.mean().item()
     return finding(
-        f"The weights predict OOD KL to within {PREDICTION_ERROR}, on average",
+        claim,
         f"mean error {mean:.3f} over {error.count().item()} checkpoints, "
         f"in {result['space'].item()} space",
-        verdict_of(mean <= PREDICTION_ERROR if error.count() else None),
+        verdict_of(mean <= PREDICTION_ERROR),
     )
 
 

@@ -123,3 +123,15 @@ def test_intervals_cover_the_large_sample_weights():
 def test_bad_input_is_named(options, message):
     with pytest.raises(ml.MixlensError, match=message):
         ml.decompose(**{"predictor": TASK.bayes, "task": TASK, "n_sequences": 8} | options)
+
+
+@pytest.mark.parametrize("rare", [1e-4, 1e-6])
+def test_intervals_cover_what_the_floor_moves(rare):
+    matrices, planted = ml.MarkovMixture(12, 6).matrices.clone(), [0.1, 0.45, 0.1, 0.25, 0.1]
+    matrices[:, 0, 1] = rare
+    task = ml.MarkovMixture.from_matrices(matrices / matrices.sum(-1, keepdim=True), length=64)
+    result = ml.decompose(blend(task, planted, "logit"), task, n_sequences=100)
+    assert abs(result["weight"] - planted).max() > 0.005  # the floor does move the weights
+    assert ((result["weight_low"] <= planted) & (result["weight_high"] >= planted)).all()
+    moved = abs(result["weight"] - planted).max()
+    assert (result["weight_high"] - result["weight_low"]).max() < moved + 0.05
