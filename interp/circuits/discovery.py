@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from mixlens.interp.circuits.chance import baseline_warnings, faithfulness_over_chance, raw_scores
 from mixlens.interp.circuits.circuit import Circuit, require_circuit
 from mixlens.interp.circuits.search import Discovered, Method
 from mixlens.interp.circuits.trial import Trial
@@ -19,15 +20,16 @@ from mixlens.signatures import Count, Fraction, descriptions, documented
 from mixlens.tasks.task import Task
 
 _QUANTILES = [0.05, 0.25, 0.5, 0.75, 0.95]
+_ADVICE = "read faithfulness_over_chance and the raw scores instead"
 
 
 def _measured(trial: Trial, circuit: Circuit) -> dict[str, Any]:
     scores, floor, alpha = trial.alone(circuit), trial.empty.score, 1 - LEVEL
     variables = {"circuit": str(circuit), "ablation": trial.prompts.options.ablation}
     variables |= trial.faithfulness(scores.score)(alpha).variables("faithfulness")
-    means = {"score": scores.score, "model_score": trial.intact.score, "empty_score": floor}
-    for name, values in (means | {"kl": scores.kl}).items():
-        variables |= trial.mean(values)(alpha).variables(name)
+    over_chance = faithfulness_over_chance(trial, scores.score)
+    variables |= over_chance(alpha).variables("faithfulness_over_chance")
+    variables |= raw_scores(trial, scores, alpha) | trial.mean(scores.kl)(alpha).variables("kl")
     with np.errstate(invalid="ignore", divide="ignore"):
         each = (scores.score - floor) / (trial.intact.score - floor)
     each = each[np.isfinite(each)]
@@ -42,14 +44,17 @@ def faithfulness(
     """How much of the model's score a circuit keeps when all else is ablated.
 
     faithfulness = (circuit − empty circuit) / (model − empty circuit), each a mean of the metric.
-    The metric is by default "kl", and with `answers` "logit_diff".
+    The metric is by default "kl", and with `answers` "logit_diff". An empty circuit that is worse
+    than chance, which is uniform predictions, inflates this ratio, and the result then warns.
 
     Args:
         circuit: a `Circuit` or its text, such as "0.1 1.2 mlp1" or "0.1->1.2.k 1.2".
 
     Returns:
         `faithfulness`; `faithfulness_spread[quantile]`, of the same ratio for single prompts;
-        `score`, `model_score` and `empty_score`; `kl` from the model; `circuit` and `ablation`.
+        `faithfulness_over_chance`, the ratio from the better of the empty circuit and chance; the
+        raw `score` of the circuit, `model_score`, `empty_score` and `chance_score`; `kl` from the
+        model; `circuit` and `ablation`.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
@@ -67,7 +72,7 @@ def faithfulness(
             trial, named = Trial(predictor, prompts), Circuit(circuit, model=predictor)
             variables, coords = _measured(trial, named), {"quantile": _QUANTILES}
             record = prompts.settings | {"circuit": str(named)}
-            notes = trial.experiment.replacements.warnings()
+            notes = trial.experiment.replacements.warnings() + baseline_warnings(trial, _ADVICE)
             return make_result("faithfulness", variables, coords, settings=record, warnings=notes)
 
         return analyse
@@ -90,6 +95,7 @@ def discover(
 ) -> xr.Dataset:
     """Find a small circuit whose faithfulness is within `tolerance` of 1.
 
+    Where the empty circuit is worse than chance, the search goes by `faithfulness_over_chance`.
     The search and the reported numbers use separate data: two samples of a task, or two halves of
     given prompts. The metric is by default "kl", and with `answers` "logit_diff".
 
@@ -120,6 +126,7 @@ def discover(
                 variables["attribution"] = "element", list(best.attribution.values())
                 coords["element"] = list(map(str, best.attribution))
             notes = best.warnings + trial.experiment.replacements.warnings()
+            notes += baseline_warnings(trial, _ADVICE)
             return make_result("discover", variables, coords, settings=settings, warnings=notes)
 
         return analyse

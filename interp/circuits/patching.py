@@ -10,6 +10,7 @@ import xarray as xr
 
 from mixlens.errors import MixlensError
 from mixlens.interp.analyses.heads.knockouts import by_head
+from mixlens.interp.circuits.chance import Scale, chance_sums
 from mixlens.interp.inputs.batches import Data, tokenised
 from mixlens.interp.inputs.options import Counterfactual
 from mixlens.interp.inputs.parts import Parts, named_sets
@@ -64,7 +65,8 @@ def patch(
     Returns:
         `effect`, the metric after − before; `share`, that as a part of the gap between the two
         prompts, lost by noising or restored by denoising; `baseline` and `counterfactual`, the metric
-        of each.
+        of each, and `chance`, that of uniform predictions. A counterfactual that is worse than chance
+        inflates the shares of denoising, and the result then warns.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
@@ -93,7 +95,7 @@ def path_patch(
         receivers: inputs such as "9.9.q 9.6.q", "1.2" for its q, k and v, "mlp1" or "logits".
 
     Returns:
-        `effect`, `share`, `baseline` and `counterfactual`, as `patch` does.
+        `effect`, `share`, `baseline`, `counterfactual` and `chance`, as `patch` does.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
@@ -184,8 +186,9 @@ def _places(at: At, by_position: bool, prompts: Prompts) -> dict[Any, Positions]
 def _sums(
     model: Any, prompts: Prompts, directions: list[str], removals: list[Removal]
 ) -> tuple[bootstrap.Array, bootstrap.Array]:
-    """The metric's sums: `[prompt, pair]` unpatched, and `[prompt, direction, removal]` changes.
+    """The metric's sums: `[prompt, 3]` unpatched, and `[prompt, direction, removal]` changes.
 
+    The three are the prompt's, the counterfactual's and chance's.
     Noising is counterfactual ablation. Denoising is the same with the two prompts swapped.
     """
     batch, others, metric = prompts.batch, prompts.reference, prompts.scoring
@@ -201,7 +204,8 @@ def _sums(
     swapped = replace(batch, tokens=others.tokens[:, columns])
     before, lost = noising.sums(batch, metric, forward)
     after, restored = denoising.sums(swapped, replace(metric, for_chunk=as_the_prompt), backward)
-    return torch.stack([before, after], 1).numpy(), torch.cat([lost, restored], 1).numpy()
+    guess = chance_sums(prompts, noising.passes(batch, metric.chosen, 0))[:, 0]
+    return torch.stack([before, after, guess], 1).numpy(), torch.cat([lost, restored], 1).numpy()
 
 
 def _effects(
@@ -211,6 +215,7 @@ def _effects(
     dims, unpatched = ["direction", "part", "position"], bootstrap.mean(ends, sizes, seed=seed)
     variables = bootstrap.mean(changes, sizes, seed=seed).variables("effect", dims)
     variables |= unpatched.at(0).variables("baseline") | unpatched.at(1).variables("counterfactual")
+    variables |= unpatched.at(2).variables("chance")
     gaps = ends[:, 1] - ends[:, 0]
     signs = np.array([1 if way == "noising" else -1 for way in directions])[:, None, None]
 
@@ -222,4 +227,15 @@ def _effects(
     gap, gaps = bootstrap.mean(gaps, sizes, seed=seed), gaps[sizes > 0]
     variables |= bootstrap.estimate(share, len(gaps), seed=seed).variables("share", dims)
     same = "the counterfactuals score no differently from the prompts, so shares mean little"
-    return variables, [same] if gap.low <= 0 <= gap.high else []
+    notes = [same] if gap.low <= 0 <= gap.high else []
+    model, other, guess = unpatched.value
+    if (
+        "denoising" in directions
+        and Scale(model, other, guess, prompts.scoring.harm).worth_a_warning
+    ):
+        notes.append(
+            "the counterfactuals score worse than chance (uniform predictions), so in denoising a "
+            "part earns a share by merely erasing their answer: compare counterfactual + effect "
+            "with chance"
+        )
+    return variables, notes

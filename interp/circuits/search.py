@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from mixlens.errors import MixlensError
+from mixlens.interp.circuits.chance import better_baseline
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.gradients import attributions
 from mixlens.interp.circuits.trial import Trial
@@ -38,7 +39,8 @@ class Discovered(Checked):
 
     Attributes:
         edges: search among edges instead of heads and MLPs.
-        tolerance: how far from 1 the circuit's faithfulness may be.
+        tolerance: how far from 1 the circuit's faithfulness may be, measured from the better of
+            the empty circuit and chance.
         method: "exhaustive" tries all sets in order of size, and so finds a smallest. "gradients"
             ranks by integrated gradients, then drops one element after another, running each
             circuit, until none can go. "auto" is exhaustive for up to 12 candidates.
@@ -128,9 +130,9 @@ def _growing_sizes(most: int) -> list[int]:
 
 
 def _errors(trial: Trial, sets: Sequence[Sequence[Element]]) -> Array:
-    """|1 − faithfulness| of each set."""
+    """|1 − faithfulness| of each set, from the better of the empty circuit and chance."""
     groups = (sets[start : start + _AT_ONCE] for start in range(0, len(sets), _AT_ONCE))
     sums = np.concatenate([trial.sizes @ trial.run(map(trial.all_but, g)).score for g in groups])
-    full, floor = trial.sizes @ trial.intact.score, trial.sizes @ trial.empty.score
+    full, floor = trial.sizes @ trial.intact.score, trial.sizes @ better_baseline(trial)
     errors: Array = np.nan_to_num(abs((full - sums) / (full - floor)), nan=np.inf)
     return errors

@@ -9,8 +9,11 @@ import xarray as xr
 from annotated_types import Gt, Lt
 
 from mixlens.errors import MixlensError
+from mixlens.interp.circuits.chance import Ratio, Scale, baseline_warnings, raw_scores
 from mixlens.interp.circuits.circuit import Circuit
+from mixlens.interp.circuits.hypotheses.function import Attends, Implements, Specializes
 from mixlens.interp.circuits.hypotheses.hypothesis import Hypothesis, Role
+from mixlens.interp.circuits.hypotheses.structure import Equivalence, Independence
 from mixlens.interp.circuits.trial import Trial
 from mixlens.interp.inputs.batches import Data, tokenised
 from mixlens.interp.interventions.prompts import AblationOptions
@@ -19,7 +22,7 @@ from mixlens.interp.lifting.lift import Analysis, Source, lift
 from mixlens.interp.results.joining import stack
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.results.timeline import ceased_at, first_step
-from mixlens.interp.stats.bootstrap import Estimate
+from mixlens.interp.stats.bootstrap import LEVEL, Estimate
 from mixlens.interp.stats.jackknife import MIN_SEQUENCES, exactly
 from mixlens.interp.stats.verdicts import Criterion, above, all_of, below
 from mixlens.models.runs.series import Series
@@ -32,6 +35,8 @@ _REASON = (
     "{criterion} is {value:z.3g} [{value_low:z.3g}, {value_high:z.3g}] and must be {must_be} "
     "{margin:g}"
 )
+_WITHOUT_RATIOS = Attends, Equivalence, Implements, Independence, Specializes
+_ADVICE = "built-in hypotheses allow for that, but read an effect together with the raw scores"
 Hypotheses = Hypothesis | Sequence[Hypothesis] | Mapping[str, Hypothesis]
 
 
@@ -49,7 +54,9 @@ def check(
 
     It is supported when the interval of each criterion lies wholly on the right side of its margin,
     and refuted when one lies wholly on the wrong side. Under 20 distinct prompts are inconclusive.
-    The metric is by default "loss", and with `answers` "logit_diff".
+    The metric is by default "loss", and with `answers` "logit_diff". If the empty circuit is worse
+    than chance, which is uniform predictions, a ratio to it is no support by itself: the claim must
+    also hold when measured from chance.
 
     Args:
         hypothesis: one; or a list or a mapping from names, which adds the dimension `hypothesis`.
@@ -61,8 +68,11 @@ def check(
     Returns:
         `verdict`, with the `reason` for a lack of support; `effect`, the first criterion's value, with
         `effect_name` and `effect_margin`; the `circuit` that was tested; and by `[criterion]` its
-        `value`, `must_be` above or below `margin`, `outcome` and `note`. A series has `became_true`,
-        the first step with support, and `ceased`, the first that refutes it after the last such.
+        `value`, `must_be` above or below `margin`, `outcome` and `note`. The raw metric of the
+        circuit alone, `score`, with `model_score`, `empty_score` and `chance_score`; and
+        `against_chance`, the outcome when measured from chance, or "" where that isn't needed.
+        A series has `became_true`, the first step with support, and `ceased`, the first that
+        refutes it after the last such.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
@@ -94,13 +104,16 @@ def check(
                 if repr(named) not in circuits:
                     elements = named(search) if callable(named) else named
                     circuits[repr(named)] = Circuit(elements, model=predictor)
-            results = {
-                name: _judged(claim, circuits[repr(claim.circuit)], trial, each, enough)
-                for name, claim in claims.items()
-            }
+            raw = {key: raw_scores(trial, trial.alone(c), 1 - LEVEL) for key, c in circuits.items()}
+            results = {}
+            for name, claim in claims.items():
+                key = repr(claim.circuit)
+                results[name] = _judged(claim, circuits[key], trial, each, enough).assign(raw[key])
             result = stack(results, "hypothesis", list(claims))
             result = result.isel(hypothesis=0) if isinstance(hypothesis, Hypothesis) else result
             notes = trial.experiment.replacements.warnings() + ([] if enough else [few])
+            if not all(isinstance(claim, _WITHOUT_RATIOS) for claim in claims.values()):
+                notes += baseline_warnings(trial, _ADVICE)
             variables = {str(name): array for name, array in result.items()}
             return make_result("check", variables, settings=settings, warnings=notes)
 
@@ -146,7 +159,8 @@ def _judged(
     criteria = list(claim.criteria(circuit, trial))
     if not criteria or not all(isinstance(criterion, Criterion) for criterion in criteria):
         raise MixlensError(f"{type(claim).__name__}.criteria must yield one Criterion or more")
-    estimates = [criterion.measured(alpha / len(criteria)) for criterion in criteria]
+    level = alpha / len(criteria)
+    estimates = [criterion.measured(level) for criterion in criteria]
     if isinstance(claim.circuit, Role):
         criteria.append(Criterion(HAS_ROLE, exactly(len(circuit.heads)), above=0))
         estimates.append(criteria[-1].measured(alpha))
@@ -154,13 +168,45 @@ def _judged(
     if len(set(names)) < len(names) or any(np.ndim(estimate.value) for estimate in estimates):
         raise MixlensError(f"each criterion of {claim!r:.60} needs one value and a name of its own")
     rows = [_row(*pair, enough) for pair in zip(criteria, estimates, strict=True)]
+    texts, against_chance = [_reason(*pair) for pair in zip(criteria, rows, strict=True)], ""
+    for index, (criterion, row) in enumerate(zip(criteria, rows, strict=True)):
+        if enough and isinstance(criterion, Ratio) and criterion.from_chance:
+            against_chance, text = _from_chance(criterion, trial, level)
+            if (outcome := all_of([row["outcome"], against_chance])) != row["outcome"]:
+                row["outcome"], texts[index] = outcome, text
     decided, first = all_of(row["outcome"] for row in rows), rows[0]
-    reasons = (_REASON.format(**row) for row in rows if row["outcome"] == decided != "supported")
+    pairs = zip(rows, texts, strict=True)
+    reasons = (text for row, text in pairs if row["outcome"] == decided != "supported")
     variables: dict[str, Any] = {"verdict": decided, "circuit": str(circuit)}
+    variables["against_chance"] = against_chance
     variables["reason"] = "; ".join(reasons) if enough else "too few prompts"
     variables |= {f"effect{end}": first[f"value{end}"] for end in ("", "_low", "_high")}
     variables |= {"effect_name": first["criterion"], "effect_margin": first["margin"]}
     return xr.Dataset(variables | {key: ("criterion", [row[key] for row in rows]) for key in first})
+
+
+def _reason(criterion: Criterion, row: Mapping[str, Any]) -> str:
+    explanation = criterion.explanation if isinstance(criterion, Ratio) else ""
+    return _REASON.format(**row) + f": {explanation}" * bool(explanation)
+
+
+def _from_chance(ratio: Ratio, trial: Trial, alpha: float) -> tuple[str, str]:
+    """The outcome of a ratio's criterion from chance, and the reason to give if it decides."""
+    assert ratio.from_chance is not None
+    row, scale = _row(ratio.from_chance, ratio.from_chance.measured(alpha), True), Scale.of(trial)
+    outcome = (
+        "inconclusive" if row["outcome"] == "refuted" and not ratio.refutes else row["outcome"]
+    )
+    cause = (
+        f"the empty circuit ({trial.prompts.scoring.name} {scale.baseline:.3g}) is worse than "
+        f"chance ({scale.chance:.3g}), so a ratio to it supports nothing"
+    )
+    if not scale.model_beats_chance:
+        return (
+            "inconclusive",
+            f"{cause}, and the model ({scale.model:.3g}) is no better than chance",
+        )
+    return outcome, f"{cause}: {_REASON.format(**row)}"
 
 
 def _row(criterion: Criterion, estimate: Estimate, enough: bool) -> dict[str, Any]:

@@ -18,7 +18,8 @@ def across_seeds(result: xr.Dataset) -> xr.Dataset:
 
     Each criterion gets Student's interval for its mean over the seeds. A hypothesis is supported if
     all of those meet their margins and no seed refutes it, and refuted if one of them fails or every
-    seed refutes it. One seed is inconclusive.
+    seed refutes it. One seed is inconclusive. So is a ratio that an empty circuit worse than chance
+    inflates in some seed, unless that seed supports the claim when measured from chance.
 
     Args:
         result: what `check` returned for a sweep with a seed axis.
@@ -42,10 +43,14 @@ def across_seeds(result: xr.Dataset) -> xr.Dataset:
     claims = result.sizes.get("hypothesis", 1) * result.sizes.get("step", 1)
     alpha = provenance(result).get("settings", {}).get("alpha", ALPHA) / claims
     # How many heads a role has is no effect to average: a seed without any is refuted.
-    pooled = result[["verdict", "value", "margin", "must_be"]].stack(run=seeds)
+    outcome = result.get("against_chance", result["verdict"].where(False, ""))
+    result = result.assign(inflated=outcome.isin(["refuted", "inconclusive"]))
+    pooled = result[["verdict", "inflated", "value", "margin", "must_be"]].stack(run=seeds)
     pooled = pooled.drop_sel(criterion=HAS_ROLE, errors="ignore")
 
-    def pool(verdicts: Any, values: Any, margins: Any, sides: Any) -> tuple[Any, ...]:
+    def pool(
+        verdicts: Any, inflated: Any, values: Any, margins: Any, sides: Any
+    ) -> tuple[Any, ...]:
         ran = verdicts != ""
         asked = (sides[:, ran] != "").any(axis=1)
         means, outcomes = np.full((3, len(values)), np.nan), []
@@ -56,13 +61,14 @@ def across_seeds(result: xr.Dataset) -> xr.Dataset:
             outcomes.append(side(estimate, margins[index, run]))
         supported, refuted = ((verdicts == word).sum() for word in ("supported", "refuted"))
         outcomes += [unanimous(verdicts[ran]) if ran.sum() > 1 else "inconclusive"] * bool(refuted)
+        outcomes += ["inconclusive"] * bool(inflated[ran].any())
         decided = all_of(outcomes) if supported or refuted else "inconclusive" if ran.any() else ""
         return decided, ran.sum(), supported, refuted, *means
 
     arrays = xr.apply_ufunc(
         pool,
         *pooled.values(),
-        input_core_dims=[["run"], *[["criterion", "run"]] * 3],
+        input_core_dims=[["run"], ["run"], *[["criterion", "run"]] * 3],
         output_core_dims=[[]] * 4 + [["criterion"]] * 3,
         output_dtypes=[object, int, int, int, float, float, float],
         vectorize=True,

@@ -10,6 +10,15 @@ import numpy as np
 from annotated_types import Ge, Gt, Le, Lt
 
 from mixlens.errors import MixlensError, brief
+from mixlens.interp.circuits.chance import (
+    Ratio,
+    Scale,
+    average,
+    chance,
+    faithfulness_over_chance,
+    share_of_lead,
+    up_to_chance,
+)
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.hypotheses.hypothesis import FIELDS, Hypothesis
 from mixlens.interp.circuits.trial import Trial
@@ -22,11 +31,25 @@ from mixlens.seeds import stream
 from mixlens.signatures import Count, Fraction, Positive, documented
 from mixlens.tasks.task import require_size
 
+# Where a knockout is worse than chance, its rivals must leave this much of the lead over chance.
+_LEFT_BY_RIVALS = 0.5
+
+
+def _faithful(trial: Trial, score: Array, least: float) -> Ratio:
+    from_chance = None
+    if Scale.of(trial).inflated:
+        measured = faithfulness_over_chance(trial, score)
+        from_chance = Criterion("faithfulness measured from chance", measured, above=least)
+    ratio = trial.faithfulness(score)
+    return Ratio("faithfulness", ratio, above=least, from_chance=from_chance, refutes=True)
+
 
 @documented(FIELDS)
 @dataclass(frozen=True)
 class Faithful(Hypothesis):
     """The circuit alone has a faithfulness above `faithfulness`.
+
+    If the empty circuit is worse than chance, that must also hold when measured from chance.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
@@ -39,8 +62,7 @@ class Faithful(Hypothesis):
     faithfulness: Fraction = 0.8
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
-        measured = trial.faithfulness(trial.alone(circuit).score)
-        yield Criterion("faithfulness", measured, above=self.faithfulness)
+        yield _faithful(trial, trial.alone(circuit).score, self.faithfulness)
 
 
 class _AgainstTheModel(Hypothesis):
@@ -143,6 +165,10 @@ class _AgainstRivals(Hypothesis):
     def _lead(self, trial: Trial, leads: Array, sampled: bool) -> Measured:
         return lead(trial.share(leads, trial.empty.distance), self.quantile, sampled=sampled)
 
+    def _lead_from_chance(self, trial: Trial, leads: Array, sampled: bool) -> Measured:
+        shares = share_of_lead(trial, leads, chance(trial).distance)
+        return lead(shares, self.quantile, sampled=sampled)
+
 
 @dataclass(frozen=True)
 class _Sized(_AgainstRivals):
@@ -179,7 +205,7 @@ class Sufficiency(_Sized):
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
         inside, outside = self._split(circuit, trial)
         pool, alone = inside + outside, trial.alone(circuit)
-        yield Criterion("faithfulness", trial.faithfulness(alone.score), above=self.faithfulness)
+        yield _faithful(trial, alone.score, self.faithfulness)
         sets, sampled = self._sets(pool, self._size(inside, pool), trial)
         if sets := [rival for rival in sets if set(rival) != set(inside)]:
             leads = trial.run(map(trial.all_but, sets)).distance - alone.distance[:, None]
@@ -192,7 +218,9 @@ class Sufficiency(_Sized):
 class Necessity(_Sized):
     """Knocking the circuit out does more harm than knocking out most sets from the rest of the model.
 
-    Harm is the distance from the model.
+    Harm is the distance from the model. Harm beyond chance shows only that an ablation breaks the
+    model. So if this knockout and the empty circuit are both worse than chance, the other knockouts
+    must also leave over half of the model's lead over chance.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
@@ -204,9 +232,35 @@ class Necessity(_Sized):
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
         inside, outside = self._split(circuit, trial)
         sets, sampled = self._sets(outside, self._size(inside or list(circuit), outside), trial)
-        leads = trial.without(circuit).distance[:, None] - trial.run(map(trial.cut, sets)).distance
-        measured, note = self._lead(trial, leads, sampled), _rivals_note(sets, sampled)
-        yield Criterion("harm beyond other knockouts", measured, above=self.lead, note=note)
+        harm, rivals = trial.without(circuit).distance, trial.run(map(trial.cut, sets)).distance
+        guess, from_chance = chance(trial).distance, None
+        if Scale.of(trial).inflated and average(trial, harm) > average(trial, guess):
+            left = self._lead_from_chance(trial, guess[:, None] - rivals, sampled)
+            name = "the share of the model's lead over chance that other knockouts leave"
+            from_chance = Criterion(name, left, above=_LEFT_BY_RIVALS)
+        yield Ratio(
+            "harm beyond other knockouts",
+            self._lead(trial, harm[:, None] - rivals, sampled),
+            above=self.lead,
+            note=_rivals_note(sets, sampled),
+            from_chance=from_chance,
+            explanation=self._explanation(trial, harm, rivals),
+        )
+
+    def _explanation(self, trial: Trial, harm: Array, rivals: Array) -> str:
+        """A circuit can fail because it does nothing, or because its rivals are needed too."""
+        own, worst = average(trial, harm), average(trial, rivals).max()
+        moves = f"knocking it out moves the metric {trial.prompts.scoring.name} by {own:.3g}"
+        whole = min(average(trial, each.distance) for each in (trial.empty, chance(trial)))
+        if (
+            not trial.mean(harm)(0.05).low > self.lead * whole > 0
+            or own - worst > self.lead * whole
+        ):
+            return moves
+        return (
+            f"the circuit is needed, since {moves}, but no more than its rivals, whose knockouts "
+            f"move it by up to {worst:.3g}"
+        )
 
 
 @documented(FIELDS)
@@ -215,7 +269,8 @@ class Minimality(_AgainstRivals):
     """Each part or edge of the circuit matters more than a redundant one would.
 
     Taking it out must move the circuit away from the model by more than adding one from outside
-    moves it. The effect is that of the weakest.
+    moves it. The effect is that of the weakest. If the empty circuit is worse than chance, that must
+    also hold when no distance counts for more than that of chance.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
@@ -234,10 +289,20 @@ class Minimality(_AgainstRivals):
         require_size("a test of minimality", 16 * len(trial.sizes) * len(inside) * len(extras))
         smaller = ([other for other in inside if other != element] for element in inside)
         whole = trial.alone(inside).distance[:, None]
-        own = trial.run(map(trial.all_but, smaller)).distance - whole
-        added = trial.run(trial.all_but([*inside, *extra]) for extra in extras).distance - whole
-        added *= np.sign(trial.sizes @ added)
-        each = self._lead(trial, own[:, :, None] - added[:, None], sampled)
+        fewer = trial.run(map(trial.all_but, smaller)).distance
+        more = trial.run(trial.all_but([*inside, *extra]) for extra in extras).distance
+        each = self._lead(trial, _importance(trial, whole, fewer, more), sampled)
+        from_chance = None
+        if Scale.of(trial).inflated:
+            capped = (up_to_chance(trial, distances) for distances in (whole, fewer, more))
+            least = weakest(self._lead_from_chance(trial, _importance(trial, *capped), sampled))
+            from_chance = Criterion(f"the {name}, up to chance,", least, above=self.lead)
         values = each(0.05).value
         note = brief(f"{inside[index]}: {values[index]:z.3f}" for index in values.argsort())
-        yield Criterion(name, weakest(each), above=self.lead, note=note)
+        yield Ratio(name, weakest(each), above=self.lead, note=note, from_chance=from_chance)
+
+
+def _importance(trial: Trial, whole: Array, fewer: Array, more: Array) -> Array:
+    """`[prompt, removed, added]`: the distance that a removal adds, less an addition's change."""
+    added = (more - whole) * np.sign(average(trial, more - whole))
+    return (fewer - whole)[:, :, None] - added[:, None]

@@ -26,6 +26,7 @@ from mixlens.studies.analyses.layout import panels
 Table = dict[str, object]
 
 _SHOWN = ["verdict", "effect_name", "effect", "effect_low", "effect_high", "became_true", "ceased"]
+_RAW = ["score", "model_score", "empty_score", "chance_score"]
 KINDS = {
     name.lower(): kind
     for name, kind in vars(circuits).items()
@@ -56,7 +57,7 @@ def check_tables(
 def hypothesis_summary(result: xr.Dataset) -> pd.DataFrame:
     """The verdicts at each run's last checkpoint."""
     rows = table(last := final_verdicts(result), "verdict")
-    shown = [*last["verdict"].dims, "step", *_SHOWN, "circuit", "reason"]
+    shown = [*last["verdict"].dims, "step", *_SHOWN, *_RAW, "circuit", "reason"]
     steps = {name: "Int64" for name in ("step", "became_true", "ceased") if name in rows}
     summary = rows[[name for name in shown if name in rows]].astype(steps)
     return summary.astype(dict.fromkeys(steps, object)).fillna(dict.fromkeys(steps, ""))
