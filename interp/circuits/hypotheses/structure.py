@@ -305,4 +305,5 @@ class Minimality(_AgainstRivals):
 def _importance(trial: Trial, whole: Array, fewer: Array, more: Array) -> Array:
     """`[prompt, removed, added]`: the distance that a removal adds, less an addition's change."""
     added = (more - whole) * np.sign(average(trial, more - whole))
-    return (fewer - whole)[:, :, None] - added[:, None]
+    leads: Array = (fewer - whole)[:, :, None] - added[:, None]
+    return leads

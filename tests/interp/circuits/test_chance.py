@@ -142,3 +142,19 @@ def test_discovery_keeps_the_adders_carry_head(arena):
     assert result["faithfulness"].item() == pytest.approx(0.91, abs=0.01)
     assert result["faithfulness_over_chance"].item() == pytest.approx(0.294, abs=0.002)
     assert "worse than chance" in result["warnings"].item()
+
+
+def test_commands_show_the_raw_scores(cli, real, tmp_path):
+    folder, claims = real / "arena-sum", tmp_path / "claims.toml"
+    claims.write_text(
+        f'positions = "9:13"\n[[hypothesis]]\nkind = "faithful"\ncircuit = "{NO_CARRY}"'
+    )
+    files = ["--config", folder / "config.json", "--tokens", folder / "tokens.npy"]
+    commands = {
+        "hypothesis": [claims],
+        "discover": ["--positions", "9:13"],
+        "faithfulness": ["--positions", "9:13", "--circuit", NO_CARRY],
+    }
+    for command, words in commands.items():
+        shown = cli(command, folder / "sum_model.pt", *words, *files)
+        assert all(f"{name}_score" in shown.out for name in ("model", "empty", "chance"))
