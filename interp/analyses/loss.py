@@ -34,6 +34,7 @@ def loss(
     positions: Positions = None,
     labels: Tokens | None = None,
     pad_token: Token | None = None,
+    bos: bool | None = None,
     n_sequences: Sequences = N_SEQUENCES,
     seed: Seed = 0,
 ) -> xr.Dataset:
@@ -51,7 +52,7 @@ def loss(
         1.386
     """
 
-    sampling: Any = {"n_sequences": n_sequences, "seed": seed, "pad_token": pad_token}
+    sampling: Any = {"n_sequences": n_sequences, "seed": seed, "pad_token": pad_token, "bos": bos}
     targets: Any = {"labels": labels, "positions": positions}
 
     def prepare(own: Task | None) -> Analysis:
@@ -72,6 +73,7 @@ def kl(
     ood: bool = False,
     positions: Positions = None,
     pad_token: Token | None = None,
+    bos: bool | None = None,
     n_sequences: Sequences = N_SEQUENCES,
     seed: Seed = 0,
 ) -> xr.Dataset:
@@ -97,7 +99,14 @@ def kl(
 
     def prepare(own: Task | None) -> Analysis:
         batch, settings = load_prompts(
-            data, predictor, own, sample, n_sequences=n_sequences, seed=seed, pad_token=pad_token
+            data,
+            predictor,
+            own,
+            sample,
+            n_sequences=n_sequences,
+            seed=seed,
+            pad_token=pad_token,
+            bos=bos,
         )
         task = data if isinstance(data, Task) else batch.task
         chosen = select(positions, batch.mask)

@@ -18,6 +18,7 @@ from mixlens.errors import MixlensError
 from mixlens.interp.inputs.batches import Data, as_batch, describe_data
 from mixlens.interp.inputs.options import Seed, Sequences, Token
 from mixlens.interp.inputs.positions import Positions, select
+from mixlens.interp.inputs.text import tokenised
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
@@ -126,6 +127,7 @@ def probe(
     target: Target = "auto",
     positions: Positions = None,
     pad_token: Token | None = None,
+    bos: bool | None = None,
     n_sequences: Sequences = 1000,
     seed: Seed = 0,
 ) -> xr.Dataset:
@@ -151,8 +153,8 @@ def probe(
 
     def prepare(own: Task | None) -> Analysis:
         used = require_task(task_or_default(task, getattr(data, "task", None) or own))
-        source = used if data is None else data
-        batch = as_batch(source, n_sequences=n_sequences, seed=seed, pad_token=pad_token)
+        source = used if data is None else tokenised(data, model)
+        batch = as_batch(source, n_sequences=n_sequences, seed=seed, pad_token=pad_token, bos=bos)
         chosen = select(positions, batch.mask)
         kind, corners, values = probe_targets(used, batch, target)
         fitter = _Probe(values, chosen, seed)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from mixlens.interp.inputs.batches import Data, as_batch, describe_data, tokenised
+from mixlens.interp.inputs.batches import Data, as_batch, describe_data
+from mixlens.interp.inputs.text import language_if, tokenised
 from mixlens.interp.lifting.lift import Source, task_or_default
 from mixlens.tasks.task import Batch, Task
 
@@ -23,5 +24,6 @@ def load_prompts(
     source = task_or_default(tokenised(data, predictor), own, "data")
     task = source if isinstance(source, Task) else own
     prompts = sample(source) if sample and isinstance(source, Task) else source
-    batch = as_batch(prompts, task=task, **options)
+    language = language_if(predictor, options.get("labels"), options.get("pad_token"))
+    batch = as_batch(prompts, task=task, language=language, **options)
     return batch, {"data": describe_data(source, batch)}

@@ -34,7 +34,8 @@ class Circuit:
 
     Args:
         elements: the text form, or a list of words or of pairs (layer, head).
-        model: checks the names, and lets the text hold "1.*", "mlp*" or "all but 0.1".
+        model: checks the names, and lets the text hold "1.*", "mlp*" or "all but 0.1", which is
+            every other head and all MLPs.
 
     Example:
         >>> ml.Circuit("0.1 1.2") - "1.2" | "mlp0->logits"
@@ -88,6 +89,7 @@ class Circuit:
         keep: PartSet | None = None,
         reference: Data | None = None,
         pad_token: int | None = None,
+        bos: bool | None = None,
         seed: int = 0,
         draw: int = 0,
     ) -> Predictor:
@@ -101,7 +103,7 @@ class Circuit:
             draw: which draw this is. Average metrics over draws, never logits.
         """
         options = AblationOptions(
-            ablation=ablation, reference=reference, pad_token=pad_token, seed=seed
+            ablation=ablation, reference=reference, pad_token=pad_token, bos=bos, seed=seed
         )
         graph = Graph(Caller(model).transformer.cfg)
         removal = Removal.of(graph, graph.outside(graph.cut([*self, *spared(keep, graph.cfg)])))
@@ -184,7 +186,7 @@ def require_circuit(circuit: Any) -> None:
 def spared(keep: PartSet | None, cfg: Any) -> frozenset[Part]:
     if isinstance(keep, str) and keep == "mlps":
         keep = "" if cfg.attn_only else "mlp*"
-    return resolve("" if keep is None else keep, cfg)
+    return resolve("" if keep is None else keep, cfg, all_has_mlps=True)
 
 
 def elements_of(spec: Any, cfg: Any) -> Iterator[Element]:
@@ -193,6 +195,11 @@ def elements_of(spec: Any, cfg: Any) -> Iterator[Element]:
         yield spec
     elif isinstance(spec, str):
         words = re.sub(r"\s*->\s*", "->", spec.lower().replace(",", " ")).split()
+        if words[:2] == ["all", "but"] and any("->" in word for word in words):
+            raise MixlensError(
+                '"all but" takes heads and MLPs, not edges: subtract those from '
+                "Circuit.full(model).as_edges(model)"
+            )
         yield from _parts(" ".join(word for word in words if "->" not in word), cfg)
         for word in (word for word in words if "->" in word):
             yield from _edges(word, cfg)
@@ -209,7 +216,7 @@ def elements_of(spec: Any, cfg: Any) -> Iterator[Element]:
 def _parts(text: str, cfg: Any) -> Iterable[Part]:
     text = as_text(text)
     if cfg is not None:
-        return resolve(text, cfg)
+        return resolve(text, cfg, all_has_mlps=True)
     if "*" in text or text.startswith("all"):
         raise MixlensError(f"what {text!r} holds depends on the model: give Circuit model=")
     named = _PART.findall(text)

@@ -8,12 +8,13 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
-from mixlens.interp.inputs.batches import Data, tokenised
+from mixlens.interp.inputs.batches import Data
+from mixlens.interp.inputs.text import tokenised
 from mixlens.interp.interventions.edges import Graph, require_additive
 from mixlens.interp.interventions.prompts import AblationOptions, Prompts
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift
-from mixlens.interp.predictors.calling import Caller, Chunk
+from mixlens.interp.predictors.calling import Caller, Chunk, no_autocast
 from mixlens.interp.predictors.scoring import target_columns
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
@@ -27,9 +28,9 @@ _ROUNDING = 1e-2
 def logit_attribution(model: Source, data: Data | None = None, **options: Any) -> xr.Dataset:
     """Split a logit difference into what each head and MLP adds to it directly.
 
-    With `answers` it is the right token's logit less the wrong one's; without, the target's less the
-    mean over the scored tokens. The final normalisation keeps the scale that it has on each prompt,
-    which makes the split exact.
+    With `answers` it is the mean logit of the right tokens less that of the wrong ones; without, the
+    target's less the mean over the scored tokens. The final normalisation keeps the scale that it
+    has on each prompt, which makes the split exact.
 
     Returns:
         `attribution[layer, head]`, `mlp_attribution[layer]`, `embed_attribution` and
@@ -87,6 +88,7 @@ def _contrast(prompts: Prompts, chunk: Chunk, logits: Tensor) -> Float[Tensor, "
 
 
 @torch.no_grad()
+@no_autocast()
 def _terms(
     caller: Caller, graph: Graph, prompts: Prompts, chunk: Chunk
 ) -> Float[Tensor, "selected source+2"]:

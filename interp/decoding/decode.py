@@ -13,9 +13,11 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError, MixlensWarning, require_integer
 from mixlens.interp.decoding.stepping import Stepper
-from mixlens.interp.inputs.batches import Tokens, as_batch, tokenised
+from mixlens.interp.inputs.batches import Tokens, as_batch
+from mixlens.interp.inputs.text import tokenised
 from mixlens.interp.predictors.calling import Caller, normalised
 from mixlens.seeds import stream
+from mixlens.signatures import require_valid
 from mixlens.tasks.capabilities import Encoded
 from mixlens.tasks.task import IGNORE, Batch, Predictor, Task, require_size, require_task
 
@@ -30,6 +32,7 @@ def decode(
     stop: int | None = None,
     allowed: Iterable[int] | None = None,
     until: Callable[[Int[Tensor, "row pos"]], Bool[Tensor, "row"]] | None = None,
+    bos: bool | None = None,
     seed: int = 0,
 ) -> Batch:
     """Each prompt with its continuation. A string also ends when it outgrows a model's context.
@@ -40,13 +43,15 @@ def decode(
     Args:
         predictor: a model, perhaps with a knockout applied, or any function from tokens to logits.
         max_new_tokens: the most tokens that are added to a prompt.
-        prompts: a batch, or tokens, which may differ in length.
+        prompts: a batch, tokens, which may differ in length, or text for a model with a tokenizer.
         task: needed where its inputs are not its outputs, as with transition tokens.
         sample: draw each token from the prediction. Otherwise take the likeliest, and of equally
             likely ones the lowest.
         stop: the output token that ends a string, and is its last.
         allowed: the output tokens to choose among; by default all.
         until: given the strings that have just grown, says which of them end there.
+        bos: whether text gets the tokenizer's start token. By default it does if there is one, and
+            never a second.
         seed: keys the draws, together with a prompt's row.
 
     Returns:
@@ -60,11 +65,12 @@ def decode(
     """
     require_integer("max_new_tokens", max_new_tokens, 1)
     require_integer("seed", seed, 0)
+    require_valid("bos", bos, bool | None)
     if stop is not None:
         require_integer("stop", stop, 0)
     if isinstance(prompts, Task):
         raise MixlensError("decode continues prompts, not a task: give a batch or tokens")
-    caller, batch = Caller(predictor), as_batch(tokenised(prompts, predictor))
+    caller, batch = Caller(predictor), as_batch(tokenised(prompts, predictor), bos=bos)
     codec = task if task is not None and isinstance(require_task(task), Encoded) else None
     choices = _choices(allowed, codec)
     if caller.model is not None and codec is None:

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mixlens.interp.interventions.experiment import AblatedModel
-from mixlens.interp.predictors.calling import Caller, Chunk, EditedModel
+from mixlens.interp.predictors.calling import Caller, Chunk, EditedModel, no_autocast
 from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.hooked import eval_mode, hooks, is_stock
 from mixlens.models.forward.sites import Edits
@@ -99,6 +99,7 @@ class Stepper:
         return not fused or rows * length * per_token > CACHE_FROM
 
     @torch.no_grad()
+    @no_autocast()
     def _cached(self, tokens: Tensor) -> Float[Tensor, "row vocab"]:
         model, device = self._caller.transformer, self._caller.device
         if self._cache is None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,11 +14,11 @@ from jaxtyping import Bool, Int
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mixlens.errors import MixlensError, require_integer
+from mixlens.errors import MixlensError, MixlensWarning, require_integer
 from mixlens.interp.inputs.options import N_SEQUENCES
 from mixlens.interp.inputs.positions import Positions, select
-from mixlens.models.runs.series import Series
-from mixlens.models.runs.sweep import Sweep
+from mixlens.interp.inputs.text import Language, Text
+from mixlens.interp.inputs.text import tokenised as tokenised
 from mixlens.signatures import alternatives
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import IGNORE, Batch, Task, require_size
@@ -25,6 +26,9 @@ from mixlens.tasks.task import IGNORE, Batch, Task, require_size
 Tokens = Tensor | np.ndarray | Sequence[Any]
 Data = Task | Batch | Tokens
 """A task, a batch, or tokens as a tensor, an array, or nested and possibly ragged lists."""
+
+# With fewer labels than this, they may all equal their tokens by chance.
+_TELLING_LABELS = 8
 
 
 def is_data(parameter: inspect.Parameter) -> bool:
@@ -34,7 +38,7 @@ def is_data(parameter: inspect.Parameter) -> bool:
 
 
 def as_batch(
-    data: Data,
+    data: Data | Text,
     *,
     n_sequences: int = N_SEQUENCES,
     seed: int = 0,
@@ -42,33 +46,104 @@ def as_batch(
     labels: Tokens | None = None,
     positions: Positions = None,
     task: Task | None = None,
+    bos: bool | None = None,
+    language: Language | None = None,
 ) -> Batch:
     """A task is sampled. Of plain tokens, each position's target is the next token.
 
     `labels` with one for each prompt need `positions` that name one position of each. Where the
-    `task` of plain tokens is known, they are scored as its own sequences are.
+    `task` of plain tokens is known, they are scored as its own sequences are. The model's `language`
+    tells a start token from padding, and whether labels may be a collator's.
     """
+    language = data.language if isinstance(data, Text) else language or Language()
+    if isinstance(data, Text):
+        data = data.tokens(bos)
+        bos = pad_token is not None and pad_token == language.start
+    elif bos and pad_token is None:
+        _warn("bos adds a start token only to text: these tokens are taken as they are")
     if isinstance(data, Task):
         task = data
-        data = task.sample(n_sequences, seed=seed)
+        with torch.autocast("cpu", enabled=False):
+            data = task.sample(n_sequences, seed=seed)
     if isinstance(data, Batch):
-        batch, real, width = data, data.mask, data.mask.sum(dim=1)
+        batch = _on_cpu(data)
+        real, width = batch.mask, batch.mask.sum(dim=1)
         if not len(batch) or not torch.equal(real, torch.arange(real.shape[1]) < width[:, None]):
             raise MixlensError("a Batch needs at least one sequence, and padding on the right")
     else:
         tokens, given = _grid(data, "tokens")
-        if pad_token is not None:
-            require_integer("pad_token", pad_token, -(2**62))
-        real = given if pad_token is None else given & (tokens != pad_token)
+        real = given if pad_token is None else _unpadded(tokens, given, pad_token, bos, language)
         batch, width = _next_token_batch(tokens, real), given.sum(dim=1)
     if task is not None and batch.task is None:
         batch = replace(batch, task=task, scored_tokens=batch.scored_tokens or task.scored_tokens)
     if labels is None:
         return batch
-    targets = _label_targets(labels, real, width, select(positions, batch.mask))
+    targets, per_token = _label_targets(labels, real, width, select(positions, batch.mask))
     targets = F.pad(targets, (0, batch.mask.shape[1] - targets.shape[1]), value=IGNORE)
+    targets = _aligned(targets, batch, language) if per_token else targets
     inside = torch.isin(targets, torch.tensor([IGNORE, *(batch.scored_tokens or ())])).all()
     return replace(batch, targets=targets, scored_tokens=batch.scored_tokens if inside else None)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, MixlensWarning, stacklevel=3)
+
+
+def _on_cpu(batch: Batch) -> Batch:
+    """Analyses keep their data on the CPU, and move each chunk to the predictor's device."""
+    arrays: dict[str, Any] = {
+        name: value.detach().cpu() for name, value in vars(batch).items() if torch.is_tensor(value)
+    }
+    return replace(batch, **arrays | {"mask": arrays["mask"].bool()})
+
+
+def _unpadded(
+    tokens: Int[Tensor, "batch pos"],
+    given: Bool[Tensor, "batch pos"],
+    pad_token: int,
+    bos: bool | None,
+    language: Language,
+) -> Bool[Tensor, "batch pos"]:
+    """Which tokens are no padding. The pad token may also be the start token, as in GPT-2."""
+    require_integer("pad_token", pad_token, -(2**62))
+    real = given & (tokens != pad_token)
+    before, after = real.cumsum(dim=1) == 0, real.flip(1).cumsum(dim=1).flip(1) == 0
+    if inside := int((~real & ~before & ~after).any(dim=1).sum()):
+        _warn(
+            f"{inside} of {len(tokens)} prompts have the pad token {pad_token} between other tokens, "
+            "and it was removed there too: if it has a meaning there, give unpadded prompts"
+        )
+    leading = before.sum(dim=1, keepdim=True) * real.any(dim=1, keepdim=True)
+    if bos is None and pad_token >= 0 and leading.min() > 0:
+        # Padding on the left would leave the longest prompt without any.
+        bos = pad_token == language.start and int(leading.min()) == 1
+        other = "bos=False (--no-bos) removes it" if bos else "bos=True (--bos) keeps one"
+        done = "one was kept as the start token" if bos else "it was removed"
+        _warn(f"every prompt begins with the pad token {pad_token}, and {done}: {other}")
+    return real | (torch.arange(tokens.shape[1]) == leading - 1) if bos else real
+
+
+def _aligned(
+    targets: Int[Tensor, "batch pos"], batch: Batch, language: Language
+) -> Int[Tensor, "batch pos"]:
+    """A Hugging Face collator's labels are the tokens themselves, and its models shift them."""
+    labelled = targets != IGNORE
+    following = F.pad(batch.tokens.where(batch.mask, IGNORE)[:, 1:], (0, 1), value=IGNORE)
+    if (targets != batch.tokens)[labelled].any() or (targets == following)[labelled].all():
+        return targets
+    count, cause = int(labelled.sum()), "every label equals the token at its own position"
+    telling = count >= _TELLING_LABELS or torch.equal(labelled, batch.mask)
+    if language.causal and (telling or count > 1):
+        _warn(f"{cause}, as a collator's do: they were shifted, so that each is predicted")
+        return F.pad(targets[:, 1:], (0, 1), value=IGNORE)
+    advice = (
+        "for next tokens leave the labels out or shift them left by one, and to score each "
+        "position on its own token give a Batch with these targets"
+    )
+    if telling:
+        raise MixlensError(f"{cause}, as a collator's do: {advice}")
+    _warn(f"{cause}, and is scored there: {advice}")
+    return targets
 
 
 def _next_token_batch(tokens: Int[Tensor, "batch pos"], real: Bool[Tensor, "batch pos"]) -> Batch:
@@ -95,7 +170,8 @@ def _label_targets(
     real: Bool[Tensor, "batch given_pos"],
     width: Int[Tensor, "batch"],
     chosen: Bool[Tensor, "batch pos"],
-) -> Int[Tensor, "batch pos"]:
+) -> tuple[Int[Tensor, "batch pos"], bool]:
+    """The targets, and whether there was a label for each token."""
     values, given = _grid(labels, "labels")
     if len(values) == 1 and len(real) > 1:
         values, given = values.T, given.T
@@ -114,17 +190,17 @@ def _label_targets(
                 "there is one label for each prompt: say which one position predicts it, with "
                 "positions such as 0 or -1"
             )
-        return torch.where(chosen, values, IGNORE)
+        return torch.where(chosen, values, IGNORE), False
     # Ragged prompts may have full rows of labels, if those are padded on the right.
     filled = values.shape == real.shape and given.all() and (values[~real] == IGNORE).all()
     if torch.equal(counts, width) or filled:
-        return _flush_left(F.pad(values, (0, real.shape[1] - values.shape[1])), real, IGNORE)
+        return _flush_left(F.pad(values, (0, real.shape[1] - values.shape[1])), real, IGNORE), True
     for row in (counts != real.sum(dim=1)).nonzero()[:1]:
         raise MixlensError(
             f"prompt {int(row)} has {int(width[row])} tokens and {int(counts[row])} labels: "
             "give one for each token, or one for each prompt"
         )
-    return torch.where(given, values, IGNORE)
+    return torch.where(given, values, IGNORE), True
 
 
 def _grid(values: Any, name: str) -> tuple[Int[Tensor, "batch pos"], Bool[Tensor, "batch pos"]]:
@@ -160,40 +236,11 @@ def whole_numbers(values: Any, name: str, *, ndim: int) -> NDArray[np.int64]:
     return array.astype(np.int64)
 
 
-def _with_tokenizer(source: Any) -> Any:
-    source = source.series(**source.points[0]) if isinstance(source, Sweep) else source
-    model = source.load() if isinstance(source, Series) else getattr(source, "model", source)
-    if getattr(model, "tokenizer", None) is None or not hasattr(model, "to_tokens"):
-        raise MixlensError("this model has no tokenizer, so it can't read text: give tokens")
-    return model
-
-
-def tokenised(data: Any, source: Any) -> Any:
-    """Text prompts as the tokens of `source`, after the start token if it is set to have one."""
-    texts = [data] if isinstance(data, str) else data
-    if not isinstance(texts, list | tuple) or not any(isinstance(text, str) for text in texts):
-        return data
-    if not all(isinstance(text, str) for text in texts):
-        raise MixlensError("the prompts mix text and tokens: give one or the other")
-    model = _with_tokenizer(source)
-    return [model.to_tokens(text, truncate=False)[0].tolist() for text in texts]
-
-
-def single_tokens(words: Any, source: Any) -> Any:
-    """Words, or pairs of words, that are each one token of `source`. Tokens stay as they are."""
-    array = np.array(words, dtype=object) if isinstance(words, list | tuple) else np.empty(0)
-    if not array.size or not all(isinstance(word, str) for word in array.flat):
-        return words
-    model = _with_tokenizer(source)
-    ids = {word: model.to_tokens(word, prepend_bos=False)[0].tolist() for word in array.flat}
-    for word in (word for word, tokens in ids.items() if len(tokens) != 1):
-        raise MixlensError(f"the answer {word!r} is {len(ids[word])} tokens: choose a single one")
-    return np.reshape([ids[word][0] for word in array.flat], array.shape)
-
-
 def describe_data(data: object, batch: Batch) -> dict[str, Any]:
     """What a result records of its data."""
     content = batch.tokens.numpy().tobytes() + batch.targets.numpy().tobytes()
     record = {"n_sequences": len(batch), "digest": hashlib.sha256(content).hexdigest()[:16]}
+    if isinstance(data, Text):
+        record["start_token"] = data.record(batch.mask.sum(dim=1).tolist())
     task = data if isinstance(data, Task) else batch.task
     return record | ({} if task is None else {"task": describe_task(task)})

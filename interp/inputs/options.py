@@ -26,15 +26,22 @@ DESCRIPTIONS = {
     "data": "a task to sample, a `Batch`, tokens as `[prompt, position]` or as lists of unequal "
     "length, or text for a model with a tokenizer. By default a series' own task.",
     "positions": 'the positions whose predictions are scored, such as "9:13", -1, "3,5" or "50%:"; '
-    "or a list of indices for each prompt. They count a prompt's real tokens. By default all.",
+    "or a list of indices for each prompt, as [[4], [6]]. A flat list is shared by all prompts. "
+    "They count a prompt's real tokens. By default all.",
     "at": "the positions at which the intervention acts, written as `positions` are. By default all.",
     "labels": "targets in place of the next tokens: `[prompt, position]`, with -100 for none; or one "
-    "for each prompt, where `positions` names a single position.",
-    "answers": "the right and the wrong token for the metric logit_diff: one pair, or a pair for "
-    "each prompt.",
-    "pad_token": "a token that is padding, and is removed wherever it stands in the prompts.",
+    "for each prompt, where `positions` names a single position. A collator's labels, which equal "
+    "the tokens, are shifted for a language model and refused for others.",
+    "answers": "the pair (right, wrong) for the metrics logit_diff and prob_diff: one pair, or a "
+    "list with a pair for each prompt. Each side is a token, a word, or a list or set of them.",
+    "pad_token": "a token that is padding, and is removed wherever it stands in the prompts. If it "
+    "is also the model's start token, see `bos`.",
+    "bos": "whether text gets the tokenizer's start token. By default it does if the tokenizer has "
+    "one, unless the model's `default_prepend_bos` is off. Text that begins with it never gets a "
+    "second. For tokens that begin with `pad_token`: whether one of those is kept as the start token.",
     "parts": 'the sets of heads and MLPs, each knocked out in turn. A set is text such as "0.1 mlp1", '
-    '"*.3" (head 3 of every layer) or "all but 0.1". Give one, a list, or a mapping from names to '
+    '"*.3" (head 3 of every layer) or "all but 0.1" (every other head). Give one, a list, or a '
+    "mapping from names to "
     'sets. A list may hold the families "heads", "mlps", "all" (both), "layers", "indices" (each '
     'head index in every layer), "all-but-one", "all-but-one-index" and "pairs".',
     "knockouts": 'repeat the analysis without each of these sets of parts, such as "0.1 mlp1", '
@@ -48,7 +55,9 @@ DESCRIPTIONS = {
     '"shuffled".',
     "keep": 'parts that are never ablated; "mlps" is all MLPs.',
     "metric": '"loss"; "kl" from the intact model; "kl_truth" from the generating component; '
-    '"accuracy"; "logit_diff"; or a function from logits `[n, vocab]` and targets `[n]` to `[n]`.',
+    '"accuracy"; "logit_diff", the mean logit of the right `answers` less that of the wrong ones; '
+    '"prob_diff", their total probability less that of the wrong ones; or a function from logits '
+    "`[n, vocab]` and targets `[n]` to `[n]`.",
     "draws": "how many draws of noise or of resampled outputs the result is averaged over.",
     "batch_size": "prompts in one forward pass; by default as many as suit the memory. It changes "
     "no result.",

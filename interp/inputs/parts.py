@@ -64,7 +64,13 @@ def as_text(spec: Any) -> str:
     if _is_pair(spec):
         spec = f"{int(spec[0])}.{int(spec[1])}"
     elif isinstance(spec, Iterable) and not isinstance(spec, str):
-        spec = " ".join(map(as_text, sorted(spec) if isinstance(spec, set | frozenset) else spec))
+        texts = list(map(as_text, sorted(spec) if isinstance(spec, set | frozenset) else spec))
+        if len(texts) > 1 and any(text.startswith(_ALL_BUT) for text in texts):
+            raise MixlensError(
+                f'"all but" can\'t be joined with other parts, as in {texts!r:.80}: write one text, '
+                'such as "all but 0.1 0.2"'
+            )
+        spec = " ".join(texts)
     elif not isinstance(spec, str | Part):
         # As a number, head 1.10 would be head 1.1.
         raise MixlensError(f'{spec!r} doesn\'t name a part: write a head as text, "layer.head"')
@@ -78,8 +84,11 @@ def as_text(spec: Any) -> str:
     return text
 
 
-def resolve(spec: PartSet, cfg: Any) -> frozenset[Part]:
-    """The parts of one set in a model with this config."""
+def resolve(spec: PartSet, cfg: Any, *, all_has_mlps: bool = False) -> frozenset[Part]:
+    """The parts of one set in a model with this config.
+
+    In a knockout "all but" ranges over the heads. In what is kept, as in a circuit, `all_has_mlps`.
+    """
     text, parts = as_text(spec), set()
     for match in _WORD.finditer(text):
         layers = _range(match["layer"] or match["mlp"], cfg.n_layers, match[0], "layers")
@@ -87,7 +96,15 @@ def resolve(spec: PartSet, cfg: Any) -> frozenset[Part]:
             raise MixlensError(f"there is no {match[0]}: this model is attention only")
         indices = [None] if match["mlp"] else _range(match["head"], cfg.n_heads, match[0], "heads")
         parts |= {Part(layer, head) for layer in layers for head in indices}
-    return frozenset(set(heads(cfg)) - parts if text.startswith(_ALL_BUT) else parts)
+    if not text.startswith(_ALL_BUT):
+        return frozenset(parts)
+    other_mlps = [part for part in mlps(cfg) if part not in parts]
+    if not all_has_mlps and 0 < len(other_mlps) < len(mlps(cfg)):
+        raise MixlensError(
+            f'{text!r} names an MLP, but in a knockout "all but" means every other head: list the '
+            f'parts to knock out, such as "*.* {other_mlps[0]}" for all heads and that MLP'
+        )
+    return frozenset(set(heads(cfg) + other_mlps * all_has_mlps) - parts)
 
 
 def _range(word: str, count: int, part: str, unit: str) -> Iterable[int]:

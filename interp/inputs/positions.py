@@ -16,7 +16,8 @@ from mixlens.settings import plain
 
 Positions = slice | int | str | Sequence[int] | Sequence[Sequence[int]] | Tensor | np.ndarray | None
 """A slice, indices, or a list of indices for each prompt; or text: "9:13", "-1", "3,5", "50%:".
-They count a prompt's real tokens, so -1 is its last. None is all."""
+A flat list is shared by all prompts. They count a prompt's real tokens, so -1 is its last. None is
+all."""
 
 _BOUND = r"\s*(-?\d+|\d+(?:\.\d+)?%)?\s*"
 
@@ -28,10 +29,11 @@ def select(
     if positions is None:
         return mask
     lengths, spec = mask.sum(dim=1), _spec(positions)
+    _require_distinct(spec, name)
     if _per_prompt(spec) and len(spec) != len(mask):
         raise MixlensError(
-            f"{name} has {len(spec)} entries: give one for each of {len(mask)} prompts, or distinct "
-            "positions for all of them"
+            f"{name} has {len(spec)} entries: give one list for each of the {len(mask)} prompts, or "
+            "a flat list of positions for all of them"
         )
     if isinstance(spec, list) and not _per_prompt(spec) and len(spec) == len(mask) > 1:
         message = f"{name} is read as shared by all prompts: for one each, write [[3], [5], …]"
@@ -51,6 +53,7 @@ def select_in(
 ) -> Bool[Tensor, "batch pos"]:
     """The same for some rows of a batch, in which it may select nothing."""
     chosen, spec = torch.zeros(len(rows), int(lengths.max()), dtype=torch.bool), _spec(positions)
+    _require_distinct(spec, name)
     if not _per_prompt(spec):
         for length in lengths.unique().tolist():
             same = (lengths == length).nonzero()
@@ -63,11 +66,20 @@ def select_in(
     return chosen
 
 
-def _spec(positions: Positions) -> Any:
-    """A flat list that repeats an index can only mean one index for each prompt."""
-    spec = plain(positions.tolist() if isinstance(positions, Tensor) else positions)
+def _spec(positions: Any) -> Any:
+    if isinstance(positions, list | tuple):
+        return [_spec(item) for item in positions]
+    return plain(positions.tolist() if isinstance(positions, Tensor) else positions)
+
+
+def _require_distinct(spec: Any, name: str) -> None:
+    """A flat list is always shared. One that repeats an index was surely meant otherwise."""
     flat = isinstance(spec, list) and all(type(index) is int for index in spec)
-    return [[index] for index in spec] if flat and len(set(spec)) < len(spec) else spec
+    if flat and len(set(spec)) < len(spec):
+        raise MixlensError(
+            f"{name} repeats an index, but a flat list is shared by all prompts: for one position "
+            f"each, write [[{spec[0]}], [{spec[1]}], …], or ends[:, None] for an array"
+        )
 
 
 def _per_prompt(spec: Any) -> bool:

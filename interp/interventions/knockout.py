@@ -9,7 +9,7 @@ from typing import Any
 import xarray as xr
 
 from mixlens.errors import MixlensError
-from mixlens.interp.inputs.batches import Data, tokenised
+from mixlens.interp.inputs.batches import Data
 from mixlens.interp.inputs.options import DESCRIPTIONS, Draws, Seed
 from mixlens.interp.inputs.parts import Parts, PartSet, as_text, named_sets, resolve
 from mixlens.interp.inputs.positions import Positions, describe
@@ -31,7 +31,8 @@ class Knockout(Checked):
     """Replace the output of some heads (`z`, before `W_O`) and MLPs. Biases of attention stay.
 
     Attributes:
-        parts: such as "0.1 1.2 mlp1", "*.3" for that index in every layer, or "all but 0.1".
+        parts: such as "0.1 1.2 mlp1", "*.3" for that index in every layer, or "all but 0.1" for
+            every other head.
         seed: keys noise and donors, together with `draw`, the sequence's row and the position.
         draw: which draw this is. Average metrics over draws, never logits.
 
@@ -55,7 +56,12 @@ class Knockout(Checked):
 
     @documented(DESCRIPTIONS)
     def apply(
-        self, model: Any, reference: Data | None = None, *, pad_token: int | None = None
+        self,
+        model: Any,
+        reference: Data | None = None,
+        *,
+        pad_token: int | None = None,
+        bos: bool | None = None,
     ) -> Predictor:
         """A new predictor without these parts.
 
@@ -66,9 +72,12 @@ class Knockout(Checked):
                 be given; or a task, which makes them for the prompts that analyses sample with `seed`.
         """
         removal = Removal(resolve(self.parts, Caller(model).transformer.cfg), self.at)
-        tokens = tokenised(reference, model)
         options = AblationOptions(
-            ablation=self.ablation, reference=tokens, pad_token=pad_token, seed=self.seed
+            ablation=self.ablation,
+            reference=reference,
+            pad_token=pad_token,
+            bos=bos,
+            seed=self.seed,
         )
         return applied(model, removal, options, None, self.draw, repr(self))
 

@@ -3,21 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, get_args
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError
-from mixlens.interp.inputs.batches import (
-    Data,
-    Tokens,
-    as_batch,
-    describe_data,
-    single_tokens,
-    tokenised,
-)
+from mixlens.interp.inputs.answers import answer_pairs, as_given, as_tokens, warn_of_missing_spaces
+from mixlens.interp.inputs.batches import Data, Tokens, as_batch, describe_data
 from mixlens.interp.inputs.options import (
     DRAWS,
     N_SEQUENCES,
@@ -28,7 +22,8 @@ from mixlens.interp.inputs.options import (
     Token,
 )
 from mixlens.interp.inputs.parts import PartSet, as_text
-from mixlens.interp.inputs.positions import Positions, describe
+from mixlens.interp.inputs.positions import Positions
+from mixlens.interp.inputs.text import Language, Text, language_if, tokenised
 from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.lifting.lift import task_or_default
 from mixlens.interp.predictors.metrics import Metric, Scoring, scoring
@@ -38,6 +33,10 @@ from mixlens.tasks.counterfactuals import counterfactuals
 from mixlens.tasks.task import Batch, Task
 
 T = TypeVar("T")
+
+
+def _reads_text(model: Any) -> bool:
+    return language_if(model, True).tokenizer is not None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,24 +51,27 @@ class AblationOptions(Checked):
     answers: Tokens | None = None
     reference: Data | Counterfactual | None = None
     pad_token: Token | None = None
+    bos: bool | None = None
     batch_size: Count | None = None
     draws: Draws = DRAWS
     n_sequences: Sequences = N_SEQUENCES
     seed: Seed = 0
+    _language: Language = field(default_factory=Language, repr=False, compare=False)
 
     def tokenised(self, model: Any) -> Self:
         """With text turned into the tokens of `model`, unless it names a kind of counterfactual."""
         named = self.ablation == "counterfactual" and isinstance(self.reference, str)
+        named = named and (self.reference in get_args(Counterfactual) or not _reads_text(model))
         return replace(
             self,
             reference=self.reference if named else tokenised(self.reference, model),
             keep=self.keep if self.keep is None or self.keep == "mlps" else as_text(self.keep),
-            answers=single_tokens(self.answers, model),
+            _language=language_if(model, self.answers, self.labels, self.pad_token),
         )
 
     def batch(self, data: Any, **targets: Any) -> Batch:
-        size, padding = self.n_sequences, self.pad_token
-        return as_batch(data, n_sequences=size, seed=self.seed, pad_token=padding, **targets)
+        reading: Any = {"pad_token": self.pad_token, "bos": self.bos, "language": self._language}
+        return as_batch(data, n_sequences=self.n_sequences, seed=self.seed, **reading, **targets)
 
     def reference_for(self, batch: Batch) -> Batch:
         """The sequences whose activations replace those of `batch`."""
@@ -82,11 +84,7 @@ class AblationOptions(Checked):
             kind = given if isinstance(given, str) else "component"
             return counterfactuals(task, batch, kind, seed=self.seed)
         others = self.batch(given)
-        if not torch.equal(others.mask.sum(dim=1), batch.mask.sum(dim=1)):
-            raise MixlensError(
-                f"the counterfactuals have the shape {list(others.tokens.shape)} and the prompts "
-                f"{list(batch.tokens.shape)}: give each prompt one of its own length"
-            )
+        _require_paired(batch, others, given)
         return others
 
     def makes_counterfactuals(self, batch: Batch) -> bool:
@@ -103,7 +101,10 @@ class AblationOptions(Checked):
         batch = options.batch(source, labels=self.labels, positions=self.positions, task=own)
         reference = options.reference_for(batch)
         metric = self.metric or (metric if self.answers is None else "logit_diff")
-        scored = scoring(metric, batch, self.positions, self.answers)
+        words = None if self.answers is None else answer_pairs(self.answers, len(batch))
+        answers = None if words is None else as_tokens(words, self._language)
+        scored = scoring(metric, batch, self.positions, answers)
+        warn_of_missing_spaces(words or [], batch, scored.chosen, self._language)
         return Prompts(options, source, batch, reference, scored)
 
     def separate(self, data: Any, own: Task | None, metric: Metric) -> tuple["Prompts", "Prompts"]:
@@ -119,6 +120,24 @@ class AblationOptions(Checked):
         order = torch.from_numpy(stream(self.seed, "halves").permutation(int(kinds.max()) + 1))
         first = order[kinds] % 2 == 0
         return searched.only(first), tested.only(~first)
+
+
+def _require_paired(batch: Batch, others: Batch, given: Any) -> None:
+    if len(others) != len(batch):
+        raise MixlensError(
+            f"there are {len(others)} counterfactuals for {len(batch)} prompts: give each prompt "
+            "one of its own length"
+        )
+    lengths, other_lengths = batch.mask.sum(dim=1), others.mask.sum(dim=1)
+    if unequal := (lengths != other_lengths).nonzero()[:, 0].tolist():
+        row, text = unequal[0], ""
+        if isinstance(given, Text):
+            text = f" ({given.language.tokenizer.decode(given.rows[row])[-60:]!r})"
+        raise MixlensError(
+            f"prompt {row} has {int(lengths[row])} tokens and its counterfactual{text} has "
+            f"{int(other_lengths[row])}, and {len(unequal)} of {len(batch)} pairs differ in length: "
+            "give each prompt one of its own length"
+        )
 
 
 @dataclass(frozen=True)
@@ -163,5 +182,5 @@ class Prompts:
             "data": describe_data(self.source, self.batch),
             "reference": describe_data(self.options.reference, self.reference),
             "metric": self.scoring.name,
-            "answers": describe(self.options.answers),
+            "answers": as_given(self.options.answers, self.options._language),
         }

@@ -1,6 +1,7 @@
 """The one way in which analyses call a predictor: in chunks, without gradients, with checks."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, get_args
@@ -23,6 +24,16 @@ _MEMORY_BUDGET = 2**28
 _CPU_TOKENS = 2**12
 # A plain function may be any model, so it gets few tokens: GPT-2's logits for these take 400 MB.
 _PLAIN_TOKENS = 2**11
+
+
+@contextmanager
+def no_autocast() -> Iterator[None]:
+    """Compute in the weights' own precision, since half precision would swamp small effects."""
+    with ExitStack() as stack:
+        for device in ("cpu", "cuda", "mps", "xpu"):
+            if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 @dataclass(frozen=True)
@@ -150,7 +161,7 @@ class Caller:
     @cached_property
     def _forward(self) -> FusedPass | HookedPass:
         """Made on first use: packing and checking it is slow, and many callers need only the config."""
-        with torch.no_grad():
+        with torch.no_grad(), no_autocast():
             return forward_pass(self.transformer)
 
     @property
@@ -195,13 +206,17 @@ class Caller:
         """The same logits, through which gradients flow back into the edits."""
         tokens, select = chunk.tokens.to(self.device), chunk.select.to(self.device)
         if self.model is None:
-            with eval_mode(self._predictor):
+            # A user's own module may need the autocast that it is called under.
+            own = isinstance(self._predictor, torch.nn.Module)
+            with eval_mode(self._predictor), nullcontext() if own else no_autocast():
                 logits = _checked(self._predictor(tokens.clone()), tokens)[chunk.select]
         else:
             if isinstance(self._predictor, EditedModel):
                 edits, trace = chained(self._predictor.edits(chunk), edits or {}), None
             at_inputs = any(site.kind in get_args(InputKind) for site in edits or ())
-            logits = (self._hooked if at_inputs else self._forward)(tokens, select, edits, trace)
+            forward = self._hooked if at_inputs else self._forward
+            with no_autocast():
+                logits = forward(tokens, select, edits, trace)
         return logits.to("cpu", torch.promote_types(logits.dtype, torch.float32))
 
     @cached_property

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError
-from mixlens.interp.inputs.batches import whole_numbers
+from mixlens.interp.inputs.answers import answer_pairs, padded
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.predictors.calling import Chunk, normalised
 from mixlens.interp.predictors.scoring import (
@@ -22,11 +22,13 @@ from mixlens.interp.predictors.scoring import (
 )
 from mixlens.tasks.task import IGNORE, Batch
 
-MetricName = Literal["loss", "kl", "kl_truth", "accuracy", "logit_diff"]
+MetricName = Literal["loss", "kl", "kl_truth", "accuracy", "logit_diff", "prob_diff"]
 UserMetric = Callable[[Float[Tensor, "selected vocab"], Int[Tensor, "selected"]], Any]
 """Logits and targets at the scored positions, to one number for each of them."""
 Metric = MetricName | UserMetric
 Scorer = Callable[[Float[Tensor, "selected vocab"]], Float[Tensor, "selected"]]
+AnswerTokens = Int[Tensor, "selected 2 most"]
+"""The right and the wrong tokens at each scored position, padded to the largest set."""
 
 
 @dataclass(frozen=True)
@@ -44,18 +46,28 @@ class Scoring:
 
 
 def scoring(metric: Metric, batch: Batch, positions: Positions, answers: Any = None) -> Scoring:
-    """A logit difference is by default scored at the last position, any other metric at all."""
-    if (answers is None) == (metric == "logit_diff"):
-        raise MixlensError("answers, the right and the wrong token, go with the metric logit_diff")
+    """Answers are by default scored at the last position, any other metric at all."""
+    if (answers is None) == (metric in ("logit_diff", "prob_diff")):
+        raise MixlensError(
+            "answers, the right and the wrong token, go with the metric logit_diff or prob_diff"
+        )
     chosen = select(-1 if positions is None and answers is not None else positions, batch.mask)
     if callable(metric):
         has_target = (batch.targets[chosen] != IGNORE).any()
         chosen = with_target(batch, chosen) if has_target else chosen
         name = getattr(metric, "__qualname__", type(metric).__name__)
         return Scoring(name, chosen, lambda c, _: partial(_own, metric, c.take(batch.targets)), 0)
-    if metric == "logit_diff":
-        pairs = _answer_pairs(answers, len(batch))
-        return Scoring(metric, chosen, lambda c, _: partial(_difference, pairs[c.places()[0]]), -1)
+    if answers is not None:
+        tokens, real = padded(answer_pairs(answers, len(batch)), len(batch))
+        if metric == "prob_diff" and batch.scored_tokens is not None:
+            tokens = _among_scored(tokens, batch.scored_tokens)
+        difference = _logit_diff if metric == "logit_diff" else partial(_prob_diff, batch)
+
+        def of_answers(chunk: Chunk, _: Tensor) -> Scorer:
+            rows = chunk.places()[0]
+            return partial(difference, tokens[rows], real[rows])
+
+        return Scoring(metric, chosen, of_answers, -1)
     if metric in ("loss", "accuracy"):
         score, harm = (cross_entropy, 1) if metric == "loss" else (_correct, -1)
         chosen = with_target(batch, chosen)
@@ -76,24 +88,34 @@ def _correct(batch: Batch, logits: Tensor, chunk: Chunk) -> Float[Tensor, "selec
     return best.gather(1, target_columns(batch, chunk, best.shape[1])[:, None])[:, 0] / best.sum(1)
 
 
-def _answer_pairs(answers: Any, n: int) -> Int[Tensor, "batch 2"]:
-    nested = len(answers) > 0 and getattr(answers[0], "ndim", hasattr(answers[0], "__len__")) > 0
-    pairs = torch.from_numpy(whole_numbers(answers if nested else [answers], "answers", ndim=2))
-    if pairs.shape not in [(1, 2), (n, 2)]:
-        raise MixlensError(
-            f"answers have the shape {list(pairs.shape)}: give the right and the wrong token, "
-            f"once or for each of {n} prompts"
-        )
-    return pairs.expand(n, 2)
+def _among_scored(tokens: Tensor, scored: tuple[int, ...]) -> Tensor:
+    """Each token's place among those that the task scores."""
+    matches = tokens[..., None] == torch.tensor(scored)
+    for token in tokens[~matches.any(dim=-1)][:1]:
+        raise MixlensError(f"the task doesn't score the answer {int(token)}: use logit_diff")
+    return matches.int().argmax(dim=-1)
 
 
-def _difference(pairs: Int[Tensor, "selected 2"], logits: Tensor) -> Float[Tensor, "selected"]:
-    width = logits.shape[1]
-    for token in pairs[(pairs < 0) | (pairs >= width)][:1]:
+def _totals(tokens: AnswerTokens, real: Tensor, values: Tensor) -> Float[Tensor, "selected 2"]:
+    """The sum of `values` over the right tokens, and over the wrong ones."""
+    width = values.shape[1]
+    for token in tokens[tokens >= width][:1]:
         raise MixlensError(f"the answer {int(token)} is outside the model's {width} outputs")
-    right, wrong = logits.gather(1, pairs.to(logits.device)).unbind(1)
+    return values.gather(1, tokens.flatten(1)).view(tokens.shape).where(real, 0).sum(dim=-1)
+
+
+def _logit_diff(tokens: AnswerTokens, real: Tensor, logits: Tensor) -> Float[Tensor, "selected"]:
+    """Means keep it linear in the logits, so that it splits exactly among the parts."""
+    right, wrong = (_totals(tokens, real, logits) / real.sum(dim=-1)).unbind(1)
     if (right - wrong).isnan().any():
         raise MixlensError("the predictor's logits hold NaN, or rule out both answers")
+    return right - wrong
+
+
+def _prob_diff(
+    batch: Batch, tokens: AnswerTokens, real: Tensor, logits: Tensor
+) -> Float[Tensor, "selected"]:
+    right, wrong = _totals(tokens, real, normalised(logits, batch.scored_tokens).exp()).unbind(1)
     return right - wrong
 
 

@@ -89,6 +89,7 @@ def causal_profile(
     draws: Draws = DRAWS,
     n_distances: Annotated[int, Ge(2)] = N_DISTANCES,
     pad_token: Token | None = None,
+    bos: bool | None = None,
     n_sequences: Sequences = N_PROFILED,
     seed: Seed = 0,
 ) -> xr.Dataset:
@@ -119,7 +120,14 @@ def causal_profile(
 
     def prepare(own: Task | None) -> Analysis:
         batch, settings = load_prompts(
-            data, predictor, own, sample, n_sequences=n_sequences, seed=seed, pad_token=pad_token
+            data,
+            predictor,
+            own,
+            sample,
+            n_sequences=n_sequences,
+            seed=seed,
+            pad_token=pad_token,
+            bos=bos,
         )
         profiler = Profiler(batch, task := batch.task, n_distances, seed)
         beyond = task is not None and batch.tokens.shape[1] > task.length

@@ -11,14 +11,15 @@ import xarray as xr
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mixlens.errors import MixlensError, require_choice
+from mixlens.errors import MixlensError, first_line, require_choice
 from mixlens.interp.analyses.prompts import load_prompts
-from mixlens.interp.inputs.batches import Data, as_batch, describe_data, tokenised
+from mixlens.interp.inputs.batches import Data, as_batch, describe_data
 from mixlens.interp.inputs.options import Seed, Sequences, Token
 from mixlens.interp.inputs.positions import Positions, select
+from mixlens.interp.inputs.text import tokenised
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
-from mixlens.interp.predictors.calling import Caller, Chunk
+from mixlens.interp.predictors.calling import Caller, Chunk, no_autocast
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.models.forward.hooked import hooks
@@ -76,6 +77,42 @@ def attention_weights(
         yield chunk, weights
 
 
+def _symbols(task: Task | None, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+    symbols = symbols_of(task, tokens)[0]
+    return F.pad(symbols, (tokens.shape[1] - symbols.shape[1], 0), value=-1)
+
+
+def _custom_mask(
+    name: str, pattern: Pattern, batch: Batch, chunk: Chunk, task: Task | None
+) -> Bool[Tensor, "batch query key"]:
+    """A chunk may be cut short or padded, but a user's pattern sees each prompt as it is."""
+    size = chunk.tokens.shape[1]
+    masks = torch.zeros(len(chunk.rows), size, size, dtype=torch.bool)
+    for length in chunk.lengths.unique().tolist():
+        group = (chunk.lengths == length).nonzero()[:, 0]
+        group = group[chunk.rows[group].argsort()]
+        shape, shown = [len(group), length, length], min(size, length)
+        rule = (
+            f"the pattern {name!r} must map tokens {shape[:2]} to a mask {shape} of true and false"
+        )
+        try:
+            mask = torch.as_tensor(
+                pattern(_symbols(task, batch.tokens[chunk.rows[group], :length]))
+            )
+        except Exception as error:
+            raise MixlensError(f"{rule}, but it failed: {first_line(error)}") from error
+        sizes = zip(reversed(mask.shape), reversed(shape), strict=False)
+        # Two dimensions are [query, key]. The tokens' own shape must not pass for that.
+        fits = mask.ndim == 3 or list(mask.shape) == shape[1:]
+        if not fits or any(given not in (1, wanted) for given, wanted in sizes):
+            raise MixlensError(f"{rule}, but it returned the shape {list(mask.shape)}")
+        if ((mask != 0) & (mask != 1)).any():
+            raise MixlensError(f"{rule}, but it returned other values")
+        masks[group, :shown, :shown] = mask.cpu().bool().expand(shape)[:, :shown, :shown]
+    return masks
+
+
+@no_autocast()
 def pattern_sums(
     predictor: Any,
     batch: Batch,
@@ -91,11 +128,16 @@ def pattern_sums(
     sums = torch.zeros(len(batch), len(patterns) + 1, cfg.n_layers, cfg.n_heads)
     sizes = torch.zeros(sums.shape[:2])
     for chunk, weights in attention_weights(predictor, batch, chosen):
-        symbols = symbols_of(task, chunk.tokens)[0]
-        symbols = F.pad(symbols, (chunk.tokens.shape[1] - symbols.shape[1], 0), value=-1)
+        symbols = _symbols(task, chunk.tokens)
         distances = _distances(symbols)
         visible = (distances >= 0) | (cfg.attention_dir != "causal")
-        masks = [torch.as_tensor(each(symbols)).bool() & visible for each in patterns.values()]
+        masks = [
+            each(symbols)
+            if each in PATTERNS.values()
+            else _custom_mask(name, each, batch, chunk, task)
+            for name, each in patterns.items()
+        ]
+        masks = [mask & visible for mask in masks]
         for index, keys in enumerate([*masks, distances.abs()]):
             keys = keys * chunk.select[..., None]
             total = torch.einsum("blhqk,bqk->blh", weights, keys.float())
@@ -114,6 +156,7 @@ def pattern_scores(
     patterns: Patterns = None,
     positions: Positions = None,
     pad_token: Token | None = None,
+    bos: bool | None = None,
     n_sequences: Sequences = 100,
     seed: Seed = 0,
 ) -> xr.Dataset:
@@ -124,7 +167,9 @@ def pattern_scores(
 
     Args:
         patterns: some of "previous_token", "induction", "duplicate_token" and "current_token", or by
-            name functions from tokens `[batch, pos]` to a mask `[batch, query, key]`.
+            name functions from tokens `[batch, pos]` to a mask `[batch, query, key]`. A function
+            gets whole prompts without padding, a few of equal length at a time. Where a task
+            encodes its symbols, as with transition tokens, it gets the symbols.
         positions: the queries that are scored, such as "9:13", -1 or "50%:". By default all.
 
     Returns:
@@ -140,7 +185,7 @@ def pattern_scores(
 
     def prepare(own: Task | None) -> Analysis:
         batch, settings = load_prompts(
-            data, model, own, n_sequences=n_sequences, seed=seed, pad_token=pad_token
+            data, model, own, n_sequences=n_sequences, seed=seed, pad_token=pad_token, bos=bos
         )
         chosen = select(positions, batch.mask)
 
@@ -175,6 +220,7 @@ def attention_maps(
     data: Data | None = None,
     *,
     length: Count = 24,
+    bos: bool | None = None,
     n_sequences: Sequences = 1,
     seed: Seed = 0,
 ) -> xr.Dataset:
@@ -199,10 +245,10 @@ def attention_maps(
 
     def prepare(own: Task | None) -> Analysis:
         source = task_or_default(tokenised(data, model), own, "data")
-        first = as_batch(source, n_sequences=1, seed=seed)[:1]
+        first = as_batch(source, n_sequences=1, seed=seed, bos=bos)[:1]
         batches, settings = {"attention": first}, {"data": describe_data(source, first)}
         if n_sequences > 1:
-            several = as_batch(source, n_sequences=n_sequences, seed=seed)[:n_sequences]
+            several = as_batch(source, n_sequences=n_sequences, seed=seed, bos=bos)[:n_sequences]
             batches["mean_attention"] = several
             settings["mean_data"] = describe_data(source, several)
         size, dims = min(length, int(first.mask.sum())), ("layer", "head", "query", "key")

@@ -167,7 +167,7 @@ def test_text_forms(random_model):
         "0.1->1.2.q 0.1->1.2.k 0.1->1.2.v 1.2 1.10 mlp1"
     )
     assert Circuit([(0, 1), "mlp0"]) ^ "mlp0 1.1" == Circuit("0.1 1.1")
-    assert str(Circuit("all but 1.*", model=random_model())) == "0.0 0.1"
+    assert str(Circuit("all but 1.*", model=random_model())) == "0.0 0.1 mlp0 mlp1"
 
 
 @pytest.mark.parametrize(

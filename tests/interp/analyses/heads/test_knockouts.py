@@ -330,8 +330,8 @@ def test_command_on_our_own_study_needs_no_flags(cli, tiny_study):
 
 def test_one_index_for_each_prompt(random_model):
     model, ends = random_model(), 2 + torch.arange(12) % 5
-    flat, nested = (ml.knockout(model, TOKENS, at=x, positions=x) for x in (ends, ends[:, None]))
-    xr.testing.assert_equal(flat, nested)
+    forms = ends[:, None].tolist(), ends[:, None]
+    xr.testing.assert_equal(*(ml.knockout(model, TOKENS, at=x, positions=x) for x in forms))
     with pytest.warns(ml.MixlensWarning, match="shared by all prompts"):
         ml.knockout(model, TOKENS[:3], positions=ends[:3])
 

@@ -1,0 +1,152 @@
+"""Text as the tokens that a model's own tokenizer gives."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from mixlens.errors import MixlensError, MixlensWarning, first_line
+from mixlens.models.runs.series import Series
+from mixlens.models.runs.sweep import Sweep
+
+
+@dataclass(frozen=True)
+class Language:
+    """What a model says about its text. It is empty for one that is no language model.
+
+    Attributes:
+        start: the start token, if the model has one.
+        adds_start: whether text gets it by default.
+        causal: whether it is known to be a language model that predicts the next token.
+    """
+
+    tokenizer: Any = None
+    start: int | None = None
+    adds_start: bool = False
+    causal: bool = False
+
+    def encode(self, text: str, *, special: bool = False) -> list[int]:
+        if self.tokenizer is None:
+            raise MixlensError("this model has no tokenizer, so it can't read text: give tokens")
+        try:
+            return list(self.tokenizer.encode(text, add_special_tokens=special, verbose=False))
+        except Exception as error:  # the tokenizers library raises a bare Exception
+            message = f"the model's tokenizer can't read {text!r:.60}: {first_line(error)}"
+            raise MixlensError(message) from error
+
+    def has_unknown(self, text: str, tokens: Sequence[int]) -> bool:
+        """Whether some of the text became the unknown token, without spelling it out."""
+        inner = getattr(getattr(self.tokenizer, "backend_tokenizer", None), "model", None)
+        name = getattr(inner, "unk_token", None) or self.tokenizer.unk_token
+        if name is None:
+            return False
+        return tokens.count(self.tokenizer.convert_tokens_to_ids(name)) > text.count(name)
+
+    def joins_spaces(self) -> bool:
+        """Whether a space is part of the word that follows it, as in GPT-2 and SentencePiece."""
+        pieces = self.tokenizer.get_vocab()
+        return any(piece[:1] in "Ġ▁ " and piece[1:2].isalpha() for piece in pieces)
+
+
+def language_of(source: Any) -> Language:
+    """Of a model, perhaps with a knockout applied, or of a series' or a sweep's checkpoint."""
+    source = source.series(**source.points[0]) if isinstance(source, Sweep) else source
+    model = source.load() if isinstance(source, Series) else getattr(source, "model", source)
+    tokenizer = getattr(model, "tokenizer", None)
+    if tokenizer is None or not hasattr(model, "to_tokens"):
+        start = getattr(getattr(source, "config", None), "bos_token_id", None)
+        return Language(start=start if isinstance(start, int) else None)
+    # Where a tokenizer has no start token, TransformerLens puts its end token in that place.
+    declared = getattr(tokenizer, "init_kwargs", {}).get("bos_token") is not None
+    own = declared or tokenizer.bos_token != tokenizer.eos_token
+    start = tokenizer.bos_token_id if own else getattr(tokenizer, "cls_token_id", None)
+    causal = model.cfg.attention_dir == "causal"
+    return Language(tokenizer, start, bool(model.cfg.default_prepend_bos), causal)
+
+
+def language_if(source: Any, *options: Any) -> Language:
+    """The language, if any of these options is given. Finding it may load a checkpoint."""
+    if any(option is not None for option in options):
+        with suppress(MixlensError):  # the analysis reports a checkpoint that doesn't load
+            return language_of(source)
+    return Language()
+
+
+@dataclass(frozen=True)
+class Text:
+    """Tokenised prompts, which are yet to get their start token.
+
+    Attributes:
+        rows: each prompt's tokens, with a start token only where the text spells it out.
+        started: for each prompt, whether it does.
+    """
+
+    rows: list[list[int]]
+    started: list[bool]
+    language: Language
+
+    def tokens(self, bos: bool | None) -> list[list[int]]:
+        start = self.language.start
+        if bos and start is None:
+            raise MixlensError("bos is true, but this tokenizer has no start token: leave bos out")
+        if start is None or not (self.language.adds_start if bos is None else bos):
+            return self.rows
+        pairs = zip(self.rows, self.started, strict=True)
+        return [row if started else [start, *row] for row, started in pairs]
+
+    def record(self, lengths: Sequence[int]) -> dict[str, Any]:
+        """What was done about the start token, given the lengths of the prompts that were run."""
+        added = sum(length > len(row) for length, row in zip(lengths, self.rows, strict=False))
+        written = sum(self.started[: len(lengths)])
+        return {"token": self.language.start, "added_to": added, "already_in": written}
+
+
+def tokenised(data: Any, source: Any) -> Any:
+    """Text prompts as a `Text` in the tokens of `source`. Other data stays as it is."""
+    is_array_of_text = getattr(getattr(data, "dtype", None), "kind", "") in ("U", "O")
+    texts = [data] if isinstance(data, str) else data.tolist() if is_array_of_text else data
+    if not isinstance(texts, list | tuple) or not any(isinstance(text, str) for text in texts):
+        return data
+    if not all(isinstance(text, str) for text in texts):
+        raise MixlensError("the prompts mix text and tokens: give one or the other")
+    language = language_of(source)
+    bare = [language.encode(text) for text in texts]
+    name = "" if language.start is None else language.tokenizer.decode([language.start])
+    started = [
+        tokens[:1] == [language.start] and text.lstrip().startswith(name)
+        for text, tokens in zip(texts, bare, strict=True)
+    ]
+    rows, ended = [], []
+    for text, tokens in zip(texts, bare, strict=True):
+        before, after = _added_around(tokens, language.encode(text, special=True))
+        before = [] if before == [language.start] or tokens[: len(before)] == before else before
+        after = [] if tokens[len(tokens) - len(after) :] == after else after
+        rows.append(before + tokens + after)
+        ended.append(bool(after))
+    _warn_of(texts, ended, "get an end token from the tokenizer", "their last word is at -2")
+    unknown = [language.has_unknown(*pair) for pair in zip(texts, bare, strict=True)]
+    _warn_of(texts, unknown, "hold text outside the vocabulary", "it became the unknown token")
+    spaced = [
+        text.endswith(" ") and language.encode(text.rstrip(" ")) != tokens
+        for text, tokens in zip(texts, bare, strict=True)
+    ]
+    if any(spaced) and language.joins_spaces():
+        advice = "this tokenizer joins a space to the next word, so move it to the answer"
+        _warn_of(texts, spaced, "end in a space", advice)
+    return Text(rows, started, language)
+
+
+def _added_around(bare: list[int], full: list[int]) -> tuple[list[int], list[int]]:
+    """The special tokens that a tokenizer puts before and after a text."""
+    for offset in reversed(range(len(full) - len(bare) + 1)):
+        if full[offset : offset + len(bare)] == bare:
+            return full[:offset], full[offset + len(bare) :]
+    return [], []
+
+
+def _warn_of(texts: Sequence[str], affected: Sequence[bool], what: str, advice: str) -> None:
+    if any(affected):
+        example = texts[affected.index(True)][-60:]
+        message = f"{sum(affected)} of {len(texts)} prompts {what}, such as {example!r}: {advice}"
+        warnings.warn(message, MixlensWarning, stacklevel=3)
