@@ -117,7 +117,7 @@ def _unpadded(
     if bos is None and pad_token >= 0 and leading.min() > 0:
         # Padding on the left would leave the longest prompt without any.
         bos = pad_token == language.start and int(leading.min()) == 1
-        other = "bos=False (--no-bos) removes it" if bos else "bos=True (--bos) keeps one"
+        other = "set bos to false to remove it" if bos else "set bos to true to keep one"
         done = "one was kept as the start token" if bos else "it was removed"
         _warn(f"every prompt begins with the pad token {pad_token}, and {done}: {other}")
     return real | (torch.arange(tokens.shape[1]) == leading - 1) if bos else real

@@ -109,8 +109,8 @@ def test_integrated_gradients_sum_to_the_change_and_edges_to_their_parts(random_
 @pytest.mark.parametrize(
     ("others", "options", "message"),
     [
-        (OTHERS[:, :5], {}, r"shape \[9, 5\]"),
-        (OTHERS[:4], {}, r"shape \[4, 6\]"),
+        (OTHERS[:, :5], {}, "prompt 0 has 6 tokens and its counterfactual has 5"),
+        (OTHERS[:4], {}, "4 counterfactuals for 9 prompts"),
         (OTHERS + 7, {}, "vocabulary"),
         ("component", {}, "counterfactual prompts"),
         (OTHERS, {"parts": "1.2"}, "2 heads"),

@@ -258,7 +258,7 @@ def test_knockouts_are_values_and_compose(random_model):
         ({"metric": lambda logits, targets: logits.mean()}, "one number for each"),
         ({"at": 30}, "at has 30"),
         ({"ablation": "mean", "reference": TOKENS[:, :4]}, "longer sequences"),
-        ({"ablation": "counterfactual", "reference": TOKENS[:5]}, "shape"),
+        ({"ablation": "counterfactual", "reference": TOKENS[:5]}, "5 counterfactuals for 12"),
     ],
 )
 def test_bad_input_is_named(random_model, options, message):
