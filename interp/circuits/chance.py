@@ -71,7 +71,10 @@ def chance(trial: Trial) -> Scores:
     """The scores of uniform predictions over the scored tokens."""
     if trial not in _CHANCE:
         sums = chance_sums(trial.prompts, trial.passes())[trial.prompts.rows]
-        _CHANCE[trial] = Scores(*sums.T.numpy() / trial.sizes)
+        # Adding the model's KL from itself, which is 0, marks these arrays as the trial's own. Its
+        # intervals then know that they leave out no error of the ablation's means.
+        zero = trial.intact.kl
+        _CHANCE[trial] = Scores(*(zero + field for field in sums.T.numpy() / trial.sizes))
     return _CHANCE[trial]
 
 

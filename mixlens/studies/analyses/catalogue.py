@@ -138,11 +138,14 @@ ANALYSES = {
         "attribution",
         one_figure("logit_attribution", _attribution_map, each_seed=True, share=False),
     ),
-    "faithfulness": Entry(circuits.faithfulness, "faithfulness"),
+    "faithfulness": Entry(
+        circuits.faithfulness, "faithfulness", summary=hypotheses.faithfulness_summary
+    ),
     "discover": Entry(
         circuits.discover,
         "faithfulness",
         one_figure("discover", plots.faithfulness_curve, each_seed=True),
+        summary=hypotheses.faithfulness_summary,
     ),
     "hypothesis": Entry(
         hypotheses.check_tables,

@@ -63,6 +63,13 @@ def hypothesis_summary(result: xr.Dataset) -> pd.DataFrame:
     return summary.astype(dict.fromkeys(steps, object)).fillna(dict.fromkeys(steps, ""))
 
 
+def faithfulness_summary(result: xr.Dataset) -> pd.DataFrame:
+    """Both ratios with their intervals, and the raw scores without theirs."""
+    ends = [f"{name}_{end}" for name in (*_RAW, "kl") for end in ("low", "high")]
+    rows = table(result.drop_vars(ends, errors="ignore"), "faithfulness")
+    return rows.drop(columns=["warnings", "status", "run_status"], errors="ignore")
+
+
 def final_verdicts(result: xr.Dataset) -> xr.Dataset:
     """Each run at its last checkpoint, even one that failed: an earlier verdict mustn't pass for it."""
     last = last_checkpoint(finished_only(result), "status")

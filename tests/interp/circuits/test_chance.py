@@ -90,6 +90,13 @@ def test_a_model_that_is_no_better_than_chance_supports_nothing():
     assert "no better than chance" in result["reason"][0].item()
 
 
+def test_chance_leaves_no_error_out_of_an_interval(planted):
+    options = COPYING | {"ablation": "resample"}
+    result = ml.check([kind("0.0 0.1 0.2") for kind in KINDS], planted, TOKENS, **options)
+    assert set(result["against_chance"].values) != {""}
+    assert [note for note in result["warnings"].item().split("; ") if "chance" not in note] == []
+
+
 def test_a_baseline_that_beats_chance_changes_nothing():
     result = c.faithfulness("0.0", copier([2.0, 3.0], wrong=-1.0), TOKENS, **COPYING)
     assert result["faithfulness_over_chance"] == result["faithfulness"]
