@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from mixlens.errors import MixlensError, MixlensWarning, first_line
@@ -26,11 +27,11 @@ class Language:
     adds_start: bool = False
     causal: bool = False
 
-    def encode(self, text: str, *, special: bool = False) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         if self.tokenizer is None:
             raise MixlensError("this model has no tokenizer, so it can't read text: give tokens")
         try:
-            return list(self.tokenizer.encode(text, add_special_tokens=special, verbose=False))
+            return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
         except Exception as error:  # the tokenizers library raises a bare Exception
             message = f"the model's tokenizer can't read {text!r:.60}: {first_line(error)}"
             raise MixlensError(message) from error
@@ -112,18 +113,19 @@ def tokenised(data: Any, source: Any) -> Any:
         raise MixlensError("the prompts mix text and tokens: give one or the other")
     language = language_of(source)
     bare = [language.encode(text) for text in texts]
+    before, after = _added_around(language.tokenizer, texts[0])
+    if len(before) == 1:
+        language, before = replace(language, start=before[0]), []
     name = "" if language.start is None else language.tokenizer.decode([language.start])
     started = [
         tokens[:1] == [language.start] and text.lstrip().startswith(name)
         for text, tokens in zip(texts, bare, strict=True)
     ]
-    rows, ended = [], []
-    for text, tokens in zip(texts, bare, strict=True):
-        before, after = _added_around(tokens, language.encode(text, special=True))
-        before = [] if before == [language.start] or tokens[: len(before)] == before else before
-        after = [] if tokens[len(tokens) - len(after) :] == after else after
-        rows.append(before + tokens + after)
-        ended.append(bool(after))
+    opened = [row if row[: len(before)] == before else before + row for row in bare]
+    ended = [bool(after) and row[-len(after) :] != after for row in bare]
+    rows = [row + after * ends for row, ends in zip(opened, ended, strict=True)]
+    if before[:1] == [language.start]:
+        started = [True] * len(rows)
     _warn_of(texts, ended, "get an end token from the tokenizer", "their last word is at -2")
     unknown = [language.has_unknown(*pair) for pair in zip(texts, bare, strict=True)]
     _warn_of(texts, unknown, "hold text outside the vocabulary", "it became the unknown token")
@@ -137,8 +139,19 @@ def tokenised(data: Any, source: Any) -> Any:
     return Text(rows, started, language)
 
 
-def _added_around(bare: list[int], full: list[int]) -> tuple[list[int], list[int]]:
-    """The special tokens that a tokenizer puts before and after a text."""
+def _added_around(tokenizer: Any, text: str) -> tuple[list[int], list[int]]:
+    """The special tokens that a tokenizer puts before and after a text.
+
+    TransformerLens replaces a tokenizer's template with its own, so ask the saved one if it is here.
+    """
+    folder = getattr(tokenizer, "name_or_path", "")
+    if folder and Path(folder, "tokenizer.json").is_file():
+        with suppress(OSError, ValueError):
+            tokenizer = type(tokenizer).from_pretrained(folder, local_files_only=True)
+    bare, full = (
+        tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        for special in (False, True)
+    )
     for offset in reversed(range(len(full) - len(bare) + 1)):
         if full[offset : offset + len(bare)] == bare:
             return full[:offset], full[offset + len(bare) :]

@@ -90,10 +90,19 @@ def test_no_start_token_is_invented(with_tokenizer, special):
         ml.loss(model, ["a b c"], bos=True)
 
 
-def test_a_tokenizers_own_end_token_stays(with_tokenizer):
-    model, own = with_tokenizer("$A </s>", eos_token="</s>")
-    with pytest.warns(ml.MixlensWarning, match="end token"):
-        assert ml.loss(model, ["a b"])["loss"].item() == loss_of(model, own.encode("a b"))
+@pytest.mark.parametrize(
+    ("template", "special"),
+    [
+        ("$A </s>", {"eos_token": "</s>"}),
+        ("<s> $A </s>", {"bos_token": "<s>"}),
+        ("<s> $A </s>", {}),
+    ],
+)
+def test_a_tokenizers_own_template_stays(with_tokenizer, template, special):
+    model, own = with_tokenizer(template, **special)
+    for bos, tokens in [(None, own.encode("a b")), (False, [3, 7, 1])]:
+        with pytest.warns(ml.MixlensWarning, match="end token"):
+            assert ml.loss(model, ["a b"], bos=bos)["loss"].item() == loss_of(model, tokens)
 
 
 def test_unknown_words(model):
