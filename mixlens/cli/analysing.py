@@ -12,8 +12,8 @@ import pydantic
 import xarray as xr
 
 from mixlens.cli import printing
+from mixlens.cli.reading import for_model, read_inputs
 from mixlens.files import read_table
-from mixlens.interp.inputs.token_files import read_tokens
 from mixlens.interp.lifting.computing import adjusted, computing
 from mixlens.models.runs.opening import open_any
 from mixlens.models.training.trainer import require_device
@@ -24,7 +24,6 @@ from mixlens.studies.measuring import Measurement
 from mixlens.studies.outputs import write_figures, write_result
 from mixlens.tasks.files.reading import open_task
 
-_LABELS = ("labels", "answers")
 _NOTES = ["warnings", "status", "run_status"]
 
 
@@ -57,18 +56,26 @@ def analyse(
     name: str, flags: Mapping[str, Any], stated: Mapping[str, Any] | None = None
 ) -> Analysed:
     """Run an analysis with these flags, over the options `stated` or else those of the study at PATH."""
-    entry, path, values, inputs = ANALYSES[name], flags["path"], {}, {}
+    entry, path, values, files = ANALYSES[name], flags["path"], {}, {}
     for key, option in options_of(entry).items():
         if (given := flags.get(key)) is None or given == []:
             continue
         values[key] = _named_imports(given) if key == "extra" else _value(option, given)
         if option.takes_file and not _accepts(option, values[key]):
             del values[key]
-            inputs[key] = read_tokens(given[-1], kind="labels" if key in _LABELS else "tokens")
+            files[key] = given[-1]
     stated = _of_the_study(Path(path), name, "extra" in values) if stated is None else stated
+    paired = {**stated, **values}.get("ablation") == "counterfactual"
+    inputs = read_inputs(files, flags.get("column") or [], trust=flags["trust"], paired=paired)
+    if "answers" in inputs and "metric" in options_of(entry) and "metric" not in values:
+        # A study's own metric takes no answers, and so can't be meant.
+        if stated.get("metric") in (None, "loss", "kl", "kl_truth", "accuracy"):
+            values["metric"] = "logit_diff"
+            printing.note("scoring by logit_diff, since --answers is given and --metric is not")
     measurement = Measurement.parse(entry, {**stated, **values})
     task = flags["task"] and open_task(flags["task"], imports=True)
     source, task = open_any(path, flags["config"], task, flags["trust"])
+    inputs = for_model(inputs, source)
     if flags["device"] is not None and flags["scheduler"] is None:
         require_device(flags["device"])
     where = computing(client=flags["scheduler"], device=flags["device"], jobs=flags["jobs"])

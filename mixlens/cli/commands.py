@@ -35,6 +35,10 @@ def _common(
     """The flags that every analysis has."""
 
 
+def _reading(*, column: options.Column = None) -> None:
+    """The flag of every analysis that reads a file of prompts."""
+
+
 def _plain(name: str, flags: Mapping[str, Any]) -> None:
     from mixlens.cli.analysing import analyse
 
@@ -111,7 +115,9 @@ def as_function(command: Command) -> Callable[..., None]:
 
     path, *common = parameters(_common).values()
     derived = [p for p in _parameters(command) if not ("file" in own and p.name in _IN_THE_FILE)]
-    declared = [path, *derived, *own.values(), *common]
+    reads_files = "data" in command["flags"] or "tokens" in own
+    reading = parameters(_reading).values() if reads_files else []
+    declared = [path, *derived, *own.values(), *reading, *common]
     run.__signature__ = inspect.Signature(declared)  # type: ignore[attr-defined]
     run.__annotations__ = {p.name: p.annotation for p in declared}
     more = inspect.getdoc(body) or "In a study's folder, options default to the study's own."

@@ -16,6 +16,14 @@ TaskFile = Annotated[
 Config = Annotated[
     Path | None, Option(metavar="FILE", help="The architecture, as JSON, YAML, TOML or a pickle.")
 ]
+Column = Annotated[
+    list[str] | None,
+    Option(
+        metavar="[FLAG=]NAME",
+        help="The column of --tokens to read. For another file, as labels=NAME, reference=NAME or "
+        "answers=RIGHT,WRONG. May be repeated.",
+    ),
+]
 Trust = Annotated[
     bool,
     Option("--trust", help="Open pickles that run code. Only for files whose author you trust."),
