@@ -141,7 +141,9 @@ class _TextFile:
             ends_in_number = is_numeric(below.strip().rpartition(" ")[2])
             data = '"' in below or ends_in_number or is_numeric_line(below)
             likely = fits and data and 2 * familiar >= len(cells) and number >= first
-            return _all_names(cells) and (familiar == len(cells) or likely)
+            has_id = fits and bool(re.fullmatch(r"(.*_)?(id|idx|index)", header[0]))
+            is_table = familiar == len(cells) or likely or (has_id and is_numeric_line(below))
+            return _all_names(cells) and is_table
         prose = f"{delimiter} " in self.lines[number - 1] and not is_numeric_line(below)
         if prose and (by_index or not _all_names(cells)):
             return fits and 2 * sum(known) >= len(cells)
@@ -204,10 +206,11 @@ class _TextFile:
             self.has_row_names(records, len(header)) and not names.is_index(header[0])
         ):
             header = ["", *header]
-        elif line.endswith(delimiter) and header[-1] not in (*names.PROMPT_IDS, "labels", "prompts"):
-            # Unnamed row numbers may also stand last.
-            if all(len(cells) == len(header) + 1 and cells[-1].isdecimal() for _, cells in records):
-                header = header if names.numbered(header) else [*header, ""]
+        # Unnamed row numbers may also stand last, but not after tokens that fill several cells.
+        may_spill = header[-1] in (*names.PROMPT_IDS, "labels", "prompts") or names.numbered(header)
+        numbered = all(len(row) == len(header) + 1 and row[-1].isdecimal() for _, row in records)
+        if line.endswith(delimiter) and numbered and not may_spill:
+            header = [*header, ""]
         rows = [self.fitted(record, header, delimiter) for record in records]
         if not rows:
             raise MixlensError(f"{self.path} has a header and no rows: add a line for each prompt")
@@ -261,6 +264,13 @@ class _TextFile:
                 raise self.row_numbers()
             lines = [n for n, _ in records]
             cells = self.as_cells(records, delimiter, name in names.LABELS[0])
+            if (
+                name in names.PROMPT_TEXTS
+                and delimiter != " "
+                and self.is_csv
+                and len(records[0][1]) > 1
+            ):
+                cells = [f"[{cell}]" for cell in cells]  # Text with a separator would be quoted.
             return Table(self.path, [name], [cells], lines, delimiter)
         if not self.is_csv and not any(line.startswith('"') for _, line in body):
             records = [(n, [line]) for n, line in self.filled(number)]
@@ -358,7 +368,7 @@ class _TextFile:
             is_title = line.rstrip(" ")[-1] in _DELIMITERS and " " in header[0] and len(header) == 1
             if is_title and self.is_csv and len(_split(line, line.rstrip(" ")[-1])) > 2:
                 self.skip_titles(start)
-            elif delimiter == " " and is_table and len(header) != width:
+            elif delimiter == " " and is_table and width - len(header) not in (0, 1):
                 return self.table(number, [line], "")
             elif fits and (is_table or (by_dialect and (len(header) > 1 or _all_names(header)))):
                 return self.table(number, header, delimiter)

@@ -2,7 +2,7 @@
 
 import ast
 import warnings
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mixlens.errors import MixlensError, MixlensWarning, brief, suggest
+from mixlens.errors import MixlensError, brief, suggest
 from mixlens.interp.inputs import column_names as names
 from mixlens.interp.inputs.cells import (
     Where,
@@ -182,19 +182,10 @@ class Table:
             if name in ("prompts", "reference") and 2 * len(numeric) > len(cells):
                 return self.ids(place)
             return self.texts(place)
-        if name.endswith(("text", "texts", "sentence")) or (
-            is_text and cells[0].strip()[-1] == ","
-        ):
+        if is_text and name not in ("prompts", "reference"):
             raise MixlensError(
                 f"{self.where(place)(0)} has {cells[0][:40]!r}, which may be text or token ids: "
-                "call a column of ids 'tokens', and save such text as JSON"
-            )
-        if is_text and name not in ("prompts", "reference"):
-            warnings.warn(
-                f"all {len(cells)} cells of the column {name} in {self.path} hold only numbers, and "
-                "were read as token ids: if they are text, save them as JSON",
-                MixlensWarning,
-                stacklevel=2,
+                "put ids in brackets or in a column called tokens, and save such text as JSON"
             )
         return self.ids(place)
 
@@ -254,10 +245,14 @@ class Table:
             )
         sides = [self.side(place) for place in chosen]
         if len(sides) == 1:
-            per_prompt = (
-                self.delimiter
-                or self.lines
-                or any(name in group for name in self.header for group in names.PROMPTS)
+            # Two answers are one pair for all prompts, unless there are just two prompts.
+            per_prompt = self.lines or any(
+                name in group
+                and isinstance(column, Sized)
+                and getattr(column, "ndim", 1)
+                and len(column) == 2
+                for name, column in zip(self.header, self.columns, strict=True)
+                for group in names.PROMPTS
             )
             if len(sides[0]) == 2 and not per_prompt:
                 return Reading(answer_pairs(sides[0], self.where(chosen[0])), used)

@@ -24,6 +24,7 @@ from mixlens.studies.measuring import Measurement
 from mixlens.studies.outputs import write_figures, write_result
 from mixlens.tasks.files.reading import open_task
 
+_WITHOUT_ANSWERS = (None, "loss", "kl", "kl_truth", "accuracy")
 _NOTES = ["warnings", "status", "run_status"]
 
 
@@ -67,11 +68,11 @@ def analyse(
     stated = _of_the_study(Path(path), name, "extra" in values) if stated is None else stated
     paired = {**stated, **values}.get("ablation") == "counterfactual"
     inputs = read_inputs(files, flags.get("column") or [], trust=flags["trust"], paired=paired)
-    if "answers" in inputs and "metric" in options_of(entry) and "metric" not in values:
-        # A study's own metric takes no answers, and so can't be meant.
-        if stated.get("metric") in (None, "loss", "kl", "kl_truth", "accuracy"):
-            values["metric"] = "logit_diff"
-            printing.note("scoring by logit_diff, since --answers is given and --metric is not")
+    # A metric that the study states gives way too, if it takes no answers.
+    no_metric = "metric" not in values and stated.get("metric") in _WITHOUT_ANSWERS
+    if "answers" in inputs and "metric" in options_of(entry) and no_metric:
+        values["metric"] = "logit_diff"
+        printing.note("scoring by logit_diff, since --answers is given and --metric is not")
     measurement = Measurement.parse(entry, {**stated, **values})
     task = flags["task"] and open_task(flags["task"], imports=True)
     source, task = open_any(path, flags["config"], task, flags["trust"])

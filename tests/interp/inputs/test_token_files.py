@@ -1,9 +1,15 @@
+import contextlib
+import csv
 import json
+import time
+import warnings
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import mixlens as ml
 
@@ -44,14 +50,19 @@ def lists(values):
             "a.tsv",
             lambda path: path.write_text("5\t1\t12\n0\t3\t3\n\n7\t7\t2\n", encoding="utf-16"),
         ),
+        ("double.pt", lambda path: torch.save(torch.tensor(ROWS).double(), path)),
+        ("half.pt", lambda path: torch.save(torch.tensor(ROWS).bfloat16(), path)),
+        ("printed.txt", lambda path: path.write_text(str(np.array(ROWS)))),
+        ("tensor.txt", lambda path: path.write_text(repr(torch.tensor(ROWS)))),
+        ("line.txt", lambda path: path.write_text(str(ROWS))),
         ("lists.txt", lambda path: path.write_text("\n".join(map(str, ROWS)))),
     ],
 )
 def test_ordinary_files_read_alike(tmp_path, name, save):
     save(tmp_path / name)
-    found = lists(ml.read_tokens(tmp_path / name))
-    assert found == ROWS
-    assert type(found[0][0]) is int
+    rows = lists(ml.read_tokens(tmp_path / name))
+    assert rows == ROWS
+    assert type(rows[0][0]) is int
 
 
 def test_ragged_rows_labels_masks_and_text(tmp_path):
@@ -77,7 +88,6 @@ def test_ragged_rows_labels_masks_and_text(tmp_path):
         ("tokens\nabout 5\n3\n", "line 2.*about"),
         ("n/a\n3\n", "line 1.*n/a"),
         ("", "holds no tokens"),
-        ("id,text\n1,Hello\n", "one on each line"),
         ("5,x,12\n0,3,3\n", "line 1.*'x'"),
     ],
 )
@@ -98,3 +108,266 @@ def test_no_file_runs_code(tmp_path):
         with pytest.raises(ml.MixlensError):
             ml.read_tokens(tmp_path / name)
     assert not (tmp_path / "ran").exists()
+
+
+def read(folder, name, text, **options):
+    (folder / name).write_text(text, encoding="utf-8")
+    return ml.read_tokens(folder / name, **options)
+
+
+TWO = [[5, 1, 2], [4, 4, 0]]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.csv", "prompt_id,t0,t1,t2\n0,5,1,2\n1,4,4,0\n", TWO),
+        ("a.csv", "t0,t1,t2,note\n5,1,2,odd\n4,4,0,even\n", TWO),
+        ("r.txt", '"V1" "V2" "V3"\n"1" 5 1 2\n"2" 4 4 0\n', TWO),
+        ("r.txt", "a b c\n1 5 1 2\n2 4 4 0\n", TWO),
+        ("r.txt", '"tokens"\n"1" "5 1 2"\n"2" "4 4 0"\n', TWO),
+        ("r.csv", '"","V1","V2","V3"\n"1",5,1,2\n"2",4,4,0\n', TWO),
+        ("numpy.csv", "# id,t0,t1,t2\n7,5,1,2\n3,4,4,0\n", TWO),
+        ("numpy.txt", "# id a b c\n7 5 1 2\n3 4 4 0\n", TWO),
+        ("a.csv", "# made by hand\n5,1,2\n# second\n4,4,0\n", TWO),
+        ("a.csv", "id,tokens\n0,5,1,2\n1,4,4,0\n", TWO),
+        ("a.csv", "prompt\n5,1,2\n4,4,0\n", TWO),
+        ("a.txt", "# no padding here\n5 1 2\n4 4 0\n", TWO),
+        ("a.csv", "tokens,,\n5,1,2\n4,4,0\n", TWO),
+        ("a.csv", "tokens\n0,1,2\n1,4,0\n", [[0, 1, 2], [1, 4, 0]]),
+        ("a.txt", "[0, 1, 2]\n[1, 4, 0]\n", [[0, 1, 2], [1, 4, 0]]),
+        ("a.csv", 'text,tokens\nhi,"[5, 1, 2]"\n# Title,"[4, 4, 0]"\n', TWO),
+        ("a.csv", 'Input IDs\n"tensor([5, 1, 2])"\n"[np.int64(4), np.int64(4), 0]"\n', TWO),
+        (
+            "a.csv",
+            'input_ids,attention_mask\n"[0, 5]","[0, 1]"\n"[4, 0]","[1, 1]"\n',
+            [[5], [4, 0]],
+        ),
+        (
+            "a.csv",
+            'prompt,answer\n"Oh, it is", so\n"Two\n\nlines", x\n',
+            ["Oh, it is", "Two\n\nlines"],
+        ),
+        ("a.csv", "id,text\n1,Hello\n2,42\n", ["Hello", "42"]),
+        ("a.csv", "Then, Ann gave it to\nThen, Bo gave it to\n", None),
+        ("a.txt", "Read this, text, or note, answer\nThe cat\n", None),
+        ("a.txt", "The answer is\nThe prompt is 3\n", None),
+        ("a.txt", "No way\nI said so\n", None),
+        ("a.txt", '[INST] Hi [/INST]\n"Go," she said\n', None),
+        ("a.json", '["1, 2, 3,", "12"]', ["1, 2, 3,", "12"]),
+        ("a.json", '{"tokens": [5, 1, 2]}\n{"tokens": [4, 4, 0]}', TWO),
+    ],
+)
+def test_each_column_has_one_meaning(tmp_path, name, text, expected):
+    assert read(tmp_path, name, text) == (expected or text.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "kind", "message"),
+    [
+        ("a.csv", "0,1\n3,1\n1,1\n", "tokens", "line 1.*header"),
+        ("a.csv", "0,5,1\n1,3,3\n2,7,7\n", "tokens", "row numbers"),
+        ("a.csv", "n,a,b\n1,5,1\n2,3,3\n", "tokens", "row numbers"),
+        ("a.csv", "x0,x1,y\n5,1,0\n3,3,1\n", "tokens", "--column"),
+        ("a.csv", "prompt,text\nA b,C d\n", "tokens", "prompt, text.*--column"),
+        ("a.csv", "question,reply\nWho is,me\n", "tokens", "--column"),
+        ("a.csv", 'clean,corrupted\n"1, 2, 3","4, 2, 3"\n', "tokens", "text or token ids"),
+        ("a.csv", "stimulus\nThe cat sat\n", "tokens", "stimulus"),
+        ("a.csv", "prompt,answer\nWell, the sky is, blue\n", "tokens", "line 2.*3 cell"),
+        ("a.csv", 'prompt,answer\n"Well, blue\nThe cat, mat\n', "tokens", "line 2.*quote"),
+        ("a.csv", "prompt,answer\nA b, c\n, d\n", "tokens", "line 3.*no text"),
+        ("a.csv", "tokens\n[1 2 ... 8 9]\n", "tokens", "cut short"),
+        ("a.csv", 'input_ids,attention_mask\n"[1, 2, 3]","[1, 0]"\n', "tokens", "line 2.*2 values"),
+        ("a.txt", "It ended in\n1, 2, 3,\n", "tokens", "text on line 1.*numbers on line 2"),
+        ("a.csv", "It ended in\n1, 2, 3,\n", "tokens", "text on line 1.*numbers on line 2"),
+        ("a.txt", "It ended in\n1 2 3\n", "tokens", "text on line 1.*numbers on line 2"),
+        ("a.txt", "1 2 3\nIt ended in\n", "tokens", "line 2.*It"),
+        ("a.csv", "text,label\na,1.0\nb,\nc,2.0\n", "labels", "line 3.*empty cell"),
+        ("a.csv", 'label\n1.0\n""\n2.0\n', "labels", "line 3.*empty cell"),
+        ("a.csv", 'label\n"2,000"\n12\n', "labels", "line 2.*2,000"),
+        ("a.csv", "label\n2,000\n12\n", "labels", "line 2.*2,000"),
+        ("a.csv", "id;label\n0;2.000\n1;12\n", "labels", "line 2.*2.000"),
+        ("a.csv", "id,label\n0,2 000\n1,12\n", "labels", "line 2.*2 000"),
+        ("a.csv", "id,label\n0,2\nTotal,2\n", "labels", "line 3.*totals"),
+        ("a.jsonl", '{"label": 1}\n{"text": "a"}\n', "labels", "line 2.*no value"),
+        ("a.csv", "prompt,answer\nA b, c\nD e, f\n", "answers", "no wrong ones"),
+        ("a.csv", "prompt,answer,wrong\n1 + 1 =,2,3\n", "answers", "a word or a token id"),
+    ],
+)
+def test_a_file_with_two_readings_or_none_is_refused(tmp_path, name, text, kind, message):
+    with pytest.raises(ml.MixlensError, match=message):
+        read(tmp_path, name, text, kind=kind)
+
+
+def test_labels_beside_text_with_other_separators(tmp_path):
+    text = "id,text,label\n0,a,1\n1,b; c,0\n2,d|e\tf,3\n"
+    assert read(tmp_path, "a.csv", text, kind="labels") == [[1], [0], [3]]
+
+
+def test_arrays_that_pandas_wraps_over_lines(tmp_path):
+    tokens = np.random.default_rng(0).integers(0, 1000, (3, 96))
+    pd.DataFrame({"tokens": list(tokens)}).to_csv(tmp_path / "a.csv", index=False)
+    assert len((tmp_path / "a.csv").read_text().splitlines()) > 4
+    assert ml.read_tokens(tmp_path / "a.csv") == tokens.tolist()
+
+
+@pytest.mark.parametrize("layout", ["csv", "columns", "records", "index", "split", "table"])
+def test_padding_leaves_tokens_and_labels_alike(tmp_path, layout):
+    frame = pd.DataFrame({"input_ids": [[3, 1, 0], [0, 2, 3]], "labels": [[3, 1, -100], [0, 2, 3]]})
+    frame["attention_mask"] = [[1, 1, 0], [0, 1, 1]]
+    path = tmp_path / ("a.csv" if layout == "csv" else "a.json")
+    frame.to_csv(path) if layout == "csv" else frame.to_json(path, orient=layout)
+    assert ml.read_tokens(path) == ml.read_tokens(path, kind="labels") == [[3, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.json"])
+def test_one_file_holds_prompts_partners_and_answers(tmp_path, name):
+    columns = {"clean": ["A, b", "C d"], "corrupt": ["E, f", "G h"], "hard": ["I j", "K l"]}
+    columns |= {"wrong_answers": [[" x", " y"], [" z"]], "answers": [[" u"], [" 45"]]}
+    frame, path = pd.DataFrame(columns), tmp_path / name
+    records = {"seq_labels": ["a"], "prompts": frame.to_dict("records")}
+    frame.to_csv(path) if name == "a.csv" else path.write_text(json.dumps(records))
+    assert ml.read_tokens(path) == columns["clean"]
+    assert ml.read_tokens(path, kind="reference") == columns["corrupt"]
+    assert ml.read_tokens(path, kind="reference", column="hard") == columns["hard"]
+    assert ml.read_tokens(path, kind="answers") == [[" u", [" x", " y"]], [" 45", " z"]]
+    swapped = ml.read_tokens(path, kind="answers", column=("wrong_answers", "answers"))
+    assert swapped == [[[" x", " y"], " u"], [" z", " 45"]]
+    with pytest.raises(ml.MixlensError, match="did you mean hard"):
+        ml.read_tokens(path, column="hards")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.csv", "clean,incorrect_idx,correct_idx\nA b,2,7\nC d,4,3\n", [[7, 2], [3, 4]]),
+        ("a.csv", "io,s\n7,2\n3,4\n", [[7, 2], [3, 4]]),
+        ("a.txt", "7 2\n3 4\n", [[7, 2], [3, 4]]),
+        ("a.json", '{"tokens": [[1], [2]], "answers": [[7, 2], [3, 4]]}', [[7, 2], [3, 4]]),
+        ("a.json", '{"tokens": [[1], [2], [3]], "answers": [7, 2]}', [7, 2]),
+        ("a.json", '[" a", " b"]', [" a", " b"]),
+    ],
+)
+def test_answers_are_right_then_wrong(tmp_path, name, text, expected):
+    assert read(tmp_path, name, text, kind="answers") == expected
+
+
+def test_a_title_is_left_out_with_a_warning(tmp_path):
+    with pytest.warns(ml.MixlensWarning, match="My export"):
+        assert read(tmp_path, "a.csv", "My export,,\n,,\na,b,c\n5,1,2\n4,4,0\n") == TWO
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.npy", "a.pt"])
+def test_a_truncated_file_gets_one_line(tmp_path, name):
+    path, save = tmp_path / name, {"a.npz": np.savez, "a.npy": np.save}.get(name)
+    save(path, ROWS) if save else torch.save(torch.tensor(ROWS), path)
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(ml.MixlensError, match=r"^can't read .*save it again$"):
+        ml.read_tokens(path)
+
+
+def test_floats_that_may_have_been_rounded_are_refused(tmp_path):
+    torch.save(torch.tensor([[3, 50257]]).bfloat16(), tmp_path / "a.pt")
+    with pytest.raises(ml.MixlensError, match="rounded"):
+        ml.read_tokens(tmp_path / "a.pt")
+
+
+def test_an_old_torch_opens_pickles_only_on_trust(tmp_path, monkeypatch):
+    torch.save(torch.tensor(ROWS), tmp_path / "a.pt")
+    monkeypatch.setattr(torch, "__version__", "2.9.1")
+    with pytest.raises(ml.MixlensError, match="CVE-2026-24747"):
+        ml.read_tokens(tmp_path / "a.pt")
+    assert ml.read_tokens(tmp_path / "a.pt", trust=True).tolist() == ROWS
+
+
+@pytest.mark.parametrize(
+    "piece", ["1", "1,", "[", "[1]", " ", '"', "a,", "#\n", "1,000", ",\n", "a_"]
+)
+def test_long_runs_take_little_time(tmp_path, piece):
+    start = time.process_time()
+    for above in ("", "id,tokens\n0,", "a,b\n1,2\n"):
+        (tmp_path / "a.csv").write_text(above + piece * 20_000 + "x\n1,2\n")
+        with contextlib.suppress(ml.MixlensError), warnings.catch_warnings(action="ignore"):
+            ml.read_tokens(tmp_path / "a.csv")
+    assert time.process_time() - start < 5
+
+
+def save_randomly(draw, path, name, values):
+    """Write a column through pandas, numpy or the csv module, with random options."""
+
+    def pick(*choices):
+        return draw(st.sampled_from(choices))
+
+    is_text, separator = isinstance(values[0], str), pick(",", ";", "\t", "|", " ")
+    quoting = pick(csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC)
+    rows = [] if is_text else [np.atleast_1d(row).tolist() for row in values]
+    writers = ["column", "json"] if is_text else ["column", "json", "wide", "csv", "numpy"]
+    writer, suffix = pick(*writers), pick(".csv", ".txt", ".tsv")
+    path = path.with_suffix(".json" if writer == "json" else suffix)
+    style = {"sep": separator, "quoting": quoting, "index": pick(True, False)}
+    style |= {
+        "lineterminator": pick("\n", "\r\n"),
+        "encoding": pick("utf-8", "utf-8-sig", "utf-16"),
+    }
+    if writer in ("column", "json"):
+        form = pick(list, np.array, tuple) if isinstance(values[0], list) else lambda value: value
+        frame = pd.DataFrame({name: [form(value) for value in values]})
+        if pick(True, False):
+            frame.insert(pick(0, 1), "note", pick("a, b; c", "# d", 'e "f"', "g\nh", 7))
+        if writer == "column":
+            frame.to_csv(path, **style)
+        else:
+            frame.to_json(path, orient=pick("columns", "records", "split", "index", "table"))
+    elif writer == "wide" and (separator != " " or len({*map(len, rows)}) == 1):
+        frame = pd.DataFrame(rows, dtype=pick(float, "Int64")).add_prefix(pick("", "t"))
+        # A lone heading 0 is also a label, and a lone row number 0 a token: see the docs.
+        header = pick(True, False) and frame.columns.tolist() != ["0"]
+        style["index"] &= header or len(rows) > 1
+        frame.to_csv(
+            path, header=header, decimal=pick(".", ",") if separator == ";" else ".", **style
+        )
+    elif writer == "numpy" and len({*map(len, rows)}) == 1:
+        header = pick("", name, "made by a script")
+        np.savetxt(path, rows, pick("%d", "%.18e", "%.3f", "%6d"), separator, header=header)
+    else:
+        with path.open("w", newline="") as file:
+            out = csv.writer(file, delimiter=separator, quoting=quoting)
+            out.writerows([[name]] * pick(0, 1) + rows)
+    return path
+
+
+IDS = st.integers(0, 3) | st.integers(0, 60_000)
+TEXTS = st.text("ab1 ,;|\t\"'#[]\né", min_size=1, max_size=12)
+
+
+def named_columns(names, cells):
+    return st.tuples(st.sampled_from(names), st.lists(cells, min_size=1, max_size=5))
+
+
+COLUMNS = (
+    named_columns(["tokens", "input_ids"], st.lists(IDS, min_size=2, max_size=30))
+    | named_columns(["tokens"], st.lists(IDS, min_size=3, max_size=3))
+    | named_columns(["label"], IDS)
+    | named_columns(["text", "prompt"], TEXTS)
+)
+
+
+def test_random_files_come_back_equal_or_are_refused(tmp_path):
+    outcomes = []
+
+    @settings(max_examples=300, derandomize=True, deadline=None, database=None)
+    @given(COLUMNS, st.data())
+    def check(column, data):
+        name, values = column
+        path = save_randomly(data.draw, tmp_path / "a", name, values)
+        try:
+            result = ml.read_tokens(path, kind="labels" if name == "label" else "tokens")
+        except ml.MixlensError:
+            outcomes.append(False)
+            return
+        result = [np.asarray(row).item() for row in result] if name == "label" else result
+        assert result == values, path.read_bytes()
+        outcomes.append(True)
+
+    check()
+    assert np.mean(outcomes) > 0.6
