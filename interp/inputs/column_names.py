@@ -22,6 +22,7 @@ PROMPT_IDS = _names("_ clean", _IDS)
 PROMPT_TEXTS = (*_names("clean", _TEXTS), "prompt", "prompts", "text", "texts", "sentence")
 PROMPTS: Ranked = (PROMPT_IDS, ("inputs",), PROMPT_TEXTS)
 REFERENCE: Ranked = (_names(_CORRUPT, _IDS), _names(_CORRUPT, _TEXTS))
+PROMPT_NAMES = tuple(name for group in PROMPTS + REFERENCE for name in group)
 RIGHT: Ranked = (
     _names("correct right answer", _ANSWER_IDS),
     ("answers", "answer", *_names("correct right", _WORDS)),
@@ -32,6 +33,8 @@ WRONG: Ranked = (
 )
 LABELS: Ranked = (("labels", "label"), ("targets", "target"))
 MASK = "attention_mask"
+OTHER_MASKS = ("mask", "masks", "attn_mask", "attention_masks", "pad_mask", "padding_mask")
+"""These may mark the padding or the real tokens."""
 
 _KNOWN = {
     name

@@ -113,7 +113,9 @@ class _TextFile:
                 name = plain(cell_values.tidy(line.strip(_DELIMITERS)))
                 if number >= first and (names.is_known(name) or name in self.wanted):
                     below = next(self.uncommented(number), (0, ""))[1]
-                    if number == first or is_numeric_line(below):
+                    # In a list of words, the first may happen to be "right" or "label".
+                    heads_text = self.is_csv or name in (*names.PROMPT_NAMES, *self.wanted)
+                    if (number == first and heads_text) or is_numeric_line(below):
                         return number, [name], ""
         return None
 

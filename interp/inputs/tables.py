@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mixlens.errors import MixlensError, brief, suggest
+from mixlens.errors import MixlensError, MixlensWarning, brief, suggest
 from mixlens.interp.inputs import column_names as names
 from mixlens.interp.inputs.cells import (
     Where,
@@ -192,6 +192,14 @@ class Table:
     def without_padding(self, values: Any, name: str, kind: Kind) -> Reading:
         """Remove the positions at which a tokenizer's attention mask is 0."""
         mask_name = next((mask for mask in names.masks_for(name) if mask in self.header), None)
+        unclear = [other for other in self.header if other in names.OTHER_MASKS]
+        if unclear and mask_name is None and kind != "labels":
+            warnings.warn(
+                f"the column {unclear[0]} of {self.path} was not used: if it is 0 for padding, call "
+                "it attention_mask, or the padding will be scored",
+                MixlensWarning,
+                stacklevel=2,
+            )
         if mask_name is None or isinstance(values[0], str):
             return Reading(values, (name,))
         place = self.place_of(mask_name)

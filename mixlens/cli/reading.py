@@ -8,9 +8,10 @@ import numpy as np
 
 from mixlens.cli import printing
 from mixlens.errors import MixlensError, brief, require_choice
-from mixlens.interp.inputs.batches import single_tokens
+from mixlens.interp.inputs.answers import as_given
 from mixlens.interp.inputs.column_names import Kind
 from mixlens.interp.inputs.tables import Reading
+from mixlens.interp.inputs.text import language_of
 from mixlens.interp.inputs.token_files import read_file
 
 _KINDS: dict[str, Kind] = {
@@ -99,7 +100,7 @@ def for_model(inputs: dict[str, Any], source: Any) -> dict[str, Any]:
     """Turn labels that are words into tokens, and show which words answers given as ids are."""
     labels, prompts = inputs.get("labels"), inputs.get("data")
     if isinstance(labels, list) and isinstance(labels[0], list) and str in map(type, labels[0]):
-        inputs = inputs | {"labels": single_tokens(labels, source)}
+        inputs = inputs | {"labels": as_given(labels, language_of(source))}
     tokenizer = getattr(source, "tokenizer", None)
     if tokenizer is None or "answers" not in inputs or prompts is None:
         return inputs

@@ -152,6 +152,7 @@ TWO = [[5, 1, 2], [4, 4, 0]]
         ("a.csv", "Then, Ann gave it to\nThen, Bo gave it to\n", None),
         ("a.txt", "Read this, text, or note, answer\nThe cat\n", None),
         ("a.txt", "The answer is\nThe prompt is 3\n", None),
+        ("a.txt", "right\nleft\n", None),
         ("a.txt", "No way\nI said so\n", None),
         ("a.txt", '[INST] Hi [/INST]\n"Go," she said\n', None),
         ("a.json", '["1, 2, 3,", "12"]', ["1, 2, 3,", "12"]),
@@ -250,6 +251,11 @@ def test_one_file_holds_prompts_partners_and_answers(tmp_path, name):
 )
 def test_answers_are_right_then_wrong(tmp_path, name, text, expected):
     assert read(tmp_path, name, text, kind="answers") == expected
+
+
+def test_a_mask_of_unknown_meaning_gets_a_warning(tmp_path):
+    with pytest.warns(ml.MixlensWarning, match="call it attention_mask"):
+        assert read(tmp_path, "a.json", '{"tokens": [[3, 0]], "mask": [[1, 0]]}') == [[3, 0]]
 
 
 def test_a_title_is_left_out_with_a_warning(tmp_path):

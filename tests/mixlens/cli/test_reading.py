@@ -107,3 +107,15 @@ def test_eap_igs_file_on_distilgpt2(cli, real):
     assert "another tokenizer" in cli("knockout", MODEL, *both, "--answers", path).err
     with pytest.raises(ml.MixlensError, match="outside"):
         ml.circuits.patch(model, *read[:2], answers=read[2], parts="5.6")
+
+
+@pytest.mark.slow
+def test_answers_in_words_serve_as_labels(cli, tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text('prompt,answer\n"Well, the sky is", blue\nThe cat sat on the, mat\n')
+    ran = cli("loss", MODEL, "--tokens", path, "--labels", path, "--positions", "-1", "--json")
+    model, pairs = ml.load_checkpoint(MODEL), pd.read_csv(path).values
+    losses = [
+        -model(text)[0, -1].log_softmax(0)[model.to_single_token(w)].item() for text, w in pairs
+    ]
+    assert ran.json()[0]["loss"] == pytest.approx(np.mean(losses), abs=1e-3), ran.err
