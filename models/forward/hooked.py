@@ -13,6 +13,8 @@ from torch import Tensor
 from mixlens.errors import MixlensError
 from mixlens.models.forward import fused
 from mixlens.models.forward.sites import Edits, Site, Trace
+from mixlens.models.forward.stock import follows_config
+from mixlens.models.forward.stock import is_stock as is_stock
 from mixlens.models.lens import HookedTransformer
 
 Hook = Callable[[Tensor], Tensor | None]
@@ -26,25 +28,11 @@ _FLAGS = {
 }
 
 
-def is_stock(model: HookedTransformer) -> bool:
-    """Whether the model is as TransformerLens built it: no hook, subclass or patched module."""
-    return not any(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or "forward" in vars(module)
-        or not (
-            type(module).__module__.startswith("transformer_lens.")
-            or type(module) in (torch.nn.ModuleList, torch.nn.Identity)
-        )
-        for module in model.modules()
-    )
-
-
 def forward_pass(model: HookedTransformer) -> "fused.FusedPass | HookedPass":
     """The fastest pass that computes what `model(tokens)` does."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     same_dtype = all(value.dtype == model.cfg.dtype for value in parameters.values())
-    if is_stock(model) and same_dtype and fused.supports(model.cfg):
+    if is_stock(model) and same_dtype and fused.supports(model.cfg) and follows_config(model):
         with suppress(KeyError):
             if _agrees(fast := fused.FusedPass(parameters, model.cfg), model):
                 return fast
@@ -53,7 +41,7 @@ def forward_pass(model: HookedTransformer) -> "fused.FusedPass | HookedPass":
 
 @torch.no_grad()
 def _agrees(fast: fused.FusedPass, model: HookedTransformer) -> bool:
-    """The fused pass reads the config, which a model that was edited by hand no longer obeys."""
+    """A short trial, for edits by hand that act at every position, such as a removed block."""
     places = torch.arange(min(model.cfg.n_ctx, 12), device=model.W_E.device)
     tokens = (places * (places + 1) // 2 % model.cfg.d_vocab)[None]
     logits, expected = fast(tokens), HookedPass(model)(tokens)

@@ -79,11 +79,19 @@ def _library(source: Path, command: list[str]) -> ctypes.CDLL:
     key = hashlib.sha256(repr((command, macros, code)).encode()).hexdigest()[:24]
     cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     cached = Path(cache, "mixlens", f"{key}.so")
+    checksum = cached.with_suffix(".sha256")
     with contextlib.suppress(OSError):
-        return ctypes.CDLL(str(cached))
+        # Loading a truncated library would kill the process.
+        if checksum.read_bytes() == _checksum(cached):
+            return ctypes.CDLL(str(cached))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         built = Path(folder, "kernel.so")
         _output(*command, "-shared", "-fPIC", str(source), "-lm", "-o", str(built))
         with contextlib.suppress(MixlensError):
             write_bytes(cached, built.read_bytes())
+            write_bytes(checksum, _checksum(built))
         return ctypes.CDLL(str(built))
+
+
+def _checksum(file: Path) -> bytes:
+    return hashlib.sha256(file.read_bytes()).hexdigest().encode()

@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import warnings
@@ -180,3 +181,78 @@ def test_a_model_edited_by_hand_runs_as_it_is(random_model, edit):
     model, tokens = random_model(), tokens_of(9)
     edit(model)
     assert_close(forward_pass(model)(tokens), model(tokens).flatten(0, 1))
+
+
+def late(output):
+    """Changes only the positions from 20 on, which a short trial doesn't reach."""
+    return torch.cat([output[:, :20], 2 * output[:, 20:]], dim=1)
+
+
+def edit_a_table(model, monkeypatch, request):
+    model.blocks[1].attn.rotary_sin[32:] = 0
+
+
+def add_a_global_hook(model, monkeypatch, request):
+    def hook(module, inputs, output):
+        return late(output) if module is model.blocks[0].mlp else None
+
+    request.addfinalizer(torch.nn.modules.module.register_module_forward_hook(hook).remove)
+
+
+def add_a_global_pre_hook(model, monkeypatch, request):
+    def hook(module, inputs):
+        return late(inputs[0]) if module is model.blocks[0].mlp else None
+
+    request.addfinalizer(torch.nn.modules.module.register_module_forward_pre_hook(hook).remove)
+
+
+def patch_a_method(model, monkeypatch, request):
+    turn = model.blocks[0].attn.apply_rotary
+    model.blocks[0].attn.apply_rotary = lambda *args: late(turn(*args))
+
+
+def patch_a_class(model, monkeypatch, request):
+    forward = type(model.blocks[0].mlp).forward
+    patched = functools.wraps(forward)(lambda self, x: late(forward(self, x)))
+    monkeypatch.setattr(type(model.blocks[0].mlp), "forward", patched)
+
+
+def replace_the_activation(model, monkeypatch, request):
+    model.blocks[0].mlp.act_fn = lambda x: late(x.relu())
+
+
+def add_a_window(model, monkeypatch, request):
+    attention = model.blocks[0].attn
+    attention.cfg = type(model.cfg)(**model.cfg.to_dict() | {"window_size": 20})
+    attention.attn_type = "local"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        *(edit_a_table, add_a_global_hook, add_a_global_pre_hook, patch_a_method, patch_a_class),
+        *(replace_the_activation, add_a_window),
+    ],
+)
+def test_an_edit_that_acts_only_at_later_positions(random_model, monkeypatch, request, edit):
+    model, tokens = random_model(positional_embedding_type="rotary"), tokens_of(40)
+    before = model(tokens)
+    assert isinstance(forward_pass(model), FusedPass)
+    edit(model, monkeypatch, request)
+    after = model(tokens)
+    assert_close(after[:, :20], before[:, :20])
+    assert (after - before).abs().max() > 1e-2
+    assert_close(forward_pass(model)(tokens), after.flatten(0, 1))
+
+
+def test_a_truncated_kernel_is_built_again(monkeypatch, tmp_path):
+    if not native.compiler():
+        pytest.skip("no C compiler")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (source := tmp_path / "seven.c").write_text("int seven(void) { return 7; }")
+    native._library(source, native.compiler())
+    [cached] = tmp_path.glob("mixlens/*.so")
+    size = cached.stat().st_size
+    os.truncate(cached, size // 3)
+    assert native._library(source, native.compiler()).seven() == 7
+    assert cached.stat().st_size == size
