@@ -139,17 +139,22 @@ STRUCTURED_SUFFIXES = tuple(f".{syntax}" for syntax in _PARSERS)
 def read_structured(path: Path, *, default: str = "json") -> Any:
     """A settings file, in the syntax that its suffix names, or else in `default`."""
     suffix = path.suffix.lower().lstrip(".")
-    syntax = suffix if suffix in _PARSERS else default
-    text = read_text(path)
+    return parse_structured(read_text(path), suffix if suffix in _PARSERS else default, path)
+
+
+def parse_structured(text: str, syntax: str, origin: object) -> Any:
     try:
         return _PARSERS[syntax](text)
     except (ValueError, RecursionError) as error:
-        raise MixlensError(f"{path} is not valid {syntax.upper()}: {first_line(error)}") from error
+        raise MixlensError(
+            f"{origin} is not valid {syntax.upper()}: {first_line(error)}"
+        ) from error
 
 
 def read_table(path: Path, *, default: str = "json") -> dict[str, Any]:
     content = read_structured(path, default=default)
-    if content is None:
+    # An empty file is valid TOML, in which every setting would silently take its default.
+    if content is None or (content == {} and "{" not in read_text(path)):
         raise MixlensError(f"{path} is empty: it must hold keys and values")
     if not isinstance(content, dict):
         raise MixlensError(f"{path} must hold keys and values, not a {type(content).__name__}")

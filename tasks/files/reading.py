@@ -8,7 +8,7 @@ import numpy as np
 from mixlens.errors import MixlensError, first_line
 from mixlens.files import PathLike, read_structured, read_table
 from mixlens.tasks.files.imports import look_in
-from mixlens.tasks.files.tables import ARRAY_KEYS, build_task, names_a_class, parse_task
+from mixlens.tasks.files.tables import ARRAY_KEYS, build_task, names_a_class, parse_task, spec_class
 from mixlens.tasks.storage import load_task
 from mixlens.tasks.task import Task
 
@@ -24,6 +24,27 @@ def inline_array(key: str, value: Any, folder: Path) -> Any:
         return np.load(path, allow_pickle=False).tolist()
     except (OSError, ValueError, EOFError) as error:
         raise MixlensError(f"task.{key}: can't read {path}: {first_line(error)}") from error
+
+
+def _require_whole(content: dict[str, Any], keys: list[str], path: Path) -> None:
+    """Refuse a file in which something outside `[task]` would change the task."""
+    if outside := [key for key in keys if key in content]:
+        raise MixlensError(f"{path} has {outside[0]} outside its table [task]: move it there")
+    sweep = content.get("sweep")
+    # A bare seed is the training seed.
+    names = {"task", *keys, *(f"task.{key}" for key in keys)} - {"seed"}
+    if "extends" in content or _mentions(sweep, names):
+        raise MixlensError(
+            f"{path} is a study whose task also depends on its sweep or on the study that it "
+            "extends: give a run's task.json, or a file with the task alone"
+        )
+
+
+def _mentions(table: Any, names: set[str]) -> bool:
+    if not isinstance(table, dict):
+        return False
+    inner = (value for key, value in table.items() if key not in ("model", "train"))
+    return bool(table.keys() & names) or any(_mentions(value, names) for value in inner)
 
 
 def open_task(path: PathLike, *, imports: bool = False) -> Task:
@@ -44,4 +65,6 @@ def open_task(path: PathLike, *, imports: bool = False) -> Task:
         if not imports:
             raise MixlensError(f"{path} names code to import: give that task yourself, with --task")
         look_in(path.parent)
+    if table is not content:
+        _require_whole(content, spec_class(table).field_names(table), path)
     return build_task(parse_task({k: inline_array(k, v, path.parent) for k, v in table.items()}))
