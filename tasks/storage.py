@@ -37,7 +37,16 @@ def _record(task: Task) -> dict[str, Any]:
 
 
 def task_digest(task: Task) -> str:
-    return hashlib.sha256(json.dumps(_record(task), sort_keys=True).encode()).hexdigest()[:16]
+    return _digest(_record(task))
+
+
+def _digest(record: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def stored_digest(path: Path) -> str:
+    """The `task_digest` of the task that `save_task` wrote to this file."""
+    return _digest({k: v for k, v in read_table(path).items() if k != "format_version"})
 
 
 def describe_task(task: Task) -> dict[str, str]:

@@ -76,7 +76,9 @@ def start_workers(jobs: int = 1, client: Any = None) -> Iterator[Workers]:
             stack.callback((pool := client.get_executor(pure=False)).shutdown, wait=False)
             workers = Workers(pool, max(1, len(client.nthreads())), client)
         elif jobs > 1:
-            seats = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            seats = None
+            if torch.cuda.device_count() > 1:
+                seats = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
             setup = os.getpid(), seats, max(1, torch.get_num_threads() // jobs)
             pool = loky.ProcessPoolExecutor(jobs, initializer=_serve, initargs=setup)
             stack.callback(pool.shutdown, kill_workers=True)
@@ -120,7 +122,7 @@ def take_seat(seats: str) -> int:
             seat += 1
 
 
-def _serve(parent: int, seats: str, threads: int) -> None:
+def _serve(parent: int, seats: str | None, threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
 
     def follow_parent() -> None:
@@ -130,5 +132,5 @@ def _serve(parent: int, seats: str, threads: int) -> None:
 
     threading.Thread(target=follow_parent, daemon=True).start()
     torch.set_num_threads(threads)
-    if (gpus := torch.cuda.device_count()) > 1:
-        torch.cuda.set_device(take_seat(seats) % gpus)
+    if seats is not None:
+        torch.cuda.set_device(take_seat(seats) % torch.cuda.device_count())

@@ -1,22 +1,26 @@
 """Run an analysis of one predictor over a `Series` or a `Sweep`, one checkpoint at a time."""
 
 import hashlib
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xarray as xr
 
 from mixlens.bars import bar, in_notebook
-from mixlens.errors import MixlensError
+from mixlens.errors import MixlensError, MixlensWarning
 from mixlens.interp.lifting.cache import cached_result
 from mixlens.interp.lifting.computing import Computing, current, on_device
+from mixlens.interp.lifting.notes import collecting, task_notes, with_notes
 from mixlens.interp.results.joining import combine, stack
 from mixlens.interp.results.provenance import with_provenance, with_source
+from mixlens.models.loading.origin import Origin, origin_of
+from mixlens.models.loading.reader import callers_level
 from mixlens.models.runs.series import Series
 from mixlens.models.runs.sweep import Sweep
 from mixlens.models.training.trainer import require_device
@@ -29,8 +33,17 @@ Analysis = Callable[[Any], xr.Dataset]
 Prepare = Callable[[Task | None], Analysis]
 """Does once, given a run's own task, all the work that doesn't depend on the checkpoint."""
 
-_Measured = tuple[xr.Dataset, str | None] | MixlensError
-"""A checkpoint's result with the digest of its weights, or why there is none."""
+
+class _Checkpoint(NamedTuple):
+    """A checkpoint's result, the digest of its weights, and the warnings of each stage."""
+
+    result: xr.Dataset
+    digest: str | None
+    of_loading: Sequence[str]
+    of_analysis: Sequence[str]
+
+
+_Measured = _Checkpoint | MixlensError
 
 
 @dataclass(eq=False)
@@ -48,7 +61,10 @@ def rehearse(analyse: Callable[[Any], object], task: Task) -> None:
 
 @torch.inference_mode(False)
 def lift(source: Source, prepare: Prepare) -> xr.Dataset:
-    """A series adds the dimension `step` and the variable `status`; a sweep adds its axes too."""
+    """A series adds the dimension `step` and the variable `status`; a sweep adds its axes too.
+
+    The result's `warnings` include what was assumed or left out when the models were read.
+    """
     if isinstance(source, _Rehearsal):
         prepare(source.task)
         raise source
@@ -57,8 +73,9 @@ def lift(source: Source, prepare: Prepare) -> xr.Dataset:
     if isinstance(source, Series):
         with _counted([source]) as how:
             [wait] = _start([source], prepare, how)
-            return _joined(source, wait())
-    result = prepare(current.get().task_of_model)(source)
+            return _joined(source, wait(), set())
+    result, origin = prepare(current.get().task_of_model)(source), origin_of(source)
+    result = with_notes(result, [*origin.notes, *task_notes(result, origin)])
     name = type(source).__name__ if isinstance(source, torch.nn.Module) else f"{source!r:.200}"
     return with_source(result, {"predictor": name, "weights_digest": weights_digest(source)})
 
@@ -86,23 +103,42 @@ def _measure(
         require_device(how.device)
     # Only our own runs are written into, and a user's task may change without its digest.
     cached = key is not None and series._record and is_built_in(series.task)
-    prepared = cache(lambda: prepare(series.task))
+    of_preparing: list[str] = []
+
+    @cache
+    def prepared() -> Analysis:
+        with collecting() as notes:
+            analysis = prepare(series.task)
+        of_preparing.extend(notes)
+        return analysis
+
     setting = (key, task_digest(series.task)) if cached and series.task else prepared()
     measured: dict[int, _Measured] = {}
 
-    def analyse(model: Any) -> xr.Dataset:
-        return prepared()(on_device(model, how.device))
+    def analyse(model: Any, raised: list[str]) -> xr.Dataset:
+        with collecting() as notes:
+            result = prepared()(on_device(model, how.device))
+        raised += [*of_preparing, *notes]
+        return with_notes(result, raised)
 
     for step in steps:
         try:
-            digest = weights_digest(model := series.load(step))
+            loaded = series._open(step)
+            model, raised = loaded.model, list[str]()
+            digest, compute = weights_digest(model), partial(analyse, model, raised)
             if cached:
                 hardware = how.device or "cpu", torch.get_num_threads()
                 entry = setting, digest, repr(model.cfg), *hardware
-                measured[step] = cached_result(series.path, entry, partial(analyse, model)), digest
+                result = cached_result(series.path, entry, compute)
             else:
-                measured[step] = analyse(model), digest
-            del model
+                result = compute()
+            # How the model was read is no part of the cache's key, so it is added afterwards.
+            inner = origin_of(model)  # a user's loader may have called `load_checkpoint`
+            trained_on = Origin(task=loaded.trained_on or inner.task)
+            notes = [*series._all_notes(), *loaded.notes, *inner.notes]
+            result = with_notes(result, [*notes, *task_notes(result, trained_on)])
+            measured[step] = _Checkpoint(result, digest, loaded.notes, raised)
+            del model, loaded, compute
         except MixlensError as error:
             measured[step] = error.with_traceback(None)
         if how.on_checkpoint is not None:
@@ -145,14 +181,27 @@ def _start(
     yield from (partial(gather, jobs) for jobs in cut)
 
 
-def _joined(series: Series, measured: Mapping[int, _Measured]) -> xr.Dataset:
+def _warn(series: Series, checkpoint: _Checkpoint, said: set[str]) -> None:
+    """Warn in the caller's process: of loading once for a series, and of an analysis once a call."""
+    if current.get().quiet:
+        return
+    series._read.warn(checkpoint.of_loading)
+    for note in checkpoint.of_analysis:
+        if note not in said:
+            said.add(note)
+            warnings.warn(note, MixlensWarning, stacklevel=callers_level())
+
+
+def _joined(series: Series, measured: Mapping[int, _Measured], said: set[str]) -> xr.Dataset:
     results, status = {}, []
     first_with: dict[str, int] = {}
     for step in series.steps:
         if isinstance(outcome := measured[step], MixlensError):
             status.append(f"failed: {outcome}")
             continue
-        results[step], twin = outcome[0], first_with.setdefault(outcome[1] or str(step), step)
+        _warn(series, outcome, said)
+        results[step] = outcome.result
+        twin = first_with.setdefault(outcome.digest or str(step), step)
         status.append("ok" if twin == step else f"same weights as step {twin}")
     if isinstance(outcome, MixlensError) and not results:
         raise outcome
@@ -164,7 +213,7 @@ def _joined(series: Series, measured: Mapping[int, _Measured]) -> xr.Dataset:
 
 def _over_sweep(sweep: Sweep, prepare: Prepare) -> xr.Dataset:
     outcomes: dict[int, xr.Dataset | MixlensError] = {}
-    runs = {}
+    runs, said = {}, set[str]()
     for index, point in enumerate(sweep.points):
         try:
             runs[index] = sweep.series(**point)
@@ -174,7 +223,7 @@ def _over_sweep(sweep: Sweep, prepare: Prepare) -> xr.Dataset:
         waits = _start(list(runs.values()), prepare, how) if runs else ()
         for (index, run), wait in zip(runs.items(), waits, strict=True):
             try:
-                outcomes[index] = _joined(run, wait())
+                outcomes[index] = _joined(run, wait(), said)
             except MixlensError as error:
                 outcomes[index] = error
     return combine(sweep.points, [outcomes[index] for index in range(len(sweep))])

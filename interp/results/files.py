@@ -1,6 +1,6 @@
 """Saving results as NetCDF files, and loading them."""
 
-import tempfile
+import io
 from pathlib import Path
 
 import xarray as xr
@@ -21,10 +21,10 @@ def save_result(result: xr.Dataset, path: PathLike) -> None:
         >>> task = ml.MarkovMixture(4, 3, length=16)
         >>> ml.save_result(ml.loss(task.bayes, task, n_sequences=10), "loss.nc")
     """
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder, "result.nc")
-        result.to_netcdf(scratch, engine="h5netcdf")
-        write_bytes(Path(path), scratch.read_bytes())
+    # HDF5 crashes when a disk fills up, so it writes only to memory.
+    buffer = io.BytesIO()
+    result.to_netcdf(buffer, engine="h5netcdf")
+    write_bytes(Path(path), buffer.getvalue())
 
 
 def load_result(path: PathLike) -> xr.Dataset:

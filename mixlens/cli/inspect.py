@@ -29,8 +29,10 @@ def inspect(
 ) -> None:
     """Show the architecture, the steps and the task, and what was assumed or left out.
 
-    Reads every checkpoint, and names those that are damaged or repeat another.
+    Reads every checkpoint, and names those that are damaged, repeat another or belong to
+    another run.
     """
+    from mixlens.models.loading.reader import Reader
     from mixlens.models.runs.opening import open_with_notes
     from mixlens.models.runs.series import Series
     from mixlens.models.runs.sweep import Sweep
@@ -39,13 +41,16 @@ def inspect(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", MixlensWarning)  # The records say it all, and in full.
         given = None if task is None else open_task(task, imports=True)
-        source, own = open_with_notes(path, config, given, trust)
+        reader = Reader(config, trust=trust, quiet=True, inspecting=True)
+        source, known = open_with_notes(path, reader, given)
         if isinstance(source, Sweep):
             records = _of_sweep(source)
         elif isinstance(source, Series):
             records = [_of_series(source)]
         else:
-            records = [{"path": path, **_of_model(source, own), **_sorted_notes(source.notes)}]
+            problems = {"problems": list(known.problems)} if known.problems else {}
+            model = _of_model(source, known.task)
+            records = [{"path": path, **model, **problems, **_sorted_notes(source.notes)}]
     if as_json:
         print(json.dumps(records, indent=1, allow_nan=False))
     else:
@@ -83,10 +88,10 @@ def _of_series(series: "Series") -> Record:
 
     model: Record = {}
     notes = [*series._notes, *(f"left out {name}" for name in series._left_out)]
-    problems, errors, first_with = [], [], dict[str | None, int]()
+    problems, errors, first_with = list(series._problems), [], dict[str | None, int]()
     for step in series.steps:
         try:
-            loaded = series._read.open(series._sources[step])
+            loaded = series._open(step)
         except MixlensError as error:
             errors.append(error)
             problems.append(f"step {step}: {error}")

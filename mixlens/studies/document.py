@@ -230,6 +230,7 @@ def run_document(folder: Path) -> Document | None:
     run = RunFolder(folder)
     if (record := run.record()) is None:
         return None
+    run.task(record)  # refuses the task.json of another run
     task = read_table(run.task_file)
     if "data" not in task:
         raise MixlensError(f"{folder} has a task of your own: continue it as you started it")

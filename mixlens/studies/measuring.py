@@ -54,7 +54,7 @@ class Measurement:
         ours = self.entry.function.__module__.startswith("mixlens.")
         cached = ours and not inputs and not self.options.get("extra")
         key = self.entry.function.__module__, self.entry.function.__name__, self._arguments()
-        with adjusted(cache=Cache(*key) if cached else None):
+        with adjusted(cache=Cache(*key) if cached else None, quiet=True):
             return self._call(source, inputs)
 
     def check(self, task: Task, model: ModelConfig) -> None:

@@ -10,7 +10,7 @@ from mixlens.errors import MixlensError, brief, first_line, require_choice
 from mixlens.models.lens import HookedTransformer, empty_model, transformer_lens
 from mixlens.models.loading.configs import is_complete
 from mixlens.models.loading.contents import Tensors
-from mixlens.models.loading.layouts import Converted, key_error
+from mixlens.models.loading.layouts import Converted, KeysError, key_error
 from mixlens.models.loading.rotary import check_rotary, read_rotary
 
 _DIMENSIONS = {
@@ -36,10 +36,26 @@ _CHOICES: dict[str, dict[str, Any]] = {
 }
 # The model makes these from its config. Their size and value differ between versions.
 _BUFFER = re.compile(r"\.attn\.(mask|IGNORE|rotary_sin|rotary_cos)$")
+_LENS_KEY = re.compile(
+    r"embed\.(W_E|ln\.[wb])|pos_embed\.W_pos|unembed\.[Wb]_U|ln_final\.[wb]|blocks\.\d+\.("
+    r"ln[12](_post)?\.[wb]|attn\.(_?[Wb]_[QKVO]|[qk]_norm\.w|mask|IGNORE|rotary_(sin|cos))|"
+    r"mlp\.([Wb]_(in|out|gate)|ln\.[wb]|W_gate\.weight|experts\..*))"
+)
 
 
 def build(converted: Converted, given: Mapping[str, Any]) -> tuple[HookedTransformer, list[str]]:
     """The model, and each `field = value` that had to be assumed."""
+    try:
+        return _build(converted, given)
+    except MixlensError as error:
+        # Tensors under unknown names make a correct config seem wrong, so they are the cause.
+        unknown = [key for key in converted.tensors if not _LENS_KEY.fullmatch(key)]
+        if unknown and not isinstance(error, KeysError):
+            raise key_error([], unknown) from None
+        raise
+
+
+def _build(converted: Converted, given: Mapping[str, Any]) -> tuple[HookedTransformer, list[str]]:
     tensors, fields = converted.tensors, _normalised(given)
     for name, value in _measured(tensors).items():
         if fields.setdefault(name, value) != value:

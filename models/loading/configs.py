@@ -14,10 +14,11 @@ from typing import Any, get_type_hints
 import pydantic
 
 from mixlens.errors import MixlensError, brief
-from mixlens.files import STRUCTURED_SUFFIXES, read_table
+from mixlens.files import STRUCTURED_SUFFIXES, parse_structured, read_table
 from mixlens.models.lens import transformer_lens
 from mixlens.models.loading import markov_runs
 from mixlens.models.loading.stored import WEIGHT_SUFFIXES, read_stored
+from mixlens.models.loading.unused_keys import all_keys, doubtful_keys
 
 # With these the constructor would fetch and run code, reseed, or leave the CPU and its precision.
 _DROPPED = {
@@ -41,9 +42,6 @@ _SWITCHES: dict[str, tuple[str, dict[bool, Any]]] = {
     "causal": ("attention_dir", {True: "causal", False: "bidirectional"}),
     "bidirectional": ("attention_dir", {True: "bidirectional", False: "causal"}),
 }
-_SUSPECT = re.compile(
-    r"(?<![a-z])rope|rotary|alibi|causal|bidirect|attention_d|attn_dir|act_f|norm_type"
-)
 _CONFIG_FILE = re.compile(r"(config|cfg).*\.(json|ya?ml|toml)$")
 _USUAL_NAMES = ("config", "cfg", "model_config", "model_cfg", "train_config", "hparams", "args")
 
@@ -74,8 +72,13 @@ def _validators() -> dict[str, pydantic.TypeAdapter[Any]]:
 
 
 def given_config(config: Any, *, trust: bool) -> Config:
-    """A path, a dict or a config object. The result shares nothing with it."""
-    if isinstance(config, str | os.PathLike):
+    """A path, a table in JSON, a dict or a config object. The result shares nothing with it."""
+    named = isinstance(config, str | os.PathLike)
+    if named and str(config).lstrip().startswith("{") and not os.path.exists(config):
+        # YAML reads JSON, and also what is left of it where a shell has removed the quotes.
+        origin = "the given config"
+        content = parse_structured(str(config), "yaml", origin)
+    elif named:
         origin, content = str(config), _read(Path(config), trust)
     else:
         origin, content = "the given config", config
@@ -113,8 +116,7 @@ def _candidates(file: Path) -> Iterator[tuple[Path, bool]]:
         folders.append(folders[-1].parent)
     for folder in folders:
         names = {name.lower(): folder / name for name in sorted(os.listdir(folder))}
-        own = [f"{file.stem.lower()}{end}" for end in ("_config", ".config", "_cfg", "")]
-        for stem in (*own, *_USUAL_NAMES):
+        for stem in (*_own_names(file.stem.lower()), *_USUAL_NAMES):
             pickles = WEIGHT_SUFFIXES if re.search("config|cfg", stem) else ()
             for path in (names.get(stem + suffix) for suffix in (*STRUCTURED_SUFFIXES, *pickles)):
                 if path is not None and path != file.absolute() and path.is_file():
@@ -122,6 +124,14 @@ def _candidates(file: Path) -> Iterator[tuple[Path, bool]]:
         others = [path for name, path in names.items() if _CONFIG_FILE.search(name)]
         if len(others) == 1:
             yield others[0], False
+
+
+def _own_names(stem: str) -> Iterator[str]:
+    """The names of a config that belongs to one checkpoint, as config_ID does to model_ID."""
+    yield from (f"{stem}{end}" for end in ("_config", ".config", "_cfg", "-config", ""))
+    for word in ("config", "cfg"):
+        yield f"{word}_{stem}"
+        yield re.sub(r"(?<![a-z])(model|weights|checkpoint|ckpt|state_dict)(?![a-z])", word, stem)
 
 
 def _read(path: Path, trust: bool) -> Any:
@@ -144,7 +154,9 @@ def parse_config(content: Any, origin: str) -> Config:
         return Config(origin, _checked(fields, origin), document, notes=notes)
     table, stray_notes = _model_table(document, origin)
     fields, ignored = _translated(table, origin)
-    notes = (*stray_notes, *_ignored_key_notes(table, ignored, fields))
+    notes = (*stray_notes, *_reading_notes(table, fields), *_unused_key_notes(document, fields))
+    if fields.get("attention_dir") == "casual":  # a misspelling in published configs
+        fields["attention_dir"] = "causal"
     return Config(origin, _checked(fields, origin), document, ignored, notes)
 
 
@@ -180,7 +192,11 @@ def _model_table(document: dict[str, Any], origin: str) -> tuple[dict[str, Any],
     def tables(table: dict[str, Any], outer: dict[str, Any], name: str) -> Iterator[Any]:
         own = {key: value for key, value in table.items() if not isinstance(value, dict)}
         # An optimiser has an eps of its own.
-        known = {k: v for k, v in own.items() if _field_of(k) not in (None, "eps")}
+        known = {
+            key: value
+            for key, value in own.items()
+            if key != "eps" and (_field_of(key) or key in _SWITCHES)
+        }
         yield len(known), name, known, outer | own
         for key, inner in table.items():
             if isinstance(inner, dict):
@@ -205,8 +221,8 @@ def _translated(table: dict[str, Any], origin: str) -> tuple[dict[str, Any], tup
     ignored = []
     for key, value in table.items():
         name = _field_of(key)
-        if key in _SWITCHES and isinstance(value, bool) and value in _SWITCHES[key][1]:
-            name, value = _SWITCHES[key][0], _SWITCHES[key][1][value]
+        if key in _SWITCHES and isinstance(value, int) and value in _SWITCHES[key][1]:
+            name, value = _SWITCHES[key][0], _SWITCHES[key][1][bool(value)]
         if name is None:
             ignored.append(key)
         elif value is None and name != "normalization_type":
@@ -236,19 +252,41 @@ def _checked(fields: dict[str, Any], origin: str) -> dict[str, Any]:
     return checked
 
 
-def _ignored_key_notes(
-    table: dict[str, Any], ignored: tuple[str, ...], fields: dict[str, Any]
-) -> tuple[str, ...]:
-    """A note for each ignored key that may describe the model. Training keys get none."""
+def _unused_key_notes(document: dict[str, Any], fields: dict[str, Any]) -> tuple[str, ...]:
+    """Notes on the keys, of any table, that aren't used and aren't known to be training keys."""
+    notes, unknown = [], []
+    absent = _validators().keys() - fields.keys()
+    doubtful = dict(doubtful_keys(document))
+    for name, value in all_keys(document):
+        key, setting = name.rpartition(".")[2], f"{name} = {value!r:.40}"
+        if _field_of(key) or key in _DROPPED or (key in _SWITCHES and value in (True, False)):
+            continue
+        if near := difflib.get_close_matches(key, absent, n=1, cutoff=0.85):
+            notes.append(f"left out the config's {setting}: did you mean {near[0]}?")
+        elif name in doubtful:
+            unknown.append(setting)
+    if unknown:
+        notes.append(
+            f"left out the config's {', '.join(unknown)}, which TransformerLens doesn't know: if "
+            "that changes the forward pass, the results are those of another model, so compare "
+            "its logits with those of your own code"
+        )
+    return tuple(notes)
+
+
+def _reading_notes(table: dict[str, Any], fields: dict[str, Any]) -> tuple[str, ...]:
+    """Notes on known keys that are dropped, or that could mean something else."""
     notes = [
         f"left out the config's {key}: nothing that a checkpoint names is fetched or run"
         for key in ("tokenizer_name", "trust_remote_code")
         if table.get(key)
     ]
-    absent = _validators().keys() - fields.keys()
-    for key in ignored:
-        near = difflib.get_close_matches(key, absent, n=1, cutoff=0.85)
-        if key not in _DROPPED and (near or (table[key] and _SUSPECT.search(key))):
-            fix = f": did you mean {near[0]}?" if near else ", which TransformerLens doesn't know"
-            notes.append(f"left out the config's {key} = {table[key]!r:.40}{fix}")
+    if fields.get("attention_dir") == "casual":
+        notes.append("assumed that the config's attention_dir = 'casual' means 'causal'")
+    adam = table.keys() & {"lr", "learning_rate", "betas", "optimizer"}
+    if adam and table.get("eps") == fields.get("eps") == 1e-8:
+        notes.append(
+            "assumed that the config's eps = 1e-08 is LayerNorm's: if it is the optimiser's, "
+            "add LayerNorm's as ln_eps"
+        )
     return tuple(notes)

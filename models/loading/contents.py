@@ -1,7 +1,7 @@
 """Where training scripts put the weights, the config and the step in the object that they save."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mixlens.errors import MixlensError, brief
+from mixlens.models.loading.stored import USE_A_LOADER
 
 Tensors = dict[str, Tensor]
 
@@ -30,6 +31,15 @@ class Contents:
     step: int | None = None
     numbered_by_place: bool = False
     left_out: list[str] = field(default_factory=list)
+    task_digest: str | None = None
+
+
+def refuse_adapter(keys: Iterable[object]) -> None:
+    if any(re.search(r"(^|[._])lora[._]", str(key), re.IGNORECASE) for key in keys):
+        raise MixlensError(
+            "it holds a LoRA adapter, which is a change to another model: merge the two with "
+            "peft's merge_and_unload(), save the merged model, and open that"
+        )
 
 
 def unpack(stored: Any) -> Contents:
@@ -39,11 +49,14 @@ def unpack(stored: Any) -> Contents:
         inner = stored
         if isinstance(stored, Mapping):
             inner = next((stored[key] for key in _WEIGHT_KEYS if key in stored), stored)
+        refuse_adapter(inner if isinstance(inner, Mapping) else ())
         held = f"the keys {brief(inner)}" if isinstance(inner, Mapping) and inner else "no keys"
         raise MixlensError(
             f"it holds {held}, and none is a weight of TransformerLens (embed.W_E, …) or nanoGPT "
-            "(wte.weight, …): open it with open_series(loader=)"
+            f"(wte.weight, …): {USE_A_LOADER}"
         )
+    if isinstance(stored, Mapping) and isinstance(digest := stored.get("task_digest"), str):
+        contents.task_digest = digest
     return contents
 
 

@@ -15,6 +15,7 @@ from mixlens.models.lens import HookedTransformer, empty_model, transformer_lens
 from mixlens.models.loading.architecture import build, fill
 from mixlens.models.loading.configs import parse_config
 from mixlens.models.loading.layouts import key_error, to_lens
+from mixlens.models.loading.stored import USE_A_LOADER, pickles_are_safe, require_safe_pickles
 
 SCHEME = "hf://"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -79,7 +80,7 @@ def _transformers(what: str = "a language model") -> Iterator[Any]:
         except Exception as error:
             if "trust_remote_code" in str(error):
                 raise MixlensError(
-                    "it needs code of its own, which mixlens never runs: use open_series(loader=)"
+                    f"it needs code of its own, which mixlens never runs: {USE_A_LOADER}"
                 ) from error
             raise MixlensError(f"it can't be opened as {what}: {first_line(error)}") from error
         finally:
@@ -113,11 +114,21 @@ def add_tokenizer(model: HookedTransformer, source: str | Path) -> tuple[str, ..
     return ()
 
 
-def load_pretrained(source: str | Path) -> tuple[HookedTransformer, tuple[str, ...]]:
+def load_pretrained(
+    source: str | Path, *, trust: bool = False
+) -> tuple[HookedTransformer, tuple[str, ...]]:
     """A repository or a folder, with its tokenizer, checked against the original's logits."""
+    pickles = trust or pickles_are_safe()
+    if isinstance(source, Path) and not any(source.glob("model*.safetensors")):
+        require_safe_pickles(source / "pytorch_model.bin", trust)
     with _transformers() as transformers, torch.no_grad():
         original, report = transformers.AutoModelForCausalLM.from_pretrained(
-            source, trust_remote_code=False, weights_only=True, output_loading_info=True
+            source,
+            dtype=torch.float32,  # by default the config's, which may round the stored weights
+            trust_remote_code=False,
+            weights_only=True,
+            output_loading_info=True,
+            use_safetensors=None if pickles else True,
         )
         unused = sorted(key for key in report["unexpected_keys"] if not key.endswith("bias"))
         if report["missing_keys"] or unused:
@@ -132,6 +143,8 @@ def load_pretrained(source: str | Path) -> tuple[HookedTransformer, tuple[str, .
         notes = (f"left out its own code, and read it as a plain {type(original).__name__}",)
     if not isinstance(source, Path):
         return model, notes + add_tokenizer(model, source)
+    if (source / "adapter_config.json").is_file():
+        notes += ("left out the adapter beside the weights: to use it, merge it in with peft",)
     # A trainer often saves the tokenizer once, above its checkpoint-N folders.
     for folder in [source, source.parent] if source.name.startswith("checkpoint-") else [source]:
         if any((folder / name).is_file() for name in _TOKENIZER_FILES):
@@ -170,5 +183,5 @@ def _require_same_logits(model: HookedTransformer, original: Any) -> None:
     if not gap <= 1e-4 + 5e-3 * float(expected.std()):
         raise MixlensError(
             f"as a HookedTransformer its log-probabilities are off by {gap:.2g}, so TransformerLens "
-            "lacks some part of this architecture: use open_series(loader=)"
+            f"lacks some part of this architecture: {USE_A_LOADER}"
         )

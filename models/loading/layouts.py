@@ -1,7 +1,8 @@
 """State dicts of other code bases, under the names and in the shapes of TransformerLens."""
 
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from mixlens.errors import MixlensError, brief
-from mixlens.models.loading.contents import Tensors
+from mixlens.models.loading.contents import Tensors, refuse_adapter
+from mixlens.models.loading.stored import USE_A_LOADER
 
 _LENS_ROOT = re.compile(r"(.*\.|)(?:embed\.W_E|blocks\.\d+\.attn\.W_[QO])")
 _GPT_ROOT = re.compile(r"(?:.*\.|)((?:wte|wpe|ln_f|lm_head)\.\w+|h\.\d+\..*)")
@@ -26,26 +28,71 @@ class Converted:
     notes: tuple[str, ...] = ()
 
 
-def key_error(missing: list[str], unexpected: list[str]) -> MixlensError:
+class KeysError(MixlensError):
+    """Tensors are missing, or else `unexpected`."""
+
+    unexpected: tuple[str, ...] = ()
+
+
+def key_error(missing: list[str], unexpected: list[str]) -> KeysError:
+    refuse_adapter(unexpected)
     parts = [f"it lacks {brief(missing, 12)}"] if missing else []
     if unexpected:
         parts.append(f"it has {brief(unexpected, 12)}, which the model has no place for")
-    return MixlensError(f"{', and '.join(parts)}: check the file and its config")
+    fix = "check that the file holds the whole model"
+    if unexpected:
+        fix = f"remove tensors that the forward pass doesn't use, or else, {USE_A_LOADER}"
+    error = KeysError(f"{', and '.join(parts)}: {fix}")
+    error.unexpected = tuple(unexpected)
+    return error
+
+
+def second_names(stored: Tensors, unexpected: Iterable[str]) -> dict[str, str]:
+    """Those of the `unexpected` tensors that the file also holds under a name that is used.
+
+    The unexpected names may have lost a prefix. Both names of the result are as they are stored.
+    """
+    whole = {f".{key}".replace("_orig_mod.", ""): key for key in sorted(stored, key=len)}
+    spare = [
+        next((key for name, key in whole.items() if name.endswith(f".{short}")), None)
+        for short in unexpected
+    ]
+    used = {k: v for k, v in stored.items() if k not in spare and not v.is_meta}
+    names = {}
+    for key in filter(None, spare):
+        # Prefer a name for the same memory. safetensors keeps only equal values.
+        value = stored[key]
+        alike = [k for k, v in used.items() if (v.shape, v.dtype) == (value.shape, value.dtype)]
+        alike.sort(key=lambda other: used[other].data_ptr() != value.data_ptr())
+        if twin := next((other for other in alike if torch.equal(used[other], value)), None):
+            names[key] = twin
+    return names
 
 
 def to_lens(stored: Tensors, fields: Mapping[str, Any]) -> Converted:
     # torch.compile may have wrapped the whole model, or each block.
     tensors = {key.replace("_orig_mod.", ""): value for key, value in stored.items()}
-    prefix = next((match[1] for key in tensors if (match := _LENS_ROOT.fullmatch(key))), None)
-    if prefix is None:
+    prefixes = Counter(match[1] for key in tensors if (match := _LENS_ROOT.fullmatch(key)))
+    if not prefixes:
         return _from_gpt(tensors, fields)
+    [(prefix, _)] = prefixes.most_common(1)
     if outside := [key for key in tensors if not key.startswith(prefix)]:
         raise key_error([], outside)
     tensors = {key.removeprefix(prefix): value for key, value in tensors.items()}
     query, output = (tensors.get(f"blocks.0.attn.W_{name}", torch.empty(0)) for name in "QO")
     if query.ndim == 3 and output.ndim == 2:
         return _from_grokking(tensors)
-    return Converted("TransformerLens", tensors)
+    return Converted("TransformerLens", tensors, notes=_mask_notes(tensors))
+
+
+def _mask_notes(tensors: Tensors) -> tuple[str, ...]:
+    """The config decides which positions a head sees. A stored mask may have said otherwise."""
+    masks = {k: v != 0 for k, v in tensors.items() if k.endswith(".attn.mask") and v.ndim == 2}
+    odd = [k for k, v in masks.items() if v.any() and not v.equal(torch.ones_like(v).tril())]
+    fix = "check that the config's attention_dir and window_size say the same"
+    return (f"left out the stored {brief(odd, 2)}, which is no plain causal mask: {fix}",) * bool(
+        odd
+    )
 
 
 def _from_grokking(stored: Tensors) -> Converted:
@@ -84,7 +131,8 @@ class _Taker:
 def _from_gpt(stored: Tensors, fields: Mapping[str, Any]) -> Converted:
     """nanoGPT, its descendants and Hugging Face's GPT-2, which share their names."""
     named = {}
-    for key, value in stored.items():
+    # Of two names for one place, the shorter is used and the other is left over.
+    for key, value in sorted(stored.items(), key=lambda item: len(item[0])):
         if not _GPT_UNUSED.search(key):
             short = match[1] if (match := _GPT_ROOT.fullmatch(key)) else key
             named[key if short in named else short] = value
@@ -104,7 +152,10 @@ def _from_gpt(stored: Tensors, fields: Mapping[str, Any]) -> Converted:
         raise key_error(["wte.weight" if embedding is None else "h.0.attn.c_attn.weight"], [])
     (d_vocab, d_model), n_heads = embedding, fields.get("n_heads")
     if n_heads is None:
-        raise MixlensError('its weights don\'t show the number of heads: give config={"n_head": N}')
+        raise MixlensError(
+            "its weights don't show the number of heads: "
+            """give it as in config={"n_head": 4} (--config '{"n_head": 4}')"""
+        )
     if n_heads < 1 or d_model % n_heads:
         raise MixlensError(f"the config has n_heads = {n_heads}, which doesn't divide {d_model}")
     faces_right = packed == (d_model, 3 * d_model)

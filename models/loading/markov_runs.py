@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from mixlens.errors import MixlensError, brief, first_line
+from mixlens.models.loading.stored import USE_A_LOADER
+from mixlens.models.loading.unused_keys import doubtful_keys
 from mixlens.tasks.markov.mixture import MarkovMixture
 from mixlens.tasks.task import require_size
 
@@ -14,6 +16,13 @@ _SWITCHES = {
     "rope": False,
 }
 _SIZES = {"n_layer": "n_layers", "n_head": "n_heads", "n_embd": "d_model", "in_size": "d_vocab"}
+_KNOWN_KEYS = {
+    "model_params": {"gpt_config"},
+    "data_params": {
+        *("k", "ks", "l", "ps", "transition_params", "transition_paramss"),
+        *("two_token_input", "online_permute", "curriculum"),
+    },
+}
 
 
 def is_run_config(document: Mapping[str, Any]) -> bool:
@@ -38,7 +47,7 @@ def architecture(
     if on["rope"] and on["pos_embed"]:
         raise MixlensError(
             f"{origin} has both rope and pos_embed, and a HookedTransformer can have only one: "
-            "open it with open_series(loader=)"
+            f"{USE_A_LOADER}"
         )
     positions = "rotary" if on["rope"] else "standard" if on["pos_embed"] else "none"
     fields = {name: gpt[key] for key, name in _SIZES.items() if key in gpt} | {
@@ -56,8 +65,13 @@ def architecture(
     if on["mlp"] and isinstance(ratio, int | float) and isinstance(width, int):
         fields["d_mlp"] = ratio * width
     known = {*_SWITCHES, *_SIZES, "block_size", "rmlp", "dropout", "flash", "verbose"}
-    notes = (f"left out gpt_config.{key}, which is unknown" for key in gpt if key not in known)
-    return fields, tuple(notes)
+    unknown = [f"gpt_config.{key}" for key in gpt if key not in known]
+    for name, keys in _KNOWN_KEYS.items():
+        if isinstance(table := document.get(name), dict):
+            others = {key: value for key, value in table.items() if key not in keys}
+            unknown += [key for key, _ in doubtful_keys(others, f"{name}.")]
+    fix = "if it changes the model or the task, the results are wrong"
+    return fields, tuple(f"left out {key}, which is unknown: {fix}" for key in unknown)
 
 
 def trained_task(document: Mapping[str, Any], origin: str) -> MarkovMixture | None:
@@ -104,6 +118,6 @@ def _mixture(data: Mapping[str, Any], origin: str) -> MarkovMixture:
     return MarkovMixture.from_matrices(
         np.stack(matrices),
         weights / weights.sum(),
-        length=data["l"],
+        length=data["l"] - 1,  # of l tokens, the last is only a target
         transition_tokens=_switch(data, "two_token_input", False, origin),
     )

@@ -1,9 +1,10 @@
 """From a path or a name to a model, with notes on what was assumed on the way."""
 
+import copy
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,8 +22,9 @@ from mixlens.models.loading.configs import (
     is_complete,
     parse_config,
 )
-from mixlens.models.loading.contents import Contents, unpack
-from mixlens.models.loading.layouts import to_lens
+from mixlens.models.loading.contents import Contents, Tensors, unpack
+from mixlens.models.loading.layouts import Converted, KeysError, second_names, to_lens
+from mixlens.models.loading.origin import Origin, remember
 from mixlens.models.loading.steps import weight_files
 from mixlens.models.loading.stored import read_stored
 from mixlens.signatures import documented
@@ -31,8 +33,9 @@ from mixlens.tasks.task import Task
 Loader = Callable[[Path], Any]
 
 LOADING_OPTIONS = {
-    "config": "a JSON, YAML, TOML or pickle file, a dict or a `HookedTransformerConfig`. By default "
-    "the one in the checkpoint, else the one beside it. Sizes are read from the tensors.",
+    "config": "a JSON, YAML, TOML or pickle file, a dict or its JSON, or a "
+    "`HookedTransformerConfig`. By default the one in the checkpoint, else the one beside it. "
+    "Sizes are read from the tensors.",
     "task": "what it was trained on. Runs of mixlens and of the Markov paper's authors know theirs.",
     "loader": "your own function from a `Path` to a predictor, for any other format.",
     "trust": "also open pickles that can run code. Only for files whose author you trust.",
@@ -56,6 +59,12 @@ class Loaded:
     config: Config = field(default_factory=Config)
     notes: tuple[str, ...] = ()
     file: Path | None = None
+    trained_on: Mapping[str, str] | None = None
+
+    def model_with_origin(self) -> Any:
+        if self.notes or self.trained_on:
+            remember(self.model, Origin(self.notes, self.trained_on))
+        return self.model
 
 
 @contextmanager
@@ -67,15 +76,26 @@ def _naming(source: object) -> Iterator[None]:
 
 
 class Reader:
-    """Reads checkpoints with one set of options, and warns of each thing once."""
+    """Reads checkpoints with one set of options, and warns of each thing once.
+
+    A `quiet` reader doesn't warn, since its caller shows the notes. An `inspecting` one also opens
+    runs whose files don't belong together, so that their problems can be listed.
+    """
 
     def __init__(
-        self, config: Any = None, loader: Loader | None = None, *, trust: bool = False
+        self,
+        config: Any = None,
+        loader: Loader | None = None,
+        *,
+        trust: bool = False,
+        quiet: bool = False,
+        inspecting: bool = False,
     ) -> None:
         if loader is not None and not callable(loader):
             raise MixlensError(f"loader must be a function from a path to a model, not {loader!r}")
         self.config = None if config is None else given_config(config, trust=trust)
         self.loader, self.trust = loader, trust
+        self.quiet, self.inspecting = quiet, inspecting
         self._warned: set[str] = set()
         self._history: dict[tuple[Path, int, int], Contents] = {}
 
@@ -84,19 +104,20 @@ class Reader:
 
     def for_run(self, config: Path | None) -> "Reader":
         """A reader for one run of a sweep, which doesn't repeat the warnings of the others."""
-        reader = Reader(None if self.config else config, self.loader, trust=self.trust)
-        reader.config, reader._warned = self.config or reader.config, self._warned
+        reader = copy.copy(self)
+        if self.config is None and config is not None:
+            reader.config = given_config(config, trust=self.trust)
         return reader
 
     def __call__(self, source: PathLike | Entry) -> Any:
         loaded = self.open(source)
         self.warn(loaded.notes)
-        return loaded.model
+        return loaded.model_with_origin()
 
     def warn(self, notes: Iterable[str]) -> None:
         for note in notes:
-            if note not in self._warned:
-                warnings.warn(note, MixlensWarning, stacklevel=_callers_level())
+            if note not in self._warned and not self.quiet:
+                warnings.warn(note, MixlensWarning, stacklevel=callers_level())
                 self._warned.add(note)
 
     def open(self, source: PathLike | Entry) -> Loaded:
@@ -152,7 +173,7 @@ class Reader:
         with _naming(source):
             files = huggingface.download_lens_files(source) if isinstance(source, str) else None
             if files is None:
-                model, notes = huggingface.load_pretrained(source)
+                model, notes = huggingface.load_pretrained(source, trust=self.trust)
                 if self.config:
                     notes += ("left out the given config: a Hugging Face model has its own",)
                 return Loaded(model, "Hugging Face", Config("its own config.json"), notes)
@@ -174,13 +195,17 @@ class Reader:
             notes += [f"left out {others} other state dicts: open_series gives them"] * bool(others)
         config = self._config_of(path, contents)
         with _naming(path if step is None else f"{path}, step {step}"):
-            converted = to_lens(weights or contents.history[max(contents.history)], config.fields)
-            model, assumed = build(converted, config.fields)
+            tensors = weights or contents.history[max(contents.history)]
+            converted, model, assumed = _built(tensors, config.fields)
         if assumed:
             fields = ", ".join(assumed)
             notes.append(f"assumed {fields}, which the weights don't show: give a config")
         all_notes = (*config.notes, *converted.notes, *notes)
-        return Loaded(model, converted.layout, config, all_notes, path)
+        digest = contents.task_digest
+        trained_on = (
+            {"name": "the task that its file records", "digest": digest} if digest else None
+        )
+        return Loaded(model, converted.layout, config, all_notes, path, trained_on)
 
     def _config_of(self, path: Path, contents: Contents) -> Config:
         """The given fields over the config in the file, or else over the one beside it."""
@@ -197,7 +222,30 @@ class Reader:
             if own.fields.get(name, value) != value
         )
         origin, notes = f"{given.origin}, over {own.origin}", given.notes + own.notes + overruled
-        return replace(given, origin=origin, fields=own.fields | given.fields, notes=notes)
+        ignored = tuple(dict.fromkeys(given.ignored + own.ignored))
+        return Config(origin, own.fields | given.fields, given.document, ignored, notes)
+
+
+def _built(
+    tensors: Tensors, fields: Mapping[str, Any]
+) -> tuple[Converted, HookedTransformer, list[str]]:
+    """The model, without the second name of any tensor that is stored under two."""
+    dropped: dict[str, str] = {}
+    while True:
+        try:
+            converted = to_lens(tensors, fields)
+            model, assumed = build(converted, fields)
+            break
+        except KeysError as error:
+            if not (spare := second_names(tensors, error.unexpected)):
+                raise
+            tensors = {key: value for key, value in tensors.items() if key not in spare}
+            dropped |= spare
+    if dropped:
+        pairs = brief((f"{key} (the same as {twin})" for key, twin in dropped.items()), 3)
+        note = f"left out {pairs}, taking it for a second name and not for a further layer"
+        converted = replace(converted, notes=(*converted.notes, note))
+    return converted, model, assumed
 
 
 def _only_file(folder: Path) -> Path:
@@ -209,11 +257,12 @@ def _only_file(folder: Path) -> Path:
     return (final or files)[0]
 
 
-def _callers_level() -> int:
-    """The `stacklevel` of the first frame outside mixlens."""
+def callers_level() -> int:
+    """The `stacklevel` of the first frame outside mixlens and its decorators."""
     frame: Any = sys._getframe(1)
     level = 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("mixlens."):
+    inside = ("mixlens.", "torch.utils._contextlib")
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(inside):
         frame, level = frame.f_back, level + 1
     return level
 
@@ -225,7 +274,7 @@ def load_checkpoint(
     """One model, on the CPU and in eval mode, with its weights neither folded nor centred.
 
     Half precision is widened to float32. Whatever had to be assumed or left out is a
-    `MixlensWarning`.
+    `MixlensWarning`, and is repeated in the `warnings` of each result from this model.
 
     Args:
         path: a TransformerLens or nanoGPT checkpoint, a Hugging Face folder, or a pretrained name

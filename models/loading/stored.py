@@ -3,6 +3,7 @@
 import pickle
 import re
 import warnings
+import zipfile
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from mixlens.errors import MixlensError, first_line
+from mixlens.errors import MixlensError, brief, first_line
 from mixlens.files import check_format
 from mixlens.models.loading.checkpoint import FORMAT_VERSION, read_tensors
 
 WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".tar")
+USE_A_LOADER = "in Python, open it with your own code, by open_series(path, loader=...)"
 _OLD_TORCH_MAGIC = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 _SAFE_TORCH = (2, 10)
 
@@ -50,6 +52,14 @@ class _Array:
         return self.values.tolist()
 
 
+class _Text(str):
+    """Replaces a subclass of `str`, such as torch's version."""
+
+
+def _nothing(*_: object) -> None:
+    """Replaces what says nothing of the model, such as the time at which it was saved."""
+
+
 def _scalar(dtype: _Dtype, data: bytes) -> Any:
     return np.frombuffer(data, dtype.dtype).item()
 
@@ -65,8 +75,15 @@ _REPLACEMENTS: dict[str, Any] = {
     "transformer_lens.HookedTransformerConfig.HookedTransformerConfig": _Fields,
     "easy_transformer.EasyTransformerConfig.EasyTransformerConfig": _Fields,
     "argparse.Namespace": _Fields,
-    "pathlib.PosixPath": _path,
-    "pathlib.WindowsPath": _path,
+    "types.SimpleNamespace": _Fields,
+    "torch.torch_version.TorchVersion": _Text,
+    **{
+        f"{module}.{pure}{system}Path": _path
+        for module in ("pathlib", "pathlib._local")
+        for pure in ("", "Pure")
+        for system in ("Posix", "Windows")
+    },
+    **{f"datetime.{name}": _nothing for name in ("datetime", "date", "timedelta", "timezone")},
     "numpy.dtype": _Dtype,
     "numpy.ndarray": _Array,
     **{f"numpy.{core}.multiarray.scalar": _scalar for core in ("core", "_core")},
@@ -90,11 +107,15 @@ class _ConfigUnpickler(pickle.Unpickler):
         return replacement
 
 
-def require_safe_pickles(path: Path, trust: bool) -> None:
-    """Refuse to unpickle `path` without trust where torch's safe reader is known to be unsafe."""
+def pickles_are_safe() -> bool:
     # Compare the release alone, since versions such as 2.10.0a0+git sort below 2.10.
     release = tuple(int(part) for part in re.findall(r"\d+", str(torch.__version__))[:2])
-    if release < _SAFE_TORCH and not trust:
+    return release >= _SAFE_TORCH
+
+
+def require_safe_pickles(path: Path, trust: bool) -> None:
+    """Refuse to unpickle `path` without trust where torch's safe reader is known to be unsafe."""
+    if not trust and not pickles_are_safe():
         raise MixlensError(
             f"{path} is a pickle, and on torch {torch.__version__} a pickle can run any code even "
             "with weights_only (CVE-2026-24747): upgrade to torch 2.10 or later, or, if you trust "
@@ -114,8 +135,11 @@ def read_stored(path: Path, *, trust: bool) -> Any:
     if start[4:9] == b"\0\0\0\0{":
         return _read_safetensors(path)
     if not start.startswith((b"PK", b"\x80")):
-        what = "is not a file of torch.save or safetensors" if start else "is empty"
-        raise MixlensError(f"{path} {what}: fetch it again, or open it with a loader of your own")
+        if not start:
+            raise MixlensError(f"{path} is empty: fetch it again")
+        raise MixlensError(f"{path} is not a file of torch.save or safetensors: {USE_A_LOADER}")
+    if start.startswith(b"PK"):
+        _require_torch_archive(path)
     require_safe_pickles(path, trust)
     try:
         with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
@@ -131,6 +155,24 @@ def read_stored(path: Path, *, trust: bool) -> Any:
     except Exception as error:  # Damaged bytes make an unpickler raise almost anything.
         cause = first_line(error).split(". ")[0]
         raise MixlensError(f"{path} is truncated or damaged ({cause}): fetch it again") from error
+
+
+def _require_torch_archive(path: Path) -> None:
+    """Refuse a sound zip file of another format. A damaged one is left for torch to report."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+    except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
+        return
+    files = {name.rpartition("/")[2] for name in names}
+    if "constants.pkl" in files:
+        raise MixlensError(f"{path} is a TorchScript program: save the model's state_dict instead")
+    if "data.pkl" not in files:
+        packed = any(name.endswith(WEIGHT_SUFFIXES) for name in names)
+        raise MixlensError(
+            f"{path} is not a file of torch.save, but a zip archive of {brief(names, 3) or 'nothing'}"
+            f": {'unpack it, and open the checkpoint inside' if packed else USE_A_LOADER}"
+        )
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:

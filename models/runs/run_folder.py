@@ -1,6 +1,9 @@
 """The folder of one training run: its record, its task, its checkpoints and its resume file."""
 
+import json
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -9,10 +12,17 @@ from typing import Any
 from mixlens.errors import MixlensError
 from mixlens.files import check_format, read_table, write_json
 from mixlens.models.config import ModelConfig, TrainConfig, resolve
-from mixlens.tasks.storage import task_digest
+from mixlens.models.loading.checkpoint import read_tensors
+from mixlens.tasks.storage import load_task, stored_digest, task_digest
 from mixlens.tasks.task import Task
 
 FORMAT_VERSION = 1
+_CHECKPOINT = re.compile(r"step_(\d+)\.safetensors")
+# A checkpoint's config has TransformerLens's words for these values of a run's settings.
+_IN_LENS = {
+    "positional_embedding_type": dict.fromkeys(("learned", "sinusoidal", "none"), "standard"),
+    "normalization_type": {"none": None},
+}
 
 
 def versions() -> dict[str, str]:
@@ -26,6 +36,24 @@ def identity(task: Task, model: ModelConfig, recipe: TrainConfig) -> dict[str, A
         "model": resolve(model, task).model_dump(),
         "train": recipe.model_dump(exclude={"steps", "device"}),
     }
+
+
+def other_setting(header: Mapping[str, str], settings: Mapping[str, Any]) -> str | None:
+    """A setting in which the run that wrote a file with this header differs from `settings`.
+
+    Checkpoints of mixlens 0.1 record the task and the architecture, but not the recipe.
+    """
+    own = {
+        "task": {"digest": header["task_digest"]} if "task_digest" in header else {},
+        "model": json.loads(header.get("config", "{}")),
+    } | json.loads(header.get("settings", "{}"))
+    for table, values in settings.items():
+        for key, value in values.items():
+            words = {} if "settings" in header else _IN_LENS.get(key, {})
+            wanted = words.get(value, value) if words else value
+            if (stored := own.get(table, {}).get(key, wanted)) != wanted:
+                return f"{table}.{key} = {stored!r}, not {value!r}"
+    return None
 
 
 @dataclass(frozen=True)
@@ -49,7 +77,7 @@ class RunFolder:
 
     def checkpoints(self) -> dict[int, Path]:
         names = (file.name for file in self.path.iterdir())
-        matches = (re.fullmatch(r"step_(\d+)\.safetensors", name) for name in names)
+        matches = (_CHECKPOINT.fullmatch(name) for name in names)
         return dict(sorted((int(match[1]), self.path / match[0]) for match in matches if match))
 
     def record(self) -> dict[str, Any] | None:
@@ -60,7 +88,53 @@ class RunFolder:
         if not {"format_version", "settings"} <= record.keys():
             return None
         check_format(self.record_file, record["format_version"], FORMAT_VERSION)
-        return record
+        match record:
+            case {
+                "settings": {"task": {"digest": _}, "model": {}, "train": {}},
+                "status": str(),
+                "step": int(),
+                "steps": int(),
+            }:
+                return record
+        raise MixlensError(f"{self.record_file} lacks a part of a run's record: restore it")
+
+    def task(self, record: Mapping[str, Any]) -> Task | None:
+        """The task of `task.json`, if the record has its digest. None for a user's own class."""
+        task, wanted = load_task(self.task_file), record["settings"]["task"]["digest"]
+        stored = stored_digest(self.task_file)
+        if stored != wanted and (task is None or task_digest(task) != wanted):
+            raise MixlensError(
+                f"{self.task_file} is not the task that this run was trained on (its digest is "
+                f"{stored}, and run.json has {wanted}): restore it, or give the run's task"
+            )
+        return task
+
+    def require_own(self, file: Path) -> None:
+        """Refuse a file that is named as a checkpoint of this run, but was written for another."""
+        if not (name := _CHECKPOINT.fullmatch(file.name)) or (record := self.record()) is None:
+            return
+        header = read_tensors(file, only=())[1]
+        if "task_digest" not in header:
+            cause = "wasn't written by this run, since its header records no task"
+        elif other := other_setting(header, record["settings"]):
+            cause = f"belongs to another run, which has {other}"
+        elif header.get("step") != str(int(name[1])):
+            cause = f"holds step {header.get('step')}, not step {int(name[1])}"
+        else:
+            return
+        raise MixlensError(
+            f"{file} {cause}: move it out of this folder, and train again to restore that step"
+        )
+
+    def resume_conflict(self) -> int | None:
+        """The step of the resume file, if the checkpoint of that step has other weights."""
+        with suppress(MixlensError, KeyError, ValueError):
+            state, header = read_tensors(self.resume_file, only=["weight/embed.W_E"])
+            step = int(header["step"])
+            saved = read_tensors(self.checkpoint_file(step), only=["embed.W_E"])[0]
+            if not saved["embed.W_E"].equal(state["weight/embed.W_E"]):
+                return step
+        return None
 
     def write_record(self, settings: dict[str, Any], **state: object) -> None:
         record = {"format_version": FORMAT_VERSION, **state, "settings": settings}

@@ -11,11 +11,12 @@ import numpy as np
 from mixlens.errors import MixlensError, brief, require_integer
 from mixlens.files import PathLike
 from mixlens.models.loading.huggingface import folder_of
-from mixlens.models.loading.reader import LOADING_OPTIONS, Entry, Loader, Reader
+from mixlens.models.loading.origin import other_task_notes
+from mixlens.models.loading.reader import LOADING_OPTIONS, Entry, Loaded, Loader, Reader
 from mixlens.models.loading.steps import scan, steps_in_names
 from mixlens.models.runs.run_folder import RunFolder
 from mixlens.signatures import documented
-from mixlens.tasks.storage import load_task
+from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Task, require_task
 
 SeriesSource = PathLike | Iterable[PathLike] | Mapping[int, PathLike]
@@ -49,6 +50,8 @@ class Series:
     _record: Mapping[str, Any] = field(default_factory=dict)
     _notes: tuple[str, ...] = ()
     _left_out: tuple[str, ...] = ()
+    _trained_on: Mapping[str, str] | None = None
+    _problems: tuple[str, ...] = ()
 
     @property
     def steps(self) -> list[int]:
@@ -64,7 +67,22 @@ class Series:
         if step not in self._sources:
             nearest = sorted(sorted(self.steps, key=lambda other: abs(other - step))[:4])
             raise MixlensError(f"{self.path} has no step {step}: the nearest are {brief(nearest)}")
-        return self._read(self._sources[step])
+        loaded = self._open(step)
+        self._read.warn(loaded.notes)
+        return replace(loaded, notes=self._all_notes() + loaded.notes).model_with_origin()
+
+    def _open(self, step: int) -> Loaded:
+        source = self._sources[step]
+        loaded = self._read.open(source)
+        if isinstance(source, Path) and self._read.loader is None:
+            RunFolder(source.parent).require_own(source)
+        return replace(loaded, trained_on=self._trained_on or loaded.trained_on)
+
+    def _all_notes(self) -> tuple[str, ...]:
+        """What the user should know of the series as a whole."""
+        fix = "to include them, give a mapping from step to file"
+        names = f"left out {brief(self._left_out)}, whose names don't fit the other steps: {fix}"
+        return (*self._problems, *self._notes, *[names] * bool(self._left_out))
 
     def thinned(self, count: int) -> "Series":
         """A series with fewer checkpoints, evenly spread among these and ending with the last.
@@ -156,8 +174,16 @@ def _own_run(
     status = {"finished": "finished", "failed": f"failed: diverged at step {record['step']}"}.get(
         record["status"], f"unfinished: {record['steps']} steps were planned"
     )
-    task = load_task(folder.task_file) if task is None else require_task(task)
-    return Series(folder.path, _absolute(folder.checkpoints()), reader, task, status, record)
+    files = folder.checkpoints()
+    series = _series(folder.path, files, reader, task)
+    problems = series._problems
+    if (step := folder.resume_conflict()) in files:
+        problems += (
+            f"the checkpoint of step {step} and resume.safetensors have different weights, so one "
+            "of them belongs to another run: delete both, and train again",
+        )
+    reader.warn(problems)
+    return replace(series, status=status, _record=record, _problems=problems)
 
 
 def _absolute(sources: Mapping[int, Path | Entry]) -> dict[int, Path | Entry]:
@@ -210,18 +236,50 @@ def _series(
     left_out: Sequence[str] = (),
 ) -> Series:
     last = sources[max(sources)]
-    task = task_beside(last.path if isinstance(last, Entry) else last, reader, task)
-    reader.warn(notes)
-    if left_out:
-        fix = "to include them, give a mapping from step to file"
-        reader.warn([f"left out {brief(left_out)}, whose names don't fit the other steps: {fix}"])
-    sources = _absolute(sources)
-    return Series(path, sources, reader, task, _notes=tuple(notes), _left_out=tuple(left_out))
+    known = task_beside(last.path if isinstance(last, Entry) else last, reader, task)
+    series = Series(
+        path,
+        _absolute(sources),
+        reader,
+        known.task,
+        _notes=(*notes, *known.notes),
+        _left_out=tuple(left_out),
+        _trained_on=known.trained_on,
+        _problems=known.problems,
+    )
+    reader.warn(series._all_notes())
+    return series
 
 
-def task_beside(file: Path, reader: Reader, given: Task | None) -> Task | None:
+@dataclass(frozen=True)
+class KnownTask:
+    """The `task` to use, a description of the one that the run records, and what is amiss."""
+
+    task: Task | None
+    trained_on: Mapping[str, str] | None = None
+    problems: tuple[str, ...] = ()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        if self.task is None or self.trained_on is None:
+            return ()
+        return other_task_notes(self.trained_on, describe_task(self.task))
+
+
+def task_beside(file: Path, reader: Reader, given: Task | None) -> KnownTask:
     """The given task, or else the one that the run of a checkpoint records."""
-    if given is not None:
-        return require_task(given)
-    run = RunFolder(file.parent)
-    return load_task(run.task_file) if run.record() else reader.task_of(file)
+    given = None if given is None else require_task(given)
+    run, own = RunFolder(file.parent), None
+    problems: tuple[str, ...] = ()
+    record = run.record()
+    try:
+        own = run.task(record) if record else reader.task_of(file)
+    except MixlensError as error:
+        if given is None and not (record and reader.inspecting):
+            raise
+        problems = (str(error),) if record else ()
+    trained_on = None if own is None else describe_task(own)
+    if record:
+        name = trained_on["name"] if trained_on else "the task that run.json records"
+        trained_on = {"name": name, "digest": record["settings"]["task"]["digest"]}
+    return KnownTask(own if given is None else given, trained_on, problems)

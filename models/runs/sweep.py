@@ -11,11 +11,13 @@ import tomli_w
 
 from mixlens.errors import MixlensError, brief, require_integer, suggest
 from mixlens.files import STRUCTURED_SUFFIXES, PathLike, check_format, read_table, write_bytes
+from mixlens.models.loading.origin import other_task_notes
 from mixlens.models.loading.reader import LOADING_OPTIONS, Loader, Reader
 from mixlens.models.runs.run_folder import RunFolder
 from mixlens.models.runs.series import Series, series_of
 from mixlens.signatures import documented
 from mixlens.tasks.files.reading import open_task
+from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Task
 
 FORMAT_VERSION = 1
@@ -76,13 +78,27 @@ class Sweep:
             point: its value on each axis, as `seed=0`. An axis with a single value may be left out.
         """
         runs = zip(self.points, self._runs, strict=True)
-        matching = [run for place, run in runs if point.items() <= place.items()]
+        matching = [(place, run) for place, run in runs if point.items() <= place.items()]
         if len(matching) != 1:
             raise MixlensError(f"{len(matching)} runs have {point}: choose one from {self.axes}")
-        [run], task = matching, self._task
+        [(place, run)], task = matching, self._task
         if task is None and run.task is not None:
             task = open_task(run.task)
         series = series_of(run.path, self._reader.for_run(run.config), task)
+        notes = []
+        if run.config is not None and self._reader.config is not None:
+            notes.append("left out the configs that the manifest names, for the given one")
+        if run.task is not None and self._task is not None and series._trained_on is None:
+            try:
+                listed = describe_task(open_task(run.task))
+                notes += other_task_notes(listed, describe_task(self._task))
+            except MixlensError:
+                notes.append(f"left out the manifest's task, {run.task}, for the given one")
+        problems = _misplaced(place, series) if (self.path / "study.toml").is_file() else []
+        self._reader.warn([*notes, *problems])
+        series = replace(
+            series, _notes=(*series._notes, *notes), _problems=(*series._problems, *problems)
+        )
         return series if self._max_checkpoints is None else series.thinned(self._max_checkpoints)
 
     def thinned(self, count: int) -> "Sweep":
@@ -99,6 +115,21 @@ class Sweep:
 
     def __repr__(self) -> str:
         return f"Sweep({str(self.path)!r}, {len(self)} runs, axes={self.axes})"
+
+
+def _misplaced(point: Point, series: Series) -> list[str]:
+    """Where a study's run has other settings than its place on the axes says."""
+    settings = series._record.get("settings", {})
+    own = {"n_chains": getattr(series.task, "n_chains", None)} if not series._notes else {}
+    for table in ("model", "train"):
+        for key, value in settings.get(table, {}).items():
+            own |= {key: value, f"{table}.{key}": value}
+    return [
+        f"{series.path} holds a run with {axis} = {own[axis]}, but the study lists it as {axis} = "
+        f"{value}: move it away, and run the study again"
+        for axis, value in point.items()
+        if type(own.get(axis)) in (int, float) and not isinstance(value, str) and own[axis] != value
+    ]
 
 
 def axes_of(points: Sequence[Point]) -> dict[str, list[AxisValue]]:
@@ -160,7 +191,10 @@ def open_sweep(
         >>> ml.open_sweep("runs").points
         [{'seed': 0}, {'seed': 1}]
     """
-    path = Path(folder).expanduser()
+    return sweep_of(Path(folder).expanduser(), Reader(config, loader, trust=trust), task)
+
+
+def sweep_of(path: Path, reader: Reader, task: Task | None) -> Sweep:
     if not path.exists():
         raise MixlensError(f"{path} doesn't exist")
     manifest = path if path.is_file() else path / MANIFEST
@@ -176,7 +210,7 @@ def open_sweep(
             raise MixlensError(
                 f"{first.path} and {run.path} both have {point}: add an axis that tells them apart"
             )
-    return Sweep(path, points, runs, Reader(config, loader, trust=trust), task)
+    return Sweep(path, points, runs, reader, task)
 
 
 def _aligned(points: list[Point]) -> list[Point]:

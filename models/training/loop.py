@@ -1,7 +1,9 @@
 """The training loop."""
 
+import json
 import math
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -10,12 +12,12 @@ from typing import Any
 import torch
 
 from mixlens.bars import bar, in_notebook
-from mixlens.errors import DivergedError
+from mixlens.errors import DivergedError, MixlensError, MixlensWarning
 from mixlens.files import PathLike, remove_partial_files
 from mixlens.models.config import ModelConfig, TrainConfig, checkpoint_steps, lens_fields
 from mixlens.models.loading.checkpoint import read_tensors, save_checkpoint, write_tensors
 from mixlens.models.runs.lease import Lease, lease
-from mixlens.models.runs.run_folder import RunFolder, identity
+from mixlens.models.runs.run_folder import RunFolder, identity, other_setting
 from mixlens.models.runs.series import Series, open_series
 from mixlens.models.threads import threads
 from mixlens.models.training.cost import require_fits
@@ -89,7 +91,12 @@ def _run(
     settings, fields = identity(task, model, recipe), lens_fields(model, task)
     wanted = set(checkpoint_steps(recipe))
     trainer = Trainer(task, model, recipe)
-    done = _resume(trainer, folder, wanted)
+    try:
+        done = _resume(trainer, folder, wanted, settings)
+    except MixlensError as error:
+        warnings.warn(f"training starts again from step 0: {error}", MixlensWarning, stacklevel=1)
+        trainer, done = Trainer(task, model, recipe), 0
+    origin = {"settings": json.dumps(settings)}
 
     def record(status: str, step: int) -> None:
         held.require()
@@ -109,23 +116,30 @@ def _run(
         if save:
             held.require()
         if step in wanted:
-            digest = settings["task"]["digest"]
-            save_checkpoint(folder.checkpoint_file(step), trainer.tensors(), fields, step, digest)
+            file, digest = folder.checkpoint_file(step), settings["task"]["digest"]
+            save_checkpoint(file, trainer.tensors(), fields, step, digest, **origin)
         if save:
-            write_tensors(folder.resume_file, trainer.state(), step=step)
+            write_tensors(folder.resume_file, trainer.state(), step=step, **origin)
             saved_at = time.monotonic()
         progress(step)
     record("finished", recipe.steps)
 
 
-def _resume(trainer: Trainer, folder: RunFolder, wanted: set[int]) -> int:
-    """Restore the trainer, and return the step that it is then at."""
-    if not folder.resume_file.exists():
+def _resume(trainer: Trainer, folder: RunFolder, wanted: set[int], settings: dict[str, Any]) -> int:
+    """Restore the trainer, and return the step that it is then at. Raises if the file is unfit."""
+    if not (file := folder.resume_file).exists():
         return 0
-    state, metadata = read_tensors(folder.resume_file)
-    done = int(metadata["step"])
-    # If a checkpoint before the resume step is missing, train again from the start.
-    if any(step < done for step in wanted - folder.checkpoints().keys()):
-        return 0
-    trainer.restore(state)
+    try:
+        state, header = read_tensors(file)
+        done = int(header["step"])
+        # If a checkpoint before the resume step is missing, train again from the start.
+        if any(step < done for step in wanted - folder.checkpoints().keys()):
+            return 0
+        trainer.restore(state)
+    except (MixlensError, LookupError, ValueError, RuntimeError):
+        raise MixlensError(f"{file} is damaged, or belongs to another run") from None
+    if other := other_setting(header, settings):
+        raise MixlensError(f"{file} belongs to another run, which has {other}")
+    if folder.resume_conflict() is not None:
+        raise MixlensError(f"{file} and the checkpoint of step {done} have different weights")
     return done

@@ -120,7 +120,7 @@ def test_runs_of_the_markov_authors(real, tmp_path, name):
     with pytest.warns(ml.MixlensWarning, match="opt_ckpt_step=29"):
         series = pickle.loads(pickle.dumps(ml.open_series(tmp_path)))
     task = series.task
-    assert (series.steps, task.length, task.n_chains) == ([29, 114, 1002], 512, len(data["ks"]))
+    assert (series.steps, task.length, task.n_chains) == ([29, 114, 1002], 511, len(data["ks"]))
     if data["transition_paramss"][0]["random_state"] == 54886:
         published = [0.17338515, 0.00249506, 0.0499411]
         np.testing.assert_allclose(task.matrices[0, 0, :3], published, atol=1e-8)

@@ -59,7 +59,8 @@ def test_manifest_with_configs_and_tasks(random_model, tmp_path):
         task = ml.MarkovMixture(n, 3, length=12)
         alone = ml.decompose(random_model(5, act_fn=act_fn), task, n_sequences=20)["weight"]
         np.testing.assert_allclose(result["weight"].sel(n=n, step=5), alone, atol=1e-6)
-    assert open_sweep(tmp_path / "runs.toml", task=task).series(n=2).task is task
+    with pytest.warns(ml.MixlensWarning, match="given task.*n_chains=16.*trained on.*n_chains=2"):
+        assert open_sweep(tmp_path / "runs.toml", task=task).series(n=2).task is task
 
 
 def test_a_sweep_says_each_assumption_once(random_model, tmp_path):

@@ -1,0 +1,43 @@
+"""What a loaded model remembers of its reading, so that every result from it can repeat that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+_ATTRIBUTE = "_mixlens_origin"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """`notes` say what was assumed or left out. `task` describes what the model was trained on."""
+
+    notes: tuple[str, ...] = ()
+    task: Mapping[str, str] | None = None
+
+
+def remember(model: object, origin: Origin) -> None:
+    """Keep the origin on the model, which takes it along when it is copied or sent to a worker."""
+    if isinstance(model, torch.nn.Module):
+        vars(model)[_ATTRIBUTE] = origin
+
+
+def origin_of(predictor: object) -> Origin:
+    """The origin of a model, or of the model inside a knockout or a circuit."""
+    for model in (predictor, getattr(predictor, "model", None)):
+        if isinstance(origin := getattr(model, _ATTRIBUTE, None), Origin):
+            return origin
+    return Origin()
+
+
+def other_task_notes(
+    trained: Mapping[str, str] | None, used: Mapping[str, str] | None
+) -> tuple[str, ...]:
+    """A note if these two results of `describe_task` are of different tasks."""
+    if trained is None or used is None or trained["digest"] == used["digest"]:
+        return ()
+    given, own = (f"{task['name']} (digest {task['digest']})" for task in (used, trained))
+    return (
+        f"assumed the given task, {given}, although the model was trained on {own}: "
+        "leave the task out to use the run's own",
+    )
