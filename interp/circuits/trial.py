@@ -1,7 +1,7 @@
 """One model on one set of prompts, on which circuits are run and scored."""
 
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,9 @@ from mixlens.interp.interventions.edges import Cut, Element
 from mixlens.interp.interventions.experiment import Experiment, Pass
 from mixlens.interp.interventions.prompts import Prompts
 from mixlens.interp.stats.bootstrap import Array, Estimate, weighted_sums
+from mixlens.interp.stats.groups import LEFT_OUT
 from mixlens.interp.stats.jackknife import Measured, jackknife
+from mixlens.interp.stats.twins import twin_of, twinned
 from mixlens.tasks.task import Predictor
 
 # A change in a score below this is rounding.
@@ -92,11 +94,14 @@ class Trial:
     def mean(self, values: Array) -> Measured:
         """The mean of a value for each prompt, in which each scored position counts once.
 
+        The interval includes the sampling error of the ablation's means or donors, if `values` come
+        from `Scores` by numpy's operators and functions. After `np.array` or a loop over prompts it
+        can't, and the result says so.
+
         Args:
             values: `[prompt, ...]`, such as a field of `Scores`.
         """
-        sums, sizes = self._weighted(values), self._weighted(np.ones(np.shape(values)))
-        return jackknife(lambda c: weighted_sums(c, sums) / weighted_sums(c, sizes), len(sums))
+        return self._ratio(values, None)
 
     def share(self, values: Array, of: Array) -> Measured:
         """A ratio of means. Its interval is unbounded if the mean of `of` may be zero.
@@ -105,9 +110,7 @@ class Trial:
             values: the numerator, `[prompt, ...]`.
             of: the denominator, `[prompt]`.
         """
-        sums, whole = self._weighted(values), self._weighted(of)
-        whole = whole.reshape(-1, *[1] * (sums.ndim - 1))
-        ratio = jackknife(lambda c: weighted_sums(c, sums) / weighted_sums(c, whole), len(sums))
+        ratio = self._ratio(values, of)
         denominator = self.mean(of)
 
         def at(alpha: float) -> Estimate:
@@ -127,6 +130,29 @@ class Trial:
         """
         floor = self.empty.score
         return self.share((score.T - floor).T, self.intact.score - floor)
+
+    def _ratio(self, values: Array, of: Array | None) -> Measured:
+        def statistic(above: Array, below: Array) -> Callable[[Array], Array]:
+            sums, whole = self._weighted(above), self._weighted(below)
+            whole = whole.reshape(-1, *[1] * (sums.ndim - 1))
+            return lambda counts: weighted_sums(counts, sums) / weighted_sums(counts, whole)
+
+        given, ones = [values] if of is None else [values, of], np.ones(len(self.sizes))
+        measured = jackknife(statistic(values, ones if of is None else of), len(ones))
+        twins = [twin_of(each) for each in given]
+        if len(self.experiment.repeats) > 1 and not all(twins):
+            self.experiment.replacements.note(LEFT_OUT)
+        if not any(twins):
+            return measured
+        grouped = [twin() if twin else each for twin, each in zip(twins, given, strict=True)]
+        return self._with_groups(
+            measured, statistic(grouped[0], ones if of is None else grouped[1])
+        )
+
+    def _with_groups(self, measured: Measured, grouped: Callable[[Array], Array]) -> Measured:
+        """Add the error of means or donors, from the same statistic of the ablation within groups."""
+        groups, rows = self.experiment.replacements.groups, np.flatnonzero(self.prompts.rows)
+        return measured if groups is None else groups.widen(measured, grouped, rows)
 
     def _weighted(self, values: Array) -> Array:
         weighted: Array = (np.asarray(values, dtype=np.float64).T * self.sizes).T
@@ -164,8 +190,19 @@ class Trial:
             cuts: each from `cut(circuit)` or `all_but(circuit)`.
         """
         removals = [Removal.of(self.graph, cut) for cut in cuts]
-        _, sums = self.experiment.sums(self.batch, self.prompts.scoring, removals, full=True)
-        return Scores(*sums[self.prompts.rows].movedim(-1, 0).numpy() / self.sizes[:, None])
+        scores = self._scores(removals, grouped=False)
+        if len(self.experiment.repeats) == 1:
+            return Scores(*scores)
+        # The second experiment is run only if an interval is asked for, which a search never does.
+        grouped = cache(partial(self._scores, removals, grouped=True))
+        both = twinned(scores, grouped, len(self.sizes))
+        return Scores(both[0], both[1], both[2])
+
+    def _scores(self, removals: list[Removal], grouped: bool) -> Array:
+        batch, metric = self.batch, self.prompts.scoring
+        _, sums = self.experiment.sums(batch, metric, removals, full=True, repeats=[grouped])
+        scores: Array = sums[self.prompts.rows].movedim(-1, 0).numpy() / self.sizes[:, None]
+        return scores
 
     def passes(self, floats_per_token: int = 0) -> Iterable[Pass]:
         """Each chunk's intact pass. Those of small data are computed once.

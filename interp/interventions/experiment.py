@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +19,17 @@ from mixlens.interp.inputs.batches import tokenised
 from mixlens.interp.interventions.cutting import Removal
 from mixlens.interp.interventions.edges import Graph
 from mixlens.interp.interventions.prompts import AblationOptions
-from mixlens.interp.interventions.replacements import RANDOM, Replacements, Values, acting_positions
+from mixlens.interp.interventions.replacements import (
+    RANDOM,
+    Replacements,
+    Values,
+    acting_positions,
+)
 from mixlens.interp.predictors.calling import Caller, Chunk, LayeredModel, normalised
 from mixlens.interp.predictors.metrics import Scoring
 from mixlens.interp.predictors.scoring import divergence
+from mixlens.interp.stats import bootstrap
+from mixlens.interp.stats.groups import LEFT_OUT
 from mixlens.models.forward.sites import Edits, Site, Trace
 from mixlens.seeds import derive_seed
 from mixlens.tasks.task import Batch, Predictor, require_size
@@ -30,12 +38,12 @@ _CACHED_FLOATS = 2**27
 
 
 class Pass(NamedTuple):
-    """A chunk's intact pass, and a function from a draw to the replacement values."""
+    """A chunk's intact pass, and `Replacements.values` for that chunk."""
 
     chunk: Chunk
     logits: Tensor
     trace: Trace
-    values: Callable[[int], Values]
+    values: Callable[..., Values]
 
 
 class Experiment:
@@ -60,24 +68,42 @@ class Experiment:
         self.caller, self._reuse = Caller(model), reuse
         self.graph = Graph(self.caller.transformer.cfg)
         self.draws = range(options.draws if options.ablation in RANDOM else 1)
-        self._sites = list(self.graph.writers)
+        self._sites, self._parts = list(self.graph.writers), self.graph.parts
         if removals is not None and all(removal.edges is None for removal in removals):
-            self._sites = [part.site for removal in removals for part in removal.parts]
+            self._parts = [part for removal in removals for part in removal.parts]
+            self._sites = [part.site for part in self._parts]
         self._passes: dict[tuple[Tensor, int], list[Pass]] = {}
 
     @cached_property
     def replacements(self) -> Replacements:
         ablation, seed = self.options.ablation, self.options.seed
-        return Replacements(self.caller, ablation, self.reference, self._sites, seed)
+        return Replacements(self.caller, ablation, self.reference, self._sites, seed, self._parts)
 
-    def predictors(self, removal: Removal) -> list[Predictor]:
-        """The model after `removal`, once for each draw."""
-        return [AblatedModel(self, removal, draw) for draw in self.draws]
+    def predictors(self, removal: Removal, *, grouped: bool = False) -> list[Predictor]:
+        """The model after `removal`, once for each draw. `Replacements.values` explains `grouped`."""
+        return [AblatedModel(self, removal, draw, grouped=grouped) for draw in self.draws]
+
+    @property
+    def repeats(self) -> tuple[bool, ...]:
+        """The values of `grouped` that an interval needs, to include the error of means or donors."""
+        groups = self.replacements.groups
+        return (False, True) if groups is not None and groups.number > 1 else (False,)
+
+    def mean(self, sums: Any, sizes: Any) -> bootstrap.Estimate:
+        """`bootstrap.mean` of `sums[batch, repeat, ...]`, with the error of means or donors."""
+        estimate = bootstrap.mean(sums[:, 0], sizes, seed=self.options.seed)
+        if (groups := self.replacements.groups) is None or sums.shape[1] == 1:
+            return estimate
+        return groups.widened(estimate, *bootstrap.ratio(sums[:, 1], sizes))
 
     def passes(self, batch: Batch, chosen: Bool[Tensor, "batch pos"], room: int) -> Iterable[Pass]:
         """Each chunk's intact pass, with `room` for edits of that many floats a token."""
         cfg, tokens = self.graph.cfg, int(chosen.any(dim=1).sum()) * chosen.shape[1]
-        width = cfg.n_layers * (2 * cfg.d_model + cfg.n_heads * cfg.d_head) * (1 + len(self.draws))
+        width = (
+            cfg.n_layers
+            * (2 * cfg.d_model + cfg.n_heads * cfg.d_head)
+            * (1 + len(self.draws) * len(self.repeats))
+        )
         keep = self._reuse and tokens * width + chosen.sum() * cfg.d_vocab_out <= _CACHED_FLOATS
         sizer = Caller(self.model, floats_per_token=room) if room else self.caller
 
@@ -96,20 +122,26 @@ class Experiment:
         return self._passes.get((chosen, room), passes)
 
     def run(
-        self, batch: Batch, chosen: Bool[Tensor, "batch pos"], removals: Sequence[Removal]
+        self,
+        batch: Batch,
+        chosen: Bool[Tensor, "batch pos"],
+        removals: Sequence[Removal],
+        repeats: Sequence[bool] = (False,),
     ) -> Iterator[tuple[Pass, Iterator[tuple[int, int, Tensor]]]]:
         """Each chunk's intact pass, and with it each (index of the removal, draw, logits).
 
-        An ablated pass starts from the intact one, at the first layer that it changes.
+        An ablated pass starts from the intact one, at the first layer that it changes. With several
+        `repeats`, the index runs through the removals once for each.
         """
+        self.replacements.scoring(chosen)
         places = {id(removal.at): removal.at for removal in removals}
 
         def ablated(intact: Pass) -> Iterator[tuple[int, int, Tensor]]:
             chunk, trace = intact.chunk, intact.trace
             where = {key: acting_positions(at, chunk) for key, at in places.items()}
-            for draw in self.draws if removals else ():
-                values = intact.values(draw)
-                for index, removal in enumerate(removals):
+            for draw, turn in product(self.draws if removals else (), range(len(repeats))):
+                values = intact.values(draw, True) if repeats[turn] else intact.values(draw)
+                for index, removal in enumerate(removals, start=turn * len(removals)):
                     acts = where[id(removal.at)]
                     edits = removal.edits(self.model, self.graph, values, acts, trace)
                     yield index, draw, self.caller(chunk, edits, trace) if edits else intact.logits
@@ -118,17 +150,23 @@ class Experiment:
         return ((intact, ablated(intact)) for intact in self.passes(batch, chosen, room))
 
     def sums(
-        self, batch: Batch, metric: Scoring, removals: Sequence[Removal], *, full: bool = False
+        self,
+        batch: Batch,
+        metric: Scoring,
+        removals: Sequence[Removal],
+        *,
+        full: bool = False,
+        repeats: Sequence[bool] = (False,),
     ) -> tuple[Float[Tensor, "batch"], Float[Tensor, "batch removal *statistic"]]:
         """The intact metric and its change, summed over positions and averaged over draws.
 
         With `full`, three statistics take the change's place: the metric, the size of its change,
         and the KL divergence from the intact model.
         """
-        shape, scored = (len(removals), len(batch), *[3] * full), batch.scored_tokens
+        shape, scored = (len(repeats) * len(removals), len(batch), *[3] * full), batch.scored_tokens
         require_size("the effects on each prompt", 2 * torch.Size(shape).numel())
         baseline, sums = torch.zeros(len(batch)).double(), torch.zeros(shape, dtype=torch.float64)
-        for intact, ablated in self.run(batch, metric.chosen, removals):
+        for intact, ablated in self.run(batch, metric.chosen, removals, repeats):
             score, rows = metric.for_chunk(intact.chunk, intact.logits), intact.chunk.places()[0]
             baseline.index_add_(0, rows, before := score(intact.logits).double())
             expected = normalised(intact.logits, scored) if full else None
@@ -149,16 +187,22 @@ class AblatedModel(LayeredModel):
     """
 
     def __init__(
-        self, experiment: Experiment, removal: Removal, draw: int, name: str = "an ablation"
+        self,
+        experiment: Experiment,
+        removal: Removal,
+        draw: int,
+        name: str = "an ablation",
+        *,
+        grouped: bool = False,
     ) -> None:
         super().__init__(experiment.model, name)
         self.removal, self.replacements, self._draw = removal, experiment.replacements, draw
-        self._graph = experiment.graph
+        self._graph, self._grouped = experiment.graph, grouped
         self.floats_per_token = self._graph.floats_per_token * (removal.edges is not None)
         self.prompts: Batch | None = None
 
     def own_edits(self, chunk: Chunk) -> Edits:
-        values = self.replacements.values(chunk, self._draw)
+        values = self.replacements.values(chunk, self._draw, self._grouped)
         if self.prompts is not None:
             expected = self.prompts.tokens[chunk.rows, : chunk.tokens.shape[1]]
             if (expected != chunk.tokens)[chunk.mask].any():
@@ -168,6 +212,13 @@ class AblatedModel(LayeredModel):
                 )
         where = acting_positions(self.removal.at, chunk)
         return self.removal.edits(self.model, self._graph, values, where)
+
+
+def warnings_of(draws: Sequence[Predictor]) -> list[str]:
+    """The warnings for an analysis that takes the draws of an ablated model as they are."""
+    if not isinstance(first := draws[0], AblatedModel):
+        return []
+    return first.replacements.warnings() + [LEFT_OUT] * (first.replacements.groups is not None)
 
 
 def applied(

@@ -1,5 +1,6 @@
 """What replaces a knocked-out activation: noise, zero, a mean, or another sequence's."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache, partial
@@ -10,26 +11,41 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mixlens.errors import MixlensError
+from mixlens.errors import MixlensError, brief
+from mixlens.interp.inputs.batches import as_batch
 from mixlens.interp.inputs.parts import Part
 from mixlens.interp.inputs.positions import Positions, select_in
+from mixlens.interp.interventions.moments import FEWEST_FOR_A_MEAN, Moments
 from mixlens.interp.predictors.calling import Caller, Chunk
+from mixlens.interp.stats.bootstrap import few_sequences
+from mixlens.interp.stats.groups import Groups
 from mixlens.models.forward.sites import Edits, Site
 from mixlens.seeds import stream
 from mixlens.tasks.task import Batch
 
-Ablation = Literal["noise", "zero", "mean", "resample", "counterfactual"]
-UnpairedAblation = Literal["noise", "zero", "mean", "resample"]
+Ablation = Literal["noise", "zero", "mean", "resample", "counterfactual", "matched_noise"]
+UnpairedAblation = Literal["noise", "zero", "mean", "resample", "matched_noise"]
 """For analyses that draw prompts of their own, which have no counterfactuals."""
-RANDOM = ("noise", "resample")
+RANDOM = ("noise", "resample", "matched_noise")
+FROM_MEANS = ("mean", "matched_noise")
+FROM_A_SAMPLE = (*FROM_MEANS, "resample")
+"""The ablations whose replacements have a sampling error of their own."""
 FEW_SEQUENCES = 8
+# N(0, 1) is far off an activation whose root mean square differs from 1 by more than this factor.
+_OFF_SCALE = 3
+_TOKENS_FOR_SCALE = 512
+_FLOATS_FOR_GROUPS = 2**27
 
 Values = Callable[[Site], Float[Tensor, "#batch pos *width"]]
 """The replacement at each site, for one chunk and one draw."""
 
 
 class Replacements:
-    """One kind of ablation for one model, with its means and donors frozen."""
+    """One kind of ablation for one model, with its means and donors frozen.
+
+    Attributes:
+        groups: those from which the sampling error of means or donors is found, if they have any.
+    """
 
     def __init__(
         self,
@@ -38,50 +54,135 @@ class Replacements:
         reference: Batch | None,
         sites: Iterable[Site],
         seed: int = 0,
+        parts: Iterable[Part] = (),
     ) -> None:
         if reference is None and ablation not in ("noise", "zero"):
             raise MixlensError(f"{ablation} ablation needs reference data to take its values from")
         self._caller, self._cfg, self._sites = caller, caller.transformer.cfg, sorted(set(sites))
-        self.ablation, self._seed = ablation, seed
-        if reference is not None:
-            self._reference, self._lengths = reference, reference.mask.sum(dim=1)
-        self._means = self._position_means() if ablation == "mean" else {}
+        self.ablation, self._seed, self._parts = ablation, seed, sorted(set(parts))
+        self._notes: dict[str, None] = {}
+        self._given, self._late_checked = reference, False
+        self.groups: Groups | None = None
+        if reference is None:
+            return
+        self._reference, self._lengths = reference, reference.mask.sum(dim=1)
+        if ablation in FROM_A_SAMPLE:
+            powers = {"resample": 0, "mean": 1, "matched_noise": 2}[ablation]
+            width = powers * sum(math.prod(self._width(site)) for site in self._sites)
+            room = _FLOATS_FOR_GROUPS // max(1, width * reference.mask.shape[1])
+            self.groups = Groups.for_reference(len(reference), seed, most=max(4, room))
+            if powers:
+                self._moments = Moments(caller, reference, self._sites, powers, self.groups)
+
+    def note(self, *warnings: str) -> None:
+        """Add to the warnings of the result that these replacements go into."""
+        self._notes |= dict.fromkeys(warnings)
+
+    def scoring(self, chosen: Bool[Tensor, "batch pos"]) -> None:
+        """Note what there is to warn of when these positions are scored."""
+        self._late_checked = True
+        self.note(*self._late(chosen.sum(dim=0)), *few_sequences(int(chosen.any(dim=1).sum())))
 
     def warnings(self) -> list[str]:
-        if self.ablation not in ("mean", "resample"):
-            return []
-        counts = self._reference.mask.sum(dim=0)
-        if counts[0] < FEW_SEQUENCES:
-            return [
-                f"the reference has only {int(counts[0])} sequences, so replacements are close "
-                "to the original outputs and effects come out too small: give a larger reference"
-            ]
-        if counts[counts < FEW_SEQUENCES].sum() > 0.1 * counts.sum():
-            return [
-                f"late positions occur in under {FEW_SEQUENCES} sequences of the reference, so effects "
-                "there come out too small: give a reference with more long sequences"
-            ]
-        return []
+        if self.ablation == "noise":
+            return [*self._off_scale(), *self._notes]
+        if self.groups is not None and (size := len(self._reference)) < FEW_SEQUENCES:
+            small = (
+                f"the reference has only {size} sequences, so replacements are close to the original "
+                "outputs, effects come out too small, and intervals miss much of that error: give a "
+                "larger reference"
+            )
+            return [small, *self._notes]
+        unscored = self.groups is not None and not self._late_checked
+        return [*(self._late(self._reference.mask.sum(dim=0)) if unscored else []), *self._notes]
 
-    def values(self, chunk: Chunk, draw: int = 0) -> Values:
-        """Each site's replacement is made when it is first asked for, and then kept."""
+    def _late(self, uses: Int[Tensor, "pos"]) -> list[str]:
+        """A warning if over a tenth of the `uses` of replacements are where few sequences reach."""
+        if self.groups is None:
+            return []
+        least = FEWEST_FOR_A_MEAN if self.ablation in FROM_MEANS else FEW_SEQUENCES
+        least = min(least, len(self._lengths))
+        first = int(self._lengths.topk(least).values[-1])
+        if uses[first:].sum() <= 0.1 * uses.sum():
+            return []
+        outcome = "effects there may come out too small"
+        if self.ablation in FROM_MEANS:
+            outcome = "their means also take in the last positions of shorter ones"
+        return [
+            f"late positions, from {first} on, occur in under {least} sequences of the reference, "
+            f"so {outcome}: give a reference with more long sequences"
+        ]
+
+    def _off_scale(self) -> list[str]:
+        """Compare N(0, 1) with the parts' outputs on a few sequences, or else on random tokens."""
+        sample = self._given
+        if not self._parts:
+            return []
+        if sample is None:
+            shape = 4, min(32, self._cfg.n_ctx)
+            sample = as_batch(stream(self._seed, "scale").integers(self._cfg.d_vocab, size=shape))
+        sample = sample[: max(1, _TOKENS_FOR_SCALE // sample.mask.shape[1])]
+        squares: dict[Site, list[Tensor]] = {part.site: [] for part in self._parts}
+        for chunk, trace in self._caller.activations(sample, squares):
+            for site, values in trace.items():
+                squares[site].append(values.cpu()[chunk.mask].float().square().mean(dim=-1))
+        # The median passes over the huge outputs that language models have at their first token.
+        typical = {
+            site: torch.cat(each).median(dim=0).values.sqrt() for site, each in squares.items()
+        }
+        sizes = {p: float(typical[p.site].flatten()[p.head or 0]) for p in self._parts}
+        large = [p for p, size in sizes.items() if size > _OFF_SCALE]
+        small = [p for p, size in sizes.items() if size < 1 / _OFF_SCALE]
+        if not large + small:
+            return []
+        return [
+            f"the noise, N(0, 1), is over {_OFF_SCALE} times larger or smaller than the outputs of "
+            f"{brief(map(str, sorted(large + small)))}, so an effect may come from its size and "
+            'not from losing the part: use the ablation "matched_noise", "mean" or "resample"'
+        ]
+
+    def values(self, chunk: Chunk, draw: int = 0, grouped: bool = False) -> Values:
+        """Each site's replacement is made when it is first asked for, and then kept.
+
+        With `grouped`, each row takes its means or donors from its own group of the reference.
+        """
         length = chunk.tokens.shape[1]
         if self.ablation == "zero":
             return lambda site: torch.zeros(1, length, *self._width(site))
         if self.ablation == "noise":
             return cache(partial(self._noise, chunk.rows.tolist(), length, draw))
-        if self.ablation == "mean":
-            # A task's sample may miss its few longest lengths, which get the last mean.
-            task, longest = self._reference.task, int(self._lengths.max())
-            if length > longest and (task is None or not length <= task.length <= 1.1 * longest):
-                raise MixlensError(
-                    f"a prompt has {length} tokens, but the reference's longest has {longest}, so "
-                    "later positions have no mean: give a reference with longer sequences"
-                )
-            places = torch.arange(length).clamp(max=longest - 1)
-            return cache(lambda site: self._means[site][None, places])
-        donors = self._donors(chunk, draw) if self.ablation == "resample" else self._paired(chunk)
+        groups = self.groups if grouped else None
+        if self.ablation in FROM_MEANS:
+            return self._from_means(chunk, draw, groups)
+        resampled = self.ablation == "resample"
+        donors = self._donors(chunk, draw, groups) if resampled else self._paired(chunk)
         return self._of_donors(donors, length).__getitem__
+
+    def _from_means(self, chunk: Chunk, draw: int, groups: Groups | None) -> Values:
+        # A task's sample may miss its few longest lengths, which get the last mean.
+        length, task, longest = (
+            chunk.tokens.shape[1],
+            self._reference.task,
+            int(self._lengths.max()),
+        )
+        if length > longest and (task is None or not length <= task.length <= 1.1 * longest):
+            raise MixlensError(
+                f"a prompt has {length} tokens, but the reference's longest has {longest}, so "
+                "later positions have no mean: give a reference with longer sequences"
+            )
+        places = torch.arange(length).clamp(max=longest - 1)
+        table = self._moments.whole if groups is None else self._moments.by_group
+        labels = torch.tensor([0] if groups is None else groups.of(chunk.rows))
+
+        def at(site: Site) -> Tensor:
+            moments = table[site][:, :, places][labels]
+            if self.ablation == "mean":
+                return moments[:, 0]
+            mean, square = moments.unbind(dim=1)
+            spread = (square - mean**2).clamp(min=0).sqrt().float()
+            return mean.float() + spread * self._noise(chunk.rows.tolist(), length, draw, site)
+
+        return cache(at)
 
     def _width(self, site: Site) -> tuple[int, ...]:
         return (self._cfg.n_heads, self._cfg.d_head) if site.kind == "z" else (self._cfg.d_model,)
@@ -94,16 +195,7 @@ class Replacements:
             rng.standard_normal(dtype=np.float32, out=into)
         return torch.from_numpy(noise)
 
-    def _position_means(self) -> dict[Site, Tensor]:
-        counts = self._reference.mask.sum(dim=0).clamp(min=1)
-        sums = {s: torch.zeros(len(counts), *self._width(s)).double() for s in self._sites}
-        for chunk, trace in self._caller.activations(self._reference, self._sites):
-            for site, values in trace.items():
-                real = _expand(chunk.mask, values)
-                sums[site][: values.shape[1]] += values.cpu().where(real, 0).double().sum(dim=0)
-        return {site: total / _expand(counts, total) for site, total in sums.items()}
-
-    def _donors(self, chunk: Chunk, draw: int) -> Int[Tensor, "batch"]:
+    def _donors(self, chunk: Chunk, draw: int, groups: Groups | None) -> Int[Tensor, "batch"]:
         """For each row another sequence, and one that is at least as long if there is any."""
         lengths, donors = self._lengths.numpy(), []
         order = np.argsort(-lengths, kind="stable")
@@ -114,6 +206,12 @@ class Replacements:
             while (donor := candidates[rng.integers(len(candidates))]) == row and len(order) > 1:
                 candidates = order[: max(2, len(candidates))]
             donors.append(int(donor))
+        if groups is not None:
+            labels, rows = groups.of(order), chunk.rows.tolist()
+            for index, (row, label) in enumerate(zip(rows, groups.of(rows), strict=True)):
+                own = order[((labels == label) & (order != row))[: enough[index]].nonzero()]
+                if len(own):
+                    donors[index] = int(stream(self._seed, "group donor", draw, row).choice(own))
         return torch.tensor(donors)
 
     def _paired(self, chunk: Chunk) -> Int[Tensor, "batch"]:

@@ -6,13 +6,16 @@ import json
 from collections.abc import Callable, Collection
 from typing import Any, ParamSpec
 
+import numpy as np
 import xarray as xr
 
 from mixlens.errors import require_choice
 from mixlens.interp.inputs.batches import is_data
 from mixlens.interp.inputs.options import DESCRIPTIONS
 from mixlens.interp.inputs.positions import describe
-from mixlens.interp.results.provenance import with_settings
+from mixlens.interp.results.provenance import provenance, with_settings
+from mixlens.interp.stats.bootstrap import TOO_FEW, few_sequences
+from mixlens.interp.stats.groups import LEFT_OUT
 from mixlens.signatures import descriptions, documented, parameters, plain_type, require_valid
 
 P = ParamSpec("P")
@@ -48,12 +51,36 @@ def analysis(
             for name in options:
                 require_valid(name, call.arguments[name], declared[name].annotation)
             settings = {name: _recorded(call.arguments[name]) for name in options}
-            return with_settings(function(*call.args, **call.kwargs), settings)
+            return _with_caveats(with_settings(function(*call.args, **call.kwargs), settings))
 
         checked.__signature__ = signature  # type: ignore[attr-defined]
         return documented(DESCRIPTIONS | descriptions(options_of or ""))(checked)
 
     return declare
+
+
+def _with_caveats(result: xr.Dataset) -> xr.Dataset:
+    """Warn of intervals over few sequences, and of those that hold a knockout's means fixed."""
+    if "warnings" not in result or not any(str(name).endswith("_low") for name in result):
+        return result
+    settings = provenance(result).get("settings", {})
+    size = (settings.get("data") or {}).get("n_sequences", settings.get("n_sequences"))
+    few = few_sequences(size) if isinstance(size, int) else []
+    caveats = {TOO_FEW: few[0]} if few else {}
+    if settings.get("knockouts") and settings.get("ablation") not in ("noise", "zero"):
+        caveats[LEFT_OUT] = LEFT_OUT
+    if not caveats:
+        return result
+
+    def extended(text: str) -> str:
+        new = [caveat for phrase, caveat in caveats.items() if phrase not in text]
+        return "; ".join(filter(None, [text, *new]))
+
+    old = result["warnings"]
+    new = old.copy(data=np.reshape([extended(str(text)) for text in old.values.flat], old.shape))
+    if "status" in result and set(result["status"].dims) <= set(old.dims):
+        new = new.where(~result["status"].str.match("failed|missing"), old)
+    return result.assign(warnings=new)
 
 
 def _recorded(value: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.special
 import scipy.stats
 from numpy.typing import ArrayLike, NDArray
 
@@ -14,6 +15,8 @@ Array = NDArray[np.float64]
 
 LEVEL = 0.95
 RESAMPLES = 400
+MIN_SEQUENCES = 20
+TOO_FEW = "too few for reliable intervals"
 _BATCH_ELEMENTS = 2**21
 
 
@@ -40,7 +43,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(statistic: Callable[[Array], Array], n: int, *, seed: int) -> Estimate:
-    """A percentile bootstrap over `n` sequences. One sequence has no interval.
+    """An expanded percentile bootstrap over `n` sequences. One sequence has no interval.
 
     `statistic` maps how often each sequence was drawn, `[resample, n]`, to `[resample, ...]`.
     """
@@ -66,9 +69,27 @@ def estimate(statistic: Callable[[Array], Array], n: int, *, seed: int) -> Estim
             rng=stream(seed, "bootstrap"),
         ).bootstrap_distribution
         quantile: Any = np.nanquantile if np.isnan(draws).any() else np.quantile
-        low = quantile(draws, (1 - LEVEL) / 2, axis=-1, method="lower")
-        high = quantile(draws, (1 + LEVEL) / 2, axis=-1, method="higher")
+        low = quantile(draws, _tail(n), axis=-1, method="lower")
+        high = quantile(draws, 1 - _tail(n), axis=-1, method="higher")
     return Estimate(value, low, high)
+
+
+def _tail(n: int) -> float:
+    """The share of resamples beyond each end, so that a normal mean gets Student's interval.
+
+    Skew costs coverage in proportion to 1/n, and the last factor leaves room for that.
+    """
+    reach = np.sqrt(n / (n - 1)) * scipy.special.stdtrit(n - 1, (1 + LEVEL) / 2) * (1 + 3 / n)
+    return float(scipy.special.ndtr(-reach))
+
+
+def few_sequences(n: int) -> list[str]:
+    """The warning, if any, for intervals over `n` sequences."""
+    message = (
+        f"a sample of {n} sequence{'s' * (n != 1)} is {TOO_FEW}, which may miss the true value far "
+        f"more often than 1 time in 20: use {MIN_SEQUENCES} sequences or more"
+    )
+    return [message] if n < MIN_SEQUENCES else []
 
 
 def weighted_sums(counts: Array, values: Array) -> Array:
@@ -82,17 +103,26 @@ def weighted_sums(counts: Array, values: Array) -> Array:
     return sums
 
 
-def mean(sums: ArrayLike, sizes: ArrayLike = 1, *, seed: int) -> Estimate:
-    """Σ sums / Σ sizes over the first axis, the sequences: each scored position counts once."""
+def ratio(
+    sums: ArrayLike, sizes: ArrayLike = 1
+) -> tuple[Callable[[Array], Array], NDArray[np.int64]]:
+    """Σ sums / Σ sizes as a statistic of the sequences that have a size, and their rows."""
     totals = np.asarray(sums, dtype=np.float64)
     weights = np.asarray(sizes, dtype=np.float64)
     weights = weights.reshape(weights.shape + (1,) * (totals.ndim - weights.ndim))
     weights = np.broadcast_to(weights, (len(totals), *weights.shape[1:]))
     used = weights.reshape(len(totals), -1).any(axis=1)
-    totals, weights = (totals[used], weights[used]) if used.any() else (totals, weights)
+    rows = np.flatnonzero(used) if used.any() else np.arange(len(totals))
+    totals, weights = totals[rows], weights[rows]
 
-    def ratio(counts: Array) -> Array:
+    def statistic(counts: Array) -> Array:
         with np.errstate(invalid="ignore", divide="ignore"):
             return weighted_sums(counts, totals) / weighted_sums(counts, weights)
 
-    return estimate(ratio, len(totals), seed=seed)
+    return statistic, rows
+
+
+def mean(sums: ArrayLike, sizes: ArrayLike = 1, *, seed: int) -> Estimate:
+    """Σ sums / Σ sizes over the first axis, the sequences: each scored position counts once."""
+    statistic, rows = ratio(sums, sizes)
+    return estimate(statistic, len(rows), seed=seed)

@@ -11,12 +11,13 @@ import numpy as np
 import scipy.spatial
 import scipy.stats
 
+from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array, Estimate
 
 Measured = Callable[[float], Estimate]
 """From an error rate α to an estimate and its two-sided interval of level 1 − α."""
 
-MIN_SEQUENCES = 20
+MIN_SEQUENCES = bootstrap.MIN_SEQUENCES
 _GROUPS = 300
 _MOST_FOR_KERNELS = 2000
 

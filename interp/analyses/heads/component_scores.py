@@ -11,6 +11,7 @@ from jaxtyping import Float
 from mixlens.errors import MixlensError, brief, require_integer
 from mixlens.interp.decoding.decode import decode
 from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.interventions.replacements import FROM_MEANS
 from mixlens.interp.predictors.calling import log_probs
 from mixlens.interp.predictors.scoring import divergence, truth_of
 from mixlens.seeds import derive_seed
@@ -82,7 +83,7 @@ class ComponentScores:
         self.reference = task.sample(max(300, n_sequences), seed=derive_seed(seed, "reference"))
         # No mean exists past the end of the reference's longest string.
         longest = int(self.reference.mask.sum(dim=1).max())
-        self.longest = longest if ablation == "mean" else task.length
+        self.longest = longest if ablation in FROM_MEANS else task.length
         self._indices, self.names = _chosen(task, self.reference, components)
         if self.score == "kl":
             self._batch = _of_each(task, self._indices, self.names, n_sequences, seed)

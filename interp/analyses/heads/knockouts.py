@@ -71,9 +71,10 @@ def ablate(
             every = list(dict.fromkeys([*sets.values(), *singles]))
             removals = [Removal(each, at) for each in every]
             experiment = Experiment(predictor, setup, prompts.reference, removals)
-            before, change = (x.numpy() for x in experiment.sums(batch, scored, removals))
-            changes = dict(zip(every, change.T, strict=True))
-            variables = _effects([*sets.values()], before, changes, scored, tolerance, setup.seed)
+            sums = experiment.sums(batch, scored, removals, repeats=experiment.repeats)
+            before, change = sums[0].numpy(), sums[1].unflatten(1, (-1, len(every))).numpy()
+            changes = dict(zip(every, np.moveaxis(change, 2, 0), strict=True))
+            variables = _effects([*sets.values()], before, changes, scored, tolerance, experiment)
             coords = {"part": list(sets), "prompt": np.arange(len(batch))}
             record = settings | {"parts": {name: as_text(each) for name, each in sets.items()}}
             notes = experiment.replacements.warnings()
@@ -93,25 +94,26 @@ def _effects(
     changes: dict[frozenset[Part], bootstrap.Array],
     metric: Scoring,
     tolerance: float,
-    seed: int,
+    experiment: Experiment,
 ) -> dict[str, Any]:
-    sizes = metric.chosen.sum(dim=1).numpy()
-    sums = np.stack([changes[parts] for parts in sets], axis=1)
-    effect = bootstrap.mean(sums, sizes, seed=seed)
+    """Each of the `changes` is `[prompt, repeat]`."""
+    sizes, seed = metric.chosen.sum(dim=1).numpy(), experiment.options.seed
+    sums = np.stack([changes[parts] for parts in sets], axis=2)
+    effect = experiment.mean(sums, sizes)
     variables = effect.variables("effect", ["part"])
     variables |= bootstrap.mean(before, sizes, seed=seed).variables("baseline")
     rises, falls = effect.low > tolerance, effect.high < -tolerance
     variables["necessary"] = "part", {1: rises, -1: falls, 0: rises | falls}[metric.harm]
     if any(len(parts) == 2 for parts in sets):
-        unpaired = before * np.nan
+        unpaired = sums[..., 0] * np.nan
         alone = [
             sum(changes[frozenset([part])] for part in parts) if len(parts) == 2 else unpaired
             for parts in sets
         ]
-        interaction = bootstrap.mean(sums - np.stack(alone, axis=1), sizes, seed=seed)
+        interaction = experiment.mean(sums - np.stack(alone, axis=2), sizes)
         variables |= interaction.variables("interaction", ["part"])
     per_position = np.where(sizes > 0, 1 / sizes.clip(min=1), np.nan)
-    variables["effect_by_prompt"] = ("part", "prompt"), sums.T * per_position
+    variables["effect_by_prompt"] = ("part", "prompt"), sums[:, 0].T * per_position
     variables["baseline_by_prompt"] = "prompt", before * per_position
     return variables
 

@@ -10,6 +10,7 @@ from mixlens.interp.analyses.heads.component_scores import N_PROMPTS, Components
 from mixlens.interp.inputs.options import DRAWS, Draws, Seed, SeveralSequences, Share
 from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.inputs.positions import Positions
+from mixlens.interp.interventions.experiment import warnings_of
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.lifting.declaring import analysis
@@ -87,6 +88,7 @@ def specialization(
             edited = knockouts.predictors(predictor, scoring.reference)
             scores = np.stack([scoring(each) for each in edited.values()], axis=1)
             variables, notes = _summary(scores, scoring.floor, names, margin, seed)
+            notes += warnings_of([*edited.values()][-1])
             coords, record = {"part": list(edited), "component": names}, scoring.settings
             return make_result("specialization", variables, coords, settings=record, warnings=notes)
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -53,10 +54,11 @@ class _Refits:
 
     def __init__(self, fit: Fit, experiment: Experiment, sets: list[Coalition]) -> None:
         data, self._fit, self.index = fit.data, fit, {s: i for i, s in enumerate(sets)}
-        shape = len(sets), len(experiment.draws), len(data.batch)
+        shape = len(experiment.repeats) * len(sets), len(experiment.draws), len(data.batch)
         require_size("the fits of all knockouts", 2 * math.prod(shape) * len(data.outputs))
         self._cross, self._norm = np.zeros((*shape, len(data.outputs))), np.zeros(shape)
-        for (chunk, *_), ablated in experiment.run(data.batch, data.chosen, [*map(Removal, sets)]):
+        passes = experiment.run(data.batch, data.chosen, [*map(Removal, sets)], experiment.repeats)
+        for (chunk, *_), ablated in passes:
             for index, draw, logits in ablated:
                 where, placed = (index, draw, chunk.rows.numpy()), self._placed(chunk, logits)
                 self._cross[where], self._norm[where] = fit.moments(placed, chunk.rows)
@@ -67,11 +69,12 @@ class _Refits:
         placed[data.counted[chunk.rows]] = normalised(logits, data.batch.scored_tokens).float()
         return placed
 
-    def __call__(self, counts: Array) -> Array:
+    def __call__(self, counts: Array, grouped: bool = False) -> Array:
         """Weights and then R², `[resample, set, mechanism + 1]`, averaged over draws."""
+        repeat = np.s_[len(self.index) :] if grouped else np.s_[: len(self.index)]
         solved = [
             np.mean([self._fit.solve(pair, counts) for pair in zip(*moments, strict=True)], axis=0)
-            for moments in zip(self._cross, self._norm, strict=True)
+            for moments in zip(self._cross[repeat], self._norm[repeat], strict=True)
         ]
         return np.stack(solved, axis=1)
 
@@ -103,16 +106,23 @@ class _Attributor:
                 share[players.index(player), refits.index[gone | {player}]] += weight
                 share[players.index(player), refits.index[gone]] -= weight
 
-        def statistic(counts: Array) -> Array:
-            solved = refits(counts)
+        def statistic(counts: Array, grouped: bool = False) -> Array:
+            solved = refits(counts, grouped)
             changes = solved[:, 1 : 1 + len(singles)] - solved[:, :1]
             changes[..., -1] += solved[:, :1, -1]
             values = [shares.mean(axis=0) @ solved] if tables else []
             return np.concatenate([solved[:, :1], changes, *values], axis=1)
 
         fitted = bootstrap.estimate(statistic, len(self._reference), seed=seed)
-        _, sums = experiment.sums(self._base.ood.batch, self._ood_kl, [*map(Removal, singles)])
-        ood = bootstrap.mean(sums, self._ood_kl.chosen.sum(dim=1), seed=seed)
+        if (groups := experiment.replacements.groups) and len(experiment.repeats) > 1:
+            rows = range(len(self._reference))
+            fitted = groups.widened(fitted, partial(statistic, grouped=True), rows)
+            fitted = fitted.mapped(lambda ends: ends.clip(-1, 1))
+            r2_after = fitted.low[1 : 1 + len(singles), -1]
+            r2_after.clip(min=0, out=r2_after)
+        batch, removals = self._base.ood.batch, [*map(Removal, singles)]
+        _, sums = experiment.sums(batch, self._ood_kl, removals, repeats=experiment.repeats)
+        ood = experiment.mean(sums.unflatten(1, (-1, len(singles))), self._ood_kl.chosen.sum(dim=1))
         variables = fitted.at((0, np.s_[:-1])).variables("weight", ["mechanism"])
         variables |= fitted.at((0, -1)).variables("r2")
         grid = np.arange(len(players)).reshape(cfg.n_layers, cfg.n_heads)

@@ -20,10 +20,13 @@ from mixlens.interp.inputs.options import SeveralSequences
 from mixlens.interp.interventions.cutting import Removal
 from mixlens.interp.interventions.experiment import Experiment
 from mixlens.interp.interventions.prompts import Prompts
+from mixlens.interp.interventions.replacements import FROM_A_SAMPLE
 from mixlens.interp.lifting.lift import task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.stats.bootstrap import Array
+from mixlens.interp.stats.groups import LEFT_OUT
 from mixlens.interp.stats.jackknife import MIN_SEQUENCES, exactly, jackknife, weakest
+from mixlens.interp.stats.twins import twinned
 from mixlens.interp.stats.verdicts import Criterion
 from mixlens.signatures import Fraction, Positive, documented
 
@@ -64,23 +67,41 @@ class Implements(Hypothesis):
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
         (fit, index), rows = self._prepared(trial.prompts), trial.prompts.rows
-        data, knocked = fit.data, trial.predictors(trial.cut(circuit))
-        moments = [fit.moments(data.predictions(Caller(each))) for each in [trial.model, *knocked]]
+        data, experiment = fit.data, trial.experiment
+        without, alone = (Removal.of(trial.graph, f(circuit)) for f in (trial.cut, trial.all_but))
+        intact = fit.moments(data.predictions(Caller(trial.model)))
 
-        def weights(counts: Array) -> Array:
+        def predictions(removal: Removal, grouped: bool) -> Iterator[Any]:
+            return map(
+                data.predictions, map(Caller, experiment.predictors(removal, grouped=grouped))
+            )
+
+        def weights(knocked: list[tuple[Array, Array]], counts: Array) -> Array:
             every = np.zeros((len(counts), len(rows)))
             every[:, rows.numpy()] = counts
-            solved = [fit.solve(each, every)[:, index] for each in moments]
+            solved = [fit.solve(each, every)[:, index] for each in [intact, *knocked]]
             return np.stack([solved[0], np.mean(solved[1:], axis=0)])
 
-        before, after = weights(np.ones((1, len(trial.sizes))))[:, 0]
-        drop = jackknife(lambda counts: np.subtract(*weights(counts)), len(trial.sizes))
+        def distances(grouped: bool) -> Array:
+            kls = (data.kl_by_position(data.outputs[index], q) for q in predictions(alone, grouped))
+            means: Array = (
+                np.mean([kl.sum(dim=1)[rows].numpy() for kl in kls], axis=0) / trial.sizes
+            )
+            return means
+
+        n = len(trial.sizes)
+        moments = [
+            list(map(fit.moments, predictions(without, each))) for each in experiment.repeats
+        ]
+        before, after = weights(moments[0], np.ones((1, n)))[:, 0]
+        drop = jackknife(lambda counts: np.subtract(*weights(moments[0], counts)), n)
+        drop = trial._with_groups(drop, lambda counts: np.subtract(*weights(moments[-1], counts)))
         note = f"from {before:.2f} to {after:.2f}"
         yield Criterion("drop in weight", drop, above=self.drop, note=note)
-        alone = (data.predictions(Caller(p)) for p in trial.predictors(trial.all_but(circuit)))
-        sums = [data.kl_by_position(data.outputs[index], q).sum(dim=1)[rows].numpy() for q in alone]
-        distance = trial.mean(np.mean(sums, axis=0) / trial.sizes)
-        yield Criterion("KL from the mechanism", distance, below=self.kl)
+        distance = distances(False)
+        if len(experiment.repeats) > 1:
+            distance = twinned(distance, partial(distances, True), n)
+        yield Criterion("KL from the mechanism", trial.mean(distance), below=self.kl)
 
 
 @documented(FIELDS)
@@ -181,6 +202,8 @@ class Specializes(Hypothesis):
         removal = Removal.of(trial.graph, trial.cut(circuit))
         experiment = Experiment(trial.model, trial.prompts.options, scoring.reference, [removal])
         knocked = experiment.predictors(removal)
+        if experiment.options.ablation in FROM_A_SAMPLE:
+            trial.experiment.replacements.note(f"for Specializes, {LEFT_OUT}")
         intact = scoring([trial.model])
         lost, headroom = intact - scoring(knocked), intact - scoring.floor
         judged = headroom.mean(axis=0) >= MIN_HEADROOM
