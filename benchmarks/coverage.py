@@ -3,8 +3,8 @@
     mixlens study markov --out demo
     python -m benchmarks.coverage "demo/runs/n_chains=32,seed=0"
 
-Each repeat draws fresh prompts, which are also the reference. The parts are those of that run's
-last checkpoint: mlp0 is the strongest and 0.1 a weak one.
+Each repeat draws fresh prompts, which are also the reference. The model is that run's last
+checkpoint, in which mlp0 is the strongest part, 0.3 the strongest head, and 0.1 a weak one.
 """
 
 import argparse
@@ -21,8 +21,8 @@ from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.stats.bootstrap import TOO_FEW
 
 PARTS = ["mlp0", "0.1"]
-REPEATS = {10: 100, 30: 200, 300: 60}
-LARGE_SAMPLES, LARGE_SIZE = 2, 4000
+REPEATS = {10: 100, 30: 100, 300: 60}
+LARGE_SIZE = 6000
 
 Measure = Callable[..., tuple[np.ndarray, bool]]
 """From `n_sequences` and `seed` to `[strong or weak, value or low or high]`, and whether it warned."""
@@ -38,7 +38,7 @@ def _warned(result: xr.Dataset) -> bool:
 
 def measures(model: Any, task: Any) -> Iterator[tuple[str, Measure]]:
     def knockout(**options: Any) -> tuple[np.ndarray, bool]:
-        result = ml.ablate(model, task, PARTS, **options)
+        result = ml.ablate(model, task, PARTS, draws=1, **options)
         return np.array([_ends(result, "effect", part=part) for part in PARTS]), _warned(result)
 
     def attribute(**options: Any) -> tuple[np.ndarray, bool]:
@@ -71,17 +71,18 @@ def main() -> None:
     parser.add_argument("run", help="the folder of the run")
     parser.add_argument("--only", default="", help="measure the rows whose name has this text")
     parser.add_argument("--seed", type=int, default=10_000, help="of the first repeat")
+    parser.add_argument("--length", type=int, default=24, help="of the prompts")
     arguments = parser.parse_args()
     series = ml.open_series(arguments.run)
+    task = ml.MarkovMixture.from_matrices(series.task.matrices, length=arguments.length)
     print("| |", " | ".join(f"{n} prompts" for n in REPEATS), "| value | seconds |")
     print("|---" * (len(REPEATS) + 3) + "|")
-    for name, measure in measures(series.load(), series.task):
+    for name, measure in measures(series.load(), task):
         if arguments.only not in name:
             continue
         start, cells = time.process_time(), []
         seeds = iter(range(arguments.seed, arguments.seed + 10**6))
-        large = [measure(n_sequences=LARGE_SIZE, seed=next(seeds))[0] for _ in range(LARGE_SAMPLES)]
-        truth = np.mean(large, axis=0)[:, 0]
+        truth = measure(n_sequences=LARGE_SIZE, seed=next(seeds))[0][:, 0]
         for n, repeats in REPEATS.items():
             runs = [measure(n_sequences=n, seed=next(seeds)) for _ in range(repeats)]
             ends = np.array([run[0] for run in runs])

@@ -70,6 +70,13 @@ def test_values_and_settings_are_the_releases(case):
         and not is_listed(case, CORRECTED_INTERVALS)
     ],
 )
-def test_intervals_are_the_releases(case):
+def test_intervals_contain_the_releases(case):
+    """They have since been widened for few sequences, and for the error of means and donors."""
     for name in filter(is_interval_end, RECORDED[case]["variables"]):
-        assert_same(case, name)
+        assert_same(case, name, values=False)
+        old, new = RECORDED[case]["variables"][name], cases.computed(case)["variables"][name]
+        if "values" in old and not is_listed(f"{case}/{name}", CORRECTED_VARIABLES):
+            before, after = np.array(old["values"]), np.array(new["values"])
+            outer = np.maximum if name.endswith("_high") else np.minimum
+            np.testing.assert_array_equal(np.isnan(after), np.isnan(before), err_msg=name)
+            np.testing.assert_allclose(after, outer(before, after), 2e-4, 1e-4, err_msg=name)

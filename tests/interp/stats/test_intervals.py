@@ -1,0 +1,70 @@
+"""Intervals against simulations with a known truth, and the arrays that carry a second experiment."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+from mixlens.interp.stats import bootstrap
+from mixlens.interp.stats.groups import Groups
+from mixlens.interp.stats.twins import twin_of, twinned
+
+
+def test_groups_are_balanced_and_depend_only_on_the_row():
+    groups = Groups.for_reference(300, seed=0)
+    labels = groups.of(range(300))
+    assert np.ptp(np.bincount(labels)) == 1
+    assert groups.of([7, 2]).tolist() == labels[[7, 2]].tolist()
+
+
+def test_groups_cover_a_truth_that_depends_on_an_estimated_mean():
+    """A prompt's effect is its own term plus 3 × the reference's mean, and the truth is 0."""
+    rng, n, plain, widened = np.random.default_rng(0), 100, [], []
+    for seed in range(100):
+        own, reference = rng.normal(size=(2, n))
+        groups = Groups.for_reference(n, seed)
+        labels = groups.of(range(n))
+        means = np.bincount(labels, reference) / np.bincount(labels)
+        narrow = bootstrap.mean(own + 3 * reference.mean(), seed=seed)
+        wide = groups.widened(narrow, *bootstrap.ratio(own + 3 * means[labels]))
+        assert wide.value == narrow.value
+        plain.append(narrow.low <= 0 <= narrow.high)
+        widened.append(wide.low <= 0 <= wide.high)
+    assert np.mean(plain) < 0.7 < 0.9 <= np.mean(widened)
+
+
+def test_ten_normal_values_get_an_honest_interval():
+    samples = np.random.default_rng(0).normal(size=(10, 2000))
+    _, low, high = bootstrap.mean(samples, seed=0)
+    assert 0.93 <= ((low <= 0) & (high >= 0)).mean() <= 0.99
+
+
+def in_place(x):
+    y = x.copy()
+    y *= 2
+    y[:, 0] = x[:, 1]
+    return y
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x: abs(x[:, :1] - x) / 2,
+        lambda x: (x.T - x[:, 0]).T.reshape(5, -1),
+        lambda x: np.stack([x[:, 0], np.where(x[:, 1] > 0, x[:, 2], 0)], axis=1),
+        lambda x: x.mean(axis=1) + x.clip(0, 1).max(axis=1),
+        lambda x: sum([x] * 2000),
+        in_place,
+    ],
+)
+def test_arithmetic_is_repeated_on_the_twin(compute):
+    first, second = np.random.default_rng(0).normal(size=(2, 5, 3))
+    result = compute(twinned(first.copy(), lambda: second, 5))
+    np.testing.assert_array_equal(np.asarray(result), compute(first))
+    np.testing.assert_array_equal(twin_of(result)(), compute(second))
+
+
+def test_a_twin_is_lost_and_never_stale():
+    array = twinned(np.arange(5.0), lambda: np.ones(5), 5)
+    for lost in (np.array(array), array[:3], array.view(), pickle.loads(pickle.dumps(array))):
+        assert twin_of(lost) is None
