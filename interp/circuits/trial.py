@@ -1,6 +1,6 @@
 """One model on one set of prompts, on which circuits are run and scored."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from mixlens.interp.interventions.edges import Cut, Element
 from mixlens.interp.interventions.experiment import Experiment, Pass
 from mixlens.interp.interventions.prompts import Prompts
 from mixlens.interp.stats.bootstrap import Array, Estimate, weighted_sums
-from mixlens.interp.stats.groups import LEFT_OUT
+from mixlens.interp.stats.groups import LEFT_OUT, Statistic
 from mixlens.interp.stats.jackknife import Measured, jackknife
 from mixlens.interp.stats.twins import twin_of, twinned
 from mixlens.tasks.task import Predictor
@@ -132,27 +132,26 @@ class Trial:
         return self.share((score.T - floor).T, self.intact.score - floor)
 
     def _ratio(self, values: Array, of: Array | None) -> Measured:
-        def statistic(above: Array, below: Array) -> Callable[[Array], Array]:
+        def statistic(above: Array, below: Array) -> Statistic:
             sums, whole = self._weighted(above), self._weighted(below)
             whole = whole.reshape(-1, *[1] * (sums.ndim - 1))
             return lambda counts: weighted_sums(counts, sums) / weighted_sums(counts, whole)
 
         given, ones = [values] if of is None else [values, of], np.ones(len(self.sizes))
-        measured = jackknife(statistic(values, ones if of is None else of), len(ones))
+        plain = statistic(values, ones if of is None else of)
         twins = [twin_of(each) for each in given]
         if len(self.experiment.repeats) > 1 and not all(twins):
             self.experiment.replacements.note(LEFT_OUT)
         if not any(twins):
-            return measured
+            return jackknife(plain, len(ones))
         grouped = [twin() if twin else each for twin, each in zip(twins, given, strict=True)]
-        return self._with_groups(
-            measured, statistic(grouped[0], ones if of is None else grouped[1])
-        )
+        return self._measured(plain, statistic(grouped[0], ones if of is None else grouped[1]))
 
-    def _with_groups(self, measured: Measured, grouped: Callable[[Array], Array]) -> Measured:
-        """Add the error of means or donors, from the same statistic of the ablation within groups."""
+    def _measured(self, plain: Statistic, grouped: Statistic) -> Measured:
+        """A jackknife with the error of means or donors, from the same statistic within groups."""
         groups, rows = self.experiment.replacements.groups, np.flatnonzero(self.prompts.rows)
-        return measured if groups is None else groups.widen(measured, grouped, rows)
+        measured = jackknife(plain, len(rows))
+        return measured if groups is None else groups.widen(measured, plain, grouped, rows)
 
     def _weighted(self, values: Array) -> Array:
         weighted: Array = (np.asarray(values, dtype=np.float64).T * self.sizes).T

@@ -94,7 +94,8 @@ class Experiment:
         estimate = bootstrap.mean(sums[:, 0], sizes, seed=self.options.seed)
         if (groups := self.replacements.groups) is None or sums.shape[1] == 1:
             return estimate
-        return groups.widened(estimate, *bootstrap.ratio(sums[:, 1], sizes))
+        (plain, rows), (grouped, _) = (bootstrap.ratio(sums[:, turn], sizes) for turn in (0, 1))
+        return groups.widened(estimate, plain, grouped, rows)
 
     def passes(self, batch: Batch, chosen: Bool[Tensor, "batch pos"], room: int) -> Iterable[Pass]:
         """Each chunk's intact pass, with `room` for edits of that many floats a token."""

@@ -19,6 +19,7 @@ from mixlens.interp.interventions.moments import FEWEST_FOR_A_MEAN, Moments
 from mixlens.interp.predictors.calling import Caller, Chunk
 from mixlens.interp.stats.bootstrap import few_sequences
 from mixlens.interp.stats.groups import Groups
+from mixlens.models.forward.hooked import is_stock
 from mixlens.models.forward.sites import Edits, Site
 from mixlens.seeds import stream
 from mixlens.tasks.task import Batch
@@ -116,7 +117,8 @@ class Replacements:
     def _off_scale(self) -> list[str]:
         """Compare N(0, 1) with the parts' outputs on a few sequences, or else on random tokens."""
         sample = self._given
-        if not self._parts:
+        # A user's hook may keep what it sees, so it gets no made-up tokens.
+        if not self._parts or (sample is None and not is_stock(self._caller.transformer)):
             return []
         if sample is None:
             shape = 4, min(32, self._cfg.n_ctx)

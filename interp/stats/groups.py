@@ -23,6 +23,8 @@ LEFT_OUT = (
 )
 _FEWEST, _MOST = 8, 20
 
+Statistic = Callable[[Array], Array]
+
 
 class Groups(NamedTuple):
     """A seeded split of any rows into `number` groups, which depends on nothing but the row."""
@@ -43,7 +45,7 @@ class Groups(NamedTuple):
         return order.ravel()[indices]
 
     def widen(
-        self, measured: Measured, grouped: Callable[[Array], Array], rows: ArrayLike
+        self, measured: Measured, plain: Statistic, grouped: Statistic, rows: ArrayLike
     ) -> Measured:
         """Widen an interval over prompts until it also covers the interval between groups.
 
@@ -52,8 +54,9 @@ class Groups(NamedTuple):
         within a group.
 
         Args:
-            grouped: the same statistic of the ablation within groups. It maps which of the `rows`
-                count, `[resample, row]`, to `[resample, ...]`.
+            plain: the statistic that was `measured`. It maps which of the `rows` count,
+                `[resample, row]`, to `[resample, ...]`.
+            grouped: the same statistic of the ablation within groups.
         """
         labels = self.of(rows)
         present = np.unique(labels)
@@ -62,6 +65,8 @@ class Groups(NamedTuple):
         counts = labels != np.append(-1, present)[:, None]
         with np.errstate(invalid="ignore", divide="ignore"):
             values = grouped(counts.astype(np.float64))
+            # What no replacement affects has no further error.
+            same = np.isclose(values, plain(counts.astype(np.float64)), rtol=1e-9, atol=1e-12)
             pseudovalues = len(present) * values[0] - (len(present) - 1) * values[1:]
         # A sample that misses a long tail looks narrower than its source, as `student` explains.
         room = 1 + 2 / math.sqrt(len(labels))
@@ -71,8 +76,7 @@ class Groups(NamedTuple):
             with np.errstate(invalid="ignore"):
                 centre = value - (values[0] - value) / (self.number - 1)
                 between = student(centre, pseudovalues * room, skewed=False)(alpha)
-            # What no replacement affects has no further error.
-            affected = np.isfinite(centre) & ~np.isclose(values[0], value, rtol=1e-9, atol=1e-12)
+            affected = np.isfinite(centre) & ~same.all(axis=0)
             low = np.where(affected & (between.low < low), between.low, low)
             high = np.where(affected & (between.high > high), between.high, high)
             return Estimate(value, low, high)
@@ -80,7 +84,7 @@ class Groups(NamedTuple):
         return at
 
     def widened(
-        self, estimate: Estimate, grouped: Callable[[Array], Array], rows: ArrayLike
+        self, estimate: Estimate, plain: Statistic, grouped: Statistic, rows: ArrayLike
     ) -> Estimate:
         """`widen` for a 95% interval."""
-        return self.widen(lambda _: estimate, grouped, rows)(1 - LEVEL)
+        return self.widen(lambda _: estimate, plain, grouped, rows)(1 - LEVEL)

@@ -19,10 +19,23 @@ spec.loader.exec_module(cases)
 RECORDED = json.loads((cases.FIXTURES / "numbers.json").read_text())
 
 # Cases whose interval ends were corrected, as {"ablate-*mean": "why"}.
-CORRECTED_INTERVALS = {}
+CORRECTED_INTERVALS = {
+    "ablate-ragged-mean": "late positions borrow from shorter sequences",
+}
 
 # Single variables that were corrected, as {"ablate-mean/necessary": "why"}.
-CORRECTED_VARIABLES = {}
+CORRECTED_VARIABLES = {
+    "ablate-ragged-mean/effect*": "late positions borrow from shorter sequences",
+    **dict.fromkeys(
+        [
+            "check-sweep/verdict",
+            "check-sweep/outcome",
+            "across_seeds/seeds_*",
+            "across_seeds/verdict",
+        ],
+        "intervals include the error of the means, and one refutation no longer holds",
+    ),
+}
 
 
 def is_interval_end(name):

@@ -23,7 +23,10 @@ FIXTURES = Path(__file__).resolve().parent.parent / "fixtures" / "v1" / "studies
 PROSE = ("warnings", "reason", "note", "rule")
 
 # As {"markov-full/attribution/*_low": "why"}.
-CORRECTED_VARIABLES = {}
+CORRECTED_VARIABLES = {
+    "*_low": "intervals are widened for few sequences, and for the error of means and donors",
+    "*_high": "intervals are widened for few sequences, and for the error of means and donors",
+}
 
 # Claims that were reworded, as {"the release's words": "today's"}.
 REWORDED_CLAIMS = {}

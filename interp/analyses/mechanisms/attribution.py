@@ -116,7 +116,7 @@ class _Attributor:
         fitted = bootstrap.estimate(statistic, len(self._reference), seed=seed)
         if (groups := experiment.replacements.groups) and len(experiment.repeats) > 1:
             rows = range(len(self._reference))
-            fitted = groups.widened(fitted, partial(statistic, grouped=True), rows)
+            fitted = groups.widened(fitted, statistic, partial(statistic, grouped=True), rows)
             fitted = fitted.mapped(lambda ends: ends.clip(-1, 1))
             r2_after = fitted.low[1 : 1 + len(singles), -1]
             r2_after.clip(min=0, out=r2_after)

@@ -94,8 +94,10 @@ class Implements(Hypothesis):
             list(map(fit.moments, predictions(without, each))) for each in experiment.repeats
         ]
         before, after = weights(moments[0], np.ones((1, n)))[:, 0]
-        drop = jackknife(lambda counts: np.subtract(*weights(moments[0], counts)), n)
-        drop = trial._with_groups(drop, lambda counts: np.subtract(*weights(moments[-1], counts)))
+        drop = trial._measured(
+            lambda counts: np.subtract(*weights(moments[0], counts)),
+            lambda counts: np.subtract(*weights(moments[-1], counts)),
+        )
         note = f"from {before:.2f} to {after:.2f}"
         yield Criterion("drop in weight", drop, above=self.drop, note=note)
         distance = distances(False)

@@ -26,7 +26,8 @@ def test_groups_cover_a_truth_that_depends_on_an_estimated_mean():
         labels = groups.of(range(n))
         means = np.bincount(labels, reference) / np.bincount(labels)
         narrow = bootstrap.mean(own + 3 * reference.mean(), seed=seed)
-        wide = groups.widened(narrow, *bootstrap.ratio(own + 3 * means[labels]))
+        whole, rows = bootstrap.ratio(own + 3 * reference.mean())
+        wide = groups.widened(narrow, whole, bootstrap.ratio(own + 3 * means[labels])[0], rows)
         assert wide.value == narrow.value
         plain.append(narrow.low <= 0 <= narrow.high)
         widened.append(wide.low <= 0 <= wide.high)

@@ -170,7 +170,10 @@ def test_padding_is_in_no_mean_and_no_loss(random_model, direction, side):
     padded = [p + row if side == "left" else row + p for row, p in zip(RAGGED, pads, strict=True)]
     result = ml.ablate(model, torch.tensor(padded), "0.1", ablation="mean", pad_token=PAD)
     zs = [model.run_with_cache(torch.tensor([row]))[1]["z", 0][0, :, 1] for row in RAGGED]
-    means = torch.stack([torch.stack([z[t] for z in zs if len(z) > t]).mean(0) for t in range(9)])
+    # There are under 16 prompts, so one that has ended counts with its last position.
+    means = torch.stack(
+        [torch.stack([z[min(t, len(z) - 1)] for z in zs]).mean(0) for t in range(9)]
+    )
 
     def edit(z, hook):
         z[0, :, 1] = means[: z.shape[1]]
