@@ -350,35 +350,42 @@ class _TextFile:
             f"head them 'id'; if not, write each row as a list in brackets"
         )
 
+    def under_unfamiliar_header(self, start: int) -> Table | None:
+        """Text above the numbers on line `start` is a header, a title, or perhaps a text prompt."""
+        above = [line for line in self.uncommented() if line[0] < start]
+        if not above:
+            return None
+        (number, line), below = above[-1], self.lines[start - 1].strip()
+        self.require_no_data(number, line)
+        delimiter = next((d for d in _DELIMITERS if d in line.strip(" ")), ",")
+        header = _trimmed(_split(line, delimiter))
+        missing = len(_split(below, delimiter)) - len(header)
+        several_rows = next(self.uncommented(start), None) is not None
+        # Labels and answers are never prose, and prose has spaces and no quotes or brackets.
+        no_prose = self.kind in ("labels", "answers") or below[0] in '"['
+        no_prose = no_prose or (" " not in below and several_rows)
+        if len(header) == 1 and _all_names(header):
+            is_header = no_prose or several_rows or self.is_csv
+        elif delimiter == " ":
+            letters = all(len(name) == 1 for name in header)
+            is_header = letters or (no_prose and missing in (0, 1) and " " in below)
+        else:
+            is_dialect = no_prose or self.is_csv or ", " not in line
+            is_header = len(header) > 1 and is_dialect and (missing in (0, 1) or _all_names(header))
+        if is_header:
+            return self.table(number, header, delimiter)
+        if not (no_prose or (self.is_csv and start > number + 1)):
+            raise MixlensError(
+                f"{self.path} has text on line {number} ({line[:40]!r}) and numbers on line "
+                f"{start}: start a title with #, or save text prompts as a JSON list"
+            )
+        self.skip_titles(start)
+        return None
+
     def numbers(self, start: int) -> Table | list[list[int]]:
         """A file without a familiar name, whose first line of numbers is line `start`."""
-        above = [line for line in self.uncommented() if line[0] < start]
-        if above:
-            number, line = above[-1]
-            self.require_no_data(number, line)
-            below = self.lines[start - 1]
-            delimiter = next((d for d in _DELIMITERS if d in line.strip(" ")), ",")
-            header = _trimmed(_split(line, delimiter))
-            width = len(_split(below, delimiter))
-            short_names = all(len(name) == 1 for name in header)
-            # Only prompts can be text, and only a table has quotes or brackets.
-            is_table = self.kind in ("labels", "answers") or below[0] in '"[' or short_names
-            fits = len(header) == 1 or len(header) - width in (0, -1) or _all_names(header)
-            by_dialect = delimiter != " " and (
-                self.is_csv or (len(header) > 1 and ", " not in line)
-            )
-            is_title = line.rstrip(" ")[-1] in _DELIMITERS and " " in header[0] and len(header) == 1
-            if is_title and self.is_csv and len(_split(line, line.rstrip(" ")[-1])) > 2:
-                self.skip_titles(start)
-            elif delimiter == " " and is_table and width - len(header) not in (0, 1):
-                return self.table(number, [line], "")
-            elif fits and (is_table or (by_dialect and (len(header) > 1 or _all_names(header)))):
-                return self.table(number, header, delimiter)
-            else:
-                raise MixlensError(
-                    f"{self.path} has text on line {number} ({line[:40]!r}) and numbers on line "
-                    f"{start}: start a title with #, or save text prompts as a JSON list"
-                )
+        if table := self.under_unfamiliar_header(start):
+            return table
         records, delimiter = self.number_records(start - 1)
         cells = self.as_cells(records, delimiter, False)
         rows = cell_values.number_lists(

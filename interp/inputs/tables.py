@@ -16,6 +16,7 @@ from mixlens.interp.inputs.cells import (
     Where,
     counts_up,
     is_bracketed,
+    is_number,
     is_numeric,
     number_lists,
     number_rows,
@@ -110,9 +111,7 @@ class Table:
             if (
                 kind != "labels"
                 and any(map(names.is_known, self.header))
-                and all(
-                    is_numeric(cell) and not is_bracketed(cell) for cell in self.columns[rest[0]]
-                )
+                and all(is_number(cell.strip()) for cell in self.columns[rest[0]])
             ):
                 raise unclear
             return rest
@@ -285,6 +284,8 @@ class Table:
         if self.delimiter is None:
             cells = as_lists(cells, where)
             cells = cells if isinstance(cells, list) else [cells]
+            if not cells:
+                raise MixlensError(f"the column {name} of {self.path} is empty: fill it in")
             is_ids = name.endswith(("idx", "id", "ids"))
             if is_ids and all(isinstance(cell, str) for cell in cells):
                 return self.ids(place)

@@ -184,6 +184,11 @@ def _as_table(content: Any, path: Path) -> Any:
             raise MixlensError(f"the rows of {path} don't match its columns: save it again")
         columns = [[row[place] for row in rows] for place in range(len(header))]
         return Table(path, [plain(name) for name in header], columns)
+    return _from_columns(content, path)
+
+
+def _from_columns(content: Mapping[Any, Any], path: Path) -> Table:
+    """Each column is a list or an array, or else maps the names of the rows to its cells."""
     header, columns = [plain(key) for key in content], list(content.values())
     if _is_records(columns):
         if not any(map(names.is_known, header)) and not all(plain(k).isdigit() for k in columns[0]):

@@ -133,6 +133,8 @@ TWO = [[5, 1, 2], [4, 4, 0]]
         ("a.csv", "id,tokens\n0,5,1,2\n1,4,4,0\n", TWO),
         ("a.csv", "prompt\n5,1,2\n4,4,0\n", TWO),
         ("a.txt", "# no padding here\n5 1 2\n4 4 0\n", TWO),
+        ("a.csv", "sequence,label\n5 1 2,1\n4 4 0,0\n", TWO),
+        ("a.txt", "seq\n5 1 2\n4 4 0\n", TWO),
         ("a.csv", "tokens,,\n5,1,2\n4,4,0\n", TWO),
         ("a.csv", "tokens\n0,1,2\n1,4,0\n", [[0, 1, 2], [1, 4, 0]]),
         ("a.txt", "[0, 1, 2]\n[1, 4, 0]\n", [[0, 1, 2], [1, 4, 0]]),
@@ -190,6 +192,7 @@ def test_each_column_has_one_meaning(tmp_path, name, text, expected):
         ("a.csv", "id;label\n0;2.000\n1;12\n", "labels", "line 2.*2.000"),
         ("a.csv", "id,label\n0,2 000\n1,12\n", "labels", "line 2.*2 000"),
         ("a.csv", "id,label\n0,2\nTotal,2\n", "labels", "line 3.*totals"),
+        ("a.json", '{"correct_idx": []}', "labels", "empty"),
         ("a.jsonl", '{"label": 1}\n{"text": "a"}\n', "labels", "line 2.*no value"),
         ("a.csv", "prompt,answer\nA b, c\nD e, f\n", "answers", "no wrong ones"),
         ("a.csv", "prompt,answer,wrong\n1 + 1 =,2,3\n", "answers", "a word or a token id"),
@@ -258,9 +261,10 @@ def test_a_mask_of_unknown_meaning_gets_a_warning(tmp_path):
         assert read(tmp_path, "a.json", '{"tokens": [[3, 0]], "mask": [[1, 0]]}') == [[3, 0]]
 
 
-def test_a_title_is_left_out_with_a_warning(tmp_path):
+@pytest.mark.parametrize("above", ["My export,,\n,,\na,b,c\n", "My export\n", "My export,,\n"])
+def test_a_title_is_left_out_with_a_warning(tmp_path, above):
     with pytest.warns(ml.MixlensWarning, match="My export"):
-        assert read(tmp_path, "a.csv", "My export,,\n,,\na,b,c\n5,1,2\n4,4,0\n") == TWO
+        assert read(tmp_path, "a.csv", above + "5,1,2\n4,4,0\n") == TWO
 
 
 @pytest.mark.parametrize("name", ["a.npz", "a.npy", "a.pt"])
