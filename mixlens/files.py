@@ -151,10 +151,10 @@ def parse_structured(text: str, syntax: str, origin: object) -> Any:
         ) from error
 
 
-def read_table(path: Path, *, default: str = "json") -> dict[str, Any]:
+def read_table(path: Path, *, default: str = "json", with_defaults: bool = False) -> dict[str, Any]:
+    """Keys and values. Pass `with_defaults` where an empty TOML file would pass for all defaults."""
     content = read_structured(path, default=default)
-    # An empty file is valid TOML, in which every setting would silently take its default.
-    if content is None or (content == {} and "{" not in read_text(path)):
+    if content is None or (with_defaults and content == {} and "{" not in read_text(path)):
         raise MixlensError(f"{path} is empty: it must hold keys and values")
     if not isinstance(content, dict):
         raise MixlensError(f"{path} must hold keys and values, not a {type(content).__name__}")

@@ -51,7 +51,7 @@ def _read(source: PathLike | Mapping[str, Any], seen: tuple[Path, ...] = ()) -> 
         path, own = Path("study"), copy.deepcopy(plain(source))
     else:
         path = locate(source)
-        own = read_table(path, default="toml")
+        own = read_table(path, default="toml", with_defaults=True)
     if path.resolve() in seen:
         raise MixlensError(f"{path} extends itself: remove one extends")
     check_format(path, own.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)

@@ -137,7 +137,7 @@ def _own_names(stem: str) -> Iterator[str]:
 def _read(path: Path, trust: bool) -> Any:
     if path.suffix.lower() in WEIGHT_SUFFIXES:
         return read_stored(path, trust=trust)
-    return read_table(path)
+    return read_table(path, with_defaults=True)
 
 
 def parse_config(content: Any, origin: str) -> Config:

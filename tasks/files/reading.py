@@ -53,7 +53,7 @@ def open_task(path: PathLike, *, imports: bool = False) -> Task:
     `imports` allows the file to import a class. Set it only for a file that the user named.
     """
     path = Path(path)
-    content = read_table(path, default="toml")
+    content = read_table(path, default="toml", with_defaults=True)
     if "format_version" in content and ("data" in content or "label" in content):
         if (stored := load_task(path)) is None:
             raise MixlensError(f"{path} only labels a class of your own: name it in a task file")
