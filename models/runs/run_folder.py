@@ -43,7 +43,7 @@ def other_setting(header: Mapping[str, str], settings: Mapping[str, Any]) -> str
 
     Checkpoints of mixlens 0.1 record the task and the architecture, but not the recipe.
     """
-    own = {
+    own: dict[str, Any] = {
         "task": {"digest": header["task_digest"]} if "task_digest" in header else {},
         "model": json.loads(header.get("config", "{}")),
     } | json.loads(header.get("settings", "{}"))
