@@ -132,7 +132,8 @@ class _TextFile:
         elif not any(known):
             return False
         below = next(self.uncommented(number), (0, ""))[1]
-        fits = len(_split(below, delimiter)) - len(cells) in (0, 1)
+        wraps = below.count('"') % 2 == 1  # The row goes on, inside quotes, on the next line.
+        fits = wraps or len(_split(below, delimiter)) - len(cells) in (0, 1)
         if delimiter == " " or number < first:
             # Prose has spaces too, and so has a comment. Ask for more than one familiar word.
             in_family = {place for places in names.numbered(header).values() for place in places}
@@ -258,7 +259,10 @@ class _TextFile:
         numeric = 2 * sum(is_numeric_line(line) for _, line in body) > len(body)
         if numeric or (body and names.holds_ids(name)):
             records, delimiter = self.number_records(number)
-            if self.has_row_names(records, 1) and heading.startswith('"'):
+            # R quotes its row names and no numbers. Other writers may quote every cell.
+            quotes_all = all(re.search(r'"[-+.\w]+"\s*$', self.lines[n - 1]) for n, _ in records)
+            from_r = heading.startswith('"') and all(line[0] == '"' for _, line in body)
+            if self.has_row_names(records, 1) and from_r and not quotes_all:
                 records = [(n, cells[1:]) for n, cells in records]
             elif (
                 len(records) > 1 and self.has_row_names(records, 1) and name not in names.PROMPT_IDS

@@ -135,6 +135,9 @@ TWO = [[5, 1, 2], [4, 4, 0]]
         ("a.txt", "# no padding here\n5 1 2\n4 4 0\n", TWO),
         ("a.csv", "sequence,label\n5 1 2,1\n4 4 0,0\n", TWO),
         ("a.txt", "seq\n5 1 2\n4 4 0\n", TWO),
+        ("a.csv", '"tokens"\n"1","7"\n"2","4"\n', [[1, 7], [2, 4]]),
+        ("a.csv", '"tokens"\n1,7\n2,4\n', [[1, 7], [2, 4]]),
+        ("a.txt", 'note tokens\n"g\nh" "[5, 1]"\n', [[5, 1]]),
         ("a.csv", "tokens,,\n5,1,2\n4,4,0\n", TWO),
         ("a.csv", "tokens\n0,1,2\n1,4,0\n", [[0, 1, 2], [1, 4, 0]]),
         ("a.txt", "[0, 1, 2]\n[1, 4, 0]\n", [[0, 1, 2], [1, 4, 0]]),
@@ -329,7 +332,8 @@ def save_randomly(draw, path, name, values):
         else:
             frame.to_json(path, orient=pick("columns", "records", "split", "index", "table"))
     elif writer == "wide" and (separator != " " or len({*map(len, rows)}) == 1):
-        frame = pd.DataFrame(rows, dtype=pick(float, "Int64")).add_prefix(pick("", "t"))
+        filled = [row + [None] * (max(map(len, rows)) - len(row)) for row in rows]
+        frame = pd.DataFrame(filled, dtype=pick(float, "Int64")).add_prefix(pick("", "t"))
         # A lone heading 0 is also a label, and a lone row number 0 a token: see the docs.
         header = pick(True, False) and frame.columns.tolist() != ["0"]
         style["index"] &= header or len(rows) > 1
