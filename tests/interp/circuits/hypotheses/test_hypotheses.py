@@ -60,7 +60,7 @@ def test_a_redundant_head_is_not_necessary_and_both_are_not_minimal():
     either, both = model.planted.circuits, "0.* mlp0 1.0 mlp1"
     claims = [*map(c.Minimality, either), *(c.Implements(one, "UICL") for one in either)]
     claims += [c.Minimality(both), c.Necessity("0.0", quantile=0.1), c.Implements(both, "BICL")]
-    assert verdicts(claims, model, n_sequences=60) == ["supported"] * 4 + ["refuted"] * 3
+    assert verdicts(claims, model, n_sequences=300) == ["supported"] * 4 + ["refuted"] * 3
 
 
 def test_a_planted_specialist_specializes():
