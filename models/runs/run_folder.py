@@ -19,7 +19,7 @@ from mixlens.tasks.task import Task
 FORMAT_VERSION = 1
 _CHECKPOINT = re.compile(r"step_(\d+)\.safetensors")
 # A checkpoint's config has TransformerLens's words for these values of a run's settings.
-_IN_LENS = {
+_IN_LENS: dict[str, dict[str, str | None]] = {
     "positional_embedding_type": dict.fromkeys(("learned", "sinusoidal", "none"), "standard"),
     "normalization_type": {"none": None},
 }
