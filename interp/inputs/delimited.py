@@ -257,12 +257,16 @@ class _TextFile:
         body = list(self.uncommented(number))
         heading = self.lines[number - 1].rstrip(" ")
         numeric = 2 * sum(is_numeric_line(line) for _, line in body) > len(body)
+        if name in names.PROMPT_TEXTS and name != "prompts":
+            numeric = numeric and all(is_numeric_line(line) for _, line in body)
         if numeric or (body and names.holds_ids(name)):
             records, delimiter = self.number_records(number)
             # R quotes its row names and no numbers. Other writers may quote every cell.
             quotes_all = all(re.search(r'"[-+.\w]+"\s*$', self.lines[n - 1]) for n, _ in records)
             from_r = heading.startswith('"') and all(line[0] == '"' for _, line in body)
-            if self.has_row_names(records, 1) and from_r and not quotes_all:
+            # With spaces as separators, pandas's empty heading leaves only a leading space.
+            from_pandas = delimiter == " " and heading.startswith(" ")
+            if self.has_row_names(records, 1) and (from_pandas or (from_r and not quotes_all)):
                 records = [(n, cells[1:]) for n, cells in records]
             elif (
                 len(records) > 1 and self.has_row_names(records, 1) and name not in names.PROMPT_IDS
@@ -270,12 +274,7 @@ class _TextFile:
                 raise self.row_numbers()
             lines = [n for n, _ in records]
             cells = self.as_cells(records, delimiter, name in names.LABELS[0])
-            if (
-                name in names.PROMPT_TEXTS
-                and delimiter != " "
-                and self.is_csv
-                and len(records[0][1]) > 1
-            ):
+            if name == "prompt" and delimiter != " " and self.is_csv and len(records[0][1]) > 2:
                 cells = [f"[{cell}]" for cell in cells]  # Text with a separator would be quoted.
             return Table(self.path, [name], [cells], lines, delimiter)
         if not self.is_csv and not any(line.startswith('"') for _, line in body):
@@ -341,6 +340,8 @@ class _TextFile:
             lambda row: self.at(records[row][0]),
             decimal_comma=delimiter != ",",
         )
+        if self.kind == "labels" and delimiter == "," and all(row[1:] == [0] for row in rows):
+            return [f"{row[0]},0" for row in rows]  # Perhaps a decimal comma, and so refused.
         if (labels or self.kind == "labels") and any(len(row) == 1 for row in rows):
             # Unquoted, 1,000 is two cells. Beside single labels, refuse it as in one cell.
             joined = [",".join(cell.strip() for cell in cells) for _, cells in records]

@@ -138,6 +138,7 @@ TWO = [[5, 1, 2], [4, 4, 0]]
         ("a.csv", '"tokens"\n"1","7"\n"2","4"\n', [[1, 7], [2, 4]]),
         ("a.csv", '"tokens"\n1,7\n2,4\n', [[1, 7], [2, 4]]),
         ("a.txt", 'note tokens\n"g\nh" "[5, 1]"\n', [[5, 1]]),
+        ("a.txt", ' tokens\n0 "[5, 1]"\n', [[5, 1]]),
         ("a.csv", "tokens,,\n5,1,2\n4,4,0\n", TWO),
         ("a.csv", "tokens\n0,1,2\n1,4,0\n", [[0, 1, 2], [1, 4, 0]]),
         ("a.txt", "[0, 1, 2]\n[1, 4, 0]\n", [[0, 1, 2], [1, 4, 0]]),
@@ -379,7 +380,7 @@ def test_random_files_come_back_equal_or_are_refused(tmp_path):
         except ml.MixlensError:
             outcomes.append(False)
             return
-        result = [np.asarray(row).item() for row in result] if name == "label" else result
+        result = np.hstack(result).tolist() if name == "label" else result
         assert result == values, path.read_bytes()
         outcomes.append(True)
 
