@@ -278,7 +278,9 @@ class _TextFile:
                 cells = [f"[{cell}]" for cell in cells]  # Text with a separator would be quoted.
             return Table(self.path, [name], [cells], lines, delimiter)
         if not self.is_csv and not any(line.startswith('"') for _, line in body):
-            records = [(n, [line]) for n, line in self.filled(number)]
+            records = [
+                (n, [line]) for n, line in enumerate(self.lines, 1) if n > number and line.strip()
+            ]
         else:
             by_suffix = "\t" if self.path.suffix.lower() == ".tsv" else ","
             delimiter = heading[-1] if heading[-1] in _DELIMITERS else by_suffix

@@ -352,7 +352,8 @@ def save_randomly(draw, path, name, values):
 
 
 IDS = st.integers(0, 3) | st.integers(0, 60_000)
-TEXTS = st.text("ab1 ,;|\t\"'#[]\né", min_size=1, max_size=12)
+# A prompt of spaces alone is a blank line, which is skipped.
+TEXTS = st.text("ab1 ,;|\t\"'#[]\né", min_size=1, max_size=12).filter(str.strip)
 
 
 def named_columns(names, cells):
