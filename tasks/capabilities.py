@@ -71,6 +71,14 @@ class Prompted(Protocol):
         """`n` prompts of `length` symbols."""
 
 
+@runtime_checkable
+class Redrawn(Protocol):
+    """A task whose components can be drawn again, which gives a control for memorisation."""
+
+    def with_fresh_components(self, *, seed: int = 0) -> Task:
+        """The same task with as many other components, none of which a model was trained on."""
+
+
 class Roles(NamedTuple):
     """What a task calls its generalist and its diversity, from its mapping `roles`.
 

@@ -17,6 +17,7 @@ from mixlens.errors import MixlensError, MixlensWarning
 from mixlens.interp.lifting.cache import cached_result
 from mixlens.interp.lifting.computing import Computing, current, on_device
 from mixlens.interp.lifting.notes import collecting, task_notes, with_notes
+from mixlens.interp.predictors.calling import no_autocast
 from mixlens.interp.results.joining import combine, stack
 from mixlens.interp.results.provenance import with_provenance, with_source
 from mixlens.models.loading.origin import Origin, origin_of
@@ -60,6 +61,7 @@ def rehearse(analyse: Callable[[Any], object], task: Task) -> None:
 
 
 @torch.inference_mode(False)
+@no_autocast()
 def lift(source: Source, prepare: Prepare) -> xr.Dataset:
     """A series adds the dimension `step` and the variable `status`; a sweep adds its axes too.
 

@@ -224,6 +224,12 @@ class MarkovMixture(BuiltInTask):
         """
         return torch.tensor(_dirichlet(stream(seed, "fresh"), n, self.n_states, self._alpha))
 
+    @with_common_args
+    def with_fresh_components(self, *, seed: int = 0) -> Self:
+        """The same task with as many other matrices, each row from Dirichlet(`alpha`)."""
+        matrices = _dirichlet(stream(seed, "placebo"), self.n_chains, self.n_states, self._alpha)
+        return self.from_dict(self.to_dict() | {"matrices": matrices})
+
     @cached_property
     def bayes(self) -> Predictor:
         """The posterior predictive, which is BLBA."""

@@ -1,0 +1,1 @@
+"""Naming a predictor's algorithm without being given candidates."""
