@@ -62,7 +62,7 @@ def _flag(name: str, option: "Option") -> Flag:
     text = text[:1].upper() + text[1:]
     if option.default not in (None, ...) and option.default is not False:
         text += f" Default: {option.default}."
-    if option.type is bool:
+    if option.type in (bool, bool | None):
         return Flag(spellings=[f"--{word}/--no-{word}"], metavar="", help=text)
     members = [member for member, _ in alternatives(option.type)]
     if any(get_origin(member) is list for member in members) and name not in ("positions", "at"):

@@ -14,7 +14,8 @@ TaskFile = Annotated[
     Path | None, Option(metavar="FILE", help="The task that the model was trained on.")
 ]
 Config = Annotated[
-    Path | None, Option(metavar="FILE", help="The architecture, as JSON, YAML, TOML or a pickle.")
+    Path | None,
+    Option(metavar="FILE", help="The architecture: JSON, YAML, TOML, a pickle, or inline JSON."),
 ]
 Column = Annotated[
     list[str] | None,

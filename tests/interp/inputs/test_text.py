@@ -209,7 +209,7 @@ def test_command_warns_and_takes_bos(model, cli, tmp_path):
     original.save_pretrained(tmp_path / "model")
     model.tokenizer.save_pretrained(tmp_path / "model")
     (tmp_path / "prompts.json").write_text('["a b c ", "b c a a"]')
-    flags = ["--tokens", tmp_path / "prompts.json", "--ablation", "zero", "--bos=false", "--json"]
+    flags = ["--tokens", tmp_path / "prompts.json", "--ablation", "zero", "--no-bos", "--json"]
     run = cli("knockout", tmp_path / "model", *flags)
     assert "warning: 1 of 2 prompts end in a space" in run.err
     tokens = torch.tensor([[3, 7, 8, 9], [4, 8, 6, 6]])

@@ -116,7 +116,7 @@ def test_own_prompts_and_counterfactuals(cli, folder, tmp_path):
         np.save(tmp_path / "others.npy", TASK.sample(24, seed=1).tokens[:, :length])
         ran = cli(*arguments, *flags)
         assert ran.status == status
-    assert "shape [24, 40]" in ran.err
+    assert "prompt 0 has 48 tokens and its counterfactual has 40" in ran.err
 
 
 @pytest.mark.parametrize(
