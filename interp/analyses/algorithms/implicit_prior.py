@@ -1,0 +1,344 @@
+"""The prior under which a predictor is Bayesian, and the training components that it holds."""
+
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+import torch
+import xarray as xr
+from annotated_types import Ge, Le
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mixlens.errors import MixlensError
+from mixlens.interp.analyses.algorithms.prior_fit import Evidence, Prior, fit_prior, starting_atoms
+from mixlens.interp.analyses.algorithms.prior_prompts import (
+    Matrices,
+    coin_matrices,
+    draw_prompts,
+    fresh_components,
+    placebo_size,
+    require_chains_or_coins,
+    states_of,
+    training_components,
+    transition_counts,
+)
+from mixlens.interp.inputs.options import Seed
+from mixlens.interp.lifting.declaring import analysis
+from mixlens.interp.lifting.lift import Source, lift, task_or_default
+from mixlens.interp.predictors.calling import log_probs
+from mixlens.interp.results.provenance import make_result, provenance
+from mixlens.interp.results.timeline import lasting_from
+from mixlens.interp.stats import bootstrap
+from mixlens.interp.stats.bootstrap import Estimate
+from mixlens.seeds import derive_seed, stream
+from mixlens.tasks.capabilities import Chains, Flips
+from mixlens.tasks.storage import describe_task
+from mixlens.tasks.task import Predictor, Task, require_size, require_tokens
+
+MIN_R2 = 0.8
+NULL_RATIO = 0.5
+"""A memorised component's distance is at most this share of the median under each null."""
+CHANCE = 0.05
+"""At most this share of fresh components lie as near to the atoms as a memorised one."""
+MIN_USE = 0.1
+"""The atoms near a component count once they hold this much of an equal share of the posterior."""
+
+_HELD_OUT = 0.15
+_MOST_ATOMS = 2048
+_N_FRESH = 1000
+_CHUNK = 64
+# The mean squared distance from the uniform distribution below which there is nothing to explain.
+_NEAR_UNIFORM = 1e-3
+
+
+@dataclass(eq=False)
+class PriorFitter:
+    """The options of `implicit_prior`, and all its work that needs no predictor. Call it with one.
+
+    Args:
+        prompts: "training" takes prompts from the training components, and as many each from 16 to
+            32 placebo components. "fresh" takes out-of-distribution prompts alone, so that nothing
+            of the training pool enters the fit.
+        evidence: what the posterior over atoms is computed from: "transitions", as in BLBA;
+            "unigram", the counts of states, as in ULBA; or the "best" of both. Coins have only
+            "unigram".
+        n_atoms: the number of matrices or biases in the prior. By default one for each training
+            and placebo component and at least 48, or 64 on fresh prompts.
+        n_sequences: about how many prompts are drawn, of which 15% are held out. By default 8 for
+            each training and placebo component and at least 1,000, or 2,000 fresh ones.
+        fit_steps: the number of steps of gradient descent, each on 256 positions.
+    """
+
+    task: Task
+    _: KW_ONLY
+    prompts: Literal["training", "fresh"] = "training"
+    evidence: Literal["best", "transitions", "unigram"] = "best"
+    n_atoms: Annotated[int, Ge(1), Le(_MOST_ATOMS)] | None = None
+    n_sequences: Annotated[int, Ge(200), Le(10**6)] | None = None
+    fit_steps: Annotated[int, Ge(100), Le(10**6)] = 600
+    seed: Seed = 0
+
+    def __post_init__(self) -> None:
+        self._task = task = require_chains_or_coins(self.task)
+        self._coins = not isinstance(task, Chains)
+        if self._coins and self.evidence == "transitions":
+            raise MixlensError('a coin has no transitions: leave evidence at "best"')
+        both: tuple[Evidence, ...] = ("unigram",) if self._coins else ("transitions", "unigram")
+        self._forms = both if self.evidence == "best" else (self.evidence,)
+        self._pool = training_components(task)
+        sources = len(self._pool) + placebo_size(len(self._pool))
+        fresh, seed = self.prompts == "fresh", derive_seed(self.seed, "implicit_prior")
+        self._atoms = self.n_atoms or (64 if fresh else min(max(48, sources), _MOST_ATOMS))
+        n = self.n_sequences or (2000 if fresh else max(1000, 8 * min(sources, _MOST_ATOMS)))
+        require_size("the distances from prompts to atoms", 2 * max(n, sources) * self._atoms)
+        self._data = data = draw_prompts(task, n, fresh=fresh, seed=seed)
+        self._fresh = fresh_components(task, _N_FRESH, seed)
+        self._n_fitted = int((1 - _HELD_OUT) * len(data.batch))
+        order = stream(seed, "order").permutation(self._n_fitted * data.rows.shape[1])
+        self._order = torch.from_numpy(order)
+        self._counts, self._rows = self._shuffled(data.counts), self._shuffled(data.rows)
+        self._settings = {"task": describe_task(task), "n_atoms": self._atoms, "n_sequences": n}
+
+    def _shuffled(self, values: Tensor) -> Tensor:
+        return values.flatten(0, 1)[self._order]
+
+    def _fit(self, predictions: Float[Tensor, "batch chosen next"], *forms: Evidence) -> Prior:
+        data, fitted = self._data, slice(self._n_fitted)
+        shape, rng = (self._pool.shape[1], self._atoms), stream(self.seed, "atoms")
+        with torch.inference_mode():
+            start = predictions[fitted], data.rows[fitted], data.source[fitted]
+            atoms, targets = starting_atoms(*start, shape, rng), self._shuffled(predictions)
+            return fit_prior(forms, atoms, self._counts, self._rows, targets, self.fit_steps)
+
+    def _use(self, prior: Prior) -> Float[Tensor, "atom"]:
+        """Each atom's mean posterior, over the prompts' middle and last positions."""
+        counts = self._data.counts
+        parts = counts[:, [counts.shape[1] // 2, -1]].split(16 * _CHUNK)
+        return torch.cat([prior.posterior(part).mean(dim=1) for part in parts]).mean(dim=0)
+
+    def _nearest(self, components: Matrices, prior: Prior, use: Tensor) -> tuple[Tensor, Tensor]:
+        """The distance from each component to the nearest atom in use, and that atom."""
+        atoms = prior.matrices.flatten(0, 1).T
+        variation = torch.cdist(components.flatten(1).float(), atoms, p=1) / len(prior.matrices) / 2
+        distances, order = variation.sort(dim=1)
+        passed = (use[order].cumsum(dim=1) < MIN_USE / len(self._pool)).sum(dim=1, keepdim=True)
+        return distances.gather(1, passed)[:, 0], order.gather(1, passed)[:, 0]
+
+    @cached_property
+    def _null_distance(self) -> Float[Tensor, "component"]:
+        prior = self._fit(self._data.counting_predictions(), self._forms[0])
+        return self._nearest(self._pool, prior, self._use(prior))[0]
+
+    def _held_out_r2(self, prior: Prior, predictions: Tensor) -> tuple[Estimate, bool]:
+        """R² against the uniform distribution, and whether the predictor is all but uniform."""
+        data = self._data
+        counts, rows, held = (x[self._n_fitted :] for x in (data.counts, data.rows, predictions))
+        parts = zip(counts.split(_CHUNK), rows.split(_CHUNK), strict=True)
+        fitted = torch.cat([prior.predict(*part) for part in parts])
+        error = (fitted - held).double().square().sum(dim=(1, 2))
+        total = (held.double() - 1 / held.shape[-1]).square().sum(dim=(1, 2)).clamp(min=1e-12)
+        r2 = bootstrap.mean((total - error).numpy(), total.numpy(), seed=self.seed)
+        return r2.mapped(lambda x: x.clip(min=0)), bool(total.sum() / rows.numel() < _NEAR_UNIFORM)
+
+    def __call__(self, predictor: Any) -> xr.Dataset:
+        data = self._data
+        select = torch.zeros_like(data.batch.mask).scatter_(1, data.positions, True)
+        outputs = log_probs(predictor, data.batch, select)
+        predictions = outputs.take_along_dim(data.positions[..., None], dim=1).exp()
+        prior = _heaviest_first(self._fit(predictions, *self._forms))
+        r2, uniform = self._held_out_r2(prior, predictions)
+        use = self._use(prior)
+        distance, nearest = self._nearest(self._pool, prior, use)
+        of_fresh = self._nearest(self._fresh, prior, use)[0]
+        of_placebo = (
+            of_fresh if data.placebo is None else self._nearest(data.placebo, prior, use)[0]
+        )
+        null, placebo = self._null_distance, of_placebo.quantile(0.5)
+        limit = min(
+            NULL_RATIO * null.quantile(0.5), NULL_RATIO * placebo, of_fresh.quantile(CHANCE)
+        )
+        threshold, explained = null.clamp(max=limit), bool(r2.value >= MIN_R2) and not uniform
+        memorised = (distance < threshold) & explained
+        of_components = {
+            "distance": distance.double(),
+            "null_distance": null.double(),
+            "threshold": threshold.double(),
+            "memorised": memorised,
+            "nearest_atom": nearest,
+        }
+        variables: dict[str, Any] = {k: ("component", v.numpy()) for k, v in of_components.items()}
+        variables |= r2.variables("r2") | {"explained": explained}
+        variables |= {"n_memorised": int(memorised.sum()), "placebo_distance": float(placebo)}
+        variables |= {"use": ("atom", use.double().numpy()), **self._described(prior)}
+        numbered = [f"component {index}" for index in range(len(self._pool))]
+        names = list(getattr(self.task, "component_names", numbered))
+        coords: dict[str, Any] = {"component": names, "atom": np.arange(self._atoms)}
+        if not self._coins:
+            coords |= dict.fromkeys(["state", "next_state"], np.arange(self._pool.shape[1]))
+        warnings = self._warnings(explained, uniform)
+        return make_result(
+            "implicit_prior", variables, coords, settings=self._settings, warnings=warnings
+        )
+
+    def _described(self, prior: Prior) -> dict[str, Any]:
+        atoms, pool = prior.matrices.permute(2, 0, 1).double().numpy(), self._pool.numpy().copy()
+        shared = {
+            "weight": ("atom", prior.weight.double().numpy()),
+            "temperature": prior.temperature,
+            "evidence": prior.evidence,
+        }
+        if self._coins:
+            biases = {
+                "biases": ("atom", atoms[:, 0, 1]),
+                "true_biases": ("component", pool[:, 0, 1]),
+            }
+            return shared | biases
+        return shared | {
+            "matrices": (("atom", "state", "next_state"), atoms),
+            "state_probabilities": (("atom", "state"), prior.states.T.double().numpy()),
+            "true_matrices": (("component", "state", "next_state"), pool),
+        }
+
+    def _warnings(self, explained: bool, uniform: bool) -> list[str]:
+        warnings, n = [], len(self._pool)
+        if uniform:
+            warnings.append(
+                "the predictions are almost uniform, so there is no prior to read from them and no "
+                "component is called memorised"
+            )
+        elif not explained:
+            warnings.append(
+                f"Bayes with a free prior is a poor fit to the model (R² is below {MIN_R2}), so no "
+                "component is called memorised and the atoms mean little: raise n_atoms, "
+                "n_sequences and fit_steps, or see what it reads with statistics_used"
+            )
+        if n > self._atoms:
+            warnings.append(
+                f"the prior has {self._atoms} atoms for {n} training components, so memorised "
+                "components may be missed: raise n_atoms"
+            )
+        return warnings
+
+
+def _heaviest_first(prior: Prior) -> Prior:
+    order = prior.weight.argsort(descending=True, stable=True)
+    arrays = prior.matrices[..., order], prior.states[..., order], prior.weight[order]
+    return Prior(prior.evidence, *arrays, prior.temperature)
+
+
+@analysis(options_of=PriorFitter)
+def implicit_prior(predictor: Source, task: Task | None = None, **options: Any) -> xr.Dataset:
+    """Fit the prior under which a predictor is Bayesian, and say which components it has memorised.
+
+    The prior is a set of weighted atoms, each a transition matrix or a coin's bias, and the
+    likelihood has a temperature. All are fitted to the predictor's outputs by gradient descent.
+
+    Atoms drift towards whatever wrote the prompts, so a small distance alone proves nothing. A
+    training component is memorised if the fit is good and the component's distance is below all of:
+    its own distance, and half the median distance, in the same fit to a predictor that only counts;
+    half the median distance of placebo components; and the distances of 95% of fresh components.
+
+    Args:
+        task: a mixture of Markov chains or of coins. A series or a sweep knows its own.
+
+    Returns:
+        The prior, heaviest atom first: `matrices[atom, state, next_state]` (for coins,
+        `biases[atom]`), `weight[atom]`, `temperature`, the form of `evidence`, and
+        `state_probabilities[atom, state]`, which weigh the first state, or in the unigram form every
+        state. `use[atom]` is the mean posterior on the prompts. Atoms may repeat one another.
+
+        The fit: `r2` on held-out prompts, in probability space against the uniform distribution,
+        with a 95% interval; and `explained`, whether it reaches 0.8.
+
+        For each training `component`: `distance`, the mean total variation of its rows from those
+        of `nearest_atom`, passing over atoms that are hardly used; `null_distance`, the same for the
+        predictor that only counts; `memorised`, whether the fit is `explained` and the distance is
+        below `threshold`; and `true_matrices` or `true_biases`. Also `n_memorised`, and
+        `placebo_distance`, the median distance of components that were not trained on.
+
+        Over a series, `memorised_from[component]` is the step from which a component stays
+        memorised, or NaN.
+
+    Example:
+        >>> task = ml.MarkovMixture(n_chains=4)
+        >>> int(ml.implicit_prior(task.bayes, task)["n_memorised"])
+        4
+    """
+    result = lift(predictor, lambda own: PriorFitter(task_or_default(task, own), **options))
+    if "step" not in result.dims:
+        return result
+    return result.assign(memorised_from=lasting_from(result["memorised"], result["r2"].notnull()))
+
+
+@dataclass(frozen=True, eq=False)
+class _FittedBayes:
+    prior: Prior
+    task: Chains | Flips
+    causal: ClassVar[bool] = True
+
+    def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
+        require_tokens(tokens, self.task.d_vocab)
+        scored, predictions = list(self.task.scored_tokens), []
+        for states in states_of(self.task, tokens.cpu()).split(_CHUNK):
+            positions = torch.arange(states.shape[1]).expand_as(states)
+            counts = transition_counts(states, positions, len(scored))
+            rows = states if len(self.prior.matrices) > 1 else torch.zeros_like(states)
+            predictions.append(self.prior.predict(counts, rows))
+        logits = torch.full((*tokens.shape, self.task.d_vocab_out), -torch.inf, dtype=torch.float32)
+        logits[..., scored] = torch.cat(predictions).log()
+        return logits.to(tokens.device)
+
+    def __repr__(self) -> str:
+        return f"Bayes over a fitted prior of {len(self.prior.weight)} atoms"
+
+
+def prior_predictor(result: xr.Dataset, task: Task) -> Predictor:
+    """Bayes under a fitted prior, as a predictor that can serve as a mechanism.
+
+    Args:
+        result: of `implicit_prior`, for one predictor. Of a series or a sweep, select one
+            checkpoint with `result.sel`.
+        task: the task that the prior was fitted on, which says how states are written as tokens.
+
+    Returns:
+        A function from tokens to log-probabilities.
+
+    Example:
+        >>> task = ml.MarkovMixture(n_chains=4)
+        >>> fitted = ml.prior_predictor(ml.implicit_prior(task.bayes, task), task)
+        >>> mechanisms = {"fitted": fitted, "BICL": task.mechanisms()["BICL"]}
+        >>> ml.decompose(task.bayes, task, mechanisms=mechanisms)["leader"].item()
+        'fitted'
+    """
+    if not isinstance(result, xr.Dataset) or provenance(result).get("analysis") != "implicit_prior":
+        raise MixlensError("prior_predictor needs a result of implicit_prior")
+    known = require_chains_or_coins(task)
+    for dim in result["temperature"].dims:
+        if result.sizes[dim] > 1:
+            example = {dim: result[dim].values.tolist()[-1]}
+            raise MixlensError(
+                f"this result holds several priors: choose one, as in .sel({example})"
+            )
+        result = result.squeeze(dim)
+    if result["temperature"].isnull():
+        raise MixlensError("this checkpoint has no fitted prior: choose one whose status is ok")
+    # A sweep pads its runs to the most atoms and states of any.
+    result = result.dropna("atom", subset=["weight"])
+    if "biases" in result:
+        matrices = coin_matrices(torch.tensor(result["biases"].values)).permute(1, 2, 0)
+        states = matrices[0]
+    else:
+        k = int(result["state_probabilities"].notnull().any("atom").sum())
+        matrices = torch.tensor(result["matrices"].values).permute(1, 2, 0)[:k, :k]
+        states = torch.tensor(result["state_probabilities"].values).T[:k]
+    if matrices.shape[:2] != training_components(known).shape[1:]:
+        fitted_on = "coins" if "biases" in result else f"chains of {len(states)} states"
+        raise MixlensError(
+            f"this prior was fitted on {fitted_on}: give that task, not {task!r:.80}"
+        )
+    arrays = matrices.float(), states.float(), torch.tensor(result["weight"].values).float()
+    return _FittedBayes(
+        Prior(result["evidence"].item(), *arrays, float(result["temperature"])), known
+    )

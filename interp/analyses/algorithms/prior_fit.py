@@ -1,0 +1,213 @@
+"""Bayes with a free prior, and its fit to a predictor's outputs by gradient descent.
+
+Atoms are the last axis of every array here, since torch is slow along a short last axis.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+
+Evidence = Literal["transitions", "unigram"]
+
+BATCH = 256
+LEARNING_RATE = 0.06
+_TRIAL_SHARE = 0.2
+_TEMPERATURES = (1.0, 2.0, 4.0, 10.0, 30.0)
+# Smaller posterior weights become 0, since denormal numbers slow a matrix product many times over.
+_NEGLIGIBLE = 1e-12
+
+
+@dataclass(frozen=True)
+class Prior:
+    """A posterior over atoms a, log wₐ = log weightₐ + evidenceₐ / temperature + constant, predicts
+    Σₐ wₐ matricesₐ[row].
+
+    The evidence of "transitions" is log statesₐ[x₀] + Σⱼ log matricesₐ[xⱼ₋₁, xⱼ], and that of
+    "unigram" is Σⱼ log statesₐ[xⱼ].
+    """
+
+    evidence: Evidence
+    matrices: Float[Tensor, "row next atom"]
+    states: Float[Tensor, "state atom"]
+    weight: Float[Tensor, "atom"]
+    temperature: float
+
+    def posterior(self, counts: Float[Tensor, "*at source next"]) -> Float[Tensor, "*at atom"]:
+        table = self.states
+        if self.evidence == "transitions":
+            table = torch.cat([self.matrices.flatten(0, 1), table])
+        evidence = _features(counts, self.evidence) @ table.clamp(min=1e-30).log()
+        posterior = (evidence / self.temperature + self.weight.log()).softmax(dim=-1)
+        return F.threshold_(posterior, _NEGLIGIBLE, 0.0)
+
+    def predict(
+        self, counts: Float[Tensor, "*at source next"], rows: Int[Tensor, "*at"]
+    ) -> Float[Tensor, "*at next"]:
+        """Row -1 is for a position before the first state."""
+        table = torch.cat([self.matrices, self.states[None]])
+        means = (self.posterior(counts) @ table.flatten(0, 1).T).unflatten(-1, table.shape[:2])
+        return means.take_along_dim(rows[..., None, None] % len(table), dim=-2)[..., 0, :]
+
+
+def _features(counts: Tensor, evidence: Evidence) -> Tensor:
+    return counts.flatten(-2) if evidence == "transitions" else counts.sum(dim=-2)
+
+
+def stationary(matrices: Float[Tensor, "row next atom"]) -> Float[Tensor, "state atom"]:
+    """The share of each state over a long run. Staying put half the time removes any period."""
+    if len(matrices) == 1:
+        return matrices[0]
+    lazy = (matrices.permute(2, 0, 1) + torch.eye(len(matrices), dtype=matrices.dtype)) / 2
+    return F.normalize(torch.linalg.matrix_power(lazy, 128).mean(dim=1), p=1, dim=1).T
+
+
+def starting_atoms(
+    predictions: Float[Tensor, "batch chosen next"],
+    rows: Int[Tensor, "batch chosen"],
+    source: Int[Tensor, "batch"],
+    shape: tuple[int, int],
+    rng: np.random.Generator,
+) -> Float[Tensor, "row next atom"]:
+    """Cluster the matrices that the predictor acts on: its mean prediction after each state of a
+    prompt. `shape` is the number of rows and of atoms. No true matrix enters.
+
+    The k-means starts from each source's prompts if there are atoms enough, and then by k-means++.
+    """
+    n_rows, n_atoms = shape
+    lateness = torch.linspace(0.1, 1, rows.shape[1], dtype=torch.float32)[:, None]
+    sums = (F.one_hot(rows, n_rows) * lateness).mT @ predictions
+    overall = F.normalize(sums.sum(dim=0) + 1e-3, p=1, dim=-1)
+
+    def means(totals: Tensor) -> Tensor:
+        return F.normalize(totals + 0.01 * overall, p=1, dim=-1).flatten(1)
+
+    def pooled(groups: Tensor, size: int) -> Tensor:
+        return sums.new_zeros(size, *overall.shape).index_add_(0, groups, sums)
+
+    points = means(sums)
+    sources, groups = source.unique(return_inverse=True)
+    centres = means(pooled(groups, len(sources))) if len(sources) <= n_atoms else points[:1]
+    gaps = torch.cdist(points, centres).amin(dim=1).square()
+    for draw in rng.random(n_atoms - len(centres)):
+        cumulative = (gaps + 1e-9).cumsum(dim=0)
+        point = points[(cumulative < draw * cumulative[-1]).sum()]
+        centres = torch.cat([centres, point[None]])
+        gaps = gaps.minimum((points - point).square().sum(dim=1))
+    visits = sums.sum(dim=-1, keepdim=True).expand_as(sums).flatten(1)
+    for _ in range(3):
+        # Each row counts as often as the prompt visited it.
+        nearest = (visits @ centres.square().T - 2 * sums.flatten(1) @ centres.T).argmin(dim=1)
+        centres = means(pooled(nearest, n_atoms) + 0.1 * centres.view(-1, *overall.shape))
+    return centres.T.reshape(n_rows, -1, n_atoms).clamp(min=1e-4)
+
+
+class Descent:
+    """Adam on the squared error of the probabilities, over minibatches of positions.
+
+    The gradient is written out, which is several times as fast as autograd on arrays so small.
+    """
+
+    def __init__(
+        self,
+        evidence: Evidence,
+        atoms: Float[Tensor, "row next atom"],
+        counts: Float[Tensor, "at source next"],
+        rows: Int[Tensor, "at"],
+        targets: Float[Tensor, "at next"],
+    ) -> None:
+        _, k, n_atoms = atoms.shape
+        self.evidence, self.counts, self.rows, self.targets = evidence, counts, rows, targets
+        self.features = _features(counts, evidence)
+        self.cells = rows[:, None] * k + torch.arange(k)
+        # A coin's one row is also its distribution over states.
+        self.free_states = evidence == "unigram" and len(atoms) > 1
+        tables = torch.cat([atoms, stationary(atoms)[None]]) if self.free_states else atoms
+        self.values = torch.cat([tables.log().flatten(), atoms.new_zeros(n_atoms + 1)])
+        self.logits = self.values[: tables.numel()].view(tables.shape)
+        self.log_weight, self.log_temperature = self.values[tables.numel() :].split([n_atoms, 1])
+        self.mean, self.square = torch.zeros_like(self.values), torch.zeros_like(self.values)
+        self.step = 0
+        self.log_temperature.fill_(math.log(min(_TEMPERATURES, key=self._error_at)))
+
+    def prior(self) -> Prior:
+        tables = self.logits.softmax(dim=1)
+        matrices = tables[:-1] if self.free_states else tables
+        states = tables[-1] if self.free_states else stationary(matrices)
+        temperature = math.exp(self.log_temperature)
+        return Prior(self.evidence, matrices, states, self.log_weight.softmax(dim=0), temperature)
+
+    def error(self, n: int = 16 * BATCH) -> float:
+        predicted = self.prior().predict(self.counts[:n], self.rows[:n])
+        return float((predicted - self.targets[:n]).square().sum())
+
+    def _error_at(self, temperature: float) -> float:
+        self.log_temperature.fill_(math.log(temperature))
+        return self.error(4 * BATCH)
+
+    def gradient(self, at: slice, log_start: Float[Tensor, "state atom"]) -> Tensor:
+        """Of half the squared error at these positions, with the first state's evidence fixed."""
+        log_tables = self.logits.log_softmax(dim=1)
+        tables, k = log_tables.exp(), log_tables.shape[1]
+        features, cells, flat = self.features[at], self.cells[at], tables.flatten(0, 1)
+        if self.evidence == "transitions":
+            evidence = torch.cat([log_tables.flatten(0, 1), log_start])
+        else:
+            evidence = log_tables[-1]
+        sharpness = math.exp(-self.log_temperature.item())
+        posterior = torch.addmm(self.log_weight, features, evidence, alpha=sharpness).softmax(dim=1)
+        F.threshold_(posterior, _NEGLIGIBLE, 0.0)
+        every_row = posterior @ flat.T
+        predicted = every_row.gather(1, cells)
+        residual = predicted - self.targets[at]
+        spread = every_row.zero_().scatter_(1, cells, residual)
+        by_score = (spread @ flat).sub_((residual * predicted).sum(1, keepdim=True)).mul_(posterior)
+        by_evidence = (features.T @ by_score).mul_(sharpness)
+        by_log = (spread.T @ posterior).mul_(flat)
+        if self.evidence == "transitions":
+            by_log += by_evidence[:-k]
+        else:
+            by_log[-k:] += by_evidence
+        by_log = by_log.view_as(tables)
+        by_logits = by_log.addcmul_(tables, by_log.sum(dim=1, keepdim=True), value=-1)
+        by_temperature = -(by_evidence * evidence).sum()
+        return torch.cat([by_logits.flatten(), by_score.sum(dim=0), by_temperature[None]])
+
+    def run(self, until: int, total: int) -> None:
+        """Go on to step `until` of a schedule whose learning rate falls to 0 at step `total`."""
+        batches = max(1, len(self.rows) // BATCH)
+        for done, step in enumerate(range(self.step, until)):
+            if done % 25 == 0:
+                log_start = self.prior().states.clamp(min=1e-30).log()
+            first = step % batches * BATCH
+            gradient = self.gradient(slice(first, first + BATCH), log_start)
+            self.mean.lerp_(gradient, 0.1)
+            self.square.lerp_(gradient.square_().add_(1e-12), max(0.01, 1 / (step + 1)))
+            rate = LEARNING_RATE * min(1, 2 * (1 - step / total))
+            self.values.addcdiv_(self.mean, self.square.sqrt(), value=-rate)
+        self.step = until
+
+
+def fit_prior(
+    forms: tuple[Evidence, ...],
+    atoms: Float[Tensor, "row next atom"],
+    counts: Float[Tensor, "at source next"],
+    rows: Int[Tensor, "at"],
+    targets: Float[Tensor, "at next"],
+    steps: int,
+) -> Prior:
+    """Try each form of evidence for a fifth of the steps, and finish the better fit.
+
+    The positions must be in random order.
+    """
+    descents = [Descent(form, atoms, counts, rows, targets) for form in forms]
+    for descent in descents:
+        descent.run(int(_TRIAL_SHARE * steps), steps)
+    best = min(descents, key=Descent.error)
+    best.run(steps, steps)
+    return best.prior()

@@ -1,0 +1,165 @@
+"""The prompts that an implicit prior is fitted on, and the counts that Bayes needs of them.
+
+Chains and coins are treated alike: a component is a matrix `[row, next]`, and a coin's has one row.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mixlens.errors import MixlensError
+from mixlens.seeds import derive_seed, stream
+from mixlens.tasks.capabilities import Chains, Flips, Redrawn
+from mixlens.tasks.task import Batch, require_size
+
+Matrices = Float[Tensor, "component row next"]
+
+
+def require_chains_or_coins(task: object) -> Chains | Flips:
+    if not isinstance(task, Chains | Flips):
+        raise MixlensError(
+            f"an implicit prior needs a mixture of Markov chains or of coins, not a "
+            f"{type(task).__name__}: for other tasks, use statistics_used or decompose"
+        )
+    return task
+
+
+def coin_matrices(biases: Float[Tensor, "coin"]) -> Matrices:
+    return torch.stack([1 - biases, biases], dim=-1)[:, None]
+
+
+def training_components(task: Chains | Flips) -> Matrices:
+    return task.matrices if isinstance(task, Chains) else coin_matrices(task.biases)
+
+
+def fresh_components(task: Chains | Flips, n: int, seed: int) -> Matrices:
+    if isinstance(task, Chains):
+        return task.fresh_matrices(n, seed=seed)
+    return coin_matrices(torch.from_numpy(stream(seed, "fresh").random(n)))
+
+
+def states_of(task: Chains | Flips, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+    """The state or the flip at each position, and -1 at a token that is neither."""
+    if isinstance(task, Chains):
+        states = task.decode(tokens)
+        return F.pad(states, (tokens.shape[1] - states.shape[1], 0), value=-1)
+    tails, heads = task.scored_tokens
+    return (tokens == tails).long() + 2 * (tokens == heads).long() - 1
+
+
+def transition_counts(
+    states: Int[Tensor, "batch pos"], positions: Int[Tensor, "batch chosen"], k: int
+) -> Float[Tensor, "batch chosen source next"]:
+    """The counts of transitions up to each of the sorted `positions`.
+
+    There are k + 1 sources: the last stands for the start, and so holds the first state.
+    """
+    n, chosen = positions.shape
+    sources = F.pad(states[:, :-1], (1, 0), value=-1) % (k + 1)
+    times = torch.arange(states.shape[1]).repeat(n, 1)
+    segments = torch.searchsorted(positions.contiguous(), times)
+    cells = (segments * (k + 1) + sources) * k + states.clamp(min=0)
+    counts = torch.zeros(n, (chosen + 1) * (k + 1) * k, dtype=torch.float32)
+    counts.scatter_add_(1, cells, (states >= 0).float())
+    return counts.view(n, chosen + 1, k + 1, k)[:, :-1].cumsum(dim=1)
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Prompts in random order, with a few positions of each.
+
+    Attributes:
+        rows: the row of a component's matrix that predicts the next token at each position.
+        source: the component that wrote each prompt, counting the training components and then
+            those of `placebo`; -1 for a fresh one.
+        placebo: components that no model was trained on, with as many prompts each as those of
+            the training pool.
+    """
+
+    batch: Batch
+    positions: Int[Tensor, "batch chosen"]
+    counts: Float[Tensor, "batch chosen source next"]
+    rows: Int[Tensor, "batch chosen"]
+    source: Int[Tensor, "batch"]
+    placebo: Matrices | None
+
+    def counting_predictions(self) -> Float[Tensor, "batch chosen next"]:
+        """Bayes under a flat prior, which knows no component: BICL, or the coins' generalist."""
+        if isinstance(self.batch.task, Chains):
+            seen = self.counts.take_along_dim(self.rows[..., None, None], dim=2)[:, :, 0]
+        else:
+            seen = self.counts.sum(dim=2)
+        return F.normalize(seen + 1, p=1, dim=-1)
+
+
+def placebo_size(n_components: int) -> int:
+    return min(max(n_components, 16), 32)
+
+
+def draw_prompts(task: Chains | Flips, n: int, *, fresh: bool, seed: int) -> Prompts:
+    k = len(task.scored_tokens)
+    chosen = min(max(16, 5 * k), 48)
+    require_size(f"the transition counts of {n:,} prompts", 4 * n * chosen * (k + 1) * k)
+    if fresh:
+        tokens, source, placebo = _fresh_tokens(task, n, seed), torch.full((n,), -1), None
+    elif isinstance(task, Chains):
+        tokens, source, placebo = _of_chains(task, n, seed)
+    else:
+        tokens, source, placebo = _of_coins(task, n, seed)
+    rng = stream(seed, "prior_positions")
+    order = torch.from_numpy(rng.permutation(len(tokens)))
+    tokens, source = tokens[order], source[order]
+    states, length = states_of(task, tokens), tokens.shape[1]
+    spread = (np.arange(chosen) + rng.random((len(tokens), chosen))) / chosen
+    if isinstance(task, Chains):
+        first = max(1, length // 8)
+        positions = torch.from_numpy(first + spread * (length - first)).long()
+        rows = states.gather(1, positions)
+    else:
+        # A few flips settle which coin it is, so early positions say most about the prior.
+        positions = torch.from_numpy(1 + spread**2 * (length - 1)).long()
+        rows = torch.zeros_like(positions)
+    mask = torch.ones_like(tokens, dtype=torch.bool)
+    batch = Batch(tokens, tokens, mask, scored_tokens=task.scored_tokens, task=task)
+    return Prompts(batch, positions, transition_counts(states, positions, k), rows, source, placebo)
+
+
+def _fresh_tokens(task: Chains | Flips, n: int, seed: int) -> Tensor:
+    if isinstance(task, Chains):
+        return task.sample_ood(n, seed=seed).tokens
+    return task.prompts(n, task.length - 1, bias=None, seed=seed).tokens
+
+
+def _of_chains(task: Chains, n: int, seed: int) -> tuple[Tensor, Tensor, Matrices]:
+    if not isinstance(task, Redrawn):
+        raise MixlensError(
+            "the null needs a task with the method with_fresh_components: add it, or pass "
+            'prompts="fresh"'
+        )
+    size = len(task.matrices)
+    wanted = placebo_size(size)
+    each = math.ceil(n * size / (size + wanted))
+    tokens, sources, matrices = [], [], []
+    for pool in range(1 + math.ceil(wanted / size)):
+        own_seed = derive_seed(seed, "prior_pool", pool)
+        chains = task.with_fresh_components(seed=own_seed) if pool else task
+        batch = chains.sample(each, seed=own_seed)
+        assert batch.component is not None and isinstance(chains, Chains)
+        source = batch.component + pool * size
+        tokens.append(batch.tokens[source < size + wanted])
+        sources.append(source[source < size + wanted])
+        matrices.append(chains.matrices)
+    return torch.cat(tokens), torch.cat(sources), torch.cat(matrices)[size : size + wanted]
+
+
+def _of_coins(task: Flips, n: int, seed: int) -> tuple[Tensor, Tensor, Matrices]:
+    placebo = fresh_components(task, placebo_size(len(task.biases)), derive_seed(seed, "placebo"))
+    biases = torch.cat([task.biases, placebo[:, 0, 1]])
+    source = torch.arange(n) % len(biases)
+    batch = task.prompts(n, task.length - 1, bias=biases[source].numpy(), seed=seed)
+    return batch.tokens, source, placebo
