@@ -15,6 +15,7 @@ from mixlens.interp.analyses.mechanisms.outputs import (
     Mechanisms,
     named_mechanisms,
 )
+from mixlens.interp.inputs.batches import Data
 from mixlens.interp.inputs.options import N_SEQUENCES, Seed, Sequences
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.lifting.declaring import analysis
@@ -106,7 +107,9 @@ def _summary(data: MechanismData, kl: Tensor, seed: int, *more: str) -> dict[str
 
 
 @analysis(options_of=decompose)
-def decompose_by_context(predictor: Source, task: Task | None = None, **options: Any) -> xr.Dataset:
+def decompose_by_context(
+    predictor: Source, task: Task | None = None, data: Data | None = None, **options: Any
+) -> xr.Dataset:
     """`decompose` on the contexts of 1-2, 3-4, 5-8, 9-16 tokens and so on, each separately.
 
     Draw the result with `plots.phase_diagram(result, x="context")`.
@@ -122,14 +125,13 @@ def decompose_by_context(predictor: Source, task: Task | None = None, **options:
     """
 
     def prepare(own: Task | None) -> Analysis:
-        whole = Decomposer(task_or_default(task, own), **options)
+        whole = Decomposer(task_or_default(task, own), data, **options)
         longest = int(_contexts(whole.fitted)[-1])
         edges = [0, *(2**power for power in range(1, (longest - 1).bit_length())), longest]
         stretches = {}
         for start, stop in itertools.pairwise(edges):
-            parts, columns = zip(*(part.within(start, stop) for part in whole.parts), strict=True)
-            if all(kept.any() for kept in columns):
-                stretches[stop] = whole.on(parts), columns
+            if stretch := whole.within(start, stop):
+                stretches[stop] = stretch
 
         def analyse(model: Any) -> xr.Dataset:
             caller = Caller(model)

@@ -3,23 +3,27 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
-import torch
 import xarray as xr
 from annotated_types import Gt, Lt
-from jaxtyping import Float
 from torch import Tensor
 
 from mixlens.errors import MixlensError
+from mixlens.interp.analyses.mechanisms.controls import Controls, placebo_outputs
+from mixlens.interp.analyses.mechanisms.fit import Fit as Fit
 from mixlens.interp.analyses.mechanisms.outputs import (
     UNIFORM,
     MechanismData,
     Mechanisms,
     named_mechanisms,
+    own_prompts,
+    require_same_tokens,
 )
+from mixlens.interp.analyses.mechanisms.sharpness import SharpnessFit, sharpened
+from mixlens.interp.inputs.batches import Data, describe_data
 from mixlens.interp.inputs.options import N_SEQUENCES, Seed, SeveralSequences
 from mixlens.interp.inputs.positions import Positions, describe
 from mixlens.interp.lifting.declaring import analysis
@@ -28,15 +32,15 @@ from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.joining import stack
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
-from mixlens.interp.stats.bootstrap import Array, Estimate
-from mixlens.interp.stats.simplex import confounded, nearest_blend
+from mixlens.interp.stats.bootstrap import Estimate
+from mixlens.interp.stats.simplex import confounded
 from mixlens.models.runs.series import Series
 from mixlens.models.runs.sweep import Sweep
 from mixlens.seeds import derive_seed
 from mixlens.signatures import Positive
 from mixlens.tasks.capabilities import Tempered
 from mixlens.tasks.storage import describe_task
-from mixlens.tasks.task import Batch, Task, require_task
+from mixlens.tasks.task import Batch, Predictor, Task, require_task
 
 SPACES = ("logit", "probability")
 SingleSpace = Literal["logit", "probability"]
@@ -51,63 +55,6 @@ CLOSE_KL = 0.01
 _EPSILON_SHIFT = 0.05
 # As good as no floor, while a probability of 0 still has a finite logarithm.
 _LOWEST_FLOOR = 1e-9
-_ALL = slice(None)
-
-
-@dataclass(frozen=True)
-class Fit:
-    """The regression of predictions on the mechanisms' outputs, in one space."""
-
-    data: MechanismData
-    space: str
-    epsilon: float
-
-    def coordinates(
-        self, log_probs: Float[Tensor, "*shape scored"]
-    ) -> Float[Tensor, "*shape scored"]:
-        """Centred, so that the uniform distribution is the origin."""
-        values = log_probs.double()
-        values = values.clamp(min=np.log(self.epsilon)) if self.space == "logit" else values.exp()
-        return values - values.mean(dim=-1, keepdim=True)
-
-    def blend(self, weights: Array, outputs: Tensor) -> Float[Tensor, "batch pos scored"]:
-        """The log-probabilities of the mechanisms' `outputs`, mixed in this space."""
-        w = torch.tensor(weights, dtype=outputs.dtype)
-        if self.space == "logit":
-            floored = outputs.clamp(min=np.log(self.epsilon))
-            return torch.log_softmax(torch.tensordot(w, floored, 1), -1)
-        return torch.log(torch.tensordot(w, outputs.exp(), 1))
-
-    @cached_property
-    def design(self) -> Float[Tensor, "batch mechanism entry"]:
-        return torch.stack([self._flat(output) for output in self.data.outputs], dim=1)
-
-    @cached_property
-    def gram(self) -> Array:
-        """Inner products of the mechanisms, for each sequence."""
-        return (self.design @ self.design.mT).numpy()
-
-    def moments(
-        self, predicted: Float[Tensor, "batch pos scored"], rows: Tensor | slice = _ALL
-    ) -> tuple[Array, Array]:
-        """All that the fit needs of a predictor, for each sequence of `rows`: x·y and y·y."""
-        y = self._flat(predicted, rows)
-        return (self.design[rows] @ y[..., None])[..., 0].numpy(), y.square().sum(dim=1).numpy()
-
-    def solve(self, moments: tuple[Array, Array], counts: Array) -> Array:
-        """The weights and then R², `[resample, mechanism + 1]`."""
-        gram, cross, norm = (np.tensordot(counts, x, axes=1) for x in (self.gram, *moments))
-        weights, error = nearest_blend(gram, cross, norm)
-        r2 = np.where(norm > 1e-12, 1 - error / norm.clip(min=1e-12), 1.0)
-        return np.column_stack([weights, r2.clip(min=0)])
-
-    def weights(self, predicted: Tensor) -> Array:
-        everything = np.ones((1, len(predicted)))
-        weights: Array = self.solve(self.moments(predicted), everything)[0, :-1]
-        return weights
-
-    def _flat(self, log_probs: Tensor, rows: Tensor | slice = _ALL) -> Tensor:
-        return (self.coordinates(log_probs) * self.data.counted[rows][..., None]).flatten(1)
 
 
 @dataclass(eq=False)
@@ -115,6 +62,14 @@ class Decomposer:
     """The options of `decompose`, and all its work that needs no predictor. Call it with one.
 
     Args:
+        data: the prompts to fit on, in place of the task's own: another task to sample; or a `Batch`
+            or tokens, of which a random half is fitted and the rest held out. `id_kl` is then
+            measured on those held out. Out-of-distribution prompts still come from `task`.
+        scale: "fixed" takes the mechanisms as they are. "free" also fits their sharpness, a factor
+            on the logits between 1/8 and 8: one for each in probability space, and one for all in
+            logit space, where only the product of a weight and a sharpness can be measured.
+        controls: also fit with a free sharpness and with a placebo pool, and mark each weight
+            that doesn't survive them.
         space: blend in "logit" or in "probability" space, or in "both", which adds
             the dimension `space`.
         reverse: report KL(predictor ‖ truth) instead of KL(truth ‖ predictor).
@@ -122,6 +77,7 @@ class Decomposer:
     """
 
     task: Task
+    data: Data | None = None
     _: KW_ONLY
     space: Space = "logit"
     mechanisms: Mechanisms = None
@@ -129,50 +85,95 @@ class Decomposer:
     positions: Positions = None
     epsilon: Epsilon = EPSILON
     reverse: bool = False
+    scale: Literal["fixed", "free"] = "fixed"
+    controls: bool = True
     n_sequences: SeveralSequences = N_SEQUENCES
     seed: Seed = 0
 
     def __post_init__(self) -> None:
-        options = dict(vars(self))
+        options = {k: v for k, v in vars(self).items() if k not in ("data", "scale", "controls")}
         task, n, seed = require_task(self.task), self.n_sequences, self.seed
         if not 0 < self.epsilon < 1 / len(task.scored_tokens):
             raise MixlensError(
                 f"epsilon can't be {self.epsilon!r}: choose a floor such as {EPSILON}"
             )
+        predictors = self._predictors(task)
+        self.names, self._notes = [*predictors, UNIFORM], list[str]()
+
+        def outputs(batch: Batch, positions: Positions, ood: bool = False) -> MechanismData:
+            return MechanismData.of_sample(predictors, task, batch, positions, ood=ood)
+
+        source = task if self.data is None else self.data
+        if isinstance(source, Task):
+            require_same_tokens(source.scored_tokens, task)
+            samples = (source.sample(n, seed=s) for s in (seed, derive_seed(seed, "held_out")))
+            fitted, held_out = (outputs(batch, self.positions) for batch in samples)
+        else:
+            fitted, held_out = outputs(own_prompts(source, task), self.positions).halves(seed)
+        if held_out.batch.truth is None:
+            self._notes.append(
+                "these prompts have no known true distribution, so id_kl and mechanism_id_kl are "
+                "NaN: to measure them, give a task as data, or a batch from one"
+            )
+        ood_batch = task.sample_ood(n, seed=seed)
+        try:
+            ood = outputs(ood_batch, self.positions, ood=True)
+        except MixlensError:
+            if self.data is None:
+                raise
+            ood = outputs(ood_batch, None, ood=True)
+            self._notes.append(
+                "the positions don't fit the task's out-of-distribution prompts, so the OOD KLs "
+                "are over all positions"
+            )
+        self._use(fitted, held_out, ood)
+        self.settings = options | {"task": describe_task(task), "mechanisms": self.names}
+        self.settings["positions"] = describe(self.positions)
+        if self.data is not None:
+            self.settings["data"] = describe_data(self.data, fitted.batch)
+
+    def _predictors(self, task: Task) -> dict[str, Predictor]:
         predictors = named_mechanisms(task, self.mechanisms)
         if self.tempered is not None:
             if not isinstance(task, Tempered):
                 raise MixlensError("tempered needs a task with a method tempered(temperature)")
             predictors["tempered"] = task.tempered(self.tempered)
-        self.names = [*predictors, UNIFORM]
-
-        def data(batch: Batch, ood: bool = False) -> MechanismData:
-            return MechanismData.of_sample(predictors, task, batch, self.positions, ood=ood)
-
-        self._use(
-            data(task.sample(n, seed=seed)),
-            data(task.sample(n, seed=derive_seed(seed, "held_out"))),
-            data(task.sample_ood(n, seed=seed), ood=True),
-        )
-        self.settings = options | {"task": describe_task(task), "mechanisms": self.names}
-        self.settings["positions"] = describe(self.positions)
+        return predictors
 
     def _use(self, fitted: MechanismData, held_out: MechanismData, ood: MechanismData) -> None:
         self.fitted, self.held_out, self.ood = self.parts = fitted, held_out, ood
         spaces = SPACES if self.space == "both" else [self.space]
         self.fits = [Fit(fitted, name, self.epsilon) for name in spaces]
-        floors = self.epsilon * 10, self.epsilon / 10, min(_LOWEST_FLOOR, self.epsilon / 10)
-        self._other_floors = [Fit(fitted, "logit", floor) for floor in floors]
+        self._other_floors = self._with_other_floors(fitted)
+        self._controls: dict[str, Controls] = {}
         self._of_mechanisms = {
             f"mechanism_{name}_kl": ("mechanism", self.kl(part, part.outputs).value)
             for name, part in (("id", held_out), ("ood", ood))
         }
 
-    def on(self, parts: Sequence[MechanismData]) -> "Decomposer":
-        """The same decomposition on other fitted, held-out and OOD data."""
+    def _with_other_floors(self, data: MechanismData) -> list[Fit]:
+        floors = self.epsilon * 10, self.epsilon / 10, min(_LOWEST_FLOOR, self.epsilon / 10)
+        return [Fit(data, "logit", floor) for floor in floors]
+
+    @cached_property
+    def _placebo(self) -> MechanismData:
+        """Computed on first use, since analyses that only borrow the fit don't need it."""
+        return placebo_outputs(self.task, self._predictors, self.fitted, self.seed)
+
+    def within(self, start: int, stop: int) -> tuple["Decomposer", Sequence[Tensor]] | None:
+        """The same decomposition on a range of positions, with each part's columns in that range."""
+        parts, columns = zip(*(part.within(start, stop) for part in self.parts), strict=True)
+        # A user's prompts may be longer than the task's, and the OOD KL is NaN beyond those.
+        if not all(kept.any() for kept in columns[: 3 if self.data is None else 2]):
+            return None
         other = copy.copy(self)
         other._use(*parts)
-        return other
+        if not columns[-1].any():
+            beyond = "the task's out-of-distribution prompts end earlier, so the OOD KLs are NaN"
+            other._notes = [*self._notes, beyond]
+        if self.controls:
+            other._placebo = self._placebo.within(start, stop)[0]
+        return other, columns
 
     def __call__(self, predictor: Any) -> xr.Dataset:
         caller = Caller(predictor)
@@ -184,7 +185,7 @@ class Decomposer:
         return [f"{' and '.join(g)} can't be told apart on this data, {advice}" for g in groups]
 
     def of_predictions(self, fitted: Tensor, held_out: Tensor, ood: Tensor) -> xr.Dataset:
-        notes = self.ood.undefined(ood)
+        notes = self.ood.undefined(ood) + self._notes
         by_space = {fit.space: self._in_space(fit, fitted, held_out, notes) for fit in self.fits}
         if len(by_space) == 1:
             result = by_space[self.fits[0].space].assign_coords(space=self.fits[0].space)
@@ -196,22 +197,34 @@ class Decomposer:
         return result.assign(measured | self._of_mechanisms)
 
     def kl(self, part: MechanismData, predicted: Tensor) -> Estimate:
+        if part.batch.truth is None or not part.counted.any():
+            return Estimate(*[np.full(predicted.shape[:-3], np.nan)] * 3)
         pair = (predicted, part.truth) if self.reverse else (part.truth, predicted)
         return part.mean_kl(*pair, self.seed)
 
     def _in_space(self, fit: Fit, fitted: Tensor, held_out: Tensor, notes: list[str]) -> xr.Dataset:
-        moments = fit.moments(fitted)
-        solved = bootstrap.estimate(lambda c: fit.solve(moments, c), len(fitted), seed=self.seed)
-        weight, r2 = solved.at(np.s_[:-1]), solved.at(-1)
+        held_out_data, ood_data, floors = self.held_out, self.ood, self._other_floors
+        free, variables = None, {}
+        if self.scale == "free":
+            search = SharpnessFit.of(self.fitted, fit.space, self.epsilon)
+            free = search(fitted)
+            weight, sharpness, r2 = search.intervals(free, fitted, self.seed)
+            variables = sharpness.variables("sharpness", ["mechanism"])
+            data, held_out_data, ood_data = (sharpened(p, free.sharpness) for p in self.parts)
+            floors = self._with_other_floors(data)
+        else:
+            moments = fit.moments(fitted)
+            solved = bootstrap.estimate(partial(fit.solve, moments), len(fitted), seed=self.seed)
+            weight, r2 = solved.at(np.s_[:-1]), solved.at(-1)
         warnings, leader = self.confusions(fit), self.names[int(weight.value.argmax())]
         for group in confounded(fit.gram.sum(axis=0)):
             weight.low[group], weight.high[group] = 0, min(1, weight.high[group].sum())
             if weight.value[group].sum() > np.delete(weight.value, group).max(initial=0):
                 leader = " or ".join(self.names[index] for index in group)
         if fit.space == "logit":
-            weight, of_floor = self.allowing_for_floor(weight, fitted)
+            weight, of_floor = _allowing_for_floor(weight, fitted, floors)
             warnings += of_floor
-        blend = fit.blend(weight.value, self.held_out.outputs)
+        blend = fit.blend(weight.value, held_out_data.outputs)
         fit_kl = self.held_out.mean_kl(held_out, blend, self.seed)
         explained = bool(r2.value >= MIN_R2 or fit_kl.value <= CLOSE_KL)
         if not explained:
@@ -219,31 +232,41 @@ class Decomposer:
                 f"the mechanisms are a poor fit to the model (R² is below {MIN_R2}), so don't rely on "
                 "their weights, and look for a missing mechanism with residuals"
             )
-        predicted = self.kl(self.ood, fit.blend(weight.value, self.ood.outputs))
-        variables = weight.variables("weight", ["mechanism"]) | r2.variables("r2")
+        predicted = self.kl(self.ood, fit.blend(weight.value, ood_data.outputs))
+        variables = weight.variables("weight", ["mechanism"]) | variables | r2.variables("r2")
         variables |= fit_kl.variables("fit_kl") | predicted.variables("predicted_ood_kl")
         variables |= {"leader": leader, "explained": explained}
+        if self.controls:
+            if fit.space not in self._controls:
+                self._controls[fit.space] = Controls(fit, self._placebo, self.names, self.seed)
+            of_controls, failures = self._controls[fit.space](fitted, weight.value, free)
+            variables, warnings = variables | of_controls, warnings + failures
         coords, settings = {"mechanism": self.names}, self.settings
         return make_result(
             "decompose", variables, coords, settings=settings, warnings=warnings + notes
         )
 
-    def allowing_for_floor(self, weight: Estimate, fitted: Tensor) -> tuple[Estimate, list[str]]:
-        """Logit-space weights with intervals that also hold under lower floors, and any warning."""
-        shifts = np.stack([other.weights(fitted) - weight.value for other in self._other_floors])
-        tenfold, lowered = shifts[:2], shifts[1:]
-        low = (weight.low + lowered.min(axis=0, initial=0)).clip(min=0)
-        high = (weight.high + lowered.max(axis=0, initial=0)).clip(max=1)
-        message = (
-            f"a weight moves by over {_EPSILON_SHIFT} if epsilon, the floor under probabilities, "
-            "changes tenfold, so compare with the fit in probability space"
-        )
-        moves = abs(tenfold).max() > _EPSILON_SHIFT
-        return Estimate(weight.value, low, high), [message] if moves else []
+
+def _allowing_for_floor(
+    weight: Estimate, fitted: Tensor, floors: list[Fit]
+) -> tuple[Estimate, list[str]]:
+    """Logit-space weights with intervals that also hold under lower floors, and any warning."""
+    shifts = np.stack([other.weights(fitted) - weight.value for other in floors])
+    tenfold, lowered = shifts[:2], shifts[1:]
+    low = (weight.low + lowered.min(axis=0, initial=0)).clip(min=0)
+    high = (weight.high + lowered.max(axis=0, initial=0)).clip(max=1)
+    message = (
+        f"a weight moves by over {_EPSILON_SHIFT} if epsilon, the floor under probabilities, "
+        "changes tenfold, so compare with the fit in probability space"
+    )
+    moves = abs(tenfold).max() > _EPSILON_SHIFT
+    return Estimate(weight.value, low, high), [message] if moves else []
 
 
 @analysis(options_of=Decomposer)
-def decompose(predictor: Source, task: Task | None = None, **options: Any) -> xr.Dataset:
+def decompose(
+    predictor: Source, task: Task | None = None, data: Data | None = None, **options: Any
+) -> xr.Dataset:
     """Fit a predictor as a blend of the task's mechanisms and the uniform distribution.
 
     The weights are non-negative, sum to 1, and minimise the squared error on in-distribution
@@ -259,17 +282,33 @@ def decompose(predictor: Source, task: Task | None = None, **options: Any) -> xr
         space those of the weights also cover the fit with `epsilon` lowered to 1e-9. An OOD KL that
         needs a mechanism which is undefined there is NaN, and `warnings` says why.
 
+        The controls: `weight_free[mechanism]`, `sharpness[mechanism]` and `r2_free`, of the fit with
+        a free sharpness; `weight_placebo[mechanism]`, the weight when the task's components are
+        swapped for ones that the model never saw, NaN for a mechanism that doesn't use them or a task
+        that can't draw others; `survives[mechanism]`; and `failed_control[mechanism]`, which is "",
+        "sharpness", "placebo" or "sharpness and placebo". A weight of 0.05 or more fails if a free
+        sharpness fits better and takes over half of it away, or if the placebo gets a third of it
+        with less than twice the squared error. With `scale="free"`, `weight` and all that follows
+        from it are those of the free fit, and `sharpness` has intervals.
+
     Example:
         >>> task = ml.MarkovMixture(4, 3, length=16)
         >>> fit = ml.decompose(task.mechanisms()["BICL"], task, n_sequences=30)
         >>> fit["leader"].item(), round(fit["r2"].item(), 2)
         ('BICL', 1.0)
+        >>> def overconfident(tokens):
+        ...     return 1.5 * task.mechanisms()["BICL"](tokens)
+        >>> free = ml.decompose(overconfident, task, scale="free", n_sequences=30)
+        >>> round(free["sharpness"].sel(mechanism="BICL").item(), 1)
+        1.5
     """
-    return lift(predictor, lambda own: Decomposer(task_or_default(task, own), **options))
+    return lift(predictor, lambda own: Decomposer(task_or_default(task, own), data, **options))
 
 
 @analysis(options_of=decompose)
-def phase_diagram(sweep: Sweep | Series, task: Task | None = None, **options: Any) -> xr.Dataset:
+def phase_diagram(
+    sweep: Sweep | Series, task: Task | None = None, data: Data | None = None, **options: Any
+) -> xr.Dataset:
     """`decompose` at each checkpoint of each run. `plots.phase_diagram` draws the result.
 
     Args:
@@ -287,4 +326,4 @@ def phase_diagram(sweep: Sweep | Series, task: Task | None = None, **options: An
     """
     if not isinstance(sweep, Sweep | Series):
         raise MixlensError("a phase diagram needs a Sweep or a Series: use decompose for one model")
-    return decompose(sweep, task, **options)
+    return decompose(sweep, task, data, **options)

@@ -9,11 +9,13 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mixlens.errors import MixlensError, require_choice
+from mixlens.interp.inputs.batches import Data, as_batch
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.predictors.calling import Caller, log_probs
 from mixlens.interp.predictors.scoring import divergence, truth_of
 from mixlens.interp.stats import bootstrap
-from mixlens.tasks.task import IGNORE, Batch, Predictor, Task, require_size
+from mixlens.seeds import stream
+from mixlens.tasks.task import IGNORE, Batch, Predictor, Task, require_size, require_tokens
 
 UNIFORM = "uniform"
 
@@ -42,6 +44,22 @@ def named_mechanisms(task: Task, mechanisms: Mechanisms) -> dict[str, Predictor]
             f"{UNIFORM!r} is the null mechanism, which is always added: rename yours"
         )
     return chosen
+
+
+def require_same_tokens(scored: Sequence[int] | None, task: Task) -> None:
+    if scored is not None and tuple(scored) != tuple(task.scored_tokens):
+        raise MixlensError(
+            f"the data predict other tokens ({len(scored)} of them) than the task's mechanisms "
+            f"({len(task.scored_tokens)}): give data with the task's vocabulary"
+        )
+
+
+def own_prompts(data: Data, task: Task) -> Batch:
+    """A user's batch or tokens, checked against the task whose mechanisms will read them."""
+    batch = as_batch(data)
+    require_same_tokens(batch.scored_tokens, task)
+    require_tokens(batch.tokens[batch.mask], task.d_vocab)
+    return batch
 
 
 @dataclass(frozen=True)
@@ -111,6 +129,23 @@ class MechanismData:
         kept = inside[self.chosen.any(dim=0)]
         arrays = self.chosen & inside, self.outputs[:, :, kept], self.counted[:, kept]
         return MechanismData(self.batch, *arrays, self.ood, self.warnings), kept
+
+    def halves(self, seed: int) -> tuple["MechanismData", "MechanismData"]:
+        """The sequences that have a counted position, split at random."""
+        usable = self.counted.any(dim=1).nonzero()[:, 0]
+        if len(usable) < 4:
+            raise MixlensError(
+                f"half of the prompts are held out, so give at least 4 that have a position to fit, "
+                f"not {len(usable)}"
+            )
+        order = torch.from_numpy(stream(seed, "held_out").permutation(len(usable)))
+        first, second = (self._of_rows(rows.sort().values) for rows in usable[order].chunk(2))
+        return first, second
+
+    def _of_rows(self, rows: Tensor) -> "MechanismData":
+        kept = self.counted[rows].any(dim=0)
+        arrays = self.chosen[rows], self.outputs[:, rows][:, :, kept], self.counted[rows][:, kept]
+        return MechanismData(self.batch[rows], *arrays, self.ood, self.warnings)
 
     def predictions(self, caller: Caller) -> Float[Tensor, "batch pos scored"]:
         try:
