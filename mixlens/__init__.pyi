@@ -6,6 +6,7 @@ from .interp import circuits as circuits
 from .interp import plots as plots
 from .interp.analyses.algorithms.implicit_prior import implicit_prior as implicit_prior
 from .interp.analyses.algorithms.implicit_prior import prior_predictor as prior_predictor
+from .interp.analyses.algorithms.statistics import statistics_used as statistics_used
 from .interp.analyses.bayes.behaviour import behaviour as behaviour
 from .interp.analyses.bayes.causal_profile import causal_profile as causal_profile
 from .interp.analyses.bayes.sharing import information_sharing as information_sharing

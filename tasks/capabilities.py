@@ -1,6 +1,6 @@
 """What only some tasks offer. An analysis asks for these protocols, never for a class."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError, require_choice
 from mixlens.tasks.dyck.grammars import Grammar
+from mixlens.tasks.statistics import Statistic
 from mixlens.tasks.task import Batch, Predictor, Task
 
 
@@ -77,6 +78,28 @@ class Redrawn(Protocol):
 
     def with_fresh_components(self, *, seed: int = 0) -> Task:
         """The same task with as many other components, none of which a model was trained on."""
+
+
+@runtime_checkable
+class Summarised(Protocol):
+    """A task that names statistics of its contexts, for `statistics_used`."""
+
+    def statistics(self) -> Mapping[str, Statistic | Callable[[Tensor], Tensor]]:
+        """By name, the smallest first. A function maps tokens to `[batch, pos, feature]`."""
+
+
+@runtime_checkable
+class Exchangeable(Protocol):
+    """A task under which all prompts that share a statistic are equally likely."""
+
+    @property
+    def sufficient_statistic(self) -> str:
+        """The name of that statistic."""
+
+    def reordered(
+        self, tokens: Int[Tensor, "batch pos"], ends: Int[Tensor, "batch"], *, seed: int = 0
+    ) -> Int[Tensor, "batch pos"]:
+        """Each prompt, drawn again up to its position in `ends` from those with its statistic."""
 
 
 class Roles(NamedTuple):

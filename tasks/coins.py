@@ -17,6 +17,7 @@ from mixlens.signatures import Count
 from mixlens.tasks.built_in import BuiltInTask
 from mixlens.tasks.distributions import Array, as_array, component_prior
 from mixlens.tasks.mixture import PosteriorPredictive
+from mixlens.tasks.statistics import Pool, Statistic, generic_statistics
 from mixlens.tasks.task import IGNORE, Batch, Predictor, require_sample_size, with_common_args
 
 SOS, EOS, PAD, TAILS, HEADS = range(5)
@@ -116,6 +117,7 @@ class CoinMixture(_Coins, BuiltInTask):
     default_analyses = ("response", "span", "markov_test")
     d_vocab = d_vocab_out = 5
     scored_tokens = (TAILS, HEADS)
+    sufficient_statistic = "unigram"
 
     def __init__(
         self,
@@ -162,6 +164,26 @@ class CoinMixture(_Coins, BuiltInTask):
     def mechanisms(self) -> dict[str, Predictor]:
         """Bayes and the generalist. Add `tempered(t)` or `windowed(w)` through `mechanisms=`."""
         return {"bayes": self.bayes, "generalist": Generalist()}
+
+    def statistics(self) -> dict[str, Statistic]:
+        """What `statistics_used` tries, by name. "unigram" is the count of heads and of tails."""
+        flips = torch.stack([1 - self.biases, self.biases], dim=1)
+        pool = Pool(flips[:, None].expand(-1, 2, -1), flips, flips, self.prior)
+        return generic_statistics(self.d_vocab, pool)
+
+    @with_common_args
+    def reordered(
+        self, tokens: Int[Tensor, "batch pos"], ends: Int[Tensor, "batch"], *, seed: int = 0
+    ) -> Int[Tensor, "batch pos"]:
+        """Prompts with their flips in a uniformly random order.
+
+        Args:
+            ends: `[batch]`, the position in each prompt from which on the flips stay in place.
+        """
+        prompts, rng = tokens.numpy().copy(), stream(seed, "reordered")
+        for prompt, end in zip(prompts, ends.tolist(), strict=True):
+            rng.shuffle(prompt[1:end])
+        return torch.from_numpy(prompts)
 
     @with_common_args
     def sample(self, n: int, *, seed: int = 0) -> Batch:

@@ -31,7 +31,9 @@ from mixlens.tasks.markov.mechanisms import (
     UnigramICL,
     log_likelihoods,
 )
+from mixlens.tasks.markov.reordering import reordered_path
 from mixlens.tasks.state_tokens import OnTokens, StateTokens
+from mixlens.tasks.statistics import Pool, Statistic, generic_statistics
 from mixlens.tasks.task import Batch, Predictor, require_sample_size, require_size, with_common_args
 
 
@@ -62,6 +64,7 @@ class MarkovMixture(BuiltInTask):
 
     kind = "markov"
     roles: ClassVar = {"generalist": GENERALIST, "diversity": ["n_chains", "n"]}
+    sufficient_statistic = "bigram"
 
     def __init__(
         self,
@@ -261,6 +264,25 @@ class MarkovMixture(BuiltInTask):
             "UICL": OnTokens(UnigramICL(k, pseudocount), self._state_tokens, uniform),
             "BICL": OnTokens(BigramICL(k), self._state_tokens, uniform),
         }
+
+    def statistics(self) -> dict[str, Statistic]:
+        """What `statistics_used` tries, by name: "token", "unigram", "successors", "bigram" and more."""
+        arrays = self.matrices, self.stationary, torch.tensor(self._start), self.prior
+        return generic_statistics(self.n_states, Pool(*(x[self.prior > 0] for x in arrays)))
+
+    @with_common_args
+    def reordered(
+        self, tokens: Int[Tensor, "batch pos"], ends: Int[Tensor, "batch"], *, seed: int = 0
+    ) -> Int[Tensor, "batch pos"]:
+        """Prompts drawn uniformly from those with the same first state and transition counts.
+
+        Args:
+            ends: `[batch]`, the last position of each prompt that is reordered. The rest stays.
+        """
+        paths, rng = self.decode(tokens).tolist(), stream(seed, "reordered")
+        for path, size in zip(paths, (ends + 1 - self._state_tokens.offset).tolist(), strict=True):
+            path[:size] = reordered_path(path[:size], rng) if size else []
+        return self.encode(torch.tensor(paths, dtype=torch.long))
 
     @property
     def component_names(self) -> list[str]:

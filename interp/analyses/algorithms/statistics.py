@@ -1,0 +1,215 @@
+"""What a predictor reads of its context, found without candidate algorithms."""
+
+import math
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from mixlens.interp.analyses.algorithms.statistics_fitting import (
+    MAX_NOISE,
+    MIN_R2,
+    Reading,
+    StatisticsFitter,
+)
+from mixlens.interp.analyses.algorithms.statistics_inputs import (
+    Statistics,
+    require_few_points,
+    require_few_symbols,
+)
+from mixlens.interp.inputs.batches import Data, as_batch, describe_data
+from mixlens.interp.inputs.options import Seed, SeveralSequences
+from mixlens.interp.inputs.parts import Parts
+from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.interventions.knockout import KnockoutOptions
+from mixlens.interp.interventions.replacements import UnpairedAblation
+from mixlens.interp.lifting.declaring import analysis
+from mixlens.interp.lifting.lift import Source, lift, task_or_default
+from mixlens.interp.predictors.calling import Caller, log_probs
+from mixlens.interp.results.provenance import make_result
+from mixlens.interp.stats import bootstrap
+from mixlens.interp.stats.bootstrap import Estimate
+from mixlens.tasks.capabilities import Exchangeable
+from mixlens.tasks.storage import describe_task
+from mixlens.tasks.task import IGNORE, Batch, Task, require_task
+
+_REORDERED, _REPEATED = 200, 8
+# Two calls that differ by less than this share of the variance differ only by rounding.
+_ROUNDING = 1e-4
+
+
+@dataclass(eq=False)
+class StatisticsReader:
+    """The options of `statistics_used`, and all its work that needs no predictor. Call it with one.
+
+    Args:
+        statistics: your own statistics by name, which are added to the task's: each a function from
+            tokens `[batch, pos]` to features `[batch, pos, feature]` that doesn't look ahead. Or a
+            list of names, to try only those. By default all of the task's.
+        data: the prompts: a task to sample, a `Batch`, or tokens as `[prompt, position]` or as lists
+            of unequal length. By default a sample of `task`.
+        learn: where ridge regression stays well below the ceiling, also fit a mixture of chains and
+            a small MLP, which takes a few seconds.
+        n_sequences: how many sequences to sample. A quarter of them are held out.
+    """
+
+    task: Task
+    _: KW_ONLY
+    statistics: Statistics = None
+    data: Data | None = None
+    positions: Positions = None
+    learn: bool = True
+    knockouts: Parts | None = None
+    ablation: UnpairedAblation = "noise"
+    n_sequences: SeveralSequences = 1000
+    seed: Seed = 0
+
+    def __post_init__(self) -> None:
+        task = require_task(self.task)
+        self._knockouts = KnockoutOptions(self.knockouts, self.ablation, 1, self.seed)
+        source = task if self.data is None else self.data
+        require_few_symbols(k := len(task.scored_tokens))
+        if isinstance(source, Task):
+            require_few_points(self.n_sequences, source.length, k)
+        batch = as_batch(source, n_sequences=self.n_sequences, seed=self.seed, task=task)
+        self.batch = batch = replace(batch, scored_tokens=tuple(task.scored_tokens))
+        chosen = select(self.positions, batch.mask)
+        if isinstance(source, Task | Batch) and (chosen & (batch.targets != IGNORE)).any():
+            chosen = chosen & (batch.targets != IGNORE)
+        self.fitter = StatisticsFitter(task, batch, chosen, self.statistics, seed=self.seed)
+        self._sufficient = source.sufficient_statistic if isinstance(source, Exchangeable) else ""
+        # A predictor's noise is keyed by the row, so each prompt that is asked again changes rows.
+        contexts = self.fitter.contexts
+        order = torch.randperm(len(contexts), generator=torch.Generator().manual_seed(self.seed))
+        points = order[: min(_REORDERED, len(batch))]
+        points = points[contexts.rows[points] != torch.arange(len(points))]
+        self._rows, self._ends = contexts.rows[points], contexts.positions[points]
+        self._same = self._reordered = batch[self._rows]
+        if isinstance(source, Exchangeable):
+            tokens = source.reordered(self._same.tokens, self._ends, seed=self.seed)
+            self._reordered = replace(self._same, tokens=tokens)
+        self.settings = {
+            "task": describe_task(task),
+            "data": describe_data(source, batch),
+            "statistics": self.fitter.names,
+            "positions": describe(self.positions),
+        }
+
+    def __call__(self, predictor: Any) -> xr.Dataset:
+        return self._knockouts.each(predictor, self.batch, lambda draws: self._analyse(draws[0]))
+
+    def _analyse(self, predictor: Any) -> xr.Dataset:
+        caller, chosen = Caller(predictor), self.fitter.chosen
+        seen = log_probs(caller, self.batch, chosen).exp()
+        repeated = None
+        if self._is_noisy(caller, seen):
+            moved = torch.arange(len(seen)).roll(1)
+            repeated = log_probs(caller, self.batch[moved], chosen[moved]).exp().roll(-1, dims=0)
+        ceiling = self._ceiling(caller, seen, repeated)
+        bound = (self._sufficient, float(ceiling.value)) if self._sufficient else None
+        reading = self.fitter.read(seen, repeated=repeated, learn=self.learn, ceiling=bound)
+        variables = reading.r2.variables("r2", ["statistic"]) | reading.best_r2.variables("best_r2")
+        variables |= {
+            "reads": reading.reads,
+            "description": reading.description,
+            "explained": reading.explained,
+            "parameter": ("statistic", reading.parameters),
+            "uniform_kl": reading.uniform_kl,
+            "ceiling_of": self._sufficient,
+        }
+        if reading.noise.value > MAX_NOISE:
+            ceiling = Estimate(*np.full(3, math.nan))
+        variables |= ceiling.variables("ceiling") | reading.noise.variables("noise")
+        return make_result(
+            "statistics_used",
+            variables,
+            {"statistic": reading.names},
+            settings=self.settings,
+            warnings=self._warnings(reading, ceiling),
+        )
+
+    def _at_ends(self, caller: Caller, batch: Batch) -> Float[Tensor, "batch scored"]:
+        ends = torch.arange(batch.mask.shape[1]) == self._ends[: len(batch), None]
+        return log_probs(caller, batch, ends)[ends].exp()
+
+    def _is_noisy(self, caller: Caller, seen: Tensor) -> bool:
+        before = seen[self._rows, self._ends][:_REPEATED]
+        change = (self._at_ends(caller, self._same[:_REPEATED]) - before).square().sum()
+        return bool(change > _ROUNDING * (before - 1 / seen.shape[-1]).square().sum() + 1e-10)
+
+    def _ceiling(self, caller: Caller, seen: Tensor, repeated: Tensor | None) -> Estimate:
+        """1 − ½ E‖y − y′‖² / E‖y − uniform‖², where y′ is the prediction on a reordered prompt."""
+        if not self._sufficient:
+            return Estimate(*np.full(3, math.nan))
+        uniform, other = 1 / seen.shape[-1], self._at_ends(caller, self._reordered)
+        first, second = (
+            x[self._rows, self._ends] for x in (seen, seen if repeated is None else repeated)
+        )
+        # Both products leave out the noise, which the two draws don't share.
+        changes = ((first - other) * (second - other) - (first - second).square() / 2).sum(
+            dim=1
+        ) / 2
+        sizes = ((first - uniform) * (second - uniform)).sum(dim=1)
+        if sizes.sum() <= 1e-9:
+            return Estimate(*np.full(3, math.nan))
+        return bootstrap.mean(sizes - changes, sizes, seed=self.seed).mapped(lambda x: x.clip(0, 1))
+
+    def _warnings(self, reading: Reading, ceiling: Estimate) -> list[str]:
+        split = self.fitter.split
+        held_out = len(self.fitter.contexts.rows[split.held_out].unique())
+        warnings = []
+        if held_out < bootstrap.MIN_SEQUENCES:
+            warnings.append(
+                f"the {held_out} held-out sequences are {bootstrap.TOO_FEW}: use "
+                f"{4 * bootstrap.MIN_SEQUENCES} sequences or more"
+            )
+        if reading.noise.value > MAX_NOISE:
+            warnings.append(
+                "the predictor answers the same prompt differently each time, and this noise is "
+                f"over {MAX_NOISE:.0%} of its variance: for a knockout, try mean ablation"
+            )
+        elif reading.noise.value > 0:
+            warnings.append(
+                "the predictor answers the same prompt differently each time, so R² is that of its "
+                "mean over this noise, whose share of the variance is in the variable noise"
+            )
+        if not reading.explained and reading.noise.value <= MAX_NOISE:
+            advice = "try a statistic of your own with statistics="
+            if ceiling.low >= MIN_R2:
+                advice = f"the ceiling shows that {self._sufficient} would, so use more sequences"
+            warnings.append(f"no statistic explains the predictions at an R² of {MIN_R2}: {advice}")
+        return warnings
+
+
+@analysis(options_of=StatisticsReader)
+def statistics_used(predictor: Source, task: Task | None = None, **options: Any) -> xr.Dataset:
+    """Find what a predictor reads of its context, by regressing its output on statistics of it.
+
+    Every statistic comes with the last token and the position. "token" is no more than those;
+    "unigram" counts the tokens; "successors" also counts what followed the last token; "bigram"
+    counts all transitions. Others count in a window or with fading weights, count longer n-grams,
+    or look at a lagged token; "combined" blends them all. A statistic suffices if its R² is at least
+    0.9, and it leaves unexplained at most 1.25 times what the best leaves, plus 0.01.
+
+    Returns:
+        `r2[statistic]`, on held-out sequences, between probabilities and against the uniform
+        distribution: a lower bound on what the statistic can explain. `best_r2`, the highest.
+        `reads`, the name of the smallest statistic that suffices; or "none of these"; or "nothing"
+        if `uniform_kl`, the mean KL from the uniform distribution, is below 0.001. `description`, the
+        same in words. `explained`, false for "none of these". `parameter[statistic]`, the best window,
+        half-life, lag or n. `ceiling`, the R² of the best possible function of the statistic
+        `ceiling_of`; NaN unless the prompts are sampled from a task that can reorder them. `noise`,
+        the share of the variance that changes when a prompt is repeated, which R² and the ceiling
+        leave out. Variables that end in `_low` and `_high` bound 95% intervals.
+
+    Example:
+        >>> task = ml.MarkovMixture(8, 3, length=24)
+        >>> used = ml.statistics_used(task.mechanisms()["BICL"], task, n_sequences=100)
+        >>> used["reads"].item(), round(used["best_r2"].item(), 2)
+        ('successors', 1.0)
+    """
+    return lift(predictor, lambda own: StatisticsReader(task_or_default(task, own), **options))

@@ -1,0 +1,162 @@
+"""The contexts and the statistics that `statistics_used` works on, checked against its limits."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Int
+from torch import Tensor
+
+from mixlens.errors import MixlensError, require_choice
+from mixlens.interp.analyses.algorithms.statistics_regression import MAX_FEATURES
+from mixlens.tasks.capabilities import Believing, Encoded, Summarised
+from mixlens.tasks.statistics import (
+    MAX_LAG,
+    Contexts,
+    Features,
+    Statistic,
+    generic_statistics,
+    joined,
+    of_counts,
+)
+from mixlens.tasks.task import Batch, Task, require_tokens
+
+COMBINED = "combined"
+MAX_SYMBOLS = 32
+MAX_HISTORY = 2**26
+"""The most tokens in all contexts together. Counts of transitions count towards it too."""
+_RESERVED = (COMBINED, "nothing", "none of these")
+_CHUNK_TOKENS = 2**14
+
+Statistics = Mapping[str, Callable[[Tensor], Any]] | Sequence[str] | None
+"""Functions from tokens to features by name, which are added to the task's statistics; or the
+names of some of the task's. None is all of the task's."""
+
+
+def require_few_symbols(n: int) -> None:
+    if n > MAX_SYMBOLS:
+        raise MixlensError(
+            f"there are {n:,} different tokens, past the limit of {MAX_SYMBOLS} up to which counts "
+            "of them can be regressed on: use a task with fewer"
+        )
+
+
+def require_few_points(points: int, length: int, n_symbols: int) -> None:
+    if (size := points * (length + 2 * n_symbols**2)) > MAX_HISTORY:
+        raise MixlensError(
+            f"{points:,} contexts of up to {length:,} tokens would hold {size:,} numbers, past the "
+            f"limit of {MAX_HISTORY:,}: use fewer sequences, or earlier positions"
+        )
+
+
+def contexts_of(
+    task: Task, batch: Batch, rows: Int[Tensor, "point"], positions: Int[Tensor, "point"]
+) -> Contexts:
+    """The symbols are the task's scored tokens, and then any other token that occurs."""
+    require_tokens(batch.tokens[batch.mask], task.d_vocab)
+    n_symbols = n_scored = len(task.scored_tokens)
+    if isinstance(task, Encoded):
+        last = batch.tokens.gather(1, batch.mask.sum(dim=1, keepdim=True).clamp(min=1) - 1)
+        symbols = task.decode(batch.tokens.where(batch.mask, last))
+        symbols = F.pad(symbols, (batch.tokens.shape[1] - symbols.shape[1], 0), value=n_symbols)
+    else:
+        occurring = batch.tokens[batch.mask].unique().tolist()
+        alphabet = list(dict.fromkeys([*task.scored_tokens, *occurring]))
+        require_few_symbols(n_symbols := len(alphabet))
+        symbols = torch.full_like(batch.tokens, n_symbols)
+        for symbol, token in enumerate(alphabet):
+            symbols[batch.tokens == token] = symbol
+    require_few_symbols(n_symbols)
+    width = max(int(positions.max()) + 1, MAX_LAG + 2)
+    require_few_points(len(rows), width, n_symbols)
+    windows = F.pad(symbols, (width - 1, 0), value=n_symbols).unfold(1, width, 1)
+    history, lengths = windows[rows, positions].flip(1), batch.mask.sum(dim=1)
+    return Contexts(batch.tokens, lengths, rows, positions, history, n_symbols, n_scored)
+
+
+def named_statistics(
+    task: Task, n_symbols: int, statistics: Statistics
+) -> tuple[dict[str, Statistic], list[str]]:
+    """All that must be fitted, each after its parts; and the names to report, the smallest first.
+
+    Plain functions rank just above "token", so one that suffices is preferred to a generic statistic.
+    """
+    # A user's class may have an unrelated attribute of this name.
+    supplied = (
+        task.statistics() if isinstance(task, Summarised) and callable(task.statistics) else {}
+    )
+    if not isinstance(supplied, Mapping):
+        raise MixlensError("the task's statistics() must map names to functions of the tokens")
+    generic = {} if isinstance(supplied.get("token"), Statistic) else generic_statistics(n_symbols)
+    known = generic | {name: s for name, s in supplied.items() if isinstance(s, Statistic)}
+    functions = {name: f for name, f in supplied.items() if not isinstance(f, Statistic)}
+    added = dict(statistics) if isinstance(statistics, Mapping) else {}
+    given = {}
+    for name, function in (*functions.items(), *added.items()):
+        if not isinstance(name, str) or not name or name in (*known, *given, *_RESERVED):
+            raise MixlensError(f"a statistic can't be called {name!r}: give it a name of its own")
+        if not callable(function):
+            raise MixlensError(
+                f"the statistic {name} must be a function from tokens to features, not {function!r:.60}"
+            )
+        given[name] = Statistic(partial(_of_function, name, function), name, given=True)
+    known = {"token": known["token"], **given, **known}
+    if isinstance(task, Believing) and "belief" not in known:
+        meaning = "the posterior over the hidden states"
+        known["belief"] = Statistic(
+            partial(_of_function, "belief", task.belief), meaning, given=True
+        )
+    if statistics is None or isinstance(statistics, Mapping):
+        return known, [*known, COMBINED]
+    names = [statistics] if isinstance(statistics, str) else list(statistics)
+    for name in names:
+        require_choice("a statistic", name, [*known, COMBINED])
+    if not (needed := set(names) - {COMBINED}):
+        raise MixlensError('there are no statistics: name at least one, such as "unigram"')
+    for name in reversed(known):
+        if name in needed:
+            needed |= {*known[name].includes, known[name].limit or name}
+    fitted = {name: statistic for name, statistic in known.items() if name in needed}
+    return fitted, [name for name in (*known, COMBINED) if name in names]
+
+
+def _of_function(name: str, function: Callable[[Tensor], Any], contexts: Contexts) -> Features:
+    """A function of the tokens at the points. It gets prompts of equal length, without padding."""
+    values = None
+    for length in contexts.lengths[contexts.rows].unique().tolist():
+        same = (contexts.lengths == length).nonzero()[:, 0]
+        for rows in same.split(max(1, _CHUNK_TOKENS // length)):
+            output = _checked(name, function, contexts.tokens[rows, :length])
+            if values is None:
+                values = torch.zeros(len(contexts), output.shape[-1])
+            if output.shape[-1] != values.shape[1]:
+                raise MixlensError(f"the statistic {name} must always return as many features")
+            points = torch.isin(contexts.rows, rows)
+            row = torch.searchsorted(rows, contexts.rows[points])
+            values[points] = output[row, contexts.positions[points]]
+    assert values is not None
+    if not values.isfinite().all():
+        raise MixlensError(f"the statistic {name} holds NaN or infinity: return finite numbers")
+    if values.shape[1] == contexts.n_scored and values.min() >= 0:
+        return joined([Features(values), of_counts(values, contexts.n_scored)])
+    return Features(values)
+
+
+def _checked(name: str, function: Callable[[Tensor], Any], tokens: Tensor) -> Tensor:
+    with torch.no_grad():
+        output = function(tokens.clone())
+    output = torch.as_tensor(output) if hasattr(output, "__array__") else output
+    if not isinstance(output, Tensor) or output.shape[:2] != tokens.shape:
+        returned = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise MixlensError(
+            f"the statistic {name} must map tokens {list(tokens.shape)} to features "
+            f"[batch, pos, feature], but it returned {returned}"
+        )
+    output = output.reshape(*tokens.shape, -1)
+    if not 0 < output.shape[-1] <= MAX_FEATURES:
+        raise MixlensError(
+            f"the statistic {name} has {output.shape[-1]:,} features: give 1 to {MAX_FEATURES}"
+        )
+    return output.float().cpu()
