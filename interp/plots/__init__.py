@@ -36,6 +36,7 @@ from mixlens.interp.plots.mechanisms import (
     residuals,
 )
 from mixlens.interp.plots.phases import ood_map, phase_diagram
+from mixlens.interp.plots.priors import memorisation, recovered_matrices
 from mixlens.interp.plots.probes import probe, probe_simplex
 from mixlens.interp.plots.style import document as _document
 from mixlens.interp.plots.ternary import ternary_axes
@@ -57,6 +58,7 @@ __all__ = [
     "kl_over_training",
     "markov_probes",
     "markov_test",
+    "memorisation",
     "ood_by_diversity",
     "ood_map",
     "ood_prediction",
@@ -65,6 +67,7 @@ __all__ = [
     "phase_diagram",
     "probe",
     "probe_simplex",
+    "recovered_matrices",
     "residuals",
     "response_curve",
     "response_error",

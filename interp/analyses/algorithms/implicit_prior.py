@@ -21,6 +21,7 @@ from mixlens.interp.analyses.algorithms.prior_prompts import (
     placebo_size,
     require_chains_or_coins,
     states_of,
+    total_variation,
     training_components,
     transition_counts,
 )
@@ -38,8 +39,12 @@ from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Predictor, Task, require_size, require_tokens
 
 MIN_R2 = 0.8
-NULL_RATIO = 0.5
-"""A memorised component's distance is at most this share of the median under each null."""
+NULL_RATIO = 0.8
+"""A memorised component's distance is below this share of that for a predictor that only counts."""
+PLACEBO_RATIO = 0.5
+"""It is also below this share of the median distance of components that were not trained on."""
+FALSE_SHARE = 0.1
+"""Placebo components pass the threshold at most this often, relative to training components."""
 CHANCE = 0.05
 """At most this share of fresh components lie as near to the atoms as a memorised one."""
 MIN_USE = 0.1
@@ -51,6 +56,35 @@ _N_FRESH = 1000
 _CHUNK = 64
 # The mean squared distance from the uniform distribution below which there is nothing to explain.
 _NEAR_UNIFORM = 1e-3
+
+
+def memorisation_threshold(
+    distance: Float[Tensor, "component"],
+    null: Float[Tensor, "component"],
+    fresh: Float[Tensor, "fresh"],
+    placebo: Float[Tensor, "placebo"],
+    placebo_to_pool: Float[Tensor, "placebo"],
+) -> Float[Tensor, "component"]:
+    """The distance below which each training component is memorised.
+
+    Args:
+        distance: of the training components from the atoms.
+        null: the same, in the fit to a predictor that only counts.
+        fresh: of components that wrote no prompts.
+        placebo: of those that wrote prompts but were not trained on. There may be none.
+        placebo_to_pool: their distance from the nearest training component.
+    """
+    typical = (placebo if len(placebo) else fresh).median()
+    limit = min(PLACEBO_RATIO * typical, fresh.quantile(CHANCE))
+    threshold = (NULL_RATIO * null).clamp(max=limit)
+    # A placebo that is all but a training component would be memorised along with it.
+    placebo, bound = placebo[placebo_to_pool > limit], limit
+    # The share of placebos that pass estimates the share of unknown components that would.
+    for passing, bound in reversed(list(enumerate(placebo.sort().values))):
+        called = (distance < threshold.minimum(bound)).float().mean()
+        if passing / len(placebo) <= FALSE_SHARE * called:
+            break
+    return threshold.minimum(bound)
 
 
 @dataclass(eq=False)
@@ -120,9 +154,7 @@ class PriorFitter:
 
     def _nearest(self, components: Matrices, prior: Prior, use: Tensor) -> tuple[Tensor, Tensor]:
         """The distance from each component to the nearest atom in use, and that atom."""
-        atoms = prior.matrices.flatten(0, 1).T
-        variation = torch.cdist(components.flatten(1).float(), atoms, p=1) / len(prior.matrices) / 2
-        distances, order = variation.sort(dim=1)
+        distances, order = total_variation(components, prior.matrices.permute(2, 0, 1)).sort(dim=1)
         passed = (use[order].cumsum(dim=1) < MIN_USE / len(self._pool)).sum(dim=1, keepdim=True)
         return distances.gather(1, passed)[:, 0], order.gather(1, passed)[:, 0]
 
@@ -152,14 +184,11 @@ class PriorFitter:
         use = self._use(prior)
         distance, nearest = self._nearest(self._pool, prior, use)
         of_fresh = self._nearest(self._fresh, prior, use)[0]
-        of_placebo = (
-            of_fresh if data.placebo is None else self._nearest(data.placebo, prior, use)[0]
-        )
-        null, placebo = self._null_distance, of_placebo.quantile(0.5)
-        limit = min(
-            NULL_RATIO * null.quantile(0.5), NULL_RATIO * placebo, of_fresh.quantile(CHANCE)
-        )
-        threshold, explained = null.clamp(max=limit), bool(r2.value >= MIN_R2) and not uniform
+        of_placebo, null = self._nearest(data.placebo, prior, use)[0], self._null_distance
+        to_pool = total_variation(data.placebo, self._pool).amin(dim=1)
+        threshold = memorisation_threshold(distance, null, of_fresh, of_placebo, to_pool)
+        placebo = (of_placebo if len(of_placebo) else of_fresh).median()
+        explained = bool(r2.value >= MIN_R2) and not uniform
         memorised = (distance < threshold) & explained
         of_components = {
             "distance": distance.double(),
@@ -236,9 +265,9 @@ def implicit_prior(predictor: Source, task: Task | None = None, **options: Any) 
     likelihood has a temperature. All are fitted to the predictor's outputs by gradient descent.
 
     Atoms drift towards whatever wrote the prompts, so a small distance alone proves nothing. A
-    training component is memorised if the fit is good and the component's distance is below all of:
-    its own distance, and half the median distance, in the same fit to a predictor that only counts;
-    half the median distance of placebo components; and the distances of 95% of fresh components.
+    training component is memorised if the fit is good and the component is nearer to an atom than
+    it is in the same fit to a predictor that only counts; than placebo components, which write
+    prompts too but were not trained on; and than 95% of fresh components.
 
     Args:
         task: a mixture of Markov chains or of coins. A series or a sweep knows its own.

@@ -4,6 +4,7 @@ Atoms are the last axis of every array here, since torch is slow along a short l
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,7 +18,9 @@ Evidence = Literal["transitions", "unigram"]
 
 BATCH = 256
 LEARNING_RATE = 0.06
+_K_MEANS_STEPS = 3
 _TRIAL_SHARE = 0.2
+_KEPT_SHARES = (0.8, 0.67, 0.5, 0.33, 0.2)
 _TEMPERATURES = (1.0, 2.0, 4.0, 10.0, 30.0)
 # Smaller posterior weights become 0, since denormal numbers slow a matrix product many times over.
 _NEGLIGIBLE = 1e-12
@@ -74,14 +77,16 @@ def starting_atoms(
     shape: tuple[int, int],
     rng: np.random.Generator,
 ) -> Float[Tensor, "row next atom"]:
-    """Cluster the matrices that the predictor acts on: its mean prediction after each state of a
-    prompt. `shape` is the number of rows and of atoms. No true matrix enters.
+    """Mean predictions after each state, over groups of prompts. No true matrix enters.
 
-    The k-means starts from each source's prompts if there are atoms enough, and then by k-means++.
+    `shape` is the number of rows and of atoms. A group is the prompts of one `source` if there are
+    atoms enough, and otherwise comes from k-means. The atoms that match their group best come first.
     """
     n_rows, n_atoms = shape
     lateness = torch.linspace(0.1, 1, rows.shape[1], dtype=torch.float32)[:, None]
     sums = (F.one_hot(rows, n_rows) * lateness).mT @ predictions
+    visits = sums.sum(dim=-1, keepdim=True).expand_as(sums).flatten(1)
+    squares = (predictions.square() * lateness).sum(dim=(1, 2))[:, None]
     overall = F.normalize(sums.sum(dim=0) + 1e-3, p=1, dim=-1)
 
     def means(totals: Tensor) -> Tensor:
@@ -90,21 +95,34 @@ def starting_atoms(
     def pooled(groups: Tensor, size: int) -> Tensor:
         return sums.new_zeros(size, *overall.shape).index_add_(0, groups, sums)
 
-    points = means(sums)
+    def errors(centres: Tensor) -> Float[Tensor, "batch atom"]:
+        return squares + visits @ centres.square().T - 2 * sums.flatten(1) @ centres.T
+
     sources, groups = source.unique(return_inverse=True)
-    centres = means(pooled(groups, len(sources))) if len(sources) <= n_atoms else points[:1]
+    by_source = 1 < len(sources) <= n_atoms
+    points = means(sums)
+    centres = means(pooled(groups, len(sources))) if by_source else points[:1]
+    centres = _with_far_points(centres, points, rng.random(n_atoms - len(centres)))
+    for _ in range(0 if by_source else _K_MEANS_STEPS):
+        groups = errors(centres).argmin(dim=1)
+        centres = means(pooled(groups, n_atoms) + 0.1 * centres.view(-1, *overall.shape))
+    own, sizes = errors(centres).gather(1, groups[:, None])[:, 0], groups.bincount(None, n_atoms)
+    # An atom with few prompts matches them by construction, so each gets one average prompt more.
+    mismatch = ((groups.bincount(own, n_atoms) + own.mean()) / (sizes + 1)).where(
+        sizes > 0, torch.inf
+    )
+    return centres[mismatch.argsort(stable=True)].T.reshape(n_rows, -1, n_atoms).clamp(min=1e-4)
+
+
+def _with_far_points(centres: Tensor, points: Tensor, draws: Iterable[float]) -> Tensor:
+    """Add a point for each uniform draw, in proportion to its squared distance, as k-means++ does."""
     gaps = torch.cdist(points, centres).amin(dim=1).square()
-    for draw in rng.random(n_atoms - len(centres)):
+    for draw in draws:
         cumulative = (gaps + 1e-9).cumsum(dim=0)
         point = points[(cumulative < draw * cumulative[-1]).sum()]
         centres = torch.cat([centres, point[None]])
         gaps = gaps.minimum((points - point).square().sum(dim=1))
-    visits = sums.sum(dim=-1, keepdim=True).expand_as(sums).flatten(1)
-    for _ in range(3):
-        # Each row counts as often as the prompt visited it.
-        nearest = (visits @ centres.square().T - 2 * sums.flatten(1) @ centres.T).argmin(dim=1)
-        centres = means(pooled(nearest, n_atoms) + 0.1 * centres.view(-1, *overall.shape))
-    return centres.T.reshape(n_rows, -1, n_atoms).clamp(min=1e-4)
+    return centres
 
 
 class Descent:
@@ -133,7 +151,8 @@ class Descent:
         self.log_weight, self.log_temperature = self.values[tables.numel() :].split([n_atoms, 1])
         self.mean, self.square = torch.zeros_like(self.values), torch.zeros_like(self.values)
         self.step = 0
-        self.log_temperature.fill_(math.log(min(_TEMPERATURES, key=self._error_at)))
+        self.first_error, temperature = min((self._error_at(t), t) for t in _TEMPERATURES)
+        self.log_temperature.fill_(math.log(temperature))
 
     def prior(self) -> Prior:
         tables = self.logits.softmax(dim=1)
@@ -181,6 +200,8 @@ class Descent:
     def run(self, until: int, total: int) -> None:
         """Go on to step `until` of a schedule whose learning rate falls to 0 at step `total`."""
         batches = max(1, len(self.rows) // BATCH)
+        # With more states the posterior hangs on more entries, and so on the noise of each step.
+        peak = LEARNING_RATE * min(1, 4 / self.logits.shape[1])
         for done, step in enumerate(range(self.step, until)):
             if done % 25 == 0:
                 log_start = self.prior().states.clamp(min=1e-30).log()
@@ -188,7 +209,7 @@ class Descent:
             gradient = self.gradient(slice(first, first + BATCH), log_start)
             self.mean.lerp_(gradient, 0.1)
             self.square.lerp_(gradient.square_().add_(1e-12), max(0.01, 1 / (step + 1)))
-            rate = LEARNING_RATE * min(1, 2 * (1 - step / total))
+            rate = peak * min(1, 2 * (1 - step / total))
             self.values.addcdiv_(self.mean, self.square.sqrt(), value=-rate)
         self.step = until
 
@@ -201,11 +222,18 @@ def fit_prior(
     targets: Float[Tensor, "at next"],
     steps: int,
 ) -> Prior:
-    """Try each form of evidence for a fifth of the steps, and finish the better fit.
+    """Try each form of evidence for a fifth of the steps, and finish the best fit.
 
-    The positions must be in random order.
+    The positions must be in random order, and the best `atoms` first. An atom that averages several
+    true ones can hold on to its prompts however low its weight, so a start with copies of the best
+    atoms in place of the others is tried too, if it looks better.
     """
     descents = [Descent(form, atoms, counts, rows, targets) for form in forms]
+    leader, places = min(descents, key=lambda d: d.first_error), torch.arange(atoms.shape[-1])
+    fewer = (atoms[..., places % math.ceil(share * len(places))] for share in _KEPT_SHARES)
+    pruned = (Descent(leader.evidence, start, counts, rows, targets) for start in fewer)
+    if (other := min(pruned, key=lambda d: d.first_error)).first_error < leader.first_error:
+        descents.append(other)
     for descent in descents:
         descent.run(int(_TRIAL_SHARE * steps), steps)
     best = min(descents, key=Descent.error)

@@ -14,10 +14,14 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.seeds import derive_seed, stream
-from mixlens.tasks.capabilities import Chains, Flips, Redrawn
+from mixlens.tasks.capabilities import Chains, Flips, Redrawn, require_chains
 from mixlens.tasks.task import Batch, require_size
 
 Matrices = Float[Tensor, "component row next"]
+
+_FEWEST_PLACEBOS, _MOST_PLACEBOS = 16, 32
+_RENAMINGS = 10
+_DISTINCT = 0.1
 
 
 def require_chains_or_coins(task: object) -> Chains | Flips:
@@ -41,6 +45,13 @@ def fresh_components(task: Chains | Flips, n: int, seed: int) -> Matrices:
     if isinstance(task, Chains):
         return task.fresh_matrices(n, seed=seed)
     return coin_matrices(torch.from_numpy(stream(seed, "fresh").random(n)))
+
+
+def total_variation(first: Matrices, second: Matrices) -> Float[Tensor, "first second"]:
+    """The mean over rows of the total variation distance, for each pair."""
+    return torch.cdist(first.flatten(1).float(), second.flatten(1).float(), p=1) / (
+        2 * first.shape[1]
+    )
 
 
 def states_of(task: Chains | Flips, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
@@ -78,7 +89,7 @@ class Prompts:
         source: the component that wrote each prompt, counting the training components and then
             those of `placebo`; -1 for a fresh one.
         placebo: components that no model was trained on, with as many prompts each as those of
-            the training pool.
+            the training pool. Fresh prompts have none.
     """
 
     batch: Batch
@@ -86,7 +97,7 @@ class Prompts:
     counts: Float[Tensor, "batch chosen source next"]
     rows: Int[Tensor, "batch chosen"]
     source: Int[Tensor, "batch"]
-    placebo: Matrices | None
+    placebo: Matrices
 
     def counting_predictions(self) -> Float[Tensor, "batch chosen next"]:
         """Bayes under a flat prior, which knows no component: BICL, or the coins' generalist."""
@@ -98,7 +109,7 @@ class Prompts:
 
 
 def placebo_size(n_components: int) -> int:
-    return min(max(n_components, 16), 32)
+    return min(max(n_components, _FEWEST_PLACEBOS), _MOST_PLACEBOS)
 
 
 def draw_prompts(task: Chains | Flips, n: int, *, fresh: bool, seed: int) -> Prompts:
@@ -106,7 +117,8 @@ def draw_prompts(task: Chains | Flips, n: int, *, fresh: bool, seed: int) -> Pro
     chosen = min(max(16, 5 * k), 48)
     require_size(f"the transition counts of {n:,} prompts", 4 * n * chosen * (k + 1) * k)
     if fresh:
-        tokens, source, placebo = _fresh_tokens(task, n, seed), torch.full((n,), -1), None
+        none = training_components(task)[:0]
+        tokens, source, placebo = _fresh_tokens(task, n, seed), torch.full((n,), -1), none
     elif isinstance(task, Chains):
         tokens, source, placebo = _of_chains(task, n, seed)
     else:
@@ -136,25 +148,46 @@ def _fresh_tokens(task: Chains | Flips, n: int, seed: int) -> Tensor:
 
 
 def _of_chains(task: Chains, n: int, seed: int) -> tuple[Tensor, Tensor, Matrices]:
+    size = len(task.matrices)
+    total = size + placebo_size(size)
+    tokens, sources, matrices = [], [], task.matrices[:0]
+    while len(matrices) < total:
+        own_seed = derive_seed(seed, "prior_pool", len(matrices))
+        chains, names = _next_pool(task, matrices, own_seed)
+        batch = chains.sample(math.ceil(n * size / total), seed=own_seed)
+        assert batch.component is not None
+        source = batch.component + len(matrices)
+        tokens.append(task.encode(names[task.decode(batch.tokens[source < total])]))
+        sources.append(source[source < total])
+        matrices = torch.cat([matrices, _renamed(chains.matrices, names)])
+    return torch.cat(tokens), torch.cat(sources), matrices[size:total]
+
+
+def _renamed(matrices: Matrices, names: Int[Tensor, "state"]) -> Matrices:
+    """The chains in which state i is called `names[i]`."""
+    return matrices[:, names.argsort()][:, :, names.argsort()]
+
+
+def _next_pool(task: Chains, earlier: Matrices, seed: int) -> tuple[Chains, Int[Tensor, "state"]]:
+    """A task, and new names for its states: first the training pool itself, then placebo pools.
+
+    Renaming the states gives chains as sparse and as easy to learn as the training chains, whatever
+    those were drawn from. Where it gives nothing new, the chains are drawn afresh.
+    """
+    rng, same = stream(seed, "renaming"), torch.arange(task.matrices.shape[1])
+    if not len(earlier):
+        return task, same
+    for _ in range(_RENAMINGS):
+        names = torch.from_numpy(rng.permutation(len(same)))
+        renamed = _renamed(task.matrices[:_MOST_PLACEBOS], names)
+        if total_variation(renamed, earlier).amin(dim=1).median() > _DISTINCT:
+            return task, names
     if not isinstance(task, Redrawn):
         raise MixlensError(
-            "the null needs a task with the method with_fresh_components: add it, or pass "
+            "placebo chains need a task with the method with_fresh_components: add it, or pass "
             'prompts="fresh"'
         )
-    size = len(task.matrices)
-    wanted = placebo_size(size)
-    each = math.ceil(n * size / (size + wanted))
-    tokens, sources, matrices = [], [], []
-    for pool in range(1 + math.ceil(wanted / size)):
-        own_seed = derive_seed(seed, "prior_pool", pool)
-        chains = task.with_fresh_components(seed=own_seed) if pool else task
-        batch = chains.sample(each, seed=own_seed)
-        assert batch.component is not None and isinstance(chains, Chains)
-        source = batch.component + pool * size
-        tokens.append(batch.tokens[source < size + wanted])
-        sources.append(source[source < size + wanted])
-        matrices.append(chains.matrices)
-    return torch.cat(tokens), torch.cat(sources), torch.cat(matrices)[size : size + wanted]
+    return require_chains(task.with_fresh_components(seed=seed)), same
 
 
 def _of_coins(task: Flips, n: int, seed: int) -> tuple[Tensor, Tensor, Matrices]:

@@ -1,0 +1,176 @@
+"""Implicit priors: when components are memorised, and the matrices read out of a predictor."""
+
+import math
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+
+from mixlens.errors import MixlensError, require_integer
+from mixlens.interp.plots.palette import BLUE, CYCLE, INK, RED
+from mixlens.interp.plots.style import (
+    axes,
+    finish,
+    finish_over_training,
+    label,
+    reduce,
+    require_single,
+    short,
+    text,
+    title_step,
+)
+from mixlens.interp.results.axes import is_seed, require
+from mixlens.interp.results.timeline import last_checkpoint
+
+_MOST_NAMES = 24
+_PAIRS_ACROSS = 4
+
+
+def _one_run(result: xr.Dataset) -> xr.Dataset:
+    """A single run, without the entries that a sweep adds for its larger runs."""
+    others = [dim for dim in result["r2"].dims if dim != "step"]
+    for dim in others:
+        require_single(result["r2"], dim)
+    result = result.squeeze(others, drop=True)
+    if result["r2"].isnull().all():
+        raise MixlensError("this result has no fitted prior to draw: see its status")
+    for dim, name in (("component", "distance"), ("state", "state_probabilities")):
+        if name in result:
+            known = result[name].notnull()
+            result = result.isel({dim: known.any(set(known.dims) - {dim})})
+    return (
+        result.isel(next_state=slice(result.sizes["state"])) if "state" in result.dims else result
+    )
+
+
+def memorisation(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
+    """When each training component is memorised, from `implicit_prior` of a series or a sweep.
+
+    Of one run it draws each component's distance to the nearest atom at each step, earliest
+    memorised first, with a dot where it is memorised. Of several runs it draws the share of
+    memorised components over training, with a curve for each value of the sweep's axis.
+
+    Args:
+        result: of `implicit_prior`, over a series or a sweep. Seeds are averaged.
+
+    Example:
+        >>> task = ml.MarkovMixture(n_chains=4, length=16)
+        >>> _ = ml.train(task, "run", steps=2)
+        >>> result = ml.implicit_prior(ml.open_series("run").thinned(2), fit_steps=100)
+        >>> ax = ml.plots.memorisation(result)
+    """
+    require(result, "memorised", "implicit_prior")
+    if "step" not in result.dims:
+        raise MixlensError(
+            "this plot needs the steps of a series: for one model, use recovered_matrices"
+        )
+    if result["r2"].size > result.sizes["step"]:
+        return _shares(result, ax)
+    result = _one_run(result)
+    result = result.isel(step=result["r2"].notnull())
+    last = result["distance"].isel(step=-1, drop=True)
+    result = result.isel(component=np.lexsort([last.values, result["memorised_from"].values]))
+    distance, memorised = (
+        result[v].transpose("component", "step") for v in ("distance", "memorised")
+    )
+    ax, n = axes(ax), result.sizes["component"]
+    scale = LogNorm(0.002, 0.5) if "biases" in result else LogNorm(0.02, 0.5)
+    image = ax.imshow(distance.clip(min=1e-6), aspect="auto", cmap="Blues_r", norm=scale)
+    ticks = [0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5]
+    written = FuncFormatter(lambda value, _: f"{value:g}")
+    bar = ax.figure.colorbar(image, ax=ax, label="distance to the nearest atom", format=written)
+    bar.set_ticks([tick for tick in ticks if tick >= (scale.vmin or 0)])
+    bar.ax.yaxis.set_minor_locator(NullLocator())
+    rows, columns = memorised.values.nonzero()
+    ax.scatter(columns, rows, s=min(20, max(1, 400 / n)), color=RED, linewidths=0)
+    steps, every = result["step"].values, slice(None, None, -1 - result.sizes["step"] // 9)
+    ax.set_xticks(np.arange(len(steps))[every], [short(step) for step in steps[every]])
+    if n <= _MOST_NAMES:
+        ax.set_yticks(range(n), [text(name) for name in result["component"].values], fontsize=8)
+    ax.set(xlabel=label("step"), ylabel="" if n <= _MOST_NAMES else "components, earliest first")
+    ax.set_title(f"memorised (dots): {int(memorised[:, -1].sum())} of {n} at the end", fontsize=10)
+    return ax
+
+
+def _shares(result: xr.Dataset, ax: Axes | None) -> Axes:
+    share = result["n_memorised"] / result["distance"].count("component")
+    varied = [str(d) for d in share.dims if d != "step" and not is_seed(d) and share.sizes[d] > 1]
+    share = reduce(share, *varied[:1], "step")
+    names = [f"{text(dim)} = {text(value)}" for dim in varied for value in share[dim].values]
+    ax = axes(ax)
+    for index, values in enumerate(np.atleast_2d(share.values)):
+        known, style = np.isfinite(values), {"marker": "o", "markersize": 3}
+        (line,) = ax.plot(share["step"].values[known], values[known], **style)  # type: ignore[arg-type]
+        line.set_color(CYCLE[index % len(CYCLE)])
+        if names:
+            line.set_label(names[index])
+    ax.set_ylim(-0.03, 1.03)
+    return finish_over_training(ax, result, "share of components memorised")
+
+
+def recovered_matrices(result: xr.Dataset, *, most: int = 16, ax: Axes | None = None) -> Axes:
+    """Each training matrix beside the nearest atom of `implicit_prior`. Of a series, the last step.
+
+    For coins it draws the atoms' biases and weights, with a line at each training bias.
+
+    Args:
+        result: of `implicit_prior`, for one run. Select one value of each axis of a sweep, seeds
+            too.
+        most: the largest number of matrices to draw. Of a larger pool they are spread evenly from
+            the best recovered to the worst.
+
+    Example:
+        >>> task = ml.MarkovMixture(n_chains=4)
+        >>> ax = ml.plots.recovered_matrices(ml.implicit_prior(task.bayes, task, fit_steps=100))
+    """
+    require(result, "memorised", "implicit_prior")
+    require_integer("most", most, 1)
+    result = last_checkpoint(_one_run(result), "r2")
+    if "biases" in result:
+        return title_step(_biases(result, axes(ax)), result)
+    n, k = result.sizes["component"], result.sizes["state"]
+    shown = result["distance"].values.argsort()[
+        np.linspace(0, n - 1, min(most, n)).round().astype(int)
+    ]
+    across = min(_PAIRS_ACROSS, len(shown))
+    down = math.ceil(len(shown) / across)
+    ax = axes(ax, (1.2 + max(4.4, 1.7 * across), 0.8 + 1.1 * down))
+    for place, index in enumerate(shown):
+        one = result.isel(component=index)
+        pair = one["true_matrices"], result["matrices"].sel(atom=int(one["nearest_atom"]))
+        left, top = 2.5 * (place % across), 1.55 * (place // across)
+        for x, matrix in zip((left, left + 1.08), pair, strict=True):
+            cells = np.linspace(0, 1, k + 1)
+            values = matrix.transpose("state", "next_state").values
+            mesh = ax.pcolormesh(x + cells, top + cells, values, cmap="Blues", vmin=0, vmax=1)
+        caption = f"{text(one['component'].item())}: {float(one['distance']):.2f}"
+        style = {"color": RED, "weight": "bold"} if one["memorised"] else {"color": INK}
+        ax.text(left + 1.04, top - 0.08, caption, style, ha="center", fontsize=8)
+    ax.set(xlim=(0, 2.5 * across - 0.42), ylim=(1.55 * down - 0.55, -0.35), aspect="equal")
+    ax.set_axis_off()
+    ax.figure.colorbar(mesh, ax=ax, label="transition probability", shrink=0.8)
+    step = f"step {result['step'].item()}: " if "step" in result.coords else ""
+    summary = f"{int(result['n_memorised'])} of {n} memorised (bold), R² {float(result['r2']):.2f}"
+    ax.set_title(
+        f"{step}{summary}\ntrue (left), recovered (right), and their distance", fontsize=10
+    )
+    return ax
+
+
+def _biases(result: xr.Dataset, ax: Axes) -> Axes:
+    # Atoms may repeat one another, so their weights are summed in narrow bins.
+    atoms = result.dropna("atom", subset=["weight"])
+    edges = np.linspace(-0.005, 1.005, 102)
+    weight, _ = np.histogram(atoms["biases"].values, edges, weights=atoms["weight"].values)
+    ax.bar(edges[:-1], weight, width=0.01, align="edge", color=BLUE)
+    for memorised, name, colour in ((True, "memorised", RED), (False, "not memorised", INK)):
+        biases = result["true_biases"].values[result["memorised"].values == memorised]
+        for index, bias in enumerate(biases):
+            line = ax.axvline(bias, color=colour, linestyle="--", linewidth=1, zorder=0)
+            if index == 0:
+                line.set_label(f"training coin, {name}")
+    ax.set_xlim(-0.02, 1.02)
+    ax.yaxis.set_major_locator(MaxNLocator(5))
+    return finish(ax, "bias", "weight in the fitted prior")
