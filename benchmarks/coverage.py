@@ -21,7 +21,7 @@ from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.stats.bootstrap import TOO_FEW
 
 PARTS = ["mlp0", "0.1"]
-REPEATS = {10: 100, 30: 100, 300: 60}
+REPEATS = {10: 100, 30: 200, 300: 150}
 LARGE_SIZE = 6000
 
 Measure = Callable[..., tuple[np.ndarray, bool]]

@@ -49,7 +49,8 @@ DESCRIPTIONS = {
     "first.",
     "ablation": 'what replaces a part\'s output. "noise" is N(0, 1), "zero" is 0, "mean" is its mean '
     'at that position over the reference, "resample" its output on another sequence of the '
-    'reference, and "counterfactual" its output on the prompt\'s own counterfactual.',
+    'reference, "counterfactual" its output on the prompt\'s own counterfactual, and "matched_noise" '
+    "Gaussian noise with the output's own mean and variance.",
     "reference": "the data that means and resampled outputs come from; by default `data`. For "
     'counterfactual ablation, one prompt for each prompt, or the task\'s own "component" or '
     '"shuffled".',

@@ -165,7 +165,13 @@ class Table:
         name, cells = self.header[place], self.columns[place]
         is_answer = any(name in group for group in names.RIGHT)
         if kind == "labels" and is_answer and name != "answers":
-            return [side if isinstance(side, list) else [side] for side in self.side(place)]
+            rows = [side if isinstance(side, list) else [side] for side in self.side(place)]
+            if not rows or not all(rows) or any(list in map(type, row) for row in rows):
+                raise MixlensError(
+                    f"the column {name} of {self.path} can't serve as labels: give each prompt one "
+                    "token or word, or a flat list of them"
+                )
+            return rows
         if self.delimiter is None:
             strings = isinstance(cells, list) and cells and all(isinstance(c, str) for c in cells)
             if strings and names.holds_ids(name) and any(map(is_numeric, cells)):

@@ -72,6 +72,8 @@ class Replacements:
             width = powers * sum(math.prod(self._width(site)) for site in self._sites)
             room = _FLOATS_FOR_GROUPS // max(1, width * reference.mask.shape[1])
             self.groups = Groups.for_reference(len(reference), seed, most=max(4, room))
+            if ablation == "mean":
+                self.groups = self.groups.with_shrinking()
             if powers:
                 self._moments = Moments(caller, reference, self._sites, powers, self.groups)
 
@@ -162,11 +164,8 @@ class Replacements:
 
     def _from_means(self, chunk: Chunk, draw: int, groups: Groups | None) -> Values:
         # A task's sample may miss its few longest lengths, which get the last mean.
-        length, task, longest = (
-            chunk.tokens.shape[1],
-            self._reference.task,
-            int(self._lengths.max()),
-        )
+        length, task = chunk.tokens.shape[1], self._reference.task
+        longest = int(self._lengths.max())
         if length > longest and (task is None or not length <= task.length <= 1.1 * longest):
             raise MixlensError(
                 f"a prompt has {length} tokens, but the reference's longest has {longest}, so "
@@ -178,6 +177,9 @@ class Replacements:
 
         def at(site: Site) -> Tensor:
             moments = table[site][:, :, places][labels]
+            if groups is not None and groups.shrunk_by > 1:
+                whole = self._moments.whole[site][:, :, places]
+                moments = whole + (moments - whole) / groups.shrunk_by
             if self.ablation == "mean":
                 return moments[:, 0]
             mean, square = moments.unbind(dim=1)

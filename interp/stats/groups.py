@@ -4,6 +4,10 @@ A bootstrap over prompts holds the means and donors fixed, although they come fr
 prompts and reference are cut into groups, and the ablation is repeated with each group of prompts
 taking its replacements from its own group of the reference. The groups are then independent
 repeats of the whole procedure, and their spread holds every source of error.
+
+A group's mean is much further off than that of the whole reference, and a model's response to so
+large an error may saturate. So the error is shrunk to its size in the whole reference, and the
+response is scaled back up.
 """
 
 import math
@@ -27,10 +31,18 @@ Statistic = Callable[[Array], Array]
 
 
 class Groups(NamedTuple):
-    """A seeded split of any rows into `number` groups, which depends on nothing but the row."""
+    """A seeded split of any rows into `number` groups, which depends on nothing but the row.
+
+    `shrunk_by` is the factor by which a group's replacements were drawn towards the whole sample's.
+    """
 
     number: int
     seed: int
+    shrunk_by: float = 1.0
+
+    def with_shrinking(self) -> "Groups":
+        """A group's mean differs from the whole one by √(number − 1) times the error of that."""
+        return self._replace(shrunk_by=math.sqrt(max(1, self.number - 1)))
 
     @classmethod
     def for_reference(cls, size: int, seed: int, most: int = _MOST) -> "Groups":
@@ -64,9 +76,10 @@ class Groups(NamedTuple):
             return measured
         counts = labels != np.append(-1, present)[:, None]
         with np.errstate(invalid="ignore", divide="ignore"):
-            values = grouped(counts.astype(np.float64))
+            values, before = (each(counts.astype(np.float64)) for each in (grouped, plain))
             # What no replacement affects has no further error.
-            same = np.isclose(values, plain(counts.astype(np.float64)), rtol=1e-9, atol=1e-12)
+            same = np.isclose(values, before, rtol=1e-9, atol=1e-12)
+            values = before + self.shrunk_by * (values - before)
             pseudovalues = len(present) * values[0] - (len(present) - 1) * values[1:]
         # A sample that misses a long tail looks narrower than its source, as `student` explains.
         room = 1 + 2 / math.sqrt(len(labels))
@@ -74,11 +87,17 @@ class Groups(NamedTuple):
         def at(alpha: float) -> Estimate:
             value, low, high = measured(alpha)
             with np.errstate(invalid="ignore"):
-                centre = value - (values[0] - value) / (self.number - 1)
-                between = student(centre, pseudovalues * room, skewed=False)(alpha)
-            affected = np.isfinite(centre) & ~same.all(axis=0)
-            low = np.where(affected & (between.low < low), between.low, low)
-            high = np.where(affected & (between.high > high), between.high, high)
+                # After shrinking, the bias from a prompt's being in its own mean is still
+                # `number` times as large, and the bias from curvature only `shrunk_by` times.
+                biases = [(values[0] - value) * k / (self.number - 1) for k in (1, self.shrunk_by)]
+                between = student(value, pseudovalues * room, skewed=False)(alpha)
+                lowest, highest = (
+                    between.low - np.maximum(*biases),
+                    between.high - np.minimum(*biases),
+                )
+            affected = np.isfinite(biases[0]) & ~same.all(axis=0)
+            low = np.where(affected & (lowest < low), lowest, low)
+            high = np.where(affected & (highest > high), highest, high)
             return Estimate(value, low, high)
 
         return at

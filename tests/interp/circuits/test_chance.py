@@ -133,12 +133,14 @@ def arena(real):
 
 def test_an_adder_without_its_carry_head_passes_nothing(arena):
     claims = [kind(NO_CARRY) for kind in KINDS]
-    claims += [c.Faithful(f"0.0 {NO_CARRY}"), c.Necessity("0.1")]
+    claims += [c.Faithful(f"0.0 {NO_CARRY}")]
     result = ml.check(claims, *arena, positions="9:13")
-    expected = ["refuted"] * 2 + ["inconclusive"] * 2 + ["supported", "refuted"]
+    expected = ["refuted"] * 2 + ["inconclusive"] * 2 + ["supported"]
     assert result["verdict"].values.tolist() == expected
     assert all("worse than chance (2.48)" in reason for reason in result["reason"].values[:4])
-    assert "is needed" in (reason := result["reason"][-1].item())
+    needed = ml.check(c.Necessity("0.1"), *arena, positions="9:13")
+    assert needed["verdict"].item() == "refuted"
+    assert "is needed" in (reason := needed["reason"].item())
     assert "by 16.7, but no more than its rivals" in reason
     assert result["score"][0].item() == pytest.approx(0.0065 + 1.7486, abs=1e-3)
 

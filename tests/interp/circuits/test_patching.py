@@ -87,7 +87,8 @@ def test_direct_attribution_is_complete_and_matches_transformer_lens(random_mode
     for result in (found, circuits.logit_attribution(model, TOKENS)):
         parts = sum(result[f"{name}attribution"].sum() for name in ("", "mlp_", "embed_", "bias_"))
         assert parts.item() == pytest.approx(result["total"].item(), abs=1e-5)
-        assert result["warnings"].item() == ""
+        assert result["warnings"].item().startswith("a sample of 9 sequences")
+        assert "don't sum" not in result["warnings"].item()
     heads = cache.stack_head_results(apply_ln=norm is not None)[:, :, -1]
     gain = model.ln_final.w if norm in ("LN", "RMS") else 1
     expected = (heads * gain @ (model.W_U[:, 2] - model.W_U[:, 5])).mean(dim=1)

@@ -387,3 +387,10 @@ def test_random_files_come_back_equal_or_are_refused(tmp_path):
 
     check()
     assert np.mean(outcomes) > 0.6
+
+
+@pytest.mark.parametrize("content", [{"correct_idx": ""}, [{"answer": [["1"], 1, 1]}]])
+def test_answers_that_are_no_labels_are_refused(tmp_path, content):
+    (tmp_path / "a.json").write_text(json.dumps(content))
+    with pytest.raises(ml.MixlensError):
+        ml.read_tokens(tmp_path / "a.json", kind="labels")
