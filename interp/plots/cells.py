@@ -9,6 +9,7 @@ from mixlens.errors import MixlensError
 from mixlens.interp.plots.style import label, short, text
 from mixlens.interp.results.axes import is_seed
 
+FAILS = "fails a control"
 _LOGARITHMIC = ("step", "context")
 
 
@@ -53,6 +54,13 @@ def label_axes(ax: Axes, x: xr.DataArray, y: xr.DataArray) -> None:
             names = ["0"] * int(zero) + [short(tick) for tick in ticks]
         axis.set_ticks(places, names)
         axis.set_label_text(label(coordinate.name))
+
+
+def failed_controls(result: xr.Dataset) -> xr.DataArray:
+    """1 where a weight fails a control, and 0 where it survives or the result has no controls."""
+    weight = result["weight"]
+    failed = result["failed_control"] != "" if "failed_control" in result else xr.zeros_like(weight)
+    return failed.astype(float).where(weight.notnull())
 
 
 def fill_gaps(array: xr.DataArray, result: xr.Dataset) -> xr.DataArray:

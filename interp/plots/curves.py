@@ -5,6 +5,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from mixlens.errors import require_choice
+from mixlens.interp.plots.cells import FAILS, failed_controls
 from mixlens.interp.plots.palette import DASHES, INK, colours
 from mixlens.interp.plots.style import (
     axes,
@@ -19,6 +20,11 @@ from mixlens.interp.plots.style import (
 from mixlens.interp.results.axes import in_space, require
 from mixlens.interp.results.timeline import last_checkpoint
 
+_CONTROLS = {
+    "weight_free": (-0.25, "o", "free sharpness"),
+    "weight_placebo": (0.25, "s", "placebo pool"),
+}
+
 
 def _mechanism_curves(ax: Axes, result: xr.Dataset, variable: str, x: str, width: float) -> None:
     """Each has a dash of its own, so that colour isn't all that tells them apart."""
@@ -27,10 +33,23 @@ def _mechanism_curves(ax: Axes, result: xr.Dataset, variable: str, x: str, width
         curve(ax, result.sel(mechanism=name), variable, x, label=text(name), **style)
 
 
+def _mark_failures(ax: Axes, result: xr.Dataset) -> None:
+    weight = reduce(result["weight"], "mechanism", "step")
+    rows, steps = np.nonzero(reduce(failed_controls(result), "mechanism", "step").values >= 0.5)
+    if len(rows):
+        palette = np.array([*colours(weight["mechanism"].values).values()])
+        places = weight["step"].values[steps], weight.values[rows, steps]
+        ax.scatter(*places, s=36, c=palette[rows], marker="X", edgecolors=INK, lw=0.5, zorder=3)
+        ax.plot([], [], "X", color=INK, mew=0, label=FAILS)
+
+
 def weights(
     result: xr.Dataset | xr.DataArray, *, space: str | None = None, ax: Axes | None = None
 ) -> Axes:
     """The weights of `decompose`, or a change in them: bars for a model, curves for a series.
+
+    A cross marks a weight that fails a control, in half of the seeds or more. Bars also show each
+    weight with a free sharpness and with the placebo pool.
 
     Args:
         result: of `decompose`, or an array such as the difference between the `weight` of two
@@ -48,6 +67,7 @@ def weights(
     ylabel = f"weight ({result['space'].item()} space)" if "space" in result.coords else "weight"
     if "step" in result.dims:
         _mechanism_curves(ax, result, "weight", "step", 1.8)
+        _mark_failures(ax, result)
         return finish_over_training(ax, result, ylabel)
     values = reduce(result["weight"], "mechanism")
     palette, places = colours(values["mechanism"].values), np.arange(len(values))
@@ -55,6 +75,15 @@ def weights(
     if "weight_low" in result:
         low, high = (reduce(result[f"weight_{end}"], "mechanism") for end in ("low", "high"))
         ax.vlines(places, low.values, high.values, color=INK)
+    for name, (shift, marker, meaning) in _CONTROLS.items():
+        if name in result and result[name].notnull().any():
+            control = reduce(result[name], "mechanism").values
+            ax.plot(places + shift, control, marker, ms=5, mfc="white", mec=INK, label=meaning)
+    failed = reduce(failed_controls(result), "mechanism").values >= 0.5
+    if failed.any():
+        ax.plot(
+            places[failed], values.values[failed], "X", color=INK, ms=9, mec="white", label=FAILS
+        )
     ax.axhline(0, color=INK, linewidth=0.8)
     ax.set_xticks(places, [text(name) for name in palette])
     return finish(ax, "", ylabel)

@@ -14,6 +14,7 @@ from matplotlib.patches import Patch, Rectangle
 from numpy.typing import NDArray
 
 from mixlens.interp.plots import cells
+from mixlens.interp.plots.cells import FAILS
 from mixlens.interp.plots.palette import INK, colours
 from mixlens.interp.plots.style import axes, reduce, text
 from mixlens.interp.results.axes import in_space, require
@@ -44,7 +45,8 @@ def phase_diagram(
 
     Each cell has the mechanisms' colours, mixed by weight. Hatched cells are poorly fitted, and
     below an R² of 0.5 they also lose their colour and label. A dot marks a cell whose leader
-    differs in the other space.
+    differs in the other space. A cross, in a mechanism's colour, marks its weight as failing a
+    control, in half of the seeds or more.
 
     Args:
         legend: draw the colour key beside the diagram.
@@ -85,6 +87,8 @@ def phase_diagram(
         places = cells.centres(weight[x])[j], ys[i] + 0.15 * (ys[i + 1] - ys[i])
         dots = {"ms": 3.5, "mfc": "white", "mec": INK, "mew": 0.6}
         handles += ax.plot(*places, "o", label="spaces disagree", **dots)  # type: ignore[arg-type]
+    failed = reduce(cells.failed_controls(result), y, x, "mechanism")
+    handles += _crosses(ax, failed.where(~unexplained[..., None]) >= 0.5, [*palette.values()], ys)
     cells.label_axes(ax, weight[x], weight[y])
     ax.set_title(f"{result['space'].item()} space", fontsize=10)
     if legend:
@@ -92,6 +96,18 @@ def phase_diagram(
         beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
         ax.legend(handles, names, frameon=False, fontsize=8, **beside)
     return ax
+
+
+def _crosses(ax: Axes, failed: xr.DataArray, palette: list[str], ys: np.ndarray) -> list[Line2D]:
+    """Mark `failed[y, x, mechanism]`, each mechanism at its own height. Returns the legend's key."""
+    i, j, mechanism = np.nonzero(failed.values)
+    if not len(i):
+        return []
+    heights = ys[i] + np.diff(ys)[i] * (0.9 - 0.55 * mechanism / max(1, len(palette) - 2))
+    style: dict[str, Any] = {"marker": "X", "s": 30, "edgecolors": "white", "linewidths": 0.7}
+    places = cells.centres(failed[failed.dims[1]])[j]
+    ax.scatter(places, heights, c=[palette[m] for m in mechanism], zorder=2.5, **style)
+    return [Line2D([], [], color=INK, marker="X", mew=0, linestyle="", label=FAILS)]
 
 
 def _outline(ax: Axes, leader: NDArray[np.int64], xs: np.ndarray, ys: np.ndarray) -> None:

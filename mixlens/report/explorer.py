@@ -16,6 +16,7 @@ from mixlens.models.runs.sweep import Point
 
 _FIT = ("weight", "weight_low", "weight_high", "r2", "leader", "explained", "warnings")
 _KL = ("id_kl", "ood_kl", "predicted_ood_kl")
+_CONTROLS = ("weight_free", "weight_placebo", "failed_control")
 _MOST_CONTEXTS = 48
 
 
@@ -70,7 +71,8 @@ def explorer_data(results: Mapping[str, xr.Dataset]) -> dict[str, Any] | None:
         if (run := _of_run(fit, point, "r2")) is None:
             continue
         run = run.assign({name: run[name].broadcast_like(run["r2"]) for name in _KL})
-        record = {name: _json(run[name].transpose("space", "step", ...)) for name in (*_FIT, *_KL)}
+        names = [*_FIT, *_KL, *(name for name in _CONTROLS if name in run)]
+        record = {name: _json(run[name].transpose("space", "step", ...)) for name in names}
         context = _of_run(results.get("context"), point, "kl")
         attribution = _of_run(results.get("attribution"), point, "r2")
         record |= {"point": [str(value) for value in values], "step": _json(run["step"])}

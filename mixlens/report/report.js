@@ -41,13 +41,16 @@ function panel(id, measured, step, draw) {
 }
 
 function weightsPanel(data, of) {
+  const failed = of("failed_control");
   const rows = data.mechanisms.map((name, i) => {
     const weight = of("weight")[i];
     const style = `width:${6 * (weight ?? 0)}rem;background:${data.colours[i]}`;
     const interval = `[${number(of("weight_low")[i])}, ${number(of("weight_high")[i])}]`;
-    const cells = [number(weight), interval, make("div", { class: "bar", style })];
-    return make("tr", {}, heading(name, "row"), ...cells.map((cell) => make("td", {}, cell)));
+    const controls = failed ? ["weight_free", "weight_placebo"].map((control) => number(of(control)[i])) : [];
+    const cells = [number(weight), interval, ...controls, make("div", { class: "bar", style })];
+    return make("tr", {}, heading(name + (failed?.[i] ? " ×" : ""), "row"), ...cells.map((cell) => make("td", {}, cell)));
   });
+  if (failed) rows.unshift(make("tr", {}, ...["mechanism", "weight", "95%", "free", "placebo"].map((name) => heading(name, "col"))));
   const kl = (name) => number(of(name), 3);
   return [
     make("div", { class: "scroll" }, make("table", {}, ...rows)),
@@ -135,7 +138,7 @@ function explore(data) {
     }
     const place = data.axes.map((axis, a) => `${axis.name} = ${run.point[a]}`);
     byId("chosen").textContent = [...place, `step ${state.step}`].join(", ");
-    byId("weights").replaceChildren(...weightsPanel(data, (name) => run[name][state.space][index]));
+    byId("weights").replaceChildren(...weightsPanel(data, (name) => run[name]?.[state.space][index]));
     panel("context", run.context, state.step, (measured, at) => contextPanel(data, measured, at));
     panel("attribution", run.attribution, state.step, attributionPanel);
   }
@@ -143,10 +146,13 @@ function explore(data) {
   function cell(run, row, index) {
     const [leader, fits, r2] = ["leader", "explained", "r2"].map((name) => run[name][state.space][index]);
     const lost = !fits && r2 < 0.5;
-    const label = `${run.point.join(", ")}, step ${run.step[index]}: ${lost ? "unexplained" : leader}${fits ? "" : ", poor fit"}`;
+    const failed = data.mechanisms.filter((_, i) => run.failed_control?.[state.space][index][i]);
+    const marks = failed.map((name) => `, ${name} fails a control`).join("");
+    const label = `${run.point.join(", ")}, step ${run.step[index]}: ${lost ? "unexplained" : leader}${fits ? "" : ", poor fit"}${marks}`;
     const style = lost ? "background-color:#ddd" : cellStyle(data, run.weight[state.space][index]);
     const attributes = { type: "button", class: fits ? "" : "poor", style, title: label, "aria-label": label };
     const button = make("button", attributes, lost ? "?" : leader.includes(" or ") ? "tie" : leader.replace(/^(.{4})..+$/u, "$1."));
+    button.classList.toggle("fails", failed.length > 0 && !lost);
     button.addEventListener("click", () => choose(row, run.step[index], true));
     return button;
   }

@@ -27,6 +27,8 @@ _TOLERANCE = 2e-3
 _REACH, _RESAMPLE_REACH = 2.0, 4.0
 # Stands for the logarithm of 0, whose product with a probability of 0 must be 0.
 _IMPOSSIBLE = -700.0
+# Arithmetic on probabilities much below exp(_NEGLIGIBLE) is slow in single precision.
+_NEGLIGIBLE = -50.0
 
 
 class Sharpened(NamedTuple):
@@ -54,10 +56,11 @@ class SharpnessFit:
     """Least squares over weights and sharpnesses, by Gauss-Newton steps from a sharpness of 1.
 
     Attributes:
+        logits: the mechanisms', with a largest of 0 at each position.
         places: the sequence and the column of each position that is fitted, sorted by sequence.
     """
 
-    log_probs: Float[Tensor, "mechanism scored place"]
+    logits: Float[Tensor, "mechanism scored place"]
     places: tuple[Tensor, Tensor]
     space: str
     epsilon: float
@@ -68,8 +71,9 @@ class SharpnessFit:
     ) -> "SharpnessFit":
         """On all counted positions, or on `places`, which are `[place, 2]`."""
         rows, columns = (data.counted.nonzero() if places is None else places).T
-        outputs = data.outputs[:-1, rows, columns].mT.contiguous().double()
-        return cls(outputs.clamp(min=_IMPOSSIBLE), (rows, columns), space, epsilon)
+        outputs = data.outputs[:-1, rows, columns].mT.contiguous()
+        logits = (outputs - outputs.amax(dim=1, keepdim=True)).clamp(min=_IMPOSSIBLE)
+        return cls(logits, (rows, columns), space, epsilon)
 
     def __call__(self, predicted: Float[Tensor, "batch pos scored"]) -> Sharpened:
         target = self._target(predicted)
@@ -79,7 +83,7 @@ class SharpnessFit:
             weights, error = _blend(gram, np.eye(len(sharpness), gram.shape[-1])[None])
             return Sharpened(weights[0], sharpness, float(error[0])), gram
 
-        (best, gram), reach = at(np.ones(len(self.log_probs))), _REACH
+        (best, gram), reach = at(np.ones(len(self.logits))), _REACH
         fixed_error = best.error
         for _ in range(_MOST_STEPS):
             weights, sharpness = (x[0] for x in self._step(gram, best.sharpness, reach))
@@ -115,7 +119,7 @@ class SharpnessFit:
         return every.at(np.s_[: n + 1]), sharpness.mapped(fit.reported), r2
 
     def _target(self, predicted: Tensor) -> Float[Tensor, "scored place"]:
-        values = predicted[self.places].T.contiguous().double()
+        values = predicted[self.places].T.contiguous()
         return values.clamp(min=np.log(self.epsilon)) if self.space == "logit" else values.exp()
 
     def _columns(self, sharpness: Array, target: Tensor) -> Float[Tensor, "column scored place"]:
@@ -123,8 +127,8 @@ class SharpnessFit:
         n = len(sharpness)
         columns = target.new_empty(2 * n + 1, *target.shape)
         values, slopes = columns[:n], columns[n:-1]
-        logits = self.log_probs * torch.from_numpy(sharpness)[:, None, None]
-        p = logits.exp()
+        logits = self.logits * self.logits.new_tensor(sharpness)[:, None, None]
+        p = logits.clamp(min=_NEGLIGIBLE).exp_()
         total = p.sum(dim=1, keepdim=True)
         p /= total
         torch.sub(logits, (p * logits).sum(dim=1, keepdim=True), out=slopes)
@@ -164,7 +168,7 @@ class SharpnessFit:
 
 
 def _gram(columns: Float[Tensor, "column scored place"]) -> Array:
-    flat = columns.flatten(1)
+    flat = columns.flatten(1).double()
     return (flat @ flat.T).numpy()
 
 

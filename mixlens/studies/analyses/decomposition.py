@@ -1,5 +1,6 @@
 """Figures and tables of decompositions: over training, over the context, and by head."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -95,9 +96,19 @@ def context_phase_figures(result: xr.Dataset) -> Figures:
 
 
 def decomposition_summary(result: xr.Dataset) -> pd.DataFrame:
-    """A column for each mechanism's weight."""
+    """A column for each mechanism's weight, and one that names the weights that fail a control."""
     weights = result["weight"].to_dataset("mechanism")
     shown = [*weights.data_vars, "leader", "r2", "ood_kl", "predicted_ood_kl"]
+    if "failed_control" in result:
+        names, failed = result["mechanism"].values, result["failed_control"]
+
+        def listed(controls: Iterable[str]) -> str:
+            return ", ".join(f"{n} ({c})" for n, c in zip(names, controls, strict=True) if c)
+
+        weights["failed_control"] = xr.apply_ufunc(
+            listed, failed, input_core_dims=[["mechanism"]], vectorize=True, output_dtypes=[object]
+        )
+        shown.append("failed_control")
     frame = table(result.drop_dims("mechanism").merge(weights, compat="override"), "r2")
     return frame[[*dict.fromkeys([*result["r2"].dims, "space"]), *shown]]
 

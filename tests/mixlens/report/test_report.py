@@ -69,6 +69,9 @@ def test_a_click_shows_that_checkpoint_and_markup_stays_text(page, study):
     expected = weights.sel(kind_of_run="other", n_chains=2, seed=0, step=20, space="probability")
     shown = page.locator("#weights td:nth-child(2)").all_inner_texts()
     assert list(map(float, shown)) == pytest.approx(expected.values.tolist(), abs=0.006)
+    free = study.results["decomposition"]["weight_free"].sel(expected.drop_vars("mechanism").coords)
+    shown = page.locator("#weights td:nth-child(4)").all_inner_texts()
+    assert list(map(float, shown)) == pytest.approx(free.values.tolist(), abs=0.006)
     with page.expect_download() as download:
         page.get_by_role("button", name="decomposition.csv").click()
     assert (

@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 import scipy.optimize
 import torch
+from matplotlib.collections import PathCollection
+from matplotlib.figure import Figure
 
 import mixlens as ml
+from mixlens.interp.results.joining import stack
+from mixlens.studies.analyses.decomposition import decomposition_summary
 
 TASK = ml.MarkovMixture(16, 4, length=48)
 MECHANISMS = TASK.mechanisms()
@@ -180,3 +184,29 @@ def test_prompts_may_be_longer_than_the_tasks():
 def test_unusable_data_is_refused(data, message):
     with pytest.raises(ml.MixlensError, match=message):
         ml.decompose(TASK.bayes, TASK, data)
+
+
+def test_figures_and_the_table_mark_what_fails_and_accept_results_without_controls():
+    predictors = [MECHANISMS["BICL"], blend("logit", {"BICL": 1.5})]
+    fits = {step: ml.decompose(p, TASK, **QUICK) for step, p in enumerate(predictors, 1)}
+    result = stack(fits, "step", [1, 2])
+    older = result.drop_vars(["failed_control", "survives", "weight_free", "weight_placebo"])
+
+    def marks(plot, result):
+        ax = plot(result, ax=Figure().add_subplot())
+        return [
+            line for line in ax.get_legend().get_texts() if "control" in line.get_text()
+        ] if ax.get_legend() else [], ax
+
+    for plot, x in ((ml.plots.phase_diagram, np.log10(2)), (ml.plots.weights, 2)):
+        keys, ax = marks(plot, result)
+        [crosses] = [c for c in ax.collections if isinstance(c, PathCollection)]
+        assert keys
+        assert crosses.get_offsets()[:, 0].tolist() == pytest.approx([x])
+        assert not marks(plot, older)[0]
+    assert marks(ml.plots.weights, fits[2])[0]
+    assert not marks(ml.plots.weights, fits[1])[0]
+    column = decomposition_summary(result)["failed_control"].tolist()
+    assert column[0] == ""
+    assert column[1].startswith("BLBA (sharpness")
+    assert "failed_control" not in decomposition_summary(older)
