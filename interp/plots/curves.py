@@ -1,5 +1,7 @@
 """Mechanism weights and KL divergences of one run, over training or over the context."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
@@ -20,6 +22,7 @@ from mixlens.interp.plots.style import (
 from mixlens.interp.results.axes import in_space, require
 from mixlens.interp.results.timeline import last_checkpoint
 
+_OPEN: dict[str, Any] = {"ms": 5, "mfc": "white", "mec": INK, "clip_on": False, "zorder": 3}
 _CONTROLS = {
     "weight_free": (-0.25, "o", "free sharpness"),
     "weight_placebo": (0.25, "s", "placebo pool"),
@@ -78,7 +81,7 @@ def weights(
     for name, (shift, marker, meaning) in _CONTROLS.items():
         if name in result and result[name].notnull().any():
             control = reduce(result[name], "mechanism").values
-            ax.plot(places + shift, control, marker, ms=5, mfc="white", mec=INK, label=meaning)
+            ax.plot(places + shift, control, marker, label=meaning, **_OPEN)
     failed = reduce(failed_controls(result), "mechanism").values >= 0.5
     if failed.any():
         ax.plot(
