@@ -168,8 +168,8 @@ class SharpnessFit:
 
 
 def _gram(columns: Float[Tensor, "column scored place"]) -> Array:
-    flat = columns.flatten(1).double()
-    return (flat @ flat.T).numpy()
+    flat = columns.flatten(1).numpy().astype(np.float64)
+    return flat @ flat.T
 
 
 def _blend(gram: Array, basis: Array) -> tuple[Array, Array]:

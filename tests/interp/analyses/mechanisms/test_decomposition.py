@@ -80,7 +80,9 @@ def test_zeros_in_the_matrices_do_not_mislead():
     result = ml.decompose(blend(task, [0, 0.995, 0, 0, 0.005], "probability"), task, space="both")
     assert (result["weight"].sel(mechanism="BLBA") > 0.9).all()
     assert "epsilon" in result["warnings"].sel(space="logit").item()
-    assert not any(v.isnull().any() for v in result.values())
+    partial = ["sharpness", "weight_placebo"]  # NaN for absent mechanisms, and those without a pool
+    assert not any(v.isnull().any() for v in result.drop_vars(partial).values())
+    assert not any(v.isnull().any() for v in result[partial].sel(mechanism="BLBA").values())
     assert result["mechanism_ood_kl"].sel(mechanism="BLBA") == np.inf
 
 
