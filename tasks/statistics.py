@@ -206,7 +206,9 @@ def _counted(
         if level == "successors":
             known = known * current
         else:
-            parts.append(Features(_shares(known).flatten(1).sqrt()))
+            # What no transition led to is the first symbol, which the counts determine.
+            first = singles - known.sum(dim=1)
+            parts.append(Features(torch.cat([_shares(known).flatten(1).sqrt(), first], dim=1)))
     guesses = pool.guesses(last, singles, known, level == "bigram") if pool else []
     return joined([*parts, Features(singles[:, :0], guesses, (singles, known))])
 
@@ -271,8 +273,8 @@ def generic_statistics(n_symbols: int, pool: Pool | None = None) -> dict[str, St
 
     statistics = {
         "token": Statistic(_token, "no more than the last token and the position", ()),
-        "lagged token": Statistic(_lagged_token, "the token {} before the last", parameters=_lags),
         **counting("unigram", "how often each token occurred", "token"),
+        "lagged token": Statistic(_lagged_token, "the token {} before the last", parameters=_lags),
         "last tokens": Statistic(
             _last_tokens, "the last {} tokens", parameters=lambda _: range(3, _MAX_ORDER + 1)
         ),

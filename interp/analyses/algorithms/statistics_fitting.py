@@ -108,7 +108,7 @@ class StatisticsFitter:
         self.chosen = chosen & ((draws < share) | (draws == draws.amin(dim=1, keepdim=True)))
         self._sequence, positions = self.chosen[sequences].nonzero(as_tuple=True)
         self.contexts = contexts_of(task, batch, sequences[self._sequence], positions)
-        self._statistics, self.names = named_statistics(task, self.contexts.n_symbols, statistics)
+        self._statistics, self.names = named_statistics(task, self.contexts, statistics)
         fitted, tuning = (int((self._sequence < n * part // 8).sum()) for part in (5, 6))
         runs = slice(fitted), slice(fitted, tuning), slice(tuning, None)
         self.split = Split(self.contexts.last, *runs)

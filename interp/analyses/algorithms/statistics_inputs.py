@@ -77,12 +77,14 @@ def contexts_of(
 
 
 def named_statistics(
-    task: Task, n_symbols: int, statistics: Statistics
+    task: Task, contexts: Contexts, statistics: Statistics
 ) -> tuple[dict[str, Statistic], list[str]]:
     """All that must be fitted, each after its parts; and the names to report, the smallest first.
 
-    Plain functions rank just above "token", so one that suffices is preferred to a generic statistic.
+    A plain function ranks just after the largest of "token", "unigram", "successors" and "bigram" that
+    has no more features than it.
     """
+    n_symbols = contexts.n_symbols
     # A user's class may have an unrelated attribute of this name.
     supplied = (
         task.statistics() if isinstance(task, Summarised) and callable(task.statistics) else {}
@@ -102,7 +104,16 @@ def named_statistics(
                 f"the statistic {name} must be a function from tokens to features, not {function!r:.60}"
             )
         given[name] = Statistic(partial(_of_function, name, function), name, given=True)
-    known = {"token": known["token"], **given, **known}
+    k, prompt = (
+        contexts.n_scored,
+        contexts.tokens[contexts.rows[:1], : contexts.lengths[contexts.rows[0]]],
+    )
+    sizes = {"token": 0, "unigram": k, "successors": 2 * k, "bigram": max(k * k, 2 * k + 1)}
+    ranks = {name: float(index) for index, name in enumerate(known)}
+    for name, function in (functions | added).items():
+        width = _checked(name, function, prompt).shape[-1]
+        ranks[name] = max(ranks[each] for each, size in sizes.items() if size <= width) + 0.5
+    known = {name: (known | given)[name] for name in sorted(ranks, key=ranks.__getitem__)}
     if isinstance(task, Believing) and "belief" not in known:
         meaning = "the posterior over the hidden states"
         known["belief"] = Statistic(
@@ -141,6 +152,10 @@ def _of_function(name: str, function: Callable[[Tensor], Any], contexts: Context
         raise MixlensError(f"the statistic {name} holds NaN or infinity: return finite numbers")
     if values.shape[1] == contexts.n_scored and values.min() >= 0:
         return joined([Features(values), of_counts(values, contexts.n_scored)])
+    if values.shape[1] == 1 and len(values.unique()) <= MAX_SYMBOLS:
+        # A single number with few values may be a label, whose order means nothing.
+        labels = F.one_hot(values[:, 0].unique(return_inverse=True)[1])
+        return Features(torch.cat([values, labels], dim=1))
     return Features(values)
 
 

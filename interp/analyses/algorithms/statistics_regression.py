@@ -14,6 +14,7 @@ Target = Float[Tensor, "point scored"]
 """Probabilities less the uniform distribution's, or what a fit has left of them."""
 
 MAX_FEATURES = 512
+_PROJECTED = 256
 _SHARED_UNITS = 16
 _UNITS = 96
 _PENALTIES = torch.tensor([1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, torch.inf])
@@ -46,8 +47,8 @@ def standardised(values: Float[Tensor, "point feature"]) -> Float[Tensor, "point
 def inputs_of(features: Features, generator: torch.Generator) -> Float[Tensor, "point feature"]:
     """Values and guesses side by side, standardised, and projected at random if they are many."""
     inputs = standardised(torch.cat([features.values, *features.guesses], dim=1))
-    if (width := inputs.shape[1]) > 2 * MAX_FEATURES:
-        return inputs @ torch.randn(width, 2 * MAX_FEATURES, generator=generator) / width**0.5
+    if (width := inputs.shape[1]) > MAX_FEATURES + _PROJECTED // 2:
+        return inputs @ torch.randn(width, _PROJECTED, generator=generator) / width**0.5
     return inputs
 
 
