@@ -38,6 +38,7 @@ from mixlens.interp.plots.mechanisms import (
 from mixlens.interp.plots.phases import ood_map, phase_diagram
 from mixlens.interp.plots.priors import memorisation, recovered_matrices
 from mixlens.interp.plots.probes import probe, probe_simplex
+from mixlens.interp.plots.statistics import statistics_diagram, statistics_used
 from mixlens.interp.plots.style import document as _document
 from mixlens.interp.plots.ternary import ternary_axes
 
@@ -75,6 +76,8 @@ __all__ = [
     "specialization",
     "specialization_over_training",
     "specialization_paths",
+    "statistics_diagram",
+    "statistics_used",
     "ternary_axes",
     "verdicts",
     "weights",
