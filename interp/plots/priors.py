@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from mixlens.errors import MixlensError, require_integer
@@ -145,10 +146,11 @@ def recovered_matrices(result: xr.Dataset, *, most: int = 16, ax: Axes | None = 
             cells = np.linspace(0, 1, k + 1)
             values = matrix.transpose("state", "next_state").values
             mesh = ax.pcolormesh(x + cells, top + cells, values, cmap="Blues", vmin=0, vmax=1)
+            ax.add_patch(Rectangle((x, top), 1, 1, fill=False, edgecolor=INK, linewidth=0.5))
         caption = f"{text(one['component'].item())}: {float(one['distance']):.2f}"
         style = {"color": RED, "weight": "bold"} if one["memorised"] else {"color": INK}
         ax.text(left + 1.04, top - 0.08, caption, style, ha="center", fontsize=8)
-    ax.set(xlim=(0, 2.5 * across - 0.42), ylim=(1.55 * down - 0.55, -0.35), aspect="equal")
+    ax.set(xlim=(-0.05, 2.5 * across - 0.37), ylim=(1.55 * down - 0.5, -0.35), aspect="equal")
     ax.set_axis_off()
     ax.figure.colorbar(mesh, ax=ax, label="transition probability", shrink=0.8)
     step = f"step {result['step'].item()}: " if "step" in result.coords else ""
