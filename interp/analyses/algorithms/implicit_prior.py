@@ -1,5 +1,6 @@
 """The prior under which a predictor is Bayesian, and the training components that it holds."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
@@ -12,9 +13,17 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError
-from mixlens.interp.analyses.algorithms.prior_fit import Evidence, Prior, fit_prior, starting_atoms
+from mixlens.interp.analyses.algorithms.prior_fit import (
+    BATCH,
+    Descent,
+    Evidence,
+    Prior,
+    fit_prior,
+    starting_atoms,
+)
 from mixlens.interp.analyses.algorithms.prior_prompts import (
     Matrices,
+    Prompts,
     coin_matrices,
     draw_prompts,
     fresh_components,
@@ -37,6 +46,8 @@ from mixlens.seeds import derive_seed, stream
 from mixlens.tasks.capabilities import Chains, Flips
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Predictor, Task, require_size, require_tokens
+
+Predictions = Float[Tensor, "batch chosen next"]
 
 MIN_R2 = 0.8
 NULL_RATIO = 0.8
@@ -132,24 +143,42 @@ class PriorFitter:
         self._n_fitted = int((1 - _HELD_OUT) * len(data.batch))
         order = stream(seed, "order").permutation(self._n_fitted * data.rows.shape[1])
         self._order = torch.from_numpy(order)
-        self._counts, self._rows = self._shuffled(data.counts), self._shuffled(data.rows)
         self._settings = {"task": describe_task(task), "n_atoms": self._atoms, "n_sequences": n}
 
-    def _shuffled(self, values: Tensor) -> Tensor:
-        return values.flatten(0, 1)[self._order]
-
-    def _fit(self, predictions: Float[Tensor, "batch chosen next"], *forms: Evidence) -> Prior:
-        data, fitted = self._data, slice(self._n_fitted)
+    def _problem(
+        self, data: Prompts, predictions: Predictions
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The starting atoms; and the counts, rows and targets of the fitted positions, shuffled."""
         shape, rng = (self._pool.shape[1], self._atoms), stream(self.seed, "atoms")
-        with torch.inference_mode():
-            start = predictions[fitted], data.rows[fitted], data.source[fitted]
-            atoms, targets = starting_atoms(*start, shape, rng), self._shuffled(predictions)
-            return fit_prior(forms, atoms, self._counts, self._rows, targets, self.fit_steps)
+        n = self._n_fitted
+        atoms = starting_atoms(predictions[:n], data.rows[:n], data.source[:n], shape, rng)
+        counts, rows, targets = (
+            x.flatten(0, 1)[self._order] for x in (data.counts, data.rows, predictions)
+        )
+        return atoms, counts, rows, targets
 
-    def _use(self, prior: Prior) -> Float[Tensor, "atom"]:
+    def _fit(self, data: Prompts, predictions: Predictions, *forms: Evidence) -> Prior:
+        with torch.inference_mode():
+            return fit_prior(forms, *self._problem(data, predictions), self.fit_steps)
+
+    def _best_window(self, predictions: Predictions) -> int:
+        """The number of recent tokens from which the starting atoms predict best."""
+        atoms, _, rows, targets = self._problem(self._data, predictions)
+        tried = self._order[: 4 * BATCH]
+
+        def error(window: int) -> float:
+            counts = self._data.within(window).counts.flatten(0, 1)[tried]
+            return min(
+                Descent(form, atoms, counts, rows[: len(tried)], targets[: len(tried)]).first_error
+                for form in self._forms
+            )
+
+        half_octaves = range(int(2 * math.log2(self.task.length)))
+        return min(sorted({round(2 ** (i / 2)) for i in half_octaves}), key=error)
+
+    def _use(self, data: Prompts, prior: Prior) -> Float[Tensor, "atom"]:
         """Each atom's mean posterior, over the prompts' middle and last positions."""
-        counts = self._data.counts
-        parts = counts[:, [counts.shape[1] // 2, -1]].split(16 * _CHUNK)
+        parts = data.counts[:, [data.counts.shape[1] // 2, -1]].split(16 * _CHUNK)
         return torch.cat([prior.posterior(part).mean(dim=1) for part in parts]).mean(dim=0)
 
     def _nearest(self, components: Matrices, prior: Prior, use: Tensor) -> tuple[Tensor, Tensor]:
@@ -160,12 +189,13 @@ class PriorFitter:
 
     @cached_property
     def _null_distance(self) -> Float[Tensor, "component"]:
-        prior = self._fit(self._data.counting_predictions(), self._forms[0])
-        return self._nearest(self._pool, prior, self._use(prior))[0]
+        prior = self._fit(self._data, self._data.counting_predictions(), self._forms[0])
+        return self._nearest(self._pool, prior, self._use(self._data, prior))[0]
 
-    def _held_out_r2(self, prior: Prior, predictions: Tensor) -> tuple[Estimate, bool]:
+    def _held_out_r2(
+        self, data: Prompts, prior: Prior, predictions: Predictions
+    ) -> tuple[Estimate, bool]:
         """R² against the uniform distribution, and whether the predictor is all but uniform."""
-        data = self._data
         counts, rows, held = (x[self._n_fitted :] for x in (data.counts, data.rows, predictions))
         parts = zip(counts.split(_CHUNK), rows.split(_CHUNK), strict=True)
         fitted = torch.cat([prior.predict(*part) for part in parts])
@@ -179,9 +209,17 @@ class PriorFitter:
         select = torch.zeros_like(data.batch.mask).scatter_(1, data.positions, True)
         outputs = log_probs(predictor, data.batch, select)
         predictions = outputs.take_along_dim(data.positions[..., None], dim=1).exp()
-        prior = _heaviest_first(self._fit(predictions, *self._forms))
-        r2, uniform = self._held_out_r2(prior, predictions)
-        use = self._use(prior)
+        prior, window = self._fit(data, predictions, *self._forms), None
+        r2, uniform = self._held_out_r2(data, prior, predictions)
+        if r2.value < MIN_R2 and not uniform:
+            # A predictor that forgets may still know components.
+            recent = data.within(size := self._best_window(predictions))
+            forgetful = self._fit(recent, predictions, *self._forms)
+            better, _ = self._held_out_r2(recent, forgetful, predictions)
+            if better.value >= MIN_R2 and better.low > r2.high:
+                data, prior, window, r2 = recent, forgetful, size, better
+        prior = _heaviest_first(prior)
+        use = self._use(data, prior)
         distance, nearest = self._nearest(self._pool, prior, use)
         of_fresh = self._nearest(self._fresh, prior, use)[0]
         of_placebo, null = self._nearest(data.placebo, prior, use)[0], self._null_distance
@@ -198,7 +236,10 @@ class PriorFitter:
             "nearest_atom": nearest,
         }
         variables: dict[str, Any] = {k: ("component", v.numpy()) for k, v in of_components.items()}
-        variables |= r2.variables("r2") | {"explained": explained}
+        variables |= r2.variables("r2") | {
+            "explained": explained,
+            "window": float(window or np.nan),
+        }
         variables |= {"n_memorised": int(memorised.sum()), "placebo_distance": float(placebo)}
         variables |= {"use": ("atom", use.double().numpy()), **self._described(prior)}
         numbered = [f"component {index}" for index in range(len(self._pool))]
@@ -206,7 +247,7 @@ class PriorFitter:
         coords: dict[str, Any] = {"component": names, "atom": np.arange(self._atoms)}
         if not self._coins:
             coords |= dict.fromkeys(["state", "next_state"], np.arange(self._pool.shape[1]))
-        warnings = self._warnings(explained, uniform)
+        warnings = self._warnings(explained, uniform, window)
         return make_result(
             "implicit_prior", variables, coords, settings=self._settings, warnings=warnings
         )
@@ -230,7 +271,7 @@ class PriorFitter:
             "true_matrices": (("component", "state", "next_state"), pool),
         }
 
-    def _warnings(self, explained: bool, uniform: bool) -> list[str]:
+    def _warnings(self, explained: bool, uniform: bool, window: int | None) -> list[str]:
         warnings, n = [], len(self._pool)
         if uniform:
             warnings.append(
@@ -242,6 +283,11 @@ class PriorFitter:
                 f"Bayes with a free prior is a poor fit to the model (R² is below {MIN_R2}), so no "
                 "component is called memorised and the atoms mean little: raise n_atoms, "
                 "n_sequences and fit_steps, or see what it reads with statistics_used"
+            )
+        if window is not None:
+            warnings.append(
+                f"Bayes with a free prior fits the model only on about the last {window} tokens, so "
+                "the prior and its R² describe a predictor that forgets the rest of its context"
             )
         if n > self._atoms:
             warnings.append(
@@ -279,7 +325,8 @@ def implicit_prior(predictor: Source, task: Task | None = None, **options: Any) 
         state. `use[atom]` is the mean posterior on the prompts. Atoms may repeat one another.
 
         The fit: `r2` on held-out prompts, in probability space against the uniform distribution,
-        with a 95% interval; and `explained`, whether it reaches 0.8.
+        with a 95% interval; and `explained`, whether it reaches 0.8. `window` is NaN, unless
+        that takes evidence from only so many recent tokens.
 
         For each training `component`: `distance`, the mean total variation of its rows from those
         of `nearest_atom`, passing over atoms that are hardly used; `null_distance`, the same for the
@@ -305,6 +352,7 @@ def implicit_prior(predictor: Source, task: Task | None = None, **options: Any) 
 class _FittedBayes:
     prior: Prior
     task: Chains | Flips
+    window: int | None
     causal: ClassVar[bool] = True
 
     def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
@@ -312,7 +360,7 @@ class _FittedBayes:
         scored, predictions = list(self.task.scored_tokens), []
         for states in states_of(self.task, tokens.cpu()).split(_CHUNK):
             positions = torch.arange(states.shape[1]).expand_as(states)
-            counts = transition_counts(states, positions, len(scored))
+            counts = transition_counts(states, positions, len(scored), self.window)
             rows = states if len(self.prior.matrices) > 1 else torch.zeros_like(states)
             predictions.append(self.prior.predict(counts, rows))
         logits = torch.full((*tokens.shape, self.task.d_vocab_out), -torch.inf, dtype=torch.float32)
@@ -368,6 +416,5 @@ def prior_predictor(result: xr.Dataset, task: Task) -> Predictor:
             f"this prior was fitted on {fitted_on}: give that task, not {task!r:.80}"
         )
     arrays = matrices.float(), states.float(), torch.tensor(result["weight"].values).float()
-    return _FittedBayes(
-        Prior(result["evidence"].item(), *arrays, float(result["temperature"])), known
-    )
+    prior = Prior(result["evidence"].item(), *arrays, float(result["temperature"]))
+    return _FittedBayes(prior, known, int(result["window"]) if result["window"].notnull() else None)

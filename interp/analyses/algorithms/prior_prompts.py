@@ -4,7 +4,7 @@ Chains and coins are treated alike: a component is a matrix `[row, next]`, and a
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -64,12 +64,19 @@ def states_of(task: Chains | Flips, tokens: Int[Tensor, "batch pos"]) -> Int[Ten
 
 
 def transition_counts(
-    states: Int[Tensor, "batch pos"], positions: Int[Tensor, "batch chosen"], k: int
+    states: Int[Tensor, "batch pos"],
+    positions: Int[Tensor, "batch chosen"],
+    k: int,
+    window: int | None = None,
 ) -> Float[Tensor, "batch chosen source next"]:
-    """The counts of transitions up to each of the sorted `positions`.
+    """The counts of transitions up to each of the sorted `positions`, or of the last `window`.
 
     There are k + 1 sources: the last stands for the start, and so holds the first state.
     """
+    if window is not None:
+        return transition_counts(states, positions, k) - transition_counts(
+            states, positions - window, k
+        )
     n, chosen = positions.shape
     sources = F.pad(states[:, :-1], (1, 0), value=-1) % (k + 1)
     times = torch.arange(states.shape[1]).repeat(n, 1)
@@ -98,6 +105,13 @@ class Prompts:
     rows: Int[Tensor, "batch chosen"]
     source: Int[Tensor, "batch"]
     placebo: Matrices
+
+    def within(self, window: int) -> "Prompts":
+        """The same prompts, with the counts of the last `window` tokens only."""
+        states = states_of(require_chains_or_coins(self.batch.task), self.batch.tokens)
+        return replace(
+            self, counts=transition_counts(states, self.positions, self.counts.shape[-1], window)
+        )
 
     def counting_predictions(self) -> Float[Tensor, "batch chosen next"]:
         """Bayes under a flat prior, which knows no component: BICL, or the coins' generalist."""

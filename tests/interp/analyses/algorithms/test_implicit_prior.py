@@ -7,7 +7,7 @@ import mixlens as ml
 from mixlens.interp.analyses.algorithms.implicit_prior import PriorFitter, memorisation_threshold
 from mixlens.interp.analyses.algorithms.prior_fit import Descent
 from mixlens.interp.analyses.algorithms.prior_prompts import draw_prompts, transition_counts
-from tests.planted_algorithms import blend, planted_algorithms, sharpened, third_of
+from tests.planted_algorithms import blend, forgetful_bayes, planted_algorithms, sharpened, third_of
 
 QUICK = {"n_sequences": 400, "fit_steps": 200}
 
@@ -66,7 +66,7 @@ def test_placebos_as_near_as_the_training_components_lower_the_threshold():
     ("n", "seeds"), [(16, [0]), pytest.param(32, range(5), marks=pytest.mark.slow)]
 )
 def test_planted_predictors_have_memorised_what_they_know(n, seeds):
-    knowing = ["ULBA", "BLBA", "tempered BLBA", "Bayes over a third", "blend"]
+    knowing = ["ULBA", "BLBA", "tempered BLBA", "windowed BLBA", "Bayes over a third", "blend"]
     ignorant = ["UICL", "BICL", "sharpened BICL", "windowed BICL", "recency-weighted BICL"]
     ignorant += ["trigram ICL", "lag-2 ICL", "Bayes over a foreign pool"]
     called = {name: [] for name in knowing + ignorant}
@@ -81,7 +81,10 @@ def test_planted_predictors_have_memorised_what_they_know(n, seeds):
     false = []
     for name, calls in called.items():
         right, wrong = np.split(np.array(calls), [known.get(name, 0)], axis=1)
-        assert right.sum() >= (0.8 if name in ("ULBA", "blend") else 0.95) * right.size, name
+        assert (
+            right.sum()
+            >= (0.8 if name in ("ULBA", "windowed BLBA", "blend") else 0.95) * right.size
+        ), name
         assert len(seeds) == 1 or wrong.sum() <= 0.05 * wrong.size, name
         false.extend(wrong.flat)
     assert np.mean(false) <= 0.05
@@ -167,6 +170,16 @@ def test_a_poor_fit_or_a_uniform_predictor_has_memorised_nothing():
     uniform = fit(lambda tokens: torch.zeros(*tokens.shape, 4))
     assert "almost uniform" in uniform["warnings"].item()
     assert uniform["n_memorised"] == 0
+
+
+def test_a_predictor_that_forgets_is_fitted_on_its_window():
+    task = ml.MarkovMixture(4)
+    forgetful, tokens = forgetful_bayes(task, window=8), task.sample(10).tokens
+    result = ml.implicit_prior(forgetful, task, **QUICK)
+    assert (result["window"], result["n_memorised"]) == (8, 4)
+    assert "last 8 tokens" in result["warnings"].item()
+    fitted = ml.prior_predictor(result, task)
+    assert (fitted(tokens).exp() - forgetful(tokens).exp()).abs().mean() < 0.02
 
 
 def test_a_pool_larger_than_the_prior_is_warned_of():
