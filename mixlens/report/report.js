@@ -152,7 +152,7 @@ function explore(data) {
     const style = lost ? "background-color:#ddd" : cellStyle(data, run.weight[state.space][index]);
     const attributes = { type: "button", class: fits ? "" : "poor", style, title: label, "aria-label": label };
     const button = make("button", attributes, lost ? "?" : leader.includes(" or ") ? "tie" : leader.replace(/^(.{4})..+$/u, "$1."));
-    button.classList.toggle("fails", failed.length > 0 && !lost);
+    if (failed.length && !lost) button.dataset.fails = `×${failed.length > 1 ? failed.length : failed[0].slice(0, 4)}`;
     button.addEventListener("click", () => choose(row, run.step[index], true));
     return button;
   }

@@ -39,8 +39,8 @@ _SAME_PROBABILITY = 1e-5
 _WARNINGS = {
     "sharpness": "the weight of {} falls by over half when the mechanisms' sharpness is fitted too, "
     "so it may only reflect how confident the model is: compare weight_free",
-    "placebo": "{} gets a third or more of its weight from components that the model never saw, so "
-    "that weight doesn't show that the training components are memorised: compare weight_placebo",
+    "placebo": "{} keeps a third or more of its weight with a placebo pool that the model never saw, "
+    "so that weight doesn't show that the training pool is memorised: compare weight_placebo",
 }
 
 

@@ -116,6 +116,13 @@ def test_outputs_and_not_names_tell_which_mechanisms_use_the_pool():
     assert result["weight_placebo"].notnull().values.tolist() == [False, True, False]
 
 
+def test_a_sample_of_many_positions_gives_nearly_the_whole_free_fit():
+    options = {"space": "probability", "n_sequences": 1000}
+    sampled = ml.decompose(TASK.tempered(3), TASK, **options)["weight_free"]
+    whole = ml.decompose(TASK.tempered(3), TASK, scale="free", controls=False, **options)["weight"]
+    assert 0 < abs(sampled - whole).max() < 0.02
+
+
 def test_the_uniform_distribution_has_no_sharpness():
     def uniform(tokens):
         return torch.zeros(*tokens.shape, 4)
