@@ -4,6 +4,7 @@ from .errors import MixlensError as MixlensError
 from .errors import MixlensWarning as MixlensWarning
 from .interp import circuits as circuits
 from .interp import plots as plots
+from .interp.analyses.algorithms.identify import identify as identify
 from .interp.analyses.algorithms.implicit_prior import implicit_prior as implicit_prior
 from .interp.analyses.algorithms.implicit_prior import prior_predictor as prior_predictor
 from .interp.analyses.algorithms.statistics import statistics_used as statistics_used

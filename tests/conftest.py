@@ -82,6 +82,9 @@ def tiny_study(tmp_path_factory):
         "sweep.n_chains": [1, 8],
         "analyses.decomposition.n_sequences": 40,
         "analyses.context.n_sequences": 40,
+        "analyses.statistics": False,
+        "analyses.prior": False,
+        "analyses.attribution.describe": "none",
     }
     out = tmp_path_factory.mktemp("study")
     return ml.run_study("markov", out, overrides=overrides, jobs=1, progress=False)

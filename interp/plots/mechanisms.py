@@ -31,7 +31,8 @@ def attribution(
 ) -> Axes:
     """How each mechanism's weight changes without each part, from `attribute`.
 
-    A star marks a poor fit after the knockout. Of a series it shows the last checkpoint.
+    A star marks a poor fit after the knockout, and the right edge says what the model then still
+    reads. Of a series it shows the last checkpoint.
 
     Args:
         mechanism: draw this mechanism alone, and a series then over training.
@@ -60,7 +61,20 @@ def attribution(
     marked = [f"{name}*" if is_poor else str(name) for name, is_poor in pairs]
     ax = heat_map(values.assign_coords(part=marked), unit, axes(ax, (5.2, 4.2)), limit=1)
     ax.set(xlabel="", ylabel="knocked out" + " (* poor fit)" * bool(poor.any()))
+    if "reads_after" in result:
+        _label_reads(ax, by_part(result, "reads_after").sel(part=values["part"]))
     return title_step(ax, result)
+
+
+def _label_reads(ax: Axes, reads: xr.DataArray) -> None:
+    """Name what is read beside each row, unless the seeds that are averaged disagree."""
+    rows = reads.transpose("part", ...).values.reshape(reads.sizes["part"], -1)
+    names = [text(row[0]) if len(set(row)) == 1 else "varies" for row in rows]
+    if any(names):
+        right, shown = ax.secondary_yaxis("right"), ax.get_yticks().astype(int)
+        right.set_yticks(shown, [names[row] for row in shown], fontsize=8)
+        right.set_ylabel("still reads")
+        right.tick_params(length=0)
 
 
 def residuals(result: xr.Dataset, *, by: str = "position", ax: Axes | None = None) -> Axes:

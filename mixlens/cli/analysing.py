@@ -39,6 +39,8 @@ class Analysed:
     ) -> None:
         """Print the result, or `rows` in its place, and write it into `out`."""
         entry, result = self.measurement.entry, self.result
+        if entry.words and not as_json:
+            printing.print_words(entry.words(result))
         printing.note_trouble(result)
         if rows is None and entry.summary and not as_json:
             rows = entry.summary(result)

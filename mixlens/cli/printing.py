@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -44,6 +45,15 @@ def print_table(frame: pd.DataFrame) -> None:
     Console(width=10_000).print(table)
 
 
+def print_words(paragraphs: Iterable[str]) -> None:
+    """Wrapped to 100 columns, with an empty line after each. A line keeps its indentation."""
+    for paragraph in paragraphs:
+        for line in paragraph.splitlines():
+            indent = "    " * line.startswith(" ")
+            print(textwrap.fill(line, 100, subsequent_indent=indent, break_on_hyphens=False))
+        print(flush=True)
+
+
 def print_findings(findings: Sequence[Finding]) -> None:
     console = Console(soft_wrap=True)
     for finding in findings:
@@ -55,7 +65,7 @@ def print_findings(findings: Sequence[Finding]) -> None:
 
 
 def print_files(out: Path, figures: Iterable[Path]) -> None:
-    print(f"\nTables: {out / 'results'}\nFigures (PNG and SVG):")
+    print(f"Tables: {out / 'results'}\nFigures (PNG and SVG):")
     for path in figures:
         print(f"  {path}")
     print(f"Report: {out / 'report.html'}")

@@ -56,6 +56,10 @@ def _carry_out(plan: "Study", out: Path, as_json: bool, **how: Any) -> None:
         printing.print_json(pd.DataFrame(list(rows)))
     elif done.results:
         printing.print_findings(done.findings)
+        print(end="\n" * bool(done.findings))
+        for name, result in done.results.items():
+            if words := plan.analyses[name].entry.words:
+                printing.print_words(words(result))
         printing.print_files(out, done.figures)
     else:
         print(done.sweep)

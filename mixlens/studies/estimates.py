@@ -83,7 +83,7 @@ def _seconds_per_flop(run: Run) -> float:
 
 def _analysis_seconds(run: Run, analysis: Measurement) -> float:
     """Timed on the untrained model, and on fewer sequences where they are many or long."""
-    sequences: int = analysis.options.get("n_sequences", 1)
+    sequences: int = analysis.options.get("n_sequences") or 1
     few = min(sequences, max(16, _ANALYSED_TOKENS // run.task.length))
     count = min(len(checkpoint_steps(run.recipe)), analysis.options["checkpoints"] or 2**30)
     model, marks = build_model(run.task, run.model), [time.perf_counter()]

@@ -40,7 +40,7 @@ class Measurement:
         return cls(entry, checked.model_dump())
 
     def with_sequences(self, most: int) -> "Measurement":
-        if self.options.get("n_sequences", 0) <= most:
+        if (self.options.get("n_sequences") or 0) <= most:
             return self
         return replace(self, options={**self.options, "n_sequences": most})
 
@@ -60,7 +60,7 @@ class Measurement:
     def check(self, task: Task, model: ModelConfig) -> None:
         """Raise, before any training, what `run` would raise after it."""
         options, shape = self.options, resolve(model, task)
-        require_sample_size(options.get("n_sequences", 1), task.length, 16 * task.d_vocab_out)
+        require_sample_size(options.get("n_sequences") or 1, task.length, 16 * task.d_vocab_out)
         try:
             rehearse(self.with_sequences(_REHEARSED_SEQUENCES)._call, task)
         except MixlensError:  # perhaps only because so few sequences miss a late position

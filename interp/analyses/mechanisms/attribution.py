@@ -11,8 +11,22 @@ import torch
 import xarray as xr
 from annotated_types import Ge, Gt, Le, Lt
 
-from mixlens.interp.analyses.mechanisms.decomposition import EPSILON, MIN_R2, Decomposer, Fit
+from mixlens.errors import MixlensError
+from mixlens.interp.analyses.algorithms.statistics_inputs import Statistics
+from mixlens.interp.analyses.mechanisms.decomposition import (
+    EPSILON,
+    MIN_R2,
+    Decomposer,
+    Fit,
+    _allowing_for_floor,
+)
 from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
+from mixlens.interp.analyses.mechanisms.reads_after import (
+    UNKNOWN,
+    Described,
+    KnockoutReader,
+    reads_variables,
+)
 from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES, Draws, Seed, Sequences
 from mixlens.interp.inputs.parts import Part, heads, mlps
 from mixlens.interp.inputs.positions import Positions
@@ -33,6 +47,7 @@ from mixlens.tasks.task import Task, require_size
 
 MOST_EXACT_HEADS = 8
 Coalition = frozenset[Part]
+Describe = Literal["all", "poor_fits", "none"]
 
 
 def _shapley_terms(
@@ -50,18 +65,36 @@ def _shapley_terms(
 
 
 class _Refits:
-    """The decomposition without each set of parts, as a function of the resampled sequences."""
+    """The decomposition without each set of parts, as a function of the resampled sequences.
 
-    def __init__(self, fit: Fit, experiment: Experiment, sets: list[Coalition]) -> None:
+    Attributes:
+        intact: the log-probabilities of the first set, which is empty.
+        kept: what `reader` keeps of the predictions without each of the next `n_singles` sets.
+    """
+
+    def __init__(
+        self,
+        fit: Fit,
+        experiment: Experiment,
+        sets: list[Coalition],
+        reader: KnockoutReader | None,
+        n_singles: int,
+    ) -> None:
         data, self._fit, self.index = fit.data, fit, {s: i for i, s in enumerate(sets)}
         shape = len(experiment.repeats) * len(sets), len(experiment.draws), len(data.batch)
         require_size("the fits of all knockouts", 2 * math.prod(shape) * len(data.outputs))
         self._cross, self._norm = np.zeros((*shape, len(data.outputs))), np.zeros(shape)
+        self.intact = torch.zeros_like(data.outputs[0])
+        self.kept = reader.empty(n_singles, len(experiment.draws)) if reader else torch.zeros(0, 0)
         passes = experiment.run(data.batch, data.chosen, [*map(Removal, sets)], experiment.repeats)
         for (chunk, *_), ablated in passes:
             for index, draw, logits in ablated:
                 where, placed = (index, draw, chunk.rows.numpy()), self._placed(chunk, logits)
                 self._cross[where], self._norm[where] = fit.moments(placed, chunk.rows)
+                if index == 0:
+                    self.intact[chunk.rows] = placed
+                elif reader and index <= n_singles and draw < self.kept.shape[1]:
+                    reader.keep(self.kept[index - 1, draw], chunk.rows, placed)
 
     def _placed(self, chunk: Chunk, logits: torch.Tensor) -> torch.Tensor:
         data = self._fit.data
@@ -81,7 +114,13 @@ class _Refits:
 
 class _Attributor:
     def __init__(
-        self, base: Decomposer, options: AblationOptions, shapley: bool, orders: int
+        self,
+        base: Decomposer,
+        options: AblationOptions,
+        shapley: bool,
+        orders: int,
+        describe: Describe,
+        statistics: Statistics,
     ) -> None:
         self._base, self._shapley, self._orders = base, shapley, orders
         self._options, self._reference = options, base.fitted.batch
@@ -89,6 +128,16 @@ class _Attributor:
         ood, longest = base.ood, int(self._reference.mask.sum(dim=1).max())
         chosen = ood.chosen & (torch.arange(ood.chosen.shape[1]) < longest)
         self._ood_kl = replace(scoring("kl_truth", ood.batch, None), chosen=chosen)
+        self._describe, self._reader, self._notes = describe, None, list[str]()
+        try:
+            if describe != "none":
+                prompts = self._reference, base.fitted.chosen
+                self._reader = KnockoutReader(base.task, *prompts, statistics, base.seed)
+        except MixlensError as error:
+            # The weights need no statistics, so the limits of those don't stop the analysis.
+            if statistics is not None:
+                raise
+            self._notes = [f"reads_after is empty, because {str(error).replace('; ', ', ')}"]
 
     def __call__(self, model: Any) -> tuple[dict[str, Any], list[str]]:
         experiment, seed = Experiment(model, self._options, self._reference), self._base.seed
@@ -98,7 +147,7 @@ class _Attributor:
         tables = _shapley_terms(players, self._orders, seed) if self._shapley else []
         coalitions = [s for t in tables for player, gone in t for s in (gone, gone | {player})]
         sets = list(dict.fromkeys([frozenset(), *singles, *coalitions]))
-        refits = _Refits(fit, experiment, sets)
+        refits = _Refits(fit, experiment, sets, self._reader, len(singles))
         # Each Shapley value is a fixed linear function of the fits.
         shares = np.zeros((len(tables), len(players), len(sets)))
         for share, table in zip(shares, tables, strict=True):
@@ -123,34 +172,51 @@ class _Attributor:
         batch, removals = self._base.ood.batch, [*map(Removal, singles)]
         _, sums = experiment.sums(batch, self._ood_kl, removals, repeats=experiment.repeats)
         ood = experiment.mean(sums.unflatten(1, (-1, len(singles))), self._ood_kl.chosen.sum(dim=1))
-        variables = fitted.at((0, np.s_[:-1])).variables("weight", ["mechanism"])
-        variables |= fitted.at((0, -1)).variables("r2")
+        weight, notes = fitted.at((0, np.s_[:-1])), list[str]()
+        if fit.space == "logit":
+            weight, notes = _allowing_for_floor(weight, refits.intact, self._base._other_floors)
+        variables = weight.variables("weight", ["mechanism"]) | fitted.at((0, -1)).variables("r2")
+        poor, described = (
+            fitted.value[1 : 1 + len(singles), -1] < MIN_R2,
+            [Described()] * len(singles),
+        )
+        if self._reader:
+            for place in np.flatnonzero(poor | (self._describe == "all")):
+                described[place] = self._reader(refits.kept[place])
         grid = np.arange(len(players)).reshape(cfg.n_layers, cfg.n_heads)
         of_mlps = np.arange(grid.size, len(singles))
         places = {"": (grid, ["layer", "head"]), "mlp_": (of_mlps, ["layer"])}
         for prefix, (index, dims) in places.items():
             if index.size:
-                variables |= _of_parts(prefix, fitted.at(1 + index), ood.at(index), dims)
+                own = _of_parts(fitted.at(1 + index), ood.at(index), dims)
+                own |= reads_variables(described, index, dims)
+                variables |= {prefix + name: value for name, value in own.items()}
         if tables:
             dims = ["layer", "head", "mechanism"]
             variables |= fitted.at((1 + len(singles) + grid, np.s_[:-1])).variables("shapley", dims)
             by_order = (shares @ refits(np.ones((1, len(self._reference))))[0])[:, grid, :-1]
             variables["shapley_error"] = dims, by_order.std(axis=0) / max(1, len(tables) - 1) ** 0.5
-        notes = experiment.replacements.warnings() + self._base.confusions(fit)
-        if (fitted.value[1 : 1 + len(singles), -1] < MIN_R2).any():
+        notes += experiment.replacements.warnings() + self._base.confusions(fit) + self._notes
+        if (poor & [each.reads in ("", UNKNOWN) for each in described]).any():
+            advice = ", and use more sequences to see what is read there" * bool(self._reader)
+            fits = (
+                "neither the mechanisms nor a statistic fit"
+                if self._reader
+                else "no mechanisms fit"
+            )
             notes.append(
-                f"after some knockouts the mechanisms are a poor fit (R² is below {MIN_R2}), so don't "
-                "rely on the changes in weight that poor_fit marks"
+                f"after some knockouts {fits} the model (R² is below {MIN_R2}): don't rely on the "
+                f"changes in weight that poor_fit marks{advice}"
             )
         return variables, notes
 
 
-def _of_parts(prefix: str, fitted: Estimate, ood: Estimate, dims: list[str]) -> dict[str, Any]:
+def _of_parts(fitted: Estimate, ood: Estimate, dims: list[str]) -> dict[str, Any]:
     r2 = fitted.at((..., -1))
     variables = fitted.at((..., np.s_[:-1])).variables("weight_change", [*dims, "mechanism"])
     variables |= r2.variables("r2_after", dims) | ood.variables("ood_kl_change", dims)
     variables["poor_fit"] = dims, r2.value < MIN_R2
-    return {prefix + name: value for name, value in variables.items()}
+    return variables
 
 
 @analysis()
@@ -162,6 +228,8 @@ def attribute(
     space: Literal["logit", "probability"] = "logit",
     shapley: bool = False,
     orders: Annotated[int, Ge(2), Le(10**5)] = 16,
+    describe: Describe = "all",
+    statistics: Statistics = None,
     mechanisms: Mechanisms = None,
     tempered: Positive | None = None,
     positions: Positions = None,
@@ -177,12 +245,21 @@ def attribute(
         orders: how many random orders estimate the Shapley values of a model with over 8 heads.
         shapley: also average each head's effect over all orders of knocking heads out, which shares
             the credit among redundant heads. Exact up to 8 heads, and else from `orders` orders.
+        describe: for which knockouts to find what the model still reads: "all", those after which
+            the mechanisms are "poor_fits", or "none".
+        statistics: the names of the statistics to try for that, or your own by name, as in
+            `statistics_used`. Fewer are faster.
 
     Returns:
         `weight_change[layer, head, mechanism]`, after − before; `r2_after[layer, head]` with the flag
         `poor_fit`; the measured `ood_kl_change[layer, head]`; the same for MLPs, as `mlp_…[layer]`;
         the intact `weight` and `r2`. `shapley[layer, head, mechanism]` sums to the change without
         any head, and `shapley_error` is its standard error over sampled orders.
+
+        `reads_after[layer, head]`, the statistic of the context that the knocked-out model reads, as
+        in `statistics_used`, and its held-out `reads_r2`. It is "mostly …" if that R² is between 0.8
+        and 0.9, "unknown" below, and "" where it wasn't asked for. R² is a lower bound that rises
+        with `n_sequences`, and with few sequences a larger statistic may go unnoticed.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
@@ -195,7 +272,8 @@ def attribute(
     def prepare(own: Task | None) -> Analysis:
         base = Decomposer(task_or_default(task, own), **options)
         setup = AblationOptions(ablation=ablation, draws=draws, seed=seed)
-        attributor, settings = _Attributor(base, setup, shapley, orders), base.settings
+        attributor = _Attributor(base, setup, shapley, orders, describe, statistics)
+        settings = base.settings
 
         def analyse(predictor: Any) -> xr.Dataset:
             variables, notes = attributor(predictor)

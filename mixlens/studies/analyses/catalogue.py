@@ -5,6 +5,7 @@ from functools import partial
 import mixlens as ml
 from mixlens.interp import circuits, plots
 from mixlens.studies.analyses import (
+    algorithms,
     attention,
     coins,
     decomposition,
@@ -62,6 +63,30 @@ ANALYSES = {
         decomposition.attribution_figures,
         summary=decomposition.attribution_summary,
         command="attribute",
+    ),
+    "statistics": Entry(
+        ml.statistics_used,
+        "r2",
+        algorithms.statistics_figures,
+        summary=algorithms.statistics_summary,
+        words=algorithms.statistics_words,
+        completed=algorithms.with_phases,
+        command="statistics-used",
+    ),
+    "prior": Entry(
+        ml.implicit_prior,
+        "distance",
+        algorithms.prior_figures,
+        summary=algorithms.prior_summary,
+        words=algorithms.prior_words,
+        command="implicit-prior",
+    ),
+    "identify": Entry(
+        ml.identify,
+        "answer",
+        summary=algorithms.identify_summary,
+        words=algorithms.identify_words,
+        defaults={"checkpoints": 6},
     ),
     "patterns": Entry(
         ml.pattern_scores,

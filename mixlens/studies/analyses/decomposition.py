@@ -70,7 +70,7 @@ def attribution_figures(result: xr.Dataset) -> Figures:
     result, runs = first_seed(result)
     maps = ["weight_change", "shapley"][: 1 + ("shapley" in result)]
     draws = [partial(plots.attribution, variable=name) for name in maps]
-    yield "attribution", panels(result, runs, draws, size=(4.6, 3.8), share=False)
+    yield "attribution", panels(result, runs, draws, size=(5.8, 3.8), share=False)
     if result.sizes.get("step", 1) > 1:
         # The two mechanisms that the last checkpoints have most of.
         weights = last_checkpoint(result, "r2")["weight"].drop_sel(mechanism="uniform")
@@ -118,7 +118,7 @@ def attribution_summary(result: xr.Dataset) -> pd.DataFrame:
     columns = by_part(result, "weight_change").to_dataset("mechanism")
     for name in result["mechanism"].values if "shapley" in result else ():
         columns[f"shapley {name}"] = by_part(result, "shapley").sel(mechanism=name, drop=True)
-    for name in ("r2_after", "poor_fit", "ood_kl_change"):
+    for name in ("r2_after", "poor_fit", "reads_after", "reads_r2", "ood_kl_change"):
         columns[name] = by_part(result, name)
     frame = table(columns.transpose(..., "part"), "r2_after").dropna(subset="r2_after")
     runs = [dim for dim in columns["r2_after"].dims if dim != "part"]

@@ -50,6 +50,8 @@ class Entry:
         table: the main table, where that isn't simply the rows of `main`.
         more_tables: further tables, in place of one for each shape of variable.
         summary: the table for the terminal, where that is shorter.
+        words: the result in sentences, as paragraphs. Commands print them before the table, and
+            studies after the findings.
         completed: adds to a result what it borrows from the study's other results.
         defaults: where studies and commands have another default than the function.
         command: its name, where that isn't the entry's own.
@@ -65,6 +67,7 @@ class Entry:
     table: Callable[..., pd.DataFrame] | None = None
     more_tables: Callable[[xr.Dataset], Tables] | None = None
     summary: Callable[[xr.Dataset], pd.DataFrame] | None = None
+    words: Callable[[xr.Dataset], Iterable[str]] | None = None
     completed: Callable[[xr.Dataset, Mapping[str, xr.Dataset]], xr.Dataset] | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     command: str | None = None

@@ -27,6 +27,9 @@ NEEDS = {
     "grammar": ("dyck", {"baselines": False, "rule": "last", "threshold": 0.5}),
     "sharing": ("dyck", {"temperature": 2.0}),
     "attribution": ("markov", {"draws": 2, "orders": 3, "epsilon": 0.01, "ablation": "noise"}),
+    "prior": ("markov", {"n_sequences": 200, "fit_steps": 100}),
+    "statistics": ("markov", {"n_sequences": 40, "learn": False}),
+    "identify": ("markov", {"n_sequences": 40, "statistics": ["token", "unigram"]}),
     "attention": ("markov", {"length": 5}),
     "faithfulness": ("markov", {"circuit": "0.1 mlp0"}),
     "patch": ("markov", {"counterfactuals": "shuffled", "direction": "both"}),
@@ -55,7 +58,7 @@ def as_flags(options):
 @pytest.mark.parametrize("name", ANALYSES)
 def test_a_study_and_a_command_give_the_same_result(name, cli, tmp_path):
     kind, options = NEEDS.get(name, ("markov", {}))
-    options = options | {"n_sequences": 8, "seed": 1}
+    options = {"n_sequences": 8, "seed": 1} | options
     done = ml.run_study(study(kind, **{name: options}), tmp_path / "s", jobs=1, progress=False)
     assert done.failures == []
     recorded = ml.provenance(done.results[name])["settings"]
@@ -71,7 +74,10 @@ def test_a_study_and_a_command_give_the_same_result(name, cli, tmp_path):
         ours = ml.load_result(tmp_path / "c/results" / f"{name}.nc")[ANALYSES[name].main]
         theirs = done.results[name][ours.name]
         theirs = theirs if source == run else theirs.sel(step=2, drop=True)
-        xr.testing.assert_allclose(ours.astype(theirs.dtype), theirs)
+        if theirs.dtype.kind in "UO":
+            assert ours.values.tolist() == theirs.values.tolist()
+        else:
+            xr.testing.assert_allclose(ours.astype(theirs.dtype), theirs)
 
 
 def test_every_public_analysis_is_in_the_catalogue():

@@ -148,3 +148,60 @@ def test_boundaries_of_a_planted_diagram():
     status = xr.DataArray([["finished"] * 2] * 2 + [["finished", "failed"]], dims=leader.dims[:2])
     failed = ml.phase_boundaries(result.assign(run_status=status), mechanism="I")
     np.testing.assert_equal(failed["threshold"].values, [64, np.nan])
+
+
+def test_says_what_a_knocked_out_model_reads():
+    model = induction_model(3, length=40, inert=1)
+    options = SMALL | {"n_sequences": 100, "statistics": ["token", "unigram", "successors"]}
+    result = ml.attribute(model, TASK, **options)
+    assert (result["reads_after"].sel({"head": 1}) == "successors").all()
+    assert (result["reads_r2"].sel({"head": 1}) > 0.95).all()
+    # Without either head of the induction circuit, nothing links a token to its successors.
+    assert not result["reads_after"].sel({"head": 0}).str.contains("successors").any()
+    [edge] = ml.plots.attribution(result).child_axes
+    assert edge.get_yticklabels()[1].get_text() == "successors"
+
+    poor = ml.attribute(model, TASK, describe="poor_fits", **options)
+    xr.testing.assert_equal(poor["reads_after"], result["reads_after"].where(poor["poor_fit"], ""))
+    xr.testing.assert_equal(poor["weight_change"], result["weight_change"])
+
+
+def test_what_is_read_equals_knocking_out_by_hand(random_model):
+    model, batch = random_model(d_vocab=3, n_layers=1), TASK.sample(40)
+    options = {"statistics": ["token"], "positions": "50%:", "n_sequences": 40}
+    result = ml.attribute(model, TASK, **options)
+    for part, r2 in {"0.1": result["reads_r2"][0, 1], "mlp0": result["mlp_reads_r2"][0]}.items():
+        without = ml.Knockout(part, ablation="mean").apply(model, batch)
+        used = ml.statistics_used(without, TASK, learn=False, **options)
+        np.testing.assert_allclose(r2, used["r2"].item(), atol=1e-3)
+
+
+def test_warns_only_where_nothing_describes_the_knockout(random_model):
+    model = random_model(d_vocab=3, n_layers=1)
+    with torch.no_grad():
+        model.blocks[0].attn.W_O.zero_()
+        model.pos_embed.W_pos.zero_()
+        model.unembed.W_U.mul_(5)
+    described = ml.attribute(model, TASK, statistics=["token"], **SMALL)
+    assert described["poor_fit"].all()
+    assert (described["reads_after"] == "token").all()
+    assert "poor_fit" not in described["warnings"].item()
+    assert "poor_fit" in ml.attribute(model, TASK, describe="none", **SMALL)["warnings"].item()
+    noisy = ml.attribute(model, TASK, statistics=["token"], ablation="noise", draws=1, **SMALL)
+    assert noisy["mlp_reads_after"].item() == "unknown"
+    assert "neither the mechanisms nor a statistic" in noisy["warnings"].item()
+
+
+def test_too_few_sequences_leave_the_weights(random_model):
+    result = ml.attribute(random_model(d_vocab=3, n_layers=1), TASK, n_sequences=4)
+    assert result["weight_change"].notnull().all()
+    assert (result["reads_after"] == "").all()
+    assert "reads_after is empty" in result["warnings"].item()
+
+
+def test_the_intact_interval_allows_for_the_floor():
+    task, model = ml.MarkovMixture(4, 3, length=40), induction_model(3, length=40)
+    ours = ml.attribute(model, task, ablation="zero", describe="none", epsilon=0.1, n_sequences=30)
+    theirs = ml.decompose(model, task, epsilon=0.1, n_sequences=30)
+    for name in ("weight_low", "weight_high"):
+        np.testing.assert_allclose(ours[name], theirs[name], atol=1e-4)

@@ -1,0 +1,148 @@
+"""What a predictor reads, which mechanisms fit it and what it has memorised, as one answer."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Annotated, Any
+
+import xarray as xr
+from annotated_types import Ge, Le
+
+from mixlens.errors import MixlensError
+from mixlens.interp.analyses.algorithms.identify_words import Evidence
+from mixlens.interp.analyses.algorithms.implicit_prior import PriorFitter
+from mixlens.interp.analyses.algorithms.statistics import StatisticsReader
+from mixlens.interp.analyses.algorithms.statistics_inputs import Statistics
+from mixlens.interp.analyses.mechanisms.decomposition import Decomposer
+from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
+from mixlens.interp.inputs.options import Seed
+from mixlens.interp.inputs.positions import Positions, describe
+from mixlens.interp.lifting.declaring import analysis
+from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
+from mixlens.interp.results.provenance import make_result
+from mixlens.tasks.capabilities import Chains, Flips
+from mixlens.tasks.storage import describe_task
+from mixlens.tasks.task import Task, require_task
+
+_FEWEST_FOR_A_PRIOR = 200
+# The variables that are kept of each analysis, and their names here. Intervals come with them.
+_KEPT = {
+    "statistics_used": {"reads": "reads", "r2": "statistic_r2", "ceiling": "ceiling"},
+    "decompose": {
+        "r2": "mechanisms_r2",
+        **{name: name for name in ("weight", "survives", "failed_control", "weight_placebo")},
+        **{name: name for name in ("weight_free", "sharpness", "r2_free")},
+    },
+    "implicit_prior": {"r2": "prior_r2", "temperature": "temperature", "evidence": "evidence"},
+}
+
+
+@dataclass(eq=False)
+class Identifier:
+    """The options of `identify`, and all its work that needs no predictor. Call it with one.
+
+    Args:
+        statistics: statistics of your own by name, or the names of those to try, as in
+            `statistics_used`.
+        positions: where the statistics and the mechanisms are fitted, such as "50%:". By default
+            everywhere. The prior is always fitted over the whole prompt.
+        prior: also fit the implicit prior, if the task is a mixture of chains or of coins.
+        n_sequences: how many sequences each analysis samples; the prior takes at least 200. By
+            default each has its own default.
+    """
+
+    task: Task
+    _: KW_ONLY
+    statistics: Statistics = None
+    mechanisms: Mechanisms = None
+    positions: Positions = None
+    prior: bool = True
+    n_sequences: Annotated[int, Ge(8), Le(10**6)] | None = None
+    seed: Seed = 0
+
+    def __post_init__(self) -> None:
+        task, n = require_task(self.task), self.n_sequences
+        shared: Any = {"positions": self.positions, "seed": self.seed}
+        shared |= {} if n is None else {"n_sequences": n}
+        self._parts: dict[str, Analysis] = {}
+        self._left_out: dict[str, MixlensError] = {}
+        reader = partial(StatisticsReader, task, statistics=self.statistics, **shared)
+        self._prepare("statistics_used", reader, asked=self.statistics is not None)
+        if self.mechanisms is not None or task.mechanisms():
+            options = {"space": "probability", "mechanisms": self.mechanisms, **shared}
+            decomposer = partial(Decomposer, task, **options)
+            self._prepare("decompose", decomposer, asked=self.mechanisms is not None)
+        if not self._parts:
+            raise self._left_out["statistics_used"]
+        if self.prior and isinstance(task, Chains | Flips):
+            size = n and max(n, _FEWEST_FOR_A_PRIOR)
+            fitter = partial(PriorFitter, task, n_sequences=size, seed=self.seed)
+            self._prepare("implicit_prior", fitter, asked=False)
+        self._settings = {"task": describe_task(task), "positions": describe(self.positions)}
+
+    def _prepare(self, name: str, prepare: Callable[[], Analysis], *, asked: bool) -> None:
+        """A task past one analysis's limits still gets the others, unless that one was `asked` for."""
+        try:
+            self._parts[name] = prepare()
+        except MixlensError as error:
+            if asked:
+                raise
+            self._left_out[name] = error
+
+    def __call__(self, predictor: Any) -> xr.Dataset:
+        results = {name: analyse(predictor) for name, analyse in self._parts.items()}
+        evidence = Evidence(*map(results.get, _KEPT))
+        variables: dict[str, Any] = {"answer": evidence.answer, "algorithm": evidence.algorithm}
+        if evidence.used is not None:
+            variables |= evidence.read_r2.variables("r2")
+        warnings = [
+            f"{name} was left out, because {str(error).replace('; ', ', ')}"
+            for name, error in self._left_out.items()
+        ]
+        for name, result in results.items():
+            variables |= {
+                new + end: result[old + end].reset_coords(drop=True)
+                for old, new in _KEPT[name].items()
+                for end in ("", "_low", "_high")
+                if old + end in result
+            }
+            texts = filter(None, result["warnings"].item().split("; "))
+            warnings += [f"in {name}, {text}" for text in texts]
+        if evidence.prior is not None:
+            variables |= {
+                "memorised": evidence.memorised,
+                "n_memorised": int(evidence.memorised.sum()),
+            }
+        return make_result("identify", variables, settings=self._settings, warnings=warnings)
+
+
+@analysis(options_of=Identifier)
+def identify(predictor: Source, task: Task | None = None, **options: Any) -> xr.Dataset:
+    """Say in a few sentences which algorithm a predictor runs, and on what evidence.
+
+    It runs `statistics_used`, `decompose` with its controls in probability space, and
+    `implicit_prior`. A task without mechanisms or without such a prior gets a shorter answer, and
+    the result lacks those variables.
+
+    Returns:
+        `answer`, the sentences. `algorithm`, a short name: a mechanism's, perhaps "overconfident" or
+        "underconfident"; "blend of …"; "Bayes over …" a pool, perhaps "tempered" or "unigram";
+        "function of …" a statistic, where nothing more exact fits; "uniform"; or "none of these".
+
+        From `statistics_used`: `reads`; its held-out `r2`, or the best R² where none suffices;
+        `statistic_r2[statistic]`; and `ceiling`. From `decompose`: `mechanisms_r2`; and for each
+        `mechanism` its `weight`, whether it `survives` the controls, `failed_control` and
+        `weight_placebo`; `weight_free`, `sharpness` and `r2_free`, of the fit with a free sharpness.
+        From `implicit_prior`: `prior_r2`, `temperature`, `evidence`, `n_memorised` and
+        `memorised[component]`, which here is all false if the matches are so few and so loose that
+        they could be chance. Variables that end in `_low` and `_high` bound 95% intervals.
+
+    Example:
+        >>> task = ml.MarkovMixture(8, 3, length=24)
+        >>> def model(tokens):
+        ...     return 1.5 * task.mechanisms()["BICL"](tokens)
+        >>> result = ml.identify(model, task, prior=False, n_sequences=100)
+        >>> result["algorithm"].item(), result["reads"].item()
+        ('overconfident BICL', 'successors')
+    """
+    return lift(predictor, lambda own: Identifier(task_or_default(task, own), **options))

@@ -1,0 +1,92 @@
+import pytest
+import torch
+
+import mixlens as ml
+from mixlens.interp.analyses.algorithms.identify import Identifier
+from tests.planted_algorithms import counting, hashed, planted_algorithms
+
+TASK = ml.MarkovMixture(12, 4, length=64)
+PLANTED = planted_algorithms(TASK)
+FOUR = ["token", "unigram", "successors", "bigram"]
+
+
+@pytest.fixture(scope="module")
+def identify():
+    return Identifier(TASK, statistics=FOUR, n_sequences=400)
+
+
+def test_an_overconfident_learner_is_no_retrieval(identify):
+    result = identify(PLANTED["sharpened BICL"][0])
+    assert result["algorithm"] == "overconfident BICL"
+    assert float(result["sharpness"].sel(mechanism="BICL")) == pytest.approx(1.5, abs=0.05)
+    assert result["weight"].sel(mechanism="BLBA") > 0.05
+    assert not result["survives"].sel(mechanism="BLBA")
+    for words in ("1.5 times", "Don't count the weight of BLBA", "memorised none of the 12"):
+        assert words in result["answer"].item()
+
+
+def test_a_foreign_pool_is_not_memorised(identify):
+    result = identify(PLANTED["Bayes over a foreign pool"][0])
+    assert result["algorithm"] == "Bayes over a prior of its own"
+    assert (result["n_memorised"], result["memorised"].any()) == (0, False)
+    assert "memorised none of the 12" in result["answer"].item()
+
+
+def test_tempered_bayes_is_no_blend(identify):
+    result = identify(PLANTED["tempered BLBA"][0])
+    assert result["algorithm"] == "tempered Bayes over the training pool"
+    assert float(result["temperature"]) == pytest.approx(4, rel=0.15)
+
+
+def test_a_hash_is_none_of_these():
+    result = ml.identify(hashed(4), TASK, statistics=["token"], prior=False, n_sequences=100)
+    assert (result["algorithm"], result["reads"]) == ("none of these", "none of these")
+    assert result["r2"] < 0.1
+    assert result["answer"].item().startswith("None of these")
+
+
+def test_the_uniform_distribution_gets_one_sentence(identify):
+    result = identify(lambda tokens: torch.zeros(*tokens.shape, 4))
+    assert (result["algorithm"], result["answer"].item().count(".")) == ("uniform", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "algorithm", "memorised"),
+    [
+        *[(name, name, 0) for name in ("UICL", "BICL")],
+        *[(name, name, 12) for name in ("ULBA", "BLBA")],
+        ("mean matrix", "function of token", 0),
+        ("windowed BICL", "function of windowed successors", 0),
+        ("trigram ICL", "function of trigram successors", 0),
+        ("lag-2 matrix", "function of lagged token", 0),
+        ("Bayes over a third", "Bayes over part of the training pool", 4),
+        ("Bayes over a foreign pool", "Bayes over a prior of its own", 0),
+        ("hash", "none of these", 0),
+    ],
+)
+def test_planted_algorithms_with_the_defaults(name, algorithm, memorised):
+    result = ml.identify(PLANTED[name][0], TASK)
+    assert (result["algorithm"].item(), int(result["n_memorised"])) == (algorithm, memorised)
+
+
+def test_a_task_without_a_prior_gets_a_shorter_answer():
+    task = ml.HiddenMarkovMixture.mess3(length=12)
+    result = ml.identify(task.bayes, task, statistics=["belief"], n_sequences=100)
+    assert (result["algorithm"].item(), result["reads"].item()) == ("bayes", "belief")
+    assert "n_memorised" not in result
+    assert "memorised" not in result["answer"].item()
+
+
+def test_too_many_states_leave_out_the_statistics():
+    task = ml.MarkovMixture(2, 40, length=60)
+    result = ml.identify(counting(40, ()), task, prior=False, n_sequences=20)
+    assert result["algorithm"] == "UICL"
+    assert "statistics_used was left out" in result["warnings"].item()
+    with pytest.raises(ml.MixlensError, match="past the limit"):
+        ml.identify(counting(40, ()), task, statistics=["token"], n_sequences=20)
+
+
+def test_bad_positions_are_refused():
+    with pytest.raises(ml.MixlensError, match="position"):
+        ml.identify(TASK.bayes, TASK, positions="500:", n_sequences=20)

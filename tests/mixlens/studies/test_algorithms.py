@@ -1,0 +1,63 @@
+"""What studies and commands say of the algorithms that a model runs."""
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import mixlens as ml
+from mixlens.studies.analyses import algorithms
+
+
+def test_a_series_is_told_in_stretches():
+    names = ["uniform", "BICL", "BICL", "BLBA"]
+    variables = {"algorithm": ("step", names), "answer": ("step", ["a.", "b.", "c.", "d."])}
+    told, _ = algorithms.identify_words(xr.Dataset(variables, {"step": [0, 10, 20, 30]}))
+    assert told.splitlines() == [
+        "  step 0: uniform",
+        "  steps 10 to 20: BICL",
+        "  step 30: BLBA",
+        "At step 30: d.",
+    ]
+
+
+def test_says_between_which_checkpoints_chains_are_memorised():
+    variables = {
+        "evidence": ("step", ["transitions"] * 4),
+        "explained": ("step", [True] * 4),
+        "n_memorised": ("step", [0, 1, 2, 3]),
+        "distance": (("step", "component"), np.zeros((4, 4))),
+        "memorised_from": ("component", [30, np.nan, 10, 20]),
+    }
+    [told] = algorithms.prior_words(xr.Dataset(variables, {"step": [0, 10, 20, 30]}))
+    assert "3 of 4 at step 30, the first learnt between steps 0 and 10" in told
+    assert told.endswith("half of them by step 20")
+
+
+def test_uniform_and_missing_checkpoints_are_not_counted():
+    reads = ["nothing", "unigram", "none of these", "bigram", ""]
+    variables = {"reads": ("step", reads), "explained": ("step", [True, True, False, True, False])}
+    [told] = algorithms.statistics_words(xr.Dataset(variables))
+    assert "2 of the 3 checkpoints" in told
+
+
+def test_the_command_prints_the_answer_first(cli, tiny_study, tmp_path):
+    run = tiny_study.sweep.series(n_chains=8).path
+    flags = "--no-prior", "--statistics", "token", "--n-sequences", 40, "--checkpoints", 1
+    ran = cli("identify", run, *flags, "--out", tmp_path)
+    assert ran.status == 0, ran.err
+    answer = ml.load_result(tmp_path / "results/identify.nc")["answer"].item()
+    paragraph = ran.out.partition("\n\n")[0]
+    assert paragraph.split() == f"At step 30: {answer}".split()
+    assert max(map(len, paragraph.splitlines())) <= 100
+
+
+@pytest.mark.slow
+def test_the_demo_draws_both_diagrams_and_says_what_is_memorised(cli, tmp_path):
+    settings = "train.steps=30", "task.length=16", "model.d_model=16", "sweep.n_chains=[1, 8]"
+    flags = [word for setting in settings for word in ("--set", setting)]
+    ran = cli("study", "markov", "--out", tmp_path, "--jobs", 1, *flags)
+    assert ran.status == 0, ran.err
+    assert "checkpoints that differ from the uniform" in " ".join(ran.out.split())
+    assert "of 8 at step 30" in ran.out
+    for name in ("what_is_read", "memorisation", "recovered_prior"):
+        assert (tmp_path / "figures" / f"{name}.png").is_file()
