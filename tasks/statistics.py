@@ -63,6 +63,7 @@ class Contexts:
         same = torch.ones(len(self), width, dtype=torch.bool)
         for distance in distances:
             now = self.history[:, distance, None]
+            same &= now < self.n_symbols
             same &= self.history[:, distance + 1 : distance + 1 + width] == now
         return self.counts(same)
 
@@ -271,10 +272,12 @@ def generic_statistics(n_symbols: int, pool: Pool | None = None) -> dict[str, St
             ),
         }
 
+    unigrams = counting("unigram", "how often each token occurred", "token")
     statistics = {
         "token": Statistic(_token, "no more than the last token and the position", ()),
-        **counting("unigram", "how often each token occurred", "token"),
+        "unigram": unigrams.pop("unigram"),
         "lagged token": Statistic(_lagged_token, "the token {} before the last", parameters=_lags),
+        **unigrams,
         "last tokens": Statistic(
             _last_tokens, "the last {} tokens", parameters=lambda _: range(3, _MAX_ORDER + 1)
         ),

@@ -156,6 +156,8 @@ class StatisticsReader:
         sizes = ((first - uniform) * (second - uniform)).sum(dim=1)
         if sizes.sum() <= 1e-9:
             return Estimate(*np.full(3, math.nan))
+        # A sequence of size 0 would be left out of the mean, though its change counts.
+        sizes = sizes.where(sizes != 0, 1e-20)
         return bootstrap.mean(sizes - changes, sizes, seed=self.seed).mapped(lambda x: x.clip(0, 1))
 
     def _warnings(self, reading: Reading, ceiling: Estimate) -> list[str]:

@@ -278,7 +278,7 @@ class StatisticsFitter:
         if largest and bound >= max(MIN_R2, best):
             queue = [largest]
         else:
-            near = [name for name in r2 if fits.own[name] and r2[name] >= best - 0.1]
+            near = [name for name in r2 if fits.own[name] and r2[name] >= max(0.1, best - 0.1)]
             queue = sorted(near, key=lambda name: -r2[name])[:2]
         queue += [name for name in self.names if name in r2 and self._statistics[name].given]
         done = {"token"}

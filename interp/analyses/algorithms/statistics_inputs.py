@@ -104,10 +104,8 @@ def named_statistics(
                 f"the statistic {name} must be a function from tokens to features, not {function!r:.60}"
             )
         given[name] = Statistic(partial(_of_function, name, function), name, given=True)
-    k, prompt = (
-        contexts.n_scored,
-        contexts.tokens[contexts.rows[:1], : contexts.lengths[contexts.rows[0]]],
-    )
+    k, row = contexts.n_scored, contexts.rows[0]
+    prompt = contexts.tokens[row, None, : contexts.lengths[row]]
     sizes = {"token": 0, "unigram": k, "successors": 2 * k, "bigram": max(k * k, 2 * k + 1)}
     ranks = {name: float(index) for index, name in enumerate(known)}
     for name, function in (functions | added).items():

@@ -26,7 +26,8 @@ def test_the_diagram_names_its_regions_from_left_to_right(over_training):
 def test_seeds_that_disagree_are_shown_as_that(over_training):
     backwards = over_training.isel(step=[2, 1, 0]).assign_coords(step=over_training["step"])
     both = xr.concat([over_training, backwards], "seed").assign_coords(seed=[0, 1])
-    labels = {label.get_text() for label in ml.plots.statistics_diagram(both).texts}
+    ax = ml.plots.statistics_diagram(both.expand_dims(n_chains=[8]), y="n_chains")
+    labels = {label.get_text() for label in ax.texts}
     assert labels == {"seeds differ", "none of these"}
 
 

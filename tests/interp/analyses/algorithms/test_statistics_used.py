@@ -48,7 +48,9 @@ def test_windows_lags_orders_and_blends_are_recovered():
         used = read(predictor)
         assert (used["reads"], used["parameter"].sel(statistic=name)) == (name, parameter)
         assert str(parameter) in used["description"].item()
-    both = planted.blend((0.5, TASK.bayes), (0.5, planted.lagged_row(torch.eye(3) + 0.1, 5)))
+    both = planted.blend(
+        (0.6, planted.counting(3, (0, 1))), (0.4, planted.lagged_row(torch.eye(3) + 0.3, 5))
+    )
     assert read(both)["reads"] == "combined"
 
 
@@ -74,7 +76,8 @@ def test_uniform_and_unexplained_predictors():
     used = read(planted.counting(3, window=4))
     assert (used["reads"], used["explained"]) == ("none of these", False)
     assert "no statistic explains" in used["warnings"].item()
-    assert (used["r2_low"] <= used["r2"]).all() and (used["r2"] <= used["r2_high"]).all()
+    assert (used["r2_low"] <= used["r2"]).all()
+    assert (used["r2"] <= used["r2_high"]).all()
 
 
 def test_noise_is_named_and_left_out():
@@ -90,7 +93,7 @@ def test_noise_is_named_and_left_out():
     tokens = TASK.sample(500).tokens
     signal, added = ((f(tokens).softmax(-1) - 1 / 3).square().mean() for f in (bicl, noise))
     assert noisy["reads"] == "successors"
-    assert noisy["noise"].item() == pytest.approx(added / (added + signal), abs=0.05)
+    assert noisy["noise"].item() == pytest.approx(float(added / (added + signal)), abs=0.05)
     assert read(bicl)["noise"] == 0
 
 
