@@ -1,7 +1,7 @@
 """A predictor as a weighted blend of mechanisms."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, partial
 from typing import Annotated, Any, Literal
@@ -32,7 +32,8 @@ from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.joining import stack
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
-from mixlens.interp.stats.bootstrap import Estimate
+from mixlens.interp.stats.bootstrap import Array, Estimate
+from mixlens.interp.stats.jackknife import jackknife
 from mixlens.interp.stats.simplex import confounded
 from mixlens.models.runs.series import Series
 from mixlens.models.runs.sweep import Sweep
@@ -52,6 +53,7 @@ EPSILON = 1e-3
 # nothing to explain and R² is noise, so a held-out KL below CLOSE_KL counts too.
 MIN_R2 = 0.8
 CLOSE_KL = 0.01
+_SMALL_SAMPLE = 100
 _EPSILON_SHIFT = 0.05
 # As good as no floor, while a probability of 0 still has a finite logarithm.
 _LOWEST_FLOOR = 1e-9
@@ -213,8 +215,9 @@ class Decomposer:
             data, held_out_data, ood_data = (sharpened(p, free.sharpness) for p in self.parts)
             floors = self._with_other_floors(data)
         else:
-            moments = fit.moments(fitted)
-            solved = bootstrap.estimate(partial(fit.solve, moments), len(fitted), seed=self.seed)
+            solved = _with_intervals(
+                partial(fit.solve, fit.moments(fitted)), len(fitted), self.seed
+            )
             weight, r2 = solved.at(np.s_[:-1]), solved.at(-1)
         warnings, leader = self.confusions(fit), self.names[int(weight.value.argmax())]
         for group in confounded(fit.gram.sum(axis=0)):
@@ -245,6 +248,19 @@ class Decomposer:
         return make_result(
             "decompose", variables, coords, settings=settings, warnings=warnings + notes
         )
+
+
+def _with_intervals(solve: Callable[[Array], Array], n: int, seed: int) -> Estimate:
+    """Weights and R² over `n` sequences.
+
+    A few unusual sequences decide a small weight, and the bootstrap of a small sample that lacks
+    them is too narrow. The jackknife's interval allows for that.
+    """
+    solved = bootstrap.estimate(solve, n, seed=seed)
+    if not 2 < n <= _SMALL_SAMPLE:
+        return solved
+    _, low, high = jackknife(solve, n)(1 - bootstrap.LEVEL).mapped(lambda x: x.clip(0, 1))
+    return Estimate(solved.value, np.fmin(solved.low, low), np.fmax(solved.high, high))
 
 
 def _allowing_for_floor(
