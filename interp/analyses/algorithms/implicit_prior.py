@@ -247,7 +247,7 @@ class PriorFitter:
         coords: dict[str, Any] = {"component": names, "atom": np.arange(self._atoms)}
         if not self._coins:
             coords |= dict.fromkeys(["state", "next_state"], np.arange(self._pool.shape[1]))
-        warnings = self._warnings(explained, uniform, window)
+        warnings = self._warnings(explained, uniform, window, int(memorised.sum()))
         return make_result(
             "implicit_prior", variables, coords, settings=self._settings, warnings=warnings
         )
@@ -271,7 +271,9 @@ class PriorFitter:
             "true_matrices": (("component", "state", "next_state"), pool),
         }
 
-    def _warnings(self, explained: bool, uniform: bool, window: int | None) -> list[str]:
+    def _warnings(
+        self, explained: bool, uniform: bool, window: int | None, called: int
+    ) -> list[str]:
         warnings, n = [], len(self._pool)
         if uniform:
             warnings.append(
@@ -288,6 +290,11 @@ class PriorFitter:
             warnings.append(
                 f"Bayes with a free prior fits the model only on about the last {window} tokens, so "
                 "the prior and its R² describe a predictor that forgets the rest of its context"
+            )
+        if 0 < called <= CHANCE * n:
+            warnings.append(
+                f"at most {CHANCE:.0%} of the training components are called memorised, which can "
+                "happen by chance: see whether another seed names the same ones"
             )
         if n > self._atoms:
             warnings.append(

@@ -47,14 +47,16 @@ class Prior:
             table = torch.cat([self.matrices.flatten(0, 1), table])
         evidence = _features(counts, self.evidence) @ table.clamp(min=1e-30).log()
         posterior = (evidence / self.temperature + self.weight.log()).softmax(dim=-1)
-        return F.threshold_(posterior, _NEGLIGIBLE, 0.0)
+        return torch.threshold_(posterior, _NEGLIGIBLE, 0.0)
 
     def predict(
         self, counts: Float[Tensor, "*at source next"], rows: Int[Tensor, "*at"]
     ) -> Float[Tensor, "*at next"]:
         """Row -1 is for a position before the first state."""
         table = torch.cat([self.matrices, self.states[None]])
-        means = (self.posterior(counts) @ table.flatten(0, 1).T).unflatten(-1, table.shape[:2])
+        means: Tensor = (self.posterior(counts) @ table.flatten(0, 1).T).unflatten(
+            -1, table.shape[:2]
+        )
         return means.take_along_dim(rows[..., None, None] % len(table), dim=-2)[..., 0, :]
 
 
@@ -180,7 +182,7 @@ class Descent:
             evidence = log_tables[-1]
         sharpness = math.exp(-self.log_temperature.item())
         posterior = torch.addmm(self.log_weight, features, evidence, alpha=sharpness).softmax(dim=1)
-        F.threshold_(posterior, _NEGLIGIBLE, 0.0)
+        torch.threshold_(posterior, _NEGLIGIBLE, 0.0)
         every_row = posterior @ flat.T
         predicted = every_row.gather(1, cells)
         residual = predicted - self.targets[at]

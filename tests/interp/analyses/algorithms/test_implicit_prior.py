@@ -183,10 +183,11 @@ def test_a_predictor_that_forgets_is_fitted_on_its_window():
 
 
 def test_a_pool_larger_than_the_prior_is_warned_of():
-    task = ml.MarkovMixture(60)
+    task = ml.MarkovMixture(80)
     result = ml.implicit_prior(ml.MarkovMixture(4).bayes, task, n_atoms=12, **QUICK)
     assert result["memorised"].values.nonzero()[0].tolist() == [0, 1, 2, 3]
-    assert "12 atoms for 60" in result["warnings"].item()
+    assert "12 atoms for 80" in result["warnings"].item()
+    assert "can happen by chance" in result["warnings"].item()
 
 
 @pytest.mark.parametrize(
