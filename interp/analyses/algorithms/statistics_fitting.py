@@ -276,7 +276,9 @@ class StatisticsFitter:
         if best >= max(MIN_R2 + 0.01, (bound if bound >= MIN_R2 else 1) - 0.05):
             return
         if largest and bound >= max(MIN_R2, best):
-            queue = [largest]
+            # A smaller statistic that does nearly as well is learned from fewer sequences.
+            smaller = [name for name in self._parts(largest) if r2[name] >= r2[largest] - 0.05]
+            queue = [*smaller[:1], largest]
         else:
             near = [name for name in r2 if fits.own[name] and r2[name] >= max(0.1, best - 0.1)]
             queue = sorted(near, key=lambda name: -r2[name])[:2]
