@@ -173,7 +173,8 @@ class PriorFitter:
                 for form in self._forms
             )
 
-        half_octaves = range(int(2 * math.log2(self.task.length)))
+        # From 6 tokens up: over fewer, atoms can act as a table of contexts and are no components.
+        half_octaves = range(5, max(6, int(2 * math.log2(self.task.length))))
         return min(sorted({round(2 ** (i / 2)) for i in half_octaves}), key=error)
 
     def _use(self, data: Prompts, prior: Prior) -> Float[Tensor, "atom"]:
