@@ -23,8 +23,8 @@ ALONE = 0.9
 """A mechanism with this much of the weight names the algorithm alone."""
 SHARPER = 1.15
 """A sharpness above this is overconfident, and one below its inverse is underconfident."""
-TEMPERED = 1.5
-"""Bayes at a higher temperature than this is called tempered."""
+TEMPERED = 2.5
+"""Bayes above this temperature is tempered. With many states, exact Bayes is fitted at up to 2."""
 # What Bayes reads under each form of evidence.
 _READ_BY_BAYES = {"transitions": "bigram", "unigram": "unigram"}
 _MEANINGS = {
@@ -53,6 +53,17 @@ def _with_meaning(name: str) -> str:
 def _r2(value: xr.DataArray | float) -> str:
     """Rounded down, so that a fit just short of a threshold doesn't seem to reach it."""
     return f"{math.floor(100 * float(value) + 0.05) / 100:.2f}"
+
+
+def beyond_chance(prior: xr.Dataset) -> bool:
+    """Whether one predictor's memorised components are too many or too exact to be chance.
+
+    Each unknown component passes with a probability of up to `CHANCE`, so a few loose matches show
+    nothing. One within half its threshold is no loose match.
+    """
+    called, n = prior["memorised"], int(prior["distance"].count())
+    many = scipy.stats.binom.sf(int(called.sum()) - 1, n, CHANCE) < 0.05 or called.sum() == n
+    return bool(many or (called & (prior["distance"] < prior["threshold"] / 2)).any())
 
 
 @dataclass(frozen=True)
@@ -86,16 +97,8 @@ class Evidence:
 
     @cached_property
     def memorised(self) -> xr.DataArray:
-        """The prior's verdicts, unless all of them together could be chance.
-
-        Each unknown component passes with a probability of up to `CHANCE`, so a few loose matches
-        show nothing. One within half its threshold is no loose match.
-        """
         assert self.prior is not None
-        called = self.prior["memorised"].reset_coords(drop=True)
-        many = scipy.stats.binom.sf(int(called.sum()) - 1, called.size, CHANCE) < 0.05
-        close = (called & (self.prior["distance"] < self.prior["threshold"] / 2)).any()
-        return called & bool(many or close or called.all())
+        return self.prior["memorised"].reset_coords(drop=True) & beyond_chance(self.prior)
 
     @property
     def _reads(self) -> str | None:

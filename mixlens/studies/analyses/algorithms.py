@@ -11,6 +11,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from mixlens.interp import plots
+from mixlens.interp.analyses.algorithms.identify_words import beyond_chance
 from mixlens.interp.analyses.algorithms.statistics_fitting import MIN_R2, NOTHING
 from mixlens.interp.results.axes import diversity_axis, first_seed, in_space, run_axes, slices
 from mixlens.interp.results.joining import blank_of
@@ -134,8 +135,11 @@ def prior_words(result: xr.Dataset) -> Iterator[str]:
     for title, run in _runs(result, "evidence"):
         last = run.isel(step=-1) if "step" in run.dims else run
         text = f"{int(last['n_memorised'])} of {int(last['distance'].count())}"
-        if "step" in run.dims:
-            text += f" at step {last['step'].item()}" + _when(run)
+        text += f" at step {last['step'].item()}" if "step" in run.dims else ""
+        if last["n_memorised"] and not beyond_chance(last):
+            text += ", which may be chance"
+        elif "step" in run.dims:
+            text += _when(run)
         if not last["explained"]:
             text += f", but the prior is a poor fit (R² {float(last['r2']):.2f})"
         lines.append("  " + _titled(title, text))
