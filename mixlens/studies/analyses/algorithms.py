@@ -92,7 +92,10 @@ def statistics_figures(result: xr.Dataset) -> Figures:
         draws = [partial(plot, y=y) for plot in (_phases, plots.statistics_diagram)]
         draws, others = draws[f"{_OF_PHASES}weight" not in result :], [a for a in axes if a != y]
         yield "what_is_read", panels(result, others, draws, across=True, **LARGE)
-    yield "statistics", panels(result, axes, [plots.statistics_used], size=(4.6, 3.4), share=False)
+    yield (
+        "statistics",
+        panels(result, axes, [plots.statistics_used], size=(4.0, 3.4), share=bool(axes)),
+    )
 
 
 def statistics_summary(result: xr.Dataset) -> pd.DataFrame:
@@ -115,9 +118,7 @@ def statistics_words(result: xr.Dataset) -> Iterator[str]:
         f"{n} checkpoints that differ from the uniform distribution, at an R² of {MIN_R2} or more."
     )
     if (r2 := result.get(f"{_OF_PHASES}r2")) is not None and r2.where(differ).count() == n:
-        text += (
-            f" A blend of the task's mechanisms explains {int((differ & (r2 >= MIN_R2)).sum())}."
-        )
+        text += f" The task's mechanisms reach that at {int((differ & (r2 >= MIN_R2)).sum())}."
     yield text
 
 
@@ -167,4 +168,7 @@ def prior_figures(result: xr.Dataset) -> Figures:
         each = panels(one_seed, runs, [plots.memorisation], size=(4.2, 3.4), share=False)
         yield "memorisation_by_component", each
     draw = partial(plots.recovered_matrices, most=8)
-    yield "recovered_prior", panels(one_seed, runs, [draw], size=(5.6, 3.0), share=False)
+    yield (
+        "recovered_prior",
+        panels(one_seed, runs, [draw], size=(6.4, 2.8), share=False, across=True),
+    )
