@@ -48,7 +48,7 @@ def measures(model: Any, task: Any) -> Iterator[tuple[str, Measure]]:
         return np.array([strong, weak]), _warned(result)
 
     def decompose(**options: Any) -> tuple[np.ndarray, bool]:
-        result = ml.decompose(model, task, **options)
+        result = ml.decompose(model, task, controls=False, **options)
         ends = [_ends(result, "weight", mechanism=name) for name in ("BLBA", "ULBA")]
         return np.array(ends), _warned(result)
 
