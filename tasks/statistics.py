@@ -55,7 +55,7 @@ class Contexts:
             events = events + base**back * self.history[:, back : back + width]
         table = torch.zeros(len(self), base**n)
         table.scatter_add_(1, events, weights[..., :width].float().expand(events.shape))
-        return table.view(-1, *[base] * n)[(..., *[slice(-1)] * n)]
+        return table.view(-1, *[base] * n)[(slice(None), *[slice(-1)] * n)]
 
     def successors(self, distances: Sequence[int]) -> Float[Tensor, "point symbol"]:
         """Counts of what came next, wherever the symbols at these distances were as they are now."""

@@ -14,7 +14,7 @@ from mixlens.interp.inputs.options import DESCRIPTIONS, Draws, Seed
 from mixlens.interp.inputs.parts import Parts, PartSet, as_text, named_sets, resolve
 from mixlens.interp.inputs.positions import Positions, describe
 from mixlens.interp.interventions.cutting import Removal
-from mixlens.interp.interventions.experiment import Experiment, applied
+from mixlens.interp.interventions.experiment import Experiment, applied, warnings_of
 from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.interventions.replacements import Ablation, UnpairedAblation
 from mixlens.interp.predictors.calling import Caller
@@ -123,7 +123,13 @@ class KnockoutOptions(Checked):
 
     def each(
         self, model: Any, reference: Batch, analyse: Callable[[list[Predictor]], xr.Dataset]
-    ) -> xr.Dataset:
-        """`analyse` gets a predictor for each draw. Knockouts add the dimension `part`."""
-        results = {name: analyse(each) for name, each in self.predictors(model, reference).items()}
-        return results[INTACT] if self.knockouts is None else stack(results, "part", list(results))
+    ) -> tuple[xr.Dataset, list[str]]:
+        """The results, by `part` if there are knockouts, and the ablation's warnings.
+
+        `analyse` gets a predictor for each draw.
+        """
+        predictors = self.predictors(model, reference)
+        results = {name: analyse(draws) for name, draws in predictors.items()}
+        if self.knockouts is None:
+            return results[INTACT], []
+        return stack(results, "part", list(results)), warnings_of([*predictors.values()][-1])

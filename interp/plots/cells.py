@@ -1,11 +1,17 @@
 """Heat maps whose axes are steps, sizes or names."""
 
+from typing import Any
+
 import numpy as np
+import scipy.ndimage
 import xarray as xr
+from matplotlib import patheffects
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from numpy.typing import NDArray
 
 from mixlens.errors import MixlensError
+from mixlens.interp.plots.palette import INK
 from mixlens.interp.plots.style import label, short, text
 from mixlens.interp.results.axes import is_seed
 
@@ -75,3 +81,46 @@ def fill_gaps(array: xr.DataArray, result: xr.Dataset) -> xr.DataArray:
     index = xr.DataArray(nearest, dims=saved.dims)
     picked = array.drop_vars("step").isel({"step": index.variable})
     return picked.assign_coords(step=array["step"])
+
+
+HATCH: dict[str, Any] = {
+    "facecolor": (1, 1, 1, 0.35),
+    "edgecolor": "#555555",
+    "hatch": "///",
+    "linewidth": 0,
+}
+
+
+def with_rows(result: xr.Dataset, variable: str, x: str, y: str | None) -> tuple[xr.Dataset, str]:
+    y = y or other_axis(result[variable], x, "mechanism", "space")
+    return (result.expand_dims(run=[""]), "run") if y is None else (result, y)
+
+
+def outline(ax: Axes, leader: NDArray[np.int64], xs: np.ndarray, ys: np.ndarray) -> None:
+    vertical = np.argwhere(leader[:, 1:] != leader[:, :-1])
+    horizontal = np.argwhere(leader[1:] != leader[:-1])
+    lines = [[(xs[j + 1], ys[i]), (xs[j + 1], ys[i + 1])] for i, j in vertical]
+    lines += [[(xs[j], ys[i + 1]), (xs[j + 1], ys[i + 1])] for i, j in horizontal]
+    ax.add_collection(LineCollection(lines, colors="white", linewidths=1.1))
+
+
+def label_regions(
+    ax: Axes, leader: NDArray[np.int64], names: list[str], xs: np.ndarray, ys: np.ndarray
+) -> None:
+    """Name each mechanism's largest region, and any other large one, at its innermost point."""
+    fine_x, fine_y = (np.linspace(e[0], e[-1], 241)[1::2] for e in (xs, ys))
+    image = leader[np.ix_(np.searchsorted(ys, fine_y) - 1, np.searchsorted(xs, fine_x) - 1)]
+    halo = [patheffects.withStroke(linewidth=2.2, foreground=INK)]
+    style: dict[str, Any] = {"color": "white", "fontsize": 9, "fontweight": "bold"}
+    style |= {"ha": "center", "va": "center", "path_effects": halo}
+    for index, name in enumerate(names):
+        regions, count = scipy.ndimage.label(image == index)
+        sizes = np.bincount(regions.ravel())[1:]
+        for number in range(count):
+            if number == sizes.argmax() or sizes[number] > 0.04 * image.size:
+                inside = np.pad(regions == number + 1, 1)
+                depth = scipy.ndimage.distance_transform_edt(inside, sampling=(2, 1))[1:-1, 1:-1]
+                smoothed = scipy.ndimage.gaussian_filter(depth, 2)
+                i, j = np.unravel_index(smoothed.argmax(), depth.shape)
+                rotation = 90 if inside[i + 1].sum() < 1.9 * len(name) else 0
+                ax.text(float(fine_x[j]), float(fine_y[i]), text(name), rotation=rotation, **style)

@@ -3,33 +3,18 @@
 from typing import Any
 
 import numpy as np
-import scipy.ndimage
 import xarray as xr
-from matplotlib import patheffects
 from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection, PatchCollection
+from matplotlib.collections import PatchCollection
 from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
-from numpy.typing import NDArray
 
 from mixlens.interp.plots import cells
 from mixlens.interp.plots.cells import FAILS
 from mixlens.interp.plots.palette import INK, colours
 from mixlens.interp.plots.style import axes, reduce, text
 from mixlens.interp.results.axes import in_space, require
-
-_HATCH: dict[str, Any] = {
-    "facecolor": (1, 1, 1, 0.35),
-    "edgecolor": "#555555",
-    "hatch": "///",
-    "linewidth": 0,
-}
-
-
-def _plane(result: xr.Dataset, variable: str, x: str, y: str | None) -> tuple[xr.Dataset, str]:
-    y = y or cells.other_axis(result[variable], x, "mechanism", "space")
-    return (result.expand_dims(run=[""]), "run") if y is None else (result, y)
 
 
 def phase_diagram(
@@ -59,7 +44,7 @@ def phase_diagram(
     """
     require(result, "weight", "phase_diagram")
     ax = axes(ax, (6.4, 4.4))
-    both, y = _plane(result, "weight", x, y)
+    both, y = cells.with_rows(result, "weight", x, y)
     result = in_space(both, space)
     weight = reduce(cells.fill_gaps(result["weight"], result), y, x, "mechanism")
     explained = result["explained"].where(result["r2"].notnull())
@@ -73,14 +58,14 @@ def phase_diagram(
     unexplained = poor & (reduce(cells.fill_gaps(result["r2"], result), y, x).values < 0.5)
     ax.pcolormesh(xs, ys, np.where((known & ~unexplained)[..., None], mixed, 1.0), rasterized=True)
     leader = np.where(unexplained, len(palette), np.where(known, shares.argmax(axis=-1), -1))
-    _outline(ax, leader, xs, ys)
-    _label_regions(ax, leader, [*palette, "unexplained"], xs, ys)
+    cells.outline(ax, leader, xs, ys)
+    cells.label_regions(ax, leader, [*palette, "unexplained"], xs, ys)
     handles: list[Patch | Line2D] = [Patch(color=c, label=text(n)) for n, c in palette.items()]
     if poor.any():
         widths, heights = np.diff(xs), np.diff(ys)
         boxes = [Rectangle((xs[j], ys[i]), widths[j], heights[i]) for i, j in np.argwhere(poor)]
-        ax.add_collection(PatchCollection(boxes, **_HATCH))
-    handles.append(Patch(label="poor fit", **_HATCH))
+        ax.add_collection(PatchCollection(boxes, **cells.HATCH))
+    handles.append(Patch(label="poor fit", **cells.HATCH))
     if "space" in both.dims:
         by_space = reduce(both["weight"], "space", y, x, "mechanism").fillna(0).values.argmax(-1)
         i, j = np.nonzero(by_space[0] != by_space[1])
@@ -110,36 +95,6 @@ def _crosses(ax: Axes, failed: xr.DataArray, palette: list[str], ys: np.ndarray)
     return [Line2D([], [], color=INK, marker="X", mew=0, linestyle="", label=FAILS)]
 
 
-def _outline(ax: Axes, leader: NDArray[np.int64], xs: np.ndarray, ys: np.ndarray) -> None:
-    vertical = np.argwhere(leader[:, 1:] != leader[:, :-1])
-    horizontal = np.argwhere(leader[1:] != leader[:-1])
-    lines = [[(xs[j + 1], ys[i]), (xs[j + 1], ys[i + 1])] for i, j in vertical]
-    lines += [[(xs[j], ys[i + 1]), (xs[j + 1], ys[i + 1])] for i, j in horizontal]
-    ax.add_collection(LineCollection(lines, colors="white", linewidths=1.1))
-
-
-def _label_regions(
-    ax: Axes, leader: NDArray[np.int64], names: list[str], xs: np.ndarray, ys: np.ndarray
-) -> None:
-    """Name each mechanism's largest region, and any other large one, at its innermost point."""
-    fine_x, fine_y = (np.linspace(e[0], e[-1], 241)[1::2] for e in (xs, ys))
-    image = leader[np.ix_(np.searchsorted(ys, fine_y) - 1, np.searchsorted(xs, fine_x) - 1)]
-    halo = [patheffects.withStroke(linewidth=2.2, foreground=INK)]
-    style: dict[str, Any] = {"color": "white", "fontsize": 9, "fontweight": "bold"}
-    style |= {"ha": "center", "va": "center", "path_effects": halo}
-    for index, name in enumerate(names):
-        regions, count = scipy.ndimage.label(image == index)
-        sizes = np.bincount(regions.ravel())[1:]
-        for number in range(count):
-            if number == sizes.argmax() or sizes[number] > 0.04 * image.size:
-                inside = np.pad(regions == number + 1, 1)
-                depth = scipy.ndimage.distance_transform_edt(inside, sampling=(2, 1))[1:-1, 1:-1]
-                smoothed = scipy.ndimage.gaussian_filter(depth, 2)
-                i, j = np.unravel_index(smoothed.argmax(), depth.shape)
-                rotation = 90 if inside[i + 1].sum() < 1.9 * len(name) else 0
-                ax.text(float(fine_x[j]), float(fine_y[i]), text(name), rotation=rotation, **style)
-
-
 def ood_map(
     result: xr.Dataset, *, x: str = "step", y: str | None = None, ax: Axes | None = None
 ) -> Axes:
@@ -153,7 +108,7 @@ def ood_map(
     """
     require(result, "ood_kl", "phase_diagram")
     ax = axes(ax, (6.0, 4.0))
-    result, y = _plane(result, "ood_kl", x, y)
+    result, y = cells.with_rows(result, "ood_kl", x, y)
     values = reduce(cells.fill_gaps(result["ood_kl"], result), y, x)
     corners = cells.edges(values[x]), cells.edges(values[y])
     mesh = ax.pcolormesh(*corners, values.values, cmap="magma", rasterized=True)

@@ -11,7 +11,6 @@ from matplotlib.patches import Patch, Rectangle
 
 from mixlens.interp.analyses.algorithms.statistics_fitting import MIN_R2, NONE_OF_THESE, NOTHING
 from mixlens.interp.plots import cells, palette
-from mixlens.interp.plots.phases import _HATCH, _label_regions, _outline, _plane
 from mixlens.interp.plots.style import axes, band, curve, finish_over_training, reduce, text
 from mixlens.interp.results.axes import require, seed_axes
 
@@ -53,7 +52,7 @@ def statistics_diagram(
     require(result, "reads", "statistics_used")
     require(result, "best_r2", "statistics_used")
     ax = axes(ax, (6.4, 4.4))
-    result, y = _plane(result, "reads", x, y)
+    result, y = cells.with_rows(result, "reads", x, y)
     names = [NOTHING, *map(str, np.atleast_1d(result["statistic"].values)), NONE_OF_THESE]
     votes = (result["reads"] == xr.DataArray(names, dims="answer")).astype(float)
     votes = cells.fill_gaps(votes.where(votes.sum("answer") > 0), result)
@@ -69,18 +68,18 @@ def statistics_diagram(
         Rectangle((xs[j], ys[i]), xs[j + 1] - xs[j], ys[i + 1] - ys[i])
         for i, j in np.argwhere(leader == names.index(NONE_OF_THESE))
     ]
-    ax.add_collection(PatchCollection(boxes, **_HATCH))
-    _outline(ax, leader, xs, ys)
+    ax.add_collection(PatchCollection(boxes, **cells.HATCH))
+    cells.outline(ax, leader, xs, ys)
     # Hatching already names the unexplained cells, and a label would hide a single one.
     labelled = (
         leader if len(boxes) > leader.size / 10 else np.where(leader == len(names) - 2, -1, leader)
     )
-    _label_regions(ax, labelled, names, xs, ys)
+    cells.label_regions(ax, labelled, names, xs, ys)
     cells.label_axes(ax, shares[x], shares[y])
     ax.set_title("what is read of the context", fontsize=10)
     if legend:
         handles = [Patch(color=c, label=text(n)) for n, c in colours.items() if n != NONE_OF_THESE]
-        handles.append(Patch(label=f"{NONE_OF_THESE} (R² < {MIN_R2})", **_HATCH))
+        handles.append(Patch(label=f"{NONE_OF_THESE} (R² < {MIN_R2})", **cells.HATCH))
         beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
         ax.legend(
             handles, [str(h.get_label()) for h in handles], frameon=False, fontsize=8, **beside
@@ -125,7 +124,7 @@ def statistics_used(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     r2, places = reduce(result["r2"], "statistic").values, np.arange(len(names))
     ax.barh(places, r2, color=[palette.BLUE if name in read else palette.GREY for name in names])
     if edges := band(result, "r2", "statistic"):
-        ax.hlines(places, *edges, color=palette.INK, linewidth=1)
+        ax.hlines(places, edges[0], edges[1], color=palette.INK, linewidth=1)
     ax.set_yticks(places, [text(f"▶ {name}" if name in read else name) for name in names])
     if has_ceiling:
         ax.axvline(float(reduce(result["ceiling"])), **ceiling)

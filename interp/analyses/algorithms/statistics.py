@@ -29,6 +29,7 @@ from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Source, lift, task_or_default
+from mixlens.interp.lifting.notes import with_notes
 from mixlens.interp.predictors.calling import Caller, log_probs
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
@@ -100,7 +101,8 @@ class StatisticsReader:
         }
 
     def __call__(self, predictor: Any) -> xr.Dataset:
-        return self._knockouts.each(predictor, self.batch, lambda draws: self._analyse(draws[0]))
+        result, notes = self._knockouts.each(predictor, self.batch, lambda d: self._analyse(d[0]))
+        return with_notes(result, notes)
 
     def _analyse(self, predictor: Any) -> xr.Dataset:
         caller, chosen = Caller(predictor), self.fitter.chosen

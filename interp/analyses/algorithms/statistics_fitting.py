@@ -26,6 +26,7 @@ from mixlens.interp.analyses.algorithms.statistics_regression import (
     Target,
     inputs_of,
 )
+from mixlens.interp.predictors.calling import no_autocast
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Estimate
 from mixlens.seeds import derive_seed, stream
@@ -125,7 +126,7 @@ class StatisticsFitter:
     def at_points(self, values: Float[Tensor, "batch pos scored"]) -> Target:
         return values[self.contexts.rows, self.contexts.positions].float()
 
-    @torch.autocast("cpu", enabled=False)
+    @no_autocast()
     def read(
         self,
         probabilities: Float[Tensor, "batch pos scored"],
@@ -238,7 +239,7 @@ class StatisticsFitter:
             return self._screens[name, parameter].error(target)
 
         if statistic.limit is None:
-            errors = {value: error(value) for value in values}
+            errors: Mapping[float, float] = {value: error(value) for value in values}
             default, to_beat = math.nan, float(target.square().sum())
         else:
             errors = _coarse_to_fine(values, error)
@@ -264,7 +265,7 @@ class StatisticsFitter:
         weights = scipy.optimize.nnls(
             columns.double().numpy(), wanted.double().numpy(), maxiter=999
         )[0]
-        return torch.tensordot(torch.tensor(weights).float(), torch.stack(distinct), 1)
+        return torch.einsum("f,f...->...", torch.tensor(weights).float(), torch.stack(distinct))
 
     def _learn(
         self, fits: _Fits, r2_of: Callable[[Target], float], ceiling: tuple[str, float] | None

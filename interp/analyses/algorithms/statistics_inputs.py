@@ -95,7 +95,7 @@ def named_statistics(
     known = generic | {name: s for name, s in supplied.items() if isinstance(s, Statistic)}
     functions = {name: f for name, f in supplied.items() if not isinstance(f, Statistic)}
     added = dict(statistics) if isinstance(statistics, Mapping) else {}
-    given = {}
+    given: dict[str, Any] = {}
     for name, function in (*functions.items(), *added.items()):
         if not isinstance(name, str) or not name or name in (*known, *given, *_RESERVED):
             raise MixlensError(f"a statistic can't be called {name!r}: give it a name of its own")

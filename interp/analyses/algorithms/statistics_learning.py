@@ -34,7 +34,7 @@ def _trained(
             points = torch.randint(split.fitted.stop, (_BATCH,), generator=generator)
             optimiser.param_groups[0]["lr"] = rate * min(1, 2 * (1 - step / steps))
             optimiser.zero_grad()
-            (F.mse_loss(model(points), target[points]) / scale).backward()  # type: ignore[no-untyped-call]
+            (F.mse_loss(model(points), target[points]) / scale).backward()
             optimiser.step()
     with torch.no_grad():
         return torch.cat([model(points) for points in torch.arange(len(target)).split(4096)])

@@ -1,5 +1,6 @@
 """Regressions of predictions on one statistic. Each is factorised once, and then fits any predictor."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -48,7 +49,7 @@ def inputs_of(features: Features, generator: torch.Generator) -> Float[Tensor, "
     """Values and guesses side by side, standardised, and projected at random if they are many."""
     inputs = standardised(torch.cat([features.values, *features.guesses], dim=1))
     if (width := inputs.shape[1]) > MAX_FEATURES + _PROJECTED // 2:
-        return inputs @ torch.randn(width, _PROJECTED, generator=generator) / width**0.5
+        return inputs @ torch.randn(width, _PROJECTED, generator=generator) / math.sqrt(width)
     return inputs
 
 
@@ -68,7 +69,7 @@ class _Ridge:
 
     def weights(self, target: Tensor, penalties: Tensor) -> Float[Tensor, "penalty feature out"]:
         moments = self.basis.T @ (target[: self.n].T @ self.design[: self.n]).T / max(self.n, 1)
-        return self.basis @ (moments / (self.spectrum + penalties[:, None])[..., None])
+        return torch.matmul(self.basis, moments / (self.spectrum + penalties[:, None])[..., None])
 
 
 class Regression:
@@ -136,4 +137,4 @@ class Screen:
 def _orthonormal(columns: Float[Tensor, "row column"]) -> Float[Tensor, "row rank"]:
     spectrum, basis = torch.linalg.eigh((columns.T @ columns).double())
     kept = spectrum > 1e-5 * spectrum[-1].clamp(min=1e-3)
-    return columns @ (basis[:, kept] / spectrum[kept].sqrt()).float()
+    return torch.matmul(columns, (basis[:, kept] / spectrum[kept].sqrt()).float())

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift
+from mixlens.interp.lifting.notes import with_notes
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.predictors.endpoints import Length, final_probabilities, prompts_of
 from mixlens.interp.results.provenance import make_result
@@ -132,6 +133,11 @@ def causal_profile(
         profiler = Profiler(batch, task := batch.task, n_distances, seed)
         beyond = task is not None and batch.tokens.shape[1] > task.length
         shell = make_result("causal_profile", {"beyond_training": beyond}, settings=settings)
-        return lambda model: shell.merge(over.each(model, batch, profiler))
+
+        def analyse(model: Any) -> xr.Dataset:
+            result, notes = over.each(model, batch, profiler)
+            return with_notes(shell.merge(result), notes)
+
+        return analyse
 
     return lift(predictor, prepare)

@@ -15,7 +15,6 @@ from mixlens.interp.analyses.heads.attention import pattern_sums
 from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES, Draws, Seed, SeveralSequences
 from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.inputs.positions import select
-from mixlens.interp.interventions.experiment import warnings_of
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.lifting.declaring import analysis
@@ -170,15 +169,8 @@ def attention_span(
 
         def at_length(model: Any, fitter: _Fitter) -> xr.Dataset:
             beyond = {"beyond_training": fitter.batch.tokens.shape[1] > (own or used).length}
-            seen: list[Sequence[Predictor]] = []
-
-            def fit(draws: Sequence[Predictor]) -> xr.Dataset:
-                seen[:] = [draws]
-                return fitter(draws)
-
-            result = over.each(model, fitter.batch, fit)
+            result, notes = over.each(model, fitter.batch, fitter)
             variables = beyond | fitter.head_distances(model)
-            notes = [] if knockouts is None else warnings_of(*seen)
             shell = make_result("attention_span", variables, settings=settings, warnings=notes)
             heads = {dim: np.arange(size) for dim, size in shell.sizes.items()}
             return shell.assign_coords(heads).merge(result)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Annotated, Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from mixlens.interp.decoding.decode import decode
 from mixlens.interp.inputs.options import DRAWS, Draws, Seed, Sequences, Share
 from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.inputs.positions import select
-from mixlens.interp.interventions.experiment import warnings_of
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.lifting.declaring import analysis
@@ -126,16 +125,8 @@ def response_curve(
         beyond = "length", [n + completion >= (own or used).length for n in lengths]
 
         def analyse(model: Any) -> xr.Dataset:
-            seen: dict[int, Sequence[Predictor]] = {}
-
-            def curve(n: int, draws: Sequence[Predictor]) -> xr.Dataset:
-                seen[n] = draws
-                return curves[n](draws)
-
-            results = {
-                n: over.each(model, curves[n].batch, partial(curve, n)) for n in lengths[::-1]
-            }
-            notes = [] if knockouts is None else warnings_of(seen[lengths[-1]])
+            done = {n: over.each(model, curves[n].batch, curves[n]) for n in lengths[::-1]}
+            results, notes = {n: result for n, (result, _) in done.items()}, done[lengths[-1]][1]
             variables = {"beyond_training": beyond}
             shell = make_result("response_curve", variables, settings=settings, warnings=notes)
             return shell.merge(stack(results, "length", lengths))
