@@ -114,7 +114,7 @@ class Evidence:
         blend, bayes = self._as_blend(enough), self._as_bayes()
         if blend and bayes and self.fit is not None and self.prior is not None:
             blend = blend if self.fit["r2"] > self.prior["r2"] else None
-        if named := self._as_mechanism(enough) or blend or bayes:
+        if named := self._as_mechanism(enough) or self._as_faint() or blend or bayes:
             return named
         if self._reads in (None, NONE_OF_THESE):
             return NONE_OF_THESE, "None of these descriptions fits the model."
@@ -143,6 +143,14 @@ class Evidence:
             f"{kind} {name}",
             f"{runs}, but is {kind}: its logits are {sharpness:.2g} times as large.",
         )
+
+    def _as_faint(self) -> tuple[str, str] | None:
+        """Some prior fits even the slight preferences of an untrained model."""
+        if (fit := self.fit) is None or not fit["explained"]:
+            return None
+        if fit["weight"].sel(mechanism=UNIFORM) < ALONE:
+            return None
+        return "nearly uniform", "The model's predictions are nearly uniform."
 
     def _as_blend(self, enough: float) -> tuple[str, str] | None:
         if (fit := self.fit) is None or fit["r2"] < enough:

@@ -22,8 +22,6 @@ from mixlens.interp.stats.bootstrap import Estimate
 from mixlens.tasks.task import Batch, Task, require_size
 
 UNKNOWN = "unknown"
-# Below an R² of 0.9, a smaller statistic is preferred if it comes this near to the best.
-_NEAR = 0.02
 
 
 class Described(NamedTuple):
@@ -76,7 +74,9 @@ class KnockoutReader:
         elif reads != NONE_OF_THESE:
             return Described(reads)
         elif r2.max() >= MIN_R2 and reading.noise.value <= MAX_NOISE:
-            index = int((r2 >= max(MIN_R2, r2.max() - _NEAR)).argmax())
+            # The smallest statistic that these sequences can't tell from the best.
+            near = min(float(reading.best_r2.low), r2.max())
+            index = int((r2 >= max(MIN_R2, near)).argmax())
             reads = f"mostly {reading.names[index]}"
         else:
             # More sequences might yet fit it, so this is weaker than "none of these".
