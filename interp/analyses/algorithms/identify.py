@@ -127,7 +127,8 @@ def identify(predictor: Source, task: Task | None = None, **options: Any) -> xr.
     Returns:
         `answer`, the sentences. `algorithm`, a short name: a mechanism's, perhaps "overconfident" or
         "underconfident"; "blend of …"; "Bayes over …" a pool, perhaps "tempered" or "unigram";
-        "function of …" a statistic, where nothing more exact fits; "uniform" or "nearly uniform"; or "none of these".
+        "function of …" a statistic, where nothing more exact fits; "uniform" or
+        "nearly uniform"; or "none of these".
 
         From `statistics_used`: `reads`; its held-out `r2`, or the best R² where none suffices;
         `statistic_r2[statistic]`; and `ceiling`. From `decompose`: `mechanisms_r2`; and for each

@@ -151,9 +151,9 @@ class _Attributor:
         # Each Shapley value is a fixed linear function of the fits.
         shares = np.zeros((len(tables), len(players), len(sets)))
         for share, table in zip(shares, tables, strict=True):
-            for (player, gone), weight in table.items():
-                share[players.index(player), refits.index[gone | {player}]] += weight
-                share[players.index(player), refits.index[gone]] -= weight
+            for (player, gone), part in table.items():
+                share[players.index(player), refits.index[gone | {player}]] += part
+                share[players.index(player), refits.index[gone]] -= part
 
         def statistic(counts: Array, grouped: bool = False) -> Array:
             solved = refits(counts, grouped)

@@ -14,7 +14,7 @@ SMALL = {"space": "probability", "positions": "50%:", "n_sequences": 40}
 
 
 def test_planted_parts_carry_the_weight_and_inert_ones_none():
-    result = ml.attribute(induction_model(3, length=40, inert=1), TASK, **SMALL)
+    result = ml.attribute(induction_model(3, length=40, inert=1), TASK, describe="none", **SMALL)
     change = result["weight_change"].sel(mechanism="BICL")
     assert result["weight_change"].dims == ("layer", "head", "mechanism")
     assert result["weight"].sel(mechanism="BICL") > 0.95
@@ -30,7 +30,9 @@ def test_planted_parts_carry_the_weight_and_inert_ones_none():
 
 def test_shapley_finds_what_redundancy_hides():
     model = induction_model(3, length=40, redundant=True)
-    result = ml.attribute(model, TASK, shapley=True, **SMALL).sel(mechanism="BICL", layer=0)
+    result = ml.attribute(model, TASK, shapley=True, describe="none", **SMALL).sel(
+        mechanism="BICL", layer=0
+    )
     assert (abs(result["weight_change"][:2]) < 0.1).all()
     assert (result["shapley_high"][:2] < -0.1).all()
 
@@ -43,7 +45,7 @@ def test_equals_knocking_out_and_decomposing_by_hand(random_model, monkeypatch):
         return ml.decompose(without, TASK, **SMALL)
 
     fits = {c: fit(c) for size in range(4) for c in itertools.combinations(range(3), size)}
-    result = ml.attribute(model, TASK, shapley=True, **SMALL).sel(layer=0)
+    result = ml.attribute(model, TASK, shapley=True, describe="none", **SMALL).sel(layer=0)
     expected = np.zeros((3, 5))
     for order in itertools.permutations(range(3)):
         for index, head in enumerate(order):
@@ -54,7 +56,9 @@ def test_equals_knocking_out_and_decomposing_by_hand(random_model, monkeypatch):
         np.testing.assert_allclose(result[name][1], fits[1,][key] - fits[()][key], atol=1e-4)
     np.testing.assert_allclose(result["r2_after"][1], fits[1,]["r2"], atol=1e-4)
     monkeypatch.setattr(attribution, "MOST_EXACT_HEADS", 2)
-    sampled = ml.attribute(model, TASK, shapley=True, orders=200, **SMALL).sel(layer=0)
+    sampled = ml.attribute(model, TASK, shapley=True, describe="none", orders=200, **SMALL).sel(
+        layer=0
+    )
     assert (abs(sampled["shapley"] - expected) <= 4 * sampled["shapley_error"] + 1e-4).all()
 
 
