@@ -1,12 +1,11 @@
 """Confidence intervals, by resampling whole sequences."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.special
-import scipy.stats
 from numpy.typing import ArrayLike, NDArray
 
 from mixlens.seeds import stream
@@ -51,27 +50,23 @@ def estimate(statistic: Callable[[Array], Array], n: int, *, seed: int) -> Estim
     if n < 2:
         return Estimate(value, np.full_like(value, np.nan), np.full_like(value, np.nan))
 
-    def of_indices(indices: NDArray[np.int64], axis: int) -> Array:
-        counts = np.stack([np.bincount(row, minlength=n) for row in indices.reshape(-1, n)])
-        values = np.moveaxis(statistic(counts.astype(np.float64)), 0, -1)
-        return values if indices.ndim > 1 else values[..., 0]
-
     with warnings.catch_warnings():
         # A statistic that is undefined in some resample is expected, and is passed over below.
         warnings.simplefilter("ignore")
-        draws = scipy.stats.bootstrap(
-            (np.arange(n),),
-            of_indices,
-            n_resamples=RESAMPLES,
-            batch=max(1, _BATCH_ELEMENTS // max(n, value.size)),
-            vectorized=True,
-            method="percentile",
-            rng=stream(seed, "bootstrap"),
-        ).bootstrap_distribution
+        draws = np.concatenate([statistic(counts) for counts in _resamples(n, value.size, seed)])
         quantile: Any = np.nanquantile if np.isnan(draws).any() else np.quantile
-        low = quantile(draws, _tail(n), axis=-1, method="lower")
-        high = quantile(draws, 1 - _tail(n), axis=-1, method="higher")
+        low = quantile(draws, _tail(n), axis=0, method="lower")
+        high = quantile(draws, 1 - _tail(n), axis=0, method="higher")
     return Estimate(value, low, high)
+
+
+def _resamples(n: int, width: int, seed: int) -> Iterator[Array]:
+    """How often each sequence is drawn, `[resample, n]`, in batches for a statistic of this width."""
+    rng, batch = stream(seed, "bootstrap"), max(1, _BATCH_ELEMENTS // max(n, width))
+    for start in range(0, RESAMPLES, batch):
+        rows = min(batch, RESAMPLES - start)
+        drawn = rng.integers(n, size=(rows, n)) + n * np.arange(rows)[:, None]
+        yield np.bincount(drawn.ravel(), minlength=rows * n).reshape(rows, n).astype(np.float64)
 
 
 def _tail(n: int) -> float:

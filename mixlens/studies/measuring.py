@@ -27,10 +27,11 @@ _REHEARSED_SEQUENCES = 16
 
 @dataclass(frozen=True)
 class Measurement:
-    """An entry, and a value for each of its options."""
+    """An entry, and a value for each of its options. A study may go on without an `optional` one."""
 
     entry: Entry
     options: Mapping[str, Any]
+    optional: bool = False
 
     @classmethod
     def parse(cls, entry: Entry, values: Any, table: str | None = None) -> "Measurement":

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,11 +11,12 @@ from typing import Any
 
 import tomli_w
 
-from mixlens.errors import MixlensError, require_choice
+from mixlens.errors import MixlensError, MixlensWarning, require_choice
 from mixlens.files import PathLike
 from mixlens.models.config import ModelConfig, TrainConfig
 from mixlens.models.runs.sweep import AxisValue, Point, axis_value, folder_name
 from mixlens.models.training.cost import require_fits, step_flops
+from mixlens.signatures import require_valid
 from mixlens.studies.analyses.catalogue import ANALYSES
 from mixlens.studies.document import FORMAT_VERSION, RUN_TABLES, Document, axis_name, read_document
 from mixlens.studies.measuring import Measurement
@@ -160,15 +162,28 @@ def _analyses(document: Document) -> dict[str, Measurement]:
     for name in tables:
         require_choice("an entry of analyses", name, ANALYSES)
     return {
-        name: Measurement.parse(ANALYSES[name], {} if table is True else table, f"analyses.{name}")
+        name: _measurement(name, {} if table is True else table)
         for name, table in tables.items()
         if table is not False
     }
 
 
+def _measurement(name: str, table: Any) -> Measurement:
+    options = dict(table) if isinstance(table, Mapping) else table
+    optional = options.pop("optional", False) if isinstance(options, dict) else False
+    require_valid(f"analyses.{name}.optional", optional, bool)
+    return replace(
+        Measurement.parse(ANALYSES[name], options, f"analyses.{name}"), optional=optional
+    )
+
+
 def _check_analyses(analyses: dict[str, Measurement], task: Task, model: ModelConfig) -> None:
-    for name, analysis in analyses.items():
+    """Refuse an analysis that doesn't suit the task, or remove it if it is optional."""
+    for name, analysis in list(analyses.items()):
         try:
             analysis.check(task, model)
         except MixlensError as error:
-            raise MixlensError(f"analyses.{name}: {error}") from None
+            if not analysis.optional:
+                raise MixlensError(f"analyses.{name}: {error}") from None
+            warnings.warn(f"left out analyses.{name}: {error}", MixlensWarning, stacklevel=2)
+            del analyses[name]

@@ -18,7 +18,7 @@ from mixlens.interp.analyses.mechanisms.decomposition import (
     MIN_R2,
     Decomposer,
     Fit,
-    _allowing_for_floor,
+    allowing_for_floor,
 )
 from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
 from mixlens.interp.analyses.mechanisms.reads_after import (
@@ -174,7 +174,7 @@ class _Attributor:
         ood = experiment.mean(sums.unflatten(1, (-1, len(singles))), self._ood_kl.chosen.sum(dim=1))
         weight, notes = fitted.at((0, np.s_[:-1])), list[str]()
         if fit.space == "logit":
-            weight, notes = _allowing_for_floor(weight, refits.intact, self._base._other_floors)
+            weight, notes = allowing_for_floor(weight, refits.intact, self._base.other_floors)
         variables = weight.variables("weight", ["mechanism"]) | fitted.at((0, -1)).variables("r2")
         poor, described = (
             fitted.value[1 : 1 + len(singles), -1] < MIN_R2,

@@ -146,7 +146,7 @@ class Decomposer:
         self.fitted, self.held_out, self.ood = self.parts = fitted, held_out, ood
         spaces = SPACES if self.space == "both" else [self.space]
         self.fits = [Fit(fitted, name, self.epsilon) for name in spaces]
-        self._other_floors = self._with_other_floors(fitted)
+        self.other_floors = self._with_other_floors(fitted)
         self._controls: dict[str, Controls] = {}
         self._of_mechanisms = {
             f"mechanism_{name}_kl": ("mechanism", self.kl(part, part.outputs).value)
@@ -205,7 +205,7 @@ class Decomposer:
         return part.mean_kl(*pair, self.seed)
 
     def _in_space(self, fit: Fit, fitted: Tensor, held_out: Tensor, notes: list[str]) -> xr.Dataset:
-        held_out_data, ood_data, floors = self.held_out, self.ood, self._other_floors
+        held_out_data, ood_data, floors = self.held_out, self.ood, self.other_floors
         free, variables = None, {}
         if self.scale == "free":
             search = SharpnessFit.of(self.fitted, fit.space, self.epsilon)
@@ -225,7 +225,7 @@ class Decomposer:
             if weight.value[group].sum() > np.delete(weight.value, group).max(initial=0):
                 leader = " or ".join(self.names[index] for index in group)
         if fit.space == "logit":
-            weight, of_floor = _allowing_for_floor(weight, fitted, floors)
+            weight, of_floor = allowing_for_floor(weight, fitted, floors)
             warnings += of_floor
         blend = fit.blend(weight.value, held_out_data.outputs)
         fit_kl = self.held_out.mean_kl(held_out, blend, self.seed)
@@ -263,7 +263,7 @@ def _with_intervals(solve: Callable[[Array], Array], n: int, seed: int) -> Estim
     return Estimate(solved.value, np.fmin(solved.low, low), np.fmax(solved.high, high))
 
 
-def _allowing_for_floor(
+def allowing_for_floor(
     weight: Estimate, fitted: Tensor, floors: list[Fit]
 ) -> tuple[Estimate, list[str]]:
     """Logit-space weights with intervals that also hold under lower floors, and any warning."""

@@ -211,3 +211,12 @@ def test_transformer_lens_4_is_named_before_any_work(cli, tmp_path, monkeypatch)
     done = cli("study", "mess3", "--out", tmp_path / "out")
     assert (done.status, (tmp_path / "out").exists()) == (2, False)
     assert "pip install 'transformer-lens>=3,<4'" in done.err
+
+
+def test_an_optional_analysis_that_does_not_suit_the_task_is_left_out():
+    with pytest.warns(ml.MixlensWarning, match="left out analyses.statistics"):
+        study = plan_study("markov", {"n_states": 40, "length": 16, "sweep.n_chains": [2]})
+    assert {"decomposition", "context", "attribution"} <= set(study.analyses)
+    assert "statistics" not in study.analyses
+    with pytest.raises(ml.MixlensError, match=r"analyses\.statistics"):
+        plan_study({"task": {"n_states": 40}, "analyses": {"statistics": {}}})

@@ -30,9 +30,9 @@ def test_planted_parts_carry_the_weight_and_inert_ones_none():
 
 def test_shapley_finds_what_redundancy_hides():
     model = induction_model(3, length=40, redundant=True)
-    result = ml.attribute(model, TASK, shapley=True, describe="none", **SMALL).sel(
-        mechanism="BICL", layer=0
-    )
+    # The error of the means takes more sequences than `SMALL` has.
+    options = SMALL | {"shapley": True, "describe": "none", "n_sequences": 120}
+    result = ml.attribute(model, TASK, **options).sel(mechanism="BICL", layer=0)
     assert (abs(result["weight_change"][:2]) < 0.1).all()
     assert (result["shapley_high"][:2] < -0.1).all()
 
