@@ -12,7 +12,7 @@ import xarray as xr
 from annotated_types import Ge, Gt, Le, Lt
 
 from mixlens.errors import MixlensError
-from mixlens.interp.analyses.algorithms.statistics_inputs import Statistics
+from mixlens.interp.analyses.algorithms.statistics_inputs import MAX_SYMBOLS, Statistics
 from mixlens.interp.analyses.mechanisms.decomposition import (
     EPSILON,
     MIN_R2,
@@ -135,7 +135,7 @@ class _Attributor:
                 self._reader = KnockoutReader(base.task, *prompts, statistics, base.seed)
         except MixlensError as error:
             # The weights need no statistics, so the limits of those don't stop the analysis.
-            if statistics is not None:
+            if statistics is not None and len(base.task.scored_tokens) <= MAX_SYMBOLS:
                 raise
             self._notes = [f"reads_after is empty, because {str(error).replace('; ', ', ')}"]
 
