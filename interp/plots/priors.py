@@ -63,6 +63,7 @@ def memorisation(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         >>> ax = ml.plots.memorisation(result)
     """
     require(result, "memorised", "implicit_prior")
+    require(result, "distance", "implicit_prior")
     if "step" not in result.dims:
         raise MixlensError(
             "this plot needs the steps of a series: for one model, use recovered_matrices"
@@ -127,6 +128,7 @@ def recovered_matrices(result: xr.Dataset, *, most: int = 16, ax: Axes | None = 
         >>> ax = ml.plots.recovered_matrices(ml.implicit_prior(task.bayes, task, fit_steps=100))
     """
     require(result, "memorised", "implicit_prior")
+    require(result, "distance", "implicit_prior")
     require_integer("most", most, 1)
     result = last_checkpoint(_one_run(result), "r2")
     if "biases" in result:

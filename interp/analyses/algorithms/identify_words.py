@@ -104,6 +104,12 @@ class Evidence:
     def _reads(self) -> str | None:
         return None if self.used is None else str(self.used["reads"].item())
 
+    @property
+    def _ceiling_suffices(self) -> bool:
+        """Whether only the regression falls short, and not the statistic."""
+        used = self.used
+        return used is not None and not used["explained"] and bool(used["ceiling_low"] >= MIN_R2)
+
     @cached_property
     def _named(self) -> tuple[str, str]:
         """The most specific description that fits about as well as the best statistic does."""
@@ -117,6 +123,8 @@ class Evidence:
         if named := self._as_mechanism(enough) or self._as_faint() or blend or bayes:
             return named
         if self._reads in (None, NONE_OF_THESE):
+            if self._ceiling_suffices:
+                return NONE_OF_THESE, "The model's algorithm could not be named."
             return NONE_OF_THESE, "None of these descriptions fits the model."
         return f"function of {self._reads}", ""
 
@@ -187,6 +195,15 @@ class Evidence:
         if (used := self.used) is None:
             return ""
         r2 = float(self.read_r2.value)
+        if self._ceiling_suffices:
+            name = used["ceiling_of"].item()
+            tried = name in used["statistic"].values
+            remedy = "more sequences are needed" if tried else f'add "{name}" to the statistics'
+            return (
+                f"The ceiling shows that the {name} counts suffice: the best function of them would "
+                f"reach R² {_r2(used['ceiling'])}. The regression reaches only {_r2(r2)} on "
+                f"held-out sequences, so {remedy} to find the smallest statistic that it reads."
+            )
         figures = "R² is undefined" if math.isnan(r2) else f"R² {_r2(r2)} on held-out sequences"
         if not math.isnan(ceiling := float(used["ceiling"])):
             counts = f"{used['ceiling_of'].item()} counts"
@@ -240,4 +257,9 @@ class Evidence:
             sentence += f" That fit uses only the last {int(prior['window'])} tokens."
         if near := int(prior["n_memorised"]) - count:
             sentence += f" That prior comes near {near} of them, as can happen by chance."
+        if not count and {"ULBA", "BLBA", "bayes"} & set(self.algorithm.split()):
+            sentence += (
+                f" The mechanism named above does use the training {noun}s, so that fit may have "
+                "missed them, as it can in a large pool or on short prompts."
+            )
         return sentence

@@ -38,6 +38,7 @@ from mixlens.interp.inputs.options import Seed
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Source, lift, task_or_default
 from mixlens.interp.predictors.calling import log_probs
+from mixlens.interp.results.axes import require
 from mixlens.interp.results.provenance import make_result, provenance
 from mixlens.interp.results.timeline import lasting_from
 from mixlens.interp.stats import bootstrap
@@ -399,6 +400,9 @@ def prior_predictor(result: xr.Dataset, task: Task) -> Predictor:
     """
     if not isinstance(result, xr.Dataset) or provenance(result).get("analysis") != "implicit_prior":
         raise MixlensError("prior_predictor needs a result of implicit_prior")
+    atoms = ["biases"] if "biases" in result else ["matrices", "state_probabilities"]
+    for name in (*atoms, "weight", "temperature", "evidence", "window"):
+        require(result, name, "implicit_prior")
     known = require_chains_or_coins(task)
     for dim in result["temperature"].dims:
         if result.sizes[dim] > 1:

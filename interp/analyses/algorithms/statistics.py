@@ -41,6 +41,8 @@ from mixlens.tasks.task import IGNORE, Batch, Task, require_task
 _REORDERED, _REPEATED = 200, 8
 # Two calls that differ by less than this share of the variance differ only by rounding.
 _ROUNDING = 1e-4
+# The share of held-out prompts that may repeat fitted ones without a warning.
+_REPEATS = 0.1
 
 
 @dataclass(eq=False)
@@ -83,6 +85,8 @@ class StatisticsReader:
             chosen = chosen & (batch.targets != IGNORE)
         self.fitter = StatisticsFitter(task, batch, chosen, self.statistics, seed=self.seed)
         self._sufficient = source.sufficient_statistic if isinstance(source, Exchangeable) else ""
+        # A task's own sample repeats a prompt just as often as new samples would.
+        self._seen_before = 0 if isinstance(source, Task) else self._count_seen_before()
         # A predictor's noise is keyed by the row, so each prompt that is asked again changes rows.
         contexts = self.fitter.contexts
         order = torch.randperm(len(contexts), generator=torch.Generator().manual_seed(self.seed))
@@ -99,6 +103,12 @@ class StatisticsReader:
             "statistics": self.fitter.names,
             "positions": describe(self.positions),
         }
+
+    def _count_seen_before(self) -> int:
+        """How many held-out prompts equal one that the fits have seen."""
+        _, prompt = self.batch.tokens.where(self.batch.mask, -1).unique(dim=0, return_inverse=True)
+        rows, start = self.fitter.contexts.rows, self.fitter.split.held_out.start
+        return int(torch.isin(prompt[rows[start:].unique()], prompt[rows[:start]]).sum())
 
     def __call__(self, predictor: Any) -> xr.Dataset:
         result, notes = self._knockouts.each(predictor, self.batch, lambda d: self._analyse(d[0]))
@@ -171,6 +181,11 @@ class StatisticsReader:
                 f"the {held_out} held-out sequences are {bootstrap.TOO_FEW}: use "
                 f"{4 * bootstrap.MIN_SEQUENCES} sequences or more"
             )
+        if self._seen_before > _REPEATS * held_out:
+            warnings.append(
+                f"{self._seen_before} of the {held_out} held-out prompts are also among those "
+                "fitted, so R² may not hold on new prompts: give each prompt once"
+            )
         if reading.noise.value > MAX_NOISE:
             warnings.append(
                 "the predictor answers the same prompt differently each time, and this noise is "
@@ -184,7 +199,9 @@ class StatisticsReader:
         if not reading.explained and reading.noise.value <= MAX_NOISE:
             advice = "try a statistic of your own with statistics="
             if ceiling.low >= MIN_R2:
-                advice = f"the ceiling shows that {self._sufficient} would, so use more sequences"
+                tried = self._sufficient in reading.names
+                remedy = "use more sequences" if tried else "add it to statistics"
+                advice = f"the ceiling shows that {self._sufficient} would, so {remedy}"
             warnings.append(f"no statistic explains the predictions at an R² of {MIN_R2}: {advice}")
         return warnings
 

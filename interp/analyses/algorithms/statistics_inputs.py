@@ -58,8 +58,7 @@ def contexts_of(
     require_tokens(batch.tokens[batch.mask], task.d_vocab)
     n_symbols = n_scored = len(task.scored_tokens)
     if isinstance(task, Encoded):
-        last = batch.tokens.gather(1, batch.mask.sum(dim=1, keepdim=True).clamp(min=1) - 1)
-        symbols = task.decode(batch.tokens.where(batch.mask, last))
+        symbols = task.decode(batch.tokens.where(batch.mask, task.scored_tokens[0]))
         symbols = F.pad(symbols, (batch.tokens.shape[1] - symbols.shape[1], 0), value=n_symbols)
     else:
         occurring = batch.tokens[batch.mask].unique().tolist()

@@ -25,6 +25,7 @@ def test_an_overconfident_learner_is_no_retrieval(identify):
         assert words in result["answer"].item()
 
 
+@pytest.mark.slow
 def test_a_foreign_pool_is_not_memorised(identify):
     result = identify(PLANTED["Bayes over a foreign pool"][0])
     assert result["algorithm"] == "Bayes over a prior of its own"
@@ -43,6 +44,33 @@ def test_a_hash_is_none_of_these():
     assert (result["algorithm"], result["reads"]) == ("none of these", "none of these")
     assert result["r2"] < 0.1
     assert result["answer"].item().startswith("None of these")
+
+
+@pytest.mark.parametrize(
+    ("statistic", "remedy"), [("bigram", "more sequences are needed"), ("token", 'add "bigram"')]
+)
+def test_a_high_ceiling_is_said_to_suffice(statistic, remedy):
+    def parity_of_the_zeros(tokens):
+        return 3.0 * torch.nn.functional.one_hot((tokens == 0).cumsum(dim=1) % 2, 4)
+
+    options = {"statistics": [statistic], "positions": "50%:", "prior": False, "n_sequences": 24}
+    result = ml.identify(parity_of_the_zeros, TASK, **options)
+    assert result["r2"] < 0.9 < result["ceiling"]
+    answer = result["answer"].item()
+    assert "The ceiling shows that the bigram counts suffice" in answer
+    assert remedy in answer
+    assert "none of these" not in answer.lower()
+    assert ("use more sequences" in result["warnings"].item()) == (statistic == "bigram")
+
+
+def test_a_prior_that_misses_retrieved_chains_is_doubted():
+    task = ml.MarkovMixture(3, 3, length=2)
+    result = ml.identify(task.bayes, task, statistics=FOUR, n_sequences=100)
+    assert (result["algorithm"], result["n_memorised"]) == ("BLBA", 0)
+    assert "may have missed" in result["answer"].item()
+    for plot in (ml.plots.recovered_matrices, ml.plots.memorisation):
+        with pytest.raises(ml.MixlensError, match="result of implicit_prior"):
+            plot(result)
 
 
 def test_the_uniform_distribution_gets_one_sentence(identify):

@@ -62,9 +62,8 @@ def test_placebos_as_near_as_the_training_components_lower_the_threshold():
         assert (distance < memorisation_threshold(distance, far, far, placebo, far)).sum() == called
 
 
-@pytest.mark.parametrize(
-    ("n", "seeds"), [(16, [0]), pytest.param(32, range(5), marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("n", "seeds"), [(16, [0]), (32, range(5))])
 def test_planted_predictors_have_memorised_what_they_know(n, seeds):
     knowing = ["ULBA", "BLBA", "tempered BLBA", "windowed BLBA", "Bayes over a third", "blend"]
     ignorant = ["UICL", "BICL", "sharpened BICL", "windowed BICL", "recency-weighted BICL"]
@@ -132,6 +131,8 @@ def test_the_fitted_predictor_reads_the_tasks_tokens(options):
     )
     with pytest.raises(ml.MixlensError, match="fitted on chains of 3 states"):
         ml.prior_predictor(result, ml.CoinMixture())
+    with pytest.raises(ml.MixlensError, match="which has temperature"):
+        ml.prior_predictor(result.drop_vars("temperature"), task)
 
 
 def test_a_confident_learner_has_not_memorised_matrices_with_zeros():

@@ -26,6 +26,14 @@ def misnamed(task, **options):
     return {name: pair for name, pair in named.items() if pair[0] != pair[1]}
 
 
+def test_the_four_mechanisms_are_named():
+    task = ml.MarkovMixture(32, length=48)
+    read = StatisticsReader(task, statistics=FOUR, n_sequences=300)
+    named = {name: read(f)["reads"].item() for name, f in task.mechanisms().items()}
+    assert named == {"UICL": "unigram", "ULBA": "unigram", "BICL": "successors", "BLBA": "bigram"}
+
+
+@pytest.mark.slow
 def test_planted_algorithms_are_named():
     assert misnamed(ml.MarkovMixture(32, length=48), n_sequences=300) == {}
 
@@ -37,7 +45,7 @@ def test_planted_algorithms_are_named_with_the_defaults(seed):
 
 
 def test_windows_lags_orders_and_blends_are_recovered():
-    read = StatisticsReader(TASK, n_sequences=200, learn=False)
+    read = StatisticsReader(TASK, **QUICK)
     for predictor, name, parameter in [
         (planted.counting(3, window=11), "windowed successors", 11),
         (planted.counting(3, (), decay=0.5**0.25), "recency-weighted unigram", 4),
@@ -95,6 +103,32 @@ def test_noise_is_named_and_left_out():
     assert noisy["reads"] == "successors"
     assert noisy["noise"].item() == pytest.approx(float(added / (added + signal)), abs=0.05)
     assert read(bicl)["noise"] == 0
+
+
+def test_repeated_prompts_are_warned_of():
+    tokens, options = TASK.sample(120).tokens, {"statistics": FOUR, "learn": False}
+    once, repeated = (
+        ml.statistics_used(TASK.bayes, TASK, data=data, **options)["warnings"].item()
+        for data in (tokens, tokens[:4].repeat(30, 1))
+    )
+    assert "30 of the 30 held-out prompts are also among those fitted" in repeated
+    assert "held-out prompts" not in once
+
+
+def test_a_prompt_may_be_only_the_start_token():
+    task = ml.MarkovMixture(3, 3, length=24, bos=1, token_ids=[5, 0, 3])
+    prompts = [row[: 1 + i % 20].tolist() for i, row in enumerate(task.sample(120).tokens)]
+    used = ml.statistics_used(planted.counting(6, ()), task, data=prompts, statistics=FOUR)
+    assert used["reads"] == "unigram"
+
+
+def test_it_learns_under_inference_mode_and_leaves_the_random_state():
+    predictor, options = planted.counting(3, window=4), {"statistics": "unigram", "n_sequences": 40}
+    state = torch.get_rng_state()
+    with torch.inference_mode():
+        inside = ml.statistics_used(predictor, TASK, **options)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert inside["best_r2"] == ml.statistics_used(predictor, TASK, **options)["best_r2"] < 0.9
 
 
 def test_knockouts_add_a_dimension(random_model):
@@ -183,7 +217,8 @@ def test_bad_input_is_refused(options, message):
 
 
 def test_a_result_does_not_depend_on_what_was_read_before():
-    read, predictor = StatisticsReader(TASK, **QUICK), planted.counting(3, window=9)
-    alone = StatisticsReader(TASK, **QUICK)(predictor)
+    options = {"statistics": ["windowed successors", "lagged token"], **QUICK}
+    read, predictor = StatisticsReader(TASK, **options), planted.counting(3, window=9)
+    alone = StatisticsReader(TASK, **options)(predictor)
     read(planted.counting(3, window=14))
     np.testing.assert_allclose(read(predictor)["r2"], alone["r2"], atol=1e-6)
