@@ -189,19 +189,14 @@ class Trial:
             cuts: each from `cut(circuit)` or `all_but(circuit)`.
         """
         removals = [Removal.of(self.graph, cut) for cut in cuts]
-        scores = self._scores(removals, grouped=False)
+        score = partial(_scores, self.experiment, self.prompts, removals)
+        scores = score(grouped=False)
         if len(self.experiment.repeats) == 1:
             return Scores(*scores)
         # The second experiment is run only if an interval is asked for, which a search never does.
-        grouped = cache(partial(self._scores, removals, grouped=True))
+        grouped = cache(partial(score, grouped=True))
         both = twinned(scores, grouped, len(self.sizes))
         return Scores(both[0], both[1], both[2])
-
-    def _scores(self, removals: list[Removal], grouped: bool) -> Array:
-        batch, metric = self.batch, self.prompts.scoring
-        _, sums = self.experiment.sums(batch, metric, removals, full=True, repeats=[grouped])
-        scores: Array = sums[self.prompts.rows].movedim(-1, 0).numpy() / self.sizes[:, None]
-        return scores
 
     def passes(self, floats_per_token: int = 0) -> Iterable[Pass]:
         """Each chunk's intact pass. Those of small data are computed once.
@@ -210,3 +205,13 @@ class Trial:
             floats_per_token: the memory to leave for edits.
         """
         return self.experiment.passes(self.batch, self.prompts.scoring.chosen, floats_per_token)
+
+
+def _scores(
+    experiment: Experiment, prompts: Prompts, removals: list[Removal], grouped: bool
+) -> Array:
+    """No method of `Trial`: scores that referred to their trial would keep it, and its model, alive."""
+    metric, rows = prompts.scoring, prompts.rows
+    _, sums = experiment.sums(prompts.batch, metric, removals, full=True, repeats=[grouped])
+    scores: Array = (sums[rows].movedim(-1, 0) / metric.chosen.sum(dim=1)[rows, None]).numpy()
+    return scores

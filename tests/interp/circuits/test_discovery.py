@@ -1,3 +1,4 @@
+import gc
 import itertools
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 
 import mixlens as ml
 from mixlens.interp import circuits
+from mixlens.interp.interventions.experiment import Experiment
 from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.plots import circuits as plots
 
@@ -103,3 +105,16 @@ def test_a_model_on_a_gpu_gives_the_same():
     here, there = (circuits.induction_model(length=32, inert=1) for _ in range(2))
     for expected, found in zip(results(here), results(there.to("cuda")), strict=True):
         assert found.values == pytest.approx(expected.values, abs=1e-3)
+
+
+def test_an_experiment_is_freed_without_the_garbage_collector():
+    model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=12)
+    gc.collect()
+    gc.disable()
+    try:
+        ml.circuits.faithfulness("0.0 1.0", model, task, n_sequences=20)
+        ml.check(ml.circuits.Sufficiency("0.0 1.0", n_random=2), model, task, n_sequences=20)
+        ml.knockout(model, task, ablation="mean", n_sequences=20)
+        assert [thing for thing in gc.get_objects() if type(thing) is Experiment] == []
+    finally:
+        gc.enable()
