@@ -70,7 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", help="the folder of the run")
     parser.add_argument("--only", default="", help="measure the rows whose name has this text")
-    parser.add_argument("--seed", type=int, default=10_000, help="of the first repeat")
+    parser.add_argument("--seed", type=int, default=50_000, help="of the first repeat")
     parser.add_argument("--length", type=int, default=24, help="of the prompts")
     arguments = parser.parse_args()
     series = ml.open_series(arguments.run)
