@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import textwrap
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -10,6 +11,7 @@ import mixlens
 from mixlens.settings import Settings
 
 _SECTION = re.compile(r"^(Args|Attributes|Returns|Raises):\n((?:(?: {4}.*)?\n)+)", re.MULTILINE)
+_EXAMPLE = re.compile(r"^Example:\n((?:(?: {4}.*)?\n)+)", re.MULTILINE)
 
 
 def _markdown(thing: Any) -> str:
@@ -19,7 +21,11 @@ def _markdown(thing: Any) -> str:
             body = re.sub(r"^(\w+):", r"- `\1`:", body, flags=re.MULTILINE)
         return f"{match[1].replace('Args', 'Arguments')}:\n\n{body}\n\n"
 
-    return _SECTION.sub(section, (inspect.getdoc(thing) or "") + "\n").strip()
+    def example(match: re.Match[str]) -> str:
+        return f"Example:\n\n```pycon\n{textwrap.dedent(match[1]).strip()}\n```\n\n"
+
+    text = _SECTION.sub(section, (inspect.getdoc(thing) or "") + "\n")
+    return _EXAMPLE.sub(example, text).strip()
 
 
 def _signature(name: str, thing: Any) -> str:

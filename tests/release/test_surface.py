@@ -177,7 +177,10 @@ def test_a_study_of_only_a_task_keeps_its_defaults(kind):
 
 
 @pytest.mark.parametrize("name", RECORDED["presets"])
-def test_built_in_studies_keep_their_settings(name):
+def test_built_in_studies_keep_their_settings(name, monkeypatch):
+    monkeypatch.setattr(
+        "mixlens.studies.plan._check_analyses", lambda *_: None
+    )  # a slow test has it
     new, old = surface.resolved(name), RECORDED["presets"][name]
     assert_kept(new, old, name)
     # A folder that the study wrote can't be continued on other axes.

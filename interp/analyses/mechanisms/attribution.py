@@ -19,6 +19,7 @@ from mixlens.interp.analyses.mechanisms.decomposition import (
     Decomposer,
     Fit,
     allowing_for_floor,
+    with_intervals,
 )
 from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
 from mixlens.interp.analyses.mechanisms.reads_after import (
@@ -172,10 +173,12 @@ class _Attributor:
         batch, removals = self._base.ood.batch, [*map(Removal, singles)]
         _, sums = experiment.sums(batch, self._ood_kl, removals, repeats=experiment.repeats)
         ood = experiment.mean(sums.unflatten(1, (-1, len(singles))), self._ood_kl.chosen.sum(dim=1))
-        weight, notes = fitted.at((0, np.s_[:-1])), list[str]()
+        solve = partial(fit.solve, fit.moments(refits.intact))
+        intact = with_intervals(solve, len(self._reference), seed)
+        weight, notes = intact.at(np.s_[:-1]), list[str]()
         if fit.space == "logit":
             weight, notes = allowing_for_floor(weight, refits.intact, self._base.other_floors)
-        variables = weight.variables("weight", ["mechanism"]) | fitted.at((0, -1)).variables("r2")
+        variables = weight.variables("weight", ["mechanism"]) | intact.at(-1).variables("r2")
         poor, described = (
             fitted.value[1 : 1 + len(singles), -1] < MIN_R2,
             [Described()] * len(singles),

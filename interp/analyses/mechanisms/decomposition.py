@@ -215,9 +215,7 @@ class Decomposer:
             data, held_out_data, ood_data = (sharpened(p, free.sharpness) for p in self.parts)
             floors = self._with_other_floors(data)
         else:
-            solved = _with_intervals(
-                partial(fit.solve, fit.moments(fitted)), len(fitted), self.seed
-            )
+            solved = with_intervals(partial(fit.solve, fit.moments(fitted)), len(fitted), self.seed)
             weight, r2 = solved.at(np.s_[:-1]), solved.at(-1)
         warnings, leader = self.confusions(fit), self.names[int(weight.value.argmax())]
         for group in confounded(fit.gram.sum(axis=0)):
@@ -250,14 +248,14 @@ class Decomposer:
         )
 
 
-def _with_intervals(solve: Callable[[Array], Array], n: int, seed: int) -> Estimate:
+def with_intervals(solve: Callable[[Array], Array], n: int, seed: int) -> Estimate:
     """Weights and R² over `n` sequences.
 
     A few unusual sequences decide a small weight, and the bootstrap of a small sample that lacks
     them is too narrow. The jackknife's interval allows for that.
     """
     solved = bootstrap.estimate(solve, n, seed=seed)
-    if not 2 < n <= _SMALL_SAMPLE:
+    if not 2 < n < _SMALL_SAMPLE:
         return solved
     _, low, high = jackknife(solve, n)(1 - bootstrap.LEVEL).mapped(lambda x: x.clip(0, 1))
     return Estimate(solved.value, np.fmin(solved.low, low), np.fmax(solved.high, high))

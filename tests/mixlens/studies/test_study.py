@@ -38,6 +38,7 @@ def test_findings_say_no_to_a_short_run(tiny_study):
     assert verdicts["With many chains, BICL ends above 0.85"] == "not reproduced"
 
 
+@pytest.mark.slow
 def test_jobs_change_no_number(tmp_path):
     study = BARE | {"sweep": {"seed": [0, 1]}}
     one, two = (ml.run_study(study, tmp_path / str(j), jobs=j, progress=False) for j in (1, 2))

@@ -114,6 +114,7 @@ def test_a_sampled_completion_drifts_to_a_training_coin():
     )
 
 
+@pytest.mark.slow
 def test_study_and_command(cli, tmp_path):
     small = {"steps": 3, "max_flips": 20, "sweep.seed": [0, 1]}
     for name in ("response", "span"):
