@@ -69,7 +69,10 @@ def read_file(path: Path, kind: Kind, column: str | Sequence[str] | None, trust:
     wanted = [] if column is None else [plain(name) for name in listed]
     content = _content(path, kind, wanted, trust)
     if isinstance(content, Table):
-        return content.read(kind, wanted)
+        reading = content.read(kind, wanted)
+        if not len(reading.values):
+            raise MixlensError(f"{path} holds no {kind} but padding: give it at least one prompt")
+        return reading
     if wanted:
         raise MixlensError(f"{path} has no header with the column {brief(wanted)}: check the name")
 

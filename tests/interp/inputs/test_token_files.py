@@ -394,3 +394,9 @@ def test_answers_that_are_no_labels_are_refused(tmp_path, content):
     (tmp_path / "a.json").write_text(json.dumps(content))
     with pytest.raises(ml.MixlensError):
         ml.read_tokens(tmp_path / "a.json", kind="labels")
+
+
+def test_a_file_of_padding_alone_is_refused(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"attention_mask": 0}')
+    with pytest.raises(ml.MixlensError):
+        ml.read_tokens(tmp_path / "a.jsonl")
