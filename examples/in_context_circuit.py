@@ -19,6 +19,8 @@ from mixlens.interp.plots import circuits as draw
 TRANSIENT, LARGE = 32, 512
 # Counting needs some context to count in.
 OPTIONS = {"positions": "50%:", "n_sequences": 150}
+# A verdict at every checkpoint, with the error of the means, takes more sequences.
+TESTING = OPTIONS | {"keep": "mlps", "n_sequences": 400}
 
 
 def main(study, out):
@@ -37,7 +39,7 @@ def main(study, out):
     heads = circuits.Role(["previous_token", "induction", "current_token"])
     claim, by_size = circuits.Implements(heads, "BICL"), []
     for n, group in runs.items():
-        results = [ml.check(claim, each, keep="mlps", **OPTIONS) for each in group]
+        results = [ml.check(claim, each, **TESTING) for each in group]
         for seed, result in zip(seeds, results, strict=True):
             steps = result["became_true"], result["ceased"]
             began, ended = (f"at step {s.item():.0f}" if s.notnull() else "never" for s in steps)

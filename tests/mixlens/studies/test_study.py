@@ -189,6 +189,8 @@ def test_every_markov_analysis_runs_on_transition_tokens(tmp_path, name):
     small |= {"sweep.n_chains": [2, 8], "sweep.seed": [0, 1]}
     analyses = plan_study(name).analyses
     small |= {f"analyses.{key}.n_sequences": 12 for key in analyses}
+    if "prior" in analyses:
+        small |= {"analyses.prior.n_sequences": 200, "analyses.prior.checkpoints": 2}
     done = ml.run_study(name, tmp_path, overrides=small, jobs=1, progress=False)
     assert (done.failures, list(done.results)) == ([], list(analyses))
     assert len(done.findings) >= 12
