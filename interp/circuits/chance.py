@@ -18,7 +18,7 @@ from torch import Tensor
 from mixlens.interp.circuits.trial import Scores, Trial
 from mixlens.interp.interventions.experiment import Pass
 from mixlens.interp.interventions.prompts import Prompts
-from mixlens.interp.predictors.calling import normalised
+from mixlens.interp.predictors.calling import Chunk, normalised
 from mixlens.interp.predictors.scoring import divergence
 from mixlens.interp.stats.bootstrap import Array
 from mixlens.interp.stats.jackknife import Measured, exactly
@@ -50,7 +50,9 @@ class Ratio(Criterion):
     explanation: str = ""
 
 
-def chance_sums(prompts: Prompts, passes: Iterable[Pass]) -> Float[Tensor, "batch 3"]:
+def chance_sums(
+    prompts: Prompts, passes: Iterable[Pass | tuple[Chunk, Tensor]]
+) -> Float[Tensor, "batch 3"]:
     """The fields of `Scores` for uniform predictions, summed over each prompt's positions."""
     metric, scored = prompts.scoring, prompts.batch.scored_tokens
     sums = torch.zeros(len(prompts.batch), 3, dtype=torch.float64)

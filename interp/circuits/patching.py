@@ -31,6 +31,7 @@ from mixlens.tasks.task import Task
 Direction = Literal["noising", "denoising", "both"]
 At = Positions | Mapping[str, Positions]
 _DIRECTIONS = ["noising", "denoising"]
+_KEPT_LOGITS = 2**24
 _EMBED = "embed"
 _FIXED = ("ablation", "keep", "reference", "draws")
 
@@ -195,16 +196,28 @@ def _sums(
     noising = Experiment(model, prompts.options, others, removals)
     denoising = Experiment(model, prompts.options, batch, removals)
 
+    # The prompts' own pass also gives chance and, unless it is large, the counterfactuals' scorer.
+    guess = torch.zeros(len(batch), dtype=torch.float64)
+    scorers: dict[tuple[int, ...], Scorer] = {}
+
+    def noting(chunk: Chunk, intact: torch.Tensor) -> Scorer:
+        guess.add_(chance_sums(prompts, [(chunk, intact)])[:, 0])
+        scorer = metric.for_chunk(chunk, intact)
+        if metric.chosen.sum() * intact.shape[1] <= _KEPT_LOGITS:
+            scorers[tuple(chunk.rows.tolist())] = scorer
+        return scorer
+
     def as_the_prompt(chunk: Chunk, _: Any) -> Scorer:
+        if (kept := scorers.get(tuple(chunk.rows.tolist()))) is not None:
+            return kept
         own = replace(chunk, tokens=batch.tokens[chunk.rows, : chunk.tokens.shape[1]])
         return metric.for_chunk(own, noising.caller(own))
 
     forward, backward = (removals * (way in directions) for way in _DIRECTIONS)
     columns = torch.arange(batch.mask.shape[1]).clamp(max=others.mask.shape[1] - 1)
     swapped = replace(batch, tokens=others.tokens[:, columns])
-    before, lost = noising.sums(batch, metric, forward)
+    before, lost = noising.sums(batch, replace(metric, for_chunk=noting), forward)
     after, restored = denoising.sums(swapped, replace(metric, for_chunk=as_the_prompt), backward)
-    guess = chance_sums(prompts, noising.passes(batch, metric.chosen, 0))[:, 0]
     return torch.stack([before, after, guess], 1).numpy(), torch.cat([lost, restored], 1).numpy()
 
 
