@@ -5,6 +5,7 @@ else, and any machine without a C compiler, takes torch's `scaled_dot_product_at
 """
 
 import ctypes
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from mixlens.models.forward.kernels.native import address, kernel
 
 _WIDEST_NATIVE_HEAD = 32
+_LARGEST_BATCH = 65_535  # CUDA's limit on the blocks of a grid
 
 
 def attend(
@@ -24,16 +26,32 @@ def attend(
     causal: bool,
 ) -> Float[Tensor, "batch pos head d_head"]:
     """softmax(q·k) v, for scaled queries. `turn` holds (cos, sin) for each adjacent pair."""
-    if causal and native_kernel(qkv.shape[-1], qkv):
+    d_head = qkv.shape[-1]
+    if causal and (function := native_kernel(d_head, qkv)):
         packed = qkv.contiguous(), None if turn is None else turn.contiguous()
-        z: Tensor = _Native.apply(*packed)  # type: ignore[no-untyped-call]
+        z: Tensor = _Native.apply(function, *packed)  # type: ignore[no-untyped-call]
         return z
-    qk, v = qkv.split([2, 1], dim=2)
+    q, k, v = qkv.unbind(2)
     if turn is not None:
-        pairs = torch.view_as_complex(qk.unflatten(-1, (-1, 2)))
-        qk = torch.view_as_real(pairs * torch.view_as_complex(turn)[:, None, None]).flatten(-2)
-    q, k, v = (x.transpose(1, 2) for x in (*qk.unbind(2), v.squeeze(2)))
-    return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=1.0).transpose(1, 2)
+        q, k = _rotate(q, turn).to(v.dtype), _rotate(k, turn).to(v.dtype)
+    if d_head % 8:  # flash attention needs a multiple of 8, and zeros change no product
+        q, k, v = (F.pad(x, (0, -d_head % 8)) for x in (q, k, v))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    softmax = partial(F.scaled_dot_product_attention, is_causal=causal, scale=1.0)
+    if len(qkv) <= _LARGEST_BATCH:
+        z = softmax(q, k, v)
+    else:
+        parts = zip(*(x.split(_LARGEST_BATCH) for x in (q, k, v)), strict=True)
+        z = torch.cat([softmax(*part) for part in parts])
+    return z.transpose(1, 2)[..., :d_head]
+
+
+def _rotate(
+    x: Float[Tensor, "batch pos head d_head"], turn: Float[Tensor, "pos pair 2"]
+) -> Float[Tensor, "batch pos head d_head"]:
+    """The pairs' first numbers come out before their second ones, which changes no q·k."""
+    (a, b), (cos, sin) = x.unflatten(-1, (-1, 2)).unbind(-1), turn[:, None].unbind(-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
 
 
 def native_kernel(d_head: int, like: Tensor) -> Any:
@@ -41,29 +59,30 @@ def native_kernel(d_head: int, like: Tensor) -> Any:
     return kernel("attention", like, f"-DD={d_head}") if d_head <= _WIDEST_NATIVE_HEAD else None
 
 
-def _launch(qkv: Tensor, *others: Tensor | None) -> None:
-    batch, length, _, heads, d_head = qkv.shape
+def _launch(function: Any, qkv: Tensor, *others: Tensor | None) -> None:
+    batch, length, _, heads, _ = qkv.shape
     pointers, sizes = map(address, (qkv, *others)), map(ctypes.c_long, (batch, length, heads))
-    if native_kernel(d_head, qkv)(*pointers, *sizes, torch.get_num_threads()):
+    if function(*pointers, *sizes, torch.get_num_threads()):
         raise MemoryError("no memory left for attention")
 
 
 class _Native(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, turn: Tensor | None) -> Tensor:
+    def forward(ctx: Any, function: Any, qkv: Tensor, turn: Tensor | None) -> Tensor:
         batch, length, _, heads, d_head = qkv.shape
         if turn is not None and (turn.shape, turn.dtype) != ((length, d_head // 2, 2), qkv.dtype):
             raise ValueError(f"rotary table {turn.shape} doesn't fit queries {qkv.shape}")
         z = qkv.new_empty(batch, length, heads, d_head)
-        lse = qkv.new_empty(batch, heads, length) if ctx.needs_input_grad[0] else None
-        _launch(qkv, turn, z, lse, None, None)
+        lse = qkv.new_empty(batch, heads, length) if ctx.needs_input_grad[1] else None
+        _launch(function, qkv, turn, z, lse, None, None)
+        ctx.function = function
         ctx.save_for_backward(qkv, turn, z, lse)
         return z
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_z: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad_z: Tensor) -> tuple[None, Tensor, None]:
         qkv, turn, z, lse = ctx.saved_tensors
         grad = torch.empty_like(qkv)
-        _launch(qkv, turn, z, lse, grad_z.contiguous(), grad)
-        return grad, None
+        _launch(ctx.function, qkv, turn, z, lse, grad_z.contiguous(), grad)
+        return None, grad, None

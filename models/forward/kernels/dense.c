@@ -220,10 +220,9 @@ static void run(Work *w, const float *const *given, float *out, const float *gra
     }
 }
 
-/* Forward when grad_out is NULL, else backward into `grads`. Returns 1 when memory ran out. All
- * widths are at least 2, and d_out is 0 without a second layer. */
-int dense(const float *const *given, float *out, const float *grad_out, float *const *grads,
-          long rows, int d_in, int d_hidden, int d_out, int norm, float eps, int act, int threads) {
+static int one_run(const float *const *given, float *out, const float *grad_out,
+                   float *const *grads, long rows, int d_in, int d_hidden, int d_out, int norm,
+                   float eps, int act, int threads) {
     long tiles = (rows + TILE - 1) / TILE;
     int backward = grad_out != NULL, parts = tiles < 2 * threads ? 1 : threads;
     Work work[parts];
@@ -249,5 +248,27 @@ int dense(const float *const *given, float *out, const float *grad_out, float *c
         store(grads[i], sum, sum.rows);
     }
     free(arena);
+    return 0;
+}
+
+/* Forward when grad_out is NULL, else backward into `grads`. Returns 1 when memory ran out. Every
+ * array holds `runs` runs, one after the other. All widths are at least 2, and d_out is 0 without
+ * a second layer. */
+int dense(const float *const *given, float *out, const float *grad_out, float *const *grads,
+          int runs, long rows, int d_in, int d_hidden, int d_out, int norm, float eps, int act,
+          int threads) {
+    long sizes[ARRAYS] = {rows * d_in, d_in, d_in, d_in * d_hidden, d_hidden, d_hidden * d_out, d_out};
+    for (int r = 0; r < runs; r++) {
+        const float *own[ARRAYS];
+        float *into[ARRAYS];
+        for (int i = 0; i < ARRAYS; i++) {
+            own[i] = given[i] ? given[i] + r * sizes[i] : NULL;
+            into[i] = grads[i] ? grads[i] + r * sizes[i] : NULL;
+        }
+        long first = r * rows * (d_out ? d_out : d_hidden);
+        if (one_run(own, out ? out + first : NULL, grad_out ? grad_out + first : NULL, into, rows,
+                    d_in, d_hidden, d_out, norm, eps, act, threads))
+            return 1;
+    }
     return 0;
 }

@@ -28,8 +28,13 @@ _failed_compilers: set[str] = set()
 
 
 def kernel(name: str, like: Tensor, *macros: str) -> Any:
-    """The function `name` of `name`.c, if it can work on tensors like this one; else None."""
-    if not like.is_cpu or like.dtype != torch.float32 or os.environ.get("MIXLENS_NATIVE") == "0":
+    """The function `name` of `name`.c, if it can work on tensors like this one; else None.
+
+    There is none under `torch.compile`, which can't trace C, or `torch.autocast`.
+    """
+    if torch.compiler.is_compiling() or not like.is_cpu or like.dtype != torch.float32:
+        return None
+    if torch.is_autocast_enabled("cpu") or os.environ.get("MIXLENS_NATIVE") == "0":
         return None
     return _load(name, macros)
 
