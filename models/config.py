@@ -37,6 +37,10 @@ class ModelConfig(Settings):
         heads: "concatenated" heads each have their own output matrix, as usual. "averaged" heads
             share one, scaled by 1 / n_heads.
         initializer_range: the standard deviation of each initial matrix.
+        scale_output_init: start `W_O` and `W_out`, which write to the residual stream, smaller by
+            a factor of √(2 · n_layers), as GPT-2 does.
+        tie_word_embeddings: train one matrix as both `W_E` and, transposed, `W_U`. The task must
+            have the same input and output tokens.
 
     Example:
         >>> config = ml.ModelConfig(n_layers=1, attn_only=True)
@@ -61,6 +65,8 @@ class ModelConfig(Settings):
     rotary_adjacent_pairs: bool = False
     heads: Literal["concatenated", "averaged"] = "concatenated"
     initializer_range: Positive = 0.1
+    scale_output_init: bool = False
+    tie_word_embeddings: bool = False
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -86,6 +92,11 @@ def resolve(model: ModelConfig, task: Task) -> ModelConfig:
             f"model.n_ctx is {model.n_ctx}, but the task's sequences have {task.length} positions: "
             "raise it, or leave it out"
         )
+    if model.tie_word_embeddings and task.d_vocab != task.d_vocab_out:
+        raise SettingError(
+            f"model.tie_word_embeddings is set, but the task has {task.d_vocab} input tokens and "
+            f"{task.d_vocab_out} output tokens: leave it out"
+        )
     sizes = {
         "d_head": model._head_width(),
         "d_mlp": model.d_mlp or 4 * model.d_model,
@@ -97,7 +108,8 @@ def resolve(model: ModelConfig, task: Task) -> ModelConfig:
 def lens_fields(model: ModelConfig, task: Task) -> dict[str, Any]:
     """The arguments of `HookedTransformerConfig`."""
     rotary, norm = model.positional_embedding_type == "rotary", model.normalization_type
-    return resolve(model, task).model_dump(exclude={"heads"}) | {
+    training_only = {"heads", "scale_output_init", "tie_word_embeddings"}
+    return resolve(model, task).model_dump(exclude=training_only) | {
         "d_vocab": task.d_vocab,
         "d_vocab_out": task.d_vocab_out,
         "positional_embedding_type": "rotary" if rotary else "standard",
@@ -133,6 +145,14 @@ class TrainConfig(Settings):
             in steps. Step 0 and the last step are always saved.
         device: "cpu", "cuda" or "cuda:N".
         threads: the number of CPU threads. The last bits of the weights depend on it.
+        stream: "host" draws the batches with the task's own sampler, on the CPU. "device" draws
+            them where the model is, which keeps a GPU busy. The two give different sequences from
+            the same distribution.
+        precision: of the matrix products. "tf32" is float32 with a GPU's faster rounding, and the
+            same as "float32" on a CPU. Under "bfloat16" the weights, the residual stream, the
+            norms and the loss stay in float32.
+        compile: pass the step through `torch.compile`, which takes some tens of seconds and pays
+            on a GPU.
 
     Example:
         >>> recipe = ml.TrainConfig(steps=500, schedule="cosine", horizon=500)
@@ -158,6 +178,9 @@ class TrainConfig(Settings):
     checkpoints_per_decade: Annotated[int, Field(ge=1, le=1000)] = 8
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
+    stream: Literal["host", "device"] = "host"
+    precision: Literal["float32", "tf32", "bfloat16"] = "float32"
+    compile: bool = False
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:

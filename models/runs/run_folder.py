@@ -38,6 +38,13 @@ def identity(task: Task, model: ModelConfig, recipe: TrainConfig) -> dict[str, A
     }
 
 
+def _completed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored settings, with the default of each one that is newer than they are."""
+    defaults = {"model": ModelConfig().model_dump(), "train": TrainConfig().model_dump()}
+    del defaults["train"]["steps"], defaults["train"]["device"]
+    return {table: defaults.get(table, {}) | values for table, values in settings.items()}
+
+
 def other_setting(header: Mapping[str, str], settings: Mapping[str, Any]) -> str | None:
     """A setting in which the run that wrote a file with this header differs from `settings`.
 
@@ -46,7 +53,7 @@ def other_setting(header: Mapping[str, str], settings: Mapping[str, Any]) -> str
     own: dict[str, Any] = {
         "task": {"digest": header["task_digest"]} if "task_digest" in header else {},
         "model": json.loads(header.get("config", "{}")),
-    } | json.loads(header.get("settings", "{}"))
+    } | _completed(json.loads(header.get("settings", "{}")))
     for table, values in settings.items():
         for key, value in values.items():
             words = {} if "settings" in header else _IN_LENS.get(key, {})
@@ -153,7 +160,7 @@ class RunFolder:
         if record["settings"]["task"] != settings["task"]:
             raise MixlensError(f"{self.path} holds a run on another task: choose another folder")
         for table in ("model", "train"):
-            for key, old in record["settings"][table].items():
+            for key, old in _completed(record["settings"])[table].items():
                 if (new := settings[table].get(key)) != old:
                     raise MixlensError(
                         f"{self.path} holds a run with {table}.{key} = {old!r}, not {new!r}: "
