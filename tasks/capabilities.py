@@ -102,6 +102,44 @@ class Exchangeable(Protocol):
         """Each prompt, drawn again up to its position in `ends` from those with its statistic."""
 
 
+@runtime_checkable
+class DeviceSampled(Protocol):
+    """A task that can draw its training data on a GPU."""
+
+    @property
+    def n_uniforms(self) -> int:
+        """How many uniform numbers one sequence takes."""
+
+    def sample_from(self, uniforms: Float[Tensor, "batch uniform"]) -> Batch:
+        """Sequences distributed as those of `sample`, from float32 numbers uniform in [0, 1).
+
+        Each is a function of its own row alone, is padded to `length`, and is on the device of
+        `uniforms`. The batch needs no `truth`.
+        """
+
+
+def require_device_sampled(task: object) -> DeviceSampled:
+    name = type(task).__name__
+    if not isinstance(task, DeviceSampled):
+        problem = f"a {name} lacks"
+    elif inherits_another_sampler(task):
+        problem = f"{name} has its own sample but only inherits"
+    else:
+        return task
+    raise MixlensError(
+        f'stream = "device" needs sample_from(uniforms) and n_uniforms, which {problem}: '
+        'define them, or use stream = "host"'
+    )
+
+
+def inherits_another_sampler(task: DeviceSampled) -> bool:
+    """Whether a subclass changed `sample` alone, so that `sample_from` may draw other data."""
+    for owner in (task, *type(task).__mro__):
+        if defined := {"sample", "sample_from"} & set(getattr(owner, "__dict__", ())):
+            return defined == {"sample"}
+    return False
+
+
 class Roles(NamedTuple):
     """What a task calls its generalist and its diversity, from its mapping `roles`.
 

@@ -1,13 +1,14 @@
 """A mixture of biased coins."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
@@ -15,7 +16,9 @@ from mixlens.errors import MixlensError, require_integer
 from mixlens.seeds import stream
 from mixlens.signatures import Count
 from mixlens.tasks.built_in import BuiltInTask
+from mixlens.tasks.devices import checking, moved
 from mixlens.tasks.distributions import Array, as_array, component_prior
+from mixlens.tasks.drawing import pick, thresholds
 from mixlens.tasks.mixture import PosteriorPredictive
 from mixlens.tasks.statistics import Pool, Statistic, generic_statistics
 from mixlens.tasks.task import IGNORE, Batch, Predictor, require_sample_size, with_common_args
@@ -25,14 +28,14 @@ SOS, EOS, PAD, TAILS, HEADS = range(5)
 
 def _flip_counts(
     tokens: Int[Tensor, "batch pos"], window: int | None = None
-) -> Int[Tensor, "batch pos 2"]:
+) -> Int[Tensor, "2 batch pos"]:
     """Tails and heads so far, or among the last `window` tokens."""
-    for token in tokens[(tokens < SOS) | (tokens > HEADS)][:1]:
+    for token in tokens[(tokens < SOS) | (tokens > HEADS)][:1] if checking() else ():
         raise MixlensError(f"token {int(token)} is not a coin's: tails is 3 and heads is 4")
-    counts = torch.stack([tokens == TAILS, tokens == HEADS], dim=-1).cumsum(dim=1)
+    counts = torch.stack([tokens == TAILS, tokens == HEADS]).cumsum(dim=2)
     if window is None or window >= tokens.shape[1]:
         return counts
-    return counts - F.pad(counts[:, :-window], (0, 0, window, 0))
+    return counts - F.pad(counts[..., :-window], (window, 0))
 
 
 def _over_tokens(heads: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape 5"]:
@@ -56,7 +59,7 @@ class Generalist:
 
     def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos 5"]:
         counts = _flip_counts(tokens).double() + self.pseudocount
-        return _over_tokens(counts[..., 1] / counts.sum(dim=-1))
+        return _over_tokens(counts[1] / counts.sum(dim=0))
 
 
 class _Coins:
@@ -81,7 +84,7 @@ class _Coins:
         Returns:
             Log-probabilities, `[batch, pos, component, vocab]`.
         """
-        return _over_tokens(self.biases).to(tokens.device).expand(*tokens.shape, -1, -1)
+        return _over_tokens(moved(self.biases, tokens.device)).expand(*tokens.shape, -1, -1)
 
     @with_common_args
     def log_likelihoods(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos coin"]:
@@ -90,9 +93,25 @@ class _Coins:
         Returns:
             `[batch, pos, component]`.
         """
-        tails, heads = _flip_counts(tokens, self._window).split(1, dim=-1)
-        biases = self.biases.to(tokens.device)
-        return torch.xlogy(heads, biases) + torch.xlogy(tails, 1 - biases)
+        counts = _flip_counts(tokens, self._window).double()
+        biases = moved(self.biases, tokens.device)[:, None, None]
+        # A side that never came up counts 0, even for a coin that rules it out.
+        tails, heads = (
+            (count * side.log()).nan_to_num_(0, neginf=-torch.inf)
+            for count, side in zip(counts, (1 - biases, biases), strict=True)
+        )
+        return tails.add_(heads).movedim(0, -1)
+
+
+class CoinBayes(PosteriorPredictive):
+    """A coin predicts the same after every token, so the mixture is one matrix product."""
+
+    task: _Coins
+
+    def _predict(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos 5"]:
+        biases = moved(self.task.biases, tokens.device)
+        sides = self._weights(tokens) @ torch.stack([1 - biases, biases], dim=1).float()
+        return F.pad(sides.log_(), (TAILS, 0), value=-torch.inf)
 
 
 class CoinMixture(_Coins, BuiltInTask):
@@ -150,7 +169,7 @@ class CoinMixture(_Coins, BuiltInTask):
     @with_common_args
     def tempered(self, temperature: float) -> Predictor:
         """Bayes with its likelihoods raised to 1 / temperature."""
-        return PosteriorPredictive(self, temperature, causal=True)
+        return CoinBayes(self, temperature, causal=True)
 
     def windowed(self, window: int) -> Predictor:
         """Bayes on the last `window` flips.
@@ -159,7 +178,7 @@ class CoinMixture(_Coins, BuiltInTask):
             window: how many of the latest flips count.
         """
         require_integer("window", window, 1)
-        return PosteriorPredictive(_Coins(self.biases, self.prior, int(window)), causal=True)
+        return CoinBayes(_Coins(self.biases, self.prior, int(window)), causal=True)
 
     def mechanisms(self) -> dict[str, Predictor]:
         """Bayes and the generalist. Add `tempered(t)` or `windowed(w)` through `mechanisms=`."""
@@ -197,6 +216,23 @@ class CoinMixture(_Coins, BuiltInTask):
         coin = rng.choice(len(self.biases), size=n, p=self.prior.numpy())
         return self._of_any_length(self.biases.numpy()[coin], coin, rng)
 
+    @property
+    def n_uniforms(self) -> int:
+        """How many uniform numbers `sample_from` takes for one sequence."""
+        return 2 + self.length
+
+    @with_common_args
+    def sample_from(self, uniforms: Float[Tensor, "batch uniform"]) -> Batch:
+        """Training sequences as a function of random numbers, on their device.
+
+        Returns:
+            A `Batch` without `truth`.
+        """
+        coins, lengths = (moved(table, uniforms.device) for table in self._thresholds)
+        coin, flips = pick(coins, uniforms[:, 0]), self.min_flips + pick(lengths, uniforms[:, 1:2])
+        heads = uniforms[:, 2:] < moved(self.biases, uniforms.device)[coin, None]
+        return _ended(_of_flips(self, heads, coin), flips)
+
     @with_common_args
     def sample_ood(self, n: int, *, seed: int = 0) -> Batch:
         """Sequences whose biases are uniform between 0 and 1.
@@ -225,8 +261,8 @@ class CoinMixture(_Coins, BuiltInTask):
         biases = rng.random(n) if bias is None else _probabilities("bias", bias)
         if len(biases) not in (1, n):
             raise MixlensError(f"bias has {len(biases)} entries: give one, or one for each of {n}")
-        heads = np.broadcast_to(biases[:, None], (n, length + 1))
-        return _batch(self, rng.random(heads.shape) < heads, heads, np.full(n, -1))
+        heads = biases[:, None]
+        return _batch(self, rng.random((n, length + 1)) < heads, heads, np.full(n, -1))
 
     @with_common_args
     def markov_prompts(
@@ -254,28 +290,38 @@ class CoinMixture(_Coins, BuiltInTask):
         lengths = {"min_flips": self.min_flips, "max_flips": self.max_flips}
         return {"biases": self.biases.tolist(), "prior": self.prior.tolist(), **lengths}
 
+    @cached_property
+    def _thresholds(self) -> tuple[Tensor, Tensor]:
+        """Of the coins, and of the numbers of flips."""
+        return thresholds(self.prior), thresholds(np.ones(self.length - self.min_flips))
+
     def _of_any_length(
         self, biases: Array, component: NDArray[np.int64], rng: np.random.Generator
     ) -> Batch:
-        heads = np.broadcast_to(biases[:, None], (len(biases), self.length))
-        batch = _batch(self, rng.random(heads.shape) < heads, heads, component)
-        flips = torch.from_numpy(rng.integers(self.min_flips, self.length, size=(len(biases), 1)))
-        past = torch.arange(self.length) > flips
-        batch.mask[past], batch.tokens[past], batch.targets[past] = False, PAD, IGNORE
-        batch.targets.scatter_(1, flips, EOS)
-        return batch
+        n, heads = len(biases), biases[:, None]
+        batch = _batch(self, rng.random((n, self.length)) < heads, heads, component)
+        return _ended(batch, torch.from_numpy(rng.integers(self.min_flips, self.length, (n, 1))))
 
 
 def _batch(
     task: CoinMixture, flips: NDArray[np.bool_], heads: Array, component: NDArray[np.int64]
 ) -> Batch:
-    targets = torch.from_numpy(flips).long() + TAILS
-    return Batch(
-        tokens=F.pad(targets[:, :-1], (1, 0), value=SOS),
-        targets=targets,
-        mask=torch.ones(targets.shape, dtype=torch.bool),
-        component=torch.from_numpy(component),
-        truth=_over_tokens(torch.tensor(heads)),
-        scored_tokens=(TAILS, HEADS),
-        task=task,
-    )
+    """`heads` is the true probability of each flip, or broadcasts to it."""
+    batch = _of_flips(task, torch.from_numpy(flips), torch.from_numpy(component))
+    truth = _over_tokens(torch.tensor(heads)).expand(*flips.shape, -1).contiguous()
+    return replace(batch, truth=truth)
+
+
+def _of_flips(task: CoinMixture, flips: Bool[Tensor, "batch pos"], component: Tensor) -> Batch:
+    targets = flips.long() + TAILS
+    tokens = F.pad(targets[:, :-1], (1, 0), value=SOS)
+    return Batch(tokens, targets, torch.ones_like(flips), component, None, (TAILS, HEADS), task)
+
+
+def _ended(batch: Batch, flips: Int[Tensor, "batch 1"]) -> Batch:
+    """The batch, changed in place so that EOS follows this many flips."""
+    past = torch.arange(batch.tokens.shape[1], device=flips.device) > flips
+    batch.mask.masked_fill_(past, False)
+    batch.tokens.masked_fill_(past, PAD)
+    batch.targets.masked_fill_(past, IGNORE).scatter_(1, flips, EOS)
+    return batch

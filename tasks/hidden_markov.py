@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -14,11 +15,13 @@ from mixlens.errors import MixlensError
 from mixlens.seeds import stream
 from mixlens.signatures import AtLeastTwo
 from mixlens.tasks.built_in import BuiltInTask
+from mixlens.tasks.devices import in_chunks, moved
 from mixlens.tasks.distributions import Array, as_array, distributions, draw, long_run
+from mixlens.tasks.drawing import Walks
 from mixlens.tasks.markov.mechanisms import BigramICL, UnigramICL
 from mixlens.tasks.mixture import Mixture, posterior
 from mixlens.tasks.state_tokens import OnTokens, StateTokens
-from mixlens.tasks.task import Predictor, with_common_args
+from mixlens.tasks.task import Batch, Predictor, with_common_args
 
 _FRESH_PROCESSES = 32
 
@@ -29,10 +32,15 @@ class _Process:
 
     moves: Array
     initial: Array
+    any_device: ClassVar[bool] = True
+
+    @property
+    def options(self) -> Array:
+        """`[from, token · k + to]`."""
+        return self.moves.transpose(1, 0, 2).reshape(len(self.initial), -1)
 
     def sample(self, n: int, length: int, rng: np.random.Generator) -> NDArray[np.int64]:
-        k = len(self.initial)
-        options = self.moves.transpose(1, 0, 2).reshape(k, -1)
+        k, options = len(self.initial), self.options
         state, tokens = draw(np.tile(self.initial, (n, 1)), rng), np.empty((n, length), np.int64)
         for t in range(length):
             tokens[:, t], state = np.divmod(draw(options[state], rng), k)
@@ -40,15 +48,19 @@ class _Process:
 
     def beliefs(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos+1 state"]:
         """The posterior over states at the start and after each token. Zero after an impossible one."""
-        beliefs = np.empty((len(tokens), tokens.shape[1] + 1, len(self.initial)))
-        beliefs[:, 0] = self.initial
-        for t, token in enumerate(tokens.numpy().T):
-            joint = np.einsum("bi,bij->bj", beliefs[:, t], self.moves[token])
-            beliefs[:, t + 1] = joint / joint.sum(axis=1, keepdims=True).clip(min=1e-300)
-        return torch.from_numpy(beliefs)
+        moves, initial = moved(self.moves, tokens.device), moved(self.initial, tokens.device)
+
+        def forward(tokens: Tensor) -> Tensor:
+            beliefs = [initial.expand(len(tokens), 1, -1)]
+            for token in tokens.long().T:
+                joint = beliefs[-1] @ moves.index_select(0, token)
+                beliefs.append(joint / joint.sum(dim=2, keepdim=True).clamp_(min=1e-300))
+            return torch.cat(beliefs, dim=1)
+
+        return in_chunks(forward, len(initial) * max(len(initial), tokens.shape[1]), tokens)
 
     def log_probs(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos+1 vocab"]:
-        return (self.beliefs(tokens) @ torch.tensor(self.moves.sum(axis=2).T)).log()
+        return (self.beliefs(tokens) @ moved(self.moves, tokens.device).sum(dim=2).T).log()
 
 
 def _process_array(name: str, values: ArrayLike) -> Array:
@@ -138,6 +150,28 @@ class HiddenMarkovMixture(Mixture, BuiltInTask):
         moves = np.where(same, 1 - 2 * rates, rates)
         emits = np.where(same, fidelities, (1 - fidelities) / 2)
         return cls(moves[:, None] * emits[:, :, None], **options)
+
+    @property
+    def n_uniforms(self) -> int:
+        """How many uniform numbers `sample_from` takes for one sequence."""
+        return 3 + self.length
+
+    @with_common_args
+    def sample_from(self, uniforms: Float[Tensor, "batch uniform"]) -> Batch:
+        """Training sequences as a function of random numbers, on their device.
+
+        Returns:
+            A `Batch` without `truth`.
+        """
+        process, _, options = self._walks(uniforms)
+        tokens = options // self.processes.shape[-1]
+        mask = torch.ones_like(tokens[:, 1:], dtype=torch.bool)
+        return Batch(tokens[:, :-1], tokens[:, 1:], mask, process, None, self.scored_tokens, self)
+
+    @cached_property
+    def _walks(self) -> Walks:
+        starts, options = zip(*((p.initial, p.options) for p in self._processes), strict=True)
+        return Walks(self.prior, starts, options)
 
     @property
     def belief_names(self) -> list[str]:

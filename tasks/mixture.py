@@ -13,6 +13,7 @@ from torch import Tensor
 from mixlens.errors import MixlensError, require_integer
 from mixlens.seeds import stream
 from mixlens.tasks.capabilities import Mixed
+from mixlens.tasks.devices import checking, in_chunks, moved
 from mixlens.tasks.distributions import component_prior, require_positive
 from mixlens.tasks.task import (
     Batch,
@@ -27,6 +28,8 @@ _MIN_LOG_WEIGHT = -60.0
 
 class Component(Protocol):
     """One source of sequences in a `Mixture`: any object with these two methods.
+
+    `log_probs` gets its tokens on the CPU, unless the component has a true attribute `any_device`.
 
     Example:
         >>> class FairDie:
@@ -62,8 +65,9 @@ def posterior(
     """Log-probabilities of the components after each token, likelihoods raised to 1/temperature."""
     # torch reduces slowly over a short last axis, so the components go first.
     likelihoods = task.log_likelihoods(tokens).movedim(-1, 0).double().contiguous()
-    joint = likelihoods / temperature + task.prior.log().to(likelihoods.device)[:, None, None]
-    for row, position in joint.amax(dim=0).isneginf().nonzero()[:1].tolist():
+    log_prior = moved(task.prior, likelihoods.device).log()
+    joint = likelihoods / temperature + log_prior[:, None, None]
+    for row, position in joint.amax(dim=0).isneginf().nonzero()[:1].tolist() if checking() else ():
         raise MixlensError(
             f"Bayes is undefined on the prompt {tokens[row, : position + 1].tolist()!s:.80}: "
             "every component gives it likelihood zero"
@@ -86,9 +90,16 @@ class PosteriorPredictive:
         require_positive("temperature", self.temperature)
 
     def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
+        width = tokens.shape[1] * len(self.task.prior) * getattr(self.task, "d_vocab_out", 1)
+        return in_chunks(self._predict, width, tokens)
+
+    def _weights(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos component"]:
         logs = posterior(self.task, tokens, self.temperature).float()
         # Without a floor, a token that only an improbable component allows would get probability 0.
-        weights = torch.where(logs.isneginf(), 0, logs.clamp(min=_MIN_LOG_WEIGHT).exp())
+        return torch.where(logs.isneginf(), 0, logs.clamp(min=_MIN_LOG_WEIGHT).exp())
+
+    def _predict(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
+        weights = self._weights(tokens)
         # A component that is ruled out may predict anything, NaN included.
         predictions = self.task.component_log_probs(tokens).exp().nan_to_num_(0)
         mixed = sum(weights[..., i, None] * part for i, part in enumerate(predictions.unbind(2)))
@@ -221,7 +232,8 @@ class Mixture:
 
     def _checked_log_probs(self, component: Component, tokens: Tensor) -> Tensor:
         require_tokens(tokens, self.d_vocab)
-        log_probs = torch.as_tensor(component.log_probs(tokens.cpu())).float().to(tokens.device)
+        given = tokens if getattr(component, "any_device", False) else tokens.cpu()
+        log_probs = torch.as_tensor(component.log_probs(given)).float().to(tokens.device)
         if log_probs.shape != (wanted := (len(tokens), tokens.shape[1] + 1, self.d_vocab)):
             raise MixlensError(
                 f"{type(component).__name__}.log_probs returned the shape {list(log_probs.shape)}, not "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 import torch
@@ -10,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError, brief, require_integer
+from mixlens.tasks.devices import checking, moved
 
 
 @dataclass(frozen=True)
@@ -50,37 +52,51 @@ class StateTokens:
         k = len(self.ids)
         return k * (k + 1) if self.transitions else self.d_vocab_out
 
+    @cached_property
+    def _ids(self) -> Int[Tensor, "state"]:
+        return torch.tensor(self.ids)
+
+    @cached_property
+    def _plain(self) -> bool:
+        """Whether each state is its own output token."""
+        return self.ids == tuple(range(len(self.ids)))
+
+    def outputs(self, states: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape"]:
+        """The output token of each state."""
+        return moved(self._ids, states.device)[states]
+
     def encode(self, states: Int[Tensor, "batch state_pos"]) -> Int[Tensor, "batch pos"]:
         if self.transitions:
             pairs = (states[:, 1:] + 1) * len(self.ids) + states[:, :-1]
             return torch.cat([states[:, :1], pairs], dim=1)
-        tokens = torch.tensor(self.ids, device=states.device)[states]
+        tokens = self.outputs(states)
         return tokens if self.bos is None else F.pad(tokens, (1, 0), value=self.bos)
 
     def decode(self, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch state_pos"]:
         k = len(self.ids)
-        if self.bos is not None and (tokens[:, 0] != self.bos).any():
+        if self.bos is not None and checking() and (tokens[:, 0] != self.bos).any():
             raise MixlensError(f"each prompt of this task must begin with the token {self.bos}")
         tokens = tokens[:, self.offset :]
         if self.transitions:
             known = (tokens >= 0) & (tokens < self.d_vocab)
             states = torch.where(tokens < k, tokens, tokens // k - 1)
+        elif self._plain and not tokens.is_floating_point():
+            known, states = (tokens >= 0) & (tokens < k), tokens.to(torch.long, copy=True)
         else:
-            ids, order = torch.tensor(self.ids, device=tokens.device).sort()
+            ids, order = moved(self._ids, tokens.device).sort()
             place = torch.searchsorted(ids, tokens.long().contiguous()).clamp(max=k - 1)
             known, states = ids[place] == tokens, order[place]
-        if not known.all():
+        if checking() and not known.all():
             allowed = f"0 to {self.d_vocab - 1}" if self.transitions else brief(self.ids)
             raise MixlensError(f"token {int(tokens[~known][0])} is not this task's: use {allowed}")
         return states
 
     def spread(self, log_probs: Float[Tensor, "*shape state"]) -> Float[Tensor, "*shape vocab"]:
         """Log-probabilities of states, placed at their tokens; other tokens are impossible."""
-        if self.ids == tuple(range(self.d_vocab_out)):
+        if self._plain and self.bos is None:
             return log_probs
         spread = log_probs.new_full((*log_probs.shape[:-1], self.d_vocab_out), -torch.inf)
-        spread[..., list(self.ids)] = log_probs
-        return spread
+        return spread.index_copy_(-1, moved(self._ids, spread.device), log_probs)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -94,7 +110,8 @@ class OnTokens:
 
     def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
         states = self.state_tokens.decode(tokens)
-        parts = [self.first.to(tokens.device).expand(len(tokens), self.state_tokens.offset, -1)]
+        first = moved(self.first, tokens.device)
+        parts = [first.expand(len(tokens), self.state_tokens.offset, -1)]
         if states.shape[1]:
             parts.append(self.mechanism(states))
         return self.state_tokens.spread(torch.cat(parts, dim=1))

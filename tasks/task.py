@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError, require_integer
 from mixlens.signatures import documented
+from mixlens.tasks.devices import checking
 
 Predictor = Callable[[Int[Tensor, "batch pos"]], Float[Tensor, "batch pos vocab"]]
 """Tokens to logits; position t predicts token t+1. One with a true attribute `causal` promises
@@ -26,6 +27,7 @@ with_common_args = documented(
         "n": "the number of sequences.",
         "seed": "the random seed. The same seed gives the same result.",
         "tokens": "`[batch, pos]`, the input tokens of the prompts.",
+        "uniforms": "`[batch, n_uniforms]`, independent and uniform in [0, 1).",
         "temperature": "above 0. 1 is exact Bayes, and more makes each token count for less.",
     }
 )
@@ -132,7 +134,7 @@ def require_task(task: object) -> Task:
 
 
 def require_tokens(tokens: Tensor, d_vocab: int) -> None:
-    for token in tokens[(tokens < 0) | (tokens >= d_vocab)][:1]:
+    for token in tokens[(tokens < 0) | (tokens >= d_vocab)][:1] if checking() else ():
         raise MixlensError(f"token {int(token)} is not this task's: use 0 to {d_vocab - 1}")
 
 

@@ -1,61 +1,97 @@
-"""Running Dyck components over many strings at once: to draw them, or to give their likelihood."""
+"""Running Dyck components over many strings at once: to draw them, or to give their likelihood.
 
-from typing import NamedTuple
+The automata take numpy arrays or torch tensors. With numpy a row drops out when its string ends,
+which saves most of the work. With torch every row goes on to the last position, so that shapes are
+static and a GPU never waits for the host.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
 from numpy.typing import NDArray
+from torch import Tensor
 
+from mixlens.tasks.devices import moved
 from mixlens.tasks.distributions import Array, draw
+from mixlens.tasks.drawing import pick
 from mixlens.tasks.dyck.brackets import EOS, FIRST, PAD, SOS
 from mixlens.tasks.dyck.rules import CLOSING, FORCED, FREE, START, Rules
 
 Ints = NDArray[np.int64]
-Flags = NDArray[np.bool_]
+Values: TypeAlias = Any
+"""A numpy array or a torch tensor, with an entry for each row."""
+Rows = Ints | slice
 
+ALL = slice(None)
 _BELIEF_ELEMENTS = 2**23
+
+
+class _Library:
+    """numpy or torch, whichever `like` belongs to, and arrays made on its device."""
+
+    def __init__(self, like: Values) -> None:
+        self._device = like.device if isinstance(like, Tensor) else None
+        self.xp: Any = np if self._device is None else torch
+        self._place = {} if self._device is None else {"device": self._device}
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: str = "int64") -> Values:
+        return self.xp.full(shape, value, dtype=getattr(self.xp, dtype), **self._place)
+
+    def arange(self, n: int) -> Values:
+        return self.xp.arange(n, **self._place)
+
+    def table(self, table: NDArray[Any]) -> Values:
+        return table if self._device is None else moved(table, self._device)
 
 
 class _Stacks:
     """A stack of bracket types for each row."""
 
-    def __init__(self, n: int, most: int, empty: int) -> None:
-        self._entries = np.full((n, most + 2), empty, dtype=np.int16)
-        self.depth = np.zeros(n, dtype=np.int64)
-        self.top = np.full(n, empty)
+    def __init__(self, library: _Library, n: int, most: int, empty: int) -> None:
+        dtype = "int16" if library.xp is np else "int64"  # torch's indexing doesn't convert types
+        self._entries = library.full((n * (most + 2),), empty, dtype)
+        self._bottom = library.arange(n) * (most + 2)
+        self.depth, self.top = library.full((n,), 0), library.full((n,), empty)
 
-    def advance(self, rows: Ints, tokens: Ints, pushed: Flags) -> None:
+    def advance(self, rows: Rows, tokens: Values, pushed: Values) -> None:
         """Push the openers that are `pushed`, and pop where a token closes the top."""
-        popped = tokens == FIRST + 1 + 2 * self.top[rows]
-        self.depth[rows] = depth = self.depth[rows] + pushed - popped
-        self._entries[rows[pushed], depth[pushed]] = (tokens[pushed] - FIRST) // 2
-        self.top[rows] = self._entries[rows, depth]
+        bottom, depth, bracket = self._bottom[rows], self.depth[rows], tokens - FIRST
+        # Every token is written above the top, where it counts only if the stack then grows.
+        self._entries[bottom + depth + 1] = bracket // 2
+        self.depth[rows] = depth = depth + pushed - 1 * (bracket == 2 * self.top[rows] + 1)
+        self.top[rows] = self._entries[bottom + depth]
 
 
 class _Visible:
     """What the prompt determines: the stack of the component's own brackets, and the room left."""
 
-    def __init__(self, rules: Rules, component: Ints, most: int) -> None:
-        self._rules, self._component = rules, component
-        self._own = np.zeros((len(rules.own), rules.table.shape[-1]), dtype=bool)
-        self._own[:, FIRST::2] = rules.own
-        self.stacks = _Stacks(len(component), most, rules.empty)
-        self._unseen = np.zeros(len(component), dtype=np.int64)
+    def __init__(self, library: _Library, rules: Rules, component: Values, most: int) -> None:
+        self._rules, self._component, self._xp = rules, component, library.xp
+        self._own = library.table(rules.own_openers)
+        self.stacks = _Stacks(library, len(component), most, rules.empty)
+        self._unseen = library.full((len(component),), 0)
+        self._push = library.full((), rules.push, "float64")
 
-    def phase(self, rows: Ints, count: int) -> Ints:
+    def phase(self, rows: Rows, count: int) -> Values:
         room = self._rules.limit - count - self.stacks.depth[rows]
-        opening = np.where(room - self._unseen[rows] >= 2, FREE if count else START, CLOSING)
-        return np.where(room > 0, opening, FORCED)
+        opening = self._xp.where(room - self._unseen[rows] >= 2, FREE if count else START, CLOSING)
+        return self._xp.where(room > 0, opening, FORCED)
 
-    def advance(self, rows: Ints, tokens: Ints) -> Array:
+    def advance(self, rows: Rows, tokens: Values) -> Values:
         """Read one token of each row. Returns the probability that it was pushed."""
-        component, opens = self._component[rows], (tokens >= FIRST) & (tokens % 2 == FIRST % 2)
+        component = self._component[rows]
         pushed = self._own[component, tokens]
         self.stacks.advance(rows, tokens, pushed)
-        if self._rules.push:
-            # Room is kept for closing the unseen openers, whether or not they were pushed.
-            closes = (tokens > FIRST) & ~opens & ~self._own[component, tokens - 1]
-            self._unseen[rows] = (self._unseen[rows] + (opens & ~pushed) - closes).clip(min=0)
-        return np.where(pushed, 1.0, opens * self._rules.push)
+        if not self._rules.push:
+            return pushed
+        # Room is kept for closing the unseen openers, whether or not they were pushed.
+        opens = (tokens >= FIRST) & (tokens % 2 == FIRST % 2)
+        closes = (tokens > FIRST) & ~opens & ~self._own[component, tokens - 1]
+        self._unseen[rows] = (self._unseen[rows] + (opens & ~pushed) - 1 * closes).clip(min=0)
+        return self._xp.where(pushed, 1.0, opens * self._push)
 
 
 class _Beliefs:
@@ -66,32 +102,50 @@ class _Beliefs:
     that j lies right under k, if k was pushed. Position 0 stands for the empty stack.
     """
 
-    def __init__(self, n: int, width: int, empty: int) -> None:
-        self._top, self._under = np.zeros((width, n)), np.empty((width, n, width))
-        self._top[0], self._kinds = 1, empty + 1
-        self._closer = np.full((width, n), -1, dtype=np.int32)
+    def __init__(self, library: _Library, n: int, width: int, empty: int) -> None:
+        self._xp, self._kinds = library.xp, empty + 1
+        self._top = library.full((width, n), 0, "float64")
+        self._top[0] += 1
+        # numpy reads only the entries that were written, and clearing them all is slow.
+        shape, dense = (width, n, width), library.xp is torch
+        self._under = library.full(shape, 0, "float64") if dense else np.empty(shape)
+        self._closer = library.full((width, n), -1)
         # Where each position's type lies in an array [row, type].
-        self._cell = np.tile(self._kinds * np.arange(n) + empty, (width, 1))
+        self._cell = library.full((width, n), empty) + self._kinds * library.arange(n)
 
-    def tops(self, n: int, t: int) -> Array:
+    def tops(self, n: int, t: int) -> Values:
         """`[row, type]` of the first `n` rows, after position t."""
         cells, weights = self._cell[: t + 1, :n].ravel(), self._top[: t + 1, :n].ravel()
+        if self._xp is torch:  # its bincount waits for the device
+            return weights.new_zeros(n * self._kinds).index_add_(0, cells, weights).view(n, -1)
         return np.bincount(cells, weights, n * self._kinds).reshape(n, self._kinds).astype(float)
 
-    def advance(self, t: int, tokens: Ints, given_top: Array, push: Array) -> None:
+    def advance(self, t: int, tokens: Values, given_top: Values, push: Values) -> None:
         """Read the first rows' tokens at t, whose probability under each top is `given_top`."""
-        n, opened = len(tokens), np.flatnonzero(push)
+        n, opened = len(tokens), push > 0
         impossible = (total := (given_top * self.tops(n, t - 1)).sum(axis=1, keepdims=True)) == 0
         top = self._top[:t, :n]
         top *= ((given_top + impossible) / (total + impossible)).take(self._cell[:t, :n])
-        self._under[t, opened, :t], self._under[t, opened, t:] = top[:, opened].T, 0
+        written = ALL if self._xp is torch else np.flatnonzero(push)
+        self._under[t, written, :t] = top[:, written].T
+        if self._xp is np:
+            self._under[t, written, t:] = 0
         self._top[t, :n] = push
-        self._closer[t, opened] = tokens[opened] + 1
-        self._cell[t, opened] = self._kinds * opened + (tokens[opened] - FIRST) // 2
-        rows, places = ((self._closer[:t, :n] == tokens) & (top > 0)).T.nonzero()
-        uncovered = self._under[places, rows, :t] * top[places, rows, None]
-        top[places, rows] = 0
+        self._closer[t, :n] = self._xp.where(opened, tokens + 1, -1)
+        self._cell[t, :n] += opened * ((tokens - FIRST) // 2 - (self._kinds - 1))
+        closed = top * (self._closer[:t, :n] == tokens)
+        top -= closed
         top *= 1 - push
+        self._uncover(top, closed)
+
+    def _uncover(self, top: Values, closed: Values) -> None:
+        """Pass the probability of each `closed` opener on to what lay under it."""
+        t = len(top)
+        if self._xp is torch:
+            top += (closed.T[:, None] @ self._under[:t, :, :t].transpose(0, 1))[:, 0].T
+            return
+        rows, places = (closed > 0).T.nonzero()
+        uncovered = self._under[places, rows, :t] * closed[places, rows, None]
         firsts = np.flatnonzero(np.diff(rows, prepend=-1))
         top[:, rows[firsts]] += np.add.reduceat(uncovered, firsts).T
 
@@ -102,31 +156,55 @@ class Reader:
     Rows may drop out, but where the stack is hidden only the last ones.
     """
 
-    def __init__(self, rules: Rules, component: Ints, width: int) -> None:
-        self._rules, self._component, self.count = rules, component, 0
-        self._visible = _Visible(rules, component, width)
-        self._beliefs = _Beliefs(len(component), width, rules.empty) if rules.push else None
+    def __init__(self, rules: Rules, component: Values, width: int) -> None:
+        library, n = _Library(component), len(component)
+        self._table, self._xp = library.table(rules.table), library.xp
+        self._component, self.count = component, 0
+        self._visible = _Visible(library, rules, component, width)
+        self._beliefs = _Beliefs(library, n, width, rules.empty) if rules.push else None
 
-    def following(self, rows: Ints) -> Array:
+    def following(self, rows: Rows) -> Values:
         """`[row, token]`: the probability of the next token."""
-        table, which = self._rules.table, self._component[rows]
-        phase = self._visible.phase(rows, self.count)
-        known: Array = table[which, phase, self._visible.stacks.top[rows]]
+        which, phase = self._component[rows], self._visible.phase(rows, self.count)
+        known = self._table[which, phase, self._visible.stacks.top[rows]]
         if self._beliefs is None:
             return known
-        tops = self._beliefs.tops(len(rows), self.count)
-        blend = np.einsum("rk,rkv->rv", tops, table[which, phase])
-        return np.where((phase == FORCED)[:, None], known, blend)
+        tops = self._beliefs.tops(len(which), self.count)
+        blend = self._xp.einsum("rk,rkv->rv", tops, self._table[which, phase])
+        return self._xp.where((phase == FORCED)[:, None], known, blend)
 
-    def advance(self, rows: Ints, tokens: Ints) -> None:
+    def advance(self, rows: Rows, tokens: Values) -> None:
         if self._beliefs is None:
             self._visible.advance(rows, tokens)
         else:
             phase = self._visible.phase(rows, self.count)
-            given_top = self._rules.table[self._component[rows], phase, :, tokens]
+            given_top = self._table[self._component[rows], phase, :, tokens]
             push = self._visible.advance(rows, tokens)
             self._beliefs.advance(self.count + 1, tokens, given_top, push)
         self.count += 1
+
+
+class _Writer:
+    """Strings being drawn. Unlike a reader, it knows the hidden stack."""
+
+    def __init__(self, rules: Rules, component: Values) -> None:
+        library, n = _Library(component), len(component)
+        self._component, self._xp = component, library.xp
+        self._visible = _Visible(library, rules, component, rules.limit)
+        self._hidden = _Stacks(library, n, rules.limit, rules.empty) if rules.push else None
+
+    def situation(self, rows: Rows, count: int) -> tuple[Values, Values, Values]:
+        """Where the next token's probabilities are in the rules' table."""
+        phase, top = self._visible.phase(rows, count), self._visible.stacks.top[rows]
+        if self._hidden is not None:
+            top = self._xp.where(phase == FORCED, top, self._hidden.top[rows])
+        return self._component[rows], phase, top
+
+    def advance(self, rows: Rows, tokens: Values, uniforms: Values) -> None:
+        """`uniforms` decide which openers a hidden stack takes."""
+        push = self._visible.advance(rows, tokens)
+        if self._hidden is not None:
+            self._hidden.advance(rows, tokens, uniforms < push)
 
 
 class Reading(NamedTuple):
@@ -170,6 +248,22 @@ def _read_part(
         reader.advance(rows, token[on])
 
 
+def read_on_device(
+    rules: Rules, component: Int[Tensor, "row"], tokens: Int[Tensor, "row pos"]
+) -> tuple[Float[Tensor, "row pos token"], Float[Tensor, "row pos"]]:
+    """The arrays of `read`, where an impossible token is skipped."""
+    reader = Reader(rules, component, tokens.shape[1])
+    columns = [reader.following(ALL)]
+    for token in tokens.T.contiguous()[1:]:
+        reader.advance(ALL, token)
+        columns.append(reader.following(ALL))
+    following = torch.stack(columns, dim=1)
+    ended = ((tokens == EOS) | (tokens == PAD)).cumsum(dim=1) > 0
+    steps = following[:, :-1].gather(2, tokens[:, 1:, None])[..., 0].log()
+    steps = steps.masked_fill(ended[:, :-1] | (tokens[:, 1:] == PAD), 0)
+    return following.float().masked_fill_(ended[..., None], 0), F.pad(steps, (1, 0)).cumsum(dim=1)
+
+
 def log_probability(following: Array, tokens: Ints) -> Array:
     """The log-probability of each row's token. Padding has probability 1."""
     with np.errstate(divide="ignore"):
@@ -186,20 +280,35 @@ def generate(
     tokens = np.full((n, rules.limit + 2), PAD)
     tokens[:, 0] = SOS
     following = np.zeros((n, rules.limit + 1, rules.table.shape[-1]), dtype=np.float32)
-    visible = _Visible(rules, component, rules.limit)
-    hidden = _Stacks(n, rules.limit, rules.empty) if rules.push else None
+    writer = _Writer(rules, component)
     for count in range(rules.limit + 1):
-        phase, top = visible.phase(rows, count), visible.stacks.top[rows]
-        if hidden is not None:
-            top = np.where(phase == FORCED, top, hidden.top[rows])
-        following[rows, count] = moves = rules.table[component[rows], phase, top]
+        following[rows, count] = moves = rules.table[writer.situation(rows, count)]
         tokens[rows, count + 1] = token = draw(moves, rng)
         rows, token = rows[token != EOS], token[token != EOS]
         if not len(rows):
             break
-        push = visible.advance(rows, token)
-        if hidden is not None:
-            hidden.advance(rows, token, rng.random(len(rows)) < push)
-    if hidden is not None:  # the truth must not depend on the hidden stack
+        writer.advance(rows, token, rng.random(len(rows)) if rules.push else None)
+    if rules.push:  # the truth must not depend on the hidden stack
         following = read(rules, component, tokens[:, :-1], stop_if_impossible=True).following
     return tokens, following
+
+
+def uniforms_needed(rules: Rules) -> int:
+    """One for each token, and where the stack is hidden one for whether a bracket is pushed."""
+    return rules.limit + 1 + (rules.limit if rules.push else 0)
+
+
+def generate_on_device(
+    rules: Rules, component: Int[Tensor, "row"], uniforms: Float[Tensor, "row uniform"]
+) -> Int[Tensor, "row pos"]:
+    """The strings of `generate`, as a function of `uniforms_needed` numbers for each."""
+    writer, table = _Writer(rules, component), moved(rules.thresholds, uniforms.device)
+    columns, by_position = [torch.full_like(component, SOS)], uniforms.T.contiguous()
+    for count in range(rules.limit + 1):
+        moves = table[writer.situation(ALL, count)]
+        columns.append(pick(moves, by_position[count, :, None])[:, 0])
+        if count < rules.limit:
+            writer.advance(ALL, columns[-1], by_position[-1 - count])
+    tokens = torch.stack(columns, dim=1)
+    ends = tokens == EOS
+    return tokens.masked_fill_(ends.cumsum(dim=1) > ends, PAD)

@@ -10,7 +10,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError
-from mixlens.tasks.dyck.automaton import Reader, log_probability, read
+from mixlens.tasks.devices import checking, in_chunks, moved, on_host
+from mixlens.tasks.dyck.automaton import Reader, log_probability, read, read_on_device
 from mixlens.tasks.dyck.brackets import EOS, PAD, SOS, Alphabet
 from mixlens.tasks.dyck.rules import Rules
 from mixlens.tasks.task import require_size, require_tokens
@@ -26,7 +27,7 @@ def _require_prompts(tokens: Tensor, d_vocab: int) -> None:
     if not torch.is_tensor(tokens) or tokens.ndim != 2 or tokens.is_floating_point():
         raise MixlensError("expected tokens [batch, pos]: for text, use task.from_text(…).tokens")
     require_tokens(tokens, d_vocab)
-    if not tokens.shape[1] or (tokens[:, 0] != SOS).any():
+    if not tokens.shape[1] or (checking() and (tokens[:, 0] != SOS).any()):
         raise MixlensError(f"each prompt of this task must begin with the token {SOS}")
 
 
@@ -37,15 +38,30 @@ def read_all(
     n, d_vocab = len(rules.table), rules.table.shape[-1]
     _require_prompts(tokens, d_vocab)
     require_size("each component's predictions", tokens.numel() * n * d_vocab)
-    rows, which = tokens.cpu().long().numpy().repeat(n, axis=0), np.tile(np.arange(n), len(tokens))
-    reading = read(rules, which, rows, stop_if_impossible=stop_if_impossible)
-    following, likelihood = (torch.from_numpy(array).unflatten(0, (-1, n)) for array in reading)
-    return following, likelihood
+    rows = tokens.long()[:, None].expand(-1, n, -1).flatten(0, 1)
+    which = torch.arange(n, device=tokens.device).repeat(len(tokens))
+    if on_host(tokens.device):
+        reading = read(rules, which.numpy(), rows.numpy(), stop_if_impossible=stop_if_impossible)
+        following, likelihood = map(torch.from_numpy, reading)
+    else:
+        following, likelihood = read_on_device(rules, which, rows)
+    return following.unflatten(0, (-1, n)), likelihood.unflatten(0, (-1, n))
+
+
+def _predict(rules: Rules, tokens: Tensor, predict: Callable[[Tensor], Tensor]) -> Tensor:
+    """`predict(tokens)`, on a device in chunks whose readings fit. `read` bounds its own memory."""
+    if not torch.is_tensor(tokens) or tokens.ndim != 2 or on_host(tokens.device):
+        return predict(tokens)
+    n, length = len(rules.table), tokens.shape[1]
+    width = rules.table.shape[-1] + (length // 2 if rules.push else 0)
+    return in_chunks(predict, n * length * width, tokens)
 
 
 def as_log_probs(following: Float[Tensor, "*shape vocab"]) -> Float[Tensor, "*shape vocab"]:
     """Past a string's end, where nothing was predicted, EOS is certain."""
-    following[..., EOS] += following @ torch.ones(following.shape[-1]) == 0
+    following[..., EOS] += following @ following.new_ones(following.shape[-1]) == 0
+    if not on_host(following.device):
+        return following.log()
     with np.errstate(divide="ignore"):  # torch's logarithm of 0 is many times slower
         return torch.from_numpy(np.log(following.numpy()))
 
@@ -66,8 +82,10 @@ class WeightedComponents:
     temperature: float = 1.0
 
     def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
-        following, likelihood = read_all(self.rules, tokens, stop_if_impossible=True)
-        return self._blend(following, likelihood, tokens).to(tokens.device)
+        def predict(tokens: Tensor) -> Tensor:
+            return self._blend(*read_all(self.rules, tokens, stop_if_impossible=True), tokens)
+
+        return _predict(self.rules, tokens, predict)
 
     def stepwise(self, n: int, longest: int) -> Step:
         """A step function for decoding. It keeps its state, so each token is read only once."""
@@ -94,10 +112,11 @@ class WeightedComponents:
         likelihood: Float[Tensor, "batch component last"],
         tokens: Int[Tensor, "batch pos"],
     ) -> Float[Tensor, "batch last vocab"]:
-        joint = likelihood / self.temperature + self.prior.log()[:, None]
+        joint = likelihood / self.temperature + moved(self.prior, likelihood.device).log()[:, None]
         if self.temperature == np.inf:
             joint = likelihood.where(likelihood.isneginf(), 0)
-        for row, position in (joint.amax(dim=1) == -np.inf).nonzero()[:1].tolist():
+        undefined = (joint.amax(dim=1) == -np.inf).nonzero()[:1].tolist() if checking() else []
+        for row, position in undefined:
             end = position + 1 - joint.shape[2] or None
             prompt = self.alphabet.write(tokens[row].tolist()[:end])
             raise MixlensError(
@@ -118,7 +137,8 @@ class Generalist:
     rules: Rules
 
     def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
-        return as_log_probs(read_all(self.rules, tokens)[0][:, 0]).to(tokens.device)
+        rules = self.rules
+        return _predict(rules, tokens, lambda part: as_log_probs(read_all(rules, part)[0][:, 0]))
 
     def __repr__(self) -> str:
         return "Generalist()"

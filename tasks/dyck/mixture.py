@@ -14,9 +14,11 @@ from mixlens.errors import MixlensError, require_choice, require_integer
 from mixlens.seeds import stream
 from mixlens.signatures import Count
 from mixlens.tasks.built_in import BuiltInTask
+from mixlens.tasks.devices import moved
 from mixlens.tasks.distributions import Array, component_prior, draw, require_positive
+from mixlens.tasks.drawing import pick, thresholds
 from mixlens.tasks.dyck import counting as dyck_counting
-from mixlens.tasks.dyck.automaton import Ints, generate
+from mixlens.tasks.dyck.automaton import Ints, generate, generate_on_device, uniforms_needed
 from mixlens.tasks.dyck.bayes import (
     PAPER_TEMPERATURE,
     WEIGHTINGS,
@@ -121,7 +123,7 @@ class DyckMixture(BuiltInTask):
         self._moves: Any = {"close": float(close), "end": float(end)}
         own = membership(languages, self.d_vocab)
         self.type_weights = balanced_weights(own, self.prior.numpy())
-        self._rules = self._rules_with_noise(noise)
+        self._rules, self._prior_thresholds = self._rules_with_noise(noise), thresholds(self.prior)
 
     @property
     def length(self) -> int:
@@ -207,6 +209,21 @@ class DyckMixture(BuiltInTask):
         require_sample_size(n, self.length, self.d_vocab)
         rng = stream(seed, "sample")
         return self._draw(self._rules, rng.choice(len(self.prior), n, p=self.prior.numpy()), rng)
+
+    @property
+    def n_uniforms(self) -> int:
+        """How many uniform numbers `sample_from` takes for one sequence."""
+        return 1 + uniforms_needed(self._rules)
+
+    @with_common_args
+    def sample_from(self, uniforms: Float[Tensor, "batch uniform"]) -> Batch:
+        """Training sequences as a function of random numbers, on their device.
+
+        Returns:
+            A `Batch` without `truth`.
+        """
+        component = pick(moved(self._prior_thresholds, uniforms.device), uniforms[:, 0])
+        return self._batch(generate_on_device(self._rules, component, uniforms[:, 1:]), component)
 
     @with_common_args
     def sample_ood(self, n: int, *, seed: int = 0) -> Batch:
@@ -309,10 +326,12 @@ class DyckMixture(BuiltInTask):
 
     def _draw(self, rules: Rules, component: Ints, rng: np.random.Generator) -> Batch:
         strings, following = map(torch.as_tensor, generate(rules, component, rng))
+        return self._batch(strings, torch.from_numpy(component), as_log_probs(following))
+
+    def _batch(self, strings: Tensor, component: Tensor, truth: Tensor | None = None) -> Batch:
         mask = strings[:, 1:] != PAD
         tokens, targets = strings[:, :-1].where(mask, PAD), strings[:, 1:].where(mask, IGNORE)
-        drawn_by, truth = torch.from_numpy(component), as_log_probs(following)
-        return Batch(tokens, targets, mask, drawn_by, truth, self.scored_tokens, self)
+        return Batch(tokens, targets, mask, component, truth, self.scored_tokens, self)
 
 
 def _require_fraction(name: str, value: object) -> None:

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Literal, get_args
 
 import numpy as np
 import scipy.optimize
 from numpy.typing import NDArray
+from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.tasks.distributions import Array
+from mixlens.tasks.drawing import thresholds
 from mixlens.tasks.dyck.brackets import EOS, FIRST, Types
 
 Noise = Literal["none", "uninformative", "informative"]
@@ -47,6 +49,18 @@ class Rules:
     @property
     def empty(self) -> int:
         return int(self.own.shape[1])
+
+    @cached_property
+    def own_openers(self) -> NDArray[np.bool_]:
+        """`[component, token]`: whether a token opens one of the component's own types."""
+        openers = np.zeros((len(self.own), self.table.shape[-1]), dtype=bool)
+        openers[:, FIRST::2] = self.own
+        return openers
+
+    @cached_property
+    def thresholds(self) -> Tensor:
+        """`table`, made cumulative for drawing."""
+        return thresholds(self.table)
 
 
 def membership(languages: Sequence[Types], d_vocab: int) -> NDArray[np.bool_]:

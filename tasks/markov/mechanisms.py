@@ -1,11 +1,15 @@
 """The four algorithms that a transformer may run on a Markov mixture, as functions of states."""
 
+import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
+
+from mixlens.tasks.devices import in_chunks, moved, on_host
 
 GENERALIST = "BICL"
 """The mechanism that is right for a chain outside the mixture."""
@@ -38,27 +42,55 @@ class Retrieval:
 
     def __call__(self, states: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos state"]:
         n, k, _ = self.matrices.shape
-        matrices = self.matrices.flatten(1).to(states.device)
-        table = torch.cat([self.evidence.flatten(0, 1), self.start]).to(states.device)
-        table = table / self.temperature
         events = torch.cat([k * k + states[:, :1], states[:, :-1] * k + states[:, 1:]], dim=1)
-        out = torch.empty((*states.shape, k), device=states.device)
-        size = _CHUNK_ELEMENTS * (1 if states.is_cpu else 256) // max(n, k * k)
+        if on_host(states.device):
+            out = self._in_tiles(events, states)
+        else:
+            out = in_chunks(self._at_once, states.shape[1] * max(n, k * k), events, states)
+        return out.div_(out.sum(dim=-1, keepdim=True)).log_()
+
+    @cached_property
+    def _gains(self) -> Float[Tensor, "event chain"]:
+        """What a transition, or a first state, adds to the log-weights. The latter holds the prior."""
+        gains = torch.cat([self.evidence.flatten(0, 1), self.start])
+        # A term that the chains share changes no weight, and small sums round less.
+        gains = (gains - gains.amax(dim=1, keepdim=True)) / self.temperature
+        gains[-len(self.start) :] += self.log_prior
+        return gains
+
+    def _in_tiles(self, events: Tensor, states: Tensor) -> Float[Tensor, "batch pos state"]:
+        """For a CPU: in pieces that stay in the cache, and in bits, since exp2 is faster than exp."""
+        n, k, _ = self.matrices.shape
+        gains, matrices = self._gains / math.log(2), self.matrices.flatten(1)
+        out = matrices.new_empty((*states.shape, k))
+        size = _CHUNK_ELEMENTS // max(n, k * k)
         rows = max(1, min(len(states), size))
         for top in range(0, len(states), rows):
-            running = self.log_prior.to(states.device)
+            running = gains.new_zeros(n)
             for left in range(0, states.shape[1], span := max(1, size // rows)):
                 tile = slice(top, top + rows), slice(left, left + span)
-                log_weights = F.embedding(events[tile].T, table)
-                # On a CPU this loop is several times as fast as cumsum over so wide an array.
-                for gain in log_weights:
+                bits = F.embedding(events[tile].T.contiguous(), gains)
+                # This loop is several times as fast as cumsum over so wide an array.
+                for gain in bits:
                     running = gain.add_(running)
-                log_weights = log_weights - log_weights.amax(dim=-1, keepdim=True)
-                running = log_weights[-1].clone()
-                averaged = log_weights.clamp_(min=_MIN_LOG_WEIGHT).exp_() @ matrices
-                now = states[tile].T[..., None] * k + torch.arange(k, device=states.device)
-                out[tile] = averaged.gather(2, now).transpose(0, 1)
-        return (out / out.sum(dim=-1, keepdim=True)).log()
+                running = bits.sub_(bits.amax(dim=-1, keepdim=True))[-1].clone()
+                averaged = bits.clamp_(min=_MIN_LOG_WEIGHT / math.log(2)).exp2_() @ matrices
+                out[tile] = _row_of(averaged.transpose(0, 1), states[tile], k)
+        return out
+
+    def _at_once(self, events: Tensor, states: Tensor) -> Float[Tensor, "batch pos state"]:
+        """For a GPU: in few launches, and few passes over the weights."""
+        gains, matrices = (moved(table, states.device) for table in (self._gains, self.matrices))
+        weights = F.embedding(events, gains).cumsum_(dim=1).softmax(dim=-1)
+        floor = math.exp(_MIN_LOG_WEIGHT) * matrices.sum(dim=0).flatten()
+        return _row_of(F.linear(weights, matrices.flatten(1).T, floor), states, matrices.shape[1])
+
+
+def _row_of(
+    matrices: Float[Tensor, "batch pos state*state"], states: Int[Tensor, "batch pos"], k: int
+) -> Float[Tensor, "batch pos state"]:
+    index = states[..., None, None].expand(-1, -1, 1, k)
+    return matrices.unflatten(2, (k, k)).gather(2, index)[:, :, 0]
 
 
 @dataclass(frozen=True)

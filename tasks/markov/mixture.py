@@ -24,6 +24,7 @@ from mixlens.tasks.distributions import (
     long_run,
     require_positive,
 )
+from mixlens.tasks.drawing import Walks
 from mixlens.tasks.markov.mechanisms import (
     GENERALIST,
     BigramICL,
@@ -196,6 +197,21 @@ class MarkovMixture(BuiltInTask):
         chain = rng.choice(self.n_chains, size=n, p=self.prior.numpy())
         return self._walk(self.matrices.numpy()[chain], self._start[chain], chain, rng)
 
+    @property
+    def n_uniforms(self) -> int:
+        """How many uniform numbers `sample_from` takes for one sequence."""
+        return 2 + self.length - self._state_tokens.offset
+
+    @with_common_args
+    def sample_from(self, uniforms: Float[Tensor, "batch uniform"]) -> Batch:
+        """Training sequences as a function of random numbers, on their device.
+
+        Returns:
+            A `Batch` without `truth`.
+        """
+        chain, first, rest = self._walks(uniforms)
+        return self._batch(torch.cat([first, rest], dim=1), chain)
+
     @with_common_args
     def sample_ood(self, n: int, *, seed: int = 0) -> Batch:
         """Sequences from matrices outside the mixture.
@@ -345,6 +361,10 @@ class MarkovMixture(BuiltInTask):
         start = self.stationary.numpy() if self._initial is None else self._initial
         return np.broadcast_to(start, self.stationary.shape)
 
+    @cached_property
+    def _walks(self) -> Walks:
+        return Walks(self.prior, self._start, self.matrices)
+
     def _require_sample_size(self, n: int) -> None:
         require_sample_size(n, self.length, max(self.d_vocab_out, self.n_states**2 // self.length))
 
@@ -370,16 +390,13 @@ class MarkovMixture(BuiltInTask):
         for t in range(states.shape[1]):
             truth[:, t], states[:, t] = following, draw(following, rng)
             following = matrices[rows, states[:, t]]
-        walked = torch.from_numpy(states)
-        return Batch(
-            tokens=self.encode(walked[:, :-1]),
-            targets=torch.tensor(self._state_tokens.ids)[walked[:, 1 - offset :]],
-            mask=torch.ones((n, self.length), dtype=torch.bool),
-            component=torch.from_numpy(component),
-            truth=self._state_tokens.spread(torch.from_numpy(truth[:, 1 - offset :]).log()),
-            scored_tokens=self.scored_tokens,
-            task=self,
-        )
+        logs = self._state_tokens.spread(torch.from_numpy(truth[:, 1 - offset :]).log())
+        return self._batch(torch.from_numpy(states), torch.from_numpy(component), logs)
+
+    def _batch(self, states: Tensor, component: Tensor, truth: Tensor | None = None) -> Batch:
+        targets = self._state_tokens.outputs(states[:, 1 - self._state_tokens.offset :])
+        tokens, mask = self.encode(states[:, :-1]), torch.ones_like(targets, dtype=torch.bool)
+        return Batch(tokens, targets, mask, component, truth, self.scored_tokens, self)
 
 
 def _dirichlet(rng: np.random.Generator, n: int, k: int, alpha: float) -> Array:
