@@ -1,20 +1,27 @@
 """The phase diagram, and OOD KL over the same plane."""
 
+import math
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib import patheffects
 from matplotlib.axes import Axes
-from matplotlib.collections import PatchCollection
+from matplotlib.collections import LineCollection, PatchCollection
 from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
+from mixlens.interp.analyses.mechanisms.boundaries import leads, phase_boundaries
 from mixlens.interp.plots import cells
 from mixlens.interp.plots.cells import FAILS
 from mixlens.interp.plots.palette import INK, colours
 from mixlens.interp.plots.style import axes, reduce, text
-from mixlens.interp.results.axes import in_space, require
+from mixlens.interp.results.axes import in_space, is_seed, require, seed_axes
+from mixlens.interp.results.timeline import last_checkpoint
+from mixlens.tasks.markov.mechanisms import GENERALIST
+
+_BAND: dict[str, Any] = {"facecolor": (1, 1, 1, 0.5), "edgecolor": "white", "linewidth": 0.4}
 
 
 def phase_diagram(
@@ -24,6 +31,7 @@ def phase_diagram(
     y: str | None = None,
     space: str | None = None,
     legend: bool = True,
+    bands: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
     """Which mechanism leads where, from `phase_diagram`.
@@ -35,6 +43,10 @@ def phase_diagram(
 
     Args:
         legend: draw the colour key beside the diagram.
+        bands: with several seeds and steps along x, draw the start and the end of a phase as
+            `phase_boundaries` measures them: a line at the median seed, in a band for its interval.
+            This is done for BICL and for each mechanism that leads at the end of a run. A fraction
+            says how many seeds cross a boundary, where some never do.
 
     Example:
         >>> for n in (2, 8):
@@ -58,7 +70,9 @@ def phase_diagram(
     unexplained = poor & (reduce(cells.fill_gaps(result["r2"], result), y, x).values < 0.5)
     ax.pcolormesh(xs, ys, np.where((known & ~unexplained)[..., None], mixed, 1.0), rasterized=True)
     leader = np.where(unexplained, len(palette), np.where(known, shares.argmax(axis=-1), -1))
-    cells.outline(ax, leader, xs, ys)
+    band_keys = _bands(ax, result, y) if bands and x == "step" else []
+    if not band_keys:
+        cells.outline(ax, leader, xs, ys)
     cells.label_regions(ax, leader, [*palette, "unexplained"], xs, ys)
     handles: list[Patch | Line2D] = [Patch(color=c, label=text(n)) for n, c in palette.items()]
     if poor.any():
@@ -74,6 +88,7 @@ def phase_diagram(
         handles += ax.plot(*places, "o", label="spaces disagree", **dots)  # type: ignore[arg-type]
     failed = reduce(cells.failed_controls(result), y, x, "mechanism")
     handles += _crosses(ax, failed.where(~unexplained[..., None]) >= 0.5, [*palette.values()], ys)
+    handles += band_keys
     cells.label_axes(ax, weight[x], weight[y])
     ax.set_title(f"{result['space'].item()} space", fontsize=10)
     if legend:
@@ -93,6 +108,64 @@ def _crosses(ax: Axes, failed: xr.DataArray, palette: list[str], ys: np.ndarray)
     places = cells.centres(failed[failed.dims[1]])[j]
     ax.scatter(places, heights, c=[palette[m] for m in mechanism], zorder=2.5, **style)
     return [Line2D([], [], color=INK, marker="X", mew=0, linestyle="", label=FAILS)]
+
+
+def _bands(ax: Axes, result: xr.Dataset, y: str) -> list[Patch | Line2D]:
+    """Draw on a diagram of one space over steps and `y`. Returns the legend's keys, if any."""
+    if is_seed(y) or math.prod(result.sizes[seed] for seed in seed_axes(result)) < 2:
+        return []
+    steps, ys = result["step"].values, cells.edges(result[y])
+    centres, xs = cells.centres(result["step"]), cells.edges(result["step"])
+    covered = np.zeros((len(ys) - 1, len(steps)), dtype=bool)
+    medians, fractions = [], {}
+    for row, low, median, high, latest, crossed, seeds in _boundaries(result, y):
+        # A band that has no upper end is drawn as far as the last seed that crosses.
+        first, middle, last = np.searchsorted(steps, [low, median, min(high, latest)])
+        covered[row, first : last + 1] = True
+        if middle < len(steps):
+            medians.append([(xs[middle], ys[row]), (xs[middle], ys[row + 1])])
+        if crossed < seeds:
+            fractions.setdefault((row, last), f"{crossed:.0f}/{seeds:.0f}")
+    if not covered.any():
+        return []
+    # A seed that has crossed at a checkpoint did so after the one before.
+    before, boxes = np.append(xs[0], centres), []
+    for row, flags in enumerate(covered):
+        for first, stop in np.flatnonzero(np.diff(flags, prepend=0, append=0)).reshape(-1, 2):
+            size = before[stop] - before[first], ys[row + 1] - ys[row]
+            boxes.append(Rectangle((before[first], ys[row]), *size))
+    ax.add_collection(PatchCollection(boxes, zorder=1.5, label="bands", **_BAND))
+    ax.add_collection(LineCollection(medians, colors=INK, linewidths=1.5, label="medians"))
+    halo = [patheffects.withStroke(linewidth=1.8, foreground="white")]
+    style: dict[str, Any] = {"fontsize": 7, "ha": "right", "va": "center", "path_effects": halo}
+    for (row, column), fraction in fractions.items():
+        ax.text(centres[column], (ys[row] + ys[row + 1]) / 2, fraction, color=INK, **style)
+    keys: list[Patch | Line2D] = [
+        Line2D([], [], color=INK, linewidth=1.5, label="boundary, median seed"),
+        Patch(facecolor="#f2f2f2", edgecolor="#999999", label="its band over seeds"),
+    ]
+    if fractions:
+        keys.append(Line2D([], [], linestyle="", label="a/b: only a of b seeds cross"))
+    return keys
+
+
+def _boundaries(result: xr.Dataset, y: str) -> list[tuple[Any, ...]]:
+    """Each boundary that a seed crosses: its row, low, median, high, latest, count and seeds."""
+    final, rows = last_checkpoint(result, "r2"), []
+    for name in result["mechanism"].values.tolist():
+        if name != GENERALIST and not leads(final, name).any():
+            continue
+        edges = phase_boundaries(result, mechanism=name)
+        # The median end of a phase that most seeds never enter would pass for the median seed's.
+        edges["end_median"] = edges["end_median"].where(np.isfinite(edges["start_median"]), np.inf)
+        for edge in ("start", "end"):
+            edges[f"{edge}_latest"] = edges[edge].max(seed_axes(edges))
+            parts = "low", "median", "high", "latest", "count", "seeds"
+            columns = [reduce(edges[f"{edge}_{part}"], y).values for part in parts]
+            # Leading from the first checkpoint on is no boundary.
+            for row in np.flatnonzero(columns[3] > result["step"].values[0]):
+                rows.append((row, *(column[row] for column in columns)))
+    return rows
 
 
 def ood_map(
