@@ -5,17 +5,24 @@
  * compiles this file with the head width as the macro D, and uses torch's kernel if it can't.
  *
  * qkv and its gradient: [batch, pos, 3, head, D]     z and its gradient: [batch, pos, head, D]
- * turn: [pos, D / 2, (cos, sin)] for adjacent pairs, or NULL     lse: [batch, head, pos], base 2
+ * turn: [pos, D / 2, (cos, sin)] for adjacent pairs, or NULL
+ * softmax: [batch, head, pos, (largest score, 1 / sum of exp(score - largest))], or NULL
  * Queries are scaled already.
  */
 #include "vectors.h"
 
+#define BLOCK 16              /* positions that lie side by side in lanes */
+#define V (BLOCK / W)         /* vectors that hold them */
+#define TALL (8 / V)          /* rows of a product at a time: eight sums hide the latency */
 #define ROW ((D + W - 1) / W) /* vectors that hold one position's D numbers */
+#define NARROW (D <= 4 && D < W)
 #define FAR -1e30f
 
+typedef vec Lanes[V];
+
 /* Copy one position's numbers, turned by `sign` times its angles. */
-static inline void rotate(float *restrict to, const float *restrict from, const float *turn,
-                          long pos, float sign) {
+INLINE void rotate(float *restrict to, const float *restrict from, const float *restrict turn,
+                   long pos, float sign) {
     if (!turn) {
         memcpy(to, from, sizeof(float) * D);
         return;
@@ -35,127 +42,180 @@ static inline void gather(float *to, const float *from, long stride, const float
     memset(to + length * D, 0, sizeof(float) * D * (padded - length));
 }
 
-static inline void transpose(vec *columns, const float *rows, float scale) {
-    EACH(d, D) {
-        vec column;
-        EACH(l, W) column[l] = rows[l * D + d];
-        columns[d] = column * scale;
+static inline void transpose(Lanes *restrict columns, const float *restrict rows) {
+    for (int l = 0; l < BLOCK; l++) EACH(d, D) ((float *)columns[d])[l] = rows[l * D + d];
+}
+
+/* Write the first `count` lanes to rows that are `stride` apart, and turn them back. */
+static inline void scatter(float *to, long stride, const Lanes *columns, const float *turn,
+                           int first, int count) {
+    float rows[BLOCK * D];
+    for (int l = 0; l < BLOCK; l++) EACH(d, D) rows[l * D + d] = ((const float *)columns[d])[l];
+    for (int l = 0; l < count; l++)
+        rotate(to + (first + l) * stride, rows + l * D, turn, first + l, -1);
+}
+
+/* The dot products of TALL rows with each lane of `columns`. */
+INLINE void dots(vec sums[8][4], const float *rows, const Lanes *columns) {
+    EACH(r, TALL) EACH(v, V) sums[r][v] = rows[r * D] * columns[0][v];
+    multiply(TALL, V, sums, rows + 1, D, 1, (const float *)columns[1], BLOCK, D - 1);
+}
+
+/* columns[d] += the sum over `count` rows of weights[i] * rows[i][d]. */
+INLINE void add_weighted(Lanes *columns, const Lanes *weights, const float *rows, int count) {
+    EACH(part, (D + TALL - 1) / TALL) {
+        int d = part * TALL, tall = D - d < TALL ? D - d : TALL;
+        vec sums[8][4];
+        EACH(r, tall) EACH(v, V) sums[r][v] = columns[d + r][v];
+        multiply(tall, V, sums, rows + d, 1, D, (const float *)weights, BLOCK, count);
+        EACH(r, tall) EACH(v, V) columns[d + r][v] = sums[r][v];
     }
 }
 
-static inline vec dot(const vec *columns, const float *row) {
-    vec sum = columns[0] * row[0];
-    EACH(d, D - 1) sum += columns[d + 1] * row[d + 1];
-    return sum;
-}
-
-static void forward_head(const float *qkv, const float *turn, float *z, float *lse, int length,
-                         int padded, long heads, vec *scores) {
-    float *q = (float *)(scores + padded), *k = q + padded * D, *v = k + padded * D;
+static void forward_head(const float *qkv, const float *turn, float *z, float *softmax, int length,
+                         int padded, long heads, Lanes *scores) {
+    float *q = (float *)(scores + padded), *k = q + padded * D, *values = k + padded * D;
     gather(q, qkv, 3 * heads * D, turn, length, padded);
     gather(k, qkv + heads * D, 3 * heads * D, turn, length, padded);
-    gather(v, qkv + 2 * heads * D, 3 * heads * D, NULL, length, padded);
-    for (int first = 0; first < length; first += W) { /* W queries at a time */
-        int end = first + W < length ? first + W : length;
-        vec queries[D], out[D], top = splat(FAR), total = splat(0);
-        transpose(queries, q + first * D, LOG2E);
-        for (int j = 0; j < end; j++) {
-            vec s = dot(queries, k + j * D);
-            if (j > first) s = choose(positions(first) < j, splat(FAR), s);
-            top = choose(s > top, s, top);
-            scores[j] = s;
+    gather(values, qkv + 2 * heads * D, 3 * heads * D, NULL, length, padded);
+    for (int first = 0; first < length; first += BLOCK) { /* lanes run over queries */
+        int end = first + BLOCK < length ? first + BLOCK : length;
+        _Alignas(64) Lanes queries[D], out[D], kept[2];
+        Lanes top, sum;
+        transpose(queries, q + first * D);
+        EACH(v, V) top[v] = splat(FAR), sum[v] = splat(0);
+        for (int j = 0; j < end; j += TALL) {
+            vec s[8][4];
+            dots(s, k + j * D, queries);
+            if (j >= first)
+                EACH(r, TALL) EACH(v, V)
+                    s[r][v] = choose(positions(v * W - r) < j - first, splat(FAR), s[r][v]);
+            EACH(v, V) {
+                vec largest = s[0][v];
+                EACH(r, TALL - 1) largest = larger(s[r + 1][v], largest);
+                top[v] = larger(largest, top[v]);
+                EACH(r, TALL) scores[j + r][v] = s[r][v];
+            }
         }
-        EACH(d, D) out[d] = splat(0);
-        for (int j = 0; j < end; j++) {
-            vec p = exp2v(scores[j] - top);
-            total += p;
-            EACH(d, D) out[d] += p * v[j * D + d];
+        for (int j = 0; j < end; j += 4 / V) {
+            vec p[4];
+            EACH(n, 4) p[n] = scores[j + n / V][n % V] - top[n % V];
+            exponentiate(4, p);
+            EACH(n, 4) sum[n % V] += scores[j + n / V][n % V] = p[n];
         }
-        vec share = 1 / total, results[D];
-        EACH(d, D) results[d] = out[d] * share;
-        for (int i = first; i < end; i++) {
-            EACH(d, D) z[i * heads * D + d] = results[d][i - first];
-            if (lse) lse[i] = top[i - first] + log2f(total[i - first]);
-        }
+        EACH(d, D) EACH(v, V) out[d][v] = splat(0);
+        add_weighted(out, scores, values, end);
+        EACH(v, V) kept[0][v] = top[v], kept[1][v] = 1 / sum[v];
+        EACH(d, D) EACH(v, V) out[d][v] *= kept[1][v];
+        scatter(z, heads * D, out, NULL, first, end - first);
+        for (int i = first; softmax && i < end; i++)
+            EACH(n, 2) softmax[2 * i + n] = ((const float *)kept[n])[i - first];
     }
 }
 
-static void backward_head(const float *qkv, const float *turn, const float *z, const float *lse,
+/* Add what a block of keys gives to the gradients of `count` queries. Each query has ROW vectors
+ * whose lanes run over D. A NARROW head would leave most of those empty, so there a query has D
+ * vectors, whose lanes are summed in the end. */
+INLINE void add_to_queries(vec *grad_q, const Lanes *grad_scores, const float *k, const Lanes *keys,
+                           int count) {
+    for (int i = 0; NARROW && i < count; i++)
+        EACH(d, D) {
+            vec sum = grad_q[i * D + d];
+            EACH(v, V) sum += grad_scores[i][v] * keys[d][v];
+            grad_q[i * D + d] = sum;
+        }
+    enum { WIDE = ROW % 2 ? 1 : 2, ROWS = 8 / WIDE };
+    for (int i = 0; !NARROW && i < count; i += ROWS)
+        for (int part = 0; part < ROW; part += WIDE) {
+            vec sums[8][4], *to = grad_q + i * ROW + part;
+            EACH(r, ROWS) EACH(v, WIDE) sums[r][v] = to[r * ROW + v];
+            const float *weights = (const float *)grad_scores[i];
+            multiply(ROWS, WIDE, sums, weights, BLOCK, 1, k + part * W, D, BLOCK);
+            EACH(r, ROWS) EACH(v, WIDE) to[r * ROW + v] = sums[r][v]; /* lanes past D are unused */
+        }
+}
+
+static void backward_head(const float *qkv, const float *turn, const float *z, const float *softmax,
                           const float *grad_z, float *grad, int length, int padded, long heads,
-                          vec *probs) {
+                          vec *grad_q) {
+    enum { PER_QUERY = NARROW ? D : ROW, QUERIES = 64 /* at a time, to stay in the cache */ };
     long stride = 3 * heads * D;
-    vec *grad_scores = probs + padded, *grad_q = grad_scores + padded;
-    float *q = (float *)(grad_q + padded * ROW), *k = q + padded * D, *v = k + padded * D;
-    float *g = v + padded * D, *mean = g + padded * D;
+    float *q = (float *)(grad_q + padded * PER_QUERY), *k = q + padded * D, *v = k + padded * D;
+    float *g = v + padded * D, *mean = g + padded * D, *top = mean + padded;
     gather(q, qkv, stride, turn, length, padded);
     gather(k, qkv + heads * D, stride, turn, length, padded);
     gather(v, qkv + 2 * heads * D, stride, NULL, length, padded);
     gather(g, grad_z, heads * D, NULL, length, padded);
-    memset(grad_q, 0, sizeof(vec) * padded * ROW);
-    for (int i = 0; i < length; i++) {
-        float sum = 0;
+    memset(grad_q, 0, sizeof(vec) * padded * PER_QUERY);
+    for (int i = 0; i < length; i++) { /* dividing g by softmax's sum saves dividing each power */
+        float sum = 0, share = softmax[2 * i + 1];
+        EACH(d, D) g[i * D + d] *= share;
         EACH(d, D) sum += g[i * D + d] * z[i * heads * D + d];
-        mean[i] = sum;
+        mean[i] = sum, top[i] = softmax[2 * i];
     }
-    for (int first = 0; first < length; first += W) { /* W keys at a time */
-        vec keys[D], values[D], sums[D], grad_k[D], grad_v[D];
-        transpose(keys, k + first * D, LOG2E);
-        transpose(values, v + first * D, 1);
-        for (int i = first; i < length; i++) {
-            vec s = dot(keys, q + i * D) - lse[i];
-            if (i < first + W) s = choose(positions(first) > i, splat(FAR), s);
-            probs[i] = exp2v(s);
-        }
-        for (int i = first; i < length; i++)
-            grad_scores[i] = probs[i] * (dot(values, g + i * D) - mean[i]);
-        EACH(d, D) sums[d] = splat(0);
-        for (int i = first; i < length; i++) EACH(d, D) sums[d] += probs[i] * g[i * D + d];
-        EACH(d, D) grad_v[d] = sums[d], sums[d] = splat(0);
-        for (int i = first; i < length; i++) EACH(d, D) sums[d] += grad_scores[i] * q[i * D + d];
-        EACH(d, D) grad_k[d] = sums[d];
-        for (int r = 0; r < ROW; r++) { /* for the queries' gradient, lanes run over D */
-            vec rows[W];
-            EACH(l, W) memcpy(&rows[l], k + (first + l) * D + r * W, sizeof(vec));
-            for (int i = first; i < length; i++) {
-                const float *weights = (const float *)(grad_scores + i);
-                vec even = grad_q[i * ROW + r], odd = splat(0);
-                EACH(l, W / 2) {
-                    even += rows[2 * l] * weights[2 * l];
-                    odd += rows[2 * l + 1] * weights[2 * l + 1];
-                }
-                grad_q[i * ROW + r] = even + odd; /* lanes past D are never read */
+    for (int i = length; i < padded; i++) mean[i] = top[i] = 0;
+    for (int first = 0; first < length; first += BLOCK) { /* lanes run over keys */
+        _Alignas(64) Lanes keys[D], values[D], grad_k[D], grad_v[D];
+        _Alignas(64) Lanes powers[QUERIES], grad_scores[QUERIES];
+        transpose(keys, k + first * D);
+        transpose(values, v + first * D);
+        EACH(d, D) EACH(n, V) grad_k[d][n] = grad_v[d][n] = splat(0);
+        for (int start = first; start < length; start += QUERIES) {
+            int count = length - start < QUERIES ? length - start : QUERIES;
+            for (int i = 0; i < (count + 7) / 8 * 8; i += TALL) {
+                vec s[8][4];
+                dots(s, q + (start + i) * D, keys);
+                if (start + i < first + BLOCK)
+                    EACH(r, TALL) EACH(n, V)
+                        s[r][n] = choose(positions(n * W - r) > i, splat(FAR), s[r][n]);
+                EACH(r, TALL) EACH(n, V) powers[i + r][n] = s[r][n];
+                dots(s, g + (start + i) * D, values);
+                EACH(r, TALL) EACH(n, V) grad_scores[i + r][n] = s[r][n];
             }
+            for (int i = 0; i < count; i += 4 / V) {
+                vec p[4];
+                EACH(n, 4) p[n] = powers[i + n / V][n % V] - top[start + i + n / V];
+                exponentiate(4, p);
+                EACH(n, 4) {
+                    int r = i + n / V;
+                    powers[r][n % V] = p[n];
+                    grad_scores[r][n % V] = p[n] * (grad_scores[r][n % V] - mean[start + r]);
+                }
+            }
+            add_weighted(grad_v, powers, g + start * D, count);
+            add_weighted(grad_k, grad_scores, q + start * D, count);
+            add_to_queries(grad_q + start * PER_QUERY, grad_scores, k + first * D, keys, count);
         }
-        for (int j = first; j < first + W && j < length; j++) {
-            float row[D];
-            EACH(d, D) row[d] = grad_k[d][j - first];
-            rotate(grad + j * stride + heads * D, row, turn, j, -1);
-            EACH(d, D) grad[j * stride + 2 * heads * D + d] = grad_v[d][j - first];
-        }
+        int count = length - first < BLOCK ? length - first : BLOCK;
+        scatter(grad + heads * D, stride, grad_k, turn, first, count);
+        scatter(grad + 2 * heads * D, stride, grad_v, NULL, first, count);
     }
-    for (int i = 0; i < length; i++)
-        rotate(grad + i * stride, (const float *)(grad_q + i * ROW), turn, i, -1);
+    for (int i = 0; i < length; i++) {
+        float row[D];
+        EACH(d, D) row[d] = NARROW ? total(grad_q[i * D + d]) : ((float *)(grad_q + i * ROW))[d];
+        rotate(grad + i * stride, row, turn, i, -1);
+    }
 }
 
 /* Forward when grad_z is NULL, else backward. Returns 1 when memory ran out. Heads are
  * independent, so the number of threads changes no bit. */
-int attention(const float *qkv, const float *turn, float *z, float *lse, const float *grad_z,
-           float *grad, long batch, long length, long heads, int threads) {
-    int padded = (length + W - 1) / W * W, failed = 0;
+int attention(const float *qkv, const float *turn, float *z, float *softmax, const float *grad_z,
+              float *grad, long batch, long length, long heads, int threads) {
+    int padded = (length + BLOCK - 1) / BLOCK * BLOCK, failed = 0;
 #pragma omp parallel num_threads(threads) reduction(| : failed)
     {
-        vec *scratch = aligned_alloc(sizeof(vec), sizeof(vec) * padded * (3 + 5 * ROW));
+        void *scratch = aligned_alloc(64, sizeof(float) * padded * (4 * BLOCK + 4 * D + 2));
         unsigned mode = flush_denormals();
         failed = !scratch;
 #pragma omp for schedule(static)
         for (long index = 0; index < batch * heads; index++) {
             long row = index / heads * length * heads * D, head = index % heads * D;
-            float *logs = lse ? lse + index * length : NULL;
+            float *kept = softmax ? softmax + 2 * index * length : NULL;
             if (scratch && grad_z)
-                backward_head(qkv + 3 * row + head, turn, z + row + head, logs, grad_z + row + head,
+                backward_head(qkv + 3 * row + head, turn, z + row + head, kept, grad_z + row + head,
                               grad + 3 * row + head, length, padded, heads, scratch);
             else if (scratch)
-                forward_head(qkv + 3 * row + head, turn, z + row + head, logs, length, padded,
+                forward_head(qkv + 3 * row + head, turn, z + row + head, kept, length, padded,
                              heads, scratch);
         }
         restore_mode(mode);

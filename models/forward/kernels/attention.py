@@ -37,12 +37,12 @@ def attend(
     if d_head % 8:  # flash attention needs a multiple of 8, and zeros change no product
         q, k, v = (F.pad(x, (0, -d_head % 8)) for x in (q, k, v))
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    softmax = partial(F.scaled_dot_product_attention, is_causal=causal, scale=1.0)
+    fused = partial(F.scaled_dot_product_attention, is_causal=causal, scale=1.0)
     if len(qkv) <= _LARGEST_BATCH:
-        z = softmax(q, k, v)
+        z = fused(q, k, v)
     else:
         parts = zip(*(x.split(_LARGEST_BATCH) for x in (q, k, v)), strict=True)
-        z = torch.cat([softmax(*part) for part in parts])
+        z = torch.cat([fused(*part) for part in parts])
     return z.transpose(1, 2)[..., :d_head]
 
 
@@ -73,16 +73,16 @@ class _Native(torch.autograd.Function):
         if turn is not None and (turn.shape, turn.dtype) != ((length, d_head // 2, 2), qkv.dtype):
             raise ValueError(f"rotary table {turn.shape} doesn't fit queries {qkv.shape}")
         z = qkv.new_empty(batch, length, heads, d_head)
-        lse = qkv.new_empty(batch, heads, length) if ctx.needs_input_grad[1] else None
-        _launch(function, qkv, turn, z, lse, None, None)
+        softmax = qkv.new_empty(batch, heads, length, 2) if ctx.needs_input_grad[1] else None
+        _launch(function, qkv, turn, z, softmax, None, None)
         ctx.function = function
-        ctx.save_for_backward(qkv, turn, z, lse)
+        ctx.save_for_backward(qkv, turn, z, softmax)
         return z
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_z: Tensor) -> tuple[None, Tensor, None]:
-        qkv, turn, z, lse = ctx.saved_tensors
+        qkv, turn, z, softmax = ctx.saved_tensors
         grad = torch.empty_like(qkv)
-        _launch(ctx.function, qkv, turn, z, lse, grad_z.contiguous(), grad)
+        _launch(ctx.function, qkv, turn, z, softmax, grad_z.contiguous(), grad)
         return None, grad, None

@@ -6,10 +6,9 @@
  */
 #include "vectors.h"
 
-#define TILE 96
+#define TILE 48
 #define UNIT (W < 8 ? 8 : W) /* widths are padded with zeros to a multiple of this */
-#define WIDEST (W == 8 ? 3 : 4) /* vectors of a block of sums that fit the registers */
-#define INLINE static inline __attribute__((always_inline))
+#define FEW_REGISTERS (W == 8) /* 16 rather than 32 */
 
 enum { NO_NORM, LAYER_NORM, RMS_NORM };
 enum { RELU, GELU, GELU_TANH, SILU };
@@ -32,15 +31,38 @@ static Matrix carve(float *arena, long *used, int rows, int columns) {
     return m;
 }
 
+/* Rows move as whole vectors, which reach into the next rows. Only the last few can't. */
+INLINE int roomy_rows(Matrix m, int rows) { return rows - (padded(m.columns) - 1) / m.columns; }
+
 static void load(Matrix m, const float *from, int rows) {
-    for (int r = 0; from && r < rows; r++)
-        memcpy(row(m, r), from + (long)r * m.columns, sizeof(float) * m.columns);
+    int r = 0, n = vectors(m), roomy = roomy_rows(m, rows);
+    if (!from) return;
+    for (int v = 0; v < n; v++) {
+        ivec inside = positions(v * W) < m.columns;
+        for (r = 0; r < roomy; r++)
+            row(m, r)[v] = choose(inside, ((const vec *)(from + r * m.columns))[v], splat(0));
+    }
+    for (; r < rows; r++) memcpy(row(m, r), from + r * m.columns, sizeof(float) * m.columns);
     if (rows < m.rows) memset(row(m, rows), 0, sizeof(float) * (m.rows - rows) * m.stride);
 }
 
 static void store(float *to, Matrix m, int rows) {
-    for (int r = 0; r < rows; r++)
-        memcpy(to + (long)r * m.columns, row(m, r), sizeof(float) * m.columns);
+    int r = 0, roomy = roomy_rows(m, rows);
+    for (int v = vectors(m) - 1; v >= 0; v--) /* padding first, so that it is overwritten */
+        for (r = 0; r < roomy; r++) ((vec *)(to + r * m.columns))[v] = row(m, r)[v];
+    for (; r < rows; r++) memcpy(to + r * m.columns, row(m, r), sizeof(float) * m.columns);
+}
+
+/* A full tile without padding is used where it lies in the caller's array; any other in `tile`. */
+static Matrix place(Matrix tile, const float *array, int rows) {
+    if (rows < TILE || tile.columns % UNIT) return tile;
+    return (Matrix){(float *)array, TILE, tile.columns, tile.columns};
+}
+
+static Matrix read_tile(Matrix tile, const float *from, int rows) {
+    Matrix m = place(tile, from, rows);
+    if (m.at != from) load(m, from, rows);
+    return m;
 }
 
 static void load_transposed(Matrix m, const float *from) {
@@ -48,92 +70,95 @@ static void load_transposed(Matrix m, const float *from) {
         for (int c = 0; c < m.columns; c++) m.at[r * m.stride + c] = from[c * m.rows + r];
 }
 
+static void store_transposed(float *to, Matrix m) {
+    for (int r = 0; r < m.rows; r++)
+        for (int c = 0; c < m.columns; c++) to[c * m.rows + r] = m.at[r * m.stride + c];
+}
+
 INLINE void panel(int tall, int wide, int first, Matrix c, Matrix start, const float *a,
-                  long a_row, long a_inner, Matrix b) {
+                  long a_row, long a_inner, Matrix b, int relu) {
+    const float *right = b.at + first * W;
     for (int top = 0; top < c.rows; top += tall) {
         vec sums[8][4];
         EACH(r, tall) EACH(v, wide) sums[r][v] = row(start, top + r)[first + v];
-        const float *left = a + top * a_row;
-        for (int k = 0; k < b.rows; k++, left += a_inner) {
-            const vec *right = row(b, k) + first;
-            EACH(r, tall) EACH(v, wide) sums[r][v] += left[r * a_row] * right[v];
-        }
+        multiply(tall, wide, sums, a + top * a_row, a_row, a_inner, right, b.stride, b.rows);
+        if (relu) EACH(r, tall) EACH(v, wide) sums[r][v] = larger(splat(0), sums[r][v]);
         EACH(r, tall) EACH(v, wide) row(c, top + r)[first + v] = sums[r][v];
     }
 }
 
-/* c = start + a b, where entry (r, k) of a is a[r * a_row + k * a_inner]. */
-static void product(Matrix c, Matrix start, const float *a, long a_row, long a_inner, Matrix b) {
+/* c = start + a b, perhaps through a ReLU. Entry (r, k) of a is a[r * a_row + k * a_inner]. Each
+ * panel has as many sums as fit the registers. */
+static void product(Matrix c, Matrix start, const float *a, long a_row, long a_inner, Matrix b,
+                    int relu) {
     if (start.rows == 1) start.stride = 0;
-    for (int first = 0, left; (left = vectors(c) - first) > 0; first += WIDEST) {
-        if (left >= WIDEST) panel(4, WIDEST, first, c, start, a, a_row, a_inner, b);
-        else if (left == 3) panel(4, 3, first, c, start, a, a_row, a_inner, b);
-        else if (left == 2) panel(W == 8 ? 4 : 8, 2, first, c, start, a, a_row, a_inner, b);
-        else panel(8, 1, first, c, start, a, a_row, a_inner, b);
+#define PANEL(tall, wide) (panel(tall, wide, first, c, start, a, a_row, a_inner, b, relu), wide)
+    for (int first = 0, left; (left = vectors(c) - first) > 0;) {
+        if (left == 1) first += PANEL(8, 1);
+        else if (left >= 4 && !FEW_REGISTERS) first += PANEL(4, 4);
+        else if (left != 2 && left != 4) first += PANEL(4, 3);
+        else if (c.rows % 6 == 0) first += PANEL(6, 2);
+        else first += PANEL(4, 2);
     }
-}
-
-INLINE float total(vec x) {
-    typedef float four __attribute__((vector_size(16)));
-    union { vec whole; four parts[W / 4]; } u = {x};
-    four sum = u.parts[0];
-    EACH(i, W / 4 - 1) sum += u.parts[i + 1];
-    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
 INLINE vec absolute(vec x) { return (vec)((ivec)x & 0x7fffffff); }
 
-INLINE vec sigmoid(vec x) {
-    vec e = exp2v(-LOG2E * absolute(x));
-    return choose(x < 0, e, splat(1)) / (1 + e);
-}
-
-/* The activation, and in `slope` its derivative. */
-INLINE vec activate(int kind, vec x, vec *slope) {
-    if (kind == RELU) {
-        *slope = choose(x > 0, splat(1), splat(0));
-        return choose(x < 0, splat(0), x);
-    }
-    if (kind == GELU) { /* the normal distribution by Abramowitz and Stegun 26.2.17, to 8e-8 */
-        vec t = 1 / (1 + 0.2316419f * absolute(x));
-        vec density = 0.39894228f * exp2v(-0.5f * LOG2E * x * x);
-        vec p = ((1.330274429f * t - 1.821255978f) * t + 1.781477937f) * t - 0.356563782f;
-        vec tail = density * t * (p * t + 0.319381530f), below = choose(x < 0, tail, 1 - tail);
-        *slope = below + x * density;
-        return x * below;
-    }
+/* x = activation(x) for four vectors, and in `slope` its derivative. */
+INLINE void activate(int kind, vec *x, vec *slope) {
     float linear = kind == SILU ? 1 : 1.59576912f, cubic = kind == SILU ? 0 : 0.07135482f;
-    vec s = sigmoid(x * (linear + cubic * x * x));
-    *slope = s + x * s * (1 - s) * (linear + 3 * cubic * x * x);
-    return x * s;
-}
-
-INLINE void activate_all(int kind, Matrix hidden, Matrix *gradient) {
-    vec slope;
-    for (int r = 0, n = vectors(hidden); r < TILE; r++) {
-        vec *h = row(hidden, r), *g = gradient ? row(*gradient, r) : NULL;
-        if (g) for (int v = 0; v < n; v++) h[v] = activate(kind, h[v], &slope), g[v] *= slope;
-        else for (int v = 0; v < n; v++) h[v] = activate(kind, h[v], &slope);
+    vec e[4];
+    EACH(i, 4) {
+        vec square = x[i] * x[i];
+        e[i] = kind == GELU ? -0.5f * square : -absolute(x[i] * (linear + cubic * square));
+    }
+    exponentiate(4, e);
+    EACH(i, 4) {
+        vec share, rise; /* the activation is x * share(x), and `rise` is share's derivative */
+        if (kind == GELU) { /* the normal distribution by Abramowitz and Stegun 26.2.17, to 8e-8 */
+            vec t = 1 / (1 + 0.2316419f * absolute(x[i]));
+            vec p = ((1.330274429f * t - 1.821255978f) * t + 1.781477937f) * t - 0.356563782f;
+            rise = 0.39894228f * e[i];
+            vec tail = rise * t * (p * t + 0.319381530f);
+            share = choose(x[i] < 0, tail, 1 - tail);
+        } else { /* a sigmoid */
+            share = choose(x[i] < 0, e[i], splat(1)) / (1 + e[i]);
+            rise = share * (1 - share) * (linear + 3 * cubic * x[i] * x[i]);
+        }
+        slope[i] = share + x[i] * rise;
+        x[i] *= share;
     }
 }
 
-static void activation(int kind, Matrix hidden, Matrix *gradient) {
-    if (kind == RELU) activate_all(RELU, hidden, gradient);
-    else activate_all(kind, hidden, gradient);
+/* Activate `hidden`, and multiply a gradient by the slope. `product` has applied a ReLU already. */
+INLINE void activation(int kind, Matrix hidden, Matrix *gradient) {
+    for (int r = 0, n = vectors(hidden); r < TILE; r += 4)
+        for (int v = 0; v < n; v++) {
+            vec x[4], slope[4];
+            EACH(i, 4) x[i] = row(hidden, r + i)[v];
+            if (kind == RELU) {
+                EACH(i, 4) slope[i] = choose(x[i] > 0, splat(1), splat(0));
+            } else {
+                activate(kind, x, slope);
+                EACH(i, 4) row(hidden, r + i)[v] = x[i];
+            }
+            if (gradient) EACH(i, 4) row(*gradient, r + i)[v] *= slope[i];
+        }
 }
 
 static void add_rows(Matrix sum, Matrix m) {
     for (int v = 0; v < vectors(m); v++) {
-        vec column = row(sum, 0)[v];
-        for (int r = 0; r < TILE; r++) column += row(m, r)[v];
-        row(sum, 0)[v] = column;
+        vec parts[4] = {row(sum, 0)[v]};
+        for (int r = 0; r < TILE; r += 4) EACH(i, 4) parts[i] += row(m, r + i)[v];
+        row(sum, 0)[v] = (parts[0] + parts[1]) + (parts[2] + parts[3]);
     }
 }
 
-/* What one thread needs. `given` and `grad` are indexed like the arguments; X is a tile. */
+/* What one thread needs. `given` and `grad` are indexed like the arguments; X is a tile. The
+ * gradient of W2 is transposed, since the wide hidden layer fills vectors better. */
 typedef struct {
     Matrix given[ARRAYS], grad[ARRAYS], zero, w1t, w2t, normed, hidden, grad_hidden, out;
-    float scale[TILE];
+    float scale[TILE]; /* 1 / each row's standard deviation */
 } Work;
 
 static long lay_out(Work *w, float *arena, int d_in, int d_hidden, int d_out, int backward) {
@@ -144,6 +169,7 @@ static long lay_out(Work *w, float *arena, int d_in, int d_hidden, int d_out, in
     w->normed = carve(arena, &used, TILE, d_in), w->hidden = carve(arena, &used, TILE, d_hidden);
     w->out = carve(arena, &used, TILE, d_out);
     if (!backward) return used;
+    shapes[W2][0] = d_out, shapes[W2][1] = d_hidden;
     for (int i = 0; i < ARRAYS; i++) w->grad[i] = carve(arena, &used, shapes[i][0], shapes[i][1]);
     w->w1t = carve(arena, &used, d_hidden, d_in), w->w2t = carve(arena, &used, d_out, d_hidden);
     w->grad_hidden = carve(arena, &used, TILE, d_hidden);
@@ -151,72 +177,93 @@ static long lay_out(Work *w, float *arena, int d_in, int d_hidden, int d_out, in
     return used;
 }
 
-/* Standardise the tile in place, and put it with gain and bias into `normed`. */
-static void normalise(Work *w, int norm, float eps) {
-    Matrix x = w->given[X];
+/* Standardise x into the tile X, and put it with gain and bias into `normed`. Rows go four at a
+ * time, since a row alone would wait for its own sums. */
+static void normalise(Work *w, Matrix x, int norm, float eps) {
+    Matrix unit = w->given[X], normed = w->normed;
     float share = 1.0f / x.columns;
-    for (int r = 0, n = vectors(x); r < TILE; r++) {
-        vec *at = row(x, r), sum = {0}, squares = {0};
-        for (int v = 0; norm == LAYER_NORM && v < n; v++) sum += at[v];
-        vec mean = splat(total(sum) * share);
-        for (int v = 0; v < n; v++) {
-            at[v] -= choose(positions(v * W) < x.columns, mean, splat(0));
-            squares += at[v] * at[v];
+    int n = vectors(x);
+    for (int r = 0; r < TILE; r += 4) {
+        vec means[4] = {0}, squares[4] = {0};
+        if (norm == LAYER_NORM) {
+            for (int v = 0; v < n; v++) EACH(i, 4) means[i] += row(x, r + i)[v];
+            EACH(i, 4) means[i] = splat(total(means[i]) * share);
         }
-        w->scale[r] = total(squares) * share + eps;
+        for (int v = 0; v < n; v++) {
+            ivec inside = positions(v * W) < x.columns;
+            EACH(i, 4) {
+                vec centred = choose(inside, row(x, r + i)[v] - means[i], splat(0));
+                row(unit, r + i)[v] = centred, squares[i] += centred * centred;
+            }
+        }
+        EACH(i, 4) w->scale[r + i] = total(squares[i]);
     }
-    for (int r = 0; r < TILE; r++) w->scale[r] = 1 / sqrtf(w->scale[r]);
-    for (int r = 0, n = vectors(x); r < TILE; r++)
-        for (int v = 0; v < n; v++) {
-            vec unit = row(x, r)[v] *= w->scale[r];
-            row(w->normed, r)[v] = unit * row(w->given[GAIN], 0)[v] + row(w->given[BIAS], 0)[v];
-        }
+    for (int r = 0; r < TILE; r++) w->scale[r] = 1 / sqrtf(w->scale[r] * share + eps);
+    for (int v = 0; v < n; v++) {
+        vec gain = row(w->given[GAIN], 0)[v], bias = row(w->given[BIAS], 0)[v];
+        for (int r = 0; r < TILE; r++)
+            row(normed, r)[v] = (row(unit, r)[v] *= w->scale[r]) * gain + bias;
+    }
 }
 
-static void normalise_backward(Work *w, int norm) {
-    Matrix x = w->given[X];
-    float share = 1.0f / x.columns;
-    add_rows(w->grad[BIAS], w->grad[X]);
-    for (int r = 0, n = vectors(x); r < TILE; r++) {
-        vec *unit = row(x, r), *g = row(w->grad[X], r), sum = {0}, along = {0};
+/* Turn g from the gradient of `normed` into that of x. */
+static void normalise_backward(Work *w, Matrix g, int norm) {
+    Matrix unit = w->given[X];
+    vec *gain = row(w->given[GAIN], 0), *grad_gain = row(w->grad[GAIN], 0);
+    float share = 1.0f / g.columns;
+    add_rows(w->grad[BIAS], g);
+    for (int r = 0, n = vectors(g); r < TILE; r += 4) {
+        vec sums[4] = {0}, along[4] = {0};
         for (int v = 0; v < n; v++) {
-            row(w->grad[GAIN], 0)[v] += g[v] * unit[v];
-            g[v] *= row(w->given[GAIN], 0)[v];
-            sum += g[v], along += g[v] * unit[v];
+            vec sum = {0};
+            EACH(i, 4) {
+                vec own = row(g, r + i)[v], both = own * row(unit, r + i)[v];
+                sum += both, sums[i] += own * gain[v], along[i] += both * gain[v];
+            }
+            grad_gain[v] += sum;
         }
-        float mean = norm == LAYER_NORM ? total(sum) * share : 0, slope = total(along) * share;
-        for (int v = 0; v < n; v++) g[v] = (g[v] - mean - slope * unit[v]) * w->scale[r];
+        EACH(i, 4) {
+            float mean = norm == LAYER_NORM ? total(sums[i]) * share : 0;
+            float slope = total(along[i]) * share, scale = w->scale[r + i];
+            vec *own = row(g, r + i), *at = row(unit, r + i);
+            for (int v = 0; v < n; v++) own[v] = (own[v] * gain[v] - mean - slope * at[v]) * scale;
+        }
     }
 }
 
 static void run(Work *w, const float *const *given, float *out, const float *grad_out,
                 float *grad_x, long first, long last, int norm, float eps, int act) {
-    Matrix *m = w->given, *g = w->grad, in = norm ? w->normed : m[X], h = w->hidden;
-    int two = given[W2] != NULL, d_in = in.columns, d_last = two ? w->out.columns : h.columns;
+    Matrix *m = w->given, *g = w->grad, h = w->hidden;
+    int two = given[W2] != NULL, d_in = m[X].columns, d_last = two ? w->out.columns : h.columns;
     for (int c = 0; c < d_in; c++) m[GAIN].at[c] = 1;
     for (int i = GAIN; i < ARRAYS; i++) load(m[i], given[i], m[i].rows);
     if (grad_out) load_transposed(w->w1t, given[W1]), load_transposed(w->w2t, given[W2]);
     for (long top = first; top < last; top += TILE) {
         int rows = last - top < TILE ? last - top : TILE;
-        load(m[X], given[X] + top * d_in, rows);
-        if (norm) normalise(w, norm, eps);
-        if (two || !grad_out) product(h, m[B1], in.at, in.stride, 1, m[W1]);
-        if (!grad_out) {
-            if (two) activation(act, h, NULL), product(w->out, m[B2], h.at, h.stride, 1, m[W2]);
-            store(out + top * d_last, two ? w->out : h, rows);
-            continue;
+        Matrix in = read_tile(m[X], given[X] + top * d_in, rows);
+        if (norm) normalise(w, in, norm, eps), in = w->normed;
+        if (two) product(h, m[B1], in.at, in.stride, 1, m[W1], act == RELU);
+        float *to = grad_out ? grad_x + top * d_in : out + top * d_last;
+        Matrix result = place(grad_out ? g[X] : two ? w->out : h, to, rows);
+        if (grad_out) {
+            Matrix gh = read_tile(two ? w->out : w->grad_hidden, grad_out + top * d_last, rows);
+            if (two) {
+                Matrix go = gh;
+                product(gh = w->grad_hidden, w->zero, go.at, go.stride, 1, w->w2t, 0);
+                if (act == RELU) activation(RELU, h, &gh); /* a constant makes a leaner copy */
+                else activation(act, h, &gh);
+                product(g[W2], g[W2], go.at, 1, go.stride, h, 0), add_rows(g[B2], go);
+            }
+            product(g[W1], g[W1], in.at, 1, in.stride, gh, 0), add_rows(g[B1], gh);
+            product(result, w->zero, gh.at, gh.stride, 1, w->w1t, 0);
+            if (norm) normalise_backward(w, result, norm);
+        } else if (two) {
+            if (act != RELU) activation(act, h, NULL);
+            product(result, m[B2], h.at, h.stride, 1, m[W2], 0);
+        } else {
+            product(result, m[B1], in.at, in.stride, 1, m[W1], 0);
         }
-        Matrix gh = w->grad_hidden;
-        load(two ? w->out : gh, grad_out + top * d_last, rows);
-        if (two) {
-            product(gh, w->zero, w->out.at, w->out.stride, 1, w->w2t);
-            activation(act, h, &gh);
-            product(g[W2], g[W2], h.at, 1, h.stride, w->out), add_rows(g[B2], w->out);
-        }
-        product(g[W1], g[W1], in.at, 1, in.stride, gh), add_rows(g[B1], gh);
-        product(g[X], w->zero, gh.at, gh.stride, 1, w->w1t);
-        if (norm) normalise_backward(w, norm);
-        store(grad_x + top * d_in, g[X], rows);
+        if (result.at != to) store(to, result, rows);
     }
 }
 
@@ -224,7 +271,7 @@ static int one_run(const float *const *given, float *out, const float *grad_out,
                    float *const *grads, long rows, int d_in, int d_hidden, int d_out, int norm,
                    float eps, int act, int threads) {
     long tiles = (rows + TILE - 1) / TILE;
-    int backward = grad_out != NULL, parts = tiles < 2 * threads ? 1 : threads;
+    int backward = grad_out != NULL, parts = tiles < 4 * threads ? 1 : threads;
     Work work[parts];
     long size = lay_out(work, NULL, d_in, d_hidden, d_out, backward);
     float *arena = aligned_alloc(sizeof(vec), sizeof(float) * size * parts);
@@ -245,7 +292,8 @@ static int one_run(const float *const *given, float *out, const float *grad_out,
         for (int p = 1; p < parts; p++)
             for (long v = 0; v < (long)sum.rows * sum.stride / W; v++)
                 row(sum, 0)[v] += row(work[p].grad[i], 0)[v];
-        store(grads[i], sum, sum.rows);
+        if (i == W2) store_transposed(grads[i], sum);
+        else store(grads[i], sum, sum.rows);
     }
     free(arena);
     return 0;
@@ -257,7 +305,8 @@ static int one_run(const float *const *given, float *out, const float *grad_out,
 int dense(const float *const *given, float *out, const float *grad_out, float *const *grads,
           int runs, long rows, int d_in, int d_hidden, int d_out, int norm, float eps, int act,
           int threads) {
-    long sizes[ARRAYS] = {rows * d_in, d_in, d_in, d_in * d_hidden, d_hidden, d_hidden * d_out, d_out};
+    long sizes[ARRAYS] = {rows * d_in, d_in, d_in, d_in * d_hidden,
+                          d_hidden, d_hidden * d_out, d_out};
     for (int r = 0; r < runs; r++) {
         const float *own[ARRAYS];
         float *into[ARRAYS];

@@ -12,8 +12,10 @@
 #endif
 #define LOG2E 1.44269504088896341f
 #define EACH(i, n) _Pragma("GCC unroll 32") for (int i = 0; i < (n); i++)
+#define INLINE static inline __attribute__((always_inline))
 
-typedef float vec __attribute__((vector_size(4 * W)));
+/* With a float's alignment, a vector can be read at any place of an array. */
+typedef float vec __attribute__((vector_size(4 * W), aligned(4)));
 typedef int ivec __attribute__((vector_size(4 * W)));
 
 static inline vec splat(float x) { return x - (vec){0}; }
@@ -28,19 +30,46 @@ static inline ivec positions(int first) {
     return lanes + first;
 }
 
-/* 2^x for x <= 0, to 2e-7; exactly 0 below 2^-60, which keeps products clear of denormals. */
-static inline vec exp2v(vec x) {
-    vec shifted = x + 12582912.0f; /* 1.5 * 2^23 rounds x into the low bits */
-    vec f = x - (shifted - 12582912.0f);
-    vec p = splat(1.5403530e-4f);
-    p = p * f + 1.3333558e-3f;
-    p = p * f + 9.6181291e-3f;
-    p = p * f + 5.5504109e-2f;
-    p = p * f + 2.4022651e-1f;
-    p = p * f + 6.9314718e-1f;
-    p = p * f + 1.0f;
-    vec power = (vec)(((ivec)shifted + 127) << 23);
-    return choose(x < -60.0f, splat(0), p * power);
+/* b where either is NaN. */
+static inline vec larger(vec a, vec b) {
+#if W == 8
+    return __builtin_ia32_maxps256(a, b);
+#else
+    return choose(a > b, a, b);
+#endif
+}
+
+static inline float total(vec x) {
+    typedef float four __attribute__((vector_size(16)));
+    union { vec whole; four parts[W / 4]; } u = {x};
+    four sum = u.parts[0];
+    EACH(i, W / 4 - 1) sum += u.parts[i + 1];
+    sum += (four){sum[2], sum[3], sum[2], sum[3]};
+    return sum[0] + sum[1];
+}
+
+/* sums += a b, where entry (r, k) of a is a[r * a_row + k * a_inner] and the rows of b are b_row
+ * apart. `tall` and `wide` must be constants, so that the sums stay in registers. */
+INLINE void multiply(int tall, int wide, vec sums[8][4], const float *a, long a_row, long a_inner,
+                     const float *b, long b_row, int inner) {
+    _Pragma("GCC unroll 4") for (int k = 0; k < inner; k++, a += a_inner, b += b_row) {
+        vec right[4];
+        EACH(v, wide) right[v] = ((const vec *)b)[v];
+        EACH(r, tall) EACH(v, wide) sums[r][v] += a[r * a_row] * right[v];
+    }
+}
+
+/* x = e^x for n <= 4 vectors with x <= 0, to 3e-7; exactly 0 below e^-42, which keeps products
+ * clear of denormals. Each step waits for the last, so the vectors take the steps side by side. */
+INLINE void exponentiate(int n, vec *x) {
+    float magic = 12582912.0f + 127; /* 1.5 * 2^23 rounds into the low bits; 127: the bias */
+    const float terms[] = {1.32647274e-3f, 9.67151288e-3f, 5.55073375e-2f, /* 2^f, minimax */
+                           2.40222421e-1f, 6.93146978e-1f, 1};
+    vec power[4], f[4], p[4];
+    EACH(i, n) power[i] = x[i] * LOG2E + magic;
+    EACH(i, n) f[i] = x[i] * LOG2E - (power[i] - magic), p[i] = splat(terms[0]);
+    EACH(t, 5) EACH(i, n) p[i] = p[i] * f[i] + terms[t + 1];
+    EACH(i, n) x[i] = choose(x[i] < -42.0f, splat(0), p[i] * (vec)((ivec)power[i] << 23));
 }
 
 /* Gradients behind a sharp softmax get so small that x86 computes them in slow microcode. A kernel
