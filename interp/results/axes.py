@@ -1,7 +1,7 @@
 """Cutting a sweep's result along the axes of its runs."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import xarray as xr
 
@@ -27,13 +27,6 @@ def diversity_axis(result: xr.Dataset) -> str | None:
     several = [axis for axis in axes if result.sizes[axis] > 1]
     named = [axis for axis in several if axis in diversity_names(result)]
     return next(iter(named or several or axes), None)
-
-
-def along_diversity(result: xr.Dataset) -> Iterator[tuple[str, dict[str, xr.Dataset]]]:
-    """For each combination of the other axes, the runs in order of diversity, by their title."""
-    axis = diversity_axis(result)
-    for where, part in slices(result, [name for name in run_axes(result) if name != axis]):
-        yield where, dict(slices(part, [axis] if axis else []))
 
 
 def first_seed(result: xr.Dataset) -> tuple[xr.Dataset, list[str]]:

@@ -46,6 +46,33 @@ class Criterion:
             raise MixlensError(f"the criterion {self.name} needs one margin: give above or below")
 
 
+@dataclass(frozen=True)
+class Rule:
+    """What a paper's claim demands of a quantity: to be `above` a margin, `below` one, or both.
+
+    The interval that is judged is that of the mean over seeds, or with `each_seed` their range.
+    """
+
+    quantity: str
+    _: KW_ONLY
+    above: float | None = None
+    below: float | None = None
+    each_seed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.above is None and self.below is None:
+            raise MixlensError(f"the rule on {self.quantity} needs a margin: give above or below")
+
+    def __str__(self) -> str:
+        margins = ((">", self.above), ("<", self.below))
+        sides = " and ".join(f"{sign} {at:g}" for sign, at in margins if at is not None)
+        return f"{self.quantity} {sides}" + " in each seed" * self.each_seed
+
+    def judge(self, estimate: Estimate) -> Verdict:
+        margins = ((above, self.above), (below, self.below))
+        return all_of(side(estimate, at) for side, at in margins if at is not None)
+
+
 def verdict_of(holds: bool | None) -> Verdict:
     """The verdict of a rule that needs no interval. None is a rule that couldn't be measured."""
     return "inconclusive" if holds is None else "supported" if holds else "refuted"

@@ -58,9 +58,9 @@ def print_findings(findings: Sequence[Finding]) -> None:
     console = Console(soft_wrap=True)
     for finding in findings:
         where = f" ({finding.where})" if finding.where else ""
-        verdict = (f"[{finding.verdict}]", _COLOURS[finding.verdict])
+        verdict = (f"[{finding.label}]", _COLOURS.get(finding.verdict, "cyan"))
         console.print(Text.assemble(verdict, f" {finding.claim}{where}"))
-        for line in finding.measured.splitlines():
+        for line in [*finding.measured.splitlines(), f"rule: {finding.rule}"]:
             console.print(Text(f"    {line}"))
 
 

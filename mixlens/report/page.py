@@ -88,7 +88,8 @@ def _findings(path: Path) -> list[dict[str, str]]:
         return []
     try:
         frame = pd.read_csv(path, dtype=str, keep_default_na=False)
-        frame = frame[["claim", "where", "measured", "verdict"]]
+        later = {name: frame.get(name, "") for name in ("rule", "note")}  # older files lack them
+        frame = frame[["claim", "where", "measured", "verdict"]].assign(**later)
     except (OSError, ValueError, KeyError) as error:
         raise MixlensError(f"can't read the findings in {path}: {first_line(error)}") from error
     # The apostrophe that keeps a spreadsheet from running a cell isn't part of the text.

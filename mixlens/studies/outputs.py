@@ -55,5 +55,6 @@ def _render(figure: Figure, suffix: str, source: str) -> bytes:
 
 
 def write_findings(out: Path, findings: Sequence[Finding]) -> None:
-    frame = pd.DataFrame(map(asdict, findings), columns=["claim", "where", "measured", "verdict"])
+    columns = ["claim", "where", "measured", "verdict", "rule", "note"]
+    frame = pd.DataFrame(map(asdict, findings), columns=columns)
     write_bytes(out / "results" / "findings.csv", csv_text(frame).encode())

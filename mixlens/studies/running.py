@@ -57,7 +57,7 @@ class StudyResult:
 
     def __repr__(self) -> str:
         lines = [f"StudyResult({str(self.out)!r}, results={list(self.results)})"]
-        lines += [f"  {finding.verdict}: {finding.claim}" for finding in self.findings]
+        lines += [f"  [{finding.label}] {finding.claim}" for finding in self.findings]
         return "\n".join([*lines, *(f"  failed: {failure}" for failure in self.failures)])
 
 

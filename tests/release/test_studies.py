@@ -32,7 +32,21 @@ CORRECTED_VARIABLES = {
 REWORDED_CLAIMS = {}
 
 # Claims whose verdict was corrected, as {"the release's words": "why"}.
-CORRECTED_VERDICTS = {}
+FLOOR = "at a floor a claim is untestable"
+BY_LANGUAGE = "each test language is judged by itself, and a tie at the ceiling is untestable"
+VOTING = "Figure 5: on three Dyck-2 components, majority voting by {} beats transformers"
+CORRECTED_VERDICTS = {
+    "Knockouts shorten the attention span at length 8": FLOOR,
+    "Knockouts shorten the attention span at length 16": FLOOR,
+    "BLBA adds diagonal attention to the induction head": FLOOR,
+    "Figure 5: transformers beat Bayes with uninformative noise on every OOD task": BY_LANGUAGE,
+    VOTING.format("an equal vote"): BY_LANGUAGE,
+    VOTING.format("tempering at 0.01"): BY_LANGUAGE,
+    "Transformers complete the prompts of their training languages": "it has the paper's margin",
+    "A unigram phase comes first": "it takes two checkpoints, and a later phase",
+    "In-context learning needs enough steps and enough chains": "it is two claims, each tested",
+    "OOD KL falls as an induction head forms, with many chains": "three checkpoints can't test it",
+}
 
 each_study = pytest.mark.parametrize("name", studies.STUDIES)
 

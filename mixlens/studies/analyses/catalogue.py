@@ -4,6 +4,7 @@ from functools import partial
 
 import mixlens as ml
 from mixlens.interp import circuits, plots
+from mixlens.interp.analyses.by_task.best_specialization import best_specialization
 from mixlens.studies.analyses import (
     algorithms,
     attention,
@@ -18,7 +19,7 @@ from mixlens.studies.analyses.entry import Entry
 from mixlens.studies.analyses.layout import one_figure
 from mixlens.studies.claims import beliefs, context, induction, markov
 from mixlens.studies.claims import coins as coin_claims
-from mixlens.studies.claims.dyck import specialization_findings
+from mixlens.studies.claims.specialization import specialization_findings
 
 _attribution_map = partial(plots.head_map, variable="attribution")
 
@@ -149,6 +150,14 @@ ANALYSES = {
         dyck.specialization_figures,
         specialization_findings,
         summary=dyck.specialization_summary,
+    ),
+    "best_specialization": Entry(
+        best_specialization,
+        "score",
+        dyck.best_specialization_figures,
+        specialization_findings,
+        summary=dyck.specialization_summary,
+        command="best-specialization",
     ),
     "behaviour": Entry(ml.behaviour, "distance"),
     "sharing": Entry(dyck.sharing_of_run, "kl", defaults={"checkpoints": 1}),

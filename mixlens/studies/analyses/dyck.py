@@ -1,10 +1,12 @@
 """Figures and tables of grammatical accuracy and of component specialization."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import pandas as pd
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mixlens.interp.analyses.bayes.sharing import information_sharing
@@ -71,10 +73,31 @@ def specialization_figures(result: xr.Dataset) -> Figures:
         yield f"specialization{suffix}", panels(result, runs, [plot], size=size, share=False)
 
 
+def best_specialization_figures(result: xr.Dataset) -> Figures:
+    runs = run_axes(result, seeds=None)
+    for suffix, plot in {"": components.specialization, "_map": components.component_map}.items():
+        draws = [partial(_under, ablation, plot) for ablation in result["ablation"].values.tolist()]
+        size = (4.4, 3.6) if suffix else (4.4, 5.4)
+        yield f"best_specialization{suffix}", panels(result, runs, draws, size=size, share=False)
+
+
+def _under(ablation: str, plot: Callable[..., Axes], run: xr.Dataset, ax: Axes) -> Axes:
+    if not run["score"].count():
+        ax.set_axis_off()
+        ax.set_title("not run", fontsize=10)
+        return ax
+    ax = plot(run.sel(ablation=ablation, drop=True), ax=ax)
+    step = f", step {run['selected_step'].item():.0f}" if "selected_step" in run else ""
+    left_out = "" if run["kept"] else ", left out"
+    ax.set_title(f"{ablation} ablation{step}{left_out}", fontsize=10)
+    return ax
+
+
 def specialization_summary(result: xr.Dataset) -> pd.DataFrame:
     names = result["component"].values.tolist() * (result.sizes["component"] <= _MOST_COLUMNS)
     scores = {f"score {name}": result["score"].sel(component=name, drop=True) for name in names}
     shown = ["total", "specialization", "null", "p_value", "serves"]
+    shown += [name for name in ("selected_step", "kept") if name in result]
     frame = tables.table(result[shown].assign(scores), "total").dropna(subset="total")
     return frame[[*result["total"].dims, *scores, *shown]]
 

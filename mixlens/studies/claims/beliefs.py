@@ -2,27 +2,38 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import xarray as xr
 
-from mixlens.interp.results.axes import run_axes, slices
 from mixlens.interp.results.timeline import last_checkpoint
-from mixlens.interp.stats.verdicts import above, below
-from mixlens.studies.claims.finding import Finding, estimate_of, finding, seed_mean
+from mixlens.interp.stats.verdicts import Rule
+from mixlens.studies.claims.conditions import conditions
+from mixlens.studies.claims.evidence import evidence, evidence_of
+from mixlens.studies.claims.finding import FINE_MARGIN, Finding, claim, untestable
 
-REPRESENTED = 0.9
-_LINEAR = f"The last residual stream holds the posterior linearly, with R² above {REPRESENTED}"
+LINEAR = claim(
+    "The last residual stream holds the posterior linearly, with R² above 0.9",
+    Rule("held-out R²", above=0.9),
+)
+LEARNT = claim(
+    "Training at least halves that probe's error",
+    Rule("1 − R² at the last checkpoint over that at the first", below=0.5),
+)
 
 
 def probe_findings(result: xr.Dataset) -> Iterator[Finding]:
-    for where, part in slices(last_checkpoint(result, "r2", "depth"), run_axes(result)):
+    for where, part in conditions(last_checkpoint(result, "r2", "depth")):
         last = last_checkpoint(part, "r2")
-        r2, control = estimate_of(last, "r2"), estimate_of(last, "r2_control")
+        r2, control = (evidence_of(last, name).within(-np.inf) for name in ("r2", "r2_control"))
         measured = f"held-out R² {r2:.3f}; shuffled control {control:.3f}"
-        yield finding(_LINEAR, measured, above(r2, REPRESENTED), where)
+        yield LINEAR.judge(r2, measured=measured, where=where)
         if part.sizes.get("step", 1) > 1:
             # An untrained model already carries much of whatever the last tokens decide.
             first = part.isel(step=0, drop=True)["r2"]
-            left = seed_mean((1 - last["r2"]) / (1 - first))
-            claim, start = "Training at least halves that probe's error", first.mean()
-            measured = f"R² was {start:.3f} at first; the error left is {left:.2f} of that one"
-            yield finding(claim, measured, below(left, 0.5), where)
+            left, start = evidence((1 - last["r2"]) / (1 - first)).within(0, np.inf), first.mean()
+            yield LEARNT.judge(
+                left,
+                measured=f"R² was {start:.3f} at first; the error left is {left:.2f} of that one",
+                where=where,
+                unless=untestable("at the ceiling from the start", when=start > 1 - FINE_MARGIN),
+            )

@@ -6,51 +6,70 @@ import numpy as np
 import xarray as xr
 
 from mixlens.interp.interventions.knockout import INTACT
-from mixlens.interp.results.axes import run_axes, slices
+from mixlens.interp.results.axes import slices
 from mixlens.interp.results.timeline import last_checkpoint
-from mixlens.interp.stats.verdicts import above, below
-from mixlens.studies.claims.finding import Finding, estimate_of, finding, seed_mean
+from mixlens.interp.stats.verdicts import Rule
+from mixlens.studies.claims.conditions import conditions
+from mixlens.studies.claims.evidence import evidence, evidence_of
+from mixlens.studies.claims.finding import FINE_MARGIN, Finding, claim, untestable
 
 HEADLINE_LENGTH = 100
-NO_BETTER = 0.01
-LITTLE_LEARNT = 0.25
+_ADVANTAGE = "Bayes's error less the model's"
+
+INSIDE = claim("Inside the training biases it beats Bayes", Rule(_ADVANTAGE, above=FINE_MARGIN))
+OUTSIDE = claim(
+    f"Outside them it is no better than Bayes, to {FINE_MARGIN}",
+    Rule(_ADVANTAGE, below=FINE_MARGIN),
+)
+LITTLE_LEARNT = claim(
+    "Little is learnt of a Markov chain: under 0.25 of its dependence",
+    Rule("P(H | H) − P(H | T) as a share of the chain's", below=0.25),
+)
+# Bayes is one of the tempered candidates, so the gain needs a margin to be able to fail.
+TEMPERED = claim(
+    "Tempered Bayes fits better than Bayes",
+    Rule("Bayes's RMSE to the model less tempered Bayes's", above=FINE_MARGIN),
+)
+# A best window always exists. It is a span only where a window explains the predictor.
+SHORTER = claim(
+    "Knockouts shorten the attention span at length {length}",
+    Rule("the best window after a knockout over that before", below=0.9),
+    Rule("the share of knockouts that a window explains", above=0.5),
+)
 
 
 def response_findings(result: xr.Dataset) -> Iterator[Finding]:
-    for where, part in slices(intact_of(last_checkpoint(result, "error")), run_axes(result)):
-        for region in ("inside", "outside"):
+    for where, part in conditions(intact_of(last_checkpoint(result, "error"))):
+        for region, stated in (("inside", INSIDE), ("outside", OUTSIDE)):
             in_region = part.sel(region=region)
             at = headline(in_region, "error")
             lengths = [one for _, one in slices(in_region, ["length"])]
-            others = [f"{x['length'].item()}: {estimate_of(x, 'advantage'):.3f}" for x in lengths]
-            gain = estimate_of(at, "advantage")
+            others = [f"{x['length'].item()}: {evidence_of(x, 'advantage'):.3f}" for x in lengths]
+            gain = evidence_of(at, "advantage")
+            error, of_bayes = at["error"].mean().item(), at["bayes_error"].mean().item()
             measured = (
-                f"error {at['error'].mean():.3f} against Bayes's {at['bayes_error'].mean():.3f} "
+                f"error {error:.3f} against Bayes's {of_bayes:.3f} "
                 f"at length {at['length'].item()}: an advantage of {gain:.3f}\n"
                 f"by length, {'; '.join(others)}"
             )
-            if region == "inside":
-                claim, verdict = "Inside the training biases it beats Bayes", above(gain, 0)
-            else:
-                claim = f"Outside them it is no better than Bayes, to {NO_BETTER}"
-                verdict = below(gain, NO_BETTER)
-            yield finding(claim, measured, verdict, where)
+            floor = untestable("Bayes's error is at the floor", when=of_bayes <= FINE_MARGIN)
+            yield stated.judge(gain, measured=measured, where=where, unless=floor)
 
 
 def markov_test_findings(result: xr.Dataset) -> Iterator[Finding]:
-    for where, part in slices(last_checkpoint(result, "nll"), run_axes(result)):
+    for where, part in conditions(last_checkpoint(result, "nll")):
         model, chain, bayes = (part.sel(predictor=name) for name in ("model", "chain", "bayes"))
-        if not (whole := chain["dependence"].mean().item()):
-            continue
-        shares = model[["dependence", "dependence_low", "dependence_high"]] / whole
-        learnt = estimate_of(shares, "dependence")
+        whole = chain["dependence"].mean().item()
+        floor = untestable("the chain's flips are independent", when=abs(whole) < FINE_MARGIN)
+        scale = np.nan if floor else whole
+        value, *ends = (model[f"dependence{end}"] / scale for end in ("", "_low", "_high"))
+        learnt = evidence(value, np.fmin(*ends), np.fmax(*ends))
         measured = (
             f"P(H | H) − P(H | T) is {learnt:.3f} of the chain's; NLL "
-            f"{estimate_of(model, 'nll'):.3f}, Bayes {bayes['nll'].mean():.3f}, "
+            f"{evidence_of(model, 'nll'):.3f}, Bayes {bayes['nll'].mean():.3f}, "
             f"chain {chain['nll'].mean():.3f}"
         )
-        claim = f"Little is learnt of a Markov chain: under {LITTLE_LEARNT} of its dependence"
-        yield finding(claim, measured, below(learnt, LITTLE_LEARNT), where)
+        yield LITTLE_LEARNT.judge(learnt, measured=measured, where=where, unless=floor)
 
 
 def headline(result: xr.Dataset, variable: str) -> xr.Dataset:
@@ -66,16 +85,16 @@ def intact_of(result: xr.Dataset) -> xr.Dataset:
 
 
 def span_findings(result: xr.Dataset) -> Iterator[Finding]:
-    for where, part in slices(last_checkpoint(result, "span"), run_axes(result)):
+    for where, part in conditions(last_checkpoint(result, "span")):
         at = intact_of(headline(part, "span"))
-        gain = estimate_of(at, "tempering_gain")
-        temperature = seed_mean(xr.ufuncs.log(at["temperature"])).mapped(np.exp)
+        gain = evidence_of(at, "tempering_gain")
+        temperature = evidence(xr.ufuncs.log(at["temperature"])).mapped(np.exp)
         measured = (
             f"RMSE {at['rmse_tempered'].mean():.3f} against {at['rmse_bayes'].mean():.3f} at "
             f"length {at['length'].item()}: a gain of {gain:.3f}; t = {temperature:.1f}\n"
             f"explanation: {_tally(at)}"
         )
-        yield finding("Tempered Bayes fits better than Bayes", measured, above(gain, 0), where)
+        yield TEMPERED.judge(gain, measured=measured, where=where)
         if "part" in part.dims:
             for _, one in slices(part, ["length"] * ("length" in part.dims)):
                 yield _shortening(one, where)
@@ -87,18 +106,21 @@ def _tally(result: xr.Dataset) -> str:
 
 
 def _shortening(result: xr.Dataset, where: str) -> Finding:
-    """A shorter best window is a shorter span only where a window explains the predictor."""
-    others = result.drop_sel(part=INTACT)
+    others, intact = result.drop_sel(part=INTACT), intact_of(result)
     span, temperature = (
-        seed_mean(xr.ufuncs.log(others[name] / intact_of(result)[name]).mean("part")).mapped(np.exp)
+        evidence(xr.ufuncs.log(others[name] / intact[name]).mean("part")).mapped(np.exp)
         for name in ("span", "temperature")
     )
+    windowed = (others["explanation"] == "windowed").where(others["span"].notnull())
     measured = (
         f"the best window changes by a factor of {span:.2f}, the temperature by {temperature:.2f}\n"
         f"explanation of the knockouts: {_tally(others)}"
     )
-    verdict = below(span, 1)
-    if verdict == "supported" and (others["explanation"] == "windowed").mean() <= 0.5:
-        verdict, measured = "inconclusive", f"{measured}; most are no window"
-    claim = f"Knockouts shorten the attention span at length {result['length'].item()}"
-    return finding(claim, measured, verdict, where)
+    return SHORTER.judge(
+        span,
+        evidence(windowed.mean("part")).within(),
+        measured=measured,
+        where=where,
+        unless=untestable("the window is at the floor already", when=intact["span"].max() <= 1),
+        length=result["length"].item(),
+    )

@@ -2,14 +2,35 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import xarray as xr
 
-from mixlens.interp.results.axes import along_diversity, in_space
+from mixlens.interp.results.axes import in_space
 from mixlens.interp.results.timeline import last_checkpoint
-from mixlens.interp.stats.verdicts import above, below
-from mixlens.studies.claims.finding import Finding, estimate_of, finding, seed_mean
+from mixlens.interp.stats.verdicts import Rule
+from mixlens.studies.claims.conditions import Runs, along_diversity, at
+from mixlens.studies.claims.evidence import evidence, evidence_of
+from mixlens.studies.claims.finding import (
+    FINE_MARGIN,
+    SHARE_MARGIN,
+    Finding,
+    at_a_limit,
+    claim,
+    untestable,
+)
 
-STALLED = 0.25
+EARLY_ASCENT = claim(
+    "Early ascent: with few chains, OOD KL first grows with the context",
+    Rule("the rise of OOD KL from contexts 1-4 to 5-16", above=FINE_MARGIN),
+)
+BOUNDED = claim(
+    "Bounded efficacy: with few chains, late gains are under 0.25 of BICL's",
+    Rule("the fall of OOD KL from the second quarter to the last, over BICL's", below=0.25),
+)
+MORE_LEARNING = claim(
+    "Retrieval against learning: a longer context moves weight to in-context learning",
+    Rule("the rise of UICL + BICL from contexts 5-8 to the longest", above=SHARE_MARGIN),
+)
 
 
 def context_findings(result: xr.Dataset, *, claims: bool = False) -> Iterator[Finding]:
@@ -22,22 +43,29 @@ def context_findings(result: xr.Dataset, *, claims: bool = False) -> Iterator[Fi
         return
     for where, runs in along_diversity(last_checkpoint(result, "kl").sel(data="ood")):
         title, fewest = next(iter(runs.items()))
-        rise = estimate_of(fewest, "early_rise")
-        others = ", ".join(f"{run['early_rise'].mean():+.3f}" for run in runs.values())
-        measured = f"from contexts 1-4 to 5-16: {rise:+.3f} at {title}; by n: {others}"
-        claim = "Early ascent: with few chains, OOD KL first grows with the context"
-        yield finding(claim, measured, above(rise, 0), where)
+        rise = evidence_of(fewest, "early_rise")
+        measured = f"from contexts 1-4 to 5-16: {rise:+.3f}{at(title)}{_by_n(runs, 'early_rise')}"
+        yield EARLY_ASCENT.judge(rise, measured=measured, where=where)
         if "BICL" in fewest["mechanism"]:
-            fall = estimate_of(fewest, "late_fall")
-            possible = fewest["mechanism_late_fall"].sel(mechanism="BICL").mean().item()
-            others = ", ".join(f"{run['late_fall'].mean():.3f}" for run in runs.values())
-            yield finding(
-                f"Bounded efficacy: with few chains, late gains are under {STALLED} of BICL's",
-                f"from the second quarter to the last, OOD KL falls by {fall:.3f} at {title}, "
-                f"and BICL's by {possible:.3f}; by n: {others}",
-                below(fall, STALLED * possible),
-                where,
-            )
+            yield _bounded_efficacy(runs, where)
+
+
+def _bounded_efficacy(runs: Runs, where: str) -> Finding:
+    title, fewest = next(iter(runs.items()))
+    fall = evidence_of(fewest, "late_fall")
+    possible = fewest["mechanism_late_fall"].sel(mechanism="BICL").mean().item()
+    floor = untestable("BICL's own gain is at the floor", when=possible < FINE_MARGIN)
+    measured = (
+        f"from the second quarter to the last, OOD KL falls by {fall:.3f}{at(title)}, "
+        f"and BICL's by {possible:.3f}{_by_n(runs, 'late_fall')}"
+    )
+    share = fall.mapped(lambda x: x / np.maximum(possible, FINE_MARGIN))
+    return BOUNDED.judge(share, measured=measured, where=where, unless=floor)
+
+
+def _by_n(runs: Runs, name: str) -> str:
+    means = ", ".join(f"{run[name].mean():+.3f}" for run in runs.values())
+    return f"; by n: {means}" * (len(runs) > 1)
 
 
 def context_phase_findings(result: xr.Dataset) -> Iterator[Finding]:
@@ -46,17 +74,17 @@ def context_phase_findings(result: xr.Dataset) -> Iterator[Finding]:
     last = last_checkpoint(in_space(result, None), "r2")
     learning = last["weight"].sel(mechanism=["UICL", "BICL"]).sum("mechanism", skipna=False)
     longest = last_checkpoint(last.assign(learning=learning), "learning", "context")["learning"]
-    short = learning.sel(context=8, method="nearest")
-    shifts = last.assign(shift=longest - short, longest=longest)
+    short = learning.sel(context=8, method="nearest", drop=True)
+    longest = longest.drop_vars("context", errors="ignore")
+    shifts = last.assign(shift=longest - short, longest=longest, short=short)
     for where, runs in along_diversity(shifts):
         # Where both kinds are present, so that there is weight to move.
-        title = min(runs, key=lambda name: abs(runs[name]["longest"].mean().item() - 0.5))
-        shift = seed_mean(runs[title]["shift"])
-        others = ", ".join(f"{run['shift'].mean():+.2f}" for run in runs.values())
-        yield finding(
-            "Retrieval against learning: a longer context moves weight to in-context learning",
-            f"UICL + BICL from contexts 5-8 to the longest: {shift:+.2f} at {title}, the most "
-            f"even mix; by n: {others}",
-            above(shift, 0),
-            where,
+        uneven = {name: abs(run["longest"].mean().fillna(2) - 0.5) for name, run in runs.items()}
+        title = min(runs, key=lambda name: uneven[name].item())
+        shift = evidence(runs[title]["shift"]).within(-1)
+        measured = (
+            f"UICL + BICL from contexts 5-8 to the longest: {shift:+.2f}{at(title)}"
+            f"{', the most even mix' * (len(runs) > 1)}{_by_n(runs, 'shift')}"
         )
+        limit = at_a_limit(*(runs[title][name].mean().item() for name in ("short", "longest")))
+        yield MORE_LEARNING.judge(shift, measured=measured, where=where, unless=limit)

@@ -1,48 +1,99 @@
-"""A paper's claim, with what a study measured of it."""
+"""A paper's claim with its rules, and the one way in which a study judges it."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-import numpy as np
-import xarray as xr
+from mixlens.interp.stats.verdicts import Rule, Verdict, all_of
+from mixlens.studies.claims.evidence import Evidence
 
-from mixlens.interp.stats.bootstrap import Estimate
-from mixlens.interp.stats.verdicts import Verdict, over_seeds
+# The least differences that count.
+SHARE_MARGIN = 0.05  # of weights, accuracies and attention
+FINE_MARGIN = 0.01  # of KL in nats, and of predicted probabilities
 
-Wording = Literal["reproduced", "not reproduced", "inconclusive"]
+Wording = Literal["reproduced", "not reproduced", "inconclusive", "untestable here", "not run"]
 WORDING: dict[Verdict, Wording] = {
     "supported": "reproduced",
     "refuted": "not reproduced",
     "inconclusive": "inconclusive",
 }
+_ONE_SEED = {"supported": "holds", "refuted": "fails", "inconclusive": "undecided"}
 
 
 @dataclass(frozen=True)
 class Finding:
-    """A claim, what was measured, and whether that bears it out. `where` names the runs."""
+    """A claim, what was measured, and whether that bears it out.
+
+    Attributes:
+        where: the condition of the sweep that was judged.
+        rule: what had to hold, with its margins.
+        note: why there is no decision, such as "holds in the one seed".
+    """
 
     claim: str
     measured: str
     verdict: Wording
     where: str = ""
+    rule: str = ""
+    note: str = ""
+
+    @property
+    def label(self) -> str:
+        """The verdict with its note."""
+        return f"{self.verdict}: {self.note}" if self.note else self.verdict
 
 
-def finding(claim: str, measured: str, verdict: Verdict, where: str = "") -> Finding:
-    return Finding(claim, measured, WORDING[verdict], where)
+class Obstacle(NamedTuple):
+    """Why the runs can't decide a claim."""
+
+    verdict: Wording
+    note: str
 
 
-def seed_mean(values: xr.DataArray) -> Estimate:
-    """The mean over the seeds that have a value. `values` has no dimensions but seeds."""
-    return over_seeds(values.values[np.isfinite(values.values)])
+def untestable(why: str, *, when: object) -> Obstacle | None:
+    return Obstacle("untestable here", why) if when else None
 
 
-def estimate_of(result: xr.Dataset, name: str) -> Estimate:
-    """A variable over seeds, with an interval no narrower than its own over sequences.
+def at_a_limit(*shares: float) -> Obstacle | None:
+    """Shares that are all next to 1, or all next to 0, leave no room for a difference."""
+    ceiling = all(share >= 1 - SHARE_MARGIN for share in shares)
+    floor = all(share <= SHARE_MARGIN for share in shares)
+    return untestable(f"at the {'ceiling' if ceiling else 'floor'}", when=ceiling or floor)
 
-    All seeds are scored on the same sequences, so their spread leaves that error out.
+
+@dataclass(frozen=True)
+class Claim:
+    """A statement of a paper, which is reproduced if all of its rules are met.
+
+    One seed says nothing of how runs vary, so it is inconclusive, as in `across_seeds`. The
+    finding's note then says whether the claim holds in that seed.
     """
-    mean = seed_mean(result[name])
-    if f"{name}_low" not in result:
-        return mean
-    low, high = (result[f"{name}_{end}"].mean().item() for end in ("low", "high"))
-    return Estimate(mean.value, np.fmin(mean.low, low), np.fmax(mean.high, high))
+
+    text: str
+    rules: tuple[Rule, ...]
+
+    @property
+    def rule(self) -> str:
+        return "; ".join(map(str, self.rules))
+
+    def judge(
+        self,
+        *evidence: Evidence,
+        measured: str,
+        where: str,
+        unless: Obstacle | None = None,
+        **names: object,
+    ) -> Finding:
+        """`evidence` is for each rule in turn, and `names` fill the gaps in the text."""
+        pairs = zip(self.rules, evidence, strict=True)
+        verdict = all_of(rule.judge(e.range if rule.each_seed else e.mean) for rule, e in pairs)
+        wording, note = WORDING[verdict], ""
+        if unless is not None:
+            wording, note = unless
+        elif (seeds := min(each.seeds for each in evidence)) < 2:
+            wording = "inconclusive"
+            note = f"{_ONE_SEED[verdict]} in the one seed" if seeds else "no run has finished"
+        return Finding(self.text.format(**names), measured, wording, where, self.rule, note)
+
+
+def claim(text: str, *rules: Rule) -> Claim:
+    return Claim(text, rules)

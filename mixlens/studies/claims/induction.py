@@ -1,88 +1,116 @@
 """What the Markov paper says of attention patterns, and of the two signs that need no fit."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 import xarray as xr
 
-from mixlens.interp.results.axes import along_diversity, diversity_axis, run_axes, slices
 from mixlens.interp.results.timeline import last_checkpoint
-from mixlens.interp.stats.verdicts import above, unanimous, verdict_of
-from mixlens.studies.claims.finding import Finding, estimate_of, finding, seed_mean
+from mixlens.interp.stats.verdicts import Rule
+from mixlens.studies.claims.conditions import Runs, along_diversity, at, diversity_of, each_seed
+from mixlens.studies.claims.evidence import evidence, evidence_of
+from mixlens.studies.claims.finding import FINE_MARGIN, SHARE_MARGIN, Finding, claim, untestable
 
 INDUCTION = 0.3
+_FEWEST_CHECKPOINTS = 4  # with fewer, any two changes are next to each other
+
+EMERGENCE = claim(
+    "OOD KL falls as an induction head forms, with many chains",
+    Rule("the highest induction score", above=INDUCTION, each_seed=True),
+    Rule("OOD KL's largest fall", above=FINE_MARGIN, each_seed=True),
+    Rule("checkpoints from that fall to the score's largest rise", below=2, each_seed=True),
+)
+DIAGONAL = claim(
+    "BLBA adds diagonal attention to the induction head",
+    Rule("that head's score on its own position under BLBA less under BICL", above=SHARE_MARGIN),
+    Rule("its induction score under BLBA", above=INDUCTION),
+)
+RETRIEVES = claim(
+    "Without a fit: with few chains the model retrieves a training matrix",
+    Rule("retrieval proximity, where chance is 0.5,", above=0.5 + SHARE_MARGIN),
+)
 
 
 def pattern_findings(result: xr.Dataset) -> Iterator[Finding]:
     if "weight" not in result or not {"BICL", "BLBA"} <= set(result["mechanism"].values):
         return
     for where, runs in along_diversity(result):
-        title, most = list(runs.items())[-1]
-        outcomes = [_emergence(run) for _, run in slices(most, run_axes(most, seeds=True))]
-        yield finding(
-            "OOD KL falls as an induction head forms, with many chains",
-            "\n".join(f"{told} at {title}" for _, told in outcomes),
-            unanimous(verdict_of(holds) for holds, _ in outcomes),
-            where,
-        )
+        yield _emergence(*list(runs.items())[-1], where)
         yield _diagonal(runs, where)
 
 
-def _emergence(run: xr.Dataset) -> tuple[bool | None, str]:
-    """The largest rise of the best induction score is within a checkpoint of OOD KL's largest fall."""
-    run = run.dropna("step", subset=["ood_kl"])
-    if run.sizes["step"] < 3:
-        return None, "too few checkpoints"
-    score = run["score"].sel(pattern="induction").max(["layer", "head"]).values
-    rise, fall = np.diff(score).argmax() + 1, np.diff(run["ood_kl"].values).argmin() + 1
-    steps = run["step"].values
-    told = (
-        f"the induction score rises most by step {steps[rise]} and peaks at {score.max():.2f}; "
-        f"OOD KL falls most by step {steps[fall]}"
-    )
-    return bool(abs(rise - fall) <= 1 and score.max() > INDUCTION), told
-
-
-def _diagonal(runs: Mapping[str, xr.Dataset], where: str) -> Finding:
-    """In the run in which BICL falls furthest, from BICL's peak to the end."""
-
-    def fall(title: str) -> float:
-        bicl = runs[title].sel(mechanism="BICL")
-        lost = bicl["weight"].max("step") - last_checkpoint(bicl, "weight")["weight"]
-        return float(lost.mean().fillna(0))
-
-    title = max(runs, key=fall)
-    changes = []
-    for _, run in slices(runs[title], run_axes(runs[title], seeds=True)):
+def _emergence(title: str, seeds: xr.Dataset, where: str) -> Finding:
+    values, lines, most = [], [], 0
+    for prefix, run in each_seed(seeds):
         run = run.dropna("step", subset=["ood_kl"])
-        if run.sizes["step"]:
-            peak = run.isel(step=run["weight"].sel(mechanism="BICL").values.argmax())
-            head = peak["score"].sel(pattern="induction", drop=True).argmax(["layer", "head"])
-            change = last_checkpoint(run, "ood_kl")["score"] - peak["score"]
-            changes.append(change.isel(head).to_series())
-    diagonal, induction = (
-        seed_mean(xr.DataArray([change[name] for change in changes]))
-        for name in ("current_token", "induction")
+        most = max(most, run.sizes["step"])
+        if run.sizes["step"] < _FEWEST_CHECKPOINTS:
+            continue
+        score = run["score"].sel(pattern="induction").max(["layer", "head"]).values
+        falls, steps = -np.diff(run["ood_kl"].values), run["step"].values[1:]
+        rise, fall = np.diff(score).argmax(), falls.argmax()
+        values.append([score.max(), falls[fall], abs(rise - fall)])
+        lines.append(
+            f"{prefix}the induction score rises most by step {steps[rise]} and peaks at "
+            f"{score.max():.2f}; OOD KL falls most, by {falls[fall]:.3f}, by step {steps[fall]}"
+            f"{at(title)}"
+        )
+    return EMERGENCE.judge(
+        *map(evidence, np.reshape(values, (-1, 3)).T),
+        measured="\n".join(lines) or f"{most} checkpoints{at(title)}",
+        where=where,
+        unless=untestable("too few checkpoints", when=0 < most < _FEWEST_CHECKPOINTS),
     )
-    return finding(
-        "BLBA adds diagonal attention to the induction head",
-        f"from BICL's peak to the end at {title}, the strongest induction head's score on its own "
-        f"position changes by {diagonal:+.3f}, and on induction by {induction:+.2f}",
-        above(diagonal, 0),
-        where,
+
+
+def _diagonal(runs: Runs, where: str) -> Finding:
+    """Compare the end of a run in BLBA with BICL's peak: in that run, or else in another."""
+
+    def share(weights: xr.DataArray, mechanism: str) -> float:
+        return float(weights.sel(mechanism=mechanism).mean().fillna(0))
+
+    ends = {name: last_checkpoint(run, "weight")["weight"] for name, run in runs.items()}
+    peaks = {name: share(run["weight"].max("step"), "BICL") for name, run in runs.items()}
+    retrieving = [name for name in runs if share(ends[name], "BLBA") > 0.5]
+    after = max(retrieving or runs, key=lambda name: peaks[name] - share(ends[name], "BICL"))
+    before = after if peaks[after] > 0.5 else max(runs, key=lambda name: peaks[name])
+    values = []
+    for (_, early), (_, late) in zip(each_seed(runs[before]), each_seed(runs[after]), strict=True):
+        early, late = (run.dropna("step", subset=["ood_kl"]) for run in (early, late))
+        if early.sizes["step"] and late.sizes["step"]:
+            peak = early["score"].isel(step=early["weight"].sel(mechanism="BICL").values.argmax())
+            end = late["score"].isel(step=-1)
+            # Head numbers mean nothing across runs.
+            chosen_at = peak if before == after else end
+            old, new = _of_induction_head(peak, peak), _of_induction_head(end, chosen_at)
+            values.append([new["current_token"] - old["current_token"], new["induction"]])
+    diagonal, induction = map(evidence, np.reshape(values, (-1, 2)).T)
+    measured = (
+        f"from BICL's peak of {peaks[before]:.2f}{at(before)} to BLBA's "
+        f"{share(ends[after], 'BLBA'):.2f} at the end{at(after)}, the strongest induction head's "
+        f"score on its own position changes by {diagonal:+.3f}, and its induction score ends at "
+        f"{induction.within(-1):.2f}"
     )
+    lacking = "BICL" if retrieving else "BLBA"
+    absent = values and not (retrieving and peaks[before] > 0.5)
+    floor = untestable(f"no run has a {lacking} phase to compare", when=absent)
+    return DIAGONAL.judge(diagonal, induction, measured=measured, where=where, unless=floor)
+
+
+def _of_induction_head(scores: xr.DataArray, chosen_at: xr.DataArray) -> dict[str, float]:
+    head = chosen_at.sel(pattern="induction", drop=True).argmax(["layer", "head"])
+    return dict(zip(scores["pattern"].values, scores.isel(head).values, strict=True))
 
 
 def markov_probe_findings(result: xr.Dataset) -> Iterator[Finding]:
-    if result.sizes.get(diversity_axis(result), 1) < 2:
+    if diversity_of(result) is None:
         return
     for where, runs in along_diversity(last_checkpoint(result, "bigram_utilisation")):
         (few, first), *_, (many, last) = runs.items()
-        near, far = (estimate_of(run, "retrieval_proximity") for run in (first, last))
-        uses = (estimate_of(run, "bigram_utilisation") for run in (first, last))
+        near, far = (evidence_of(run, "retrieval_proximity").within() for run in (first, last))
+        uses = (evidence_of(run, "bigram_utilisation") for run in (first, last))
         measured = (
             f"retrieval proximity {near:.2f} at {few} and {far:.2f} at {many}; "
             "bigram utilisation {:.2f} and {:.2f}".format(*uses)
         )
-        claim = "Without a fit: with few chains the model retrieves a training matrix"
-        yield finding(claim, measured, above(near, 0.5), where)
+        yield RETRIEVES.judge(near, measured=measured, where=where)

@@ -6,47 +6,73 @@ import numpy as np
 import xarray as xr
 
 from mixlens.interp.analyses.mechanisms.boundaries import leads
-from mixlens.interp.results.axes import diversity_axis, diversity_names, in_space, run_axes, slices
+from mixlens.interp.results.axes import in_space
 from mixlens.interp.results.timeline import first_step, last_checkpoint
-from mixlens.interp.stats.verdicts import above, below, unanimous, verdict_of
-from mixlens.studies.claims.finding import Finding, finding, seed_mean
+from mixlens.interp.stats.verdicts import Rule
+from mixlens.studies.claims.conditions import conditions, diversity_of
+from mixlens.studies.claims.evidence import evidence
+from mixlens.studies.claims.finding import SHARE_MARGIN, Finding, at_a_limit, claim, untestable
 
 AXIS, BASE = "variant", "base"
-_RETRIEVAL = {
-    "narrow-mlp": ("A narrow MLP suppresses BLBA", below),
-    "transition-tokens": ("With transition tokens BLBA reaches to more chains", above),
-}
+_CHANGE = "the final BLBA weight less the base's, averaged over the numbers of chains,"
+
+BLBA_LEADS = Rule("BLBA's final lead with the fewest chains", above=SHARE_MARGIN, each_seed=True)
+BICL_LEADS = Rule("BICL's final lead with the most chains", above=SHARE_MARGIN, each_seed=True)
+SAME_SHAPE = claim(
+    "The diagram keeps its shape with {variant}: BLBA wins with few chains, BICL with many",
+    BLBA_LEADS,
+    BICL_LEADS,
+)
+SUPPRESSED = claim("A narrow MLP suppresses BLBA", Rule(_CHANGE, below=-SHARE_MARGIN))
+FURTHER = claim(
+    "With transition tokens BLBA reaches to more chains", Rule(_CHANGE, above=SHARE_MARGIN)
+)
+SOONER = claim(
+    "With transition tokens BLBA comes sooner",
+    Rule("the steps until BLBA leads, over the base's,", below=0.9),
+)
+_OF_RETRIEVAL = {"narrow-mlp": SUPPRESSED, "transition-tokens": FURTHER}
+
+
+def lead(result: xr.Dataset, mechanism: str) -> xr.DataArray:
+    """A mechanism's weight less the largest other. In a poor fit it is at most 0."""
+    weights = result["weight"]
+    others = weights.drop_sel(mechanism=mechanism).max("mechanism")
+    ahead = weights.sel(mechanism=mechanism, drop=True) - others
+    return ahead.where(leads(result, mechanism), ahead.clip(max=0))
 
 
 def variant_findings(result: xr.Dataset) -> Iterator[Finding]:
-    y = diversity_axis(result)
-    if AXIS not in result.dims or BASE not in result[AXIS] or y not in diversity_names(result):
+    y = diversity_of(result)
+    if AXIS not in result.dims or BASE not in result[AXIS] or y is None:
         return
     if not {"BLBA", "BICL"} <= set(result["mechanism"].values):
         return
-    others = [axis for axis in run_axes(result) if axis not in (AXIS, y)]
-    for where, part in slices(in_space(result, None), others):
-        last = last_checkpoint(part, "r2")
-        shape = leads(last.isel({y: 0}), "BLBA") & leads(last.isel({y: -1}), "BICL")
-        weight = last["weight"].sel(mechanism="BLBA").mean(y)
-        onset = xr.ufuncs.log(first_step(leads(part, "BLBA")).clip(min=1))
+    for where, part in conditions(in_space(result, None).sortby(y), AXIS, y):
         for name in (name for name in part[AXIS].values.tolist() if name != BASE):
-            own, base = {AXIS: name}, {AXIS: BASE}
-            change = seed_mean(weight.sel(own) - weight.sel(base))
-            moved = f"the final BLBA weight, averaged over {y}, changes by {change:+.2f}"
-            whole = last["r2"].isel({y: [0, -1]}).notnull().all(y).sel(own).values.reshape(-1)
-            kept = shape.sel(own).values.reshape(-1)[whole].tolist()
-            yield finding(
-                f"The diagram keeps its shape with {name}: BLBA wins with few chains, BICL with many",
-                f"in {sum(kept)} of {len(kept)} seeds; {moved}",
-                unanimous(map(verdict_of, kept)),
-                where,
-            )
-            if name in _RETRIEVAL:
-                claim, compare = _RETRIEVAL[name]
-                yield finding(claim, moved, compare(change, 0), where)
-            if name == "transition-tokens":
-                ratio = seed_mean((onset.sel(own) - onset.sel(base)).mean(y)).mapped(np.exp)
-                claim = "With transition tokens BLBA comes sooner"
-                sooner = f"where it leads in both, it first does after {ratio:.2f} times the steps"
-                yield finding(claim, sooner, below(ratio, 1), where)
+            own, base = (part.sel({AXIS: case}, drop=True) for case in (name, BASE))
+            yield from _against_base(name, own, base, y, where)
+
+
+def _against_base(
+    name: str, own: xr.Dataset, base: xr.Dataset, y: str, where: str
+) -> Iterator[Finding]:
+    last, last_of_base = (last_checkpoint(runs, "r2") for runs in (own, base))
+    after, before = (end["weight"].sel(mechanism="BLBA") for end in (last, last_of_base))
+    change = evidence((after - before).mean(y)).within(-1)
+    moved = f"the final BLBA weight, averaged over {y}, changes by {change:+.2f}"
+    few, many = (
+        evidence(lead(last.isel({y: index}), mechanism)).within(-1)
+        for index, mechanism in ((0, "BLBA"), (-1, "BICL"))
+    )
+    measured = f"BLBA leads by {few.range:.2f} and BICL by {many.range:.2f} over the seeds; {moved}"
+    yield SAME_SHAPE.judge(few, many, measured=measured, where=where, variant=name)
+    if name in _OF_RETRIEVAL:
+        limit = at_a_limit(after.mean().item(), before.mean().item())
+        yield _OF_RETRIEVAL[name].judge(change, measured=moved, where=where, unless=limit)
+    if name == "transition-tokens":
+        onset, of_base = (first_step(leads(runs, "BLBA")).clip(min=1) for runs in (own, base))
+        ratio = evidence(xr.ufuncs.log(onset / of_base).mean(y)).mapped(np.exp)
+        measured = f"where it leads in both, it first does after {ratio:.2f} times the steps"
+        never = untestable("BLBA never leads in both", when=change.seeds and not ratio.seeds)
+        yield SOONER.judge(ratio, measured=measured, where=where, unless=never)

@@ -2,6 +2,7 @@ import pandas as pd
 import pytest
 
 import mixlens as ml
+from mixlens.interp.analyses.by_task import best_specialization as best
 from mixlens.studies.plan import plan_study
 
 SMALL = {"train.steps": 3, "task.max_brackets": 12, "model.n_layers": 1, "model.n_heads": 2}
@@ -43,4 +44,31 @@ def test_scenarios_from_end_to_end(tmp_path):
     assert (len(table), len(trained)) == (8 * 2 * 3, 2 * 2 * 3)
     # Three steps teach nothing, so each run is left out and no claim can be judged.
     assert (trained["n_left_out"] == 1).all()
-    assert {finding.verdict for finding in study.findings[1:]} == {"inconclusive"}
+    assert {finding.verdict for finding in study.findings} == {"inconclusive", "untestable here"}
+
+
+def test_figure_6_is_of_the_checkpoint_with_the_best_ood_accuracy(tmp_path, monkeypatch):
+    def best_at_step_1(*arguments, **options):
+        result = ml.grammar_accuracy(*arguments, **options)
+        result["accuracy"].loc[{"step": 1, "language": "nested"}] = 2.0
+        return result
+
+    monkeypatch.setattr(best, "grammar_accuracy", best_at_step_1)
+    shape = {"n_layers": 1, "n_heads": 1, "d_model": 8}
+    task = ml.DyckMixture(max_brackets=12)
+    run = ml.train(task, tmp_path, steps=3, lr=0.1, first_checkpoint=1, model=shape)
+    options = {"n_sequences": 8, "draws": 1}
+    seen = []
+
+    def recorded(series, *arguments, **options):
+        seen.append((series.steps, options["ablation"], options["parts"]))
+        return ml.specialization(series, *arguments, **options)
+
+    monkeypatch.setattr(best, "specialization", recorded)
+    result = best.best_specialization(run, **options)
+    assert [(list(steps), *rest) for steps, *rest in seen] == [
+        ([1], "noise", "indices"),
+        ([1], "mean", "indices"),
+    ]
+    assert (result["selected_step"].item(), result["kept"].item()) == (1, False)
+    assert result["score"].dims == ("ablation", "part", "component")

@@ -34,8 +34,10 @@ def test_study_writes_the_documented_files(tiny_study):
 
 
 def test_findings_say_no_to_a_short_run(tiny_study):
-    verdicts = {found.claim: found.verdict for found in tiny_study.findings}
-    assert verdicts["With many chains, BICL ends above 0.85"] == "not reproduced"
+    verdicts = {found.claim: found.label for found in tiny_study.findings}
+    assert (
+        verdicts["With many chains, BICL ends above 0.85"] == "inconclusive: fails in the one seed"
+    )
 
 
 @pytest.mark.slow

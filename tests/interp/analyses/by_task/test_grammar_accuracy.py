@@ -97,8 +97,9 @@ def test_the_table_sums_up_the_kept_seeds():
 )
 def test_verdicts_follow_the_interval_over_seeds(bayes, beats_bayes, is_beaten):
     runs = measured([[0, 1, 1]] * 4, [[0, 0, x] for x in (0.4, 0.5, 0.5, 0.6)], bayes)
-    verdicts = [finding.verdict for finding in accuracy_findings(select_runs(runs))]
-    assert verdicts == ["reproduced", beats_bayes, is_beaten, is_beaten]
+    findings = accuracy_findings(select_runs(runs))
+    verdicts = [finding.verdict for finding in findings if finding.claim.startswith("Figure 5")]
+    assert verdicts == [beats_bayes, is_beaten, is_beaten]
 
 
 def test_bad_input():

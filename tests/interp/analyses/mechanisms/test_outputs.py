@@ -9,7 +9,7 @@ import torch
 import mixlens as ml
 from mixlens.report.explorer import explorer_data
 from mixlens.studies.analyses import decomposition as figures
-from mixlens.studies.claims.markov import prediction_finding
+from mixlens.studies.claims.markov import prediction_findings
 
 MARKOV = ml.MarkovMixture(16, 4, length=16)
 FEW = {"n_sequences": 40}
@@ -114,7 +114,7 @@ def test_analyses_figures_and_the_report_survive_undefined_bayes(tmp_path):
     others = {ml.attribute: "ood_kl_change", ml.residuals: "residual"}
     for analysis, name in (others | {ml.decompose_by_context: "weight"}).items():
         assert analysis(run.load(), DICE, **FEW)[name].notnull().all()
-    assert prediction_finding(fit).verdict == "inconclusive"
+    assert [finding.verdict for finding in prediction_findings(fit)] == ["untestable here"]
     for _, figure in [*figures.decomposition_figures(fit), *figures.context_figures(context)]:
         figure.draw_without_rendering()
 

@@ -1,0 +1,168 @@
+"""Every claim is reproduced on one planted result, and not on another."""
+
+import importlib
+import pkgutil
+import re
+
+import pytest
+
+from mixlens.interp.results.timeline import finished_only
+from mixlens.studies import claims
+from mixlens.studies.analyses.catalogue import ANALYSES
+from mixlens.studies.analyses.entry import call
+from mixlens.studies.claims import (
+    beliefs,
+    coins,
+    context,
+    dyck,
+    induction,
+    markov,
+    specialization,
+    variants,
+)
+from mixlens.studies.claims.finding import Claim
+from tests import planted_results as p
+
+THREE, TWO, DYCK_1, TEN = (3, 2, 1.0), (2, 2, 2 / 3), (2, 1, 1 / 3), (10, 2, 1.0)
+LASTING = p.PAPER | {32: ".uuLLL"}
+NO_BICL = dict.fromkeys(p.PAPER, ".uuRRR")
+NO_BLBA = dict.fromkeys(p.PAPER, ".uuLLL")
+
+
+def mixtures(first, second, other):
+    return p.along("mixture", {"one": p.dyck(first), "other": p.dyck(second, mixture=other)})
+
+
+def noises(plain, informed):
+    runs = {"none": p.dyck(plain), "informative": p.dyck(informed, noise="informative")}
+    return p.along("noise", runs)
+
+
+def changes(before, after):
+    return p.along("change", {"none": p.dyck(before), "optimizer": p.dyck(after)})
+
+
+# By claim: its analysis, a function that plants a result, and that function's argument for
+# "reproduced", for "not reproduced", and for "untestable here" where there is a ceiling or a floor.
+PLANTED = {
+    markov.UNIGRAM_FIRST: ("decomposition", p.phases, p.PAPER, dict.fromkeys(p.PAPER, ".RRuuL")),
+    markov.TRANSIENT: ("decomposition", p.phases, p.PAPER, LASTING),
+    markov.RETRIEVAL_WINS: ("decomposition", p.phases, p.PAPER, NO_BLBA),
+    markov.LEARNING_WINS: ("decomposition", p.phases, p.PAPER, NO_BICL),
+    markov.NEEDS_STEPS: ("decomposition", p.phases, p.PAPER, p.PAPER | {512: "LLLLLL"}, NO_BICL),
+    markov.NEEDS_CHAINS: ("decomposition", p.phases, p.PAPER, NO_BLBA, NO_BICL),
+    markov.PREDICTS: ("decomposition", lambda x: p.phases(error=x), 0.04, 0.06, float("nan")),
+    markov.TRANSIENT_WITH_RIVAL: ("control", p.phases, p.PAPER, LASTING),
+    markov.LEARNING_WINS_WITH_RIVAL: ("control", p.phases, p.PAPER, NO_BICL),
+    variants.SAME_SHAPE: ("decomposition", lambda x: p.variants("any", x), LASTING, NO_BLBA),
+    variants.SUPPRESSED: ("decomposition", lambda x: p.variants("narrow-mlp", x), LASTING, p.PAPER),
+    variants.FURTHER: (
+        "decomposition",
+        lambda x: p.variants("transition-tokens", x),
+        *(NO_BICL, p.PAPER),
+    ),
+    variants.SOONER: (
+        "decomposition",
+        lambda x: p.variants("transition-tokens", x),
+        *(NO_BICL, p.PAPER, NO_BLBA),
+    ),
+    context.EARLY_ASCENT: ("context", lambda x: p.context(rise=x), 0.03, 0.0),
+    context.BOUNDED: (
+        "context",
+        lambda x: p.context(fall=x[0], possible=x[1]),
+        *((0.0, 0.05), (0.03, 0.05), (0.0, 0.0)),
+    ),
+    context.MORE_LEARNING: (
+        "context_phases",
+        lambda x: p.context_phases(*x),
+        *((0.3, 0.6), (0.5, 0.5), (0.98, 0.98)),
+    ),
+    induction.EMERGENCE: ("patterns", lambda x: p.patterns(induction=x), 0.9, 0.1),
+    induction.DIAGONAL: (
+        "patterns",
+        lambda x: p.patterns(x[0], diagonal=x[1]),
+        *((p.PAPER, 0.3), (p.PAPER, 0.0), (NO_BLBA, 0.3)),
+    ),
+    induction.RETRIEVES: ("probes", p.proximity, 0.9, 0.48),
+    beliefs.LINEAR: ("probe", lambda x: p.probe(0.5, x), 0.95, 0.8),
+    beliefs.LEARNT: ("probe", lambda x: p.probe(x, 0.96), 0.5, 0.95, 0.995),
+    coins.INSIDE: (
+        "response",
+        lambda x: p.response(*x),
+        *((0.03, 0.0), (0.0, 0.0), (0.0, 0.0, 0.0)),
+    ),
+    coins.OUTSIDE: ("response", lambda x: p.response(0.0, x), 0.0, 0.03),
+    coins.LITTLE_LEARNT: ("markov_test", lambda x: p.markov_test(*x), (0.1,), (0.5, -0.5), (0, 0)),
+    coins.TEMPERED: ("span", lambda x: p.span(gain=x), 0.03, 0.003),
+    coins.SHORTER: ("span", lambda x: p.span(**x), {}, {"after": 50.0}, {"before": 1.0}),
+    dyck.TRAINED: ("grammar", lambda x: p.dyck(0.5, training=x), 0.95, 0.6),
+    dyck.THREE: ("grammar", p.dyck, [0.4, 0.42, 0.44], 1.0),
+    dyck.TEN: (
+        "grammar",
+        lambda x: p.dyck(x[0], training=x[1], mixture=TEN),
+        *((0.2, 1.0), (0.6, 1.0), (0.2, 0.5)),
+    ),
+    dyck.INCONSISTENT: ("grammar", p.dyck, [0.1, 0.5, 0.9], 1.0),
+    dyck.BEAT_BAYES: ("grammar", lambda x: p.dyck(x[0], bayes=x[1]), (0.5, 0), (0.5, 0.5), (0, 0)),
+    dyck.VOTING: ("grammar", lambda x: p.dyck(x[0], bayes=x[1]), (0.5, 1), (1.0, 0), (1.0, 1)),
+    dyck.INFORMED_BAYES: (
+        "grammar",
+        lambda x: p.dyck(x[0], bayes=x[1], noise="informative"),
+        *((0.5, 1), (0.5, 0.5), (1.0, 1)),
+    ),
+    dyck.EASIER: ("grammar", lambda x: mixtures(*x, DYCK_1), (0.5, 0.1), (0.1, 0.5), (0.0, 0.0)),
+    dyck.COMPOSITIONAL: ("grammar", lambda x: mixtures(*x, TWO), (0.5, 0.1), (0.5, 0.5), (1, 1)),
+    dyck.TEN_DROP: ("grammar", lambda x: mixtures(*x, TEN), (0.42, 0.18), (0.4, 0.9), (1, 1)),
+    dyck.NOISE_HELPS: ("grammar", lambda x: noises(*x), (0.4, 0.9), (1.0, 0.5), (1, 1)),
+    dyck.DECIDES: ("grammar", lambda x: changes(*x), (0.9, 0.2), (0.4, 0.45), (1, 1)),
+    specialization.SPECIALIZED: (
+        "specialization",
+        lambda x: p.knockouts(specialized=x),
+        *(True, False),
+    ),
+    specialization.SHARED: ("best_specialization", lambda x: p.knockouts(harm=x), 0.5, 0.99),
+}
+VERDICTS = ["reproduced", "not reproduced", "untestable here"]
+each_claim = pytest.mark.parametrize("claim", PLANTED, ids=lambda claim: claim.text)
+
+
+def findings(analysis, result):
+    options = {"claims": True, "rule": "id", "threshold": 0.8}
+    return list(call(ANALYSES[analysis].findings, finished_only(result), options))
+
+
+def is_of(finding, claim):
+    pattern = ".+".join(map(re.escape, re.split(r"\{\w+\}", claim.text)))
+    return re.fullmatch(pattern, finding.claim) and finding.rule == claim.rule
+
+
+def test_every_claim_has_a_planted_pair():
+    names = [f"{claims.__name__}.{module.name}" for module in pkgutil.iter_modules(claims.__path__)]
+    values = [value for name in names for value in vars(importlib.import_module(name)).values()]
+    assert {value for value in values if isinstance(value, Claim)} == set(PLANTED)
+    assert all(len(case) >= 4 for case in PLANTED.values())
+    judging = {name for name, entry in ANALYSES.items() if entry.findings}
+    assert judging == {case[0] for case in PLANTED.values()}
+
+
+@each_claim
+def test_the_verdict_follows_what_was_planted(claim):
+    analysis, plant, *arguments = PLANTED[claim]
+    for argument, verdict in zip(arguments, VERDICTS, strict=False):
+        made = findings(analysis, plant(argument))
+        assert all(any(is_of(finding, known) for known in PLANTED) for finding in made)
+        assert {finding.verdict for finding in made if is_of(finding, claim)} == {verdict}
+
+
+@each_claim
+def test_conditions_are_judged_apart_and_one_seed_decides_nothing(claim):
+    analysis, plant, true, false, *_ = PLANTED[claim]
+    both = p.along("weight_decay", {0.0: plant(true), 0.1: plant(false)})
+    if claim is dyck.INCONSISTENT:  # it is about the seeds' spread, so it isn't stated of one
+        labels = VERDICTS
+    else:
+        both = both.isel(seed=[1])
+        labels = [f"inconclusive: {word} in the one seed" for word in ("holds", "fails")]
+    made = [finding for finding in findings(analysis, both) if is_of(finding, claim)]
+    outcomes = {(re.findall(r"weight_decay = ([\d.]+)", f.where)[0], f.label) for f in made}
+    assert outcomes == {("0.0", labels[0]), ("0.1", labels[1])}

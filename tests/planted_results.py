@@ -1,0 +1,127 @@
+"""Results of sweeps, written down directly, on which the papers' claims hold or fail."""
+
+import numpy as np
+import xarray as xr
+
+from mixlens.interp.results.provenance import with_provenance
+
+SEEDS = xr.DataArray([-0.002, 0.0, 0.002], {"seed": [0, 1, 2]})
+"""What each seed adds to a planted value."""
+STEPS = [0, 20, 100, 200, 800, 2000]
+MECHANISMS = {"u": "ULBA", "R": "BLBA", "c": "UICL", "L": "BICL", ".": "uniform"}
+PAPER = {4: ".uuRRR", 32: ".uuLLR", 512: ".ccLLL"}
+"""The leader at each of `STEPS`, by the number of chains: R retrieves and L learns."""
+
+
+def sweep(variables, *axes):
+    """Every variable gets every axis, and the seeds."""
+    result = xr.Dataset(variables).assign_coords(seed=SEEDS["seed"])
+    names = [*axes, "seed"]
+    result = result.map(
+        lambda v: v.expand_dims({a: result[a].values for a in names if a not in v.dims}).copy()
+    )
+    done = xr.DataArray("finished").expand_dims({a: result[a].values for a in names}).copy()
+    return with_provenance(result.assign(run_status=done), axes=names)
+
+
+def along(axis, results):
+    """Sweeps, by their value on a further axis."""
+    first = next(iter(results.values()))
+    joined = xr.concat(list(results.values()), axis, data_vars="all")
+    joined = joined.assign_coords({axis: list(results)})
+    others = [dim for dim in first["run_status"].dims if dim != axis]
+    return with_provenance(joined, axes=[axis, *others])
+
+
+def by(dim, values):
+    """A dictionary of numbers or arrays as one array."""
+    arrays = xr.broadcast(*map(xr.DataArray, values.values()))
+    return xr.concat(arrays, dim).assign_coords({dim: list(values)})
+
+
+def phases(diagram=PAPER, *, error=0.01, r2=0.95):
+    """A decomposition in which each leader has a weight of 0.92."""
+    coords = {"n_chains": list(diagram), "step": STEPS}
+    leader = xr.DataArray([[MECHANISMS[x] for x in row] for row in diagram.values()], coords)
+    weight = by("mechanism", {name: 0.02 + 0.9 * (leader == name) for name in MECHANISMS.values()})
+    kl = xr.where(leader == "BICL", 0.1, 0.4) + SEEDS
+    fit = xr.ones_like(kl) * r2
+    variables = {"weight": weight, "leader": leader, "r2": fit, "explained": fit >= 0.8}
+    variables |= {"ood_kl": kl, "predicted_ood_kl": kl - error}
+    return sweep(variables, "n_chains").assign_coords(space="probability")
+
+
+def variants(name, diagram):
+    return along("variant", {"base": phases(), name: phases(diagram)})
+
+
+def patterns(diagram=PAPER, *, induction=0.9, diagonal=0.3):
+    """Head 1.0 is an induction head in both bigram phases, and attends to itself under BLBA."""
+    fit = phases(diagram)
+    head = xr.DataArray([[0, 0], [1, 0]], {"layer": [0, 1], "head": [0, 1]})
+    scores = {"induction": induction * fit["leader"].isin(["BICL", "BLBA"])}
+    scores["current_token"] = diagonal * (fit["leader"] == "BLBA")
+    return fit.assign(score=by("pattern", scores) * head)
+
+
+def proximity(few):
+    near = by("n_chains", {4: few, 512: 0.5}) + 10 * SEEDS
+    return sweep({"retrieval_proximity": near, "bigram_utilisation": 0.5}, "n_chains")
+
+
+def context(*, rise=0.05, fall=0.0, possible=0.05):
+    changes = {"kl": 0.2, "early_rise": rise, "late_fall": fall}
+    variables = {name: by("data", {"ood": value + SEEDS}) for name, value in changes.items()}
+    return sweep(variables | {"mechanism_late_fall": by("mechanism", {"BICL": possible})})
+
+
+def context_phases(short, long):
+    learning = by("context", {8: short, 64: long}) + SEEDS
+    weights = {"ULBA": 0.0, "BLBA": 1 - learning, "UICL": 0.0, "BICL": learning}
+    fit = {"weight": by("mechanism", weights), "r2": xr.ones_like(learning)}
+    return sweep(fit).assign_coords(space="probability")
+
+
+def probe(first, last):
+    r2 = by("step", {0: first, 100: last}) + SEEDS / 10
+    return sweep({"r2": r2, "r2_control": 0 * r2})
+
+
+def response(inside, outside, bayes_error=0.1):
+    gain = by("length", {100: by("region", {"inside": inside, "outside": outside})}) + SEEDS
+    errors = {"error": bayes_error - gain, "bayes_error": 0 * gain + bayes_error}
+    return sweep({"advantage": gain} | errors)
+
+
+def markov_test(learnt, chain=0.5):
+    value = by("predictor", {"model": learnt * chain + SEEDS, "chain": chain, "bayes": 0.0})
+    ends = {"dependence_low": value - 0.01, "dependence_high": value + 0.01}
+    return sweep({"dependence": value, "nll": 0.6 + 0 * value} | ends)
+
+
+def span(*, gain=0.05, after=10.0, explanation="windowed", before=50.0):
+    window = by("length", {100: by("part", {"intact": before, "*.0": after})}) * (1 + 0 * SEEDS)
+    fits = {"span": window, "temperature": 100 / window, "tempering_gain": gain + SEEDS}
+    fits |= {"rmse_bayes": 0.1, "rmse_tempered": 0.1 - gain}
+    return sweep(fits | {"explanation": xr.DataArray(explanation).broadcast_like(window)})
+
+
+def dyck(nested, *, bayes=0.0, training=1.0, noise="none", mixture=(3, 2, 1.0)):
+    """`mixture` is the number of components, the types in each, and the compositionality."""
+    nested = xr.DataArray(np.broadcast_to(nested, 3), SEEDS.coords)
+    accuracy = by("language", {"training": training, "nested": nested})
+    kinds = {"bayes_noise": ["uninformative", "informative"]}
+    kinds["weighting"] = ["posterior", "tempered", "vote"]
+    facts = dict(zip(["n_components", "types_per_component"], mixture, strict=False))
+    facts["compositionality"] = by("language", {"training": np.nan, "nested": mixture[2]})
+    variables = {"accuracy": accuracy, "validation": training, "training_noise": noise}
+    variables["bayes_accuracy"] = xr.full_like(accuracy, bayes).expand_dims(kinds)
+    return sweep(variables | facts)
+
+
+def knockouts(*, specialized=True, harm=0.5):
+    harms = by("part", {"intact": 0.0, "*.0": by("component", {"a": harm, "b": 0.1})})
+    flag = by("part", {"intact": False, "*.0": specialized})
+    variables = {"score": 1 - harms, "harm": harms, "specialization": harms.max("component")}
+    variables |= {"harm_low": harms - 0.02, "harm_high": harms + 0.02}
+    return sweep(variables | {"specialized": flag, "serves": xr.where(flag, "a", "")})
