@@ -50,8 +50,8 @@ from .models.runs.series import Series as Series
 from .models.runs.series import open_series as open_series
 from .models.runs.sweep import Sweep as Sweep
 from .models.runs.sweep import open_sweep as open_sweep
+from .models.training.initial import build_model as build_model
 from .models.training.loop import train as train
-from .models.training.trainer import build_model as build_model
 from .report.page import write_report as write_report
 from .studies.running import StudyResult as StudyResult
 from .studies.running import run_study as run_study

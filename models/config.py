@@ -146,8 +146,8 @@ class TrainConfig(Settings):
         device: "cpu", "cuda" or "cuda:N".
         threads: the number of CPU threads. The last bits of the weights depend on it.
         stream: "host" draws the batches with the task's own sampler, on the CPU. "device" draws
-            them where the model is, which keeps a GPU busy. The two give different sequences from
-            the same distribution.
+            them where the model is, which keeps a GPU busy. The two give different sequences and
+            dropout masks from the same distributions.
         precision: of the matrix products. "tf32" is float32 with a GPU's faster rounding, and the
             same as "float32" on a CPU. Under "bfloat16" the weights, the residual stream, the
             norms and the loss stay in float32.
@@ -188,6 +188,15 @@ class TrainConfig(Settings):
             raise SettingError("horizon must say, past warmup_steps, where the cosine ends: set it")
         if self.schedule == "inverse_sqrt" and not self.warmup_steps:
             raise SettingError("warmup_steps is 0, but inverse_sqrt decays from its end: set it")
+        return self
+
+    @model_validator(mode="after")
+    def _check_compile(self) -> Self:
+        if self.compile and self.dropout and self.stream == "host":
+            raise SettingError(
+                'compile is set, but the dropout of stream = "host" can\'t be compiled: '
+                'set stream = "device"'
+            )
         return self
 
 

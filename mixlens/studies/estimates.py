@@ -13,7 +13,9 @@ from mixlens.models.loading.reader import Reader
 from mixlens.models.runs.series import Series
 from mixlens.models.threads import threads
 from mixlens.models.training.cost import parameter_count, step_flops
-from mixlens.models.training.trainer import Trainer, build_model
+from mixlens.models.training.initial import build_model
+from mixlens.models.training.stack import Training
+from mixlens.models.training.trainer import Trainer
 from mixlens.studies.measuring import Measurement
 from mixlens.studies.plan import Run, Study
 
@@ -73,7 +75,7 @@ def _seconds_per_flop(run: Run) -> float:
     rows = max(1, _TIMED_TOKENS // run.task.length) if run.recipe.device == "cpu" else 2**30
     recipe = run.recipe.model_copy(update={"batch_size": min(run.recipe.batch_size, rows)})
     with threads(recipe.threads):
-        trainer = Trainer(run.task, run.model, recipe)
+        trainer = Trainer([Training(run.task, run.model, recipe)])
         trainer.step(1)
         start = time.perf_counter()
         for step in range(2, 2 + _TIMED_STEPS):

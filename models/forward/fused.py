@@ -6,7 +6,7 @@ computed only where they are asked for. `hooked.py` takes the models that `suppo
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -37,6 +37,8 @@ _FREE = {
     *("tokenizer_name", "tokenizer_prepends_bos", "default_prepend_bos", "trust_remote_code"),
     *("from_checkpoint", "checkpoint_index", "checkpoint_label_type", "checkpoint_value"),
 }
+# Up to this vocabulary a stack embeds by a product, whose gradient is faster than a look-up's.
+_LARGEST_ONE_HOT = 128
 
 
 def supports(cfg: Any) -> bool:
@@ -50,7 +52,11 @@ def supports(cfg: Any) -> bool:
 
 
 class FusedPass:
-    """Packs the parameters once; each call is then a forward pass through which gradients flow."""
+    """Packs the parameters once; each call is then a forward pass through which gradients flow.
+
+    For a stack of runs, every parameter has a leading axis of runs. The batch then holds equally
+    many rows for each run in turn, and all its positions are selected.
+    """
 
     def __init__(self, parameters: Mapping[str, Tensor], cfg: Any) -> None:
         self._weights, self._cfg = parameters, cfg
@@ -103,10 +109,11 @@ class FusedPass:
         return dense(resid, self._norm("ln_final"), self._linear("unembed", "U"))
 
     def _embed(self, tokens: Tensor) -> Tensor:
-        resid = F.embedding(tokens, self._weights["embed.W_E"])
+        W_E = self._weights["embed.W_E"]
+        resid = F.embedding(tokens, W_E) if W_E.ndim == 2 else _embed_runs(tokens, W_E)
         if self._cfg.positional_embedding_type == "standard":
-            resid = resid + self._weights["pos_embed.W_pos"][: tokens.shape[1]]
-        return resid
+            resid = resid + self._weights["pos_embed.W_pos"][..., None, : tokens.shape[1], :]
+        return resid.flatten(0, -3)
 
     def _attend(self, layer: int, resid: Tensor, turn: Tensor | None) -> Tensor:
         qkv = dense(resid, self._norm(f"blocks.{layer}.ln1"), self._qkv[layer])
@@ -118,8 +125,8 @@ class FusedPass:
         return dense(resid, self._norm(f"blocks.{layer}.ln2"), first, second, self._cfg.act_fn)
 
     def _linear(self, module: str, name: str) -> Linear:
-        weight = self._weights[f"{module}.W_{name}"].flatten(0, -2)
-        return weight, self._weights[f"{module}.b_{name}"]
+        weight, bias = (self._weights[f"{module}.{kind}_{name}"] for kind in "Wb")
+        return weight.flatten(bias.ndim - 1, -2), bias
 
     def _norm(self, module: str) -> Norm:
         gain, bias = self._weights.get(f"{module}.w"), self._weights.get(f"{module}.b")
@@ -130,28 +137,51 @@ class FusedPass:
         cfg, prefix = self._cfg, f"blocks.{layer}.attn"
         scale = float(cfg.attn_scale) if cfg.use_attn_scale else 1.0
         scale *= layer + 1 if cfg.scale_attn_by_inverse_layer_idx else 1
-        W, b = (torch.stack([self._weights[f"{prefix}.{k}_{n}"] for n in "QKV"]) for k in "Wb")
+        W = torch.stack([self._weights[f"{prefix}.W_{name}"] for name in "QKV"], dim=-4)
+        b = torch.stack([self._weights[f"{prefix}.b_{name}"] for name in "QKV"], dim=-3)
         halves = cfg.positional_embedding_type == "rotary" and not cfg.rotary_adjacent_pairs
         maps = _head_maps(cfg.d_head, cfg.rotary_dim if halves else 0, scale, W.dtype, W.device)
-        packed = torch.bmm(torch.cat([W, b[:, :, None]], dim=2).flatten(1, 2), maps)
-        weight, bias = packed.unflatten(1, (cfg.n_heads, -1)).movedim(2, 0).split(cfg.d_model)
-        return weight.flatten(1), bias.flatten()
+        packed = torch.cat([W, b.unsqueeze(-2)], dim=-2).flatten(-3, -2) @ maps
+        by_input = packed.unflatten(-2, (cfg.n_heads, -1)).movedim(-2, -4).flatten(-3)
+        weight, bias = by_input.split(cfg.d_model, dim=-2)
+        return weight, bias.squeeze(-2)
 
 
-@functools.lru_cache(maxsize=256)
-@torch.inference_mode(False)
+def _embed_runs(
+    tokens: Int[Tensor, "rows pos"], W_E: Float[Tensor, "run vocab d_model"]
+) -> Float[Tensor, "run batch pos d_model"]:
+    runs, vocab, d_model = W_E.shape
+    tokens = tokens.unflatten(0, (runs, -1))
+    if vocab > _LARGEST_ONE_HOT:
+        first_rows = vocab * torch.arange(runs, device=tokens.device)
+        return F.embedding(tokens + first_rows[:, None, None], W_E.flatten(0, 1))
+    one_hot = (tokens[..., None] == torch.arange(vocab, device=tokens.device)).to(W_E.dtype)
+    return dense(one_hot, NO_NORM, (W_E, W_E.new_zeros(runs, d_model))).to(W_E.dtype)
+
+
+def _kept_on_cpu(table: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Cache a table whose last argument is its device. A CUDA graph must own all that it reads."""
+    kept = functools.lru_cache(maxsize=64)(torch.inference_mode(False)(table))
+
+    def get(*arguments: Any) -> Tensor:
+        fresh = arguments[-1].type != "cpu" or torch.compiler.is_compiling()
+        return table(*arguments) if fresh else kept(*arguments)
+
+    return get
+
+
+@_kept_on_cpu
 def _head_maps(
     d_head: int, rotary_dim: int, scale: float, dtype: torch.dtype, device: torch.device
 ) -> Float[Tensor, "3 d_head d_head"]:
     """What packing does to q, k and v. Reordering q and k alike leaves their products as they are."""
-    pairs = torch.arange(rotary_dim).view(2, rotary_dim // 2).T.flatten()
-    same = torch.eye(d_head, dtype=dtype)
-    reorder = same[:, torch.cat([pairs, torch.arange(rotary_dim, d_head)])]
-    return torch.stack([reorder / scale, reorder, same]).to(device)
+    column = torch.arange(d_head, device=device)
+    source = torch.where(column < rotary_dim, column // 2 + column % 2 * (rotary_dim // 2), column)
+    reorder, same = ((column[:, None] == rows).to(dtype) for rows in (source, column))
+    return torch.stack([reorder / scale, reorder, same])
 
 
-@functools.lru_cache(maxsize=16)
-@torch.inference_mode(False)
+@_kept_on_cpu
 def _turns(
     length: int, d_head: int, rotary_dim: int, base: int, dtype: torch.dtype, device: torch.device
 ) -> Float[Tensor, "pos pair 2"]:

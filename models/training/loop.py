@@ -1,35 +1,33 @@
 """The training loop."""
 
-import json
-import math
 import time
-import warnings
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from mixlens.bars import bar, in_notebook
-from mixlens.errors import DivergedError, MixlensError, MixlensWarning
-from mixlens.files import PathLike, remove_partial_files
-from mixlens.models.config import ModelConfig, TrainConfig, checkpoint_steps, lens_fields
-from mixlens.models.loading.checkpoint import read_tensors, save_checkpoint, write_tensors
-from mixlens.models.runs.lease import Lease, lease
-from mixlens.models.runs.run_folder import RunFolder, identity, other_setting
+from mixlens.errors import DivergedError, MixlensError
+from mixlens.files import PathLike
+from mixlens.models.config import ModelConfig, TrainConfig, checkpoint_steps
+from mixlens.models.runs.lease import lease
+from mixlens.models.runs.run_folder import RunFolder, identity
 from mixlens.models.runs.series import Series, open_series
 from mixlens.models.threads import threads
 from mixlens.models.training.cost import require_fits
+from mixlens.models.training.saving import Saver
+from mixlens.models.training.stack import Training
 from mixlens.models.training.trainer import Trainer, require_device
-from mixlens.tasks.storage import save_task
 from mixlens.tasks.task import Task, require_task
 
 # Log-spaced checkpoints end up hours apart, so the resume file is also written by the clock.
 _RESUME_SECONDS = 120
+# Asking a GPU whether a run has diverged waits for it, so that is done only this often.
+_GPU_CHECK_STEPS = 100
 
 
-@torch.inference_mode(False)
 def train(
     task: Task,
     out: PathLike,
@@ -62,84 +60,100 @@ def train(
         >>> run.steps
         [0, 10, 13, 15]
     """
-    task, folder = require_task(task), RunFolder(Path(out))
-    architecture, config = ModelConfig.parse(model or {}, "model"), TrainConfig(**recipe)
-    require_device(config.device)
-    require_fits(task, architecture, config)
-    folder.require_room_for(identity(task, architecture, config), config.steps)
-    record = folder.record() or {}
-    complete = set(checkpoint_steps(config)) <= folder.checkpoints().keys() if record else False
-    if not complete or record["status"] != "finished":
-        own_bar = bar("training", config.steps, show=in_notebook())
-        shown = own_bar if progress is None else nullcontext(progress)
-        with lease(folder.path) as held, threads(config.threads), shown as report:
-            # Another process may have written here while this one waited for the lock.
-            folder.require_room_for(identity(task, architecture, config), config.steps)
-            _run(task, architecture, config, folder, held, report)
-    return open_series(folder.path, task=task)
+    task, architecture = require_task(task), ModelConfig.parse(model or {}, "model")
+    run = Training(task, architecture, TrainConfig(**recipe), Path(out))
+    if not is_finished(run):
+        own_bar = bar("training", run.recipe.steps, show=in_notebook())
+        with own_bar if progress is None else nullcontext(progress) as report:
+            if error := train_stack([run], report)[0]:
+                raise error
+    return open_series(run.folder, task=task)
 
 
-@torch.enable_grad()
-def _run(
-    task: Task,
-    model: ModelConfig,
-    recipe: TrainConfig,
-    folder: RunFolder,
-    held: Lease,
-    progress: Callable[[int], None],
-) -> None:
-    settings, fields = identity(task, model, recipe), lens_fields(model, task)
-    wanted = set(checkpoint_steps(recipe))
-    trainer = Trainer(task, model, recipe)
-    try:
-        done = _resume(trainer, folder, wanted, settings)
-    except MixlensError as error:
-        warnings.warn(f"training starts again from step 0: {error}", MixlensWarning, stacklevel=1)
-        trainer, done = Trainer(task, model, recipe), 0
-    origin = {"settings": json.dumps(settings)}
-
-    def record(status: str, step: int) -> None:
-        held.require()
-        state = {"status": status, "step": step, "steps": recipe.steps}
-        folder.write_record(settings, **state, **trainer.hardware())
-
-    record("running", done)
-    save_task(task, folder.task_file)
-    remove_partial_files(folder.path)
-    saved_at = time.monotonic()
-    for step in range(done, recipe.steps + 1):
-        loss = trainer.step(step) if step > done else 0.0
-        save = step in wanted or time.monotonic() - saved_at > _RESUME_SECONDS
-        if not math.isfinite(loss) or (save and not trainer.is_finite()):
-            record("failed", step)
-            raise DivergedError(f"{folder.path} diverged at step {step}: lower the learning rate")
-        if save:
-            held.require()
-        if step in wanted:
-            file, digest = folder.checkpoint_file(step), settings["task"]["digest"]
-            save_checkpoint(file, trainer.tensors(), fields, step, digest, **origin)
-        if save:
-            write_tensors(folder.resume_file, trainer.state(), step=step, **origin)
-            saved_at = time.monotonic()
-        progress(step)
-    record("finished", recipe.steps)
+def is_finished(run: Training) -> bool:
+    """Whether its folder holds the whole run. Raises if it can't be trained there."""
+    folder = RunFolder(run.folder)
+    require_device(run.recipe.device)
+    require_fits(run.task, run.model, run.recipe)
+    folder.require_room_for(identity(run.task, run.model, run.recipe), run.recipe.steps)
+    finished = (folder.record() or {}).get("status") == "finished"
+    return finished and set(checkpoint_steps(run.recipe)) <= folder.checkpoints().keys()
 
 
-def _resume(trainer: Trainer, folder: RunFolder, wanted: set[int], settings: dict[str, Any]) -> int:
-    """Restore the trainer, and return the step that it is then at. Raises if the file is unfit."""
-    if not (file := folder.resume_file).exists():
-        return 0
-    try:
-        state, header = read_tensors(file)
-        done = int(header["step"])
-        # If a checkpoint before the resume step is missing, train again from the start.
-        if any(step < done for step in wanted - folder.checkpoints().keys()):
-            return 0
-        trainer.restore(state)
-    except (MixlensError, LookupError, ValueError, RuntimeError):
-        raise MixlensError(f"{file} is damaged, or belongs to another run") from None
-    if other := other_setting(header, settings):
-        raise MixlensError(f"{file} belongs to another run, which has {other}")
-    if folder.resume_conflict() is not None:
-        raise MixlensError(f"{file} and the checkpoint of step {done} have different weights")
-    return done
+@torch.inference_mode(False)
+def train_stack(
+    runs: Sequence[Training], progress: Callable[[int], None]
+) -> list[MixlensError | None]:
+    """Train or continue runs that have the same `stack_key`, and return what stopped each.
+
+    A run that is refused, diverges or can't be saved fails alone. Runs may start and end at
+    different steps: those that are behind catch up first.
+    """
+    stack = _Stack(progress)
+    with ExitStack() as held, threads(runs[0].recipe.threads):
+        for number, run in enumerate(runs):
+            with stack.failing_alone(number):
+                if not is_finished(run):
+                    stack.open[number] = Saver(run, held.enter_context(lease(run.folder)))
+        while stack.open:
+            stack.advance()
+    return [stack.errors.get(number) for number in range(len(runs))]
+
+
+class _Stack:
+    def __init__(self, progress: Callable[[int], None]) -> None:
+        self.open: dict[int, Saver] = {}
+        self.errors: dict[int, MixlensError] = {}
+        self._progress = progress
+
+    @contextmanager
+    def failing_alone(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except MixlensError as error:
+            self.errors[number] = error
+            self.open.pop(number, None)
+
+    def advance(self) -> None:
+        """Train the runs that are furthest behind, until one ends or they reach another."""
+        first = min(saver.done for saver in self.open.values())
+        last = min(s.run.recipe.steps if s.done == first else s.done for s in self.open.values())
+        savers = {number: saver for number, saver in self.open.items() if saver.done == first}
+        runs = [saver.run for saver in savers.values()]
+        trainer, wanted = Trainer(runs), {last}.union(*(s.wanted for s in savers.values()))
+        for index, (number, saver) in enumerate(savers.items()):
+            if saver.state is not None:
+                trainer.restore(index, saver.state, first)
+            with self.failing_alone(number):
+                saver.begin(trainer)
+        check_steps = 1 if runs[0].recipe.device == "cpu" else _GPU_CHECK_STEPS
+        saved_at = time.monotonic()
+        for step in range(first, last + 1):
+            if step > first:
+                trainer.step(step)
+            save = step in wanted or time.monotonic() - saved_at > _RESUME_SECONDS
+            if save or step % check_steps == 0:
+                self._check(trainer, savers, step, save=save)
+                saved_at = time.monotonic() if save else saved_at
+            self._progress(step)
+            if not self.open.keys() & savers.keys():
+                return
+
+    def _check(self, trainer: Trainer, savers: dict[int, Saver], step: int, *, save: bool) -> None:
+        """A run that has failed keeps its place in the trainer, so that no shape changes."""
+        diverged = trainer.diverged(step, weights=save)
+        for index, (number, saver) in enumerate(savers.items()):
+            if number not in self.open:
+                continue
+            with self.failing_alone(number):
+                if diverged[index]:
+                    saver.record("failed", diverged[index], trainer)
+                    raise DivergedError(
+                        f"{saver.run.folder} diverged at step {diverged[index]}: "
+                        "lower the learning rate"
+                    )
+                if save:
+                    saver.save(step, trainer, index)
+                if step == saver.run.recipe.steps:
+                    saver.record("finished", step, trainer)
+                    del self.open[number]

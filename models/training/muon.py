@@ -1,15 +1,14 @@
 """Muon: momentum whose update is the nearest orthogonal matrix.
 
 `torch.optim.Muon` takes only two-dimensional parameters and iterates in bfloat16, which most CPUs
-emulate. This one joins the heads of an attention matrix and iterates on all matrices of a shape.
+emulate. This one joins the heads of an attention matrix, and iterates on all matrices of a size in
+all runs at once.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 _MOMENTUM = 0.95
@@ -26,32 +25,23 @@ def orthogonalise(x: Float[Tensor, "matrix short long"]) -> Float[Tensor, "matri
     return x
 
 
-def _input_first(name: str, parameter: Any) -> Any:
-    """A view whose first axis is `d_model`."""
-    if name.endswith(("W_O", "W_out")):
-        return parameter.movedim(-1, 0)
-    return parameter.movedim(-2, 0)
+class Muon:
+    """For matrices of one size. `columns` says where each one's entries lie in a run's vector."""
 
+    def __init__(self, columns: Mapping[str, Int[Tensor, "..."]], runs: int) -> None:
+        input_first = [
+            index.movedim(-1 if name.endswith(("W_O", "W_out")) else -2, 0).flatten(1)
+            for name, index in columns.items()
+        ]
+        index = torch.stack(input_first)
+        self.columns = index.flatten()
+        self.momentum = torch.zeros(runs, *index.shape, device=index.device)
 
-class Muon(torch.optim.Optimizer):
-    def __init__(self, matrices: Mapping[str, Tensor], *, lr: float, weight_decay: float) -> None:
-        super().__init__(list(matrices.values()), {"lr": lr, "weight_decay": weight_decay})
-        self._by_size: dict[int, list[tuple[str, Tensor]]] = defaultdict(list)
-        for name, matrix in matrices.items():
-            self._by_size[matrix.numel()].append((name, matrix))
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        lr, decay = self.param_groups[0]["lr"], self.param_groups[0]["weight_decay"]
-        for matrices in self._by_size.values():
-            x = torch.stack([_input_first(name, p.grad).flatten(1) for name, p in matrices])
-            # The momentum of all matrices of a size is kept under the first of them.
-            state = self.state[matrices[0][1]]
-            state.setdefault("momentum", torch.zeros_like(x)).lerp_(x, 1 - _MOMENTUM)
-            x = x.lerp_(state["momentum"], _MOMENTUM)
-            x = orthogonalise(x) if x.shape[1] <= x.shape[2] else orthogonalise(x.mT).mT
-            # This scale gives the update AdamW's usual size, 0.2 for each entry.
-            rate = lr * 0.2 * max(x.shape[1:]) ** 0.5
-            for (name, matrix), update in zip(matrices, x, strict=True):
-                view = _input_first(name, matrix.mul_(1 - lr * decay) if decay else matrix)
-                view.sub_(update.view(view.shape), alpha=rate)
+    def update(self, grads: Float[Tensor, "run parameter"]) -> Float[Tensor, "run column"]:
+        """The step at a learning rate of 1, for `self.columns`."""
+        x = grads.gather(1, self.columns.expand(len(grads), -1)).view_as(self.momentum)
+        x = x.lerp_(self.momentum.lerp_(x, 1 - _MOMENTUM), _MOMENTUM).flatten(0, 1)
+        x = orthogonalise(x) if x.shape[1] <= x.shape[2] else orthogonalise(x.mT).mT
+        # This scale gives the update AdamW's usual size, 0.2 for each entry.
+        size: float = 0.2 * max(x.shape[1:]) ** 0.5
+        return x.reshape(len(grads), -1) * size

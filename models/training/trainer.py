@@ -1,30 +1,28 @@
-"""One model in training: its weights, its optimiser, its data, and one step."""
+"""A stack of runs in training: their weights, their optimiser, their data, and one step."""
 
-import functools
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
-import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from mixlens.errors import MixlensError
-from mixlens.models.config import ModelConfig, TrainConfig, lens_fields, rate_factor
+from mixlens.errors import MixlensError, MixlensWarning, first_line
 from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.kernels.native import kernel
-from mixlens.models.forward.sites import Edits, Site
-from mixlens.models.lens import HookedTransformer, empty_model
-from mixlens.models.training.cost import BLOCK_STEPS
-from mixlens.models.training.muon import Muon
-from mixlens.seeds import derive_seed
-from mixlens.tasks.task import IGNORE, Task
+from mixlens.models.training import pieces
+from mixlens.models.training.capture import Recorder, Step, captured, cuda_graph
+from mixlens.models.training.data import Examples, Feed
+from mixlens.models.training.dropout import Dropout
+from mixlens.models.training.initial import build_model
+from mixlens.models.training.optimiser import Optimiser
+from mixlens.models.training.stack import Training, stack_key
 
-# Samplers loop over positions, so the batches of several steps are drawn at once.
-_BLOCK_TOKENS = 2**16
-# A step's batch is cut into pieces of about this many tokens, which stay in the CPU's cache.
+# A run's batch is cut into pieces of about this many tokens, which stay in the CPU's cache.
 _MICRO_TOKENS = 2**12
+_GPU_TOKENS = 2**20
+_RECORDERS: dict[str, Recorder] = {"cuda": cuda_graph}
 
 
 def require_device(name: str) -> torch.device:
@@ -37,206 +35,161 @@ def require_device(name: str) -> torch.device:
     return device
 
 
-def build_model(
-    task: Task, model: ModelConfig | None = None, *, seed: int = 0
-) -> HookedTransformer:
-    """An untrained `HookedTransformer` for `task`: step 0 of the run with this seed.
-
-    Args:
-        task: sets the vocabulary, and by default the longest prompt.
-        model: the architecture; `ModelConfig()` by default.
-        seed: draws the initial weights.
-
-    Returns:
-        The model, on the CPU and in eval mode.
-
-    Example:
-        >>> model = ml.build_model(ml.MarkovMixture(), ml.ModelConfig(d_model=16))
-        >>> model.W_E.shape
-        torch.Size([4, 16])
-    """
-    model = ModelConfig.parse(model or {}, "model")
-    built = empty_model(lens_fields(model, task))
-    with torch.no_grad():
-        for name, parameter in built.named_parameters():
-            if ".W_" in name:
-                generator = torch.Generator().manual_seed(derive_seed(seed, name))
-                parameter.normal_(std=model.initializer_range, generator=generator)
-            if name.endswith("W_O") and model.heads == "averaged":
-                parameter.copy_(parameter[:1] / model.n_heads)
-        # Small logits: the model starts at the uniform distribution, whatever its width.
-        built.unembed.W_U *= min(1, 0.02 / model.initializer_range)
-        if model.positional_embedding_type == "sinusoidal":
-            built.pos_embed.W_pos.copy_(_sinusoids(*built.pos_embed.W_pos.shape))
-        elif model.positional_embedding_type == "none":
-            built.pos_embed.W_pos.zero_()
-    return built
-
-
-def _sinusoids(length: int, width: int) -> Float[Tensor, "pos d_model"]:
-    column = torch.arange(width)
-    angles = torch.arange(length)[:, None] / 10_000 ** (column // 2 * 2 / width)
-    return torch.where(column % 2 == 0, angles.sin(), angles.cos())
-
-
-@dataclass(frozen=True)
-class Examples:
-    """`wanted` is the distribution to predict, and zero where no loss is counted."""
-
-    tokens: Int[Tensor, "batch pos"]
-    wanted: Float[Tensor, "batch pos vocab"]
-    counted: Bool[Tensor, "batch pos"]
-
-    def pieces(self, size: int) -> Iterator["Examples"]:
-        """Rows of similar length together, in pieces of about `size` tokens without padding."""
-        ends = torch.arange(1, self.tokens.shape[1] + 1, device=self.tokens.device)
-        lengths, order = (self.counted * ends).amax(dim=1).sort(descending=True, stable=True)
-        start, longest = 0, lengths.tolist()
-        while start < len(longest) and (length := longest[start]):
-            rows = order[start : start + max(1, size // length)]
-            yield Examples(*(array[rows, :length] for array in vars(self).values()))
-            start += len(rows)
-
-
 class Trainer:
-    def __init__(self, task: Task, model: ModelConfig, recipe: TrainConfig) -> None:
-        self._task, self._recipe = task, recipe
-        self._device = require_device(recipe.device)
-        self._averaged = model.heads == "averaged"
-        built = build_model(task, model, seed=recipe.seed)
-        self._cfg = built.cfg
-        self._fixed = {name: value.to(self._device) for name, value in built.state_dict().items()}
-        frozen = model.positional_embedding_type in ("sinusoidal", "none")
-        self._trained = {
-            name: self._untie(name, self._fixed[name]).requires_grad_()
-            for name, _ in built.named_parameters()
-            if not (frozen and name == "pos_embed.W_pos")
-        }
-        self._optimizers = self._make_optimizers()
-        self._block = functools.lru_cache(maxsize=1)(self._draw_block)
-        self._block_steps = max(BLOCK_STEPS, _BLOCK_TOKENS // (recipe.batch_size * task.length))
+    """Trains runs with the same `stack_key` in step with each other. One run is a stack of one."""
 
-    def tensors(self) -> dict[str, Tensor]:
-        """The `HookedTransformer`'s state dict, as a function of what is trained."""
-        return self._fixed | {name: self._tie(name, value) for name, value in self._trained.items()}
+    def __init__(self, runs: Sequence[Training]) -> None:
+        if len({stack_key(run) for run in runs}) != 1:
+            raise MixlensError("the runs of a stack must have one shape and one kind of step")
+        self._model, self._recipe = runs[0].model, runs[0].recipe
+        self._device = device = require_device(self._recipe.device)
+        self._optimiser = Optimiser(self._initial(runs), [run.recipe for run in runs])
+        views = self._optimiser.named(self._optimiser.weights)
+        self._trained = {name: view.detach().requires_grad_() for name, view in views.items()}
+        self._feed, self._dropout = Feed(runs, device), Dropout(runs, device)
+        self._diverged = torch.zeros(len(runs), dtype=torch.long, device=device)
+        can_record = device.type in _RECORDERS and not self._dropout.uses_generators
+        self._static = can_record or self._recipe.compile
+        self._compiled = (
+            torch.compile(self._losses, dynamic=False) if self._recipe.compile else None
+        )
+        self._step: Step | None = None if can_record else self._update
 
-    def step(self, step: int) -> float:
-        """Make the update that leads to `step`, and return the loss before it."""
-        examples = self.examples(step)
-        count = max(1, int(examples.counted.sum()))
-        edits = self._dropout(step)
-        total = torch.zeros((), device=self._device)
-        for parameter in self._trained.values():
-            parameter.grad = None
-        for piece in examples.pieces(_MICRO_TOKENS if self._device.type == "cpu" else 2**20):
-            logits = FusedPass(self.tensors(), self._cfg)(piece.tokens, edits=edits)
-            # Tokens go first, since torch reduces slowly over a short last axis.
-            log_probs = logits.T.log_softmax(dim=0)
-            loss = (log_probs * piece.wanted.flatten(0, 1).T).sum() / -count
-            loss.backward()
-            total += loss.detach()
-        if self._recipe.grad_clip:
-            self._clip(self._recipe.grad_clip)
-        for optimizer in self._optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = optimizer.defaults["lr"] * rate_factor(self._recipe, step)
-            optimizer.step()
-        return float(total)
+    def step(self, step: int) -> Float[Tensor, "run"]:
+        """Make the update that leads to `step`, and return the losses before it."""
+        examples, number = self._feed.examples(step), self._diverged.new_full((), step)
+        rates = self._optimiser.rates(step)
+        inputs = examples.tokens, examples.wanted, examples.counted, rates, number
+        self._dropout.begin(step)
+        with _tf32(self._recipe.precision != "float32" and self._device.type == "cuda"):
+            if self._step is None:
+                state = [*self._optimiser.changing(), self._diverged]
+                self._step = captured(self._update, inputs, state, _RECORDERS[self._device.type])
+            return self._step(*inputs)
 
-    def examples(self, step: int) -> Examples:
-        block, index = divmod(step - 1, self._block_steps)
-        rows = slice(index * self._recipe.batch_size, (index + 1) * self._recipe.batch_size)
-        return Examples(*(array[rows] for array in vars(self._block(block)).values()))
+    def diverged(self, step: int, *, weights: bool) -> list[int]:
+        """For each run the first step whose loss was not finite, or 0. It waits for the device.
 
-    def is_finite(self) -> bool:
-        return all(value.isfinite().all() for value in self._trained.values())
+        With `weights`, a run whose weights are not finite now has diverged by this step.
+        """
+        if weights:
+            self._note_divergence(self._optimiser.weights.isfinite().all(dim=1), step)
+        return self._diverged.tolist()
 
-    def hardware(self) -> dict[str, str]:
+    def tensors(self, run: int) -> dict[str, Tensor]:
+        """The state dict of one run's `HookedTransformer`, on the CPU."""
+        row = self._optimiser.weights[run].to("cpu", copy=True)
+        return self._state_dict | self._tied(self._optimiser.named(row))
+
+    def state(self, run: int, step: int) -> dict[str, Tensor]:
+        """All that `restore` needs to go on as if never stopped, in this stack or another."""
+        return self._optimiser.state(run, step)
+
+    def restore(self, run: int, state: Mapping[str, Tensor], step: int) -> None:
+        self._optimiser.restore(run, state, step)
+
+    def hardware(self) -> dict[str, str | int]:
         """What the last bits of the weights depend on, besides the settings."""
-        native = kernel("dense", self._fixed["embed.W_E"])
-        return {"device": str(self._device), "kernels": "native" if native else "torch"}
+        plain = self._recipe.precision != "bfloat16" and not self._recipe.compile
+        kernels = "native" if plain and kernel("dense", self._optimiser.weights) else "torch"
+        return {"device": str(self._device), "kernels": kernels, "stack": len(self._diverged)}
 
-    def state(self) -> dict[str, Tensor]:
-        """All that `restore` needs to go on as if never stopped."""
-        state = {f"weight/{name}": value.detach() for name, value in self._trained.items()}
-        for index, optimizer in enumerate(self._optimizers):
-            for number, entries in optimizer.state_dict()["state"].items():
-                state |= {f"{index}/{number}/{key}": value for key, value in entries.items()}
-        return state
+    def _update(
+        self, tokens: Tensor, wanted: Tensor, counted: Tensor, rates: Tensor, step: Tensor
+    ) -> Float[Tensor, "run"]:
+        """A step as tensor operations alone. With static pieces it never waits for the device."""
+        cut = pieces.by_rows if self._static else pieces.by_length
+        size = _MICRO_TOKENS if self._device.type == "cpu" else _GPU_TOKENS
+        count = counted.sum(dim=(1, 2)).clamp(min=1)
+        total, grads = torch.zeros_like(rates[0, :, 0]), torch.zeros_like(self._optimiser.weights)
+        for piece in cut(Examples(tokens, wanted, counted), size):
+            losses, own = self._gradients(piece, count, step)
+            total += losses
+            grads += own
+        self._optimiser.update(grads, rates)
+        self._note_divergence(total.isfinite(), step)
+        return total
 
-    def restore(self, state: dict[str, Tensor]) -> None:
-        saved: list[Any] = [each.state_dict() | {"state": {}} for each in self._optimizers]
-        for key, value in state.items():
-            match key.split("/"):
-                case ["weight", name]:
-                    self._trained[name].detach().copy_(value)
-                case [index, number, name]:
-                    saved[int(index)]["state"].setdefault(int(number), {})[name] = value
-        for optimizer, entries in zip(self._optimizers, saved, strict=True):
-            optimizer.load_state_dict(entries)
+    def _note_divergence(self, finite: Tensor, step: Tensor | int) -> None:
+        self._diverged += (~finite & (self._diverged == 0)) * step
 
-    def _clip(self, largest: float) -> None:
-        """`clip_grad_norm_` without its bookkeeping, which costs a small model 3% of a step."""
-        grads = [value.grad for value in self._trained.values() if value.grad is not None]
-        if grads:
-            factor = largest / (torch.stack(torch._foreach_norm(grads)).norm() + 1e-6)
-            if not factor >= 1:
-                torch._foreach_mul_(grads, factor)
+    @torch.enable_grad()
+    def _gradients(
+        self, piece: pieces.Piece, count: Int[Tensor, "run"], step: Int[Tensor, ""]
+    ) -> tuple[Float[Tensor, "run"], Float[Tensor, "run parameter"]]:
+        try:
+            losses = (self._compiled or self._losses)(piece, count, step)
+            grads = torch.autograd.grad(losses.sum(), list(self._trained.values()))
+        except RuntimeError as error:
+            if self._compiled is None:
+                raise
+            warnings.warn(
+                f"The training step could not be compiled ({first_line(error)}). Training goes on "
+                "without compilation, which is slower and gives the same runs up to rounding.",
+                MixlensWarning,
+                stacklevel=1,
+            )
+            self._compiled = None
+            return self._gradients(piece, count, step)
+        return losses.detach(), torch.cat([grad.flatten(1) for grad in grads], dim=1)
 
-    def _tie(self, name: str, value: Tensor) -> Tensor:
-        if self._averaged and name.endswith("W_O"):
-            return value.div(self._cfg.n_heads).expand(self._cfg.n_heads, -1, -1)
-        return value
+    def _losses(
+        self, piece: pieces.Piece, count: Int[Tensor, "run"], step: Int[Tensor, ""]
+    ) -> Float[Tensor, "run"]:
+        forward = FusedPass(self._frozen | self._tied(self._trained), self._cfg)
+        tokens, edits = piece.tokens.flatten(0, 1), self._dropout.edits(piece, step)
+        if self._recipe.precision == "bfloat16":
+            with torch.autocast(self._device.type, torch.bfloat16, cache_enabled=False):
+                logits = forward(tokens, edits=edits).float()
+        else:
+            logits = forward(tokens, edits=edits)
+        wanted = piece.wanted.flatten(1, 2)
+        # Tokens go last, since torch reduces slowly over a short last axis.
+        log_probs = logits.view(wanted.shape).mT.log_softmax(dim=1)
+        return (log_probs * wanted.mT).sum(dim=(1, 2)) / -count
 
-    def _untie(self, name: str, value: Tensor) -> Tensor:
-        shared = self._averaged and name.endswith("W_O")
-        return value[:1] * self._cfg.n_heads if shared else value.clone()
+    def _initial(self, runs: Sequence[Training]) -> dict[str, Float[Tensor, "run ..."]]:
+        """What is trained, at step 0. This also keeps what isn't."""
+        each_run = []
+        for run in runs:
+            built = build_model(run.task, run.model, seed=run.recipe.seed)
+            each_run.append({name: value.detach() for name, value in built.named_parameters()})
+        self._cfg, self._state_dict = built.cfg, dict(built.state_dict())
+        initial = {
+            name: torch.stack([own[name] for own in each_run]).to(self._device)
+            for name in each_run[0]
+        }
+        frozen = self._model.positional_embedding_type in ("sinusoidal", "none")
+        self._frozen = {"pos_embed.W_pos": initial.pop("pos_embed.W_pos")} if frozen else {}
+        if self._model.tie_word_embeddings:
+            del initial["unembed.W_U"]
+        for name in self._shared_outputs():
+            initial[name] = initial[name][:, :1] * self._model.n_heads
+        return initial
 
-    def _make_optimizers(self) -> list[torch.optim.Optimizer]:
-        recipe = self._recipe
-        matrices = {name: value for name, value in self._trained.items() if ".W_" in name}
-        others = [value for name, value in self._trained.items() if name not in matrices]
-        optimizers: list[torch.optim.Optimizer] = []
-        if recipe.optimizer == "muon":
-            blocks = {name: matrices.pop(name) for name in list(matrices) if "blocks" in name}
-            optimizers.append(Muon(blocks, lr=recipe.muon_lr, weight_decay=recipe.weight_decay))
-        groups = [
-            {"params": list(matrices.values()), "weight_decay": recipe.weight_decay},
-            {"params": others, "weight_decay": 0.0},
-        ]
-        betas = recipe.betas[0], recipe.betas[1]
-        return [*optimizers, torch.optim.AdamW(groups, lr=recipe.lr, betas=betas, fused=True)]
+    def _tied(self, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A `HookedTransformer`'s parameters, as a function of what is trained."""
+        tensors, heads = dict(trained), self._model.n_heads
+        for name in self._shared_outputs():
+            shared = tensors[name] / heads
+            tensors[name] = shared.expand(*shared.shape[:-3], heads, -1, -1)
+        if self._model.tie_word_embeddings:
+            tensors["unembed.W_U"] = tensors["embed.W_E"].mT
+        return tensors
 
-    def _draw_block(self, block: int) -> Examples:
-        task, recipe = self._task, self._recipe
-        seed = derive_seed(recipe.seed, "batches", block)
-        batch = task.sample(self._block_steps * recipe.batch_size, seed=seed)
-        tokens, targets = batch.tokens.to(self._device), batch.targets.to(self._device)
-        counted = batch.mask.to(self._device) & (targets != IGNORE)
-        probs = F.one_hot(targets * counted, task.d_vocab_out).float()
-        if recipe.targets == "exact":
-            # Bayes is a distribution over the scored tokens. Where another comes next (the end of
-            # a coin sequence) the sampled token stays, which keeps the gradient unbiased.
-            scored = torch.isin(targets, torch.tensor(task.scored_tokens, device=self._device))
-            logits = task.bayes(tokens)
-            # exp is faster than softmax, and is enough if the task gives log-probabilities.
-            if ((bayes := logits.exp()).sum(dim=-1)[scored] - 1).abs().gt(1e-3).any():
-                bayes = logits.softmax(dim=-1)
-            probs = torch.where(scored[..., None], bayes.float(), probs)
-        return Examples(tokens, torch.where(counted[..., None], probs, 0), counted)
+    def _shared_outputs(self) -> list[str]:
+        layers = range(self._model.n_layers) if self._model.heads == "averaged" else ()
+        return [f"blocks.{layer}.attn.W_O" for layer in layers]
 
-    def _dropout(self, step: int) -> Edits:
-        rate = self._recipe.dropout
-        if not rate:
-            return {}
-        generator = torch.Generator(self._device)
-        generator.manual_seed(derive_seed(self._recipe.seed, "dropout", step))
 
-        def drop(x: Tensor) -> Tensor:
-            uniform = torch.rand(x.shape, generator=generator, device=x.device)
-            return x * uniform.ge_(rate).div_(1 - rate)
-
-        sites = [Site("resid_pre", 0)]
-        for layer in range(self._cfg.n_layers):
-            sites += [Site("attn_out", layer), Site("mlp_out", layer)]
-        return dict.fromkeys(sites, drop)
+@contextmanager
+def _tf32(wanted: bool) -> Iterator[None]:
+    if not wanted:
+        yield
+        return
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before

@@ -9,7 +9,9 @@ import torch.nn.functional as F
 import mixlens as ml
 from mixlens.models.config import checkpoint_steps, rate_factor
 from mixlens.models.training import trainer as trainer_module
+from mixlens.models.training.data import Feed
 from mixlens.models.training.muon import orthogonalise
+from mixlens.models.training.stack import Training
 from mixlens.models.training.trainer import Trainer
 
 TASK = ml.MarkovMixture(2, 3, length=16)
@@ -28,20 +30,50 @@ def test_training_approaches_bayes(tmp_path, recipe):
     assert kl[-1] < kl[0] / 4
 
 
-def test_steps_equal_a_stock_training_loop(monkeypatch):
+@pytest.mark.parametrize("tied", [False, True])
+def test_steps_equal_a_stock_training_loop(monkeypatch, tied):
     monkeypatch.setattr(trainer_module, "_MICRO_TOKENS", 48)
-    config = ml.ModelConfig(**SMALL, positional_embedding_type="learned")
-    trainer = Trainer(TASK, config, ml.TrainConfig(targets="sampled", grad_clip=0.05))
+    config = ml.ModelConfig(**SMALL, positional_embedding_type="learned", tie_word_embeddings=tied)
+    recipe = ml.TrainConfig(targets="sampled", grad_clip=0.05, weight_decay=3.0)
+    runs = [Training(TASK, config, recipe)]
+    trainer, feed = Trainer(runs), Feed(runs, torch.device("cpu"))
     model = ml.build_model(TASK, config)
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-3, (0.9, 0.99), weight_decay=0)
+    trained = {k: v for k, v in model.named_parameters() if not (tied and k == "unembed.W_U")}
+    groups = [
+        {"params": [v for k, v in trained.items() if (".W_" in k) == big], "weight_decay": 3 * big}
+        for big in (True, False)
+    ]
+    optimizer = torch.optim.AdamW(groups, 3e-3, (0.9, 0.99))
     for step in range(1, 6):
-        examples = trainer.examples(step)
-        loss = F.cross_entropy(model(examples.tokens).mT, examples.wanted.argmax(-1))
+        examples = feed.examples(step)
+        shared = {"unembed.W_U": model.W_E.T} if tied else {}
+        logits = torch.func.functional_call(model, shared, examples.tokens[0])
+        loss = F.cross_entropy(logits.mT, examples.wanted[0].argmax(-1))
         optimizer.zero_grad()
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        torch.nn.utils.clip_grad_norm_(trained.values(), 0.05)
         optimizer.step()
-        assert trainer.step(step) == pytest.approx(loss.item(), abs=1e-5)
+        assert trainer.step(step).item() == pytest.approx(loss.item(), abs=1e-5)
+    ours = trainer.tensors(0)
+    torch.testing.assert_close(ours["blocks.1.mlp.W_in"], model.W_in[1], atol=2e-5, rtol=0)
+    assert ours["unembed.W_U"].equal(ours["embed.W_E"].T) == tied
+
+
+def test_scaled_start_of_the_output_matrices():
+    plain, scaled = (ml.build_model(TASK, SMALL | {"scale_output_init": s}) for s in (False, True))
+    assert scaled.W_O.equal(plain.W_O / 2)
+    assert scaled.W_out.equal(plain.W_out / 2)
+    assert scaled.W_in.equal(plain.W_in)
+
+
+def test_a_run_from_before_a_setting_has_its_default(tmp_path):
+    ml.train(TASK, tmp_path, steps=2, model=SMALL)
+    record = json.loads((tmp_path / "run.json").read_text())
+    del record["settings"]["train"]["stream"]
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    with pytest.raises(ml.MixlensError, match="stream = 'host', not 'device'"):
+        ml.train(TASK, tmp_path, steps=3, model=SMALL, stream="device")
+    assert ml.train(TASK, tmp_path, steps=3, model=SMALL).steps == [0, 2, 3]
 
 
 @pytest.mark.parametrize("recipe", [{}, {"optimizer": "muon", "dropout": 0.1, "warmup_steps": 20}])

@@ -1,0 +1,67 @@
+"""A training step as one CUDA graph, which spares the host a launch for each small kernel."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from mixlens.errors import MixlensWarning, first_line
+
+Step = Callable[..., Tensor]
+Recorder = Callable[[Callable[[], object], torch.device], Callable[[], object]]
+"""Records the operations of a function, and returns what repeats them on the same memory."""
+
+_WARM_UP_STEPS = 3
+
+
+def cuda_graph(function: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    with torch.cuda.device(device):
+        # Compiling, and the libraries' set-up on first use, must be over before the capture.
+        current, side = torch.cuda.current_stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        side.wait_stream(current)
+        try:
+            with torch.cuda.stream(side):
+                for _ in range(_WARM_UP_STEPS):
+                    function()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                function()
+        finally:
+            # A capture that fails leaves its own stream current.
+            torch.cuda.set_stream(current)
+            current.wait_stream(side)
+    return graph.replay
+
+
+def captured(
+    step: Step, example: Sequence[Tensor], state: Sequence[Tensor], record: Recorder
+) -> Step:
+    """A replay of `step`, or with a warning `step` itself if it can't be recorded.
+
+    `step` takes tensors shaped as those of `example`, changes `state` in place, and returns each
+    run's loss. Recording leaves `state` as it was.
+    """
+    inputs, before = ([array.clone() for array in arrays] for arrays in (example, state))
+    losses = state[0].new_empty(len(state[0]))
+    try:
+        replay = record(lambda: losses.copy_(step(*inputs)), losses.device)
+    except RuntimeError as error:
+        warnings.warn(
+            f"The training step could not be captured as a CUDA graph ({first_line(error)}). "
+            "Training goes on with the plain step, which is slower and gives the same runs.",
+            MixlensWarning,
+            stacklevel=1,
+        )
+        return step
+    finally:
+        for array, old in zip(state, before, strict=True):
+            array.copy_(old)
+
+    def replayed(*arrays: Tensor) -> Tensor:
+        for own, array in zip(inputs, arrays, strict=True):
+            own.copy_(array)
+        replay()
+        return losses.clone()
+
+    return replayed

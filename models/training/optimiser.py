@@ -1,0 +1,127 @@
+"""Clipping, AdamW and Muon for a stack, with each run's parameters as one row of one matrix.
+
+torch's optimisers take one rate for a whole tensor, and here each row has its own. No operation
+mixes rows, so a run's numbers don't depend on the others', even if those are not finite.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mixlens.models.config import TrainConfig, rate_factor
+from mixlens.models.training.muon import Muon
+
+_EPS = 1e-8
+# The rates of this many steps go to the device in one copy.
+_RATE_STEPS = 100
+
+
+class Optimiser:
+    def __init__(
+        self, initial: Mapping[str, Float[Tensor, "run ..."]], recipes: Sequence[TrainConfig]
+    ) -> None:
+        matrices = [name for name in initial if ".W_" in name]
+        by_muon = [name for name in matrices if "blocks" in name and recipes[0].optimizer == "muon"]
+        # Muon's matrices come first, then the other matrices, then what has no weight decay.
+        names = dict.fromkeys([*by_muon, *matrices, *initial])
+        self._shapes = {name: initial[name].shape[1:] for name in names}
+        self._recipes, self._by_muon = recipes, by_muon
+        self.weights = torch.cat([initial[name].flatten(1) for name in names], dim=1)
+        self._adam_start, self._decay_end = (
+            sum(self._shapes[name].numel() for name in group) for group in (by_muon, matrices)
+        )
+        self._mean = torch.zeros_like(self.weights[:, self._adam_start :])
+        self._square = torch.zeros_like(self._mean)
+        columns = self.named(torch.arange(self.weights.shape[1], device=self.weights.device))
+        by_size = defaultdict[int, dict[str, Tensor]](dict)
+        for name in by_muon:
+            by_size[columns[name].numel()][name] = columns[name]
+        self._muons = {next(iter(same)): Muon(same, len(recipes)) for same in by_size.values()}
+        self._decays = any(recipe.weight_decay for recipe in recipes)
+        fixed = [(r.grad_clip or math.inf, 1 - r.betas[0], 1 - r.betas[1]) for r in recipes]
+        self._clip, self._gain1, self._gain2 = self.weights.new_tensor(fixed).T[..., None]
+        self._rates: dict[int, Tensor] = {}
+
+    def named(self, vector: Tensor, start: int = 0) -> dict[str, Tensor]:
+        """Views by name of the last axis, which holds the parameters from number `start` on."""
+        shapes = list(self._shapes.items())[start:]
+        parts = vector.split([shape.numel() for _, shape in shapes], dim=-1)
+        return {
+            name: p.unflatten(-1, shape) for (name, shape), p in zip(shapes, parts, strict=True)
+        }
+
+    def rates(self, step: int) -> Float[Tensor, "5 run 1"]:
+        """What `update` needs to know of the step."""
+        if step not in self._rates:
+            steps = range(step, step + _RATE_STEPS)
+            table = [[_rates(recipe, each) for recipe in self._recipes] for each in steps]
+            self._rates = dict(
+                zip(steps, self.weights.new_tensor(table).mT[..., None], strict=True)
+            )
+        return self._rates[step]
+
+    def update(
+        self, grads: Float[Tensor, "run parameter"], rates: Float[Tensor, "5 run 1"]
+    ) -> None:
+        """One step, in place. `grads` is overwritten."""
+        rate, debias, shrink, muon_rate, muon_shrink = rates
+        weights, start = self.weights, self._adam_start
+        grads.mul_((self._clip / (grads.norm(dim=1, keepdim=True) + 1e-6)).clamp_(max=1))
+        if self._decays:
+            weights[:, :start].mul_(muon_shrink)
+            weights[:, start : self._decay_end].mul_(shrink)
+        for muon in self._muons.values():
+            change = muon.update(grads).mul_(-muon_rate)
+            weights.scatter_add_(1, muon.columns.expand_as(change), change)
+        grads = grads[:, start:]
+        self._mean.addcmul_(grads - self._mean, self._gain1)
+        self._square.addcmul_(grads.square_().sub_(self._square), self._gain2)
+        scale = self._square.sqrt().mul_(debias).add_(_EPS)
+        weights[:, start:].addcdiv_(self._mean * rate, scale, value=-1)
+
+    def changing(self) -> list[Tensor]:
+        """All that `update` changes."""
+        momenta = (muon.momentum for muon in self._muons.values())
+        return [self.weights, self._mean, self._square, *momenta]
+
+    def state(self, run: int, step: int) -> dict[str, Tensor]:
+        """A copy of one run's state on the CPU, under the names of a resume file."""
+        rows = [array[run].to("cpu", copy=True) for array in self.changing()]
+        return self._entries(rows, step)
+
+    def restore(self, run: int, state: Mapping[str, Tensor], step: int) -> None:
+        """Raises `KeyError` or `ValueError` if `state` is not that of such a run."""
+        for key, entry in self._entries([array[run] for array in self.changing()], step).items():
+            if step or key.startswith("weight/"):
+                if state[key].shape != entry.shape:
+                    raise ValueError(f"{key} has the shape {state[key].shape}, not {entry.shape}")
+                entry.copy_(state[key])
+
+    def _entries(self, rows: Sequence[Tensor], step: int) -> dict[str, Tensor]:
+        """Numbered as torch numbers the parameters of two optimisers, Muon and AdamW."""
+        weights, mean, square, *momenta = rows
+        entries = {f"weight/{name}": value for name, value in self.named(weights).items()}
+        for first, momentum in zip(self._muons, momenta, strict=True):
+            entries[f"0/{self._by_muon.index(first)}/momentum"] = momentum
+        adam = int(bool(self._by_muon))
+        for key, vector in {"exp_avg": mean, "exp_avg_sq": square}.items():
+            for number, value in enumerate(self.named(vector, len(self._by_muon)).values()):
+                entries[f"{adam}/{number}/{key}"] = value
+                entries[f"{adam}/{number}/step"] = torch.tensor(float(step))
+        return entries
+
+
+def _rates(recipe: TrainConfig, step: int) -> tuple[float, ...]:
+    factor, (beta1, beta2) = rate_factor(recipe, step), recipe.betas
+    rate, muon_rate = recipe.lr * factor, recipe.muon_lr * factor
+    return (
+        rate / (1 - beta1**step),
+        (1 - beta2**step) ** -0.5,
+        1 - rate * recipe.weight_decay,
+        muon_rate,
+        1 - muon_rate * recipe.weight_decay,
+    )

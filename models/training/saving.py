@@ -1,0 +1,73 @@
+"""What one run reads from its folder and writes to it while it trains."""
+
+import json
+import warnings
+
+from torch import Tensor
+
+from mixlens.errors import MixlensError, MixlensWarning
+from mixlens.files import remove_partial_files
+from mixlens.models.config import checkpoint_steps, lens_fields
+from mixlens.models.loading.checkpoint import read_tensors, save_checkpoint, write_tensors
+from mixlens.models.runs.lease import Lease
+from mixlens.models.runs.run_folder import RunFolder, identity, other_setting
+from mixlens.models.training.stack import Training
+from mixlens.models.training.trainer import Trainer
+from mixlens.tasks.storage import save_task
+
+
+class Saver:
+    """A run whose folder is held. It is at step `done`, with `state` unless it is yet to start."""
+
+    def __init__(self, run: Training, held: Lease) -> None:
+        self.run, self.wanted = run, set(checkpoint_steps(run.recipe))
+        self._held, self._folder = held, RunFolder(run.folder)
+        self._settings = identity(run.task, run.model, run.recipe)
+        # Another process may have written here while this one waited for the lock.
+        self._folder.require_room_for(self._settings, run.recipe.steps)
+        self.done = 0
+        self.state: dict[str, Tensor] | None = None
+        try:
+            self._resume()
+        except MixlensError as error:
+            message = f"training starts again from step 0: {error}"
+            warnings.warn(message, MixlensWarning, stacklevel=1)
+
+    def begin(self, trainer: Trainer) -> None:
+        self.record("running", self.done, trainer)
+        save_task(self.run.task, self._folder.task_file)
+        remove_partial_files(self._folder.path)
+
+    def record(self, status: str, step: int, trainer: Trainer) -> None:
+        self._held.require()
+        state = {"status": status, "step": step, "steps": self.run.recipe.steps}
+        self._folder.write_record(self._settings, **state, **trainer.hardware())
+
+    def save(self, step: int, trainer: Trainer, index: int) -> None:
+        """Write the resume file, and a checkpoint if this step has one."""
+        self._held.require()
+        origin = {"settings": json.dumps(self._settings)}
+        if step in self.wanted:
+            file, digest = self._folder.checkpoint_file(step), self._settings["task"]["digest"]
+            fields = lens_fields(self.run.model, self.run.task)
+            save_checkpoint(file, trainer.tensors(index), fields, step, digest, **origin)
+        self.done, self.state = step, trainer.state(index, step)
+        write_tensors(self._folder.resume_file, self.state, step=step, **origin)
+
+    def _resume(self) -> None:
+        if not (file := self._folder.resume_file).exists():
+            return
+        try:
+            state, header = read_tensors(file)
+            done = int(header["step"])
+            # If a checkpoint before the resume step is missing, train again from the start.
+            if any(step < done for step in self.wanted - self._folder.checkpoints().keys()):
+                return
+            Trainer([self.run]).restore(0, state, done)
+        except (MixlensError, LookupError, ValueError):
+            raise MixlensError(f"{file} is damaged, or belongs to another run") from None
+        if other := other_setting(header, self._settings):
+            raise MixlensError(f"{file} belongs to another run, which has {other}")
+        if self._folder.resume_conflict() is not None:
+            raise MixlensError(f"{file} and the checkpoint of step {done} have different weights")
+        self.done, self.state = done, state
