@@ -51,11 +51,13 @@ class _Process:
         moves, initial = moved(self.moves, tokens.device), moved(self.initial, tokens.device)
 
         def forward(tokens: Tensor) -> Tensor:
-            beliefs = [initial.expand(len(tokens), 1, -1)]
-            for token in tokens.long().T:
-                joint = beliefs[-1] @ moves.index_select(0, token)
-                beliefs.append(joint / joint.sum(dim=2, keepdim=True).clamp_(min=1e-300))
-            return torch.cat(beliefs, dim=1)
+            # The batch goes last, since torch is slow over a short last axis.
+            beliefs = [initial[:, None].expand(-1, len(tokens))]
+            for token in tokens.long().T.contiguous():
+                taken = moves.index_select(0, token).permute(1, 2, 0).contiguous()
+                joint = taken.mul_(beliefs[-1][:, None]).sum(dim=0)
+                beliefs.append(joint.div_(joint.sum(dim=0).clamp_(min=1e-300)))
+            return torch.stack(beliefs).permute(2, 0, 1).contiguous()
 
         return in_chunks(forward, len(initial) * max(len(initial), tokens.shape[1]), tokens)
 

@@ -133,19 +133,19 @@ class _Beliefs:
         self._top[t, :n] = push
         self._closer[t, :n] = self._xp.where(opened, tokens + 1, -1)
         self._cell[t, :n] += opened * ((tokens - FIRST) // 2 - (self._kinds - 1))
-        closed = top * (self._closer[:t, :n] == tokens)
-        top -= closed
-        top *= 1 - push
-        self._uncover(top, closed)
+        self._pop(top, (self._closer[:t, :n] == tokens) & (top > 0), 1 - push)
 
-    def _uncover(self, top: Values, closed: Values) -> None:
-        """Pass the probability of each `closed` opener on to what lay under it."""
+    def _pop(self, top: Values, closed: Values, kept: Values) -> None:
+        """Pass each `closed` opener's probability to what lay under it, and scale the rest."""
         t = len(top)
         if self._xp is torch:
-            top += (closed.T[:, None] @ self._under[:t, :, :t].transpose(0, 1))[:, 0].T
+            uncovered = (top * closed).T[:, None] @ self._under[:t, :, :t].transpose(0, 1)
+            top.mul_(~closed * kept).add_(uncovered[:, 0].T)
             return
-        rows, places = (closed > 0).T.nonzero()
-        uncovered = self._under[places, rows, :t] * closed[places, rows, None]
+        rows, places = closed.T.nonzero()
+        uncovered = self._under[places, rows, :t] * top[places, rows, None]
+        top[places, rows] = 0
+        top *= kept
         firsts = np.flatnonzero(np.diff(rows, prepend=-1))
         top[:, rows[firsts]] += np.add.reduceat(uncovered, firsts).T
 
