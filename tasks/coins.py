@@ -100,7 +100,7 @@ class _Coins:
             (count * side.log()).nan_to_num_(0, neginf=-torch.inf)
             for count, side in zip(counts, (1 - biases, biases), strict=True)
         )
-        return tails.add_(heads).movedim(0, -1)
+        return torch.movedim(tails.add_(heads), 0, -1)
 
 
 class CoinBayes(PosteriorPredictive):

@@ -14,7 +14,7 @@ _ROUNDS = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)
 
 
 def _top_bits(x: Tensor, count: int) -> Tensor:
-    return (x >> (64 - count)) & (2**count - 1)
+    return x.bitwise_right_shift(64 - count).bitwise_and_(2**count - 1)
 
 
 def bits(

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 HOST = "cpu"
 _HOST_ELEMENTS, _DEVICE_ELEMENTS = 2**21, 2**27
 
-_copies: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_copies: Any = WeakIdKeyDictionary()
 _checking = ContextVar("checking", default=True)
 
 

@@ -15,7 +15,7 @@ from mixlens.errors import MixlensError
 from mixlens.seeds import stream
 from mixlens.signatures import AtLeastTwo
 from mixlens.tasks.built_in import BuiltInTask
-from mixlens.tasks.devices import in_chunks, moved
+from mixlens.tasks.devices import in_chunks, moved, on_host
 from mixlens.tasks.distributions import Array, as_array, distributions, draw, long_run
 from mixlens.tasks.drawing import Walks
 from mixlens.tasks.markov.mechanisms import BigramICL, UnigramICL
@@ -48,18 +48,24 @@ class _Process:
 
     def beliefs(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos+1 state"]:
         """The posterior over states at the start and after each token. Zero after an impossible one."""
-        moves, initial = moved(self.moves, tokens.device), moved(self.initial, tokens.device)
+        # Small operations are faster in numpy, and a GPU is slow at products of tiny matrices.
+        host, k = on_host(tokens.device), len(self.initial)
+        arrays: list[Any] = [moved(table, tokens.device) for table in (self.moves, self.initial)]
+        moves, initial = (array.numpy() if host else array for array in arrays)
 
         def forward(tokens: Tensor) -> Tensor:
-            # The batch goes last, since torch is slow over a short last axis.
-            beliefs = [initial[:, None].expand(-1, len(tokens))]
-            for token in tokens.long().T.contiguous():
-                taken = moves.index_select(0, token).permute(1, 2, 0).contiguous()
-                joint = taken.mul_(beliefs[-1][:, None]).sum(dim=0)
-                beliefs.append(joint.div_(joint.sum(dim=0).clamp_(min=1e-300)))
-            return torch.stack(beliefs).permute(2, 0, 1).contiguous()
+            out = tokens.new_empty((len(tokens), tokens.shape[1] + 1, k), dtype=torch.float64)
+            beliefs: Any = out.numpy() if host else out
+            beliefs[:, 0] = initial
+            for t, token in enumerate(tokens.numpy().T if host else tokens.long().T):
+                if host:
+                    joint = np.einsum("bi,bij->bj", beliefs[:, t], moves[token])
+                else:
+                    joint = (beliefs[:, t, :, None] * moves[token]).sum(dim=1)
+                beliefs[:, t + 1] = joint / joint.sum(axis=1, keepdims=True).clip(min=1e-300)
+            return out
 
-        return in_chunks(forward, len(initial) * max(len(initial), tokens.shape[1]), tokens)
+        return in_chunks(forward, k * max(k, tokens.shape[1]), tokens)
 
     def log_probs(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos+1 vocab"]:
         return (self.beliefs(tokens) @ moved(self.moves, tokens.device).sum(dim=2).T).log()

@@ -90,7 +90,7 @@ def _row_of(
     matrices: Float[Tensor, "batch pos state*state"], states: Int[Tensor, "batch pos"], k: int
 ) -> Float[Tensor, "batch pos state"]:
     index = states[..., None, None].expand(-1, -1, 1, k)
-    return matrices.unflatten(2, (k, k)).gather(2, index)[:, :, 0]
+    return torch.gather(matrices.unflatten(2, (k, k)), 2, index)[:, :, 0]
 
 
 @dataclass(frozen=True)
