@@ -38,7 +38,7 @@ def decode(
     """Each prompt with its continuation. A string also ends when it outgrows a model's context.
 
     The result is that of calling the predictor on each growing string, so a knockout's `at` counts
-    the tokens so far. A transformer gets a key-value cache where that is faster.
+    the tokens so far. A causal transformer gets a key-value cache where that changes no result.
 
     Args:
         predictor: a model, perhaps with a knockout applied, or any function from tokens to logits.

@@ -13,14 +13,12 @@ from mixlens.interp.interventions.experiment import AblatedModel
 from mixlens.interp.predictors.calling import Caller, Chunk, EditedModel, no_autocast
 from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.hooked import eval_mode, hooks, is_stock
+from mixlens.models.forward.kernels.cache import KeyValueCache
 from mixlens.models.forward.sites import Edits
 from mixlens.models.lens import transformer_lens
 from mixlens.tasks.task import Batch
 
 _MEMORY_BUDGET = 2**28
-# A cached step takes the hook path, whose overhead in each layer is worth about this many
-# multiplications of the fused pass. Below it, reading the whole string again is faster.
-CACHE_FROM = 2**25
 
 
 def _ablations(predictor: Any) -> set[str | None]:
@@ -57,7 +55,6 @@ class Stepper:
         # Draw the noise for many positions at once, which is faster. Means are looked up one
         # position at a time, since the reference may be shorter.
         self._ahead = kinds == {"noise"}
-        self._bare = Caller(caller.transformer) if self._cacheable and kinds else caller
         self._rows, self._read = torch.empty(0, dtype=torch.long), 0
         self._cache: Any = None
         self._edits: tuple[int, Edits] = 0, {}
@@ -86,56 +83,50 @@ class Stepper:
             whole = Batch(tokens[rows], tokens[rows], mask)
             pieces = self._caller.chunks(whole, _last(len(rows), length))
             return torch.cat([self._caller(replace(one, rows=rows[one.rows])) for one in pieces])
-        if self._cache is None and not self._worth_caching(len(rows), length):
-            chunk = replace(Chunk.whole(tokens[rows]), select=_last(len(rows), length))
-            return self._bare(chunk, self._window(tokens, rows, 0))
         return self._cached(tokens)[torch.searchsorted(self._rows, rows)]
-
-    def _worth_caching(self, rows: int, length: int) -> bool:
-        cfg = self._caller.transformer.cfg
-        per_token = cfg.d_model * (4 * cfg.n_heads * cfg.d_head + 2 * (cfg.d_mlp or 0))
-        per_token += 4 * cfg.n_heads * cfg.d_head * length
-        fused = isinstance(self._bare._forward, FusedPass)
-        return not fused or rows * length * per_token > CACHE_FROM
 
     @torch.no_grad()
     @no_autocast()
     def _cached(self, tokens: Tensor) -> Float[Tensor, "row vocab"]:
-        model, device = self._caller.transformer, self._caller.device
+        model, forward = self._caller.transformer, self._caller._forward
+        new, edits = tokens[self._rows, self._read :].to(self._caller.device), self._window(tokens)
+        self._read = tokens.shape[1]
+        if isinstance(forward, FusedPass):
+            self._cache = self._cache or [KeyValueCache(self._longest) for _ in model.blocks]
+            logits = forward(new, _last(*new.shape).to(new.device), edits, past=self._cache)
+        else:
+            logits = self._hooked(model, new, edits)
+        return logits.to("cpu", torch.promote_types(logits.dtype, torch.float32))
+
+    def _hooked(self, model: Any, new: Tensor, edits: Edits) -> Float[Tensor, "row vocab"]:
         if self._cache is None:
             with transformer_lens() as lens:
                 start = lens.TransformerLensKeyValueCache.init_cache
-                self._cache = start(model.cfg, device, len(self._rows))
-        new = tokens[self._rows, self._read :].to(device)
-        edits = self._window(tokens, self._rows, self._read)
-        self._read = tokens.shape[1]
+                self._cache = start(model.cfg, new.device, len(new))
         last_only = model.unembed.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, -1:],))
         with last_only, eval_mode(model), hooks(model, {s.hook_name: f for s, f in edits.items()}):
             mask = torch.ones_like(new)
             logits: Tensor = model(new, past_kv_cache=self._cache, attention_mask=mask)
-        return logits[:, -1].to("cpu", torch.promote_types(logits.dtype, torch.float32))
+        return logits[:, -1]
 
-    def _window(self, tokens: Tensor, rows: Tensor, start: int) -> Edits:
-        """The predictor's edits, for activations that hold `rows` from position `start` on."""
+    def _window(self, tokens: Tensor) -> Edits:
+        """The predictor's edits, for the activations of the positions that are not yet read."""
         if not isinstance(self._predictor, EditedModel):
             return {}
         if (length := tokens.shape[1]) > self._edits[0]:
             reach = min(2 * length, self._longest) if self._ahead else length
             blank = Chunk.whole(torch.zeros(len(self._rows), reach, dtype=torch.long))
             self._edits = reach, self._predictor.edits(replace(blank, rows=self._rows))
-        shape = len(self._rows), self._edits[0] - start
-        place = torch.searchsorted(self._rows, rows)
-        return {site: partial(_within, edit, shape, place) for site, edit in self._edits[1].items()}
+        reach = self._edits[0] - self._read
+        return {site: partial(_within, edit, reach) for site, edit in self._edits[1].items()}
 
 
 def _last(n: int, length: int) -> Tensor:
     return (torch.arange(length) == length - 1).expand(n, -1)
 
 
-def _within(
-    edit: Callable[[Tensor], Tensor], shape: tuple[int, int], rows: Tensor, x: Tensor
-) -> Tensor:
-    """Apply an edit that expects `shape` to some of those rows and the first of those positions."""
-    whole = x.new_zeros(*shape, *x.shape[2:])
-    whole[rows, : x.shape[1]] = x
-    return edit(whole)[rows, : x.shape[1]]
+def _within(edit: Callable[[Tensor], Tensor], reach: int, x: Tensor) -> Tensor:
+    """Apply an edit that expects `reach` positions to the first of them."""
+    whole = x.new_zeros(len(x), reach, *x.shape[2:])
+    whole[:, : x.shape[1]] = x
+    return edit(whole)[:, : x.shape[1]]

@@ -6,7 +6,7 @@ computed only where they are asked for. `hooked.py` takes the models that `suppo
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mixlens.models.forward.kernels.attention import attend
+from mixlens.models.forward.kernels.cache import KeyValueCache
 from mixlens.models.forward.kernels.dense import ACTIVATIONS, NO_NORM, Linear, Norm, dense
 from mixlens.models.forward.sites import Edits, Site, Trace
 
@@ -68,19 +69,21 @@ class FusedPass:
         select: Bool[Tensor, "batch pos"] | None = None,
         edits: Edits | None = None,
         trace: Trace | None = None,
+        past: Sequence[KeyValueCache] = (),
     ) -> Float[Tensor, "selected vocab"]:
         """Logits at the selected positions (by default all), in row order.
 
         An unedited pass fills `trace`. An edited one starts from it, at the first layer touched.
+        With `past`, a cache for each layer, the tokens continue the strings that it holds.
         """
         cfg, edits = self._cfg, edits or {}
         known = trace if edits and trace else {}
         record = trace if trace is not None and not edits else None
         first = min(site.layer for site in edits) if known else 0
-        turn = None
+        turn, start = None, past[0].length if past else 0
         if cfg.positional_embedding_type == "rotary":
             rotary = cfg.d_head, cfg.rotary_dim, cfg.rotary_base
-            turn = _turns(tokens.shape[1], *rotary, cfg.dtype, tokens.device)
+            turn = _turns(start + tokens.shape[1], *rotary, cfg.dtype, tokens.device)[start:]
         if select is not None and select.all():
             select = None
 
@@ -89,13 +92,13 @@ class FusedPass:
                 record[site] = activation
             return edits[site](activation) if site in edits else activation
 
-        resid = known[Site("resid_pre", first)] if known else self._embed(tokens)
+        resid = known[Site("resid_pre", first)] if known else self._embed(tokens, start)
         for layer in range(first, cfg.n_layers):
             resid = at(Site("resid_pre", layer), resid)
             if known and layer == first and Site("resid_pre", layer) not in edits:
                 z = known[Site("z", layer)]
             else:
-                z = self._attend(layer, resid, turn)
+                z = self._attend(layer, resid, turn, past)
             z = at(Site("z", layer), z).flatten(-2)
             after = Site("attn_out", layer), Site("mlp_out", layer)
             if select is not None and layer == cfg.n_layers - 1 and not edits.keys() & after:
@@ -108,16 +111,21 @@ class FusedPass:
         resid = resid.flatten(0, -2) if select is None else resid[select]
         return dense(resid, self._norm("ln_final"), self._linear("unembed", "U"))
 
-    def _embed(self, tokens: Tensor) -> Tensor:
+    def _embed(self, tokens: Tensor, start: int) -> Tensor:
         W_E = self._weights["embed.W_E"]
         resid = F.embedding(tokens, W_E) if W_E.ndim == 2 else _embed_runs(tokens, W_E)
         if self._cfg.positional_embedding_type == "standard":
-            resid = resid + self._weights["pos_embed.W_pos"][..., None, : tokens.shape[1], :]
+            W_pos = self._weights["pos_embed.W_pos"]
+            resid = resid + W_pos[..., None, start : start + tokens.shape[1], :]
         return resid.flatten(0, -3)
 
-    def _attend(self, layer: int, resid: Tensor, turn: Tensor | None) -> Tensor:
+    def _attend(
+        self, layer: int, resid: Tensor, turn: Tensor | None, past: Sequence[KeyValueCache]
+    ) -> Tensor:
         qkv = dense(resid, self._norm(f"blocks.{layer}.ln1"), self._qkv[layer])
         qkv = qkv.unflatten(-1, (3, self._cfg.n_heads, self._cfg.d_head))
+        if past:
+            return past[layer].attend(qkv, turn)
         return attend(qkv, turn, causal=self._cfg.attention_dir == "causal")
 
     def _mlp(self, layer: int, resid: Tensor) -> Tensor:

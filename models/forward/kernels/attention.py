@@ -33,7 +33,7 @@ def attend(
         return z
     q, k, v = qkv.unbind(2)
     if turn is not None:
-        q, k = _rotate(q, turn).to(v.dtype), _rotate(k, turn).to(v.dtype)
+        q, k = rotate(q, turn).to(v.dtype), rotate(k, turn).to(v.dtype)
     if d_head % 8:  # flash attention needs a multiple of 8, and zeros change no product
         q, k, v = (F.pad(x, (0, -d_head % 8)) for x in (q, k, v))
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
@@ -46,7 +46,7 @@ def attend(
     return z.transpose(1, 2)[..., :d_head]
 
 
-def _rotate(
+def rotate(
     x: Float[Tensor, "batch pos head d_head"], turn: Float[Tensor, "pos pair 2"]
 ) -> Float[Tensor, "batch pos head d_head"]:
     """The pairs' first numbers come out before their second ones, which changes no q·k."""

@@ -5,6 +5,7 @@ import torch
 import mixlens as ml
 from mixlens.interp.decoding import stepping
 from mixlens.interp.decoding.decode import decode
+from mixlens.models.forward import fused
 
 PROMPTS = [[1, 2, 3, 4, 5], [6], [0, 3, 3], [2, 2, 1, 0, 6], [5, 4]]
 REFERENCE = np.random.default_rng(0).integers(7, size=(20, 30))
@@ -28,10 +29,10 @@ def one_by_one(predictor, prompts, steps, stop=None):
     return done
 
 
-@pytest.fixture(params=["cached", "switching", "recomputed"])
+@pytest.fixture(params=["fused", "hooked"])
 def path(request, monkeypatch):
-    limit = {"cached": 0, "switching": 25_000, "recomputed": 10**18}[request.param]
-    monkeypatch.setattr(stepping, "CACHE_FROM", limit)
+    if request.param == "hooked":
+        monkeypatch.setattr(fused, "supports", lambda cfg: False)
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from mixlens.models.forward.hooked import forward_pass
 from mixlens.models.forward.kernels import attention
 from mixlens.models.forward.kernels.attention import attend
+from mixlens.models.forward.kernels.cache import KeyValueCache
 from mixlens.models.forward.kernels.dense import Norm, dense
 
 
@@ -78,3 +80,15 @@ def test_a_batch_past_the_limit_is_attended_in_parts(monkeypatch):
     q, k, v = qkv.permute(2, 0, 3, 1, 4)
     monkeypatch.setattr(attention, "_LARGEST_BATCH", 2)
     assert_close(attend(qkv, None, causal=False), ((q @ k.mT).softmax(-1) @ v).transpose(1, 2))
+
+
+@pytest.mark.parametrize("positions", ["standard", "rotary"])
+@torch.no_grad()
+def test_a_string_read_in_parts_gives_the_stock_logits(random_model, positions):
+    model = random_model(positional_embedding_type=positions)
+    tokens = torch.randint(7, (3, 12), generator=torch.Generator().manual_seed(0))
+    forward, past = forward_pass(model), [KeyValueCache(12) for _ in model.blocks]
+    parts = [
+        forward(part, past=past).unflatten(0, (3, -1)) for part in tokens.split([4, 1, 6, 1], 1)
+    ]
+    assert_near([torch.cat(parts, dim=1)], [model(tokens)], 1e-5)
