@@ -122,6 +122,8 @@ def dyck(nested, *, bayes=0.0, training=1.0, noise="none", mixture=(3, 2, 1.0)):
 def knockouts(*, specialized=True, harm=0.5):
     harms = by("part", {"intact": 0.0, "*.0": by("component", {"a": harm, "b": 0.1})})
     flag = by("part", {"intact": False, "*.0": specialized})
-    variables = {"score": 1 - harms, "harm": harms, "specialization": harms.max("component")}
+    index = 0.4 * flag
+    variables = {"score": 1 - harms, "harm": harms, "specialization": index}
+    variables["specialization_high"] = index + 0.02
     variables |= {"harm_low": harms - 0.02, "harm_high": harms + 0.02}
     return sweep(variables | {"specialized": flag, "serves": xr.where(flag, "a", "")})

@@ -1,7 +1,7 @@
 """Figure 6 of the Bayes paper: knockouts of each run's best checkpoint, under two ablations."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Final
 
 import xarray as xr
 
@@ -18,7 +18,7 @@ from mixlens.models.runs.series import Series
 from mixlens.models.runs.sweep import Point, Sweep
 from mixlens.tasks.task import Task
 
-ABLATIONS = ("noise", "mean")
+ABLATIONS: Final = ("noise", "mean")
 _OF_THE_RUN = ("selected_step", "kept", "rule", "run_status")
 
 

@@ -75,7 +75,8 @@ def specialization_figures(result: xr.Dataset) -> Figures:
 
 def best_specialization_figures(result: xr.Dataset) -> Figures:
     runs = run_axes(result, seeds=None)
-    for suffix, plot in {"": components.specialization, "_map": components.component_map}.items():
+    plots: dict[str, Any] = {"": components.specialization, "_map": components.component_map}
+    for suffix, plot in plots.items():
         draws = [partial(_under, ablation, plot) for ablation in result["ablation"].values.tolist()]
         size = (4.4, 3.6) if suffix else (4.4, 5.4)
         yield f"best_specialization{suffix}", panels(result, runs, draws, size=size, share=False)

@@ -62,8 +62,8 @@ def markov_test_findings(result: xr.Dataset) -> Iterator[Finding]:
         whole = chain["dependence"].mean().item()
         floor = untestable("the chain's flips are independent", when=abs(whole) < FINE_MARGIN)
         scale = np.nan if floor else whole
-        value, *ends = (model[f"dependence{end}"] / scale for end in ("", "_low", "_high"))
-        learnt = evidence(value, np.fmin(*ends), np.fmax(*ends))
+        value, low, high = (model[f"dependence{end}"] / scale for end in ("", "_low", "_high"))
+        learnt = evidence(value, np.fmin(low, high), np.fmax(low, high))
         measured = (
             f"P(H | H) − P(H | T) is {learnt:.3f} of the chain's; NLL "
             f"{evidence_of(model, 'nll'):.3f}, Bayes {bayes['nll'].mean():.3f}, "

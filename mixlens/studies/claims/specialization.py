@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 import xarray as xr
 
+from mixlens.interp.analyses.heads.specialization import MARGIN
 from mixlens.interp.interventions.knockout import INTACT
 from mixlens.interp.results.axes import run_axes, slices
+from mixlens.interp.results.provenance import provenance
 from mixlens.interp.results.timeline import last_checkpoint
 from mixlens.interp.stats.verdicts import Rule
 from mixlens.studies.claims.conditions import each_seed
@@ -14,7 +16,7 @@ from mixlens.studies.claims.finding import Finding, claim, untestable
 
 SPECIALIZED = claim(
     "Figure 6: some heads are specialized for a component",
-    Rule("the parts that `specialization` calls specialized", above=0, each_seed=True),
+    Rule("the number of specialized parts", above=0, each_seed=True),
 )
 # Blind completions are right now and then, so a score just above 0 is no sign of knowledge.
 SHARED = claim(
@@ -25,6 +27,7 @@ SHARED = claim(
 
 def specialization_findings(result: xr.Dataset) -> Iterator[Finding]:
     """Each run at its last checkpoint. One that scores nothing, or wasn't kept, is left out."""
+    margin = provenance(result).get("settings", {}).get("margin", MARGIN)
     for where, part in slices(
         result, run_axes(result) + ["ablation"] * ("ablation" in result.dims)
     ):
@@ -32,13 +35,15 @@ def specialization_findings(result: xr.Dataset) -> Iterator[Finding]:
         runs = {
             name: run.drop_sel(part=INTACT)
             for name, run in ends.items()
-            if run["specialization"].notnull().any() and run.get("kept", True)
+            if run["specialization"].notnull().any() and ("kept" not in run or run["kept"])
         }
         finished = sum(bool(run["score"].count()) for run in ends.values())
         floor = untestable("the intact models are at the floor", when=finished and not runs)
         left_out = [f"{finished - len(runs)} of {finished} runs learnt too little to be judged"]
         left_out *= len(runs) < finished
-        counts = evidence([run["specialized"].sum() for run in runs.values()])
+        # Too few prompts to show a specialist don't show that there is none.
+        possible = [(run["specialization_high"] >= margin).sum() for run in runs.values()]
+        counts = evidence([run["specialized"].sum() for run in runs.values()], high=possible)
         lines = [name + _specialists(run) for name, run in runs.items()] + left_out
         yield SPECIALIZED.judge(counts, measured="\n".join(lines), where=where, unless=floor)
         least, low, high = (

@@ -72,3 +72,24 @@ def test_figure_6_is_of_the_checkpoint_with_the_best_ood_accuracy(tmp_path, monk
     ]
     assert (result["selected_step"].item(), result["kept"].item()) == (1, False)
     assert result["score"].dims == ("ablation", "part", "component")
+
+
+@pytest.mark.slow
+def test_figure_6_of_a_study_and_of_its_folder_agree(tmp_path):
+    options = {"n_sequences": 8, "draws": 1, "threshold": 0.0}
+    overrides = SMALL | {"sweep.seed": [0, 1], "analyses.best_specialization": options}
+    overrides |= {"train.steps": 60, "train.warmup_steps": 5, "train.lr": 0.03}
+    overrides |= {
+        "task.max_brackets": 14,
+        "train.batch_size": 16,
+        "analyses.grammar.n_sequences": 8,
+    }
+    study = ml.run_study("dyck-deep", tmp_path, overrides=overrides, jobs=1, progress=False)
+    assert study.failures == []
+    assert "best_specialization" in {path.stem for path in study.figures}
+    places = [finding.where for finding in study.findings if finding.claim.startswith("Figure 6")]
+    assert places == ["ablation = noise"] * 2 + ["ablation = mean"] * 2
+    direct = best.best_specialization(study.sweep, **options)
+    assert direct["score"].equals(study.results["best_specialization"]["score"])
+    chosen = ml.select_runs(ml.grammar_accuracy(study.sweep, n_sequences=8), rule="ood")
+    assert direct["selected_step"].equals(chosen["selected_step"])

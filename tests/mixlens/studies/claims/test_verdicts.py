@@ -184,6 +184,12 @@ def test_figure_6_is_judged_for_each_ablation_on_the_runs_that_are_kept():
     assert {finding.verdict for finding in floor} == {"untestable here"}
 
 
+def test_too_few_prompts_do_not_refute_specialization():
+    result = p.knockouts(specialized=False)
+    wide = result.assign(specialization_high=result["specialization"] + 0.3)
+    assert next(specialization_findings(wide)).verdict == "inconclusive"
+
+
 def test_the_rule_is_shown_wherever_the_verdict_is(tmp_path, capsys):
     finding = of_phases(markov.TRANSIENT, p.phases().isel(seed=[0]))
     print_findings([finding])
