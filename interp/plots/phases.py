@@ -140,13 +140,11 @@ def _bands(ax: Axes, result: xr.Dataset, y: str) -> list[Patch | Line2D]:
     style: dict[str, Any] = {"fontsize": 7, "ha": "right", "va": "center", "path_effects": halo}
     for (row, column), fraction in fractions.items():
         ax.text(centres[column], (ys[row] + ys[row + 1]) / 2, fraction, color=INK, **style)
-    keys: list[Patch | Line2D] = [
+    return [
         Line2D([], [], color=INK, linewidth=1.5, label="boundary, median seed"),
         Patch(facecolor="#f2f2f2", edgecolor="#999999", label="its band over seeds"),
+        Line2D([], [], linestyle="", label="a/b: only a of b seeds cross"),
     ]
-    if fractions:
-        keys.append(Line2D([], [], linestyle="", label="a/b: only a of b seeds cross"))
-    return keys
 
 
 def _boundaries(result: xr.Dataset, y: str) -> list[tuple[Any, ...]]:
