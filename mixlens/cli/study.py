@@ -14,6 +14,12 @@ if TYPE_CHECKING:
     from mixlens.studies.plan import Study
 
 
+Stack = Annotated[
+    int | None,
+    Option(metavar="N", help="Runs trained as one; by default as many as suit the device."),
+]
+
+
 def _plan(source: Any, assignments: list[str] | None, device: str | None) -> "Study":
     from mixlens.studies.document import parse_assignment
     from mixlens.studies.plan import plan_study
@@ -29,14 +35,16 @@ def _interrupted(out: Path) -> Exit:
     return Exit(130)
 
 
-def _print_estimate(plan: "Study", jobs: int | None) -> None:
+def _print_estimate(plan: "Study", jobs: int | None, stack: int | None) -> None:
     from mixlens.cli.printing import note
     from mixlens.studies.estimates import estimate_cost
 
     try:
         note(estimate_cost(plan, jobs))
     except MixlensError as error:
-        note(f"No estimate: {error}")
+        return note(f"No estimate: {error}")
+    if (stack or 1) > 1 or any(run.recipe.device != "cpu" for run in plan.runs):
+        note("Runs were timed alone. Small runs can be much faster in stacks, on a GPU above all.")
 
 
 def _carry_out(plan: "Study", out: Path, as_json: bool, **how: Any) -> None:
@@ -79,6 +87,7 @@ def study(
     device: options.Device = None,
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
+    stack: Stack = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the study as a file to edit, and estimate its cost.")
     ] = False,
@@ -87,13 +96,16 @@ def study(
 
     The same command continues a study that was interrupted. Exit status 1: a run failed.
     """
-    from mixlens.studies.running import default_out
+    from mixlens.studies.running import default_out, require_counts
 
+    require_counts(jobs, stack)
     plan = _plan(name, assignments, device)
     if dry_run:
         print(plan.to_toml(), end="", flush=True)
-        return _print_estimate(plan, jobs)
-    _carry_out(plan, out or default_out(name, plan), as_json, jobs=jobs, client=scheduler)
+        return _print_estimate(plan, jobs, stack)
+    _carry_out(
+        plan, out or default_out(name, plan), as_json, jobs=jobs, stack=stack, client=scheduler
+    )
 
 
 def train(
@@ -107,13 +119,15 @@ def train(
     device: options.Device = None,
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
+    stack: Stack = None,
 ) -> None:
     """Train without analysing. Without a sweep or a scheduler, DIR itself becomes the series."""
     from mixlens.bars import bar
     from mixlens.models.training import loop as training
     from mixlens.studies.document import run_document
-    from mixlens.studies.running import default_out
+    from mixlens.studies.running import default_out, require_counts
 
+    require_counts(jobs, stack)
     stored = run_document(Path(name)) if name else None
     source = (stored or name) or {"analyses": {}}
     plan = _plan(source, assignments, device)
@@ -125,7 +139,9 @@ def train(
     if stored and scheduler:
         raise MixlensError(f"{name} is a single run, which trains here: drop --scheduler")
     if sweep:
-        return _carry_out(plan, out, as_json, jobs=jobs, client=scheduler, analyse=False)
+        return _carry_out(
+            plan, out, as_json, jobs=jobs, stack=stack, client=scheduler, analyse=False
+        )
     run = plan.runs[0]
     try:
         with bar("training", run.recipe.steps) as progress:

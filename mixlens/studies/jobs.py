@@ -1,9 +1,11 @@
-"""One run's job in a study: train it, and then measure it."""
+"""A study's two kinds of job: train a stack of runs, and analyse one run."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
 import xarray as xr
 
 from mixlens.errors import DivergedError, MixlensError
@@ -12,10 +14,11 @@ from mixlens.interp.lifting.executors import Workers, unshared
 from mixlens.models.runs.lease import Lease
 from mixlens.models.runs.series import Series, open_series
 from mixlens.models.threads import threads
-from mixlens.models.training.loop import train
+from mixlens.models.training.loop import train_stack
+from mixlens.models.training.stack import Training
 from mixlens.studies.measuring import Measurement
 from mixlens.studies.plan import Run
-from mixlens.studies.progress import Reporter
+from mixlens.studies.progress import DONE, WAITING, Reporter
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,7 @@ class _Abandoned(Exception):
     """The study that this job belongs to has stopped."""
 
 
-def work(run: Run, folder: Path, analyses: dict[str, Measurement], study: Lease) -> Outcome:
-    """What a user can cause comes back as a value, so that the other runs go on."""
+def _reporter(folder: Path, study: Lease) -> Reporter:
     if not study.is_held():
         raise unshared(study.path.parent)
 
@@ -37,29 +39,48 @@ def work(run: Run, folder: Path, analyses: dict[str, Measurement], study: Lease)
         if not study.is_held():
             raise _Abandoned(f"the study in {study.path.parent} was stopped")
 
-    report, outcome = Reporter(folder, still_wanted), Outcome()
+    return Reporter(folder, still_wanted)
+
+
+def train_job(stack: Sequence[Training], study: Lease) -> list[MixlensError | None]:
+    """Train the runs as one, and return each one's error. The first reports for all."""
+    report, steps = _reporter(stack[0].folder, study), max(run.recipe.steps for run in stack)
+    stage = "training" + f", in a stack of {len(stack)}" * (len(stack) > 1)
     try:
-        series = _trained(run, folder, report, outcome)
+        errors = train_stack(stack, lambda step: report(stage, step, steps))
+    except MixlensError as error:  # such as from a user's sampler
+        errors = [error] * len(stack)
+    except torch.OutOfMemoryError:
+        lower = "give a smaller --stack" if len(stack) > 1 else "lower train.batch_size"
+        raise MixlensError(f"a stack of {len(stack)} ran out of GPU memory: {lower}") from None
+    finally:
+        torch.cuda.empty_cache()  # other processes analyse on this GPU
+    report(WAITING, 1, 1)
+    return errors
+
+
+def analysis_job(
+    run: Run,
+    folder: Path,
+    analyses: dict[str, Measurement],
+    study: Lease,
+    of_training: MixlensError | None,
+) -> Outcome:
+    """What a user can cause comes back as a value, so that the other runs go on."""
+    report = _reporter(folder, study)
+    outcome = Outcome([] if of_training is None else [str(of_training)])
+    try:
+        # A run that diverged keeps its earlier checkpoints.
+        if of_training is not None and not isinstance(of_training, DivergedError):
+            raise of_training
+        series = open_series(folder, task=run.task)
     except MixlensError as error:
         outcome = Outcome([str(error)], dict.fromkeys(analyses, error))
     else:
         for name, analysis in analyses.items():
             _measure(run, series, name, analysis, report, outcome)
-    report("done", 1, 1)
+    report(DONE, 1, 1)
     return outcome
-
-
-def _trained(run: Run, folder: Path, report: Reporter, outcome: Outcome) -> Series:
-    def progress(step: int) -> None:
-        report("training", step, run.recipe.steps)
-
-    try:
-        return train(
-            run.task, folder, model=run.model, progress=progress, **run.recipe.model_dump()
-        )
-    except DivergedError as error:
-        outcome.failures.append(str(error))
-        return open_series(folder, task=run.task)
 
 
 def _measure(

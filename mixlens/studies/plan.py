@@ -16,6 +16,7 @@ from mixlens.files import PathLike
 from mixlens.models.config import ModelConfig, TrainConfig
 from mixlens.models.runs.sweep import AxisValue, Point, axis_value, folder_name
 from mixlens.models.training.cost import require_fits, step_flops
+from mixlens.models.training.stack import Training
 from mixlens.signatures import require_valid
 from mixlens.studies.analyses.catalogue import ANALYSES
 from mixlens.studies.document import FORMAT_VERSION, RUN_TABLES, Document, axis_name, read_document
@@ -40,6 +41,9 @@ class Run:
 
     def folder(self, out: Path) -> Path:
         return out / "runs" / self.name
+
+    def training(self, out: Path) -> Training:
+        return Training(self.task, self.model, self.recipe, self.folder(out))
 
     @property
     def flops(self) -> float:

@@ -12,6 +12,8 @@ from mixlens.bars import bars
 
 _FILE = ".progress"
 _SECONDS = 0.5
+WAITING, DONE = "waiting", "done"
+"""The stages that have no bar: trained but not yet analysed, and analysed."""
 
 
 class Reporter:
@@ -30,7 +32,7 @@ class Reporter:
 
 @contextlib.contextmanager
 def watch(folders: Mapping[str, Path], *, show: bool) -> Iterator[None]:
-    """A bar for the study and one for each run at work; in a log, a line for each that ends."""
+    """A bar for the study and one for each job at work; in a log, a line for each that ends."""
     display, stop = bars(show=show), threading.Event()
     overall = display.add_task("runs", total=len(folders))
     waiting, shown = dict(folders), dict[str, TaskID]()
@@ -41,15 +43,18 @@ def watch(folders: Mapping[str, Path], *, show: bool) -> Iterator[None]:
     def refresh() -> None:
         for name, folder in list(waiting.items()):
             try:
-                stage, done, total = (folder / _FILE).read_text().split()
+                stage, *numbers = (folder / _FILE).read_text().rsplit(maxsplit=2)
+                done, total = map(int, numbers)
             except (OSError, ValueError):
                 continue
-            if name not in shown:
-                shown[name] = display.add_task(name, total=1)
-            counts = {"completed": int(done), "total": int(total)}
-            display.update(shown[name], description=f"{name}: {stage}", **counts)  # type: ignore[arg-type]
-            if stage == "done":
+            if stage not in (WAITING, DONE):
+                if name not in shown:
+                    shown[name] = display.add_task(name, total=1)
+                title = f"{name}: {stage}"
+                display.update(shown[name], description=title, completed=done, total=total)
+            elif name in shown:
                 display.remove_task(shown.pop(name))
+            if stage == DONE:
                 display.advance(overall)
                 del waiting[name]
                 if show:

@@ -1,33 +1,38 @@
 """Carrying a study out: train each run, measure it, and write what the runs show together."""
 
+from collections import deque
 from collections.abc import Mapping
-from concurrent.futures import as_completed
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import xarray as xr
 
 from mixlens.errors import MixlensError, require_integer
 from mixlens.files import PathLike, read_table, remove_partial_files, write_bytes
-from mixlens.interp.lifting.executors import Workers, default_jobs, start_workers
+from mixlens.interp.lifting.executors import Workers
 from mixlens.interp.results.joining import combine
 from mixlens.interp.results.timeline import finished_only
 from mixlens.models.lens import require_lens
 from mixlens.models.runs.lease import Lease, lease
 from mixlens.models.runs.run_folder import RunFolder, identity
 from mixlens.models.runs.sweep import MANIFEST, Sweep, folder_name, open_sweep, write_manifest
-from mixlens.models.training.trainer import require_device
+from mixlens.models.training.loop import is_finished
+from mixlens.models.training.stack import Training
 from mixlens.report.page import write_report
 from mixlens.studies.analyses.entry import call
 from mixlens.studies.claims.finding import Finding
 from mixlens.studies.document import STUDY_FILE, locate
-from mixlens.studies.jobs import Outcome, work
+from mixlens.studies.jobs import Outcome, analysis_job, train_job
 from mixlens.studies.measuring import Measurement
 from mixlens.studies.outputs import write_figures, write_findings, write_result
+from mixlens.studies.placement import Placement, place, require_gpus
 from mixlens.studies.plan import Run, Study, plan_study
 from mixlens.studies.progress import watch
+from mixlens.studies.stacks import MAX_STACK, form_stacks
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,6 +72,7 @@ def run_study(
     *,
     overrides: Mapping[str, Any] | None = None,
     jobs: int | None = None,
+    stack: int | None = None,
     client: Any = None,
     progress: bool = True,
 ) -> StudyResult:
@@ -76,8 +82,10 @@ def run_study(
         study: a built-in study's name, a TOML file, a study's folder, or the tables as a dict.
         out: the folder for runs, results and figures; by default `out/<name>`.
         overrides: settings by key, as `{"train.steps": 500}`.
-        jobs: how many runs go side by side; by default as many as the cores allow, or one for each
-            GPU. It changes no result.
+        jobs: how many local processes work side by side; by default as many as the cores allow. On
+            GPUs, one for each GPU trains, and all analyse.
+        stack: the most runs that train as one; by default as many as suit the device. Runs can
+            share a stack if they have one shape. Stacking changes only the rounding of each step.
         client: a `dask.distributed.Client` or a scheduler's address, whose workers then do the work.
             They must see `out` under the same path.
         progress: show progress on stderr.
@@ -93,7 +101,7 @@ def run_study(
     """
     plan = plan_study(study, overrides)
     folder = default_out(study, plan) if out is None else Path(out)
-    return carry_out(plan, folder, jobs=jobs, client=client, progress=progress)
+    return carry_out(plan, folder, jobs=jobs, stack=stack, client=client, progress=progress)
 
 
 def default_out(source: PathLike | Mapping[str, Any], study: Study) -> Path:
@@ -102,30 +110,39 @@ def default_out(source: PathLike | Mapping[str, Any], study: Study) -> Path:
     return Path("out", folder_name({"": study.name}).lstrip("=.") or "study")
 
 
+def require_counts(jobs: int | None, stack: int | None) -> None:
+    for name, count in {"jobs": jobs, "stack": stack}.items():
+        require_integer(name, 1 if count is None else count, 1)
+    if stack is not None and stack > MAX_STACK:
+        raise MixlensError(f"stack is {stack:,}, past the limit of {MAX_STACK:,}: lower it")
+
+
 def carry_out(
     study: Study,
     out: Path,
     *,
     jobs: int | None = None,
+    stack: int | None = None,
     client: Any = None,
     progress: bool = True,
     analyse: bool = True,
 ) -> StudyResult:
     runs, analyses = study.runs, study.analyses if analyse else {}
-    devices = {run.recipe.device for run in runs}
-    jobs = default_jobs(devices, max(run.recipe.threads for run in runs)) if jobs is None else jobs
-    require_integer("jobs", jobs, 1)
-    for device in devices if client is None else ():
-        require_device(device)
+    recipes = [run.recipe for run in runs]
+    require_counts(jobs, stack)
+    if client is None:
+        require_gpus(recipes)
     require_lens()
     _require_room(study, out)
-    with lease(out) as held, start_workers(min(jobs, len(runs)), client) as workers:
+    with lease(out) as held, place(recipes, jobs, client) as where:
+        workers = where.analysts
         workers.require_shared([held.path])
         for folder in (out, out / "results", out / "figures"):
             remove_partial_files(folder)
         write_manifest(out, [(run.point, run.folder(out)) for run in runs])
         write_bytes(out / STUDY_FILE, study.to_toml().encode())
-        outcomes = _run_jobs(workers, runs, analyses, held, progress)
+        with watch({run.name: run.folder(out) for run in runs}, show=progress):
+            outcomes = _run_jobs(where, runs, analyses, held, stack)
         results = {}
         for name in analyses:
             parts = [outcome.results[name] for outcome in outcomes]
@@ -153,17 +170,56 @@ def carry_out(
 
 
 def _run_jobs(
-    workers: Workers, runs: list[Run], analyses: dict[str, Measurement], held: Lease, progress: bool
+    where: Placement,
+    runs: list[Run],
+    analyses: dict[str, Measurement],
+    held: Lease,
+    stack: int | None,
 ) -> list[Outcome]:
-    folders = {run.name: run.folder(held.path.parent) for run in runs}
-    with watch(folders, show=progress):
-        futures = {
-            run.name: workers.submit(partial(work, run, folders[run.name], analyses, held))
-            for run in sorted(runs, key=lambda run: -run.flops)
-        }
-        for future in as_completed(futures.values()):
-            future.result()
-    return [futures[run.name].result() for run in runs]
+    """Train the unfinished runs in stacks, and analyse each run as soon as it is trained."""
+    trainings = [run.training(held.path.parent) for run in runs]
+    by_folder = {training.folder: run for training, run in zip(trainings, runs, strict=True)}
+    unfinished = {run.folder: run for run in trainings if not _is_finished(run)}
+    waiting = deque(form_stacks(list(unfinished.values()), where.places, where.gpu_memory, stack))
+    # Without an executor a job runs as it is submitted, so stacks are handed out one at a time.
+    free = list(where.lanes) or [where.trainers] * (len(waiting) if where.trainers.executor else 1)
+    ended: SimpleQueue[Future[Any]] = SimpleQueue()
+    in_training: dict[Future[Any], tuple[Workers, list[Training]]] = {}
+    outcomes: dict[Path, Future[Outcome]] = {}
+
+    def analyse(folder: Path, error: MixlensError | None = None) -> None:
+        job = partial(analysis_job, by_folder[folder], folder, analyses, held, error)
+        outcomes[folder] = (where.analysts if analyses else Workers()).submit(job)
+        outcomes[folder].add_done_callback(ended.put)
+
+    def fill_lanes() -> None:
+        while waiting and free:
+            lane, members = free.pop(), waiting.popleft()
+            future = lane.submit(partial(train_job, members, held))
+            in_training[future] = lane, members
+            future.add_done_callback(ended.put)
+
+    if analyses and where.analysts is not where.trainers:
+        for _ in range(where.analysts.count):
+            where.analysts.submit(require_lens)  # so that they start up during training
+    jobs = len(waiting) + len(runs)
+    fill_lanes()
+    for folder in (folder for folder in by_folder if folder not in unfinished):
+        analyse(folder)
+    for _ in range(jobs):
+        result = (future := ended.get()).result()
+        if future in in_training:
+            lane, members = in_training.pop(future)
+            for member, error in zip(members, result, strict=True):
+                analyse(member.folder, error)
+            free.append(lane)
+            fill_lanes()
+    return [outcomes[folder].result() for folder in by_folder]
+
+
+def _is_finished(run: Training) -> bool:
+    # The device is no part of what a folder records, and a cluster's client may have no GPU.
+    return is_finished(replace(run, recipe=run.recipe.model_copy(update={"device": "cpu"})))
 
 
 def _require_room(study: Study, out: Path) -> None:

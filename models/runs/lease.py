@@ -18,6 +18,8 @@ HEARTBEAT_SECONDS = 1.0
 EXPIRY_SECONDS = 20.0
 # A holder that was just told to stop needs a moment to let go.
 _PATIENCE_SECONDS = 3.0
+# The last heartbeat, in nanoseconds, of each holder whose lock this process has seen expire.
+_last_beats: dict[tuple[int, str], int] = {}
 
 
 @dataclass(frozen=True)
@@ -70,13 +72,21 @@ def _is_dead(token: str) -> bool:
     return (_read(Path(f"/proc/{pid}/stat")) or "").rpartition(")")[2].startswith(" Z")
 
 
+def _has_expired(token: str, path: Path) -> bool:
+    """A stack's locks fall silent together, so one wait for their holder serves them all."""
+    last = _last_beats.get(_holder(token))
+    return last is not None and abs(path.stat().st_mtime_ns - last) <= 2e9 * HEARTBEAT_SECONDS
+
+
 def _wait_for_release(path: Path) -> None:
     """Return once the lock is gone, or remove it if it is stale. Clocks needn't agree for this."""
     with contextlib.suppress(FileNotFoundError):
         token, beat, start = _read(path), path.stat().st_mtime_ns, time.monotonic()
         while token is not None and _read(path) == token:
             waited, beating = time.monotonic() - start, path.stat().st_mtime_ns != beat
-            if _is_dead(token) or (waited > EXPIRY_SECONDS and not beating):
+            if waited > EXPIRY_SECONDS and not beating:
+                _last_beats[_holder(token)] = beat
+            if _is_dead(token) or _has_expired(token, path):
                 return path.unlink()
             if beating and waited > _PATIENCE_SECONDS:
                 pid, host = _holder(token)

@@ -26,6 +26,23 @@ def step_flops(task: Task, model: ModelConfig, recipe: TrainConfig) -> float:
     return float(6 * recipe.batch_size * task.length * per_token)
 
 
+def training_bytes(task: Task, model: ModelConfig, recipe: TrainConfig) -> int:
+    """A rough estimate of the GPU memory that one run of a stack takes.
+
+    In compiled bfloat16 it gives what a prototype took on an H100: 0.4 GB at the Markov paper's
+    shape and 5 MB at the demo's. Without compilation and in single precision more is kept.
+    """
+    cfg = lens_fields(model, task)
+    width = max(model.d_model, model.n_heads * cfg["d_head"])
+    per_layer = 24 * width + (0 if model.attn_only else 6 * cfg["d_mlp"])
+    per_layer *= (1 if recipe.precision == "bfloat16" else 2) * (1 if recipe.compile else 2)
+    if cfg["d_head"] % 8:  # torch may then keep the attention patterns
+        per_layer += 8 * model.n_heads * task.length
+    per_token = model.n_layers * per_layer + 16 * task.d_vocab_out
+    # Weights, gradients and two moments, in single precision.
+    return int(recipe.batch_size * task.length * per_token + 16 * parameter_count(task, model))
+
+
 def _block_parameters(task: Task, model: ModelConfig) -> int:
     cfg = lens_fields(model, task)
     mlp = 0 if model.attn_only else 2 * cfg["d_mlp"]

@@ -58,7 +58,8 @@ def test_a_larger_study_computes_only_what_is_new(tmp_path, monkeypatch):
     xr.testing.assert_identical(run(STUDY, tmp_path).results["context"], first.results["context"])
     assert (len(steps), len(analysed)) == (0, 0)
     larger = run(STUDY, tmp_path, overrides={"steps": 22, "sweep.seed": [0, 1, 2]})
-    assert (len(steps), len(analysed)) == (2 + 2 + 22, 1 + 1 + len(larger.sweep.series(seed=2)))
+    # The two runs that are extended take their steps together, as a stack.
+    assert (len(steps), len(analysed)) == (2 + 22, 1 + 1 + len(larger.sweep.series(seed=2)))
     analysed.clear()
     for file in tmp_path.glob("runs/seed=0/cache/*"):
         file.write_bytes(file.read_bytes()[:100])
