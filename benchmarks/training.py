@@ -10,20 +10,24 @@ import mixlens as ml
 from benchmarks.harness import race
 from benchmarks.plain import PlainModel
 from mixlens.models.training.cost import step_flops
+from mixlens.models.training.data import Feed
+from mixlens.models.training.stack import Training
 from mixlens.models.training.trainer import Trainer
 
 
-def _stepper(model: torch.nn.Module, data: Trainer) -> Callable[[], float]:
+def stepper(model: torch.nn.Module, run: Training) -> Callable[[], float]:
+    """An ordinary AdamW step of `model`, on the batches of `run`."""
+    data = Feed([run], torch.device(run.recipe.device))
     trained = [value for name, value in model.named_parameters() if "W_pos" not in name]
     optimizer = torch.optim.AdamW(trained, 3e-3, (0.9, 0.99), weight_decay=0, fused=True)
     steps = itertools.count(1)
 
     def step() -> float:
-        examples = data.examples(next(steps))
+        tokens, wanted, counted = (array[0] for array in vars(data.examples(next(steps))).values())
         model.zero_grad()
-        length = int(examples.counted.any(dim=0).sum())
-        logits = model(examples.tokens[:, :length])[examples.counted[:, :length]]
-        loss = F.cross_entropy(logits, examples.wanted[examples.counted])
+        length = int(counted.any(dim=0).sum())
+        logits = model(tokens[:, :length])[counted[:, :length]]
+        loss = F.cross_entropy(logits, wanted[counted])
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
         optimizer.step()
@@ -37,11 +41,12 @@ def _race(title: str, task: ml.Task, batch_size: int, rounds: int, **fields: obj
         ml.ModelConfig(**fields),
         ml.TrainConfig(batch_size=batch_size, targets="sampled"),
     )
-    ours, steps = Trainer(task, config, recipe), itertools.count(1)
+    run = Training(task, config, recipe)
+    ours, steps = Trainer([run]), itertools.count(1)
     model = ml.build_model(task, config)
-    contenders = {"mixlens": lambda: ours.step(next(steps))}
+    contenders = {"mixlens": lambda: ours.step(next(steps)).item()}
     for name, other in {"plain fused": PlainModel(model), "TransformerLens": model}.items():
-        contenders[name] = _stepper(other, Trainer(task, config, recipe))
+        contenders[name] = stepper(other, run)
     for step in contenders.values():
         step()  # so that the losses compared are those after an update
     full = bool(task.sample(64).mask.all())
