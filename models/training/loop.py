@@ -17,6 +17,7 @@ from mixlens.models.runs.run_folder import RunFolder, identity
 from mixlens.models.runs.series import Series, open_series
 from mixlens.models.threads import threads
 from mixlens.models.training.cost import require_fits
+from mixlens.models.training.data import require_stream
 from mixlens.models.training.saving import Saver
 from mixlens.models.training.stack import Training
 from mixlens.models.training.trainer import Trainer, require_device
@@ -75,6 +76,7 @@ def is_finished(run: Training) -> bool:
     folder = RunFolder(run.folder)
     require_device(run.recipe.device)
     require_fits(run.task, run.model, run.recipe)
+    require_stream(run.task, run.recipe)
     folder.require_room_for(identity(run.task, run.model, run.recipe), run.recipe.steps)
     finished = (folder.record() or {}).get("status") == "finished"
     return finished and set(checkpoint_steps(run.recipe)) <= folder.checkpoints().keys()

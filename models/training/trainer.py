@@ -144,9 +144,10 @@ class Trainer:
         else:
             logits = forward(tokens, edits=edits)
         wanted = piece.wanted.flatten(1, 2)
-        # Tokens go last, since torch reduces slowly over a short last axis.
-        log_probs = logits.view(wanted.shape).mT.log_softmax(dim=1)
-        return (log_probs * wanted.mT).sum(dim=(1, 2)) / -count
+        logits = logits.view(wanted.shape)
+        # On a CPU, torch reduces slowly over a short last axis unless it is compiled.
+        log_probs = logits.log_softmax(dim=2) if self._static else logits.mT.log_softmax(dim=1).mT
+        return (log_probs * wanted).sum(dim=(1, 2)) / -count
 
     def _initial(self, runs: Sequence[Training]) -> dict[str, Float[Tensor, "run ..."]]:
         """What is trained, at step 0. This also keeps what isn't."""
