@@ -38,4 +38,5 @@ class KeyValueCache:
         scores = q.transpose(1, 2) @ keys
         if new > 1:
             scores[..., start:] += scores.new_full((new, new), -torch.inf).triu(1)
-        return (values @ scores.softmax(dim=-1).mT).movedim(-1, 1)
+        z: Tensor = values @ scores.softmax(dim=-1).mT
+        return z.movedim(-1, 1)
