@@ -67,13 +67,15 @@ LEARNING_WINS_WITH_RIVAL = claim(
 class _Outcome(NamedTuple):
     """One seed's value for each rule.
 
-    `most` is how large the values may be, where a run is missing or a step lies between two
-    checkpoints. A seed that can't test the claim has no values, and says `why_not`.
+    `most` and `least` bound the values where they are uncertain: a run is missing, a step lies
+    between two checkpoints, or a weight has an interval. A seed that can't test the claim has no
+    values, and says `why_not`.
     """
 
     text: str
     values: tuple[float, ...] = ()
     most: tuple[float, ...] = ()
+    least: tuple[float, ...] = ()
     why_not: str = ""
 
 
@@ -122,9 +124,10 @@ def _over_seeds(stated: Claim, outcomes: dict[str, _Outcome], where: str) -> Fin
     tested, shape = [each for each in outcomes.values() if each.values], (-1, len(stated.rules))
     values = np.reshape([each.values for each in tested], shape).T
     most = np.reshape([each.most or each.values for each in tested], shape).T
+    least = np.reshape([each.least or each.values for each in tested], shape).T
     why_not = max(each.why_not for each in outcomes.values())
     return stated.judge(
-        *(evidence(value, high=high) for value, high in zip(values, most, strict=True)),
+        *map(evidence, values, least, most),
         measured="\n".join(prefix + each.text for prefix, each in outcomes.items()),
         where=where,
         unless=untestable(why_not, when=why_not and not tested),
@@ -185,14 +188,16 @@ def _at_end(runs: Runs, index: int, mechanism: str) -> _Outcome:
     if not run.sizes["step"]:
         return _Outcome("no result")
     last = run.isel(step=-1)
-    ahead, weight = lead(last, mechanism).item(), last["weight"].sel(mechanism=mechanism).item()
+    own = last.sel(mechanism=mechanism)
+    weight, ahead = own["weight"].item(), lead(last, mechanism).item()
     text = f"{mechanism} {weight:.2f}, a lead of {ahead:.2f} (R² {last['r2']:.2f}){at(title)}"
-    return _Outcome(text, (ahead, weight))
+    low, high = (own.get(f"weight_{end}", own["weight"]).item() for end in ("low", "high"))
+    return _Outcome(text, (ahead, weight), (ahead, high), (ahead, low))
 
 
 def _retrieval_wins(runs: Runs) -> _Outcome:
     outcome = _at_end(runs, 0, "BLBA")
-    return outcome._replace(values=outcome.values[:1])
+    return _Outcome(outcome.text, outcome.values[:1])
 
 
 def _learning_wins(runs: Runs) -> _Outcome:

@@ -103,6 +103,12 @@ def test_a_late_first_checkpoint_does_not_show_that_steps_are_needed():
     assert of_phases(markov.NEEDS_STEPS, late).verdict == "inconclusive"
 
 
+def test_a_weight_whose_own_interval_spans_the_margin_decides_nothing():
+    result = p.phases()
+    wide = result.assign(weight_low=result["weight"] - 0.1, weight_high=result["weight"] + 0.05)
+    assert of_phases(markov.LEARNING_WINS, wide).verdict == "inconclusive"
+
+
 def test_the_order_of_the_sweep_does_not_matter():
     backwards = p.phases().isel(n_chains=[2, 0, 1])
     assert {finding.verdict for finding in markov.decomposition_findings(backwards)} == {
