@@ -117,7 +117,7 @@ def _bands(ax: Axes, result: xr.Dataset, y: str) -> list[Patch | Line2D]:
     steps, ys = result["step"].values, cells.edges(result[y])
     centres, xs = cells.centres(result["step"]), cells.edges(result["step"])
     covered = np.zeros((len(ys) - 1, len(steps)), dtype=bool)
-    medians, fractions = [], {}
+    medians, fractions = [], dict[tuple[int, int], str]()
     for row, low, median, high, latest, crossed, seeds in _boundaries(result, y):
         # A band that has no upper end is drawn as far as the last seed that crosses.
         first, middle, last = np.searchsorted(steps, [low, median, min(high, latest)])

@@ -43,8 +43,8 @@ def _print_estimate(plan: "Study", jobs: int | None, stack: int | None) -> None:
         note(estimate_cost(plan, jobs))
     except MixlensError as error:
         return note(f"No estimate: {error}")
-    if (stack or 1) > 1 or any(run.recipe.device != "cpu" for run in plan.runs):
-        note("Runs were timed alone. Small runs can be much faster in stacks, on a GPU above all.")
+    if len(plan.runs) > 1 and stack != 1:
+        note("Runs were timed alone. In stacks small runs are faster, and on a GPU many times so.")
 
 
 def _carry_out(plan: "Study", out: Path, as_json: bool, **how: Any) -> None:
