@@ -20,7 +20,7 @@ from mixlens.interp.predictors.calling import Caller, Chunk
 from mixlens.interp.stats.bootstrap import few_sequences
 from mixlens.interp.stats.groups import Groups
 from mixlens.models.forward.hooked import is_stock
-from mixlens.models.forward.sites import Edits, Site
+from mixlens.models.forward.sites import Edits, Pointwise, Site
 from mixlens.seeds import stream
 from mixlens.tasks.task import Batch
 
@@ -271,4 +271,4 @@ def replace_parts(
         x[index] = new
         return x
 
-    return {site: partial(edit, site) for site in by_site}
+    return {site: Pointwise(edit, site) for site in by_site}

@@ -17,7 +17,7 @@ from torch import Tensor
 from mixlens.models.forward.kernels.attention import attend
 from mixlens.models.forward.kernels.cache import KeyValueCache
 from mixlens.models.forward.kernels.dense import ACTIVATIONS, NO_NORM, Linear, Norm, dense
-from mixlens.models.forward.sites import Edits, Site, Trace
+from mixlens.models.forward.sites import Edits, Pointwise, Site, Trace
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "act_fn": tuple(ACTIVATIONS),
@@ -98,7 +98,8 @@ class FusedPass:
             if known and layer == first and Site("resid_pre", layer) not in edits:
                 z = known[Site("z", layer)]
             else:
-                z = self._attend(layer, resid, turn, past)
+                unread = layer == cfg.n_layers - 1 and record is None and _pointwise(edits, layer)
+                z = self._attend(layer, resid, turn, past, select if unread else None)
             z = at(Site("z", layer), z).flatten(-2)
             after = Site("attn_out", layer), Site("mlp_out", layer)
             if select is not None and layer == cfg.n_layers - 1 and not edits.keys() & after:
@@ -120,13 +121,18 @@ class FusedPass:
         return resid.flatten(0, -3)
 
     def _attend(
-        self, layer: int, resid: Tensor, turn: Tensor | None, past: Sequence[KeyValueCache]
+        self,
+        layer: int,
+        resid: Tensor,
+        turn: Tensor | None,
+        past: Sequence[KeyValueCache],
+        wanted: Tensor | None,
     ) -> Tensor:
         qkv = dense(resid, self._norm(f"blocks.{layer}.ln1"), self._qkv[layer])
         qkv = qkv.unflatten(-1, (3, self._cfg.n_heads, self._cfg.d_head))
         if past:
             return past[layer].attend(qkv, turn)
-        return attend(qkv, turn, causal=self._cfg.attention_dir == "causal")
+        return attend(qkv, turn, causal=self._cfg.attention_dir == "causal", wanted=wanted)
 
     def _mlp(self, layer: int, resid: Tensor) -> Tensor:
         first, second = (self._linear(f"blocks.{layer}.mlp", name) for name in ("in", "out"))
@@ -153,6 +159,10 @@ class FusedPass:
         by_input = packed.unflatten(-2, (cfg.n_heads, -1)).movedim(-2, -4).flatten(-3)
         weight, bias = by_input.split(cfg.d_model, dim=-2)
         return weight, bias.squeeze(-2)
+
+
+def _pointwise(edits: Edits, layer: int) -> bool:
+    return all(isinstance(edit, Pointwise) for site, edit in edits.items() if site.layer == layer)
 
 
 def _embed_runs(

@@ -1,6 +1,7 @@
 """Places in a forward pass where an activation can be read or replaced."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -20,6 +21,10 @@ class Site(NamedTuple):
     @property
     def hook_name(self) -> str:
         return f"blocks.{self.layer}.{'attn.' if self.kind == 'z' else ''}hook_{self.kind}"
+
+
+class Pointwise(partial[Tensor]):
+    """An edit that keeps nothing, and treats each position by itself. Unscored ones may be skipped."""
 
 
 Edits = Mapping[Site, Callable[[Tensor], Tensor]]

@@ -7,6 +7,7 @@
  * qkv and its gradient: [batch, pos, 3, head, D]     z and its gradient: [batch, pos, head, D]
  * turn: [pos, D / 2, (cos, sin)] for adjacent pairs, or NULL
  * softmax: [batch, head, pos, (largest score, 1 / sum of exp(score - largest))], or NULL
+ * wanted: [batch, pos], or NULL for all; a block of queries with none that is wanted gets z = 0
  * Queries are scaled already.
  */
 #include "vectors.h"
@@ -72,14 +73,18 @@ INLINE void add_weighted(Lanes *columns, const Lanes *weights, const float *rows
     }
 }
 
-static void forward_head(const float *qkv, const float *turn, float *z, float *softmax, int length,
-                         int padded, long heads, Lanes *scores) {
+static void forward_head(const float *qkv, const float *turn, const char *wanted, float *z,
+                         float *softmax, int length, int padded, long heads, Lanes *scores) {
     float *q = (float *)(scores + padded), *k = q + padded * D, *values = k + padded * D;
     gather(q, qkv, 3 * heads * D, turn, length, padded);
     gather(k, qkv + heads * D, 3 * heads * D, turn, length, padded);
     gather(values, qkv + 2 * heads * D, 3 * heads * D, NULL, length, padded);
     for (int first = 0; first < length; first += BLOCK) { /* lanes run over queries */
         int end = first + BLOCK < length ? first + BLOCK : length;
+        if (wanted && !memchr(wanted + first, 1, end - first)) {
+            for (int i = first; i < end; i++) memset(z + i * heads * D, 0, sizeof(float) * D);
+            continue;
+        }
         _Alignas(64) Lanes queries[D], out[D], kept[2];
         Lanes top, sum;
         transpose(queries, q + first * D);
@@ -199,8 +204,8 @@ static void backward_head(const float *qkv, const float *turn, const float *z, c
 
 /* Forward when grad_z is NULL, else backward. Returns 1 when memory ran out. Heads are
  * independent, so the number of threads changes no bit. */
-int attention(const float *qkv, const float *turn, float *z, float *softmax, const float *grad_z,
-              float *grad, long batch, long length, long heads, int threads) {
+int attention(const float *qkv, const float *turn, const char *wanted, float *z, float *softmax,
+              const float *grad_z, float *grad, long batch, long length, long heads, int threads) {
     int padded = (length + BLOCK - 1) / BLOCK * BLOCK, failed = 0;
 #pragma omp parallel num_threads(threads) reduction(| : failed)
     {
@@ -211,12 +216,13 @@ int attention(const float *qkv, const float *turn, float *z, float *softmax, con
         for (long index = 0; index < batch * heads; index++) {
             long row = index / heads * length * heads * D, head = index % heads * D;
             float *kept = softmax ? softmax + 2 * index * length : NULL;
+            const char *own = wanted ? wanted + index / heads * length : NULL;
             if (scratch && grad_z)
                 backward_head(qkv + 3 * row + head, turn, z + row + head, kept, grad_z + row + head,
                               grad + 3 * row + head, length, padded, heads, scratch);
             else if (scratch)
-                forward_head(qkv + 3 * row + head, turn, z + row + head, kept, length, padded,
-                             heads, scratch);
+                forward_head(qkv + 3 * row + head, turn, own, z + row + head, kept, length,
+                             padded, heads, scratch);
         }
         restore_mode(mode);
         free(scratch);

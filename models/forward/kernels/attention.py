@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mixlens.models.forward.kernels.native import address, kernel
@@ -24,12 +24,17 @@ def attend(
     turn: Float[Tensor, "pos pair 2"] | None,
     *,
     causal: bool,
+    wanted: Bool[Tensor, "batch pos"] | None = None,
 ) -> Float[Tensor, "batch pos head d_head"]:
-    """softmax(q·k) v, for scaled queries. `turn` holds (cos, sin) for each adjacent pair."""
+    """softmax(q·k) v, for scaled queries. `turn` holds (cos, sin) for each adjacent pair.
+
+    The result may be zero at positions that are not `wanted`.
+    """
     d_head = qkv.shape[-1]
     if causal and (function := native_kernel(d_head, qkv)):
         packed = qkv.contiguous(), None if turn is None else turn.contiguous()
-        z: Tensor = _Native.apply(function, *packed)  # type: ignore[no-untyped-call]
+        wanted = None if wanted is None or qkv.requires_grad else wanted.contiguous()
+        z: Tensor = _Native.apply(function, *packed, wanted)  # type: ignore[no-untyped-call]
         return z
     q, k, v = qkv.unbind(2)
     if turn is not None:
@@ -68,21 +73,25 @@ def _launch(function: Any, qkv: Tensor, *others: Tensor | None) -> None:
 
 class _Native(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, function: Any, qkv: Tensor, turn: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, function: Any, qkv: Tensor, turn: Tensor | None, wanted: Tensor | None
+    ) -> Tensor:
         batch, length, _, heads, d_head = qkv.shape
         if turn is not None and (turn.shape, turn.dtype) != ((length, d_head // 2, 2), qkv.dtype):
             raise ValueError(f"rotary table {turn.shape} doesn't fit queries {qkv.shape}")
+        if wanted is not None and (wanted.shape, wanted.dtype) != ((batch, length), torch.bool):
+            raise ValueError(f"{wanted.dtype} {wanted.shape} is no mask of queries {qkv.shape}")
         z = qkv.new_empty(batch, length, heads, d_head)
         softmax = qkv.new_empty(batch, heads, length, 2) if ctx.needs_input_grad[1] else None
-        _launch(function, qkv, turn, z, softmax, None, None)
+        _launch(function, qkv, turn, wanted, z, softmax, None, None)
         ctx.function = function
         ctx.save_for_backward(qkv, turn, z, softmax)
         return z
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_z: Tensor) -> tuple[None, Tensor, None]:
+    def backward(ctx: Any, grad_z: Tensor) -> tuple[None, Tensor, None, None]:
         qkv, turn, z, softmax = ctx.saved_tensors
         grad = torch.empty_like(qkv)
-        _launch(ctx.function, qkv, turn, z, softmax, grad_z.contiguous(), grad)
-        return None, grad, None
+        _launch(ctx.function, qkv, turn, None, z, softmax, grad_z.contiguous(), grad)
+        return None, grad, None, None

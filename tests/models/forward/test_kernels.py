@@ -7,6 +7,7 @@ from mixlens.models.forward.kernels import attention
 from mixlens.models.forward.kernels.attention import attend
 from mixlens.models.forward.kernels.cache import KeyValueCache
 from mixlens.models.forward.kernels.dense import Norm, dense
+from mixlens.models.forward.sites import Pointwise, Site
 
 
 def arrays_of(runs, rows, d=12, hidden=20):
@@ -92,3 +93,20 @@ def test_a_string_read_in_parts_gives_the_stock_logits(random_model, positions):
         forward(part, past=past).unflatten(0, (3, -1)) for part in tokens.split([4, 1, 6, 1], 1)
     ]
     assert_near([torch.cat(parts, dim=1)], [model(tokens)], 1e-5)
+
+
+@pytest.mark.parametrize("edit", [Pointwise(torch.cos), lambda z: z.flip(1)], ids=["cos", "flip"])
+@pytest.mark.parametrize("gradients", [False, True])
+def test_skipping_unscored_queries_changes_no_logit(random_model, edit, gradients):
+    model, site = random_model(), Site("z", 1)
+    tokens = torch.randint(7, (3, 40), generator=torch.Generator().manual_seed(0))
+    select = torch.arange(40) == torch.tensor([[15], [16], [39]])
+    hooks = [(site.hook_name, lambda z, hook: edit(z))]
+    with torch.set_grad_enabled(gradients):
+        logits = (
+            forward_pass(model)(tokens, select, {site: edit}),
+            model.run_with_hooks(tokens, fwd_hooks=hooks)[select],
+        )
+    assert_near(logits[:1], logits[1:], 1e-5)
+    if gradients:
+        assert_near(*(torch.autograd.grad(x.square().sum(), model.W_E) for x in logits), 1e-4)
