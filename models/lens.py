@@ -4,7 +4,8 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib.metadata import version
+from functools import cache
+from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from transformer_lens import HookedTransformer as HookedTransformer
 else:
     HookedTransformer = Any
+
+version = cache(metadata.version)  # reads the disk, and is asked for each model that is loaded
 
 
 def require_lens() -> None:

@@ -36,6 +36,7 @@ FEW_SEQUENCES = 8
 _OFF_SCALE = 3
 _TOKENS_FOR_SCALE = 512
 _FLOATS_FOR_GROUPS = 2**27
+_FLOATS_FOR_NOISE = 2**24
 
 Values = Callable[[Site], Float[Tensor, "#batch pos *width"]]
 """The replacement at each site, for one chunk and one draw."""
@@ -62,6 +63,8 @@ class Replacements:
         self._caller, self._cfg, self._sites = caller, caller.transformer.cfg, sorted(set(sites))
         self.ablation, self._seed, self._parts = ablation, seed, sorted(set(parts))
         self._notes: dict[str, None] = {}
+        self._drawn: dict[tuple[object, ...], Tensor] = {}
+        self._room_for_noise = _FLOATS_FOR_NOISE
         self._given, self._late_checked = reference, False
         self.groups: Groups | None = None
         if reference is None:
@@ -192,12 +195,18 @@ class Replacements:
         return (self._cfg.n_heads, self._cfg.d_head) if site.kind == "z" else (self._cfg.d_model,)
 
     def _noise(self, rows: list[int], length: int, draw: int, site: Site) -> Tensor:
+        """Kept while there is room, since each knockout of these rows gets the same noise."""
+        if (key := (length, draw, site, *rows)) in self._drawn:
+            return self._drawn[key]
         # A stream for each sequence, read in order of position: no batching can change it.
         noise = np.empty((len(rows), length, *self._width(site)), dtype=np.float32)
         for row, into in zip(rows, noise, strict=True):
             rng = stream(self._seed, f"noise {site.kind}", draw, site.layer, row)
             rng.standard_normal(dtype=np.float32, out=into)
-        return torch.from_numpy(noise)
+        if noise.size > self._room_for_noise:
+            return torch.from_numpy(noise)
+        self._room_for_noise -= noise.size
+        return self._drawn.setdefault(key, torch.from_numpy(noise))
 
     def _donors(self, chunk: Chunk, draw: int, groups: Groups | None) -> Int[Tensor, "batch"]:
         """For each row another sequence, and one that is at least as long if there is any."""
@@ -263,12 +272,14 @@ def replace_parts(
 
     def edit(site: Site, x: Tensor) -> Tensor:
         new = values(site)[:, -x.shape[1] :]
-        index = (..., by_site[site], slice(None)) if site.kind == "z" else (...,)
-        new = new[index].to(x)
+        new = new.to(x)
         if where is not None:
-            new = torch.where(_expand(where[:, -x.shape[1] :].to(x.device), x), new, x[index])
-        x = x.clone()
-        x[index] = new
-        return x
+            new = torch.where(_expand(where[:, -x.shape[1] :].to(x.device), x), new, x)
+        if site.kind != "z":
+            return x.clone().copy_(new)
+        # One mask as long as a sequence is much faster than indexing heads that are a few wide.
+        replaced = torch.zeros(x.shape[1:], dtype=torch.bool)
+        replaced[(slice(None), by_site[site])] = True
+        return torch.where(replaced.to(x.device), new, x)
 
     return {site: Pointwise(edit, site) for site in by_site}

@@ -45,7 +45,7 @@ def _nest(
     return stack(nested, name, axes[name])
 
 
-def blank_of(array: xr.DataArray) -> Any:
+def blank_of(array: xr.DataArray | xr.Variable) -> Any:
     """The value that marks an absent entry of this type."""
     return {"b": False, "U": "", "O": ""}.get(array.dtype.kind, np.nan)
 
@@ -53,7 +53,8 @@ def blank_of(array: xr.DataArray) -> Any:
 def stack(results: Mapping[Any, xr.Dataset], dim: str, labels: Sequence[Any]) -> xr.Dataset:
     """Join along a new dimension. What is absent is NaN, False or empty text."""
     parts = list(results.values())
-    fill = {name: blank_of(array) for part in parts for name, array in part.items()}
+    # `Dataset.variables` is many times as fast to read as the data arrays are.
+    fill = {name: blank_of(part.variables[name]) for part in parts for name in part.data_vars}
     # An outer join would sort names, such as those of mechanisms, when runs differ in them.
     indexes = {}
     for name in {name for part in parts for name in part.indexes}:
@@ -66,11 +67,12 @@ def stack(results: Mapping[Any, xr.Dataset], dim: str, labels: Sequence[Any]) ->
         return part.reindex(own, fill_value=fill) if own else part
 
     template = whole(template)
-    blank = template.map(lambda v: v.copy(data=np.full(v.shape, fill[v.name])))
-    filled = [whole(results[label]) if label in results else blank for label in labels]
+    filled = [whole(results[label]).variables if label in results else {} for label in labels]
     variables = {}
-    for name, array in template.data_vars.items():
-        layers = [(part if name in part else blank)[name].values for part in filled]
+    for name in template.data_vars:
+        array = template.variables[name]
+        blank = np.full(array.shape, fill[name])
+        layers = [part[name].values if name in part else blank for part in filled]
         variables[name] = (dim, *array.dims), np.stack(layers)
     return xr.Dataset(variables, {dim: list(labels), **template.coords}, template.attrs)
 

@@ -1,7 +1,8 @@
 """Confidence intervals, by resampling whole sequences."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,15 +55,30 @@ def estimate(statistic: Callable[[Array], Array], n: int, *, seed: int) -> Estim
         # A statistic that is undefined in some resample is expected, and is passed over below.
         warnings.simplefilter("ignore")
         draws = np.concatenate([statistic(counts) for counts in _resamples(n, value.size, seed)])
-        quantile: Any = np.nanquantile if np.isnan(draws).any() else np.quantile
-        low = quantile(draws, _tail(n), axis=0, method="lower")
-        high = quantile(draws, 1 - _tail(n), axis=0, method="higher")
+        if np.isnan(draws).any():
+            low = np.nanquantile(draws, _tail(n), axis=0, method="lower")
+            high = np.nanquantile(draws, 1 - _tail(n), axis=0, method="higher")
+        else:
+            ordered, last = np.sort(draws, axis=0), len(draws) - 1
+            ranks = int(np.floor(last * _tail(n))), int(np.ceil(last * (1 - _tail(n))))
+            low, high = (ordered[rank].copy() for rank in ranks)
     return Estimate(value, low, high)
 
 
-def _resamples(n: int, width: int, seed: int) -> Iterator[Array]:
+def _resamples(n: int, width: int, seed: int) -> Iterable[Array]:
     """How often each sequence is drawn, `[resample, n]`, in batches for a statistic of this width."""
-    rng, batch = stream(seed, "bootstrap"), max(1, _BATCH_ELEMENTS // max(n, width))
+    batch = max(1, _BATCH_ELEMENTS // max(n, width))
+    return [_in_one_batch(n, seed).copy()] if batch >= RESAMPLES else _drawn(n, batch, seed)
+
+
+@lru_cache(maxsize=4, typed=True)
+def _in_one_batch(n: int, seed: int) -> Array:
+    """Kept, since each interval at each checkpoint of an analysis uses the same resamples."""
+    return next(_drawn(n, RESAMPLES, seed))
+
+
+def _drawn(n: int, batch: int, seed: int) -> Iterator[Array]:
+    rng = stream(seed, "bootstrap")
     for start in range(0, RESAMPLES, batch):
         rows = min(batch, RESAMPLES - start)
         drawn = rng.integers(n, size=(rows, n)) + n * np.arange(rows)[:, None]

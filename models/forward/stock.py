@@ -27,7 +27,7 @@ def is_stock(model: HookedTransformer) -> bool:
     if not all(isinstance(mode, DeviceContext) for mode in modes):
         return False
     modules = list(model.modules())
-    classes = {cls for module in modules for cls in type(module).__mro__ if _of_lens(cls)}
+    classes = {cls for kind in set(map(type, modules)) for cls in kind.__mro__ if _of_lens(cls)}
     return all(map(_is_plain, modules)) and not any(map(_is_patched, classes))
 
 
@@ -40,7 +40,10 @@ def _is_plain(module: torch.nn.Module) -> bool:
     return (
         (_of_lens(cls) or cls in (torch.nn.ModuleList, torch.nn.Identity))
         and not (module._forward_hooks or module._forward_pre_hooks)
-        and not any(callable(value) and hasattr(cls, key) for key, value in vars(module).items())
+        and not (
+            any(map(callable, vars(module).values()))  # seldom true, and quick to test
+            and any(callable(value) and hasattr(cls, key) for key, value in vars(module).items())
+        )
     )
 
 

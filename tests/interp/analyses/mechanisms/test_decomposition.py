@@ -137,3 +137,14 @@ def test_intervals_cover_what_the_floor_moves(rare):
     assert ((result["weight_low"] <= planted) & (result["weight_high"] >= planted)).all()
     moved = abs(result["weight"] - planted).max()
     assert (result["weight_high"] - result["weight_low"]).max() < moved + 0.05
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+def test_problems_solved_together_equal_those_solved_alone(repeated):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(200, 6, 9)), rng.normal(size=(200, 9))
+    if repeated:
+        x[:, 1] = x[:, 0]
+    problems = x @ x.swapaxes(1, 2), np.einsum("pid,pd->pi", x, y), (y**2).sum(axis=1)
+    alone = [nearest_blend(*(part[[i]] for part in problems))[0][0] for i in range(200)]
+    np.testing.assert_allclose(nearest_blend(*problems)[0], alone, atol=1e-3 if repeated else 1e-9)
