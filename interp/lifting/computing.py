@@ -64,6 +64,10 @@ def computing(
             yield
 
 
+def chosen_device() -> str:
+    return current.get().device or "cpu"
+
+
 def on_device(model: Any, device: str | None) -> Any:
     if device is None or not isinstance(model, torch.nn.Module):
         return model

@@ -15,7 +15,7 @@ import xarray as xr
 from mixlens.bars import bar, in_notebook
 from mixlens.errors import MixlensError, MixlensWarning
 from mixlens.interp.lifting.cache import cached_result
-from mixlens.interp.lifting.computing import Computing, current, on_device
+from mixlens.interp.lifting.computing import Computing, adjusted, current, on_device
 from mixlens.interp.lifting.notes import collecting, task_notes, with_notes
 from mixlens.interp.predictors.calling import no_autocast
 from mixlens.interp.results.joining import combine, stack
@@ -68,7 +68,8 @@ def lift(source: Source, prepare: Prepare) -> xr.Dataset:
     The result's `warnings` include what was assumed or left out when the models were read.
     """
     if isinstance(source, _Rehearsal):
-        prepare(source.task)
+        with adjusted(device=None):
+            prepare(source.task)
         raise source
     if isinstance(source, Sweep):
         return _over_sweep(source, prepare)
@@ -76,7 +77,11 @@ def lift(source: Source, prepare: Prepare) -> xr.Dataset:
         with _counted([source]) as how:
             [wait] = _start([source], prepare, how)
             return _joined(source, wait(), set())
-    result, origin = prepare(current.get().task_of_model)(source), origin_of(source)
+    # A single model stays where it is, so the analysis is prepared for that device.
+    weight = next(source.parameters(), None) if isinstance(source, torch.nn.Module) else None
+    with adjusted(device=str(weight.device) if weight is not None and weight.is_cuda else None):
+        analyse = prepare(current.get().task_of_model)
+    result, origin = analyse(source), origin_of(source)
     result = with_notes(result, [*origin.notes, *task_notes(result, origin)])
     name = type(source).__name__ if isinstance(source, torch.nn.Module) else f"{source!r:.200}"
     return with_source(result, {"predictor": name, "weights_digest": weights_digest(source)})
@@ -109,7 +114,7 @@ def _measure(
 
     @cache
     def prepared() -> Analysis:
-        with collecting() as notes:
+        with collecting() as notes, adjusted(device=how.device):
             analysis = prepare(series.task)
         of_preparing.extend(notes)
         return analysis

@@ -17,6 +17,7 @@ from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.hooked import HookedPass, eval_mode, forward_pass, is_stock
 from mixlens.models.forward.sites import Edits, InputKind, Site, Trace
 from mixlens.models.lens import HookedTransformer, is_hooked_transformer
+from mixlens.tasks.state_tokens import OnTokens
 from mixlens.tasks.task import Batch, Predictor
 
 _MEMORY_BUDGET = 2**28
@@ -24,6 +25,7 @@ _MEMORY_BUDGET = 2**28
 _CPU_TOKENS = 2**12
 # A plain function may be any model, so it gets few tokens: GPT-2's logits for these take 400 MB.
 _PLAIN_TOKENS = 2**11
+_PLAIN_TOKENS_ON_GPU = 2**17
 
 
 @contextmanager
@@ -133,11 +135,17 @@ def chained(first: Edits, second: Edits) -> Edits:
 class Caller:
     """A predictor, made ready to be called many times. `hooked` keeps to the stock forward pass.
 
-    `floats_per_token` is the memory that the edits of its calls will take.
+    `floats_per_token` is the memory that the edits of its calls will take. Logits are returned on
+    the device `onto`. A task's own mechanism runs there too; any other function runs on the CPU.
     """
 
     def __init__(
-        self, predictor: Predictor, *, hooked: bool = False, floats_per_token: int = 0
+        self,
+        predictor: Predictor,
+        *,
+        hooked: bool = False,
+        floats_per_token: int = 0,
+        onto: torch.device | str = "cpu",
     ) -> None:
         if not callable(predictor):
             raise MixlensError(
@@ -149,7 +157,9 @@ class Caller:
         model: Any = predictor.model if isinstance(predictor, EditedModel) else predictor
         self.model = model if is_hooked_transformer(model) else None
         module = isinstance(model, torch.nn.Module)
-        self.device = next(model.parameters(), torch.empty(0)).device if module else "cpu"
+        self.onto, self._portable = onto, isinstance(predictor, OnTokens)
+        of_function = onto if self._portable else "cpu"
+        self.device = next(model.parameters(), torch.empty(0)).device if module else of_function
         if self.model is None:
             self._causal = bool(getattr(predictor, "causal", False))
         else:
@@ -197,7 +207,7 @@ class Caller:
     def __call__(
         self, chunk: Chunk, edits: Edits | None = None, trace: Trace | None = None
     ) -> Float[Tensor, "selected vocab"]:
-        """Logits on the CPU. `edits` follow the predictor's own; `FusedPass` explains `trace`."""
+        """Logits on `onto`. `edits` follow the predictor's own; `FusedPass` explains `trace`."""
         return self.differentiable(chunk, edits, trace)
 
     def differentiable(
@@ -217,7 +227,7 @@ class Caller:
             forward = self._hooked if at_inputs else self._forward
             with no_autocast():
                 logits = forward(tokens, select, edits, trace)
-        return logits.to("cpu", torch.promote_types(logits.dtype, torch.float32))
+        return logits.to(self.onto, torch.promote_types(logits.dtype, torch.float32))
 
     @cached_property
     def _hooked(self) -> HookedPass:
@@ -259,8 +269,10 @@ class Caller:
             )
 
     def _rows_that_fit(self, length: int, selected: int) -> int:
+        on_cpu = torch.device(self.device).type == "cpu"
         if self.model is None:
-            return max(1, _PLAIN_TOKENS // length)
+            many = self._portable and not on_cpu
+            return max(1, (_PLAIN_TOKENS_ON_GPU if many else _PLAIN_TOKENS) // length)
         cfg = self.model.cfg
         per_token = 2 * (cfg.d_mlp or 0) + (8 + 2 * cfg.n_layers) * cfg.d_model
         per_token += self._floats_per_token
@@ -269,7 +281,6 @@ class Caller:
             per_token += cfg.n_heads * ((4 + 2 * cfg.n_layers) * length + results)
         with_logits = selected if self._causal else length
         rows = _MEMORY_BUDGET // (4 * (length * per_token + 4 * with_logits * cfg.d_vocab_out))
-        on_cpu = torch.device(self.device).type == "cpu"
         return int(max(1, min(rows, _CPU_TOKENS // length) if on_cpu else 4 * rows))
 
 
@@ -294,7 +305,10 @@ def normalised(
             f"the task scores token {max(scored)}, but the predictor has only {logits.shape[-1]} "
             "logits: is this the task that it was trained on?"
         )
-    logits = logits if scored is None else logits[..., list(scored)]
+    if scored is not None and (
+        len(scored) != logits.shape[-1] or list(scored) != sorted(set(scored))
+    ):
+        logits = logits[..., torch.tensor(scored)]
     # torch reduces slowly over a last axis that is shorter than a vector register.
     axis = 0 if logits.shape[-1] < 16 else -1
     log_probs = logits.movedim(-1, axis).log_softmax(dim=axis).movedim(axis, -1).contiguous()
@@ -313,7 +327,11 @@ def log_probs(
         values = normalised(caller(chunk), batch.scored_tokens)
         if out is None:
             shape = *select.shape, values.shape[-1]
-            out = torch.zeros(shape, dtype=torch.float32).log_softmax(dim=-1)
+            out = (
+                values.new_zeros(shape[-1], dtype=torch.float32)
+                .log_softmax(dim=0)
+                .repeat(*shape[:-1], 1)
+            )
         out[chunk.places()] = values.float()
     assert out is not None
     return out

@@ -19,8 +19,9 @@ from mixlens.interp.predictors.scoring import (
     target_columns,
     truth_of,
     with_target,
+    with_target_if_any,
 )
-from mixlens.tasks.task import IGNORE, Batch
+from mixlens.tasks.task import Batch
 
 MetricName = Literal["loss", "kl", "kl_truth", "accuracy", "logit_diff", "prob_diff"]
 UserMetric = Callable[[Float[Tensor, "selected vocab"], Int[Tensor, "selected"]], Any]
@@ -53,8 +54,7 @@ def scoring(metric: Metric, batch: Batch, positions: Positions, answers: Any = N
         )
     chosen = select(-1 if positions is None and answers is not None else positions, batch.mask)
     if callable(metric):
-        has_target = (batch.targets[chosen] != IGNORE).any()
-        chosen = with_target(batch, chosen) if has_target else chosen
+        chosen = with_target_if_any(batch, chosen, scored=True)
         name = getattr(metric, "__qualname__", type(metric).__name__)
         return Scoring(name, chosen, lambda c, _: partial(_own, metric, c.take(batch.targets)), 0)
     if answers is not None:

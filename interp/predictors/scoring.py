@@ -31,6 +31,19 @@ def with_target(batch: Batch, chosen: Bool[Tensor, "batch pos"]) -> Bool[Tensor,
     return chosen
 
 
+def with_target_if_any(
+    batch: Batch, chosen: Bool[Tensor, "batch pos"], *, scored: bool = False
+) -> Bool[Tensor, "batch pos"]:
+    """Of the chosen positions those with a target, perhaps a `scored` one; all if none has any.
+
+    A model isn't trained where the target is -100, so what it predicts there means nothing.
+    """
+    trained = chosen & (batch.targets != IGNORE)
+    if not trained.any():
+        return chosen
+    return with_target(batch, chosen) if scored else trained
+
+
 def target_columns(batch: Batch, chunk: Chunk, width: int) -> Int[Tensor, "selected"]:
     """Where each target lies among the `width` scored log-probabilities."""
     targets = chunk.take(batch.targets)

@@ -31,12 +31,13 @@ from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Source, lift, task_or_default
 from mixlens.interp.lifting.notes import with_notes
 from mixlens.interp.predictors.calling import Caller, log_probs
+from mixlens.interp.predictors.scoring import with_target_if_any
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Estimate
 from mixlens.tasks.capabilities import Exchangeable
 from mixlens.tasks.storage import describe_task
-from mixlens.tasks.task import IGNORE, Batch, Task, require_task
+from mixlens.tasks.task import Batch, Task, require_task
 
 _REORDERED, _REPEATED = 200, 8
 # Two calls that differ by less than this share of the variance differ only by rounding.
@@ -81,8 +82,8 @@ class StatisticsReader:
         batch = as_batch(source, n_sequences=self.n_sequences, seed=self.seed, task=task)
         self.batch = batch = replace(batch, scored_tokens=tuple(task.scored_tokens))
         chosen = select(self.positions, batch.mask)
-        if isinstance(source, Task | Batch) and (chosen & (batch.targets != IGNORE)).any():
-            chosen = chosen & (batch.targets != IGNORE)
+        if isinstance(source, Task | Batch):
+            chosen = with_target_if_any(batch, chosen)
         self.fitter = StatisticsFitter(task, batch, chosen, self.statistics, seed=self.seed)
         self._sufficient = source.sufficient_statistic if isinstance(source, Exchangeable) else ""
         # A task's own sample repeats a prompt just as often as new samples would.

@@ -18,6 +18,7 @@ from mixlens.interp.analyses.mechanisms.outputs import (
 from mixlens.interp.inputs.batches import Data
 from mixlens.interp.inputs.options import N_SEQUENCES, Seed, Sequences
 from mixlens.interp.inputs.positions import Positions
+from mixlens.interp.lifting.computing import chosen_device
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
@@ -56,19 +57,24 @@ def kl_by_context(
         used = require_task(task_or_default(task, own))
         predictors = named_mechanisms(used, mechanisms)
         settings = {"task": describe_task(used), "mechanisms": [*predictors, UNIFORM]}
-        curves = {}
+        curves, device = {}, chosen_device()
         for name, sample in (("id", used.sample), ("ood", used.sample_ood)):
             batch = sample(n_sequences, seed=seed)
-            data = MechanismData.of_sample(predictors, used, batch, positions, ood=name == "ood")
-            kl = data.kl_by_position(data.truth, data.outputs)
+            data = MechanismData.of_sample(
+                predictors, used, batch, positions, ood=name == "ood", device=device
+            )
+            kl = data.kl_by_position(data.truth, data.outputs).cpu()
             fixed = _summary(data, kl, seed, "mechanism")
             curves[name] = data, {f"mechanism_{key}": fixed[key] for key in ("kl", "late_fall")}
 
         def analyse(model: Any) -> xr.Dataset:
-            caller, results = Caller(model), {}
+            caller, results = Caller(model, onto=device), {}
             for name, (data, of_mechanisms) in curves.items():
                 predicted = data.predictions(caller)
-                kl, notes = data.kl_by_position(data.truth, predicted), data.undefined(predicted)
+                kl, notes = (
+                    data.kl_by_position(data.truth, predicted).cpu(),
+                    data.undefined(predicted),
+                )
                 variables = _summary(data, kl, seed) | of_mechanisms
                 coords = {"context": _contexts(data), "mechanism": [*predictors, UNIFORM]}
                 results[name] = make_result(
@@ -125,7 +131,7 @@ def decompose_by_context(
     """
 
     def prepare(own: Task | None) -> Analysis:
-        whole = Decomposer(task_or_default(task, own), data, **options)
+        whole = Decomposer(task_or_default(task, own), data, chosen_device(), **options)
         longest = int(_contexts(whole.fitted)[-1])
         edges = [0, *(2**power for power in range(1, (longest - 1).bit_length())), longest]
         stretches = {}
@@ -134,7 +140,7 @@ def decompose_by_context(
                 stretches[stop] = stretch
 
         def analyse(model: Any) -> xr.Dataset:
-            caller = Caller(model)
+            caller = Caller(model, onto=whole.device)
             predicted = [part.predictions(caller) for part in whole.parts]
             results = {}
             for stop, (part, columns) in stretches.items():

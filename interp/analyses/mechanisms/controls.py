@@ -19,7 +19,7 @@ from mixlens.interp.analyses.mechanisms.fit import Fit
 from mixlens.interp.analyses.mechanisms.outputs import MechanismData
 from mixlens.interp.analyses.mechanisms.sharpness import Sharpened, SharpnessFit, sharpened
 from mixlens.interp.stats.bootstrap import Array
-from mixlens.interp.stats.simplex import confounded, nearest_blend
+from mixlens.interp.stats.simplex import nearest_blend
 from mixlens.seeds import stream
 from mixlens.tasks.capabilities import Redrawn
 from mixlens.tasks.task import Predictor, Task
@@ -55,7 +55,9 @@ def placebo_outputs(
         return data
 
     def outputs_of(predictors: Mapping[str, Predictor]) -> Tensor:
-        return MechanismData.compute(predictors, data.batch, data.chosen).outputs
+        return MechanismData.compute(
+            predictors, data.batch, data.chosen, device=data.device
+        ).outputs
 
     try:
         fresh = task.with_fresh_components(seed=seed)
@@ -96,7 +98,7 @@ class Controls:
         self._search = SharpnessFit.of(fit.data, fit.space, fit.epsilon, places)
         # Mechanisms that the data can't tell apart are judged by the sum of their weights.
         self._together = np.eye(len(names))
-        for group in confounded(fit.gram.sum(axis=0)):
+        for group in fit.confounded:
             self._together[np.ix_(group, group)] = 1
 
     def __call__(

@@ -26,6 +26,7 @@ from mixlens.interp.analyses.mechanisms.sharpness import SharpnessFit, sharpened
 from mixlens.interp.inputs.batches import Data, describe_data
 from mixlens.interp.inputs.options import N_SEQUENCES, Seed, SeveralSequences
 from mixlens.interp.inputs.positions import Positions, describe
+from mixlens.interp.lifting.computing import chosen_device
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
@@ -34,7 +35,6 @@ from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array, Estimate
 from mixlens.interp.stats.jackknife import jackknife
-from mixlens.interp.stats.simplex import confounded
 from mixlens.models.runs.series import Series
 from mixlens.models.runs.sweep import Sweep
 from mixlens.seeds import derive_seed
@@ -80,6 +80,7 @@ class Decomposer:
 
     task: Task
     data: Data | None = None
+    device: str = "cpu"
     _: KW_ONLY
     space: Space = "logit"
     mechanisms: Mechanisms = None
@@ -93,7 +94,8 @@ class Decomposer:
     seed: Seed = 0
 
     def __post_init__(self) -> None:
-        options = {k: v for k, v in vars(self).items() if k not in ("data", "scale", "controls")}
+        unrecorded = "data", "device", "scale", "controls"
+        options = {k: v for k, v in vars(self).items() if k not in unrecorded}
         task, n, seed = require_task(self.task), self.n_sequences, self.seed
         if not 0 < self.epsilon < 1 / len(task.scored_tokens):
             raise MixlensError(
@@ -103,7 +105,9 @@ class Decomposer:
         self.names, self._notes = [*predictors, UNIFORM], list[str]()
 
         def outputs(batch: Batch, positions: Positions, ood: bool = False) -> MechanismData:
-            return MechanismData.of_sample(predictors, task, batch, positions, ood=ood)
+            return MechanismData.of_sample(
+                predictors, task, batch, positions, ood=ood, device=self.device
+            )
 
         source = task if self.data is None else self.data
         if isinstance(source, Task):
@@ -178,11 +182,11 @@ class Decomposer:
         return other, columns
 
     def __call__(self, predictor: Any) -> xr.Dataset:
-        caller = Caller(predictor)
+        caller = Caller(predictor, onto=self.device)
         return self.of_predictions(*(part.predictions(caller) for part in self.parts))
 
     def confusions(self, fit: Fit) -> list[str]:
-        groups = ([self.names[i] for i in group] for group in confounded(fit.gram.sum(axis=0)))
+        groups = ([self.names[i] for i in group] for group in fit.confounded)
         advice = "so only the sum of their weights is meaningful"
         return [f"{' and '.join(g)} can't be told apart on this data, {advice}" for g in groups]
 
@@ -218,7 +222,7 @@ class Decomposer:
             solved = with_intervals(partial(fit.solve, fit.moments(fitted)), len(fitted), self.seed)
             weight, r2 = solved.at(np.s_[:-1]), solved.at(-1)
         warnings, leader = self.confusions(fit), self.names[int(weight.value.argmax())]
-        for group in confounded(fit.gram.sum(axis=0)):
+        for group in fit.confounded:
             weight.low[group], weight.high[group] = 0, min(1, weight.high[group].sum())
             if weight.value[group].sum() > np.delete(weight.value, group).max(initial=0):
                 leader = " or ".join(self.names[index] for index in group)
@@ -316,7 +320,10 @@ def decompose(
         >>> round(free["sharpness"].sel(mechanism="BICL").item(), 1)
         1.5
     """
-    return lift(predictor, lambda own: Decomposer(task_or_default(task, own), data, **options))
+    return lift(
+        predictor,
+        lambda own: Decomposer(task_or_default(task, own), data, chosen_device(), **options),
+    )
 
 
 @analysis(options_of=decompose)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mixlens.interp.analyses.mechanisms.outputs import MechanismData
 from mixlens.interp.stats.bootstrap import Array
-from mixlens.interp.stats.simplex import nearest_blend
+from mixlens.interp.stats.simplex import confounded, nearest_blend
 
 _ALL = slice(None)
 
@@ -29,11 +29,12 @@ class Fit:
         """Centred, so that the uniform distribution is the origin."""
         values = log_probs.double()
         values = values.clamp(min=np.log(self.epsilon)) if self.space == "logit" else values.exp()
-        return values - values.mean(dim=-1, keepdim=True)
+        # A product is several times as fast as a mean over a short last axis.
+        return values - (values @ values.new_ones(values.shape[-1], 1)) / values.shape[-1]
 
     def blend(self, weights: Array, outputs: Tensor) -> Float[Tensor, "batch pos scored"]:
         """The log-probabilities of the mechanisms' `outputs`, mixed in this space."""
-        w = torch.tensor(weights, dtype=outputs.dtype)
+        w = torch.tensor(weights, dtype=outputs.dtype).to(outputs.device)
         if self.space == "logit":
             floored = outputs.clamp(min=np.log(self.epsilon))
             return torch.log_softmax(torch.tensordot(w, floored, 1), -1)
@@ -46,14 +47,20 @@ class Fit:
     @cached_property
     def gram(self) -> Array:
         """Inner products of the mechanisms, for each sequence."""
-        return (self.design @ self.design.mT).numpy()
+        return (self.design @ self.design.mT).cpu().numpy()
+
+    @cached_property
+    def confounded(self) -> list[list[int]]:
+        """The groups of mechanisms that the data can't tell apart."""
+        return confounded(self.gram.sum(axis=0))
 
     def moments(
         self, predicted: Float[Tensor, "batch pos scored"], rows: Tensor | slice = _ALL
     ) -> tuple[Array, Array]:
         """All that the fit needs of a predictor, for each sequence of `rows`: x·y and y·y."""
         y = self._flat(predicted, rows)
-        return (self.design[rows] @ y[..., None])[..., 0].numpy(), y.square().sum(dim=1).numpy()
+        cross, norm = (self.design[rows] @ y[..., None])[..., 0], y.square().sum(dim=1)
+        return cross.cpu().numpy(), norm.cpu().numpy()
 
     def solve(self, moments: tuple[Array, Array], counts: Array) -> Array:
         """The weights and then R², `[resample, mechanism + 1]`."""
@@ -68,4 +75,6 @@ class Fit:
         return weights
 
     def _flat(self, log_probs: Tensor, rows: Tensor | slice = _ALL) -> Tensor:
-        return (self.coordinates(log_probs) * self.data.counted[rows][..., None]).flatten(1)
+        return (self.coordinates(log_probs) * self.data.counted_on_device[rows][..., None]).flatten(
+            1
+        )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,10 +13,10 @@ from mixlens.errors import MixlensError, require_choice
 from mixlens.interp.inputs.batches import Data, as_batch
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.predictors.calling import Caller, log_probs
-from mixlens.interp.predictors.scoring import divergence, truth_of
+from mixlens.interp.predictors.scoring import divergence, truth_of, with_target_if_any
 from mixlens.interp.stats import bootstrap
 from mixlens.seeds import stream
-from mixlens.tasks.task import IGNORE, Batch, Predictor, Task, require_size, require_tokens
+from mixlens.tasks.task import Batch, Predictor, Task, require_size, require_tokens
 
 UNIFORM = "uniform"
 
@@ -66,6 +67,8 @@ def own_prompts(data: Data, task: Task) -> Batch:
 class MechanismData:
     """Positions that no sequence has selected are cut out of `outputs`, `counted` and `truth`.
 
+    `outputs`, `truth` and `predictions` are on `device`. The batch and the masks are on the CPU.
+
     Attributes:
         ood: whether the sequences are out of distribution. A formula such as Bayes may be undefined
             there, and its predictions are then NaN.
@@ -88,19 +91,22 @@ class MechanismData:
         positions: Positions,
         *,
         ood: bool = False,
+        device: torch.device | str = "cpu",
     ) -> "MechanismData":
-        """At those of `positions` that have a target, or at all of them if none has.
-
-        A model isn't trained where the target is -100, so what it predicts there means nothing.
-        """
+        """At those of `positions` that have a target, or at all of them if none has."""
         batch = replace(batch, scored_tokens=tuple(task.scored_tokens))
-        chosen = select(positions, batch.mask)
-        trained = chosen & (batch.targets != IGNORE)
-        return cls.compute(mechanisms, batch, trained if trained.any() else chosen, ood=ood)
+        chosen = with_target_if_any(batch, select(positions, batch.mask))
+        return cls.compute(mechanisms, batch, chosen, ood=ood, device=device)
 
     @classmethod
     def compute(
-        cls, mechanisms: Mapping[str, Predictor], batch: Batch, chosen: Tensor, *, ood: bool = False
+        cls,
+        mechanisms: Mapping[str, Predictor],
+        batch: Batch,
+        chosen: Tensor,
+        *,
+        ood: bool = False,
+        device: torch.device | str = "cpu",
     ) -> "MechanismData":
         """The last mechanism of the result is the uniform distribution."""
         width = len(batch.scored_tokens or ())
@@ -108,12 +114,17 @@ class MechanismData:
         used, outputs, warnings = chosen.any(dim=0), [], []
         for name, mechanism in mechanisms.items():
             try:
-                outputs.append(log_probs(mechanism, batch, chosen)[:, used])
+                outputs.append(log_probs(Caller(mechanism, onto=device), batch, chosen)[:, used])
             except MixlensError as error:
                 if not ood:
                     raise type(error)(f"mechanism {name}: {error}") from error
                 outputs.append(
-                    torch.full((len(batch), int(used.sum()), width), torch.nan, dtype=torch.float32)
+                    torch.full(
+                        (len(batch), int(used.sum()), width),
+                        torch.nan,
+                        dtype=torch.float32,
+                        device=device,
+                    )
                 )
                 warnings.append(
                     f"the mechanism {name} is undefined out of distribution, so each OOD KL that "
@@ -121,6 +132,14 @@ class MechanismData:
                 )
         outputs.append(torch.zeros_like(outputs[0]).log_softmax(dim=-1))
         return cls(batch, chosen, torch.stack(outputs), chosen[:, used], ood, tuple(warnings))
+
+    @property
+    def device(self) -> torch.device:
+        return self.outputs.device
+
+    @cached_property
+    def counted_on_device(self) -> Bool[Tensor, "batch pos"]:
+        return self.counted.to(self.device)
 
     def within(self, start: int, stop: int) -> tuple["MechanismData", Bool[Tensor, "pos"]]:
         """The part at the positions from `start` to before `stop`, and which columns those are."""
@@ -161,16 +180,16 @@ class MechanismData:
         own = "the predictor is undefined out of distribution, so its OOD KL is NaN"
         return [*self.warnings, *[own] * bool(predicted.isnan().any())]
 
-    @property
+    @cached_property
     def truth(self) -> Float[Tensor, "batch pos scored"]:
-        return truth_of(self.batch)[:, self.chosen.any(dim=0)]
+        return truth_of(self.batch)[:, self.chosen.any(dim=0)].to(self.device)
 
     def kl_by_position(self, p: Tensor, q: Tensor) -> Float[Tensor, "batch pos *more"]:
         """KL(p ‖ q), zero where not counted. A leading axis of mechanisms goes last."""
         values = torch.where(p[..., 0].isnan(), torch.nan, divergence(p, q))
-        values = torch.where(self.counted, values, 0)
+        values = torch.where(self.counted_on_device, values, 0)
         return values.movedim(0, -1) if values.ndim == 3 else values
 
     def mean_kl(self, p: Tensor, q: Tensor, seed: int) -> bootstrap.Estimate:
-        sums = self.kl_by_position(p, q).double().sum(dim=1)
+        sums = self.kl_by_position(p, q).double().sum(dim=1).cpu()
         return bootstrap.mean(sums, self.counted.sum(dim=1), seed=seed)

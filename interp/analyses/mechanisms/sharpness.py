@@ -47,7 +47,9 @@ class Sharpened(NamedTuple):
 
 def sharpened(data: MechanismData, sharpness: Array) -> MechanismData:
     """The same data, with each mechanism at its sharpness."""
-    factors = torch.tensor([*sharpness, 1.0], dtype=data.outputs.dtype)[:, None, None, None]
+    factors = torch.tensor([*sharpness, 1.0], dtype=data.outputs.dtype).to(data.device)[
+        :, None, None, None
+    ]
     return replace(data, outputs=(data.outputs * factors).log_softmax(dim=-1))
 
 
@@ -73,7 +75,7 @@ class SharpnessFit:
         rows, columns = (data.counted.nonzero() if places is None else places).T
         outputs = data.outputs[:-1, rows, columns].mT.contiguous()
         logits = (outputs - outputs.amax(dim=1, keepdim=True)).clamp(min=_IMPOSSIBLE)
-        return cls(logits, (rows, columns), space, epsilon)
+        return cls(logits, (rows.to(data.device), columns.to(data.device)), space, epsilon)
 
     def __call__(self, predicted: Float[Tensor, "batch pos scored"]) -> Sharpened:
         target = self._target(predicted)
@@ -99,7 +101,7 @@ class SharpnessFit:
     def intervals(self, fit: Sharpened, predicted: Tensor, seed: int) -> tuple[Estimate, ...]:
         """The weights, sharpnesses and R². Each resample of sequences takes one step from `fit`."""
         columns = self._columns(fit.sharpness, self._target(predicted))
-        sizes = torch.bincount(self.places[0], minlength=len(predicted)).tolist()
+        sizes = torch.bincount(self.places[0].cpu(), minlength=len(predicted)).tolist()
         grams = np.stack([_gram(part) for part in columns.split(sizes, dim=-1)])
         n = len(fit.sharpness)
 
@@ -127,7 +129,7 @@ class SharpnessFit:
         n = len(sharpness)
         columns = target.new_empty(2 * n + 1, *target.shape)
         values, slopes = columns[:n], columns[n:-1]
-        logits = self.logits * self.logits.new_tensor(sharpness)[:, None, None]
+        logits = self.logits * torch.tensor(sharpness).to(self.logits)[:, None, None]
         p = logits.clamp(min=_NEGLIGIBLE).exp_()
         total = p.sum(dim=1, keepdim=True)
         p /= total
@@ -168,8 +170,10 @@ class SharpnessFit:
 
 
 def _gram(columns: Float[Tensor, "column scored place"]) -> Array:
-    flat = columns.flatten(1).numpy().astype(np.float64)
-    return flat @ flat.T
+    flat = columns.flatten(1).double()
+    if flat.device.type == "cpu":  # numpy computes only half of a symmetric product
+        return flat.numpy() @ flat.numpy().T
+    return (flat @ flat.T).cpu().numpy()
 
 
 def _blend(gram: Array, basis: Array) -> tuple[Array, Array]:
