@@ -4,19 +4,12 @@ Seeds are averaged, and a band shows their range; with one seed it shows the 95%
 one value of any other dimension that a plot has no room for, as in `result.sel(n_chains=64)`.
 """
 
-from mixlens.interp.plots.circuits import circuit, faithfulness_curve, patching_map, verdicts
 from mixlens.interp.plots.coins import (
     causal_profile,
     markov_test,
     response_curve,
     response_error,
     span,
-)
-from mixlens.interp.plots.components import (
-    component_map,
-    specialization,
-    specialization_over_training,
-    specialization_paths,
 )
 from mixlens.interp.plots.curves import (
     by_position,
@@ -26,7 +19,6 @@ from mixlens.interp.plots.curves import (
     weights,
 )
 from mixlens.interp.plots.grammar import accuracy_over_training, accuracy_table
-from mixlens.interp.plots.heads import effects, effects_over_training, head_map
 from mixlens.interp.plots.mechanisms import (
     attention_map,
     attribution,
@@ -35,9 +27,17 @@ from mixlens.interp.plots.mechanisms import (
     pattern_scores,
     residuals,
 )
+from mixlens.interp.plots.parts.circuits import circuit, faithfulness_curve, patching_map, verdicts
+from mixlens.interp.plots.parts.components import (
+    component_map,
+    specialization,
+    specialization_over_training,
+    specialization_paths,
+)
+from mixlens.interp.plots.parts.heads import effects, effects_over_training, head_map
+from mixlens.interp.plots.parts.probes import probe, probe_simplex
 from mixlens.interp.plots.phases import ood_map, phase_diagram
 from mixlens.interp.plots.priors import memorisation, recovered_matrices
-from mixlens.interp.plots.probes import probe, probe_simplex
 from mixlens.interp.plots.statistics import statistics_diagram, statistics_used
 from mixlens.interp.plots.style import document as _document
 from mixlens.interp.plots.ternary import ternary_axes

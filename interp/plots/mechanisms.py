@@ -5,8 +5,8 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from mixlens.errors import require_choice
-from mixlens.interp.plots.heads import effects_over_training, heat_map
 from mixlens.interp.plots.palette import BLUE, GREY, INK, RED
+from mixlens.interp.plots.parts.heads import effects_over_training, heat_map
 from mixlens.interp.plots.style import (
     axes,
     curve,

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 
 from mixlens.errors import require_choice
 from mixlens.interp.interventions.knockout import INTACT
-from mixlens.interp.plots.heads import effects_over_training, heat_map
 from mixlens.interp.plots.palette import CYCLE, INK
+from mixlens.interp.plots.parts.heads import effects_over_training, heat_map
 from mixlens.interp.plots.style import axes, reduce, require_single, text
 from mixlens.interp.plots.ternary import interval_region, polygon_axes, shares, ternary_axes
 from mixlens.interp.results.axes import require

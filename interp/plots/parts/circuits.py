@@ -13,8 +13,8 @@ from mixlens.errors import MixlensError
 from mixlens.interp.circuits.circuit import Circuit, CircuitLike
 from mixlens.interp.inputs.parts import Part
 from mixlens.interp.interventions.edges import depth
-from mixlens.interp.plots.heads import heat_map
 from mixlens.interp.plots.palette import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED
+from mixlens.interp.plots.parts.heads import heat_map
 from mixlens.interp.plots.style import (
     axes,
     curve,

@@ -1,0 +1,1 @@
+"""Plots of what is inside a model: its heads, circuits and activations."""
