@@ -40,11 +40,9 @@ def _print_estimate(plan: "Study", jobs: int | None, stack: int | None) -> None:
     from mixlens.studies.estimates import estimate_cost
 
     try:
-        note(estimate_cost(plan, jobs))
+        note(estimate_cost(plan, jobs, stack))
     except MixlensError as error:
-        return note(f"No estimate: {error}")
-    if len(plan.runs) > 1 and stack != 1:
-        note("Runs were timed alone. In stacks small runs are faster, and on a GPU many times so.")
+        note(f"No estimate: {error}")
 
 
 def _carry_out(plan: "Study", out: Path, as_json: bool, **how: Any) -> None:

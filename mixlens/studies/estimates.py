@@ -5,6 +5,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from mixlens.errors import MixlensError
 from mixlens.interp.lifting.computing import adjusted
 from mixlens.interp.lifting.executors import default_jobs
@@ -17,10 +19,12 @@ from mixlens.models.training.initial import build_model
 from mixlens.models.training.stack import Training
 from mixlens.models.training.trainer import Trainer
 from mixlens.studies.measuring import Measurement
+from mixlens.studies.placement import find_gpu
 from mixlens.studies.plan import Run, Study
+from mixlens.studies.stacks import suitable_size
 
 _TIMED_TOKENS = 2**13
-_TIMED_STEPS = 8
+_TIMED_STEPS, _TIMED_GPU_STEPS = 8, 200
 _ANALYSED_TOKENS = 2**14
 
 
@@ -52,17 +56,20 @@ def _duration(seconds: float) -> str:
     return f"{seconds / size:.1f} {name}"
 
 
-def estimate_cost(study: Study, jobs: int | None = None) -> Cost:
+def estimate_cost(study: Study, jobs: int | None = None, stack: int | None = None) -> Cost:
     """The first and the last run are timed, and the others scaled from them by their FLOPs."""
     runs, timed = study.runs, {run.name: run for run in (study.runs[0], study.runs[-1])}
-    per_flop = sum(map(_seconds_per_flop, timed.values())) / len(timed)
+    devices = {run.recipe.device for run in runs}
+    places = default_jobs(devices, max(run.recipe.threads for run in runs))
+    # On GPUs `jobs` counts the processes that analyse, and each GPU trains one stack at a time.
+    jobs = jobs if jobs and devices == {"cpu"} else places
+    each = -(-len(runs) // jobs)
+    per_flop = sum(_seconds_per_flop(run, each, stack) for run in timed.values()) / len(timed)
     training = per_flop * sum(run.flops for run in runs)
     analysis = len(runs) * sum(_analysis_seconds(runs[-1], a) for a in study.analyses.values())
     # The resume file holds the weights and two moments.
     files = [(len(checkpoint_steps(run.recipe)) + 3, run) for run in runs]
     disk = sum(n * (4 * parameter_count(r.task, r.model) + _buffers(r)) for n, r in files)
-    devices = {run.recipe.device for run in runs}
-    jobs = jobs or default_jobs(devices, max(run.recipe.threads for run in runs))
     return Cost(len(runs), min(jobs, len(runs)), training, analysis, _peak_memory(), disk)
 
 
@@ -71,16 +78,20 @@ def _buffers(run: Run) -> int:
     return 8 * (run.model.n_ctx or run.task.length) * run.model.d_model + 4096
 
 
-def _seconds_per_flop(run: Run) -> float:
-    rows = max(1, _TIMED_TOKENS // run.task.length) if run.recipe.device == "cpu" else 2**30
-    recipe = run.recipe.model_copy(update={"batch_size": min(run.recipe.batch_size, rows)})
+def _seconds_per_flop(run: Run, runs: int, stack: int | None) -> float:
+    """Timed in a stack of the size that `runs` such runs would form. A CPU takes fewer sequences."""
+    recipe, gpu = run.recipe, find_gpu(run.recipe.device)
+    size = stack or suitable_size(Training(run.task, run.model, recipe), gpu[1] if gpu else 0)
+    size, steps = min(size, runs), _TIMED_GPU_STEPS if gpu else _TIMED_STEPS
+    if not gpu:
+        rows = max(1, _TIMED_TOKENS // run.task.length)
+        recipe = recipe.model_copy(update={"batch_size": min(recipe.batch_size, rows)})
     with threads(recipe.threads):
-        trainer = Trainer([Training(run.task, run.model, recipe)])
-        trainer.step(1)
+        trainer = Trainer([Training(run.task, run.model, recipe)] * size)
+        trainer.step(1).cpu()  # which waits for the device
         start = time.perf_counter()
-        for step in range(2, 2 + _TIMED_STEPS):
-            trainer.step(step)
-    return (time.perf_counter() - start) / _TIMED_STEPS / step_flops(run.task, run.model, recipe)
+        torch.stack([trainer.step(step) for step in range(2, 2 + steps)]).cpu()
+    return (time.perf_counter() - start) / steps / size / step_flops(run.task, run.model, recipe)
 
 
 def _analysis_seconds(run: Run, analysis: Measurement) -> float:

@@ -16,6 +16,7 @@ from mixlens.files import PathLike
 from mixlens.models.config import ModelConfig, TrainConfig
 from mixlens.models.runs.sweep import AxisValue, Point, axis_value, folder_name
 from mixlens.models.training.cost import require_fits, step_flops
+from mixlens.models.training.data import require_stream
 from mixlens.models.training.stack import Training
 from mixlens.signatures import require_valid
 from mixlens.studies.analyses.catalogue import ANALYSES
@@ -121,6 +122,7 @@ def plan_study(
         if (key := spec.model_dump_json()) not in tasks:
             tasks[key] = build_task(spec)
         require_fits(tasks[key], model, recipe)
+        require_stream(tasks[key], recipe)
         if (id(tasks[key]), model) not in checked:
             checked.add((id(tasks[key]), model))
             _check_analyses(analyses, tasks[key], model)

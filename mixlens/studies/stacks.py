@@ -35,14 +35,14 @@ def form_stacks(
     stacks = []
     for group in groups.values():
         n = len(group)
-        count = -(-n // (size or _suitable_size(group[0], gpu_memory)))
+        count = -(-n // (size or suitable_size(group[0], gpu_memory)))
         if size is None:
             count = min(n, -(-count // places) * places)
         stacks += [group[n * i // count : n * (i + 1) // count] for i in range(count)]
     return sorted(stacks, key=lambda stack: -sum(map(_flops, stack)))
 
 
-def _suitable_size(run: Training, gpu_memory: int) -> int:
+def suitable_size(run: Training, gpu_memory: int) -> int:
     tokens = run.recipe.batch_size * run.task.length
     if run.recipe.device == "cpu":
         most = _CPU_TOKENS // tokens if tokens <= _SMALL_STEP_TOKENS else 1

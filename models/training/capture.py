@@ -18,7 +18,7 @@ _WARM_UP_STEPS = 3
 def cuda_graph(function: Callable[[], object], device: torch.device) -> Callable[[], object]:
     with torch.cuda.device(device):
         # Compiling, and the libraries' set-up on first use, must be over before the capture.
-        current, side = torch.cuda.current_stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        current, side = torch.cuda.current_stream(), torch.cuda.Stream()
         side.wait_stream(current)
         try:
             with torch.cuda.stream(side):
