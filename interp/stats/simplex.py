@@ -40,7 +40,7 @@ def _nonnegative_minima(matrices: Array) -> Array:
     That can cycle, so the problems that remain are solved one by one.
     """
     minima, left = np.zeros(matrices.shape[:2]), np.arange(len(matrices))
-    free, identity = np.ones(minima.shape, dtype=bool), np.eye(minima.shape[1])
+    free, identity = np.ones(minima.shape, dtype=bool), np.eye(matrices.shape[-1])
     for _ in range(_PIVOTS):
         if len(left) < _FEWEST_TO_PIVOT:
             break

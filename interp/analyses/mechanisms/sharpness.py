@@ -172,7 +172,8 @@ class SharpnessFit:
 def _gram(columns: Float[Tensor, "column scored place"]) -> Array:
     flat = columns.flatten(1).double()
     if flat.device.type == "cpu":  # numpy computes only half of a symmetric product
-        return flat.numpy() @ flat.numpy().T
+        array: Array = flat.numpy()
+        return array @ array.T
     return (flat @ flat.T).cpu().numpy()
 
 
