@@ -13,7 +13,8 @@ from mixlens.interp.analyses.bayes.sharing import information_sharing
 from mixlens.interp.analyses.by_task.selection import THRESHOLD, Rule, accuracy_table, select_runs
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
-from mixlens.interp.plots import components, grammar
+from mixlens.interp.plots import grammar
+from mixlens.interp.plots.parts import components
 from mixlens.interp.results import tables
 from mixlens.interp.results.axes import run_axes
 from mixlens.models.config import BelowOne

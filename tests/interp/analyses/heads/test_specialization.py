@@ -8,7 +8,7 @@ from matplotlib import pyplot
 import mixlens as ml
 from mixlens.interp.analyses.heads.component_scores import ComponentScores
 from mixlens.interp.analyses.heads.specialization import _summary, specialization
-from mixlens.interp.plots import components as plots
+from mixlens.interp.plots.parts import components as plots
 from mixlens.interp.plots.ternary import interval_region, shares
 from mixlens.models.lens import empty_model
 from mixlens.tasks.dyck.mixture import DyckMixture
