@@ -7,21 +7,24 @@ Its attribute `planted` holds the answer that a method should find.
 import math
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mixlens.errors import require_integer
+from mixlens.errors import MixlensError, require_integer
 from mixlens.models.lens import HookedTransformer, empty_model
 from mixlens.seeds import derive_seed
 from mixlens.signatures import documented
-from mixlens.tasks.task import require_size
+from mixlens.tasks.capabilities import Mixed, require_chains
+from mixlens.tasks.task import Task, require_size
 
 # Attention scores by which a wanted position, and a wanted token, lead all others.
 _POSITION_LEAD, _TOKEN_LEAD = 20.0, 10.0
 _PERIOD_RATIO = 8
 _KNOT_RATIO = 1.25
 _SCRATCH = 4
+_LOWEST_PROBABILITY = 1e-6
 # A large constant in the residual stream makes RMS normalisation the identity, to a part in 10⁵.
 _OFFSET = 2.0**10
 _OPTIONS = {
@@ -119,28 +122,104 @@ def unigram_model(
     return layout.finish("UICL", reads="v" if redundant else None)
 
 
-class _Layout:
-    """A model of zeros whose residual stream is cut into named slices, and the parts to fill it."""
+@documented(_OPTIONS)
+def retrieval_model(task: Task, *, inert: int = 1, seed: int = 0) -> HookedTransformer:
+    """Bigram retrieval (BLBA) of a task's own chains, by the circuit "0.0 mlp0 1.0 mlp1".
 
-    def __init__(self, k: int, length: int, inert: int, redundant: bool, seed: int) -> None:
+    Head 0.0 copies the previous token, and MLP 0 writes which pair of tokens this is. Head 1.0
+    attends evenly, and turns the pairs into a task vector: each chain's mean log-likelihood. MLP 1
+    takes a softmax over the chains (its activation is SoLU), and writes their rows for the current
+    token.
+
+    A mean doesn't tell how long the context is, so the evidence always counts as that of half the
+    task's length, and the model is overconfident in short contexts. With up to 8 chains of 4 states
+    and length 96, KL(BLBA ‖ model) is below 0.005 over the second half of the positions.
+
+    Args:
+        task: a `MarkovMixture` whose tokens are its states.
+
+    Returns:
+        A `HookedTransformer`, whose attribute `planted` is the `Planted` answer.
+
+    Example:
+        >>> ml.circuits.retrieval_model(ml.MarkovMixture(n_chains=4)).planted.circuits
+        ('0.0 mlp0 1.0 mlp1',)
+    """
+    chains = require_chains(task)
+    k, states = chains.matrices.shape[-1], range(chains.matrices.shape[-1])
+    if not isinstance(chains, Mixed) or (task.d_vocab, *task.scored_tokens) != (k, *states):
+        raise MixlensError(
+            "retrieval_model needs a MarkovMixture whose tokens are its states: leave out "
+            "token_ids, bos and transition_tokens"
+        )
+    used, floor = chains.prior > 0, math.log(_LOWEST_PROBABILITY)
+    rows = chains.matrices[used].log().clamp(min=floor).float()
+    starts = chains.log_likelihoods(torch.tensor(states)[:, None])[:, 0, used].clamp(min=floor)
+    n, n_pairs, same = len(rows), k * k, torch.eye(k)
+    config = {"act_fn": "solu", "d_mlp": k * max(k + 1, n)}
+    layout = _Layout(k, task.length, inert, False, seed, widths=(n_pairs + k, n), config=config)
+    model, previous = layout.model, layout.copy_token(back=1)
+
+    # SoLU is x · softmax(x), so only the leading neuron fires: that of the pair of tokens, or at
+    # the first position that of the token alone.
+    mlp, pairs, firsts = model.blocks[0].mlp, slice(n_pairs), slice(n_pairs, n_pairs + k)
+    model.W_pos[0, layout.first] = 1
+    mlp.W_in[previous, pairs] = _POSITION_LEAD * same.repeat_interleave(k, dim=1)
+    mlp.W_in[layout.token, : firsts.stop] = _POSITION_LEAD * same.repeat(1, k + 1)
+    mlp.W_in[layout.first, firsts] = 2 * _POSITION_LEAD
+    peaks = _POSITION_LEAD * torch.tensor([2.0] * n_pairs + [3.0] * k)
+    mlp.W_out[: firsts.stop, layout.from_mlp] = torch.diag(1 / peaks)
+
+    attention, evidence = model.blocks[1].attn, torch.cat([rows.flatten(1).T, starts.float()])
+    attention.W_V[0, layout.from_mlp, :n] = evidence - evidence.amax(dim=1, keepdim=True)
+    attention.W_O[0, :n, layout.pooled] = torch.eye(n)
+
+    # One neuron for each chain and token. A large bias makes SoLU a multiple of the softmax.
+    mlp, neurons, bias = model.blocks[1].mlp, slice(n * k), 16.0 * task.length
+    mlp.W_in[layout.pooled, neurons] = task.length / 2 * torch.eye(n).repeat_interleave(k, dim=1)
+    mlp.W_in[layout.token, neurons] = _POSITION_LEAD * same.repeat(1, n)
+    mlp.b_in[neurons] = bias - _POSITION_LEAD + chains.prior[used].log().repeat_interleave(k)
+    mlp.W_out[neurons, layout.logits] = rows.flatten(0, 1) / bias
+    return layout.finish("BLBA", reads="v")
+
+
+class _Layout:
+    """A model of zeros whose residual stream is cut into named slices, and the parts to fill it.
+
+    `widths` are those of what MLP 0 and head 1.0 write, by default k. `config` overrides fields.
+    """
+
+    def __init__(
+        self,
+        k: int,
+        length: int,
+        inert: int,
+        redundant: bool,
+        seed: int,
+        *,
+        widths: tuple[int, int] | None = None,
+        config: dict[str, Any] | None = None,
+    ) -> None:
         require_integer("n_states", k, 2)
         require_integer("length", length, 2)
         require_integer("inert", inert, 0)
         self.k, self.copies = k, 1 + bool(redundant)
         # Clocks, each 8 times as slow as the last: two positions differ by 45° on at least one.
         clocks = math.ceil(math.log(2 * length, _PERIOD_RATIO))
-        ends = list(accumulate([0, k, k, k, k, k, 2 * clocks, _SCRATCH, 1, 1, 1]))
+        widths = widths or (k, k)
+        ends = list(accumulate([0, k, k, *widths, k, 2 * clocks, _SCRATCH, 1, 1, 1]))
         slices = list(map(slice, ends, ends[1:]))
-        self.token, self.copy, self.either, self.frequency, self.logits = slices[:5]
+        self.token, self.copy, self.from_mlp, self.pooled, self.logits = slices[:5]
         self.position, self.scratch = slices[5:7]
         self.first, self.smoothing, offset = ends[7:10]
         n_knots = math.ceil(math.log(4 * (length + k), _KNOT_RATIO))
         self.knots = _KNOT_RATIO ** torch.arange(n_knots + 1).double() / (2 * (length + k))
-        sizes = {"d_model": ends[-1], "d_head": max(k + 1, 2 * clocks), "d_mlp": k * n_knots}
+        sizes: dict[str, Any] = {"d_model": ends[-1], "d_head": max(k + 1, 2 * clocks, widths[1])}
+        sizes |= {"d_mlp": k * n_knots, "act_fn": "relu"} | (config or {})
         sizes |= {"n_heads": self.copies + inert, "n_layers": 2, "n_ctx": length, "d_vocab": k}
-        widths = 8 * sizes["n_heads"] * sizes["d_head"] + 4 * sizes["d_mlp"]
-        require_size("this model", widths * ends[-1] + 2 * length**2)
-        choices = {"act_fn": "relu", "normalization_type": "RMS", "use_attn_scale": False}
+        columns = 8 * sizes["n_heads"] * sizes["d_head"] + 4 * sizes["d_mlp"]
+        require_size("this model", columns * ends[-1] + 2 * length**2)
+        choices = {"normalization_type": "RMS", "use_attn_scale": False}
         self.model = empty_model(sizes | choices).requires_grad_(False)
         for name, parameter in self.model.named_parameters():
             parameter.fill_(_OFFSET / math.sqrt(ends[-1]) if name.endswith(".w") else 0)
@@ -169,25 +248,25 @@ class _Layout:
         # A ramp from 0 at 0.7 to 1 at 0.95: one report passes it, and an ablated head's mean doesn't.
         for neurons, start, slope in ((slice(k), 0.7, 4), (slice(k, 2 * k), 0.95, -4)):
             mlp.W_in[self.copy, neurons], mlp.b_in[neurons] = same, -start
-            mlp.W_out[neurons, self.either] = slope * same
-        return self.either
+            mlp.W_out[neurons, self.from_mlp] = slope * same
+        return self.from_mlp
 
     def count(self, counted: slice, smoothing: Tensor) -> None:
         """Head 1.0 averages `counted`; MLP 1 interpolates log(average + smoothing) between knots."""
         attention, mlp = self.model.blocks[1].attn, self.model.blocks[1].mlp
         same = torch.eye(self.k)
         attention.W_V[0, counted, : self.k] = same
-        attention.W_O[0, : self.k, self.frequency] = same
+        attention.W_O[0, : self.k, self.pooled] = same
         self.model.W_pos[:, self.smoothing] = smoothing
         slopes = self.knots.log().diff() / self.knots.diff()
         bends = slopes.diff(prepend=torch.zeros(1))
-        mlp.W_in[self.frequency], mlp.W_in[self.smoothing] = same.repeat(1, len(bends)), 1
+        mlp.W_in[self.pooled], mlp.W_in[self.smoothing] = same.repeat(1, len(bends)), 1
         mlp.b_in[:] = -self.knots[:-1].repeat_interleave(self.k)
         mlp.W_out[:, self.logits] = torch.kron(bends[:, None].float(), same)
 
     def finish(self, mechanism: str, reads: str | None) -> HookedTransformer:
         """Fill the unused heads. `reads` is the input through which head 1.0 uses layer 0."""
-        model, gated = self.model, self.copies > 1
+        model, gated = self.model, bool(self.model.W_out[0].any())
         copiers = [f"0.{head}" for head in range(self.copies)] if reads else []
         generator, inert = torch.Generator().manual_seed(self._seed), [] if gated else ["mlp0"]
         for layer, used in enumerate((len(copiers), 1)):
@@ -205,7 +284,7 @@ class _Layout:
             mechanism,
             circuits=tuple(f"{text}1.0 mlp1" for text in parts),
             edges=tuple(f"{text}1.0->mlp1 mlp1->logits" for text in edges),
-            redundant=" ".join(copiers) if gated else "",
+            redundant=" ".join(copiers) if self.copies > 1 else "",
             inert=" ".join(inert),
         )
         return model.requires_grad_(True)

@@ -19,7 +19,7 @@ from mixlens.interp.circuits.patching import patch, path_patch
 from mixlens.interp.circuits.search import Discovered
 from mixlens.interp.circuits.trial import Scores, Trial
 from mixlens.interp.stats.verdicts import Criterion
-from mixlens.models.planted import Planted, induction_model, unigram_model
+from mixlens.models.planted import Planted, induction_model, retrieval_model, unigram_model
 
 __all__ = [
     "Attends",
@@ -47,5 +47,6 @@ __all__ = [
     "logit_attribution",
     "patch",
     "path_patch",
+    "retrieval_model",
     "unigram_model",
 ]

@@ -3,7 +3,7 @@ import torch
 
 import mixlens as ml
 from mixlens.models.forward.hooked import is_stock
-from mixlens.models.planted import induction_model, unigram_model
+from mixlens.models.planted import induction_model, retrieval_model, unigram_model
 
 BUILDERS = [induction_model, unigram_model]
 
@@ -70,3 +70,36 @@ def test_building_leaves_the_random_state_alone():
 def test_bad_sizes_are_refused(options):
     with pytest.raises(ml.MixlensError):
         induction_model(**options)
+
+
+@pytest.mark.parametrize(("n_chains", "seed"), [(1, 0), (2, 0), (4, 1), (8, 2)])
+def test_the_retrieval_model_is_close_to_blba_in_long_contexts(n_chains, seed):
+    task = ml.MarkovMixture(n_chains, seed=seed)
+    model, tokens = retrieval_model(task), task.sample(64).tokens
+    with torch.no_grad():
+        logits = model(tokens)
+    assert kl(task.bayes(tokens), logits)[:, 48:].mean() < 0.005
+    assert kl(task.mechanisms()["BICL"](tokens), logits)[:, 48:].mean() > 0.02
+
+
+def test_retrieval_pools_evenly_and_needs_just_the_stated_parts():
+    task = ml.MarkovMixture(4, length=48)
+    model, batch = retrieval_model(task), task.sample(32)
+    pattern = model.run_with_cache(batch.tokens[:1])[1]["pattern", 1][0, 0]
+    torch.testing.assert_close(pattern, torch.ones(48, 48).tril() / torch.arange(1, 49)[:, None])
+    needed, inert = model.planted.circuits[0].split(), model.planted.inert
+    assert (needed, inert) == (["0.0", "mlp0", "1.0", "mlp1"], "0.1 1.1")
+    effect = ml.ablate(model, batch, [*needed, inert], ablation="mean", metric="kl")["effect"]
+    assert effect.sel(part=needed).min() > 0.03
+    assert effect.sel(part=inert) < 1e-6
+
+
+def test_retrieval_takes_zeros_and_an_unused_chain_but_no_other_tokens():
+    cycle = torch.eye(3).roll(1, 1)
+    matrices = torch.stack([cycle, cycle.T, torch.full((3, 3), 1 / 3)])
+    task = ml.MarkovMixture.from_matrices(matrices, [0.5, 0.5, 0], length=16)
+    batch = task.sample(8)
+    assert torch.equal(retrieval_model(task)(batch.tokens).argmax(-1)[:, 1:], batch.targets[:, 1:])
+    for other in (ml.MarkovMixture(bos=4), ml.MarkovMixture(transition_tokens=True)):
+        with pytest.raises(ml.MixlensError, match="tokens are its states"):
+            retrieval_model(other)
