@@ -69,8 +69,8 @@ class _Ridge:
 
     def weights(self, target: Tensor, penalties: Tensor) -> Float[Tensor, "penalty feature out"]:
         moments = self.basis.T @ (target[: self.n].T @ self.design[: self.n]).T / max(self.n, 1)
-        shrunk: Tensor = moments.T / (self.spectrum + penalties[:, None])[:, None]
-        return (shrunk.flatten(0, 1) @ self.basis.T).view(shrunk.shape).mT
+        shrunk = moments.T / (self.spectrum + penalties[:, None])[:, None]
+        return torch.matmul(shrunk, self.basis.T).mT
 
 
 class Regression:
