@@ -80,7 +80,8 @@ def _buffers(run: Run) -> int:
 
 def _seconds_per_flop(run: Run, runs: int, stack: int | None) -> float:
     """Timed in a stack of the size that `runs` such runs would form. A CPU takes fewer sequences."""
-    recipe, gpu = run.recipe, find_gpu(run.recipe.device)
+    recipe = run.recipe
+    gpu = None if recipe.device == "cpu" else find_gpu(recipe.device)
     size = stack or suitable_size(Training(run.task, run.model, recipe), gpu[1] if gpu else 0)
     size, steps = min(size, runs), _TIMED_GPU_STEPS if gpu else _TIMED_STEPS
     if not gpu:
