@@ -19,6 +19,8 @@ from .interp.analyses.by_task.grammar_accuracy import grammar_accuracy as gramma
 from .interp.analyses.by_task.markov_probes import markov_probes as markov_probes
 from .interp.analyses.by_task.selection import accuracy_table as accuracy_table
 from .interp.analyses.by_task.selection import select_runs as select_runs
+from .interp.analyses.causes.grafts import graft_sweep as graft_sweep
+from .interp.analyses.causes.task_vectors import task_vectors as task_vectors
 from .interp.analyses.heads.attention import attention_maps as attention_maps
 from .interp.analyses.heads.attention import pattern_scores as pattern_scores
 from .interp.analyses.heads.knockouts import ablate as ablate
@@ -38,6 +40,7 @@ from .interp.circuits import Circuit as Circuit
 from .interp.circuits import check as check
 from .interp.decoding.decode import decode as decode
 from .interp.inputs.token_files import read_tokens as read_tokens
+from .interp.interventions.grafting import graft as graft
 from .interp.interventions.knockout import Knockout as Knockout
 from .interp.lifting.computing import computing as computing
 from .interp.results.files import load_result as load_result

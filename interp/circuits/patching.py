@@ -1,6 +1,6 @@
-"""Activation patching and path patching, between prompts and their counterfactuals."""
+"""Activation patching and path patching, between prompts and their counterfactuals, or two models."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -18,15 +18,18 @@ from mixlens.interp.inputs.positions import Positions, describe, select
 from mixlens.interp.interventions.cutting import Removal
 from mixlens.interp.interventions.edges import Graph, inputs_named
 from mixlens.interp.interventions.experiment import Experiment
+from mixlens.interp.interventions.grafting import require_same_architecture
 from mixlens.interp.interventions.knockout import require_parts
 from mixlens.interp.interventions.prompts import AblationOptions, Prompts
 from mixlens.interp.lifting.declaring import analysis
-from mixlens.interp.lifting.lift import Analysis, Source, lift
+from mixlens.interp.lifting.lift import Source, lift
+from mixlens.interp.lifting.pairs import Paired, Partner
 from mixlens.interp.predictors.calling import Caller, Chunk
 from mixlens.interp.predictors.metrics import Scorer
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
-from mixlens.tasks.task import Task
+from mixlens.signatures import NonNegative
+from mixlens.tasks.task import Predictor, Task
 
 Direction = Literal["noising", "denoising", "both"]
 At = Positions | Mapping[str, Positions]
@@ -46,6 +49,7 @@ def patch(
     direction: Direction = "noising",
     at: At = None,
     by_position: bool = False,
+    donor: NonNegative | Predictor | None = None,
     **options: Any,
 ) -> xr.Dataset:
     """Give each part, in turn, the output that it has on the other prompt of a pair.
@@ -62,6 +66,10 @@ def patch(
             suffices. "both" adds the dimension `direction`.
         at: the positions that are patched. Several by name add the dimension `position`.
         by_position: patch each position of `at` by itself, as the dimension `position`.
+        donor: patch from another model on the same prompts, in place of `counterfactuals`: a step
+            of the same run, or in Python a model of the same architecture. The donor then has the
+            counterfactual's role, so denoising runs the donor with a part of the model. A head's
+            output is its `z`, which goes through the receiving model's `W_O`.
 
     Returns:
         `effect`, the metric after − before; `share`, that as a part of the gap between the two
@@ -74,7 +82,7 @@ def patch(
         >>> ml.circuits.patch(model, task, "shuffled", n_sequences=16)["share"].dims
         ('layer', 'head')
     """
-    how = parts, direction, at, by_position
+    how = parts, direction, at, by_position, donor
     return _patched(model, data, counterfactuals, None, *how, **options)
 
 
@@ -119,6 +127,7 @@ def _patched(
     direction: str,
     at: At,
     by_position: bool,
+    donor: Any,
     **options: Any,
 ) -> xr.Dataset:
     name = "path_patch" if receivers else "patch"
@@ -126,19 +135,30 @@ def _patched(
     if embed := isinstance(listed, list) and _EMBED in listed:
         listed = [spec for spec in listed if spec != _EMBED]
     require_parts(listed)
+    if donor is not None and not (
+        isinstance(counterfactuals, str) and counterfactuals == "component"
+    ):
+        raise MixlensError("a donor runs on the prompts themselves: leave out counterfactuals")
     options |= {"ablation": "counterfactual", "reference": counterfactuals}
     setup = AblationOptions(**options).tokenised(model)
     data, directions = tokenised(data, model), _DIRECTIONS if direction == "both" else [direction]
     targets = [target for word in receivers or [] for target in inputs_named(word)]
 
-    def prepare(own: Task | None) -> Analysis:
-        prompts = setup.prompts(data, own, "kl")
+    def prepare(own: Task | None) -> Callable[..., xr.Dataset]:
+        # With a donor the prompts are their own reference, as they are for mean ablation.
+        sampling = setup if donor is None else replace(setup, ablation="mean", reference=None)
+        prompts = replace(sampling.prompts(data, own, "kl"), options=setup)
         places = _places(at, by_position, prompts)
         fixed = {key: getattr(setup, key) for key in ("ablation", "keep", "draws")}
         settings = prompts.settings | fixed | {"receivers": receivers}
         settings["at"] = {str(label): describe(where) for label, where in places.items()}
+        if donor is not None:
+            settings |= {"counterfactuals": None, "reference": None}
 
-        def analyse(predictor: Any) -> xr.Dataset:
+        def analyse(predictor: Any, partner: Partner | None = None) -> xr.Dataset:
+            other = predictor if partner is None else partner.edit(partner.model)
+            if partner is not None:
+                require_same_architecture(Caller(predictor).transformer, Caller(other).transformer)
             graph = Graph(Caller(predictor).transformer.cfg)
             seen = torch.ones(len(graph.inputs), dtype=torch.bool)
             if targets:
@@ -151,10 +171,10 @@ def _patched(
                 cuts |= {label: graph.cut(each) for label, each in sets.items()}
             everywhere = [Removal.of(graph, cut & seen) for cut in cuts.values()]
             removals = [replace(each, at=where) for each in everywhere for where in places.values()]
-            ends, changes = _sums(predictor, prompts, directions, removals)
+            ends, changes = _sums(predictor, other, prompts, directions, removals)
             changes = changes.reshape(-1, len(directions), len(cuts), len(places))
             coords = {"direction": directions, "part": list(cuts), "position": list(places)}
-            variables, notes = _effects(prompts, directions, ends, changes)
+            variables, notes = _effects(prompts, directions, ends, changes, partner is not None)
             result = make_result(name, variables, coords, settings=settings, warnings=notes)
             if not by_position and not isinstance(at, Mapping):
                 result = result.isel(position=0, drop=True)
@@ -163,7 +183,7 @@ def _patched(
 
         return analyse
 
-    return lift(model, prepare)
+    return lift(model, prepare if donor is None else Paired(prepare, "donor", donor))
 
 
 def _places(at: At, by_position: bool, prompts: Prompts) -> dict[Any, Positions]:
@@ -185,16 +205,17 @@ def _places(at: At, by_position: bool, prompts: Prompts) -> dict[Any, Positions]
 
 
 def _sums(
-    model: Any, prompts: Prompts, directions: list[str], removals: list[Removal]
+    model: Any, donor: Any, prompts: Prompts, directions: list[str], removals: list[Removal]
 ) -> tuple[bootstrap.Array, bootstrap.Array]:
     """The metric's sums: `[prompt, 3]` unpatched, and `[prompt, direction, removal]` changes.
 
     The three are the prompt's, the counterfactual's and chance's.
-    Noising is counterfactual ablation. Denoising is the same with the two prompts swapped.
+    Noising is counterfactual ablation. Denoising is the same with the two prompts swapped, and
+    the two models: `donor` runs on the counterfactuals, and may be `model` itself.
     """
     batch, others, metric = prompts.batch, prompts.reference, prompts.scoring
-    noising = Experiment(model, prompts.options, others, removals)
-    denoising = Experiment(model, prompts.options, batch, removals)
+    noising = Experiment(model, prompts.options, others, removals, donor=donor)
+    denoising = Experiment(donor, prompts.options, batch, removals, donor=model)
 
     # The prompts' own pass also gives chance and, unless it is large, the counterfactuals' scorer.
     guess = torch.zeros(len(batch), dtype=torch.float64)
@@ -222,7 +243,11 @@ def _sums(
 
 
 def _effects(
-    prompts: Prompts, directions: list[str], ends: bootstrap.Array, changes: bootstrap.Array
+    prompts: Prompts,
+    directions: list[str],
+    ends: bootstrap.Array,
+    changes: bootstrap.Array,
+    of_donor: bool,
 ) -> tuple[dict[str, Any], list[str]]:
     sizes, seed = prompts.scoring.chosen.sum(dim=1).numpy(), prompts.options.seed
     dims, unpatched = ["direction", "part", "position"], bootstrap.mean(ends, sizes, seed=seed)
@@ -239,7 +264,8 @@ def _effects(
 
     gap, gaps = bootstrap.mean(gaps, sizes, seed=seed), gaps[sizes > 0]
     variables |= bootstrap.estimate(share, len(gaps), seed=seed).variables("share", dims)
-    same = "the counterfactuals score no differently from the prompts, so shares mean little"
+    others, own = ("donor's predictions", "model's") if of_donor else ("counterfactuals", "prompts")
+    same = f"the {others} score no differently from the {own}, so shares mean little"
     notes = [same] if gap.low <= 0 <= gap.high else []
     model, other, guess = unpatched.value
     if (
@@ -247,8 +273,8 @@ def _effects(
         and Scale(model, other, guess, prompts.scoring.harm).worth_a_warning
     ):
         notes.append(
-            "the counterfactuals score worse than chance (uniform predictions), so in denoising a "
-            "part earns a share by merely erasing their answer: compare counterfactual + effect "
+            f"the {others} score worse than chance (uniform predictions), so in denoising "
+            "a part earns a share by merely erasing their answer: compare counterfactual + effect "
             "with chance"
         )
     return variables, notes

@@ -53,6 +53,7 @@ class Experiment:
         reference: the sequences that means and donors come from.
         removals: all that will be run, if known. Only their sites then get means and donors.
         reuse: keep the intact passes of small data, for an experiment that is run many times.
+        donor: the model whose activations on the reference are used, if not `model` itself.
     """
 
     def __init__(
@@ -63,9 +64,11 @@ class Experiment:
         removals: Sequence[Removal] | None = None,
         *,
         reuse: bool = False,
+        donor: Any = None,
     ) -> None:
         self.model, self.options, self.reference = model, options, reference
         self.caller, self._reuse = Caller(model), reuse
+        self._donor = self.caller if donor is None else Caller(donor)
         self.graph = Graph(self.caller.transformer.cfg)
         self.draws = range(options.draws if options.ablation in RANDOM else 1)
         self._sites, self._parts = list(self.graph.writers), self.graph.parts
@@ -77,7 +80,7 @@ class Experiment:
     @cached_property
     def replacements(self) -> Replacements:
         ablation, seed = self.options.ablation, self.options.seed
-        return Replacements(self.caller, ablation, self.reference, self._sites, seed, self._parts)
+        return Replacements(self._donor, ablation, self.reference, self._sites, seed, self._parts)
 
     def predictors(self, removal: Removal, *, grouped: bool = False) -> list[Predictor]:
         """The model after `removal`, once for each draw. `Replacements.values` explains `grouped`."""

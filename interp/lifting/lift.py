@@ -35,6 +35,14 @@ Prepare = Callable[[Task | None], Analysis]
 """Does once, given a run's own task, all the work that doesn't depend on the checkpoint."""
 
 
+class NeedsRun:
+    """A `Prepare` that also depends on a checkpoint of the run."""
+
+    def in_run(self, series: Series, device: str | None) -> tuple[Prepare, str | None]:
+        """The `Prepare` for this run, and the digest of that checkpoint."""
+        raise NotImplementedError
+
+
 class _Checkpoint(NamedTuple):
     """A checkpoint's result, the digest of its weights, and the warnings of each stage."""
 
@@ -84,7 +92,8 @@ def lift(source: Source, prepare: Prepare) -> xr.Dataset:
     result, origin = analyse(source), origin_of(source)
     result = with_notes(result, [*origin.notes, *task_notes(result, origin)])
     name = type(source).__name__ if isinstance(source, torch.nn.Module) else f"{source!r:.200}"
-    return with_source(result, {"predictor": name, "weights_digest": weights_digest(source)})
+    record = {"predictor": name, "weights_digest": weights_digest(source)}
+    return with_source(result, record | ({"grafts": origin.grafts} if origin.grafts else {}))
 
 
 def task_or_default(given: Any, own: Task | None, name: str = "a task") -> Any:
@@ -108,6 +117,9 @@ def _measure(
     """The job of one worker. It skips the preparation if every checkpoint is cached."""
     if how.device is not None:
         require_device(how.device)
+    if isinstance(prepare, NeedsRun):
+        prepare, other = prepare.in_run(series, how.device)
+        key = key and f"{key} {other}"
     # Only our own runs are written into, and a user's task may change without its digest.
     cached = key is not None and series._record and is_built_in(series.task)
     of_preparing: list[str] = []

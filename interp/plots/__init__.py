@@ -27,6 +27,7 @@ from mixlens.interp.plots.mechanisms import (
     pattern_scores,
     residuals,
 )
+from mixlens.interp.plots.parts.causes import grafts, task_vectors
 from mixlens.interp.plots.parts.circuits import circuit, faithfulness_curve, patching_map, verdicts
 from mixlens.interp.plots.parts.components import (
     component_map,
@@ -54,6 +55,7 @@ __all__ = [
     "effects",
     "effects_over_training",
     "faithfulness_curve",
+    "grafts",
     "head_map",
     "kl_by_context",
     "kl_over_training",
@@ -78,6 +80,7 @@ __all__ = [
     "specialization_paths",
     "statistics_diagram",
     "statistics_used",
+    "task_vectors",
     "ternary_axes",
     "verdicts",
     "weights",

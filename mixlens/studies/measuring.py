@@ -7,9 +7,11 @@ from typing import Any
 import xarray as xr
 
 from mixlens.errors import MixlensError
+from mixlens.interp.analyses.causes.grafts import graft_sweep
 from mixlens.interp.analyses.mechanisms.outputs import named_mechanisms
 from mixlens.interp.circuits.circuit import elements_of
 from mixlens.interp.inputs.parts import named_sets
+from mixlens.interp.interventions.grafting import graft_sets
 from mixlens.interp.lifting.cache import Cache
 from mixlens.interp.lifting.computing import adjusted, current, on_device
 from mixlens.interp.lifting.lift import rehearse
@@ -69,7 +71,8 @@ class Measurement:
         for parts in filter(None, (options.get("parts"), options.get("knockouts"))):
             listed = [parts] if isinstance(parts, str) else parts
             patched = "embed" in listed and "counterfactuals" in options
-            named_sets([p for p in listed if p != "embed"] or "all" if patched else parts, shape)
+            check_sets = graft_sets if self.entry.function is graft_sweep else named_sets
+            check_sets([p for p in listed if p != "embed"] or "all" if patched else parts, shape)
         if isinstance(options.get("circuit"), str):
             list(elements_of(options["circuit"], shape))
         if options.get("length") and self.entry.main != "attention":

@@ -10,10 +10,14 @@ _ATTRIBUTE = "_mixlens_origin"
 
 @dataclass(frozen=True)
 class Origin:
-    """`notes` say what was assumed or left out. `task` describes what the model was trained on."""
+    """`notes` say what was assumed or left out. `task` describes what the model was trained on.
+
+    `grafts` describe the weights that it took from other models, in order.
+    """
 
     notes: tuple[str, ...] = ()
     task: Mapping[str, str] | None = None
+    grafts: tuple[Mapping[str, str | None], ...] = ()
 
 
 def remember(model: object, origin: Origin) -> None:

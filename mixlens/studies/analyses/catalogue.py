@@ -65,6 +65,18 @@ ANALYSES = {
         summary=decomposition.attribution_summary,
         command="attribute",
     ),
+    "grafts": Entry(
+        ml.graft_sweep,
+        "weight_change",
+        one_figure("grafts", plots.grafts, each_seed=True, size=(5.2, 3.6)),
+        command="graft-sweep",
+    ),
+    "task_vectors": Entry(
+        ml.task_vectors,
+        "task_r2",
+        one_figure("task_vectors", plots.task_vectors, size=(4.2, 3.4)),
+        command="task-vectors",
+    ),
     "statistics": Entry(
         ml.statistics_used,
         "r2",

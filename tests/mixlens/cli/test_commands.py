@@ -68,7 +68,8 @@ def test_a_study_and_a_command_give_the_same_result(name, cli, tmp_path):
         (tmp_path / "h.toml").write_text(tomli_w.dumps(options))
         words = [tmp_path / "h.toml"]
     run = done.sweep.series().path
-    for source in (run, run / "step_000002.safetensors"):
+    # Grafts need two checkpoints.
+    for source in (run, run / "step_000002.safetensors")[: 1 if name == "grafts" else 2]:
         ran = cli(COMMANDS[name], source, *words, "--out", tmp_path / "c")
         assert (ran.status in (0, 1, 3), bool(ran.out)) == (True, True), ran.err
         ours = ml.load_result(tmp_path / "c/results" / f"{name}.nc")[ANALYSES[name].main]

@@ -1,0 +1,186 @@
+"""Which parts, taken from which step of training, bring a mechanism back."""
+
+from functools import cached_property, partial
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import scipy.special
+import torch
+import xarray as xr
+from annotated_types import Ge, Le
+from torch import Tensor
+
+from mixlens.interp.analyses.mechanisms.decomposition import (
+    EPSILON,
+    MIN_R2,
+    Decomposer,
+    Epsilon,
+    SingleSpace,
+)
+from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
+from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES, Seed, SeveralSequences
+from mixlens.interp.inputs.parts import Parts
+from mixlens.interp.inputs.positions import Positions
+from mixlens.interp.interventions.grafting import graft_sets, require_graftable, with_weights
+from mixlens.interp.lifting.declaring import analysis
+from mixlens.interp.lifting.lift import Source, lift, task_or_default
+from mixlens.interp.lifting.pairs import Paired, Partner
+from mixlens.interp.predictors.calling import Caller
+from mixlens.interp.results.provenance import make_result
+from mixlens.interp.stats import bootstrap
+from mixlens.interp.stats.bootstrap import Array, Estimate
+from mixlens.seeds import stream
+from mixlens.signatures import NonNegative, Positive
+from mixlens.tasks.task import Predictor, Task
+
+
+class _Measured(NamedTuple):
+    """One model's `Fit.moments` and summed loss for each sequence, and its OOD KL."""
+
+    moments: tuple[Array, Array]
+    loss: Array
+    ood_kl: Estimate | None
+
+
+def _random_change(seed: int, draw: int, name: str, own: Tensor, donated: Tensor) -> Tensor:
+    """Weights as far from the model's as the donor's are, in a random direction."""
+    noise = torch.from_numpy(stream(seed, f"graft {name}", draw).standard_normal(own.shape))
+    distance = float((donated.double() - own.double()).square().sum().sqrt())
+    return own + (noise * distance / noise.square().sum().sqrt()).to(own)
+
+
+class _Grafter:
+    """Grafts each donor's parts into one recipient, and decomposes on one prepared fit."""
+
+    def __init__(self, base: Decomposer, parts: Any, draws: int) -> None:
+        self._base, [self._fit], self._parts, self._draws = base, base.fits, parts, draws
+        self._intact: _Measured | None = None
+
+    @cached_property
+    def _targets(self) -> Tensor:
+        """`[batch, pos, scored]`: true at each counted position's target."""
+        data = self._fit.data
+        targets = data.batch.targets[:, data.chosen.any(dim=0), None]
+        return (targets == torch.tensor(data.batch.scored_tokens)) & data.counted[..., None]
+
+    def _measure(self, model: Any, *, ood: bool = True) -> _Measured:
+        base, caller = self._base, Caller(model, onto=self._fit.data.device)
+        predicted = base.fitted.predictions(caller)
+        loss = -predicted.cpu().where(self._targets, 0).double().sum(dim=(1, 2)).numpy()
+        ood_kl = base.kl(base.ood, base.ood.predictions(caller)) if ood else None
+        return _Measured(self._fit.moments(predicted), loss, ood_kl)
+
+    def __call__(self, donor: Any, into: Partner) -> xr.Dataset:
+        base, seed = self._base, self._base.seed
+        # A run's interventions act on the grafted model, and its donors give only their weights.
+        donor = donor if into.step is None else Caller(donor).transformer
+        require_graftable(into.model, donor)
+        sets = graft_sets(self._parts, into.model.cfg)
+        intact = self._intact = self._intact or self._measure(into.edit(into.model))
+        changes = [partial(_random_change, seed, draw) for draw in range(self._draws)]
+        rows = []  # for each set of parts, the graft and then its controls
+        for parts in sets.values():
+            changed = partial(with_weights, into.model, donor, parts)
+            controls = [self._measure(into.edit(changed(new)), ood=False) for new in changes]
+            rows.append([self._measure(into.edit(changed())), *controls])
+        variables = self._fits(intact, rows) | self._losses(intact, [row[0] for row in rows])
+        notes = base.confusions(self._fit)
+        if (poor := variables["poor_fit"][1]).any() or variables["r2"][1] < MIN_R2:
+            which = "after some grafts" if poor.any() else "before any graft"
+            notes.append(
+                f"{which} the mechanisms are a poor fit to the model (R² is below {MIN_R2}): don't "
+                "read the changes in weight that poor_fit marks as a mechanism"
+            )
+        variables["poor_fit"] = "part", poor | (variables["r2"][1] < MIN_R2)
+        coords = {"part": list(sets), "mechanism": base.names, "space": self._fit.space}
+        return make_result("graft_sweep", variables, coords, settings=base.settings, warnings=notes)
+
+    def _fits(self, intact: _Measured, rows: list[list[_Measured]]) -> dict[str, Any]:
+        def statistic(counts: Array) -> Array:
+            """`[resample, quantity, part, mechanism + 1]`, where the last entry is R²."""
+            solve = partial(self._fit.solve, counts=counts)
+            solved = np.array([[solve(each.moments) for each in row] for row in rows])
+            after, *controls = solved.transpose(1, 2, 0, 3)
+            before = np.broadcast_to(solve(intact.moments)[:, None], after.shape)
+            quantities = [before, after, after - before]
+            if controls:
+                mean, spread = np.mean(controls, axis=0), np.std(controls, axis=0, ddof=1)
+                quantities += [mean - before, after - mean, spread]
+            return np.stack(quantities, axis=1)
+
+        fits = bootstrap.estimate(statistic, len(intact.loss), seed=self._base.seed)
+        dims, r2 = ["part", "mechanism"], fits.at(np.s_[1, :, -1])
+        variables = fits.at(np.s_[2, :, :-1]).variables("weight_change", dims)
+        variables |= fits.at(np.s_[1, :, :-1]).variables("weight_after", dims)
+        variables |= fits.at(np.s_[0, 0, :-1]).variables("weight", ["mechanism"])
+        variables |= fits.at((0, 0, -1)).variables("r2") | r2.variables("r2_after", ["part"])
+        variables["poor_fit"] = "part", r2.value < MIN_R2
+        if self._draws:
+            # The mean of a few random directions has an error of its own, which Student's t adds.
+            t = scipy.special.stdtrit(self._draws - 1, (1 + bootstrap.LEVEL) / 2)
+            error = t * fits.value[5, :, :-1] / self._draws**0.5
+            for index, name in ((3, "control_change"), (4, "excess")):
+                value, low, high = fits.at(np.s_[index, :, :-1])
+                low = (value - np.hypot(value - low, error)).clip(min=-1)
+                high = (value + np.hypot(high - value, error)).clip(max=1)
+                variables |= Estimate(value, low, high).variables(name, dims)
+        return variables
+
+    def _losses(self, intact: _Measured, grafts: list[_Measured]) -> dict[str, Any]:
+        mean = partial(bootstrap.mean, sizes=self._targets.sum(dim=(1, 2)), seed=self._base.seed)
+        changes = np.stack([each.loss - intact.loss for each in grafts], axis=1)
+        ood = Estimate(*np.array([each.ood_kl for each in (intact, *grafts)]).T)
+        variables = mean(intact.loss).variables("loss") | ood.at(0).variables("ood_kl")
+        variables |= mean(changes).variables("loss_change", ["part"])
+        return variables | ood.at(np.s_[1:]).variables("ood_kl_after", ["part"])
+
+
+@analysis()
+def graft_sweep(
+    model: Source,
+    task: Task | None = None,
+    *,
+    parts: Parts | None = None,
+    into: NonNegative | Predictor | None = None,
+    controls: bool = True,
+    draws: Annotated[int, Ge(2), Le(1000)] = DRAWS,
+    space: SingleSpace = "logit",
+    mechanisms: Mechanisms = None,
+    tempered: Positive | None = None,
+    positions: Positions = None,
+    epsilon: Epsilon = EPSILON,
+    n_sequences: SeveralSequences = N_SEQUENCES,
+    seed: Seed = 0,
+) -> xr.Dataset:
+    """Graft each part from each step of a run into one checkpoint, and `decompose` again.
+
+    Args:
+        model: the donors: a `Series`, whose `step` in the result is the donor's; a `Sweep`, whose
+            runs are each grafted into themselves; or one `HookedTransformer`.
+        parts: the sets that are grafted in turn, as in `ablate`. They may hold "embed" and
+            "unembed". By default those two, each layer's heads together, and each MLP.
+        into: the step that receives the parts, by default the run's last. In Python, also a model.
+        controls: also move each part's weights as far as the graft does, in random directions.
+        draws: how many random directions the control averages.
+
+    Returns:
+        `weight_change[part, mechanism]`, after − before, with intervals paired by sequence;
+        `weight_after`; and the recipient's own `weight[mechanism]`, `r2`, `loss` and `ood_kl`.
+        `r2_after[part]`, `loss_change[part]` and `ood_kl_after[part]` show whether the grafted model
+        still works. `poor_fit[part]` marks an R² below 0.8, before or after.
+
+        The control: `control_change[part, mechanism]`, the mean change under random moves, and
+        `excess`, the graft's change less that. Their intervals include the error of the draws.
+
+    Example:
+        >>> run = ml.train(ml.MarkovMixture(4, 3, length=16), "run", steps=10)
+        >>> ml.graft_sweep(run, parts="mlp1", n_sequences=20)["weight_change"].dims
+        ('step', 'part', 'mechanism')
+    """
+    options: Any = {"space": space, "mechanisms": mechanisms, "tempered": tempered, "seed": seed}
+    options |= {"positions": positions, "epsilon": epsilon, "n_sequences": n_sequences}
+
+    def prepare(own: Task | None) -> _Grafter:
+        return _Grafter(Decomposer(task_or_default(task, own), **options), parts, draws * controls)
+
+    return lift(model, Paired(prepare, "into", into))
