@@ -133,7 +133,7 @@ def retrieval_model(task: Task, *, inert: int = 1, seed: int = 0) -> HookedTrans
 
     A mean doesn't tell how long the context is, so the evidence always counts as that of half the
     task's length, and the model is overconfident in short contexts. With up to 8 chains of 4 states
-    and length 96, KL(BLBA ‖ model) is below 0.005 over the second half of the positions.
+    and length 96, KL(BLBA ‖ model) is below 0.001 over the second half of the positions.
 
     Args:
         task: a `MarkovMixture` whose tokens are its states.

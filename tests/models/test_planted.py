@@ -78,7 +78,7 @@ def test_the_retrieval_model_is_close_to_blba_in_long_contexts(n_chains, seed):
     model, tokens = retrieval_model(task), task.sample(64).tokens
     with torch.no_grad():
         logits = model(tokens)
-    assert kl(task.bayes(tokens), logits)[:, 48:].mean() < 0.005
+    assert kl(task.bayes(tokens), logits)[:, 48:].mean() < 0.001
     assert kl(task.mechanisms()["BICL"](tokens), logits)[:, 48:].mean() > 0.02
 
 

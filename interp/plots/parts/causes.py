@@ -28,7 +28,7 @@ _MOST_CURVES = 8
 def grafts(result: xr.Dataset, *, mechanism: str | None = None, ax: Axes | None = None) -> Axes:
     """How a mechanism's weight changes with each part from each step, from `graft_sweep`.
 
-    A cross marks a poor fit, and the dotted line is the control of the part with the largest gain.
+    A cross marks a poor fit, and the grey line is the control of the part with the largest gain.
     It draws the 8 parts with the largest changes. A single donor gives a map of all mechanisms.
 
     Args:
@@ -66,7 +66,7 @@ def grafts(result: xr.Dataset, *, mechanism: str | None = None, ax: Axes | None 
         best = max(colours, key=lambda place: gains[place])
         part = result.isel(part=best)
         name = f"{text(part['part'].item())}, random change"
-        curve(ax, part, "control_change", "step", color=colours[best], linestyle=":", label=name)
+        curve(ax, part, "control_change", "step", color="#999999", linestyle=":", label=name)
     if poor[largest].any():
         ax.plot([], [], "x", color=INK, label="poor fit")
     ax.axhline(0, color=INK, linewidth=0.6)
