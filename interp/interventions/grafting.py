@@ -138,7 +138,7 @@ def _one_set(spec: Any, cfg: Any) -> tuple[str, frozenset[PartKey]]:
     text = as_text(rest)
     if ends and f"{text} ".startswith("all but "):
         raise MixlensError(f'"all but" means every other head, so it can\'t go with {ends[0]}')
-    keys = frozenset([*ends, *((part.layer, part.head) for part in resolve(text, cfg))])
+    keys = frozenset[PartKey](ends) | {(part.layer, part.head) for part in resolve(text, cfg)}
     if not keys:
         raise MixlensError(f'{spec!r} names no part to graft: name at least one, such as "mlp1"')
     return " ".join([*ends, *text.split()]), keys

@@ -90,7 +90,8 @@ def task_vectors(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     curves = ("task_r2", "task vectors", BLUE, "-"), ("task_r2_control", "shuffled", INK, ":")
     for name, words, colour, dash in curves:
         ax.plot(places, reduce(result[name], "after"), f"o{dash}", color=colour, label=words)
-        ax.vlines(places, *band(result, name, "after"), color=colour)
+        low, high = band(result, name, "after")
+        ax.vlines(places, low, high, color=colour)
     ax.set_xticks(places, [text(name) for name in result["after"].values])
     ylabel = "held-out R², beyond position and token"
     return finish(title_step(ax, result), "residual stream after", ylabel)
