@@ -36,6 +36,10 @@ from .interp.analyses.mechanisms.decomposition import decompose as decompose
 from .interp.analyses.mechanisms.decomposition import phase_diagram as phase_diagram
 from .interp.analyses.mechanisms.residuals import residuals as residuals
 from .interp.analyses.probes import probe as probe
+from .interp.analyses.weights.composition import composition_scores as composition_scores
+from .interp.analyses.weights.logits import decompose_logits as decompose_logits
+from .interp.analyses.weights.tables import ov_table as ov_table
+from .interp.analyses.weights.tables import qk_table as qk_table
 from .interp.circuits import Circuit as Circuit
 from .interp.circuits import check as check
 from .interp.decoding.decode import decode as decode

@@ -1,4 +1,4 @@
-"""Does the residual stream represent the posterior? A linear probe, against a shuffled control."""
+"""Does the residual stream hold the posterior, or your labels? A linear probe, with a control."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import xarray as xr
 from jaxtyping import Bool, Float
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
@@ -18,7 +18,14 @@ from mixlens.errors import MixlensError
 from mixlens.interp.inputs.batches import Data, as_batch, describe_data
 from mixlens.interp.inputs.options import Seed, Sequences, Token
 from mixlens.interp.inputs.positions import Positions, select
-from mixlens.interp.inputs.text import tokenised
+from mixlens.interp.inputs.probe_labels import (
+    Labelled,
+    Labels,
+    LabelType,
+    for_each_prompt,
+    read_labels,
+)
+from mixlens.interp.inputs.text import Text, tokenised
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
@@ -36,6 +43,7 @@ Target = Literal["auto", "posterior", "belief"]
 _RIDGE = 1e-2
 _MOST_POINTS = 4000
 _MOST_CORNERS = 12
+_FEWEST_OF_A_CLASS = 3
 
 
 def probe_targets(
@@ -53,11 +61,8 @@ def probe_targets(
 
 def _without_padding(function: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
     """Padding could make a prompt impossible, so each length is computed separately."""
-    lengths = batch.mask.sum(dim=1)
-    groups = [(lengths == length).nonzero()[:, 0] for length in lengths.unique()]
-    parts = [function(batch.tokens[rows, : lengths[rows[0]]]) for rows in groups]
-    padded = [F.pad(part, (0, 0, 0, batch.mask.shape[1] - part.shape[1])) for part in parts]
-    return torch.cat(padded)[torch.cat(groups).argsort()]
+    rows, width = for_each_prompt(function, batch), batch.mask.shape[1]
+    return torch.stack([F.pad(row, (0, 0, 0, width - len(row))) for row in rows])
 
 
 def _streams(
@@ -85,12 +90,23 @@ def _streams(
 class _Probe:
     """Half of the sequences fit the probe, and the other half score it."""
 
-    def __init__(self, values: Tensor, chosen: Bool[Tensor, "batch pos"], seed: int) -> None:
+    def __init__(self, labelled: Labelled, seed: int) -> None:
+        chosen, self.values, self.classes = labelled.chosen, labelled.values, labelled.classes
         self._rows, positions = (index.numpy() for index in chosen.nonzero(as_tuple=True))
-        self.values, self._seed, rng = values[chosen].double().numpy(), seed, stream(seed, "probe")
+        self._seed, rng = seed, stream(seed, "probe")
         self.held_out = (rng.permutation(len(chosen)) % 2 == 1)[self._rows]
         if min(len(set(self._rows[part])) for part in (self.held_out, ~self.held_out)) < 2:
             raise MixlensError("a probe needs more sequences: at least two to fit and two to score")
+        for name, present in zip(self.classes or (), self.values.T > 0, strict=False):
+            counts = [
+                len(set(self._rows[present & half])) for half in (~self.held_out, self.held_out)
+            ]
+            if min(counts) < _FEWEST_OF_A_CLASS:
+                raise MixlensError(
+                    f"class {name} is too rare: it is in {counts[0]} fitted and {counts[1]} held-out "
+                    f"prompts, and needs {_FEWEST_OF_A_CLASS} of each. Add prompts, merge it with "
+                    'another, or for numbers set label_type to "values"'
+                )
         if np.ptp(self.values[self.held_out], axis=0).max() < 1e-9:
             raise MixlensError(
                 "the probe's target is the same everywhere: there is nothing to find"
@@ -102,10 +118,32 @@ class _Probe:
             self.shuffled[places] = self.values[rng.permutation(places)]
 
     def predictions(self, features: Array, values: Array) -> Array:
-        regression = make_pipeline(StandardScaler(), Ridge(_RIDGE))
-        regression.fit(features[~self.held_out], values[~self.held_out])
-        predicted: Array = regression.predict(features[self.held_out])
-        return predicted
+        """At the held-out positions: values, or the probabilities of the classes."""
+        fitted, held_out = ~self.held_out, features[self.held_out]
+        if self.classes is None:
+            regression = make_pipeline(StandardScaler(), Ridge(_RIDGE))
+            predicted = regression.fit(features[fitted], values[fitted]).predict(held_out)
+        else:
+            classifier = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+            classifier.fit(features[fitted], values[fitted].argmax(axis=1))
+            predicted = classifier.predict_proba(held_out)
+        return np.asarray(predicted, dtype=np.float64).reshape(len(held_out), -1)
+
+    def accuracy(self, predictions: list[Array]) -> Estimate:
+        truth, rows = self.values[self.held_out].argmax(axis=1), self._rows[self.held_out]
+        right = np.stack([np.bincount(rows, p.argmax(axis=-1) == truth) for p in predictions], 1)
+        return bootstrap.mean(right, np.bincount(rows), seed=self._seed)
+
+    def repeats(self, batch: Batch) -> list[str]:
+        """The warning, if any, that held-out prompts were also fitted."""
+        prompts = batch.tokens.where(batch.mask, -1).unique(dim=0, return_inverse=True)[1].numpy()
+        fitted, held_out = (np.unique(self._rows[half]) for half in (~self.held_out, self.held_out))
+        count = np.isin(prompts[held_out], prompts[fitted]).sum()
+        message = (
+            f"{count} of {len(held_out)} held-out prompts are also among the fitted ones, so the "
+            "probe may score by memorising them: remove repeated prompts"
+        )
+        return [message] if count else []
 
     def r2(self, predictions: list[Array]) -> Estimate:
         truth = self.values[self.held_out]
@@ -125,51 +163,87 @@ def probe(
     *,
     data: Data | None = None,
     target: Target = "auto",
+    labels: Labels | None = None,
+    label_type: LabelType = "auto",
     positions: Positions = None,
     pad_token: Token | None = None,
     bos: bool | None = None,
     n_sequences: Sequences = 1000,
     seed: Seed = 0,
 ) -> xr.Dataset:
-    """Regress the task's posterior over components, or its belief state, on the residual stream.
+    """Read the task's posterior, its belief state or your own labels off the residual stream.
 
     Args:
         data: prompts of your own in place of the task's.
         target: the "posterior" over components or the "belief" over hidden states. "auto" is the
             belief where the task has one.
+        labels: your own target, in place of `target`: `[prompt]`, which is read at each of
+            `positions`; `[prompt, position]`, with -100 for none; or vectors `[prompt, position or
+            1, value]`. An array needs its prompts as `data`. A function from tokens `[prompt,
+            position]` to such an array doesn't, and gets prompts of equal length.
+        label_type: "classes" are fitted by logistic regression, and "values" by ridge regression.
+            "auto" takes floats as values, and integers, booleans and text as classes.
         n_sequences: how many sequences to sample. Half fit the probe, and half score it.
 
     Returns:
         `r2[depth]` on held-out sequences, where depth counts the blocks passed; `r2_control`, of a
         probe fitted to targets shuffled among sequences. With up to 12 components or states (the
         corners of the simplex), the target `exact[point, corner]` and the deepest probe's
-        `decoded[point, corner]`, at up to 4,000 distinct held-out points.
+        `decoded[point, corner]`, at up to 4,000 distinct held-out points. Labels have no points.
+        Classes add `accuracy[depth]`, `accuracy_control[depth]` and `accuracy_majority`, of always
+        naming the commonest class. Their `r2` is that of the predicted probabilities.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture()
         >>> ml.probe(model, task, positions=":8", n_sequences=20)["r2"].dims
         ('depth',)
+        >>> previous = ml.probe(
+        ...     model, task, labels=lambda tokens: tokens.roll(1, 1), positions="2:8", n_sequences=60
+        ... )
+        >>> previous["accuracy"].sel(depth=1).item()
+        1.0
     """
+    if labels is None and label_type != "auto":
+        raise MixlensError("label_type describes labels: give those too, or leave it out")
+    if labels is not None and target != "auto":
+        raise MixlensError("a probe reads either labels or the task's target: leave one out")
+    if labels is not None and not callable(labels) and (data is None or isinstance(data, Task)):
+        raise MixlensError(
+            "an array of labels needs its prompts: give them as data, or give a function of the "
+            "tokens as labels"
+        )
 
     def prepare(own: Task | None) -> Analysis:
-        used = require_task(task_or_default(task, getattr(data, "task", None) or own))
-        source = used if data is None else tokenised(data, model)
+        own = getattr(data, "task", None) or own
+        source = (
+            require_task(task_or_default(task, own)) if data is None else tokenised(data, model)
+        )
         batch = as_batch(source, n_sequences=n_sequences, seed=seed, pad_token=pad_token, bos=bos)
-        chosen = select(positions, batch.mask)
-        kind, corners, values = probe_targets(used, batch, target)
-        fitter = _Probe(values, chosen, seed)
+        chosen, corners = select(positions, batch.mask), list[str]()
+        settings: dict[str, Any] = {"data": describe_data(source, batch)}
+        if labels is None:
+            used = require_task(task_or_default(task, own))
+            kind, corners, values = probe_targets(used, batch, target)
+            labelled = Labelled(chosen, values[chosen].double().numpy())
+            settings |= {"task": describe_task(used), "target": kind}
+        else:
+            # Removing padding or adding a start token shifts the positions of a prompt.
+            aligned = pad_token is None and not isinstance(source, Text)
+            labelled = read_labels(labels, label_type, batch, chosen, aligned=aligned)
+            settings |= {
+                "target": "labels",
+                "labels": labelled.digest(),
+                "classes": labelled.classes,
+            }
+        fitter = _Probe(labelled, seed)
+        warnings = [] if labels is None else fitter.repeats(batch)
         exact = fitter.values[fitter.held_out]
         # Most sequences end up in a few corners, so each distinct target is shown once.
         distinct = np.unique(exact.round(4), axis=0, return_index=True)[1]
         shown = np.sort(stream(seed, "points").permutation(distinct)[:_MOST_POINTS])
-        settings = {
-            "task": describe_task(used),
-            "data": describe_data(source, batch),
-            "target": kind,
-        }
 
         def analyse(predictor: Any) -> xr.Dataset:
-            streams = _streams(predictor, batch, chosen)
+            streams = _streams(predictor, batch, labelled.chosen)
             real, control = (
                 [fitter.predictions(depth.double().numpy(), wanted) for depth in streams]
                 for wanted in (fitter.values, fitter.shuffled)
@@ -177,11 +251,16 @@ def probe(
             variables = fitter.r2(real).variables("r2", ["depth"])
             variables |= fitter.r2(control).variables("r2_control", ["depth"])
             coords: dict[str, Any] = {"depth": np.arange(len(streams))}
-            if len(corners) <= _MOST_CORNERS:
+            if fitter.classes is not None:
+                variables |= fitter.accuracy(real).variables("accuracy", ["depth"])
+                variables |= fitter.accuracy(control).variables("accuracy_control", ["depth"])
+                shares = fitter.values[~fitter.held_out].mean(axis=0)
+                variables |= fitter.accuracy([shares]).at(0).variables("accuracy_majority")
+            if 0 < len(corners) <= _MOST_CORNERS:
                 for name, points in {"exact": exact, "decoded": real[-1]}.items():
                     variables[name] = ("point", "corner"), points[shown].astype(np.float32)
                 coords |= {"point": np.arange(len(shown)), "corner": corners}
-            return make_result("probe", variables, coords, settings=settings)
+            return make_result("probe", variables, coords, settings=settings, warnings=warnings)
 
         return analyse
 

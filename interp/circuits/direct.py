@@ -8,13 +8,14 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
+from mixlens.interp.analyses.weights.linear import direct_terms
 from mixlens.interp.inputs.batches import Data
 from mixlens.interp.inputs.text import tokenised
 from mixlens.interp.interventions.edges import Graph, require_additive
 from mixlens.interp.interventions.prompts import AblationOptions, Prompts
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift
-from mixlens.interp.predictors.calling import Caller, Chunk, no_autocast
+from mixlens.interp.predictors.calling import Caller, Chunk
 from mixlens.interp.predictors.scoring import target_columns
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
@@ -87,34 +88,10 @@ def _contrast(prompts: Prompts, chunk: Chunk, logits: Tensor) -> Float[Tensor, "
     return contrast
 
 
-@torch.no_grad()
-@no_autocast()
 def _terms(
     caller: Caller, graph: Graph, prompts: Prompts, chunk: Chunk
 ) -> Float[Tensor, "selected source+2"]:
     """What each source adds, then the biases, then the total."""
-    model, last = caller.transformer, Site("resid_post", graph.cfg.n_layers - 1)
-    logits, trace = caller.recorded(chunk, [*graph.writers, last])
-    contrast = _contrast(prompts, chunk, logits)
-    total = (contrast * logits).where(contrast != 0, 0).sum(dim=1, keepdim=True)
-    resid = trace[last][chunk.select].to(logits.dtype)
-    contrast, norm = contrast.to(resid), getattr(model, "ln_final", None)
-    direction, bias = contrast @ model.W_U.T.to(resid), contrast @ model.b_U.to(resid)
-    if norm is not None:
-        bias = bias + direction @ norm.b.to(resid) if hasattr(norm, "b") else bias
-        direction = direction * getattr(norm, "w", 1)
-        if type(norm).__name__.startswith("LayerNorm"):
-            resid, direction = (x - x.mean(dim=1, keepdim=True) for x in (resid, direction))
-        direction = direction / (resid.square().mean(dim=1, keepdim=True) + graph.cfg.eps).sqrt()
-    terms = resid.new_zeros(len(resid), len(graph.parts) + 2)
-    for site, rows in graph.writers.items():
-        output = trace[site][chunk.select].to(resid)
-        if site.kind == "z":
-            attention = model.blocks[site.layer].attn
-            read = torch.einsum("hed,sd->she", attention.W_O.to(resid), direction)
-            terms[:, rows] = (output * read).sum(dim=-1)
-            bias = bias + direction @ attention.b_O.to(resid)
-        else:
-            terms[:, rows[0]] = (output * direction).sum(dim=-1)
-    terms[:, -1] = bias
-    return torch.cat([terms.cpu(), total], dim=1)
+    terms = direct_terms(caller, graph, chunk, lambda x: _contrast(prompts, chunk, x)[..., None])
+    sources, biases, total = terms[..., 0].tensor_split([len(graph.parts) + 1, -1], dim=1)
+    return torch.cat([sources, biases.sum(dim=1, keepdim=True), total], dim=1)

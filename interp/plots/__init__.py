@@ -37,6 +37,13 @@ from mixlens.interp.plots.parts.components import (
 )
 from mixlens.interp.plots.parts.heads import effects, effects_over_training, head_map
 from mixlens.interp.plots.parts.probes import probe, probe_simplex
+from mixlens.interp.plots.parts.weights import (
+    composition,
+    logits_by_depth,
+    logits_by_part,
+    ov_table,
+    qk_table,
+)
 from mixlens.interp.plots.phases import ood_map, phase_diagram
 from mixlens.interp.plots.priors import memorisation, recovered_matrices
 from mixlens.interp.plots.statistics import statistics_diagram, statistics_used
@@ -52,6 +59,7 @@ __all__ = [
     "causal_profile",
     "circuit",
     "component_map",
+    "composition",
     "effects",
     "effects_over_training",
     "faithfulness_curve",
@@ -59,17 +67,21 @@ __all__ = [
     "head_map",
     "kl_by_context",
     "kl_over_training",
+    "logits_by_depth",
+    "logits_by_part",
     "markov_probes",
     "markov_test",
     "memorisation",
     "ood_by_diversity",
     "ood_map",
     "ood_prediction",
+    "ov_table",
     "patching_map",
     "pattern_scores",
     "phase_diagram",
     "probe",
     "probe_simplex",
+    "qk_table",
     "recovered_matrices",
     "residuals",
     "response_curve",

@@ -68,7 +68,7 @@ class Measurement:
             rehearse(self.with_sequences(_REHEARSED_SEQUENCES)._call, task)
         except MixlensError:  # perhaps only because so few sequences miss a late position
             rehearse(self._call, task)
-        for parts in filter(None, (options.get("parts"), options.get("knockouts"))):
+        for parts in filter(None, map(options.get, ("parts", "knockouts", "heads", "through"))):
             listed = [parts] if isinstance(parts, str) else parts
             patched = "embed" in listed and "counterfactuals" in options
             check_sets = graft_sets if self.entry.function is graft_sweep else named_sets

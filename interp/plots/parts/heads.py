@@ -38,7 +38,13 @@ def _unit(result: xr.Dataset, variable: str) -> str:
 
 
 def heat_map(
-    values: xr.DataArray, unit: str, ax: Axes, *, limit: float | None = None, signed: bool = True
+    values: xr.DataArray,
+    unit: str,
+    ax: Axes,
+    *,
+    limit: float | None = None,
+    signed: bool = True,
+    most_numbers: int = _MOST_NUMBERS,
 ) -> Axes:
     """Two dimensions, the first downwards, on a scale with white at 0."""
     numbers = values.values
@@ -51,7 +57,7 @@ def heat_map(
         names = [text(name) for name in values[dim].values]
         axis.set_ticks(np.arange(len(names))[every], names[every])
         axis.set_label_text(label(dim))
-    for (row, column), number in np.ndenumerate(numbers if numbers.size <= _MOST_NUMBERS else []):
+    for (row, column), number in np.ndenumerate(numbers if numbers.size <= most_numbers else []):
         colour = "white" if abs(number) > 0.6 * limit else INK
         written = "" if np.isnan(number) else f"{number:z.{2 + (limit < 0.1)}f}"
         ax.text(column, row, written, ha="center", va="center", fontsize=8, color=colour)

@@ -14,7 +14,7 @@ from mixlens.interp.results.timeline import last_checkpoint
 
 
 def probe(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
-    """The held-out R² of `probe` and of its shuffled control: by depth, or over training.
+    """The held-out R² or accuracy of `probe` and of its control: by depth, or over training.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(3, length=16)
@@ -22,17 +22,20 @@ def probe(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         >>> ax = ml.plots.probe(result)
     """
     require(result, "r2_control", "probe")
+    name, unit = (
+        ("accuracy", "held-out accuracy") if "accuracy" in result else ("r2", "held-out R²")
+    )
     ax, control = axes(ax), {"color": GREY, "linestyle": ":", "label": "shuffled control"}
     if result.sizes.get("step", 1) == 1:
-        curve(ax, result, "r2", "depth", color=BLUE, marker="o", label="probe")
-        curve(ax, result, "r2_control", "depth", **control)
+        curve(ax, result, name, "depth", color=BLUE, marker="o", label="probe")
+        curve(ax, result, f"{name}_control", "depth", **control)
         ax.set_xticks(result["depth"].values)
-        return finish(ax, "blocks passed", "held-out R²")
+        return finish(ax, "blocks passed", unit)
     for depth in result["depth"].values:
         style = line_style(depth)
-        curve(ax, result.sel(depth=depth), "r2", "step", label=f"depth {depth}", **style)
-    curve(ax, last_checkpoint(result, "r2", "depth"), "r2_control", "step", **control)
-    return finish_over_training(ax, result, "held-out R²")
+        curve(ax, result.sel(depth=depth), name, "step", label=f"depth {depth}", **style)
+    curve(ax, last_checkpoint(result, name, "depth"), f"{name}_control", "step", **control)
+    return finish_over_training(ax, result, unit)
 
 
 def probe_simplex(result: xr.Dataset, *, points: str = "decoded", ax: Axes | None = None) -> Axes:
@@ -52,7 +55,7 @@ def probe_simplex(result: xr.Dataset, *, points: str = "decoded", ax: Axes | Non
     require_choice("points", points, ["decoded", "exact"])
     require(result, "r2_control", "probe")
     if "exact" not in result:
-        raise MixlensError("this target has too many corners to draw: use plots.probe")
+        raise MixlensError("this probe reads labels, or too many corners to draw: use plots.probe")
     result = last_checkpoint(last_checkpoint(result, "r2"), "r2", "depth")
     exact, shown = (reduce(result[name], "point", "corner").values for name in ("exact", points))
     corners = result["corner"].values.tolist()

@@ -14,6 +14,7 @@ from mixlens.studies.analyses import (
     hypotheses,
     knockouts,
     probes,
+    weights,
 )
 from mixlens.studies.analyses.entry import Entry
 from mixlens.studies.analyses.layout import one_figure
@@ -129,6 +130,22 @@ ANALYSES = {
         summary=knockouts.knockout_summary,
     ),
     "probe": Entry(ml.probe, "r2", probes.probe_figures, beliefs.probe_findings),
+    "qk_table": Entry(
+        ml.qk_table,
+        "score",
+        partial(weights.table_figures, "qk_table"),
+        defaults={"checkpoints": 1},
+    ),
+    "ov_table": Entry(
+        ml.ov_table,
+        "logit",
+        partial(weights.table_figures, "ov_table"),
+        defaults={"checkpoints": 1},
+    ),
+    "composition": Entry(ml.composition_scores, "score", weights.composition_figures),
+    "logits": Entry(
+        ml.decompose_logits, "coefficient", weights.logit_figures, command="decompose-logits"
+    ),
     "response": Entry(
         ml.response_curve,
         "p_heads",

@@ -58,8 +58,11 @@ def as_flags(options):
 @pytest.mark.parametrize("name", ANALYSES)
 def test_a_study_and_a_command_give_the_same_result(name, cli, tmp_path):
     kind, options = NEEDS.get(name, ("markov", {}))
-    options = {"n_sequences": 8, "seed": 1} | options
-    done = ml.run_study(study(kind, **{name: options}), tmp_path / "s", jobs=1, progress=False)
+    sample = {"n_sequences": 8} if "n_sequences" in options_of(ANALYSES[name]) else {}
+    options = sample | {"seed": 1} | options
+    planned = study(kind, **{name: options})
+    planned["model"]["n_layers"] += name == "composition"
+    done = ml.run_study(planned, tmp_path / "s", jobs=1, progress=False)
     assert done.failures == []
     recorded = ml.provenance(done.results[name])["settings"]
     assert set(options) - {"rule", "threshold", "hypothesis", "counterfactuals"} <= set(recorded)

@@ -1,0 +1,209 @@
+"""Each part's direct logits as a linear combination of the task's mechanisms."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import xarray as xr
+
+from mixlens.errors import MixlensError
+from mixlens.interp.analyses.mechanisms.decomposition import EPSILON, MIN_R2, Epsilon
+from mixlens.interp.analyses.mechanisms.fit import Fit
+from mixlens.interp.analyses.mechanisms.outputs import (
+    MechanismData,
+    Mechanisms,
+    named_mechanisms,
+    own_prompts,
+    require_same_tokens,
+)
+from mixlens.interp.analyses.weights.linear import direct_terms
+from mixlens.interp.inputs.batches import Data, describe_data
+from mixlens.interp.inputs.options import N_SEQUENCES, Seed, SeveralSequences
+from mixlens.interp.inputs.positions import Positions
+from mixlens.interp.interventions.edges import Graph, depth, require_additive
+from mixlens.interp.lifting.declaring import analysis
+from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
+from mixlens.interp.predictors.calling import Caller, normalised
+from mixlens.interp.results.provenance import make_result
+from mixlens.interp.stats import bootstrap
+from mixlens.interp.stats.bootstrap import Array
+from mixlens.tasks.storage import describe_task
+from mixlens.tasks.task import Task, require_task
+
+# A mechanism is collinear when the others explain this share of it: a variance inflation of 10.
+_COLLINEAR = 0.9
+_SINGULAR = 1e-9
+_ROUNDING = 1e-3
+
+
+@analysis()
+def decompose_logits(
+    model: Source,
+    task: Task | None = None,
+    data: Data | None = None,
+    *,
+    mechanisms: Mechanisms = None,
+    positions: Positions = None,
+    epsilon: Epsilon = EPSILON,
+    n_sequences: SeveralSequences = N_SEQUENCES,
+    seed: Seed = 0,
+) -> xr.Dataset:
+    """Fit what each part writes straight into the logits as a sum of the mechanisms' logits.
+
+    The parts are the embedding, each head, each MLP and the biases. The final norm keeps the scale
+    that it has in the model's own pass, so their logits add up to the model's. Each part's centred
+    logits are fitted by ordinary least squares, which is linear, so the coefficients add up too.
+    Unlike the weights of `decompose` they may be negative and needn't sum to 1: a model that is
+    BICL at half its temperature has the coefficient 2. A part that acts only through later parts
+    gets 0 here, and `attribute` finds it.
+
+    Args:
+        data: the prompts to fit on, in place of the task's own.
+        epsilon: the floor under the mechanisms' probabilities. The model's logits have none.
+
+    Returns:
+        `coefficient[part, mechanism]`, which sums over parts to `total[mechanism]`, the fit to the
+        model's own logits. `cumulative[depth, mechanism]` is that of the residual stream after
+        "embed", "attn0", "mlp0" and so on, and ends with the total at "logits". `r2` is the whole
+        fit's, and `unexplained[part]` sums to 1 − `r2`: it is the inner product of a part's
+        remainder with the whole remainder, as a share of the squared logits. `size[part]` and
+        `remainder[part]` are the root mean square of a part's logits and of what its fit leaves.
+        All have 95% intervals over sequences. `overlap[mechanism]` is the share of a mechanism that
+        the others explain.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4)
+        >>> fit = ml.decompose_logits(model, task, n_sequences=20)
+        >>> fit["coefficient"].sel(mechanism="BICL").idxmax("part").item()
+        'mlp1'
+    """
+
+    def prepare(own: Task | None) -> Analysis:
+        used = require_task(task_or_default(task, getattr(data, "task", None) or own))
+        if epsilon >= 1 / len(used.scored_tokens):
+            raise MixlensError(f"epsilon can't be {epsilon!r}: choose a floor such as {EPSILON}")
+        predictors, source = named_mechanisms(used, mechanisms), used if data is None else data
+        if isinstance(source, Task):
+            require_same_tokens(source.scored_tokens, used)
+            batch = source.sample(n_sequences, seed=seed)
+        else:
+            batch = own_prompts(source, used)
+        fit = Fit(MechanismData.of_sample(predictors, used, batch, positions), "logit", epsilon)
+        settings: dict[str, Any] = {
+            "task": describe_task(used),
+            "data": describe_data(source, batch),
+        }
+        settings["mechanisms"] = list(predictors)
+        return partial(_decomposed, fit, list(predictors), settings, seed)
+
+    return lift(model, prepare)
+
+
+def _decomposed(
+    fit: Fit, names: list[str], settings: dict[str, Any], seed: int, predictor: Any
+) -> xr.Dataset:
+    graph = Graph(Caller(predictor).transformer.cfg)
+    require_additive(graph.cfg, "direct attributions")
+    parts, depths, sums = _sums_of_terms(graph)
+    entries = fit.data.counted.sum(dim=1).numpy() * fit.data.outputs.shape[-1]
+    # The uniform mechanism comes last, and its centred logits are 0.
+    by_sequence = [fit.gram[:, :-1, :-1], *_moments(predictor, graph, fit, sums), entries]
+    by_sequence = [array[entries > 0].astype(np.float64) for array in by_sequence]
+
+    def solve(counts: Array) -> Array:
+        """`[resample, sum, mechanism + 3]`: coefficients, then unexplained, size and remainder."""
+        gram, cross, norm, shared, n = (np.tensordot(counts, x, axes=1) for x in by_sequence)
+        coefficients = cross @ np.linalg.pinv(gram, _SINGULAR, hermitian=True)
+        left = (norm - (coefficients * cross).sum(axis=2)).clip(min=0)
+        common = shared - (coefficients * cross[:, -1:]).sum(axis=2)
+        unexplained = common / norm[:, -1:].clip(min=1e-300)
+        return np.dstack([coefficients, unexplained, *np.sqrt(np.stack([norm, left]) / n[:, None])])
+
+    solved, k = bootstrap.estimate(solve, len(by_sequence[0]), seed=seed), len(names)
+    overlap = _overlaps(by_sequence[0].sum(axis=0))
+    for end in (solved.low, solved.high):
+        end[:, np.flatnonzero(overlap > 1 - 1e3 * _SINGULAR)] = np.nan
+    of_parts, of_depths = solved.at(np.s_[: len(parts)]), solved.at(np.s_[len(parts) : -1])
+    left = solved.at((-1, k))
+    r2 = bootstrap.Estimate(1 - left.value, 1 - left.high, 1 - left.low)
+    variables = of_parts.at(np.s_[:, :k]).variables("coefficient", ["part", "mechanism"])
+    variables |= of_depths.at(np.s_[:, :k]).variables("cumulative", ["depth", "mechanism"])
+    variables |= solved.at(np.s_[-1, :k]).variables("total", ["mechanism"]) | r2.variables("r2")
+    for column, name in enumerate(["unexplained", "size", "remainder"], start=k):
+        variables |= of_parts.at(np.s_[:, column]).variables(name, ["part"])
+    variables["overlap"] = "mechanism", overlap
+    warnings = []
+    if collinear := [
+        name for name, share in zip(names, overlap, strict=True) if share > _COLLINEAR
+    ]:
+        warnings.append(
+            f"{', '.join(collinear)}: over {_COLLINEAR:.0%} of each is a combination of the other "
+            "mechanisms on this data, so these collinear coefficients can trade off against each "
+            "other, and you should read them together or fit fewer mechanisms"
+        )
+    if r2.value < MIN_R2:
+        warnings.append(
+            f"the mechanisms are a poor fit to the logits (R² is below {MIN_R2}), so don't rely on "
+            "their coefficients, and see in unexplained which parts write the rest"
+        )
+    coords = {"part": parts, "depth": depths, "mechanism": names}
+    return make_result("decompose_logits", variables, coords, settings=settings, warnings=warnings)
+
+
+def _sums_of_terms(graph: Graph) -> tuple[list[str], list[str], Array]:
+    """The parts, the depths, and which of `direct_terms` make up each of those and then the total."""
+    layers = range(graph.cfg.n_layers)
+    written = np.array([-1, *map(depth, graph.parts), *(2 * i for i in layers), 2 * len(layers)])
+    stages = {"embed": -1}
+    stages |= {str(p) if p.head is None else f"attn{p.layer}": depth(p) for p in graph.parts}
+    stages["logits"] = written[-1]
+    parts = ["embed", *map(str, graph.parts), "bias"]
+    part_of = np.arange(len(written)).clip(max=len(parts) - 1)
+    rows = [part_of == part for part in range(len(parts))] + [written <= d for d in stages.values()]
+    sums = np.pad(np.array(rows, dtype=np.float64), (0, 1))
+    sums[-1, -1] = 1
+    return parts, list(stages), sums
+
+
+def _moments(predictor: Any, graph: Graph, fit: Fit, sums: Array) -> list[Array]:
+    """For each sequence and each sum y of terms: y·x for each mechanism x, y·y, and y·total."""
+    data, cfg, scored = fit.data, graph.cfg, fit.data.batch.scored_tokens or ()
+    floats = len(scored) * (cfg.n_heads * cfg.d_head + 6 * len(sums))
+    caller = Caller(predictor, hooked=True, floats_per_token=floats)
+    rounding = max(_ROUNDING, 8 * torch.finfo(cfg.dtype).eps)
+
+    def centring(logits: torch.Tensor) -> torch.Tensor:
+        normalised(logits, scored)  # refuses NaN, and a model of another vocabulary
+        picks = F.one_hot(torch.tensor(scored), logits.shape[1]).to(logits)
+        return (picks - picks.mean(dim=0)).T[None]
+
+    design = fit.design[:, :-1].unflatten(2, (-1, len(scored)))
+    column = data.chosen.any(dim=0).cumsum(dim=0) - 1
+    moments = torch.zeros(len(design), len(sums), design.shape[1] + 2, dtype=torch.float64)
+    for chunk in caller.chunks(data.batch, data.chosen):
+        terms = direct_terms(caller, graph, chunk, centring).double()
+        if (
+            not (terms[:, :-1].sum(dim=1) - terms[:, -1]).abs().max()
+            <= rounding * terms.abs().max()
+        ):
+            name = "this model" if predictor is caller.model else f"{predictor!r:.120}"
+            raise MixlensError(
+                f"the parts of {name} don't add up to its logits, since an edit of the residual "
+                "stream, a hook or a cap changes them: use decompose, or edit heads and MLPs only"
+            )
+        (rows, places), y = chunk.places(), torch.from_numpy(sums) @ terms
+        products = [y @ design[rows, :, column[places]].mT, y.square().sum(dim=2, keepdim=True)]
+        moments.index_add_(0, rows, torch.cat([*products, y @ y[:, -1:].mT], dim=2))
+    return [moments[..., :-2].numpy(), moments[..., -2].numpy(), moments[..., -1].numpy()]
+
+
+def _overlaps(gram: Array) -> Array:
+    """The R² of each mechanism on the others. That of one which is always uniform is 1."""
+    shares = np.ones(len(gram))
+    for own in np.flatnonzero(gram.diagonal() > _SINGULAR * gram.max()):
+        others = np.arange(len(gram)) != own
+        inverse = np.linalg.pinv(gram[others][:, others], _SINGULAR)
+        shares[own] = gram[own, others] @ inverse @ gram[others, own] / gram[own, own]
+    return shares

@@ -1,0 +1,38 @@
+"""Figures of what is below a head. They show one seed, as heads differ between seeds."""
+
+from functools import partial
+from typing import Any
+
+import xarray as xr
+from matplotlib.axes import Axes
+
+from mixlens.interp import plots
+from mixlens.interp.results.axes import first_seed
+from mixlens.studies.analyses.entry import Figures
+from mixlens.studies.analyses.layout import panels
+
+_MOST_HEADS = 12
+_LAYOUT: dict[str, Any] = {"size": (4.2, 3.4), "share": False}
+
+
+def table_figures(name: str, result: xr.Dataset) -> Figures:
+    """A panel for each head, or of many heads for the one whose table varies most."""
+    result, dims = first_seed(result)
+    dims += ["part"] * (result.sizes["part"] <= _MOST_HEADS)
+    result = result.isel(offset=0, missing_dims="ignore")
+
+    def draw(panel: xr.Dataset, ax: Axes) -> Any:
+        # The panel's title names the head already.
+        return getattr(plots, name)(panel.drop_vars("part") if "part" in dims else panel, ax=ax)
+
+    yield name, panels(result, dims, [draw], **_LAYOUT)
+
+
+def composition_figures(result: xr.Dataset) -> Figures:
+    draws = [partial(plots.composition, kind=kind) for kind in result["kind"].values.tolist()]
+    yield "composition", panels(*first_seed(result), draws, across=True, **_LAYOUT)
+
+
+def logit_figures(result: xr.Dataset) -> Figures:
+    draws = [plots.logits_by_part, plots.logits_by_depth]
+    yield "logits", panels(*first_seed(result), draws, size=(5.2, 4.2), share=False, across=True)
