@@ -47,12 +47,13 @@ class _Paths:
             those heads write when they attend wholly to a token, in place of a token's embedding.
         back: how many positions before the key that token stands: 1 for a previous-token head. It
             matters only with learned positions.
-        mlps: pass the stream through the earlier MLPs, which are otherwise left out. With `through`
-            it then holds both a position's own token and the one passed on. A query is averaged
-            over the latter, and a key or a value over the former, with all tokens equally likely.
+        mlps: run the earlier MLPs, which are otherwise left out. They aren't linear, so the other
+            earlier heads write their means over `data`, and each norm has its own scale. With
+            `through`, a position holds both its own token and the one passed on. A query is then
+            averaged over the latter, and a key or a value over the former, all equally likely.
         position: that of the query in a QK table, and of the attended token in an OV table. By
             default the last of the longest prompt.
-        data: prompts, on which only the norms' scales are measured: a task to sample, a `Batch`,
+        data: prompts, on which only scales and means are measured: a task to sample, a `Batch`,
             tokens or text. By default a series' own task.
         seed: seeds the sample of a task.
     """
@@ -92,11 +93,11 @@ class _Paths:
             )
         self.tokens = _tokens("vocabulary", vocabulary, cfg.d_vocab)
         self.position = int(batch.mask.sum(dim=1).max()) - 1 if position is None else position
-        self.scales = torch.ones(0)
+        self.scales, self.means = torch.ones(0), dict[int, Tensor]()
         self._streams: dict[tuple[int, int, Role], Tensor] = {}
 
     def measure(self, entries: int, places: Sequence[int]) -> None:
-        """Check a table's size and the positions of its keys, and then measure the norms' scales."""
+        """Check a table's size and the positions of its keys, then measure scales and means."""
         model, cfg = self.model, self.model.cfg
         if (entries := entries * len(self.heads) * len(self.tokens)) > MAX_ENTRIES:
             raise MixlensError(
@@ -117,17 +118,19 @@ class _Paths:
                 )
         norms = {Site("resid_pre", layer): block.ln1 for layer, block in enumerate(model.blocks)}
         norms[Site("resid_post", cfg.n_layers - 1)] = getattr(model, "ln_final", None)
-        scales = [
-            torch.cat(
-                [norm_scale(n, trace[site][chunk.mask].float()) for site, n in norms.items()], 1
-            )
-            for chunk, trace in Caller(model, hooked=True).activations(self.batch, norms)
-        ]
+        outputs = [Site("z", layer) for layer in range(cfg.n_layers) if self.mlps]
+        scales, count = [], int(self.batch.mask.sum())
+        for chunk, trace in Caller(model, hooked=True).activations(self.batch, [*norms, *outputs]):
+            real = {site: values[chunk.mask].float() for site, values in trace.items()}
+            scales.append(torch.cat([norm_scale(n, real[site]) for site, n in norms.items()], 1))
+            for site in outputs:
+                share = _exact(real[site].sum(dim=0)) / count
+                self.means[site.layer] = self.means.get(site.layer, 0) + share
         # A median, since the first position often has a huge norm.
         self.scales = torch.cat(scales).median(dim=0).values.double().cpu()
 
     def stream(self, layer: int, place: int, role: Role) -> Float[Tensor, "token d_model"]:
-        """The residual stream that a layer reads at a position."""
+        """The residual stream that a layer reads at a position, divided by its norm's scale."""
         if (layer, place, role) in self._streams:
             return self._streams[layer, place, role]
         model = self.model
@@ -140,11 +143,20 @@ class _Paths:
             stream = stream + _exact(model.W_pos[place])
         for index, block in enumerate(model.blocks[:layer]):
             before, stream = stream, stream + _exact(block.attn.b_O)
-            for head in (head for head in through if head.layer == index):
-                stream = stream + self.output(head, place - self.back, "alone")[:, None]
+            for head in (Part(index, number) for number in range(model.cfg.n_heads)):
+                if head in through:
+                    stream = stream + self.output(head, place - self.back, "alone")[:, None]
+                elif self.mlps:
+                    stream = stream + self.means[index][head.head] @ _exact(
+                        block.attn.W_O[head.head]
+                    )
             if self.mlps:
                 read = before if model.cfg.parallel_attn_mlp else stream
                 stream = stream + _exact(block.mlp(block.ln2(read.to(block.attn.W_O))))
+        fixed = layer > 0 and not self.mlps
+        stream = stream / (
+            self.scales[layer] if fixed else norm_scale(model.blocks[layer].ln1, stream)
+        )
         self._streams[layer, place, role] = stream.mean(dim=1 if through and role == "key" else 0)
         return self._streams[layer, place, role]
 
@@ -155,8 +167,7 @@ class _Paths:
         block, stream = self.model.blocks[head.layer], self.stream(head.layer, place, role)
         own, own_bias = (_exact(getattr(block.attn, f"{x}_{letter}")[head.head]) for x in "Wb")
         weight, bias = folded(block.ln1, own)
-        scale = self.scales[head.layer] if head.layer else norm_scale(block.ln1, stream)
-        return stream @ weight / scale + bias + own_bias
+        return stream @ weight + bias + own_bias
 
     def output(self, head: Part, place: int, role: Role) -> Float[Tensor, "token d_model"]:
         """What a head writes when it attends wholly to one position."""

@@ -21,8 +21,10 @@ PAIRS = torch.tensor(list(itertools.product(range(7), repeat=2)))
 def cache_of_path(model, tokens, scales, through=None, back=1, mlps=False):
     """Plain hooks that leave only the path of a table, and fix the later norms' scales."""
 
+    others = model.run_with_cache(PROMPTS)[1]["z", 0].mean(dim=(0, 1)) * mlps
+
     def only_head(z, hook):
-        return z * (torch.arange(z.shape[2]) == through)[:, None] if through is not None else 0 * z
+        return z.where(torch.tensor([[head == through] for head in range(z.shape[2])]), others)
 
     def looks_back(pattern, hook):
         return torch.eye(pattern.shape[-1]).roll(-back, 1).expand_as(pattern)
@@ -32,7 +34,7 @@ def cache_of_path(model, tokens, scales, through=None, back=1, mlps=False):
         not model.cfg.attn_only and not mlps
     )
     hooks += [("blocks.0.attn.hook_pattern", looks_back)] * (through is not None)
-    if model.cfg.normalization_type:
+    if model.cfg.normalization_type and not mlps:
         hooks.append(("blocks.1.ln1.hook_scale", lambda x, hook: 0 * x + float(scales[1])))
     with model.hooks(hooks), torch.no_grad():
         return model.run_with_cache(tokens)[1]
