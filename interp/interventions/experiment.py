@@ -31,6 +31,7 @@ from mixlens.interp.predictors.scoring import divergence
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.groups import LEFT_OUT
 from mixlens.models.forward.sites import Edits, Site, Trace
+from mixlens.models.loading.reader import callers_level
 from mixlens.seeds import derive_seed
 from mixlens.tasks.task import Batch, Predictor, require_size
 
@@ -241,5 +242,5 @@ def applied(
     if batch is not None and sampling.makes_counterfactuals(batch):
         predictor.prompts = batch
     for message in predictor.replacements.warnings():
-        warnings.warn(message, MixlensWarning, stacklevel=3)
+        warnings.warn(message, MixlensWarning, stacklevel=callers_level())
     return predictor

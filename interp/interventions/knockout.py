@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,15 +12,16 @@ from mixlens.errors import MixlensError
 from mixlens.interp.inputs.batches import Data
 from mixlens.interp.inputs.options import DESCRIPTIONS, Draws, Seed
 from mixlens.interp.inputs.parts import Parts, PartSet, as_text, named_sets, resolve
-from mixlens.interp.inputs.positions import Positions, describe
+from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.cutting import Removal
 from mixlens.interp.interventions.experiment import Experiment, applied, warnings_of
 from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.interventions.replacements import Ablation, UnpairedAblation
+from mixlens.interp.interventions.values import apply_to, frozen_positions
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.joining import stack
 from mixlens.signatures import Checked, documented
-from mixlens.tasks.task import Batch, Predictor
+from mixlens.tasks.task import Batch, Predictor, Task
 
 INTACT = "intact"
 
@@ -52,7 +53,7 @@ class Knockout(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "parts", as_text(self.parts))
-        object.__setattr__(self, "at", _frozen(describe(self.at)))
+        object.__setattr__(self, "at", frozen_positions(self.at))
 
     @documented(DESCRIPTIONS)
     def apply(
@@ -62,16 +63,17 @@ class Knockout(Checked):
         *,
         pad_token: int | None = None,
         bos: bool | None = None,
-    ) -> Predictor:
+    ) -> Any:
         """A new predictor without these parts.
 
         Args:
-            model: a `HookedTransformer`, perhaps with a knockout applied. It is left as it is.
+            model: a `HookedTransformer`, perhaps with interventions applied. It is left as it is.
+                A `Series` or a `Sweep` gives another, which knocks out the parts of each checkpoint
+                as it loads it, by default with the run's task as the reference.
             reference: the data that means and resampled outputs come from. For counterfactual
                 ablation, the counterfactuals themselves, one for each prompt that the predictor will
                 be given; or a task, which makes them for the prompts that analyses sample with `seed`.
         """
-        removal = Removal(resolve(self.parts, Caller(model).transformer.cfg), self.at)
         options = AblationOptions(
             ablation=self.ablation,
             reference=reference,
@@ -79,11 +81,14 @@ class Knockout(Checked):
             bos=bos,
             seed=self.seed,
         )
-        return applied(model, removal, options, None, self.draw, repr(self))
 
+        def edit(one: Any, task: Task | None) -> Predictor:
+            removal = Removal(resolve(self.parts, Caller(one).transformer.cfg), self.at)
+            own = replace(options, reference=task) if reference is None else options
+            return applied(one, removal, own, None, self.draw, repr(self))
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+        plain = reference is None and pad_token is None and bos is None
+        return apply_to(model, edit, repr(self), cacheable=plain)
 
 
 def require_parts(parts: Any) -> None:

@@ -122,6 +122,7 @@ def _measure(
         key = key and f"{key} {other}"
     # Only our own runs are written into, and a user's task may change without its digest.
     cached = key is not None and series._record and is_built_in(series.task)
+    cached = cached and all(applied.cacheable for applied in series._applied)
     of_preparing: list[str] = []
 
     @cache
@@ -136,7 +137,7 @@ def _measure(
 
     def analyse(model: Any, raised: list[str]) -> xr.Dataset:
         with collecting() as notes:
-            result = prepared()(on_device(model, how.device))
+            result = prepared()(series._edited(on_device(model, how.device)))
         raised += [*of_preparing, *notes]
         return with_notes(result, raised)
 
@@ -147,7 +148,7 @@ def _measure(
             digest, compute = weights_digest(model), partial(analyse, model, raised)
             if cached:
                 hardware = how.device or "cpu", torch.get_num_threads()
-                entry = setting, digest, repr(model.cfg), *hardware
+                entry = setting, digest, repr(model.cfg), *hardware, *_interventions(series)
                 result = cached_result(series.path, entry, compute)
             else:
                 result = compute()
@@ -227,7 +228,14 @@ def _joined(series: Series, measured: Mapping[int, _Measured], said: set[str]) -
     result = stack(results, "step", series.steps)
     result = result.assign(status=("step", status), run_status=series.status)
     result = with_provenance(result, roles=roles_of(series.task)._asdict())
-    return with_source(result, {"path": series.path, "run": series._record.get("settings")})
+    source = {"path": series.path, "run": series._record.get("settings")}
+    if series._applied:
+        source["interventions"] = _interventions(series)
+    return with_source(result, source)
+
+
+def _interventions(series: Series) -> list[str]:
+    return [applied.name for applied in series._applied]
 
 
 def _over_sweep(sweep: Sweep, prepare: Prepare) -> xr.Dataset:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, get_args
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +13,10 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.interp.inputs.batches import as_batch
-from mixlens.models.forward.fused import FusedPass
+from mixlens.models.forward.fused import FusedPass, takes
 from mixlens.models.forward.hooked import HookedPass, eval_mode, forward_pass, is_stock
-from mixlens.models.forward.sites import Edits, InputKind, Site, Trace
+from mixlens.models.forward.patterns import FixedPatterns
+from mixlens.models.forward.sites import Edits, Site, Trace
 from mixlens.models.lens import HookedTransformer, is_hooked_transformer
 from mixlens.tasks.state_tokens import OnTokens
 from mixlens.tasks.task import Batch, Predictor
@@ -122,6 +123,8 @@ def chained(first: Edits, second: Edits) -> Edits:
     """Both edits; where they share a site, one after the other."""
 
     def both(a: Callable[[Tensor], Tensor], b: Callable[[Tensor], Tensor]) -> Any:
+        if isinstance(a, FixedPatterns) and isinstance(b, FixedPatterns):
+            return FixedPatterns(a.clamps + b.clamps)
         if isinstance(a, Tap) and isinstance(b, Tap):
             raise MixlensError("this model's edges are cut already: start from the intact model")
         if isinstance(a, Tap):
@@ -223,8 +226,7 @@ class Caller:
         else:
             if isinstance(self._predictor, EditedModel):
                 edits, trace = chained(self._predictor.edits(chunk), edits or {}), None
-            at_inputs = any(site.kind in get_args(InputKind) for site in edits or ())
-            forward = self._hooked if at_inputs else self._forward
+            forward = self._forward if takes(edits or {}) else self._hooked
             with no_autocast():
                 logits = forward(tokens, select, edits, trace)
         return logits.to(self.onto, torch.promote_types(logits.dtype, torch.float32))

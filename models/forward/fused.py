@@ -7,7 +7,7 @@ computed only where they are asked for. `hooked.py` takes the models that `suppo
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,8 @@ from torch import Tensor
 from mixlens.models.forward.kernels.attention import attend
 from mixlens.models.forward.kernels.cache import KeyValueCache
 from mixlens.models.forward.kernels.dense import ACTIVATIONS, NO_NORM, Linear, Norm, dense
-from mixlens.models.forward.sites import Edits, Pointwise, Site, Trace
+from mixlens.models.forward.patterns import FixedPatterns
+from mixlens.models.forward.sites import Edits, FusedKind, Pointwise, Site, Trace
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "act_fn": tuple(ACTIVATIONS),
@@ -49,6 +50,16 @@ def supports(cfg: Any) -> bool:
         getattr(cfg, field.name) in _CHOICES.get(field.name, (field.default,))
         for field in dataclasses.fields(cfg)
         if field.name not in _FREE and not (field.name == "act_fn" and cfg.attn_only)
+    )
+
+
+def takes(edits: Edits) -> bool:
+    """Whether this pass can make these edits. It has no attention pattern to show to a function."""
+    return all(
+        isinstance(edit, FixedPatterns)
+        if site.kind == "pattern"
+        else site.kind in get_args(FusedKind)
+        for site, edit in edits.items()
     )
 
 
@@ -95,20 +106,21 @@ class FusedPass:
         resid = known[Site("resid_pre", first)] if known else self._embed(tokens, start)
         for layer in range(first, cfg.n_layers):
             resid = at(Site("resid_pre", layer), resid)
-            if known and layer == first and Site("resid_pre", layer) not in edits:
+            clamps = edits.get(Site("pattern", layer))
+            if known and layer == first and Site("resid_pre", layer) not in edits and not clamps:
                 z = known[Site("z", layer)]
             else:
                 unread = layer == cfg.n_layers - 1 and record is None and _pointwise(edits, layer)
-                z = self._attend(layer, resid, turn, past, select if unread else None)
+                z = self._attend(layer, resid, turn, past, select if unread else None, clamps)
             z = at(Site("z", layer), z).flatten(-2)
-            after = Site("attn_out", layer), Site("mlp_out", layer)
+            after = Site("attn_out", layer), Site("post", layer), Site("mlp_out", layer)
             if select is not None and layer == cfg.n_layers - 1 and not edits.keys() & after:
                 # No position reads another from here on, so the unscored ones can go.
                 resid, z, select = resid[select], z[select], None
             attn_out = dense(z, NO_NORM, self._linear(f"blocks.{layer}.attn", "O"))
             resid = resid + at(after[0], attn_out)
             if not cfg.attn_only:
-                resid = resid + at(after[1], self._mlp(layer, resid))
+                resid = resid + at(after[2], self._mlp(layer, resid, edits.get(after[1])))
         resid = resid.flatten(0, -2) if select is None else resid[select]
         return dense(resid, self._norm("ln_final"), self._linear("unembed", "U"))
 
@@ -127,16 +139,27 @@ class FusedPass:
         turn: Tensor | None,
         past: Sequence[KeyValueCache],
         wanted: Tensor | None,
+        clamps: Callable[[Tensor], Tensor] | None,
     ) -> Tensor:
         qkv = dense(resid, self._norm(f"blocks.{layer}.ln1"), self._qkv[layer])
         qkv = qkv.unflatten(-1, (3, self._cfg.n_heads, self._cfg.d_head))
-        if past:
-            return past[layer].attend(qkv, turn)
-        return attend(qkv, turn, causal=self._cfg.attention_dir == "causal", wanted=wanted)
+        causal = self._cfg.attention_dir == "causal"
+        if clamps is None:
+            return (
+                past[layer].attend(qkv, turn)
+                if past
+                else attend(qkv, turn, causal=causal, wanted=wanted)
+            )
+        if past or not isinstance(clamps, FixedPatterns):
+            raise ValueError("the fused pass takes only FixedPatterns, and those without a cache")
+        return clamps.outputs(qkv[:, :, 2], lambda: attend(qkv, turn, causal=causal, wanted=wanted))
 
-    def _mlp(self, layer: int, resid: Tensor) -> Tensor:
+    def _mlp(self, layer: int, resid: Tensor, edit: Callable[[Tensor], Tensor] | None) -> Tensor:
         first, second = (self._linear(f"blocks.{layer}.mlp", name) for name in ("in", "out"))
-        return dense(resid, self._norm(f"blocks.{layer}.ln2"), first, second, self._cfg.act_fn)
+        norm, act_fn = self._norm(f"blocks.{layer}.ln2"), self._cfg.act_fn
+        if edit is None:
+            return dense(resid, norm, first, second, act_fn)
+        return dense(edit(ACTIVATIONS[act_fn][1](dense(resid, norm, first))), NO_NORM, second)
 
     def _linear(self, module: str, name: str) -> Linear:
         weight, bias = (self._weights[f"{module}.{kind}_{name}"] for kind in "Wb")
@@ -162,7 +185,8 @@ class FusedPass:
 
 
 def _pointwise(edits: Edits, layer: int) -> bool:
-    return all(isinstance(edit, Pointwise) for site, edit in edits.items() if site.layer == layer)
+    own = (edit for site, edit in edits.items() if site.layer == layer and site.kind != "pattern")
+    return all(isinstance(edit, Pointwise) for edit in own)
 
 
 def _embed_runs(

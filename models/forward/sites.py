@@ -6,21 +6,23 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-FusedKind = Literal["resid_pre", "z", "attn_out", "mlp_out"]
+FusedKind = Literal["resid_pre", "pattern", "z", "attn_out", "post", "mlp_out"]
 InputKind = Literal["q_input", "k_input", "v_input", "mlp_in", "resid_post"]
 """What one reader takes from the residual stream. Only the stock forward pass has these."""
 
 
 class Site(NamedTuple):
     """`z` is `[batch, pos, head, d_head]`, and the inputs of q, k and v are `[batch, pos, head,
-    d_model]`; the others are `[batch, pos, d_model]`."""
+    d_model]`. `pattern` is `[batch, head, query, key]`, and `post`, an MLP's neurons after their
+    activation function, is `[batch, pos, d_mlp]`. The others are `[batch, pos, d_model]`."""
 
     kind: FusedKind | InputKind
     layer: int
 
     @property
     def hook_name(self) -> str:
-        return f"blocks.{self.layer}.{'attn.' if self.kind == 'z' else ''}hook_{self.kind}"
+        module = {"pattern": "attn.", "z": "attn.", "post": "mlp."}.get(self.kind, "")
+        return f"blocks.{self.layer}.{module}hook_{self.kind}"
 
 
 class Pointwise(partial[Tensor]):

@@ -1,10 +1,10 @@
 """The checkpoints of one training run, loaded one at a time."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,17 @@ from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Task, require_task
 
 SeriesSource = PathLike | Iterable[PathLike] | Mapping[int, PathLike]
+
+
+class Applied(NamedTuple):
+    """An intervention on every checkpoint: `edit` gets a model and the run's task.
+
+    Results are kept in the cache under its `name`, if that says all that it does.
+    """
+
+    edit: Callable[[Any, Task | None], Any]
+    name: str
+    cacheable: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,13 +63,14 @@ class Series:
     _left_out: tuple[str, ...] = ()
     _trained_on: Mapping[str, str] | None = None
     _problems: tuple[str, ...] = ()
+    _applied: tuple[Applied, ...] = ()
 
     @property
     def steps(self) -> list[int]:
         return sorted(self._sources)
 
     def load(self, step: int | None = None) -> Any:
-        """The model at one step, read from its file at each call.
+        """The model at one step, read from its file at each call, with any interventions applied.
 
         Args:
             step: one of `steps`; by default the last.
@@ -69,7 +81,13 @@ class Series:
             raise MixlensError(f"{self.path} has no step {step}: the nearest are {brief(nearest)}")
         loaded = self._open(step)
         self._read.warn(loaded.notes)
-        return replace(loaded, notes=self._all_notes() + loaded.notes).model_with_origin()
+        model = replace(loaded, notes=self._all_notes() + loaded.notes).model_with_origin()
+        return self._edited(model)
+
+    def _edited(self, model: Any) -> Any:
+        for applied in self._applied:
+            model = applied.edit(model, self.task)
+        return model
 
     def _open(self, step: int) -> Loaded:
         source = self._sources[step]
@@ -100,7 +118,8 @@ class Series:
 
     def __repr__(self) -> str:
         span = f"{len(self)} checkpoints, steps {self.steps[0]} to {self.steps[-1]}"
-        return f"Series({str(self.path)!r}, {span}, task={self.task!r})"
+        names = "".join(f"{applied.name} on " for applied in reversed(self._applied))
+        return f"{names}Series({str(self.path)!r}, {span}, task={self.task!r})"
 
 
 @documented(LOADING_OPTIONS)

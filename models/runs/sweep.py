@@ -14,7 +14,7 @@ from mixlens.files import STRUCTURED_SUFFIXES, PathLike, check_format, read_tabl
 from mixlens.models.loading.origin import other_task_notes
 from mixlens.models.loading.reader import LOADING_OPTIONS, Loader, Reader
 from mixlens.models.runs.run_folder import RunFolder
-from mixlens.models.runs.series import Series, series_of
+from mixlens.models.runs.series import Applied, Series, series_of
 from mixlens.signatures import documented
 from mixlens.tasks.files.reading import open_task
 from mixlens.tasks.storage import describe_task
@@ -65,6 +65,7 @@ class Sweep:
     _reader: Reader
     _task: Task | None
     _max_checkpoints: int | None = None
+    _applied: tuple[Applied, ...] = ()
 
     @property
     def axes(self) -> dict[str, list[AxisValue]]:
@@ -85,6 +86,7 @@ class Sweep:
         if task is None and run.task is not None:
             task = open_task(run.task)
         series = series_of(run.path, self._reader.for_run(run.config), task)
+        series = replace(series, _applied=series._applied + self._applied)
         notes = []
         if run.config is not None and self._reader.config is not None:
             notes.append("left out the configs that the manifest names, for the given one")

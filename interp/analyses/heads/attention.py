@@ -1,7 +1,6 @@
 """Where heads attend: chance-corrected pattern scores, distances and maps."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -22,31 +21,28 @@ from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller, Chunk, no_autocast
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
-from mixlens.models.forward.hooked import hooks
+from mixlens.models.forward.patterns import (
+    Keys,
+    distances,
+    duplicate_token,
+    induction,
+    previous_token,
+)
+from mixlens.models.forward.sites import Site
 from mixlens.signatures import Count
 from mixlens.tasks.capabilities import symbols_of
 from mixlens.tasks.task import Batch, Task
 
-Pattern = Callable[[Int[Tensor, "batch pos"]], Bool[Tensor, "#batch query key"]]
-"""From prompts to the keys at which each query is meant to look."""
+Pattern = Keys
 PatternName = Literal["previous_token", "induction", "duplicate_token", "current_token"]
 Patterns = Mapping[str, Pattern] | Sequence[PatternName] | PatternName | None
 
 
-def _distances(tokens: Tensor) -> Int[Tensor, "1 query key"]:
-    places = torch.arange(tokens.shape[1])
-    return (places[:, None] - places)[None]
-
-
-def _same(tokens: Tensor) -> Bool[Tensor, "batch query key"]:
-    return (tokens[:, :, None] == tokens[:, None, :]) & (_distances(tokens) > 0)
-
-
 PATTERNS: dict[str, Pattern] = {
-    "previous_token": lambda tokens: _distances(tokens) == 1,
-    "induction": lambda tokens: F.pad(_same(tokens)[..., :-1], (1, 0)),
-    "duplicate_token": _same,
-    "current_token": lambda tokens: _distances(tokens) == 0,
+    "previous_token": previous_token,
+    "induction": induction,
+    "duplicate_token": duplicate_token,
+    "current_token": lambda tokens: distances(tokens) == 0,
 }
 
 
@@ -63,15 +59,10 @@ def attention_weights(
     predictor: Any, batch: Batch, chosen: Bool[Tensor, "batch pos"]
 ) -> Iterator[tuple[Chunk, Float[Tensor, "batch layer head query key"]]]:
     caller = Caller(predictor, hooked=True)
-    layers = range(caller.transformer.cfg.n_layers)
+    sites = [Site("pattern", layer) for layer in range(caller.transformer.cfg.n_layers)]
     for chunk in caller.chunks(batch, chosen):
-        by_layer: dict[int, Tensor] = {}
-        readers = {
-            f"blocks.{i}.attn.hook_pattern": partial(by_layer.__setitem__, i) for i in layers
-        }
-        with hooks(caller.transformer, readers):
-            caller(chunk)
-        weights = torch.stack([by_layer.pop(layer) for layer in layers], dim=1).float().cpu()
+        by_site = caller.recorded(chunk, sites)[1]
+        weights = torch.stack([by_site.pop(site) for site in sites], dim=1).float().cpu()
         if weights.isnan().any():
             raise MixlensError("the model's attention holds NaN")
         yield chunk, weights
@@ -129,8 +120,8 @@ def pattern_sums(
     sizes = torch.zeros(sums.shape[:2])
     for chunk, weights in attention_weights(predictor, batch, chosen):
         symbols = _symbols(task, chunk.tokens)
-        distances = _distances(symbols)
-        visible = (distances >= 0) | (cfg.attention_dir != "causal")
+        behind = distances(symbols)
+        visible = (behind >= 0) | (cfg.attention_dir != "causal")
         masks = [
             each(symbols)
             if each in PATTERNS.values()
@@ -138,7 +129,7 @@ def pattern_sums(
             for name, each in patterns.items()
         ]
         masks = [mask & visible for mask in masks]
-        for index, keys in enumerate([*masks, distances.abs()]):
+        for index, keys in enumerate([*masks, behind.abs()]):
             keys = keys * chunk.select[..., None]
             total = torch.einsum("blhqk,bqk->blh", weights, keys.float())
             chance = (keys.sum(dim=-1) / visible.sum(dim=-1)).sum(dim=1) * (index < len(masks))
