@@ -45,6 +45,7 @@ from .interp.circuits import check as check
 from .interp.decoding.decode import decode as decode
 from .interp.inputs.token_files import read_tokens as read_tokens
 from .interp.interventions.clamp import Clamp as Clamp
+from .interp.interventions.freeze import Freeze as Freeze
 from .interp.interventions.grafting import graft as graft
 from .interp.interventions.knockout import Knockout as Knockout
 from .interp.lifting.computing import computing as computing

@@ -1,10 +1,13 @@
 """What to build and how to train it. The defaults are a recipe for two CPU cores."""
 
 import math
+import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from mixlens.errors import MixlensError
+from mixlens.models.during import Intervention
 from mixlens.settings import SettingError, Settings
 from mixlens.signatures import Count, Positive
 from mixlens.tasks.task import Task
@@ -153,6 +156,9 @@ class TrainConfig(Settings):
             norms and the loss stay in float32.
         compile: pass the step through `torch.compile`, which takes some tens of seconds and pays
             on a GPU.
+        init: the path of a checkpoint that gives the starting weights and the architecture.
+        during: `Freeze`, `Knockout` and `Clamp` values, or tables such as `{"clamp": "0.0",
+            "pattern": "previous_token", "steps": [0, 500]}`. They are kept as such tables.
 
     Example:
         >>> recipe = ml.TrainConfig(steps=500, schedule="cosine", horizon=500)
@@ -181,6 +187,22 @@ class TrainConfig(Settings):
     stream: Literal["host", "device"] = "host"
     precision: Literal["float32", "tf32", "bfloat16"] = "float32"
     compile: bool = False
+    init: str | None = None
+    during: list[dict[str, Any]] | None = None
+
+    @field_validator("init", mode="before")
+    @classmethod
+    def _as_text(cls, init: Any) -> Any:
+        return os.fspath(init) if isinstance(init, os.PathLike) else init
+
+    @field_validator("during", mode="before")
+    @classmethod
+    def _as_tables(cls, during: Any) -> Any:
+        listed = during if isinstance(during, list) else [during] * (during is not None)
+        try:
+            return [Intervention.parse(each).stored() for each in listed] or None
+        except MixlensError as error:
+            raise SettingError(f"during: {error}") from None
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mixlens.interp.interventions.experiment import AblatedModel
-from mixlens.interp.predictors.calling import Caller, Chunk, EditedModel, no_autocast
+from mixlens.interp.predictors.calling import Caller, Chunk, EditedModel, as_trained, no_autocast
 from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.hooked import eval_mode, hooks, is_stock
 from mixlens.models.forward.kernels.cache import KeyValueCache
@@ -43,8 +43,8 @@ class Stepper:
     """
 
     def __init__(self, predictor: Any, caller: Caller, longest: int) -> None:
-        self._predictor, self._caller, self._longest = predictor, caller, longest
-        model, kinds = caller.model, _ablations(predictor)
+        self._predictor, self._caller, self._longest = as_trained(predictor), caller, longest
+        model, kinds = caller.model, _ablations(self._predictor)
         # A key-value cache is valid only if a new token changes nothing at earlier positions.
         self._cacheable = (
             model is not None

@@ -15,6 +15,7 @@ from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.replacements import acting_positions
 from mixlens.interp.interventions.values import apply_to, frozen_positions
 from mixlens.interp.predictors.calling import Caller, Chunk, LayeredModel
+from mixlens.models.during import STEPS, Steps, as_steps, require_no_steps
 from mixlens.models.forward.patterns import Clamped, PatternName, named_pattern, pattern_edits
 from mixlens.models.forward.sites import Edits
 from mixlens.signatures import Checked, documented
@@ -23,7 +24,7 @@ PatternFunction = Callable[[Int[Tensor, "batch pos"]], Float[Tensor, "#batch que
 _TOLERANCE = 1e-4
 
 
-@documented(DESCRIPTIONS)
+@documented(DESCRIPTIONS | STEPS)
 @dataclass(frozen=True)
 class Clamp(Checked):
     """Replace the attention patterns of some heads. Their values and `W_O` stay as they are.
@@ -49,15 +50,20 @@ class Clamp(Checked):
     _: KW_ONLY
     pattern: PatternName | PatternFunction = "uniform"
     at: Positions = None
+    steps: Steps = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "parts", as_text(self.parts))
         object.__setattr__(self, "at", frozen_positions(self.at))
+        object.__setattr__(self, "steps", as_steps(self.steps))
         if "mlp" in str(self.parts):
             raise MixlensError(
                 f"an MLP has no attention to clamp: name only heads in {self.parts!r}"
             )
+
+    def _stored(self) -> dict[str, Any]:
+        return {"clamp": self.parts, "pattern": self.pattern, "at": self.at, "steps": self.steps}
 
     def apply(self, model: Any) -> Any:
         """A new predictor with these heads clamped.
@@ -66,6 +72,7 @@ class Clamp(Checked):
             model: a `HookedTransformer`, perhaps with interventions applied. It is left as it is.
                 A `Series` or a `Sweep` gives another, which clamps each checkpoint as it loads it.
         """
+        require_no_steps(self.steps)
         named = isinstance(self.pattern, str)
         return apply_to(model, lambda one, _: ClampedModel(one, self), repr(self), cacheable=named)
 

@@ -20,13 +20,14 @@ from mixlens.interp.interventions.replacements import Ablation, UnpairedAblation
 from mixlens.interp.interventions.values import apply_to, frozen_positions
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.joining import stack
+from mixlens.models.during import STEPS, Steps, as_steps, require_no_steps
 from mixlens.signatures import Checked, documented
 from mixlens.tasks.task import Batch, Predictor, Task
 
 INTACT = "intact"
 
 
-@documented(DESCRIPTIONS)
+@documented(DESCRIPTIONS | STEPS)
 @dataclass(frozen=True)
 class Knockout(Checked):
     """Replace the output of some heads (`z`, before `W_O`) and MLPs. Biases of attention stay.
@@ -49,11 +50,17 @@ class Knockout(Checked):
     at: Positions = None
     seed: Seed = 0
     draw: int = 0
+    steps: Steps = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "parts", as_text(self.parts))
         object.__setattr__(self, "at", frozen_positions(self.at))
+        object.__setattr__(self, "steps", as_steps(self.steps))
+
+    def _stored(self) -> dict[str, Any]:
+        options = "ablation", "at", "seed", "draw", "steps"
+        return {"knockout": self.parts, **{name: getattr(self, name) for name in options}}
 
     @documented(DESCRIPTIONS)
     def apply(
@@ -74,6 +81,7 @@ class Knockout(Checked):
                 ablation, the counterfactuals themselves, one for each prompt that the predictor will
                 be given; or a task, which makes them for the prompts that analyses sample with `seed`.
         """
+        require_no_steps(self.steps)
         options = AblationOptions(
             ablation=self.ablation,
             reference=reference,

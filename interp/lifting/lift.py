@@ -17,7 +17,7 @@ from mixlens.errors import MixlensError, MixlensWarning
 from mixlens.interp.lifting.cache import cached_result
 from mixlens.interp.lifting.computing import Computing, adjusted, current, on_device
 from mixlens.interp.lifting.notes import collecting, task_notes, with_notes
-from mixlens.interp.predictors.calling import no_autocast
+from mixlens.interp.predictors.calling import as_trained, no_autocast
 from mixlens.interp.results.joining import combine, stack
 from mixlens.interp.results.provenance import with_provenance, with_source
 from mixlens.models.loading.origin import Origin, origin_of
@@ -89,8 +89,8 @@ def lift(source: Source, prepare: Prepare) -> xr.Dataset:
     weight = next(source.parameters(), None) if isinstance(source, torch.nn.Module) else None
     with adjusted(device=str(weight.device) if weight is not None and weight.is_cuda else None):
         analyse = prepare(current.get().task_of_model)
-    result, origin = analyse(source), origin_of(source)
-    result = with_notes(result, [*origin.notes, *task_notes(result, origin)])
+    result, origin = analyse(as_trained(source)), origin_of(source)
+    result = with_notes(result, [*origin.notes, *origin.of_training(), *task_notes(result, origin)])
     name = type(source).__name__ if isinstance(source, torch.nn.Module) else f"{source!r:.200}"
     record = {"predictor": name, "weights_digest": weights_digest(source)}
     return with_source(result, record | ({"grafts": origin.grafts} if origin.grafts else {}))
@@ -137,25 +137,28 @@ def _measure(
 
     def analyse(model: Any, raised: list[str]) -> xr.Dataset:
         with collecting() as notes:
-            result = prepared()(series._edited(on_device(model, how.device)))
+            result = prepared()(as_trained(series._edited(on_device(model, how.device))))
         raised += [*of_preparing, *notes]
         return with_notes(result, raised)
 
     for step in steps:
         try:
             loaded = series._open(step)
-            model, raised = loaded.model, list[str]()
+            model, raised = (
+                replace(loaded, notes=(), trained_on=None).model_with_origin(),
+                list[str](),
+            )
+            inner = origin_of(model)  # a user's loader may have called `load_checkpoint`
             digest, compute = weights_digest(model), partial(analyse, model, raised)
             if cached:
                 hardware = how.device or "cpu", torch.get_num_threads()
                 entry = setting, digest, repr(model.cfg), *hardware, *_interventions(series)
-                result = cached_result(series.path, entry, compute)
+                result = cached_result(series.path, (*entry, inner.active, series._bare), compute)
             else:
                 result = compute()
             # How the model was read is no part of the cache's key, so it is added afterwards.
-            inner = origin_of(model)  # a user's loader may have called `load_checkpoint`
             trained_on = Origin(task=loaded.trained_on or inner.task)
-            notes = [*series._all_notes(), *loaded.notes, *inner.notes]
+            notes = [*series._all_notes(), *loaded.notes, *inner.notes, *inner.of_training()]
             result = with_notes(result, [*notes, *task_notes(result, trained_on)])
             measured[step] = _Checkpoint(result, digest, loaded.notes, raised)
             del model, loaded, compute

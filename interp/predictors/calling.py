@@ -13,11 +13,13 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.interp.inputs.batches import as_batch
+from mixlens.models.during_edits import ForwardChanges
 from mixlens.models.forward.fused import FusedPass, takes
 from mixlens.models.forward.hooked import HookedPass, eval_mode, forward_pass, is_stock
 from mixlens.models.forward.patterns import FixedPatterns
 from mixlens.models.forward.sites import Edits, Site, Trace
 from mixlens.models.lens import HookedTransformer, is_hooked_transformer
+from mixlens.models.loading.origin import origin_of
 from mixlens.tasks.state_tokens import OnTokens
 from mixlens.tasks.task import Batch, Predictor
 
@@ -88,10 +90,32 @@ class EditedModel:
         return joined.to(caller.device)
 
 
+class _AsTrained(EditedModel):
+    """A checkpoint under the clamps and knockouts of its training. Its noise is one fixed draw."""
+
+    def __init__(self, model: HookedTransformer) -> None:
+        self.model, self._device, self._active = model, model.W_E.device, origin_of(model).active
+        self._changes = ForwardChanges(self._active, model.cfg, [0], self._device)
+
+    def edits(self, chunk: Chunk) -> Edits:
+        tokens, rows = chunk.tokens.to(self._device), chunk.rows.to(self._device)
+        return self._changes.edits(tokens, rows[None], rows.new_zeros(()))
+
+    def __repr__(self) -> str:
+        return f"a HookedTransformer with {' and '.join(each.label() for each in self._active)}"
+
+
+def as_trained(predictor: Any) -> Any:
+    """The predictor itself, unless it is a checkpoint that was trained under interventions."""
+    trained_under = is_hooked_transformer(predictor) and origin_of(predictor).active
+    return _AsTrained(predictor) if trained_under else predictor
+
+
 class LayeredModel(EditedModel):
     """`own_edits` on top of a model that may itself be edited."""
 
     def __init__(self, base: Any, name: str) -> None:
+        base = as_trained(base)
         self.base = base if isinstance(base, EditedModel) else None
         self.model, self._name = base if self.base is None else base.model, name
 
@@ -154,7 +178,7 @@ class Caller:
             raise MixlensError(
                 f"expected a model or a function from tokens to logits, not {predictor!r:.60}"
             )
-        self._predictor = predictor
+        self._predictor = predictor = as_trained(predictor)
         own = predictor.floats_per_token if isinstance(predictor, EditedModel) else 0
         self._floats_per_token = floats_per_token + own
         model: Any = predictor.model if isinstance(predictor, EditedModel) else predictor

@@ -50,6 +50,7 @@ def inspect(
         else:
             problems = {"problems": list(known.problems)} if known.problems else {}
             model = _of_model(source, known.task)
+            model |= {"during": list(map(str, source.active))} if source.active else {}
             records = [{"path": path, **model, **problems, **_sorted_notes(source.notes)}]
     if as_json:
         print(json.dumps(records, indent=1, allow_nan=False))
@@ -109,7 +110,8 @@ def _of_series(series: "Series") -> Record:
         raise errors[-1]
     # Only a run of ours records how far it got.
     status = {"status": series.status} if series._record else {}
-    run = {"steps": series.steps, **status, "problems": problems}
+    during = {"during": list(map(str, series._during()))} if series._during() else {}
+    run = {"steps": series.steps, **status, **during, "problems": problems}
     return {"path": str(series.path), **model, **run, **_sorted_notes(notes)}
 
 

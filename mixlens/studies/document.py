@@ -65,11 +65,21 @@ def _read(source: PathLike | Mapping[str, Any], seen: tuple[Path, ...] = ()) -> 
             raise MixlensError(f"{path} names code to import: to run that, give this file by name")
         look_in(path.parent)
     document: Document = base | {"name": path.stem} | own
-    own["task"] = {k: inline_array(k, v, path.parent) for k, v in own.get("task", {}).items()}
+    for table in ("task", "train"):
+        own[table] = {k: _from_folder(k, v, path.parent) for k, v in own.get(table, {}).items()}
     document |= {table: base.get(table, {}) | own.get(table, {}) for table in RUN_TABLES}
     document["sweep"] = base.get("sweep", {})
     _set_axes(document, own.get("sweep", {}), path.parent)
     return document
+
+
+def _from_folder(field: str, value: Any, folder: Path) -> Any:
+    """The value of a setting, in a form that no longer depends on where the study file lies."""
+    if field == "init" and isinstance(value, str | Path):
+        return str((folder / Path(value).expanduser()).absolute())
+    if field == "during" and value:
+        return TrainConfig.parse({"during": value}, "train").during
+    return inline_array(field, value, folder)
 
 
 def _names_code(document: Document) -> bool:
@@ -159,8 +169,13 @@ def _axes(document: Document, table: Mapping[str, Any], folder: Path) -> dict[st
         key = name if isinstance(values, dict) else full_key(document, name, "sweep.")
         if key in axes:
             raise MixlensError(f"sweep.{name} is given twice: remove one")
+        if key == "train.during":
+            raise MixlensError(
+                f"sweep.{name} has no short labels: name the cases of an axis, as in "
+                '[sweep.condition] plain = {}, frozen = { during = [{ freeze = "mlp1" }] }'
+            )
         if isinstance(values, list):
-            axes[key] = [inline_array(key.partition(".")[2], value, folder) for value in values]
+            axes[key] = [_from_folder(key.partition(".")[2], value, folder) for value in values]
             continue
         if not re.fullmatch(r"[A-Za-z]\w*", name):
             raise MixlensError(f"sweep.{name} must be named with letters, digits and _")
@@ -170,7 +185,7 @@ def _axes(document: Document, table: Mapping[str, Any], folder: Path) -> dict[st
                 raise MixlensError(f"sweep.{name}.{case} must be a table, as {{ train.lr = 0.01 }}")
             context = f"sweep.{name}.{case}."
             pairs = [(full_key(document, k, context), v) for k, v in _dotted(settings).items()]
-            axes[key][case] = {k: inline_array(k.partition(".")[2], v, folder) for k, v in pairs}
+            axes[key][case] = {k: _from_folder(k.partition(".")[2], v, folder) for k, v in pairs}
     return axes
 
 
@@ -186,7 +201,7 @@ def _override(document: Document, key: str, value: Any) -> None:
     else:
         key = full_key(document, key)
         table, _, field = key.partition(".")
-        value = inline_array(field, value, Path())
+        value = _from_folder(field, value, Path())
         # What is set here holds for every run, whatever the sweep said of it.
         for cases in (axis for axis in sweep.values() if isinstance(axis, dict)):
             for settings in cases.values():
@@ -234,9 +249,12 @@ def run_document(folder: Path) -> Document | None:
     task = read_table(run.task_file)
     if "data" not in task:
         raise MixlensError(f"{folder} has a task of your own: continue it as you started it")
+    train = record["settings"]["train"] | {k: record[k] for k in ("steps", "device")}
+    if "init" in train:  # the digest of the weights that step 0 holds
+        train["init"] = str(run.checkpoint_file(0))
     return {
         "task": {"kind": task["kind"], **task["data"]},
         "model": record["settings"]["model"],
-        "train": record["settings"]["train"] | {k: record[k] for k in ("steps", "device")},
+        "train": train,
         "analyses": {},
     }

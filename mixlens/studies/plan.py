@@ -14,9 +14,12 @@ import tomli_w
 from mixlens.errors import MixlensError, MixlensWarning, require_choice
 from mixlens.files import PathLike
 from mixlens.models.config import ModelConfig, TrainConfig
+from mixlens.models.during import interventions
 from mixlens.models.runs.sweep import AxisValue, Point, axis_value, folder_name
 from mixlens.models.training.cost import require_fits, step_flops
 from mixlens.models.training.data import require_stream
+from mixlens.models.training.freezing import require_parts
+from mixlens.models.training.given import Given, starting_point
 from mixlens.models.training.stack import Training
 from mixlens.signatures import require_valid
 from mixlens.studies.analyses.catalogue import ANALYSES
@@ -35,6 +38,7 @@ class Run:
     spec: TaskSpec
     model: ModelConfig
     recipe: TrainConfig
+    init: Given | None = None
 
     @property
     def name(self) -> str:
@@ -44,7 +48,7 @@ class Run:
         return out / "runs" / self.name
 
     def training(self, out: Path) -> Training:
-        return Training(self.task, self.model, self.recipe, self.folder(out))
+        return Training(self.task, self.model, self.recipe, self.folder(out), self.init)
 
     @property
     def flops(self) -> float:
@@ -69,6 +73,8 @@ class Study:
             "model": first.model.model_dump(exclude_none=True),
             "train": first.recipe.model_dump(exclude_none=True),
         }
+        if any(run.init for run in self.runs):  # whose architectures are no defaults of the study
+            resolved["model"] = {k: v for k, v in self.document["model"].items() if v is not None}
         for key in _swept_keys(sweep):
             table, _, field = key.partition(".")
             resolved[table].pop(field, None)
@@ -110,6 +116,7 @@ def plan_study(
     analyses = _analyses(document)
     tasks: dict[str, Task] = {}
     checked: set[tuple[int, ModelConfig]] = set()
+    starts: dict[str, tuple[ModelConfig, Given | None]] = {}
     runs = []
     for choices in itertools.product(*(_choices(key, values) for key, values in sweep.items())):
         tables = {table: dict(document[table]) for table in RUN_TABLES}
@@ -117,18 +124,21 @@ def plan_study(
             table, _, field = key.partition(".")
             tables[table][field] = value
         spec = parse_task(tables["task"])
-        model = ModelConfig.parse(tables["model"], "model")
         recipe = TrainConfig.parse(tables["train"], "train")
         if (key := spec.model_dump_json()) not in tasks:
             tasks[key] = build_task(spec)
+        if (start := repr((key, recipe.init, recipe.during, tables["model"]))) not in starts:
+            starts[start] = starting_point(recipe.init, tasks[key], tables["model"], recipe)
+        model, init = starts[start]
         require_fits(tasks[key], model, recipe)
+        require_parts(interventions(recipe.during), model)
         require_stream(tasks[key], recipe)
         if (id(tasks[key]), model) not in checked:
             checked.add((id(tasks[key]), model))
             _check_analyses(analyses, tasks[key], model)
         names = (axis_name(document, key) for key in sweep)
         point = {name: label for name, (label, _) in zip(names, choices, strict=True)}
-        runs.append(Run(point, tasks[key], spec, model, recipe))
+        runs.append(Run(point, tasks[key], spec, model, recipe, init))
     if "equal_flops" in document:
         runs = _at_equal_flops(runs, document["equal_flops"])
     return Study(document, runs, analyses)

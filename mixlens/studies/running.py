@@ -18,7 +18,7 @@ from mixlens.interp.results.joining import combine
 from mixlens.interp.results.timeline import finished_only
 from mixlens.models.lens import require_lens
 from mixlens.models.runs.lease import Lease, lease
-from mixlens.models.runs.run_folder import RunFolder, identity
+from mixlens.models.runs.run_folder import RunFolder
 from mixlens.models.runs.sweep import MANIFEST, Sweep, folder_name, open_sweep, write_manifest
 from mixlens.models.training.loop import is_finished
 from mixlens.models.training.stack import Training
@@ -235,5 +235,5 @@ def _require_room(study: Study, out: Path) -> None:
                 f"{out} holds a study with the axes {before}, not {now}: choose another --out"
             )
     for run in study.runs:
-        settings = identity(run.task, run.model, run.recipe)
+        settings = run.training(out).identity()
         RunFolder(run.folder(out)).require_room_for(settings, run.recipe.steps)

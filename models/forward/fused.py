@@ -28,11 +28,14 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "original_architecture": (None, "GPT2LMHeadModel"),
     "dtype": (torch.float32, torch.float64),
 }
-# Fields that this pass reads, or that don't change the logits. Any other must be at its default.
-_FREE = {
+# The fields that this pass reads. Any other that changes the logits must be at its default.
+_READ = {
     *("d_model", "d_head", "n_layers", "n_ctx", "n_heads", "d_mlp", "d_vocab", "d_vocab_out"),
     *("attn_only", "eps", "use_attn_scale", "attn_scale", "scale_attn_by_inverse_layer_idx"),
     *("rotary_dim", "rotary_base", "rotary_adjacent_pairs"),
+}
+# Fields that don't change the logits.
+INERT = {
     *("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in"),
     *("use_hook_tokens", "device", "model_name", "seed", "n_params", "layer_norm_folding"),
     *("init_mode", "init_weights", "initializer_range", "tie_word_embeddings"),
@@ -49,7 +52,7 @@ def supports(cfg: Any) -> bool:
     return all(
         getattr(cfg, field.name) in _CHOICES.get(field.name, (field.default,))
         for field in dataclasses.fields(cfg)
-        if field.name not in _FREE and not (field.name == "act_fn" and cfg.attn_only)
+        if field.name not in _READ | INERT and not (field.name == "act_fn" and cfg.attn_only)
     )
 
 

@@ -14,10 +14,11 @@ from torch import Tensor
 from mixlens.errors import MixlensError, first_line
 from mixlens.files import write_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest that is read. Only the files of a run with a clamp or a knockout have it."""
 
 
-def _digest(tensors: Mapping[str, Tensor]) -> str:
+def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name in sorted(tensors):
         digest.update(name.encode())
@@ -27,7 +28,7 @@ def _digest(tensors: Mapping[str, Tensor]) -> str:
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: object) -> None:
     copies = {name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}
-    header = {"format_version": FORMAT_VERSION, **metadata, "tensors_digest": _digest(copies)}
+    header = {"format_version": 1, **metadata, "tensors_digest": tensors_digest(copies)}
     write_bytes(path, safetensors.torch.save(copies, {k: str(v) for k, v in header.items()}))
 
 
@@ -41,7 +42,11 @@ def read_tensors(
             tensors = {k: file.get_tensor(k) for k in names if only is None or k in only}
     except (OSError, safetensors.SafetensorError) as error:
         raise MixlensError(f"{path} is truncated or damaged: {first_line(error)}") from error
-    if only is None and "tensors_digest" in header and header["tensors_digest"] != _digest(tensors):
+    if (
+        only is None
+        and "tensors_digest" in header
+        and header["tensors_digest"] != tensors_digest(tensors)
+    ):
         raise MixlensError(
             f"{path} is damaged or was edited, since its tensors don't have the digest in its "
             "header: restore it, or save edited weights without the header's tensors_digest"

@@ -1,5 +1,6 @@
 """Where training scripts put the weights, the config and the step in the object that they save."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mixlens.errors import MixlensError, brief
+from mixlens.models.during import Intervention, forward_changes, interventions
 from mixlens.models.loading.stored import USE_A_LOADER
 
 Tensors = dict[str, Tensor]
@@ -32,6 +34,7 @@ class Contents:
     numbered_by_place: bool = False
     left_out: list[str] = field(default_factory=list)
     task_digest: str | None = None
+    active: tuple[Intervention, ...] = ()
 
 
 def refuse_adapter(keys: Iterable[object]) -> None:
@@ -57,7 +60,18 @@ def unpack(stored: Any) -> Contents:
         )
     if isinstance(stored, Mapping) and isinstance(digest := stored.get("task_digest"), str):
         contents.task_digest = digest
+        if stored.get("format_version") == "2":
+            contents.active = _active(stored)
     return contents
+
+
+def _active(header: Mapping[str, Any]) -> tuple[Intervention, ...]:
+    """The clamps and knockouts under which a checkpoint of ours was trained."""
+    try:
+        during, step = json.loads(header["settings"])["train"]["during"], int(header["step"])
+        return forward_changes(interventions(during), step)
+    except (KeyError, TypeError, ValueError):
+        raise MixlensError("its header lacks the interventions of its run: restore it") from None
 
 
 def _search(stored: Any, depth: int) -> Contents:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from mixlens.models.during import Intervention
+
 _ATTRIBUTE = "_mixlens_origin"
 
 
@@ -13,11 +15,21 @@ class Origin:
     """`notes` say what was assumed or left out. `task` describes what the model was trained on.
 
     `grafts` describe the weights that it took from other models, in order.
+    `active` are the clamps and knockouts under which it was trained, which analyses switch on.
+    `released` are those that the user asked to leave off.
     """
 
     notes: tuple[str, ...] = ()
     task: Mapping[str, str] | None = None
+    active: tuple[Intervention, ...] = ()
+    released: tuple[Intervention, ...] = ()
     grafts: tuple[Mapping[str, str | None], ...] = ()
+
+    def of_training(self) -> list[str]:
+        """What a result says of the interventions of training."""
+        on = [f"analysed with {each.label()} on, as in training" for each in self.active]
+        off = [f"analysed without {each.label()}, unlike in training" for each in self.released]
+        return on + off
 
 
 def remember(model: object, origin: Origin) -> None:

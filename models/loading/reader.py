@@ -12,6 +12,7 @@ from typing import Any
 
 from mixlens.errors import MixlensError, MixlensWarning, brief, first_line
 from mixlens.files import PathLike
+from mixlens.models.during import Intervention
 from mixlens.models.lens import HookedTransformer
 from mixlens.models.loading import huggingface, markov_runs
 from mixlens.models.loading.architecture import build
@@ -60,10 +61,21 @@ class Loaded:
     notes: tuple[str, ...] = ()
     file: Path | None = None
     trained_on: Mapping[str, str] | None = None
+    active: tuple[Intervention, ...] = ()
+    released: tuple[Intervention, ...] = ()
+
+    def warnings(self) -> list[str]:
+        """For someone who is handed the model itself."""
+        return [*self.notes] + [
+            f"this checkpoint was trained with {each.label()}, which analyses and interventions "
+            "switch on, but calling the model itself does not: for the weights alone, load it from "
+            "its series' bare()"
+            for each in self.active
+        ]
 
     def model_with_origin(self) -> Any:
-        if self.notes or self.trained_on:
-            remember(self.model, Origin(self.notes, self.trained_on))
+        if self.notes or self.trained_on or self.active or self.released:
+            remember(self.model, Origin(self.notes, self.trained_on, self.active, self.released))
         return self.model
 
 
@@ -111,7 +123,7 @@ class Reader:
 
     def __call__(self, source: PathLike | Entry) -> Any:
         loaded = self.open(source)
-        self.warn(loaded.notes)
+        self.warn(loaded.warnings())
         return loaded.model_with_origin()
 
     def warn(self, notes: Iterable[str]) -> None:
@@ -205,7 +217,7 @@ class Reader:
         trained_on = (
             {"name": "the task that its file records", "digest": digest} if digest else None
         )
-        return Loaded(model, converted.layout, config, all_notes, path, trained_on)
+        return Loaded(model, converted.layout, config, all_notes, path, trained_on, contents.active)
 
     def _config_of(self, path: Path, contents: Contents) -> Config:
         """The given fields over the config in the file, or else over the one beside it."""

@@ -12,11 +12,12 @@ from typing import Any
 from mixlens.errors import MixlensError
 from mixlens.files import check_format, read_table, write_json
 from mixlens.models.config import ModelConfig, TrainConfig, resolve
+from mixlens.models.during import format_version
 from mixlens.models.loading.checkpoint import read_tensors
 from mixlens.tasks.storage import load_task, stored_digest, task_digest
 from mixlens.tasks.task import Task
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _CHECKPOINT = re.compile(r"step_(\d+)\.safetensors")
 # A checkpoint's config has TransformerLens's words for these values of a run's settings.
 _IN_LENS: dict[str, dict[str, str | None]] = {
@@ -29,12 +30,19 @@ def versions() -> dict[str, str]:
     return {name: version(name) for name in ("mixlens", "torch", "transformer-lens", "numpy")}
 
 
-def identity(task: Task, model: ModelConfig, recipe: TrainConfig) -> dict[str, Any]:
-    """What makes a run the same run: all settings but where it ends and where it computes."""
+def identity(
+    task: Task, model: ModelConfig, recipe: TrainConfig, init: str | None = None
+) -> dict[str, Any]:
+    """What makes a run the same run: all settings but where it ends and where it computes.
+
+    `init` is the digest of the given starting weights, whose path is no part of it.
+    """
+    train = recipe.model_dump(exclude={"steps", "device"}) | {"init": init}
+    unset = {key for key in ("init", "during") if train[key] is None}
     return {
         "task": {"digest": task_digest(task)},
         "model": resolve(model, task).model_dump(),
-        "train": recipe.model_dump(exclude={"steps", "device"}),
+        "train": {key: value for key, value in train.items() if key not in unset},
     }
 
 
@@ -54,7 +62,7 @@ def other_setting(header: Mapping[str, str], settings: Mapping[str, Any]) -> str
         "task": {"digest": header["task_digest"]} if "task_digest" in header else {},
         "model": json.loads(header.get("config", "{}")),
     } | _completed(json.loads(header.get("settings", "{}")))
-    for table, values in settings.items():
+    for table, values in _completed(settings).items():
         for key, value in values.items():
             words = {} if "settings" in header else _IN_LENS.get(key, {})
             wanted = words.get(value, value) if words else value
@@ -144,7 +152,8 @@ class RunFolder:
         return None
 
     def write_record(self, settings: dict[str, Any], **state: object) -> None:
-        record = {"format_version": FORMAT_VERSION, **state, "settings": settings}
+        version = format_version(settings["train"].get("during"))
+        record = {"format_version": version, **state, "settings": settings}
         write_json(self.record_file, record | {"versions": versions()})
 
     def require_room_for(self, settings: dict[str, Any], steps: int) -> None:

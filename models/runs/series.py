@@ -10,8 +10,9 @@ import numpy as np
 
 from mixlens.errors import MixlensError, brief, require_integer
 from mixlens.files import PathLike
+from mixlens.models.during import Intervention, interventions
 from mixlens.models.loading.huggingface import folder_of
-from mixlens.models.loading.origin import other_task_notes
+from mixlens.models.loading.origin import origin_of, other_task_notes
 from mixlens.models.loading.reader import LOADING_OPTIONS, Entry, Loaded, Loader, Reader
 from mixlens.models.loading.steps import scan, steps_in_names
 from mixlens.models.runs.run_folder import RunFolder
@@ -64,6 +65,7 @@ class Series:
     _trained_on: Mapping[str, str] | None = None
     _problems: tuple[str, ...] = ()
     _applied: tuple[Applied, ...] = ()
+    _bare: bool = False
 
     @property
     def steps(self) -> list[int]:
@@ -80,7 +82,7 @@ class Series:
             nearest = sorted(sorted(self.steps, key=lambda other: abs(other - step))[:4])
             raise MixlensError(f"{self.path} has no step {step}: the nearest are {brief(nearest)}")
         loaded = self._open(step)
-        self._read.warn(loaded.notes)
+        self._read.warn(loaded.warnings())
         model = replace(loaded, notes=self._all_notes() + loaded.notes).model_with_origin()
         return self._edited(model)
 
@@ -94,6 +96,10 @@ class Series:
         loaded = self._read.open(source)
         if isinstance(source, Path) and self._read.loader is None:
             RunFolder(source.parent).require_own(source)
+        if self._bare:  # a user's loader may have called `load_checkpoint`
+            loaded = replace(
+                loaded, active=(), released=loaded.active or origin_of(loaded.model).active
+            )
         return replace(loaded, trained_on=self._trained_on or loaded.trained_on)
 
     def _all_notes(self) -> tuple[str, ...]:
@@ -113,13 +119,24 @@ class Series:
         kept = {self.steps[place] for place in places}
         return replace(self, _sources={step: self._sources[step] for step in sorted(kept)})
 
+    def bare(self) -> "Series":
+        """The same checkpoints without the clamps and knockouts that were on in their training."""
+        return replace(self, _bare=True)
+
+    def _during(self) -> list[Intervention]:
+        return interventions(
+            self._record["settings"]["train"].get("during") if self._record else ()
+        )
+
     def __len__(self) -> int:
         return len(self._sources)
 
     def __repr__(self) -> str:
         span = f"{len(self)} checkpoints, steps {self.steps[0]} to {self.steps[-1]}"
         names = "".join(f"{applied.name} on " for applied in reversed(self._applied))
-        return f"{names}Series({str(self.path)!r}, {span}, task={self.task!r})"
+        during = " and ".join(map(str, self._during()))
+        trained = f", trained with {during}" * bool(during) + ", bare" * self._bare
+        return f"{names}Series({str(self.path)!r}, {span}, task={self.task!r}{trained})"
 
 
 @documented(LOADING_OPTIONS)

@@ -44,13 +44,13 @@ def build_model(
         if model.tie_word_embeddings:
             built.unembed.W_U.copy_(built.embed.W_E.T)
         if model.positional_embedding_type == "sinusoidal":
-            built.pos_embed.W_pos.copy_(_sinusoids(*built.pos_embed.W_pos.shape))
+            built.pos_embed.W_pos.copy_(sinusoids(*built.pos_embed.W_pos.shape))
         elif model.positional_embedding_type == "none":
             built.pos_embed.W_pos.zero_()
     return built
 
 
-def _sinusoids(length: int, width: int) -> Float[Tensor, "pos d_model"]:
+def sinusoids(length: int, width: int) -> Float[Tensor, "pos d_model"]:
     column = torch.arange(width)
     angles = torch.arange(length)[:, None] / 10_000 ** (column // 2 * 2 / width)
     return torch.where(column % 2 == 0, angles.sin(), angles.cos())

@@ -12,12 +12,16 @@ from mixlens.bars import bar, in_notebook
 from mixlens.errors import DivergedError, MixlensError
 from mixlens.files import PathLike
 from mixlens.models.config import ModelConfig, TrainConfig, checkpoint_steps
+from mixlens.models.during import interventions
+from mixlens.models.lens import HookedTransformer
 from mixlens.models.runs.lease import lease
-from mixlens.models.runs.run_folder import RunFolder, identity
+from mixlens.models.runs.run_folder import RunFolder
 from mixlens.models.runs.series import Series, open_series
 from mixlens.models.threads import threads
 from mixlens.models.training.cost import require_fits
 from mixlens.models.training.data import require_stream
+from mixlens.models.training.freezing import require_parts
+from mixlens.models.training.given import starting_point
 from mixlens.models.training.saving import Saver
 from mixlens.models.training.stack import Training
 from mixlens.models.training.trainer import Trainer, require_device
@@ -34,6 +38,8 @@ def train(
     out: PathLike,
     *,
     model: ModelConfig | Mapping[str, Any] | None = None,
+    init: HookedTransformer | PathLike | None = None,
+    during: Sequence[Any] | None = None,
     progress: Callable[[int], None] | None = None,
     **recipe: Any,
 ) -> Series:
@@ -47,6 +53,11 @@ def train(
         task: the source of the training sequences.
         out: the folder of the run: a new one, an empty one, or one that holds this same run.
         model: the architecture, as a `ModelConfig` or its fields.
+        init: a `HookedTransformer` or a checkpoint's path, which gives the starting weights and the
+            architecture, and is left as it is. Steps, the schedule and the optimiser start anew.
+        during: interventions, each over its own `steps`: a `Freeze`, a `Knockout` by "zero" or
+            "noise", or a `Clamp` to a named pattern. Analyses of a checkpoint switch on the
+            knockouts and clamps of the update that led to it; `Series.bare` leaves them off.
         progress: called with each step that is done. A notebook by default shows a bar.
         recipe: the fields of `TrainConfig`, such as `steps`, `batch_size`, `lr` and `seed`.
 
@@ -61,8 +72,9 @@ def train(
         >>> run.steps
         [0, 10, 13, 15]
     """
-    task, architecture = require_task(task), ModelConfig.parse(model or {}, "model")
-    run = Training(task, architecture, TrainConfig(**recipe), Path(out))
+    task, config = require_task(task), TrainConfig(**recipe | {"during": during})
+    architecture, given = starting_point(init, task, model or {}, config)
+    run = Training(task, architecture, config, Path(out), given)
     if not is_finished(run):
         own_bar = bar("training", run.recipe.steps, show=in_notebook())
         with own_bar if progress is None else nullcontext(progress) as report:
@@ -77,7 +89,8 @@ def is_finished(run: Training) -> bool:
     require_device(run.recipe.device)
     require_fits(run.task, run.model, run.recipe)
     require_stream(run.task, run.recipe)
-    folder.require_room_for(identity(run.task, run.model, run.recipe), run.recipe.steps)
+    require_parts(interventions(run.recipe.during), run.model)
+    folder.require_room_for(run.identity(), run.recipe.steps)
     finished = (folder.record() or {}).get("status") == "finished"
     return finished and set(checkpoint_steps(run.recipe)) <= folder.checkpoints().keys()
 

@@ -8,7 +8,7 @@ all runs at once.
 from collections.abc import Mapping
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 _MOMENTUM = 0.95
@@ -37,10 +37,18 @@ class Muon:
         self.columns = index.flatten()
         self.momentum = torch.zeros(runs, *index.shape, device=index.device)
 
-    def update(self, grads: Float[Tensor, "run parameter"]) -> Float[Tensor, "run column"]:
-        """The step at a learning rate of 1, for `self.columns`."""
+    def update(
+        self, grads: Float[Tensor, "run parameter"], frozen: Bool[Tensor, "parameter"] | None = None
+    ) -> Float[Tensor, "run column"]:
+        """The step at a learning rate of 1, for `self.columns`.
+
+        Frozen heads are zeros in their matrix, so the others are orthogonalised as if alone.
+        """
         x = grads.gather(1, self.columns.expand(len(grads), -1)).view_as(self.momentum)
-        x = x.lerp_(self.momentum.lerp_(x, 1 - _MOMENTUM), _MOMENTUM).flatten(0, 1)
+        x = x.lerp_(self.momentum.lerp_(x, 1 - _MOMENTUM), _MOMENTUM)
+        if frozen is not None:
+            x.masked_fill_(frozen[self.columns].view(x.shape[1:]), 0)
+        x = x.flatten(0, 1)
         x = orthogonalise(x) if x.shape[1] <= x.shape[2] else orthogonalise(x.mT).mT
         # This scale gives the update AdamW's usual size, 0.2 for each entry.
         size: float = 0.2 * max(x.shape[1:]) ** 0.5

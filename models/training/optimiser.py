@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mixlens.models.config import TrainConfig, rate_factor
@@ -45,6 +45,8 @@ class Optimiser:
         fixed = [(r.grad_clip or math.inf, 1 - r.betas[0], 1 - r.betas[1]) for r in recipes]
         self._clip, self._gain1, self._gain2 = self.weights.new_tensor(fixed).T[..., None]
         self._rates: dict[int, Tensor] = {}
+        self._frozen: Tensor | None = None
+        self._missed: Tensor | None = None
 
     def named(self, vector: Tensor, start: int = 0) -> dict[str, Tensor]:
         """Views by name of the last axis, which holds the parameters from number `start` on."""
@@ -64,18 +66,45 @@ class Optimiser:
             )
         return self._rates[step]
 
+    def hold(self, frozen: Bool[Tensor, "parameter"], missed: Int[Tensor, "parameter"]) -> None:
+        """From now on leave the `frozen` entries as they are, and their moments too.
+
+        AdamW corrects an entry's moments for the steps that it has made, without those `missed`.
+        """
+        device, missed = self.weights.device, missed[self._adam_start :]
+        self._frozen = frozen.to(device) if frozen.any() else None
+        self._missed = missed.to(device) if missed.any() else None
+
     def update(
-        self, grads: Float[Tensor, "run parameter"], rates: Float[Tensor, "5 run 1"]
+        self,
+        grads: Float[Tensor, "run parameter"],
+        rates: Float[Tensor, "5 run 1"],
+        step: Int[Tensor, ""],
     ) -> None:
         """One step, in place. `grads` is overwritten."""
+        if (frozen := self._frozen) is None:
+            self._update(grads, rates, step)
+            return
+        before = [array.clone() for array in self.changing()]
+        self._update(grads.masked_fill_(frozen, 0), rates, step)
+        of_adam = frozen[self._adam_start :]
+        masks = [frozen, of_adam, of_adam, *(frozen[m.columns] for m in self._muons.values())]
+        for array, old, mask in zip(self.changing(), before, masks, strict=True):
+            array.copy_(old.where(mask.view(array.shape[1:]), array))
+
+    def _update(self, grads: Tensor, rates: Tensor, step: Tensor) -> None:
         rate, debias, shrink, muon_rate, muon_shrink = rates
+        if self._missed is not None:
+            own = (step - self._missed).clamp(min=1)
+            rate = rate * _filled(self._gain1, step) / _filled(self._gain1, own)
+            debias = _filled(self._gain2, own).rsqrt()
         weights, start = self.weights, self._adam_start
         grads.mul_((self._clip / (grads.norm(dim=1, keepdim=True) + 1e-6)).clamp_(max=1))
         if self._decays:
             weights[:, :start].mul_(muon_shrink)
             weights[:, start : self._decay_end].mul_(shrink)
         for muon in self._muons.values():
-            change = muon.update(grads).mul_(-muon_rate)
+            change = muon.update(grads, self._frozen).mul_(-muon_rate)
             weights.scatter_add_(1, muon.columns.expand_as(change), change)
         grads = grads[:, start:]
         self._mean.addcmul_(grads - self._mean, self._gain1)
@@ -113,6 +142,11 @@ class Optimiser:
                 entries[f"{adam}/{number}/{key}"] = value
                 entries[f"{adam}/{number}/step"] = torch.tensor(float(step))
         return entries
+
+
+def _filled(gain: Tensor, steps: Tensor) -> Tensor:
+    """1 - β^steps, where `gain` is 1 - β."""
+    return -((-gain).log1p() * steps).expm1()
 
 
 def _rates(recipe: TrainConfig, step: int) -> tuple[float, ...]:

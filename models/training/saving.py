@@ -8,9 +8,10 @@ from torch import Tensor
 from mixlens.errors import MixlensError, MixlensWarning
 from mixlens.files import remove_partial_files
 from mixlens.models.config import checkpoint_steps, lens_fields
+from mixlens.models.during import format_version
 from mixlens.models.loading.checkpoint import read_tensors, save_checkpoint, write_tensors
 from mixlens.models.runs.lease import Lease
-from mixlens.models.runs.run_folder import RunFolder, identity, other_setting
+from mixlens.models.runs.run_folder import RunFolder, other_setting
 from mixlens.models.training.stack import Training
 from mixlens.models.training.trainer import Trainer
 from mixlens.tasks.storage import save_task
@@ -22,7 +23,7 @@ class Saver:
     def __init__(self, run: Training, held: Lease) -> None:
         self.run, self.wanted = run, set(checkpoint_steps(run.recipe))
         self._held, self._folder = held, RunFolder(run.folder)
-        self._settings = identity(run.task, run.model, run.recipe)
+        self._settings = run.identity()
         # Another process may have written here while this one waited for the lock.
         self._folder.require_room_for(self._settings, run.recipe.steps)
         self.done = 0
@@ -46,7 +47,10 @@ class Saver:
     def save(self, step: int, trainer: Trainer, index: int) -> None:
         """Write the resume file, and a checkpoint if this step has one."""
         self._held.require()
-        origin = {"settings": json.dumps(self._settings)}
+        origin = {
+            "settings": json.dumps(self._settings),
+            "format_version": format_version(self.run.recipe.during),
+        }
         if step in self.wanted:
             file, digest = self._folder.checkpoint_file(step), self._settings["task"]["digest"]
             fields = lens_fields(self.run.model, self.run.task)

@@ -3,18 +3,23 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError, MixlensWarning, first_line
+from mixlens.models.during import forward_changes, interventions
+from mixlens.models.during_edits import ForwardChanges
 from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.kernels.native import kernel
+from mixlens.models.forward.sites import Edits, Site
 from mixlens.models.training import pieces
 from mixlens.models.training.capture import Recorder, Step, captured, cuda_graph
 from mixlens.models.training.data import Examples, Feed
 from mixlens.models.training.dropout import Dropout
+from mixlens.models.training.freezing import frozen_in, missed_before
 from mixlens.models.training.initial import build_model
 from mixlens.models.training.optimiser import Optimiser
 from mixlens.models.training.stack import Training, stack_key
@@ -53,10 +58,18 @@ class Trainer:
         self._compiled = (
             torch.compile(self._losses, dynamic=False) if self._recipe.compile else None
         )
-        self._step: Step | None = None if can_record else self._update
+        self._can_record, self._seeds = can_record, [run.recipe.seed for run in runs]
+        self._during = interventions(self._recipe.during)
+        ends = {end for each in self._during for end in (each.start, each.stop) if end}
+        self._ends, self._passed = sorted(ends), list[int]()
+        self._step: Step | None
+        self._switch(1)
 
     def step(self, step: int) -> Float[Tensor, "run"]:
         """Make the update that leads to `step`, and return the losses before it."""
+        if (passed := [end for end in self._ends if end < step]) != self._passed:
+            self._passed = passed
+            self._switch(step)
         examples, number = self._feed.examples(step), self._diverged.new_full((), step)
         rates = self._optimiser.rates(step)
         inputs = examples.tokens, examples.wanted, examples.counted, rates, number
@@ -94,6 +107,14 @@ class Trainer:
         kernels = "native" if plain and kernel("dense", self._optimiser.weights) else "torch"
         return {"device": str(self._device), "kernels": kernels, "stack": len(self._diverged)}
 
+    def _switch(self, step: int) -> None:
+        """Set up the interventions of this update. Up to the next end of a range nothing changes."""
+        active = forward_changes(self._during, step)
+        self._changes = ForwardChanges(active, self._cfg, self._seeds, self._device)
+        setting = self._during, self._model, self._optimiser
+        self._optimiser.hold(frozen_in(step, *setting), missed_before(self._passed, *setting))
+        self._step = None if self._can_record else self._update
+
     def _update(
         self, tokens: Tensor, wanted: Tensor, counted: Tensor, rates: Tensor, step: Tensor
     ) -> Float[Tensor, "run"]:
@@ -106,7 +127,7 @@ class Trainer:
             losses, own = self._gradients(piece, count, step)
             total += losses
             grads += own
-        self._optimiser.update(grads, rates)
+        self._optimiser.update(grads, rates, step)
         self._note_divergence(total.isfinite(), step)
         return total
 
@@ -137,7 +158,10 @@ class Trainer:
         self, piece: pieces.Piece, count: Int[Tensor, "run"], step: Int[Tensor, ""]
     ) -> Float[Tensor, "run"]:
         forward = FusedPass(self._frozen | self._tied(self._trained), self._cfg)
-        tokens, edits = piece.tokens.flatten(0, 1), self._dropout.edits(piece, step)
+        tokens = piece.tokens.flatten(0, 1)
+        edits = _in_turn(
+            self._changes.edits(tokens, piece.rows, step), self._dropout.edits(piece, step)
+        )
         if self._recipe.precision == "bfloat16":
             with torch.autocast(self._device.type, torch.bfloat16, cache_enabled=False):
                 logits = forward(tokens, edits=edits).float()
@@ -154,7 +178,8 @@ class Trainer:
         each_run = []
         for run in runs:
             built = build_model(run.task, run.model, seed=run.recipe.seed)
-            each_run.append({name: value.detach() for name, value in built.named_parameters()})
+            given = {} if run.init is None else run.init.weights
+            each_run.append({k: given.get(k, v.detach()) for k, v in built.named_parameters()})
         self._cfg, self._state_dict = built.cfg, dict(built.state_dict())
         initial = {
             name: torch.stack([own[name] for own in each_run]).to(self._device)
@@ -181,6 +206,13 @@ class Trainer:
     def _shared_outputs(self) -> list[str]:
         layers = range(self._model.n_layers) if self._model.heads == "averaged" else ()
         return [f"blocks.{layer}.attn.W_O" for layer in layers]
+
+
+def _in_turn(first: Edits, second: Edits) -> Edits:
+    def both(site: Site, activation: Tensor) -> Tensor:
+        return second[site](first[site](activation))
+
+    return {**first, **second, **{site: partial(both, site) for site in first if site in second}}
 
 
 @contextmanager

@@ -1,0 +1,53 @@
+"""Freezing weights in training, as a value."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from mixlens.interp.inputs.parts import PartSet, as_text
+from mixlens.models.during import ENDS, Steps, as_steps
+
+
+@dataclass(frozen=True)
+class Freeze:
+    """Hold the weights of some parts, bit for bit, in `train(during=...)`.
+
+    They get no update and no weight decay, and their gradients count neither in clipping nor in
+    Muon's orthogonalisation. Their moments and AdamW's count of their steps wait, as those of a
+    torch parameter without `requires_grad` do. Gradients still flow through them to earlier parts.
+
+    Attributes:
+        parts: heads and MLPs, such as "0.1 1.* mlp1"; "embed", with the positions; and "unembed".
+            "all but mlp1" is every other weight. A part comes with the norm that only it reads. A
+            layer's attention norm and `b_O` are held only while all its heads are.
+        steps: (start, stop): the weights stay from step `start` to step `stop` as they were at
+            `start`. A `stop` of None is never reached. By default they are always held.
+
+    Example:
+        >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10, during=[ml.Freeze("mlp1")])
+        >>> run.load(10).W_in[1].equal(run.load(0).W_in[1])
+        True
+    """
+
+    parts: PartSet
+    _: KW_ONLY
+    steps: Steps = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "parts", _with_ends(self.parts))
+        object.__setattr__(self, "steps", as_steps(self.steps))
+
+    def _stored(self) -> dict[str, Any]:
+        return {"freeze": self.parts, "steps": self.steps}
+
+
+def _with_ends(parts: Any) -> str:
+    """As `as_text`, for a set that may also name the embedding and the unembedding."""
+    if isinstance(parts, list | tuple | set) and any(end in parts for end in ENDS):
+        parts = " ".join(
+            [as_text([p for p in parts if p not in ENDS]), *sorted({*ENDS} & {*parts})]
+        )
+    if not isinstance(parts, str):
+        return as_text(parts)
+    text = " ".join(parts.lower().replace(",", " ").split())
+    as_text([word for word in text.removeprefix("all but ").split() if word not in ENDS])
+    return text

@@ -1,0 +1,67 @@
+"""The clamps and knockouts of a run as edits of a forward pass, in training and in analyses."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from mixlens.models.during import Intervention
+from mixlens.models.forward.patterns import PatternName, clamp_edits
+from mixlens.models.forward.sites import Edits, Site
+from mixlens.seeds import derive_seed
+from mixlens.tasks.counters import bits, uniform
+
+_Knocked = tuple[Bool[Tensor, "..."], Int[Tensor, "run"] | None]
+"""The entries that a knockout replaces at a site, and the key of each run's noise, if it has any."""
+
+
+class ForwardChanges:
+    """For a stack of runs with these `seeds`. Making the edits never waits for the device."""
+
+    def __init__(
+        self, active: Sequence[Intervention], cfg: Any, seeds: Sequence[int], device: Any
+    ) -> None:
+        self._clamps: list[tuple[int, list[int], PatternName]] = []
+        self._knocked: dict[Site, list[_Knocked]] = {}
+        self._dtype = torch.promote_types(cfg.dtype, torch.float32)
+        for each in active:
+            parts = each.keys(cfg)
+            for layer in range(cfg.n_layers):
+                named = [(layer, head) in parts for head in range(cfg.n_heads)]
+                if each.kind == "clamp":
+                    heads = [head for head in range(cfg.n_heads) if named[head]]
+                    self._clamps += [(layer, heads, each.pattern)] * bool(heads)
+                    continue
+                masks = {Site("z", layer): named, Site("mlp_out", layer): [(layer, None) in parts]}
+                for site in (site for site in masks if any(masks[site])):
+                    indices = each.seed, each.draw, layer
+                    keys = [derive_seed(seed, f"noise {site.kind}", *indices) for seed in seeds]
+                    key = torch.tensor(keys, device=device) if each.ablation == "noise" else None
+                    mask = torch.tensor(masks[site], device=device)[:, None]
+                    self._knocked.setdefault(site, []).append((mask, key))
+
+    def edits(
+        self, tokens: Int[Tensor, "rows pos"], rows: Int[Tensor, "#run row"], step: Int[Tensor, ""]
+    ) -> Edits:
+        """`rows` are places in the batch. With the step and the position they key the noise."""
+        knockouts = {
+            site: partial(_replaced, own, rows, step) for site, own in self._knocked.items()
+        }
+        return {**clamp_edits(self._clamps, tokens, self._dtype), **knockouts}
+
+
+def _replaced(knockouts: Sequence[_Knocked], rows: Tensor, step: Tensor, x: Tensor) -> Tensor:
+    for mask, key in knockouts:
+        if key is None:
+            x = x.masked_fill(mask, 0)
+            continue
+        entries = torch.arange(math.prod(x.shape[1:]), device=x.device)
+        drawn = uniform(bits(bits(key, step)[:, None], rows)[..., None], entries)
+        # The quantile of N(0, 1) at the middle of the number's interval, which is never infinite.
+        noise = (2 * drawn - 1 + 2.0**-24).erfinv() * 2**0.5
+        x = torch.where(mask, noise.view(x.shape).to(x.dtype), x)
+    return x
