@@ -43,7 +43,8 @@ def unedited(predictor: Any, what: str) -> HookedTransformer:
     if isinstance(predictor, EditedModel):
         raise MixlensError(
             f"{what} are read from the weights, which don't show the edit in {predictor!r:.120}: "
-            "give the model without it, which is its attribute `model`"
+            "give the model without it, which is its attribute `model`, or for an intervention of "
+            "training the run's `bare()`"
         )
     if not is_stock(model):
         raise MixlensError(
