@@ -72,7 +72,8 @@ def train(
         >>> run.steps
         [0, 10, 13, 15]
     """
-    task, config = require_task(task), TrainConfig(**recipe | {"during": during})
+    recipe["during"] = during
+    task, config = require_task(task), TrainConfig(**recipe)
     architecture, given = starting_point(init, task, model or {}, config)
     run = Training(task, architecture, config, Path(out), given)
     if not is_finished(run):

@@ -313,6 +313,9 @@ def test_a_stored_clamped_run_is_analysed_with_its_clamp_while_that_was_on(tmp_p
     grafts = ml.graft_sweep(run.thinned(2), parts="mlp0", n_sequences=20, draws=2)
     assert "with the clamp" in grafts["warnings"].item(0)
     assert ml.loss(ml.graft(model, plain, "mlp0"), batch)["loss"].item() == expected
+    decode = partial(ml.decode, prompts=batch.tokens[:, :3], max_new_tokens=5, sample=True)
+    assert decode(model).tokens.equal(decode(by_hook).tokens)
+    assert not decode(model).tokens.equal(decode(plain).tokens)
     both = [CLAMP_HOOK, ("blocks.0.attn.hook_z", without_head_1)]
     torch.testing.assert_close(
         ml.Knockout("0.1", ablation="zero").apply(model)(batch.tokens),
