@@ -1,6 +1,6 @@
 """How faithful a circuit is, and finding one that is."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,8 @@ def faithfulness(
     than chance, which is uniform predictions, inflates this ratio, and the result then warns.
 
     Args:
-        circuit: a `Circuit` or its text, such as "0.1 1.2 mlp1" or "0.1->1.2.k 1.2".
+        circuit: a `Circuit` or its text, such as "0.1 1.2 mlp1" or "0.1->1.2.k 1.2@-1". If it
+            names the embedding, the empty circuit has the embedding ablated too.
 
     Returns:
         `faithfulness`; `faithfulness_spread[quantile]`, of the same ratio for single prompts;
@@ -69,7 +70,8 @@ def faithfulness(
         prompts = setup.prompts(data, own, "kl")
 
         def analyse(predictor: Any) -> xr.Dataset:
-            trial, named = Trial(predictor, prompts), Circuit(circuit, model=predictor)
+            named = Circuit(circuit, model=predictor)
+            trial = Trial(predictor, prompts)._with_embedding(named.ablates_embedding)
             variables, coords = _measured(trial, named), {"quantile": _QUANTILES}
             record = prompts.settings | {"circuit": str(named)}
             notes = trial.experiment.replacements.warnings() + baseline_warnings(trial, _ADVICE)
@@ -87,6 +89,8 @@ def discover(
     data: Data | None = None,
     *,
     edges: bool = False,
+    by_position: bool | Sequence[str | int] = False,
+    embedding: bool = False,
     tolerance: Fraction = Discovered.tolerance,
     method: Method = "auto",
     steps: Count = Discovered.steps,
@@ -108,7 +112,15 @@ def discover(
         >>> ml.circuits.discover(model, task, n_sequences=16)["method"].item()
         'exhaustive'
     """
-    search = Discovered(edges=edges, tolerance=tolerance, method=method, steps=steps, budget=budget)
+    search = Discovered(
+        edges=edges,
+        by_position=by_position,
+        embedding=embedding,
+        tolerance=tolerance,
+        method=method,
+        steps=steps,
+        budget=budget,
+    )
     setup, data = AblationOptions(**options).tokenised(model), tokenised(data, model)
 
     def prepare(own: Task | None) -> Analysis:
@@ -116,7 +128,8 @@ def discover(
         settings = held_out.settings
 
         def analyse(predictor: Any) -> xr.Dataset:
-            best, trial = search.search(Trial(predictor, seen)), Trial(predictor, held_out)
+            best = search.search(Trial(predictor, seen))
+            trial = Trial(predictor, held_out)._with_embedding(embedding)
             curve = trial.faithfulness(trial.run(map(trial.all_but, best.by_size)).score)
             variables = _measured(trial, best.circuit)
             variables |= curve(1 - LEVEL).variables("faithfulness_by_size", ["size"])

@@ -2,17 +2,21 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal
 
 import numpy as np
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.interp.circuits.chance import better_baseline
-from mixlens.interp.circuits.circuit import Circuit
+from mixlens.interp.circuits.circuit import NO_EMBED, Circuit
 from mixlens.interp.circuits.gradients import attributions
 from mixlens.interp.circuits.trial import Trial
-from mixlens.interp.interventions.edges import Element
+from mixlens.interp.inputs.positions import describe, select, written
+from mixlens.interp.interventions.placed import Member
 from mixlens.interp.stats.bootstrap import Array
 from mixlens.signatures import Checked, Count, Fraction
 
@@ -20,6 +24,7 @@ Method = Literal["auto", "exhaustive", "gradients"]
 
 _SMALL, _MOST_EXHAUSTIVE = 12, 16
 _AT_ONCE = 256
+_MOST_CANDIDATES = 10**6
 
 
 @dataclass
@@ -27,9 +32,9 @@ class SearchResult:
     """A circuit; one at each of several sizes; and each candidate's attribution."""
 
     circuit: Circuit
-    by_size: list[Sequence[Element]]
+    by_size: list[Sequence[Member]]
     method: str
-    attribution: dict[Element, float] = field(default_factory=dict)
+    attribution: dict[Member, float] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
 
@@ -39,6 +44,9 @@ class Discovered(Checked):
 
     Attributes:
         edges: search among edges instead of heads and MLPs.
+        by_position: keep or ablate each candidate at each position separately. Or give spans that
+            hold each position once, such as `["0:-1", "-1"]`, as prompts of unequal length need.
+        embedding: make the embedding, or its edges, candidates too.
         tolerance: how far from 1 the circuit's faithfulness may be, measured from the better of
             the empty circuit and chance.
         method: "exhaustive" tries all sets in order of size, and so finds a smallest. "gradients"
@@ -55,6 +63,8 @@ class Discovered(Checked):
 
     _: KW_ONLY
     edges: bool = False
+    by_position: bool | Sequence[str | int] = False
+    embedding: bool = False
     tolerance: Fraction = 0.05
     method: Method = "auto"
     steps: Count = 8
@@ -64,7 +74,40 @@ class Discovered(Checked):
         return self.search(trial, curve=False).circuit
 
     def search(self, trial: Trial, *, curve: bool = True) -> SearchResult:
-        pool = trial.candidates(edges=self.edges)
+        trial = trial._with_embedding(self.embedding)
+        best = self._search(trial, curve)
+        return replace(best, circuit=best.circuit | NO_EMBED * self.embedding)
+
+    def _spans(
+        self, mask: Bool[Tensor, "batch pos"]
+    ) -> tuple[list[str | None], Int[Tensor, "batch pos"] | None]:
+        """The spans of positions, and for each position the number of its span."""
+        if not (given := self.by_position):
+            return [None], None
+        if given is True and mask.sum(dim=1).unique().numel() == 1:
+            given = range(int(mask[0].sum()))
+        example = 'give by_position spans that hold each position once, such as ["0:-1", "-1"]'
+        if not isinstance(given, list | tuple | range):
+            cause = "the prompts differ in length" if given is True else f"{given!r} isn't a list"
+            raise MixlensError(f"{cause}: {example}")
+        spans = [written(str(describe(span)), "a span of by_position") for span in given]
+        masks = torch.stack([select(span, mask, "by_position") for span in spans])
+        for row, position in (masks.sum(dim=0) != mask).nonzero()[:1].tolist():
+            count = int(masks[:, row, position].sum())
+            raise MixlensError(
+                f"position {position} of prompt {row} is in {count} spans: {example}"
+            )
+        return spans, masks.int().argmax(dim=0)
+
+    def _search(self, trial: Trial, curve: bool) -> SearchResult:
+        at, spans = self._spans(trial.batch.mask)
+        count = len(at) * len(trial.candidates(edges=self.edges))
+        if spans is not None and count > _MOST_CANDIDATES:
+            raise MixlensError(
+                f"by position there are {count:,} candidates, past the limit of "
+                f"{_MOST_CANDIDATES:,}: give by_position a few spans"
+            )
+        pool = trial.candidates(edges=self.edges, at=at)
         if self.method == "exhaustive" and len(pool) > _MOST_EXHAUSTIVE:
             raise MixlensError(
                 f"an exhaustive search takes up to {_MOST_EXHAUSTIVE} candidates, and there are "
@@ -75,10 +118,11 @@ class Discovered(Checked):
             return SearchResult(Circuit(), [[]], "none", warnings=[note])
         if self.method == "exhaustive" or (self.method == "auto" and len(pool) <= _SMALL):
             return self._exhaustive(trial, pool, curve)
-        return self._pruned(trial, pool)
+        scores = attributions(trial, edges=self.edges, steps=self.steps, spans=spans)
+        return self._pruned(trial, pool, scores)
 
-    def _exhaustive(self, trial: Trial, pool: list[Element], curve: bool) -> SearchResult:
-        by_size: list[Sequence[Element]] = []
+    def _exhaustive(self, trial: Trial, pool: list[Member], curve: bool) -> SearchResult:
+        by_size: list[Sequence[Member]] = []
         for size in range(len(pool) + 1):
             sets = list(itertools.combinations(pool, size))
             errors = _errors(trial, sets)
@@ -91,12 +135,11 @@ class Discovered(Checked):
             by_size.append(larger[_errors(trial, larger).argmin()])
         return SearchResult(circuit, by_size, "exhaustive")
 
-    def _pruned(self, trial: Trial, pool: list[Element]) -> SearchResult:
-        scores = attributions(trial, edges=self.edges, steps=self.steps)
+    def _pruned(self, trial: Trial, pool: list[Member], scores: Array) -> SearchResult:
         ranked = [pool[index] for index in np.argsort(-abs(scores), kind="stable")]
         runs = 0
 
-        def suffices(elements: list[Element]) -> bool:
+        def suffices(elements: list[Member]) -> bool:
             nonlocal runs
             runs += 1
             return bool(_errors(trial, [elements])[0] <= self.tolerance)
@@ -117,7 +160,7 @@ class Discovered(Checked):
         chosen = set(kept)
         order = kept + [element for element in ranked if element not in chosen]
         sizes = {*_growing_sizes(len(pool)), *range(min(len(kept), _SMALL)), len(kept)}
-        by_size: list[Sequence[Element]] = [order[:n] for n in sorted(sizes)]
+        by_size: list[Sequence[Member]] = [order[:n] for n in sorted(sizes)]
         note = f"pruning stopped at its budget of {self.budget} runs, so the circuit may not be minimal"
         attribution = dict(zip(pool, scores.tolist(), strict=True))
         notes = [] if settled else [note]
@@ -129,7 +172,7 @@ def _growing_sizes(most: int) -> list[int]:
     return sorted({0, most} | {min(most, round(1.5**power)) for power in range(48)})
 
 
-def _errors(trial: Trial, sets: Sequence[Sequence[Element]]) -> Array:
+def _errors(trial: Trial, sets: Sequence[Sequence[Member]]) -> Array:
     """|1 − faithfulness| of each set, from the better of the empty circuit and chance."""
     groups = (sets[start : start + _AT_ONCE] for start in range(0, len(sets), _AT_ONCE))
     sums = np.concatenate([trial.sizes @ trial.run(map(trial.all_but, g)).score for g in groups])

@@ -1,15 +1,17 @@
 """One model on one set of prompts, on which circuits are run and scored."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mixlens.interp.circuits.circuit import CircuitLike, elements_of, spared
-from mixlens.interp.interventions.cutting import Removal
-from mixlens.interp.interventions.edges import Cut, Element
+from mixlens.interp.circuits.circuit import Circuit, CircuitLike, elements_of, source_of, spared
+from mixlens.interp.interventions.cutting import Removal, removal_of
+from mixlens.interp.interventions.edges import EMBED, Cut, Element
 from mixlens.interp.interventions.experiment import Experiment, Pass
+from mixlens.interp.interventions.placed import Member, bare, placed
 from mixlens.interp.interventions.prompts import Prompts
 from mixlens.interp.stats.bootstrap import Array, Estimate, weighted_sums
 from mixlens.interp.stats.groups import LEFT_OUT, Statistic
@@ -64,6 +66,16 @@ class Trial:
         self.graph = self.experiment.graph
         self.spared = self.graph.cut(spared(prompts.options.keep, self.graph.cfg))
         self.sizes = prompts.scoring.chosen.sum(dim=1)[prompts.rows].numpy()
+        self.ablates_embedding = False
+
+    def _with_embedding(self, ablated: bool) -> "Trial":
+        """The trial for circuits that ablate the embedding, as their empty circuit then does too."""
+        if ablated == self.ablates_embedding:
+            return self
+        other = copy.copy(self)
+        other.ablates_embedding = ablated
+        vars(other).pop("empty", None)
+        return other
 
     def alone(self, circuit: CircuitLike) -> Scores:
         """The scores with all else ablated.
@@ -157,38 +169,50 @@ class Trial:
         weighted: Array = (np.asarray(values, dtype=np.float64).T * self.sizes).T
         return weighted
 
-    def cut(self, circuit: CircuitLike) -> Cut:
-        return self.graph.cut(elements_of(circuit, self.graph.cfg))
+    def _free(self, embedding: bool = False) -> Cut:
+        """The edges that a circuit may lack."""
+        return self.graph.outside(self.spared, embedding=embedding or self.ablates_embedding)
 
-    def all_but(self, circuit: CircuitLike) -> Cut:
-        return self.graph.outside(self.cut(circuit) | self.spared)
+    def cut(self, circuit: CircuitLike) -> Removal:
+        members = list(elements_of(circuit, self.graph.cfg))
+        self.graph.cut(map(bare, members))  # checks the names
+        return removal_of(members, graph=self.graph)
 
-    def candidates(self, *, edges: bool) -> list[Element]:
+    def all_but(self, circuit: CircuitLike) -> Removal:
+        if isinstance(circuit, str):
+            circuit = Circuit(circuit, model=self.model)
+        members = list(elements_of(circuit, self.graph.cfg))
+        opts_in = isinstance(circuit, Circuit) and circuit.ablates_embedding
+        free = self._free(opts_in or EMBED in map(source_of, members))
+        return removal_of(members, graph=self.graph, within=free)
+
+    def candidates(self, *, edges: bool, at: Sequence[str | None] = (None,)) -> list[Member]:
         """What a circuit may or may not hold.
 
         Args:
             edges: list edges instead of heads and MLPs.
+            at: list each once for each of these positions, such as `["0:9", "9"]`. None is all.
         """
-        free = self.graph.outside(self.spared)
-        if edges:
-            return list(self.graph.edges(free))
-        return [part for part in self.graph.parts if free[self.graph.row(part)].any()]
+        free = self._free()
+        parts = [part for part, row in self.graph.rows.items() if free[row].any()]
+        elements: Sequence[Element] = self.graph.edges(free) if edges else parts
+        return [placed(element, place) for place in at for element in elements]
 
-    def predictors(self, cut: Cut) -> list[Predictor]:
+    def predictors(self, cut: Removal) -> list[Predictor]:
         """The model without `cut`, once for each draw.
 
         Args:
-            cut: the edges to ablate, from `cut(circuit)` or `all_but(circuit)`.
+            cut: what to ablate, from `cut(circuit)` or `all_but(circuit)`.
         """
-        return self.experiment.predictors(Removal.of(self.graph, cut))
+        return self.experiment.predictors(cut)
 
-    def run(self, cuts: Iterable[Cut]) -> Scores:
+    def run(self, cuts: Iterable[Removal]) -> Scores:
         """The scores `[prompt, cut]` with each of `cuts` ablated in turn.
 
         Args:
             cuts: each from `cut(circuit)` or `all_but(circuit)`.
         """
-        removals = [Removal.of(self.graph, cut) for cut in cuts]
+        removals = list(cuts)
         score = partial(_scores, self.experiment, self.prompts, removals)
         scores = score(grouped=False)
         if len(self.experiment.repeats) == 1:

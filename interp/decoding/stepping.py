@@ -27,7 +27,8 @@ def _ablations(predictor: Any) -> set[str | None]:
         return set()
     if type(predictor) is not AblatedModel:
         return {None}
-    if predictor.removal.at is not None or predictor.removal.edges is not None:
+    removal = predictor.removal
+    if removal.at is not None or removal.edges is not None or removal.places:
         return {None}
     return {predictor.replacements.ablation} | _ablations(predictor.base)
 

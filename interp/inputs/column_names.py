@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-Kind = Literal["tokens", "labels", "reference", "answers"]
+Kind = Literal["tokens", "labels", "reference", "answers", "groups"]
 Ranked = tuple[tuple[str, ...], ...]
 """Groups of names, the preferred group first. Two columns of one group are ambiguous."""
 

@@ -40,7 +40,8 @@ DESCRIPTIONS = {
     "one, unless the model's `default_prepend_bos` is off. Text that begins with it never gets a "
     "second. For tokens that begin with `pad_token`: whether one of those is kept as the start token.",
     "parts": 'the sets of heads and MLPs, each knocked out in turn. A set is text such as "0.1 mlp1", '
-    '"*.3" (head 3 of every layer) or "all but 0.1" (every other head). Give one, a list, or a '
+    '"*.3" (head 3 of every layer) or "all but 0.1" (every other head), '
+    'and "0.1@9:13" acts at those positions only. Give one, a list, or a '
     "mapping from names to "
     'sets. A list may hold the families "heads", "mlps", "all" (both), "layers", "indices" (each '
     'head index in every layer), "all-but-one", "all-but-one-index" and "pairs".',

@@ -117,6 +117,25 @@ def _bound(text: str | None, length: int) -> int | None:
     return int(length * float(text[:-1]) / 100) if text.endswith("%") else int(text)
 
 
+def written(text: str, name: str) -> str | None:
+    """Positions that were given as text, checked and in one spelling. None is all."""
+    parsed = _parse(text, 100, name)
+    if isinstance(parsed, list):
+        return ",".join(map(str, dict.fromkeys(parsed)))
+    _indices(parsed, 1, name)  # refuses a step of 0
+    text = "".join(text.split())
+    return None if text in (":", "0:") else f"0{text}" if text.startswith(":") else text
+
+
+def fixed_indices(text: str) -> range | None:
+    """The indices that one index or a slice names, unless they depend on the prompt's length."""
+    if ":" not in text:
+        return range(int(text), int(text) + 1)
+    if match := re.fullmatch(r"(\d+):(\d+)|(-\d+):(-\d+)?", text):
+        return range(int(match[1] or match[3]), int(match[2] or match[4] or 0))
+    return None
+
+
 def describe(positions: Positions) -> Any:
     """The positions as JSON that `select` takes back."""
     if isinstance(positions, slice):

@@ -49,6 +49,8 @@ class Table:
         chosen = [self.place_of(name) for name in wanted]
         if kind == "answers":
             return self.answers(chosen)
+        if kind == "groups":
+            return self.groups(chosen or self.named((("group", "groups"),), kind))
         ranked = {
             "tokens": names.PROMPTS,
             "reference": names.REFERENCE + names.PROMPTS,
@@ -234,6 +236,13 @@ class Table:
             kept.append(array.tolist() if isinstance(row, list) else array)
         return Reading(kept[0] if one_prompt else kept, (name,), padding)
 
+    def groups(self, chosen: list[int]) -> Reading:
+        """A column of names, which stay text even if they look like numbers."""
+        if len(chosen) != 1:
+            raise self.ask_for_column("needs one column of groups", "groups")
+        [place] = chosen
+        return Reading(group_names(self.columns[place], self.where(place)), (self.header[place],))
+
     def answers(self, chosen: list[int]) -> Reading:
         if not chosen:
             right = self.named(names.RIGHT + names.LABELS, "answers")
@@ -378,6 +387,18 @@ def _integer(value: Any, where: str) -> int:
         "no value" if value is None else f"a {type(value).__name__}" if nested else f"{value!r:.40}"
     )
     raise MixlensError(f"{where} has {shown} where a whole number belongs: correct or remove it")
+
+
+def group_names(labels: Any, where: Where) -> list[str]:
+    """The name of each prompt's group, as text."""
+    labels = labels.tolist() if hasattr(labels, "tolist") else labels
+    if not isinstance(labels, list | tuple | range):
+        raise MixlensError(f"groups can't be {labels!r:.40}: give a label for each prompt")
+    labels = [label.tolist() if hasattr(label, "tolist") else label for label in labels]
+    for row, label in enumerate(labels):
+        if not isinstance(label, str | int | float) or label != label or not str(label).strip():
+            raise MixlensError(f"{where(row)} has {label!r:.40}: give each prompt one group's name")
+    return [str(label) for label in labels]
 
 
 def checked_texts(texts: Sequence[Any], where: Where) -> list[str]:

@@ -14,7 +14,7 @@ from mixlens.files import PathLike, read_structured, read_text
 from mixlens.interp.inputs import column_names as names
 from mixlens.interp.inputs.column_names import Kind, plain
 from mixlens.interp.inputs.delimited import read_delimited
-from mixlens.interp.inputs.tables import Reading, Table, answer_pairs, checked
+from mixlens.interp.inputs.tables import Reading, Table, answer_pairs, checked, group_names
 from mixlens.models.loading.stored import require_safe_pickles
 from mixlens.tasks.task import require_size
 
@@ -39,7 +39,8 @@ def read_tokens(
         kind: what to take from a file with several columns. "tokens" are the prompts (`input_ids`,
             `tokens`, `prompt`, `text`, `clean`); "labels" their `labels` or `targets`; "reference"
             their `corrupted` partners, or else the prompts; "answers" the right and the wrong
-            answers (`answers` and `wrong_answers`, `correct_idx` and `incorrect_idx`).
+            answers (`answers` and `wrong_answers`, `correct_idx` and `incorrect_idx`);
+            "groups" the name of each prompt's `group`, as text.
         column: the column to read instead. For answers, the right and the wrong one, as
             "good,bad" or a pair. Several columns of prompts hold one position each.
         trust: open a `.pt` file even if that could run code. Only for files whose author you trust.
@@ -79,6 +80,8 @@ def read_file(path: Path, kind: Kind, column: str | Sequence[str] | None, trust:
     def where(row: int) -> str:
         return f"entry {row} of {path}"
 
+    if kind == "groups":
+        return Reading(group_names(content, where))
     return Reading(
         answer_pairs(content, where) if kind == "answers" else checked(content, where, kind)
     )
@@ -95,7 +98,14 @@ def _content(path: Path, kind: Kind, wanted: list[str], trust: bool) -> Any:
     if suffix in (".jsonl", ".ndjson"):
         return _json_lines(path)
     if suffix != ".json":
-        return read_delimited(path, kind, wanted)
+        if kind != "groups":
+            return read_delimited(path, kind, wanted)
+        # Without a header, nothing tells a column's name from a group's.
+        if isinstance(table := read_delimited(path, kind, wanted or ["group", "groups"]), Table):
+            return table
+        raise MixlensError(
+            f"{path} has no header with the column {brief(wanted or ['group'])}: add it"
+        )
     try:
         return _as_table(read_structured(path), path)
     except MixlensError as error:

@@ -1,7 +1,7 @@
 """What an ablation removes, whole parts or single edges, and the edits that remove it."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
@@ -12,13 +12,29 @@ from torch import Tensor
 from mixlens.errors import MixlensError
 from mixlens.interp.inputs.parts import Part
 from mixlens.interp.inputs.positions import Positions
-from mixlens.interp.interventions.edges import Cut, Graph, require_additive
-from mixlens.interp.interventions.replacements import Values, replace_parts
-from mixlens.interp.predictors.calling import EditedModel, Tap, chained
+from mixlens.interp.interventions.edges import Cut, Edge, Graph, require_additive
+from mixlens.interp.interventions.placed import Member, Placed, bare, place_of
+from mixlens.interp.interventions.replacements import Values, acting_positions, replace_parts
+from mixlens.interp.predictors.calling import Chunk, EditedModel, Tap, chained
 from mixlens.models.forward.sites import Edits, Site, Trace
 from mixlens.models.lens import HookedTransformer
 
 Where = Bool[Tensor, "batch pos"] | None
+
+
+@dataclass(frozen=True)
+class Places:
+    """Turns positions into masks of one chunk, each once. A mask of the whole batch is cut to it."""
+
+    chunk: Chunk
+    _masks: dict[Any, Where] = field(default_factory=dict)
+
+    def __call__(self, at: Positions) -> Where:
+        if isinstance(at, Tensor) and at.dtype == torch.bool:
+            return at[self.chunk.rows, : self.chunk.tokens.shape[1]]
+        if (key := at if isinstance(at, str) else id(at)) not in self._masks:
+            self._masks[key] = acting_positions(at, self.chunk)
+        return self._masks[key]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,37 +49,122 @@ class Removal:
     def of(cls, graph: Graph, cut: Cut) -> Self:
         """A part that loses all its edges is knocked out, which is faster than cutting them."""
         whole = (cut == graph.exists).all(dim=1)
-        whole[0] = False
-        parts = [graph.parts[row] for row in whole[1:].nonzero()[:, 0].tolist()]
+        parts = [graph.sources[row] for row in whole.nonzero()[:, 0].tolist()]
         edges = cut & ~whole[:, None]
         return cls(parts, edges=edges if edges.any() else None)
 
+    @property
+    def places(self) -> list[str]:
+        """The positions that its parts and edges have of their own."""
+        return []
+
     def edits(
-        self, model: Any, graph: Graph, values: Values, where: Where, intact: Trace | None = None
+        self, model: Any, graph: Graph, values: Values, places: Places, intact: Trace | None = None
     ) -> Edits:
         """With the `intact` trace of these tokens, a pass can start at the first cut edge's reader."""
+        where = places(self.at)
         if where is not None and not where.any():
             return {}
         edits = replace_parts(self.parts, values, where)
-        if self.edges is None:
+        return _with_edges(edits, model, graph, self.edges, values, where, intact)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PlacedRemoval(Removal):
+    """A removal that differs between positions. `parts` and `edges` are all that it may ablate.
+
+    At each position it is the `removal_of` those `members` that hold there.
+    """
+
+    members: Collection[Member]
+    within: Cut | None
+
+    @property
+    def places(self) -> list[str]:
+        return sorted({member.at for member in self.members if isinstance(member, Placed)})
+
+    def edits(
+        self, model: Any, graph: Graph, values: Values, places: Places, intact: Trace | None = None
+    ) -> Edits:
+        own, real = self.places, places.chunk.mask
+        masks = [real if mask is None else mask & real for mask in map(places, [self.at, *own])]
+        # Positions are of one kind if the same members hold at them.
+        kinds, kind_at = torch.stack(masks, dim=-1).flatten(0, 1).unique(dim=0, return_inverse=True)
+        kind_at, cuts = kind_at.view(real.shape), {}
+        kinds_of: dict[Part, list[int]] = {}
+        for kind, (acts, *flags) in enumerate(kinds.tolist()):
+            if acts:
+                here = {None, *(at for at, flag in zip(own, flags, strict=True) if flag)}
+                holding = {bare(member) for member in self.members if place_of(member) in here}
+                removal = removal_of(holding, graph=graph, within=self.within)
+                for part in removal.parts:
+                    kinds_of.setdefault(part, []).append(kind)
+                if removal.edges is not None:
+                    cuts[kind] = removal.edges
+        together: dict[tuple[int, ...], list[Part]] = {}
+        for part, its_kinds in kinds_of.items():
+            together.setdefault(tuple(its_kinds), []).append(part)
+        edits: Edits = {}
+        for shared, parts in together.items():
+            where = torch.isin(kind_at, torch.tensor(shared))
+            edits = chained(edits, replace_parts(parts, values, where))
+        if not cuts:
             return edits
-        if isinstance(model, EditedModel):
-            model, intact = model.model, None
-        known = None if self.parts else intact
-        return chained(edits, edge_edits(model, graph, self.edges.float(), values, where, known))
+        by_kind = [cuts.get(kind, torch.zeros_like(graph.exists)) for kind in range(len(kinds))]
+        return _with_edges(edits, model, graph, torch.stack(by_kind)[kind_at], values, None, intact)
+
+
+def removal_of(
+    members: Iterable[Member],
+    at: Positions = None,
+    *,
+    graph: Graph | None = None,
+    within: Cut | None = None,
+) -> Removal:
+    """Ablate these members, or else all but them `within` some edges. Edges need the `graph`."""
+    members = list(members)
+    elements = {bare(member) for member in members}
+    parts = {element.source if isinstance(element, Edge) else element for element in elements}
+    has_edges = any(isinstance(element, Edge) for element in elements)
+    if any(isinstance(member, Placed) for member in members):
+        if graph is not None and within is not None:
+            parts = set(graph.sources)
+        edges = graph.exists if graph is not None and has_edges else None
+        return PlacedRemoval(parts, at, edges, members=members, within=within)
+    if graph is None or (within is None and not has_edges):
+        return Removal(parts, at)
+    cut = graph.cut(elements)
+    return replace(Removal.of(graph, cut if within is None else within & ~cut), at=at)
+
+
+def _with_edges(
+    edits: Edits,
+    model: Any,
+    graph: Graph,
+    cut: Bool[Tensor, "*batch_pos source input"] | None,
+    values: Values,
+    where: Where,
+    intact: Trace | None,
+) -> Edits:
+    if cut is None:
+        return edits
+    if isinstance(model, EditedModel):
+        model, intact = model.model, None
+    known = None if edits else intact
+    return chained(edits, edge_edits(model, graph, cut.float(), values, where, known))
 
 
 def edge_edits(
     model: HookedTransformer,
     graph: Graph,
-    shares: Float[Tensor, "source input"],
+    shares: Float[Tensor, "*batch_pos source input"],
     values: Values,
     where: Where = None,
     known: Trace | None = None,
 ) -> Edits:
     """Each input reads the residual stream + Σ over sources of share × (replacement − output)."""
     require_additive(graph.cfg, "edges")
-    used, known = shares != 0, known or {}
+    used, known = (shares != 0).reshape(-1, *graph.exists.shape).any(dim=0), known or {}
     readers = {site: cols for site, cols in graph.readers.items() if used[:, cols].any()}
     grouped = (graph.cfg.n_key_value_heads or graph.cfg.n_heads) < graph.cfg.n_heads
     if grouped and any(site.kind in ("k_input", "v_input") for site in readers):
@@ -85,10 +186,15 @@ def edge_edits(
             shift = shift * where[:, -output.shape[1] :, None].to(output)
         shifts[site] = shift
 
+    def weighted(weights: Tensor, shift: Tensor) -> Float[Tensor, "input batch pos d_model"]:
+        if weights.ndim == 2:
+            return torch.tensordot(weights.T, shift, dims=1)
+        return torch.einsum("bpsi,sbpd->ibpd", weights, shift)
+
     def read(site: Site, resid: Tensor) -> Tensor:
         columns = readers[site]
         total = sum(
-            torch.tensordot(shares[rows[source]][:, columns].T.to(resid), shift, dims=1)
+            weighted(shares[..., rows[source], :][..., columns].to(resid), shift)
             for source, shift in shifts.items()
             if used[rows[source]][:, columns].any()
         )

@@ -19,6 +19,21 @@ _INPUT = re.compile(r"(\d+)\.(\d+)(?:\.([qkv]{1,3}))?|mlp(\d+)|logits")
 _POST_NORM = ("Olmo2ForCausalLM", "Olmo3ForCausalLM")
 
 
+@dataclass(frozen=True)
+class _Embedding(Part):
+    """The token and position embeddings together, as a source before the first layer."""
+
+    @property
+    def site(self) -> Site:
+        return Site("resid_pre", 0)
+
+    def __str__(self) -> str:
+        return "embed"
+
+
+EMBED = _Embedding(-1)
+
+
 class Input(NamedTuple):
     """A reader of the residual stream: a head's q, k or v, an MLP, or with no part the logits."""
 
@@ -89,13 +104,17 @@ class Graph:
         return sorted(heads(self.cfg) + mlps(self.cfg))
 
     @cached_property
+    def sources(self) -> list[Part]:
+        return [EMBED, *self.parts]
+
+    @cached_property
     def inputs(self) -> list[Input]:
         letters = {part: [""] if part.head is None else _LETTERS for part in self.parts}
         return [*(Input(part, letter) for part in self.parts for letter in letters[part]), Input()]
 
     @cached_property
     def rows(self) -> dict[Part, int]:
-        return {part: row for row, part in enumerate(self.parts, start=1)}
+        return {part: row for row, part in enumerate(self.sources)}
 
     @cached_property
     def columns(self) -> dict[Input, int]:
@@ -103,7 +122,7 @@ class Graph:
 
     @cached_property
     def exists(self) -> Cut:
-        written = torch.tensor([-1, *map(depth, self.parts)])
+        written = torch.tensor([*map(depth, self.sources)])
         read = torch.tensor([depth(target.part) for target in self.inputs])
         # An MLP that runs beside its layer's attention doesn't see it.
         return written[:, None] < (read - read % 2 if self.cfg.parallel_attn_mlp else read)
@@ -111,7 +130,7 @@ class Graph:
     @cached_property
     def writers(self) -> dict[Site, list[int]]:
         """The sources at each site, by head."""
-        by_site = {Site("resid_pre", 0): [0]}
+        by_site: dict[Site, list[int]] = {}
         for part, row in self.rows.items():
             by_site.setdefault(part.site, []).append(row)
         return by_site
@@ -142,7 +161,7 @@ class Graph:
         return self.columns[target]
 
     def edges(self, cut: Cut) -> list[Edge]:
-        return [Edge(self.parts[row], self.inputs[col]) for row, col in cut[1:].nonzero().tolist()]
+        return [Edge(self.sources[row], self.inputs[col]) for row, col in cut.nonzero().tolist()]
 
     def cut(self, elements: Any) -> Cut:
         """These parts and edges. A part stands for all the edges that leave it."""
@@ -157,8 +176,8 @@ class Graph:
             raise MixlensError(f"there is no {edge}: this model's MLPs run beside attention")
         return cut
 
-    def outside(self, kept: Cut) -> Cut:
-        """All but these edges and the embedding's."""
+    def outside(self, kept: Cut, *, embedding: bool = False) -> Cut:
+        """All but these edges. Those of the `embedding` are among them only if asked for."""
         cut = self.exists & ~kept
-        cut[0] = False
+        cut[0] &= embedding
         return cut

@@ -11,19 +11,19 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError, MixlensWarning, require_integer
 from mixlens.interp.inputs.batches import tokenised
-from mixlens.interp.interventions.cutting import Removal
+from mixlens.interp.inputs.positions import select
+from mixlens.interp.interventions.cutting import Places, Removal
 from mixlens.interp.interventions.edges import Graph
 from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.interventions.replacements import (
     RANDOM,
     Replacements,
     Values,
-    acting_positions,
 )
 from mixlens.interp.predictors.calling import Caller, Chunk, LayeredModel, normalised
 from mixlens.interp.predictors.metrics import Scoring
@@ -139,16 +139,16 @@ class Experiment:
         `repeats`, the index runs through the removals once for each.
         """
         self.replacements.scoring(chosen)
-        places = {id(removal.at): removal.at for removal in removals}
+        for at in sorted({at for removal in removals for at in removal.places}):
+            select(at, batch.mask, "the positions after @")  # checks them
 
         def ablated(intact: Pass) -> Iterator[tuple[int, int, Tensor]]:
             chunk, trace = intact.chunk, intact.trace
-            where = {key: acting_positions(at, chunk) for key, at in places.items()}
+            places = Places(chunk)
             for draw, turn in product(self.draws if removals else (), range(len(repeats))):
                 values = intact.values(draw, True) if repeats[turn] else intact.values(draw)
                 for index, removal in enumerate(removals, start=turn * len(removals)):
-                    acts = where[id(removal.at)]
-                    edits = removal.edits(self.model, self.graph, values, acts, trace)
+                    edits = removal.edits(self.model, self.graph, values, places, trace)
                     yield index, draw, self.caller(chunk, edits, trace) if edits else intact.logits
 
         room = self.graph.floats_per_token * any(each.edges is not None for each in removals)
@@ -162,17 +162,22 @@ class Experiment:
         *,
         full: bool = False,
         repeats: Sequence[bool] = (False,),
+        columns: Int[Tensor, "batch pos"] | None = None,
     ) -> tuple[Float[Tensor, "batch"], Float[Tensor, "batch removal *statistic"]]:
         """The intact metric and its change, summed over positions and averaged over draws.
 
         With `full`, three statistics take the change's place: the metric, the size of its change,
-        and the KL divergence from the intact model.
+        and the KL divergence from the intact model. With `columns`, which numbers the positions,
+        each prompt has a sum for each number, in consecutive rows.
         """
-        shape, scored = (len(repeats) * len(removals), len(batch), *[3] * full), batch.scored_tokens
+        width = 1 if columns is None else int(columns.max()) + 1
+        count = width * len(batch)
+        shape, scored = (len(repeats) * len(removals), count, *[3] * full), batch.scored_tokens
         require_size("the effects on each prompt", 2 * torch.Size(shape).numel())
-        baseline, sums = torch.zeros(len(batch)).double(), torch.zeros(shape, dtype=torch.float64)
+        baseline, sums = torch.zeros(count).double(), torch.zeros(shape, dtype=torch.float64)
         for intact, ablated in self.run(batch, metric.chosen, removals, repeats):
             score, rows = metric.for_chunk(intact.chunk, intact.logits), intact.chunk.places()[0]
+            rows = rows if columns is None else width * rows + intact.chunk.take(columns)
             baseline.index_add_(0, rows, before := score(intact.logits).double())
             expected = normalised(intact.logits, scored) if full else None
             for index, _, logits in ablated:
@@ -215,8 +220,7 @@ class AblatedModel(LayeredModel):
                     "the counterfactuals were made for other prompts than these: run the model on "
                     "the data that it was applied with, with the same seed and n_sequences"
                 )
-        where = acting_positions(self.removal.at, chunk)
-        return self.removal.edits(self.model, self._graph, values, where)
+        return self.removal.edits(self.model, self._graph, values, Places(chunk))
 
 
 def warnings_of(draws: Sequence[Predictor]) -> list[str]:

@@ -11,10 +11,11 @@ import xarray as xr
 from mixlens.errors import MixlensError
 from mixlens.interp.inputs.batches import Data
 from mixlens.interp.inputs.options import DESCRIPTIONS, Draws, Seed
-from mixlens.interp.inputs.parts import Parts, PartSet, as_text, named_sets, resolve
+from mixlens.interp.inputs.parts import Parts, PartSet, named_sets
 from mixlens.interp.inputs.positions import Positions
-from mixlens.interp.interventions.cutting import Removal
+from mixlens.interp.interventions.cutting import removal_of
 from mixlens.interp.interventions.experiment import Experiment, applied, warnings_of
+from mixlens.interp.interventions.placed import placed_sets, placed_text, resolve_placed
 from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.interventions.replacements import Ablation, UnpairedAblation
 from mixlens.interp.interventions.values import apply_to, frozen_positions
@@ -34,7 +35,7 @@ class Knockout(Checked):
 
     Attributes:
         parts: such as "0.1 1.2 mlp1", "*.3" for that index in every layer, or "all but 0.1" for
-            every other head.
+            every other head. "0.1@9:13" is knocked out at those positions only.
         seed: keys noise and donors, together with `draw`, the sequence's row and the position.
         draw: which draw this is. Average metrics over draws, never logits.
 
@@ -54,7 +55,7 @@ class Knockout(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "parts", as_text(self.parts))
+        object.__setattr__(self, "parts", placed_text(self.parts))
         object.__setattr__(self, "at", frozen_positions(self.at))
         object.__setattr__(self, "steps", as_steps(self.steps))
 
@@ -91,7 +92,7 @@ class Knockout(Checked):
         )
 
         def edit(one: Any, task: Task | None) -> Predictor:
-            removal = Removal(resolve(self.parts, Caller(one).transformer.cfg), self.at)
+            removal = removal_of(resolve_placed(self.parts, Caller(one).transformer.cfg), self.at)
             own = replace(options, reference=task) if reference is None else options
             return applied(one, removal, own, None, self.draw, repr(self))
 
@@ -106,7 +107,7 @@ def require_parts(parts: Any) -> None:
         if isinstance(spec, str) and re.fullmatch("[a-z-]+", spec):
             named_sets(spec, SimpleNamespace(n_layers=1, n_heads=2, attn_only=False))
         elif isinstance(spec, str):
-            as_text(spec)
+            placed_text(spec)
 
 
 @dataclass(frozen=True)
@@ -126,10 +127,10 @@ class KnockoutOptions(Checked):
         """The model as "intact", and then without each set of parts: a predictor for each draw."""
         if self.knockouts is None:
             return {INTACT: [model]}
-        sets = named_sets(self.knockouts, Caller(model).transformer.cfg)
+        sets = placed_sets(self.knockouts, Caller(model).transformer.cfg)
         if INTACT in sets:
             raise MixlensError(f"{INTACT!r} stands for the model itself: rename that set of parts")
-        removals = [Removal(parts) for parts in sets.values()]
+        removals = [removal_of(parts) for parts in sets.values()]
         options = AblationOptions(ablation=self.ablation, draws=self.draws, seed=self.seed)
         ablated = map(Experiment(model, options, reference, removals).predictors, removals)
         return {INTACT: [model], **dict(zip(sets, ablated, strict=True))}

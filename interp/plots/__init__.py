@@ -35,7 +35,13 @@ from mixlens.interp.plots.parts.components import (
     specialization_over_training,
     specialization_paths,
 )
-from mixlens.interp.plots.parts.heads import effects, effects_over_training, head_map
+from mixlens.interp.plots.parts.heads import (
+    effects,
+    effects_by_group,
+    effects_by_position,
+    effects_over_training,
+    head_map,
+)
 from mixlens.interp.plots.parts.probes import probe, probe_simplex
 from mixlens.interp.plots.parts.weights import (
     composition,
@@ -61,6 +67,8 @@ __all__ = [
     "component_map",
     "composition",
     "effects",
+    "effects_by_group",
+    "effects_by_position",
     "effects_over_training",
     "faithfulness_curve",
     "grafts",

@@ -21,8 +21,8 @@ Column = Annotated[
     list[str] | None,
     Option(
         metavar="[FLAG=]NAME",
-        help="The column of --tokens to read. For another file, as labels=NAME, reference=NAME or "
-        "answers=RIGHT,WRONG. May be repeated.",
+        help="The column of --tokens to read. For another file, as labels=NAME, reference=NAME, "
+        "groups=NAME or answers=RIGHT,WRONG. May be repeated.",
     ),
 ]
 Trust = Annotated[

@@ -17,6 +17,7 @@ from mixlens.interp.inputs.token_files import read_file
 _KINDS: dict[str, Kind] = {
     "labels": "labels",
     "answers": "answers",
+    "groups": "groups",
     "reference": "reference",
     "counterfactuals": "reference",
 }
@@ -77,6 +78,8 @@ def _summary(reading: Reading, kind: Kind, path: str) -> str:
         what = (
             f"{_counted(len(pairs), 'pair')} of answers, first {right!r:.40} against {wrong!r:.40},"
         )
+    elif kind == "groups":
+        what = f"{_counted(len(set(values)), 'group')} for {_counted(len(values), 'prompt')}"
     elif isinstance(values[0], str):
         lengths = _span([len(text) for text in values], "character")
         what = f"{_counted(len(values), f'text {noun}')} of {lengths}"

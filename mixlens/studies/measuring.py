@@ -12,6 +12,7 @@ from mixlens.interp.analyses.mechanisms.outputs import named_mechanisms
 from mixlens.interp.circuits.circuit import elements_of
 from mixlens.interp.inputs.parts import named_sets
 from mixlens.interp.interventions.grafting import graft_sets
+from mixlens.interp.interventions.placed import placed_sets
 from mixlens.interp.lifting.cache import Cache
 from mixlens.interp.lifting.computing import adjusted, current, on_device
 from mixlens.interp.lifting.lift import rehearse
@@ -71,7 +72,8 @@ class Measurement:
         for parts in filter(None, map(options.get, ("parts", "knockouts", "heads", "through"))):
             listed = [parts] if isinstance(parts, str) else parts
             patched = "embed" in listed and "counterfactuals" in options
-            check_sets = graft_sets if self.entry.function is graft_sweep else named_sets
+            check_sets = graft_sets if self.entry.function is graft_sweep else placed_sets
+            check_sets = named_sets if "counterfactuals" in options else check_sets
             check_sets([p for p in listed if p != "embed"] or "all" if patched else parts, shape)
         if isinstance(options.get("circuit"), str):
             list(elements_of(options["circuit"], shape))

@@ -55,6 +55,18 @@ def test_foreign_checkpoint(root, real, tmp_path):
 
 
 @pytest.mark.slow
+def test_carry_circuit(root, real, tmp_path):
+    script = root / "examples/carry_circuit.py"
+    assert len(script.read_text().splitlines()) < 30
+    words = sys.executable, script, real / "arena-sum", tmp_path
+    printed = subprocess.run(words, check=True, capture_output=True, text=True).stdout
+    accuracy = dict(re.findall(r"accuracy (with|without) .*: ([\d.]+)", printed))
+    assert float(accuracy["with"]) > 0.95
+    assert float(accuracy["without"]) < 0.8
+    assert (tmp_path / "carry.png").is_file()
+
+
+@pytest.mark.slow
 def test_tutorial_runs_and_its_progress_bars_render(root, tmp_path, monkeypatch):
     import nbclient
     import nbformat

@@ -6,12 +6,14 @@ import numpy as np
 import xarray as xr
 from annotated_types import Ge
 
-from mixlens.interp.inputs.batches import Data, tokenised
-from mixlens.interp.inputs.parts import Part, Parts, as_text, named_sets
+from mixlens.interp.analyses.heads.breakdown import Breakdown, ByPosition
+from mixlens.interp.inputs.batches import Data, Tokens, tokenised
+from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.inputs.positions import Positions, select
-from mixlens.interp.interventions.cutting import Removal
+from mixlens.interp.interventions.cutting import removal_of
 from mixlens.interp.interventions.experiment import Experiment
 from mixlens.interp.interventions.knockout import require_parts
+from mixlens.interp.interventions.placed import placed_sets, text_of
 from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.lifting.declaring import analysis
@@ -35,6 +37,8 @@ def ablate(
     ablation: Ablation = "noise",
     metric: Metric = "loss",
     at: Positions = None,
+    by_position: ByPosition | None = None,
+    groups: Tokens | None = None,
     tolerance: Annotated[float, Ge(0)] = TOLERANCE,
     **options: Any,
 ) -> xr.Dataset:
@@ -43,12 +47,19 @@ def ablate(
     Args:
         positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all, and
             for "logit_diff" the last.
+        by_position: also give the effect on each "scored" position, which takes no further pass; or
+            the effect of a knockout at each single "ablated" position within `at`; or "both".
+            Positions count from each prompt's end if `positions`, or `at`, does.
+        groups: a label for each prompt, to give the effects within each group too.
         tolerance: the harm, in the metric's units, that a part must be sure to do to be `necessary`.
 
     Returns:
         `effect[part]`, `baseline`, `effect_by_prompt[part, prompt]`, `baseline_by_prompt[prompt]` and
         `necessary[part]`. Pairs have `interaction`, their effect less those of their two parts. A
-        series has `necessary_from[part]`, the step from which a part stays necessary.
+        series has `necessary_from[part]`, the step from which a part stays necessary. The options add
+        `effect_by_position[part, position]`, `effect_by_ablated_position[part, at]`, and
+        `effect_by_group[part, group]` with `baseline_by_group` and `n_prompts`. With `groups`, the
+        effects by position have the dimension `group` too.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
@@ -64,21 +75,27 @@ def ablate(
         prompts = setup.prompts(data, own, metric)
         batch, scored, settings = prompts.batch, prompts.scoring, prompts.settings
         select(at, batch.mask, "at")  # checks the positions
+        breakdown = Breakdown(prompts, at, by_position, groups)
 
         def analyse(predictor: Any) -> xr.Dataset:
-            sets = named_sets(parts, Caller(predictor).transformer.cfg)
+            sets = placed_sets(parts, Caller(predictor).transformer.cfg)
             singles = [frozenset([p]) for pair in sets.values() if len(pair) == 2 for p in pair]
             every = list(dict.fromkeys([*sets.values(), *singles]))
-            removals = [Removal(each, at) for each in every]
+            removals = [removal_of(each, at) for each in every]
             experiment = Experiment(predictor, setup, prompts.reference, removals)
-            sums = experiment.sums(batch, scored, removals, repeats=experiment.repeats)
-            before, change = sums[0].numpy(), sums[1].unflatten(1, (-1, len(every))).numpy()
+            places = {each: place for place, each in enumerate(every)}
+            shown = [places[each] for each in sets.values()]
+            before, change, more = breakdown.run(experiment, removals, shown)
             changes = dict(zip(every, np.moveaxis(change, 2, 0), strict=True))
             variables = _effects([*sets.values()], before, changes, scored, tolerance, experiment)
-            coords = {"part": list(sets), "prompt": np.arange(len(batch))}
-            record = settings | {"parts": {name: as_text(each) for name, each in sets.items()}}
-            notes = experiment.replacements.warnings()
-            return make_result("ablate", variables, coords, settings=record, warnings=notes)
+            coords = {"part": list(sets), "prompt": np.arange(len(batch))} | breakdown.coords
+            record = (
+                settings
+                | breakdown.settings
+                | {"parts": {name: text_of(each) for name, each in sets.items()}}
+            )
+            notes = experiment.replacements.warnings() + breakdown.warnings
+            return make_result("ablate", variables | more, coords, settings=record, warnings=notes)
 
         return analyse
 
@@ -89,9 +106,9 @@ def ablate(
 
 
 def _effects(
-    sets: list[frozenset[Part]],
+    sets: list[frozenset[Any]],
     before: bootstrap.Array,
-    changes: dict[frozenset[Part], bootstrap.Array],
+    changes: dict[frozenset[Any], bootstrap.Array],
     metric: Scoring,
     tolerance: float,
     experiment: Experiment,

@@ -104,16 +104,20 @@ def check(
                 if repr(named) not in circuits:
                     elements = named(search) if callable(named) else named
                     circuits[repr(named)] = Circuit(elements, model=predictor)
-            raw = {key: raw_scores(trial, trial.alone(c), 1 - LEVEL) for key, c in circuits.items()}
+            kinds = {c.ablates_embedding for c in circuits.values()}
+            by_kind = {kind: trial._with_embedding(kind) for kind in sorted(kinds)}
+            trials = {key: by_kind[c.ablates_embedding] for key, c in circuits.items()}
+            raw = {k: raw_scores(t, t.alone(circuits[k]), 1 - LEVEL) for k, t in trials.items()}
             results = {}
             for name, claim in claims.items():
                 key = repr(claim.circuit)
-                results[name] = _judged(claim, circuits[key], trial, each, enough).assign(raw[key])
+                judged = _judged(claim, circuits[key], trials[key], each, enough)
+                results[name] = judged.assign(raw[key])
             result = stack(results, "hypothesis", list(claims))
             result = result.isel(hypothesis=0) if isinstance(hypothesis, Hypothesis) else result
             notes = trial.experiment.replacements.warnings() + ([] if enough else [few])
             if not all(isinstance(claim, _WITHOUT_RATIOS) for claim in claims.values()):
-                notes += baseline_warnings(trial, _ADVICE)
+                notes += {w: None for t in by_kind.values() for w in baseline_warnings(t, _ADVICE)}
             variables = {str(name): array for name, array in result.items()}
             return make_result("check", variables, settings=settings, warnings=notes)
 

@@ -68,7 +68,7 @@ class Implements(Hypothesis):
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
         (fit, index), rows = self._prepared(trial.prompts), trial.prompts.rows
         data, experiment = fit.data, trial.experiment
-        without, alone = (Removal.of(trial.graph, f(circuit)) for f in (trial.cut, trial.all_but))
+        without, alone = trial.cut(circuit), trial.all_but(circuit)
         intact = fit.moments(data.predictions(Caller(trial.model)))
 
         def predictions(removal: Removal, grouped: bool) -> Iterator[Any]:
@@ -135,6 +135,11 @@ class Attends(Hypothesis):
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
         name, heads = "score of the weakest head", circuit.heads
+        if circuit.placed:
+            raise MixlensError(
+                f"Attends scores each head at all scored positions, so it can't take {circuit!s:.60}: "
+                "leave out the @, and give positions="
+            )
         if not heads:
             yield Criterion(name, exactly(0), above=self.score, note="the circuit has no head")
             return
@@ -201,7 +206,7 @@ class Specializes(Hypothesis):
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
         scoring, index = self._prepared(trial.prompts)
-        removal = Removal.of(trial.graph, trial.cut(circuit))
+        removal = trial.cut(circuit)
         experiment = Experiment(trial.model, trial.prompts.options, scoring.reference, [removal])
         knocked = experiment.predictors(removal)
         if experiment.options.ablation in FROM_A_SAMPLE:

@@ -2,8 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import cache
 from typing import Annotated
 
 import numpy as np
@@ -22,7 +24,9 @@ from mixlens.interp.circuits.chance import (
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.hypotheses.hypothesis import FIELDS, Hypothesis
 from mixlens.interp.circuits.trial import Trial
-from mixlens.interp.interventions.edges import Element
+from mixlens.interp.inputs.positions import select
+from mixlens.interp.interventions.edges import Edge, Element
+from mixlens.interp.interventions.placed import Member, bare, place_of, placed
 from mixlens.interp.interventions.prompts import Prompts
 from mixlens.interp.stats.bootstrap import Array
 from mixlens.interp.stats.jackknife import Measured, dependence, exactly, imbalance, lead, weakest
@@ -33,6 +37,8 @@ from mixlens.tasks.task import require_size
 
 # Where a knockout is worse than chance, its rivals must leave this much of the lead over chance.
 _LEFT_BY_RIVALS = 0.5
+# As a place, this stands for all of the circuit's places together.
+_ANYWHERE = "anywhere"
 
 
 def _faithful(trial: Trial, score: Array, least: float) -> Ratio:
@@ -137,6 +143,22 @@ class Independence(_AgainstTheModel):
         yield Criterion("dependence", measured, below=self.dependence, note=note)
 
 
+def _apart(trial: Trial) -> Callable[[Sequence[Member], Sequence[Member]], list[Member]]:
+    """A function that gives those of a pool that share no position with the same part or edge."""
+    mask = cache(lambda at: select(at, trial.batch.mask, "the positions after @"))
+    overlap = cache(lambda first, second: bool((mask(first) & mask(second)).any()))
+
+    def apart(pool: Sequence[Member], taken: Sequence[Member]) -> list[Member]:
+        places: dict[Element, list[str | None]] = {}
+        for member in taken:
+            places.setdefault(bare(member), []).append(place_of(member))
+        return [
+            m for m in pool if not any(overlap(place_of(m), at) for at in places.get(bare(m), ()))
+        ]
+
+    return apart
+
+
 @dataclass(frozen=True)
 class _AgainstRivals(Hypothesis):
     """A lead over rivals, in distance from the model, as a share of the empty circuit's distance."""
@@ -146,21 +168,37 @@ class _AgainstRivals(Hypothesis):
     lead: Positive = 0.01
     n_random: Annotated[int, Ge(1), Le(10_000)] = 150
 
-    def _split(self, circuit: Circuit, trial: Trial) -> tuple[list[Element], list[Element]]:
-        """The candidates inside and outside the circuit: edges if it names any, or else parts."""
-        held = set(circuit.as_edges(trial.model) if circuit.edges else circuit)
-        pool = trial.candidates(edges=bool(circuit.edges))
-        return [e for e in pool if e in held], [e for e in pool if e not in held]
+    def _split(self, circuit: Circuit, trial: Trial) -> tuple[list[Member], list[Member]]:
+        """The candidates inside and outside the circuit: edges if it names any, or else parts.
+
+        They have the positions that its own members have.
+        """
+        edges = any(isinstance(bare(member), Edge) for member in circuit)
+        held = list(circuit.as_edges(trial.model) if edges else circuit)
+        pool = trial.candidates(edges=edges, at=[*dict.fromkeys(map(place_of, held))] or [None])
+        own = set(held)
+        return [member for member in pool if member in own], _apart(trial)(pool, held)
 
     def _sets(
-        self, pool: Sequence[Element], size: int, trial: Trial
-    ) -> tuple[list[Sequence[Element]], bool]:
-        """All subsets of this size, or else a sample of them; and whether it is a sample."""
-        if math.comb(len(pool), size) <= self.n_random:
-            return list(itertools.combinations(pool, size)), False
+        self, pool: Sequence[Member], sizes: Mapping[str | None, int], trial: Trial
+    ) -> tuple[list[Sequence[Member]], bool]:
+        """All subsets with so many at each place, or a sample of them; and whether it is a sample."""
+        apart = _apart(trial)
+        pools = {at: [m for m in pool if at in (place_of(m), _ANYWHERE)] for at in sizes}
+        sizes = {at: min(size, len(pools[at])) for at, size in sizes.items()}
+        sampled = math.prod(math.comb(len(pools[at]), n) for at, n in sizes.items()) > self.n_random
         rng = stream(trial.prompts.options.seed, "random circuits")
-        draws = (rng.choice(len(pool), size, replace=False) for _ in range(self.n_random))
-        return [[pool[index] for index in draw] for draw in draws], True
+
+        def choices(free: list[Member], size: int) -> Iterable[Sequence[Member]]:
+            size = min(size, len(free))
+            if not sampled:
+                return itertools.combinations(free, size)
+            return [[free[index] for index in rng.choice(len(free), size, replace=False)]]
+
+        sets: list[Sequence[Member]] = [[]] * (self.n_random if sampled else 1)
+        for at, size in sizes.items():
+            sets = [[*old, *new] for old in sets for new in choices(apart(pools[at], old), size)]
+        return sets, sampled
 
     def _lead(self, trial: Trial, leads: Array, sampled: bool) -> Measured:
         return lead(trial.share(leads, trial.empty.distance), self.quantile, sampled=sampled)
@@ -175,13 +213,21 @@ class _Sized(_AgainstRivals):
     _: KW_ONLY
     size: Count | None = None
 
-    def _size(self, inside: Sequence[Element], pool: Sequence[Element]) -> int:
-        if (self.size or 0) > len(pool):
+    def _sizes(self, inside: Sequence[Member], pool: Sequence[Member]) -> dict[str | None, int]:
+        """How many members a rival has at each place."""
+        if self.size is None:
+            return Counter(map(place_of, inside))
+        if any(map(place_of, [*inside, *pool])):
+            raise MixlensError(
+                "the rivals of a circuit with positions have its own number of parts at each of "
+                "them: leave out size"
+            )
+        if self.size > len(pool):
             raise MixlensError(f"size is {self.size}, but there are {len(pool)} to draw from")
-        return self.size or min(len(inside), len(pool))
+        return {None: self.size}
 
 
-def _rivals_note(sets: Sequence[Sequence[Element]], sampled: bool) -> str:
+def _rivals_note(sets: Sequence[Sequence[Member]], sampled: bool) -> str:
     return f"against {len(sets)} {'random ' * sampled}of size {len(sets[0])}"
 
 
@@ -204,9 +250,11 @@ class Sufficiency(_Sized):
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
         inside, outside = self._split(circuit, trial)
-        pool, alone = inside + outside, trial.alone(circuit)
+        # A rival may also hold one of the circuit's parts at other, overlapping positions.
+        moved = [placed(bare(m), at) for at in Counter(map(place_of, inside)) for m in inside]
+        pool, alone = list(dict.fromkeys(inside + outside + moved)), trial.alone(circuit)
         yield _faithful(trial, alone.score, self.faithfulness)
-        sets, sampled = self._sets(pool, self._size(inside, pool), trial)
+        sets, sampled = self._sets(pool, self._sizes(inside, pool), trial)
         if sets := [rival for rival in sets if set(rival) != set(inside)]:
             leads = trial.run(map(trial.all_but, sets)).distance - alone.distance[:, None]
             measured, note = self._lead(trial, leads, sampled), _rivals_note(sets, sampled)
@@ -231,7 +279,7 @@ class Necessity(_Sized):
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
         inside, outside = self._split(circuit, trial)
-        sets, sampled = self._sets(outside, self._size(inside or list(circuit), outside), trial)
+        sets, sampled = self._sets(outside, self._sizes(inside or list(circuit), outside), trial)
         harm, rivals = trial.without(circuit).distance, trial.run(map(trial.cut, sets)).distance
         guess, from_chance = chance(trial).distance, None
         if Scale.of(trial).inflated and average(trial, harm) > average(trial, guess):
@@ -285,7 +333,7 @@ class Minimality(_AgainstRivals):
         if not inside:
             yield Criterion(name, exactly(0), above=self.lead, note="the circuit is empty")
             return
-        extras, sampled = self._sets(outside, min(1, len(outside)), trial)
+        extras, sampled = self._sets(outside, {_ANYWHERE: 1}, trial)
         require_size("a test of minimality", 16 * len(trial.sizes) * len(inside) * len(extras))
         smaller = ([other for other in inside if other != element] for element in inside)
         whole = trial.alone(inside).distance[:, None]

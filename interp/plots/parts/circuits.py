@@ -8,11 +8,13 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
+from matplotlib.transforms import Affine2D
 
 from mixlens.errors import MixlensError
-from mixlens.interp.circuits.circuit import Circuit, CircuitLike
+from mixlens.interp.circuits.circuit import Circuit, CircuitLike, source_of
 from mixlens.interp.inputs.parts import Part
-from mixlens.interp.interventions.edges import depth
+from mixlens.interp.interventions.edges import EMBED, Edge, depth
+from mixlens.interp.interventions.placed import bare
 from mixlens.interp.plots.palette import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED
 from mixlens.interp.plots.parts.heads import heat_map
 from mixlens.interp.plots.style import (
@@ -52,6 +54,8 @@ def circuit(
 ) -> Axes:
     """Draw a circuit, or that of a result, from the first layer up to the logits.
 
+    Positions are written under their part, or on their edge.
+
     Args:
         drawn: a `Circuit`, its text, or a result of `circuits.discover` or `check`.
         model: if given, its other parts are shown in grey.
@@ -66,15 +70,21 @@ def circuit(
             raise MixlensError(f"choose one {drawn['circuit'].dims[0]} to draw, with result.sel")
         drawn = str(drawn["circuit"].item())
     chosen = Circuit(drawn, model=model)
-    if len(chosen.edges) > MOST_EDGES:
+    edges = {element for element in map(bare, chosen) if isinstance(element, Edge)}
+    places: dict[str, list[str]] = {}
+    for name, _, at in (word.partition("@") for word in str(chosen).split() if "@" in word):
+        places.setdefault(name, []).append(f"@{at}")
+    if len(edges) > MOST_EDGES:
         raise MixlensError(f"a drawing takes up to {MOST_EDGES:,} edges: draw a part of these")
-    used = {None, *chosen.parts, *(p for e in chosen.edges for p in (e.source, e.target.part))}
+    used = {None, *map(source_of, chosen), *(edge.target.part for edge in edges)}
+    unused = [*(Circuit.full(model).parts if model is not None else ())]
+    unused += [EMBED] * chosen.ablates_embedding
     rows: dict[int, list[Part | None]] = {}
-    shown = sorted({*filter(None, used), *(Circuit.full(model).parts if model is not None else ())})
+    shown = sorted({*filter(None, used), *unused})
     for part in [*shown, None]:
         rows.setdefault(depth(part), []).append(part)
     widest, words = max(map(len, rows.values())), labels or {}
-    width = max(3.4, (1.15 if words else 0.62) * widest + 0.6)
+    width = max(3.4, (1.15 if words or places else 0.62) * widest + 0.6)
     size = width, 0.7 + min(0.7, 9 / len(rows)) * len(rows)
     ax, boxes = axes(ax, size), {}
     for height, row in enumerate(rows.values()):
@@ -82,10 +92,11 @@ def circuit(
             name = "logits" if part is None else str(part)
             fill, border, ink = _USED if part in used else _UNUSED
             box = {"boxstyle": "round,pad=0.35", "fc": fill, "ec": border}
-            written = f"{name}\n{text(words[name])}" if name in words else name
+            lines = [name, *places.get(name, []), *([words[name]] if name in words else [])]
+            written = text("\n".join(lines))
             x = (index + 0.5) / len(row)
             boxes[part] = ax.text(x, height, written, bbox=box, color=ink, **_NAMES)
-    for edge in sorted(chosen.edges, key=str):
+    for edge in sorted(edges, key=str):
         start, end = boxes[edge.source], boxes[edge.target.part]
         colour, dash = _INPUTS[letter := edge.target.letter]
         ends = start.get_position(), end.get_position()
@@ -95,7 +106,9 @@ def circuit(
         style |= {"patchA": start.get_bbox_patch(), "patchB": end.get_bbox_patch()}
         style |= {"arrowstyle": "-|>", "connectionstyle": f"arc3,rad={bend}"}
         ax.add_patch(FancyArrowPatch(*ends, **style))
-    letters = [letter for letter in "qkv" if any(e.target.letter == letter for e in chosen.edges)]
+        if str(edge) in places:
+            _write_on_arrow(ax, " ".join(places[str(edge)]), ends, bend, colour)
+    letters = [letter for letter in "qkv" if any(e.target.letter == letter for e in edges)]
     if letters:
         keys = [Line2D([], [], color=_INPUTS[key][0], linestyle=_INPUTS[key][1]) for key in letters]
         names = [f"into {letter}" for letter in letters]
@@ -103,6 +116,17 @@ def circuit(
     ax.set(xlim=(0, 1), ylim=(-0.5, len(rows) - 0.6))
     ax.set_axis_off()
     return ax
+
+
+def _write_on_arrow(ax: Axes, words: str, ends: Any, bend: float, colour: str) -> None:
+    def middle(_renderer: Any) -> Affine2D:
+        # An arrow bends on the page, so its middle is known only when it is drawn.
+        start, end = ax.transData.transform(ends)
+        across, up = end - start
+        return Affine2D().translate(*((start + end) / 2 + bend / 2 * np.array([up, -across])))
+
+    box = {"boxstyle": "round,pad=0.1", "fc": "white", "ec": "none"}
+    ax.annotate(words, (0, 0), xycoords=middle, color=colour, bbox=box, **_NAMES | {"fontsize": 7})
 
 
 def faithfulness_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:

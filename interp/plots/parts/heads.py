@@ -1,5 +1,7 @@
 """A number for each head or set of parts: as a map, as bars, or over training."""
 
+import re
+
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
@@ -32,7 +34,7 @@ _METRICS = {
 
 def _unit(result: xr.Dataset, variable: str) -> str:
     metric = provenance(result).get("settings", {}).get("metric")
-    if variable != "effect" or metric is None:
+    if not re.fullmatch(r"effect(_by_\w*(group|position))?", variable) or metric is None:
         return text(variable.replace("_", " "))
     return f"change in {_METRICS.get(metric, text(metric))}"
 
@@ -117,6 +119,63 @@ def effects(result: xr.Dataset, *, variable: str = "effect", ax: Axes | None = N
     ax.set_yticks(range(len(parts)), [text(name) for name, _ in parts], fontsize=8)
     ax.set_ylim(len(parts) - 0.4, -0.6)
     return finish(ax, _unit(result, variable), "knocked out")
+
+
+def effects_by_group(result: xr.Dataset, *, most: int = 12, ax: Axes | None = None) -> Axes:
+    """For each part, a bar with its interval for each of the `groups` of `knockout` or `ablate`.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
+        >>> result = ml.knockout(model, task, ablation="mean", n_sequences=40, groups=["a", "b"] * 20)
+        >>> ax = ml.plots.effects_by_group(result)
+    """
+    require(result, variable := "effect_by_group", "knockout with groups")
+    parts, names = (
+        _by_part(last_checkpoint(result, variable), variable, most),
+        result["group"].values,
+    )
+    value, low, high = (
+        np.array([reduce(part[variable + end], "group") for _, part in parts]).T
+        for end in ("", "_low", "_high")
+    )
+    ax, height = axes(ax, (5.6, min(12, 1.2 + 0.2 * value.size))), 0.8 / len(names)
+    for index in range(len(names)):
+        places = np.arange(len(parts)) - 0.4 + (index + 0.5) * height
+        ax.barh(places, value[index], height, color=CYCLE[index % len(CYCLE)])
+        ax.hlines(places, low[index], high[index], color=INK, linewidth=1)
+    ax.set_yticks(range(len(parts)), [text(name) for name, _ in parts], fontsize=8)
+    ax.set_ylim(len(parts) - 0.4, -0.6)
+    ax.legend(ax.containers[-len(names) :], list(map(text, names)), fontsize=8, frameon=False)
+    return finish(ax, _unit(result, variable), "knocked out")
+
+
+def effects_by_position(
+    result: xr.Dataset, *, variable: str | None = None, most: int = 24, ax: Axes | None = None
+) -> Axes:
+    """A part × position heat map of `knockout` or `ablate` with `by_position`.
+
+    Select one `group`, if the result has several.
+
+    Args:
+        variable: "effect_by_position" or "effect_by_ablated_position"; by default the first that the
+            result has.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
+        >>> result = ml.knockout(model, task, ablation="mean", n_sequences=20, by_position="scored")
+        >>> ax = ml.plots.effects_by_position(result)
+    """
+    ablated = "effect_by_ablated_position"
+    only_ablated = ablated in result and "effect_by_position" not in result
+    variable = variable or (ablated if only_ablated else "effect_by_position")
+    require(result, variable, "knockout with by_position")
+    result, dim = last_checkpoint(result, variable), "at" if variable == ablated else "position"
+    parts = _by_part(result, variable, most)
+    rows = [reduce(part[variable], dim).values for _, part in parts]
+    coords = {"knocked out": [name for name, _ in parts], dim: result[dim].values}
+    ax = heat_map(xr.DataArray(rows, coords), _unit(result, variable), title_step(axes(ax), result))
+    ax.set_xlabel("position of the knockout" if dim == "at" else "scored position")
+    return ax
 
 
 def effects_over_training(

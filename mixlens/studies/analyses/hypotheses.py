@@ -12,6 +12,7 @@ import xarray as xr
 from mixlens.errors import MixlensError, require_choice, suggest
 from mixlens.files import read_table
 from mixlens.interp import circuits
+from mixlens.interp.circuits.circuit import source_of
 from mixlens.interp.inputs.batches import Data
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Source
@@ -98,8 +99,7 @@ def _drawing(name: str, result: xr.Dataset, ax: Any) -> Any:
     ax.set_title(text(name), fontsize=10)
     circuit = circuits.Circuit(result["circuit"].sel(hypothesis=name).item())
     # Of too many edges to draw, the parts that they leave.
-    few = len(circuit.edges) <= plots.MOST_EDGES
-    shown = circuit if few else [circuit.parts, *(edge.source for edge in circuit.edges)]
+    shown = circuit if len(circuit) <= MOST_EDGES else list(map(source_of, circuit))
     return plots.circuit(shown, ax=ax)
 
 

@@ -1,5 +1,6 @@
 """Figures and tables of knockouts and of patching."""
 
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -29,7 +30,11 @@ def heads_or_parts(
 
 def knockout_summary(result: xr.Dataset) -> pd.DataFrame:
     hidden = ["baseline_low", "baseline_high", "warnings", "status", "run_status"]
-    return table(result.drop_vars(hidden, errors="ignore"), "effect")
+    finest = ["effect_by_ablated_position", "effect_by_position", "effect_by_group", "effect"]
+    shown = next(name for name in finest if name in result)
+    if shown != "effect":
+        result = result[[f"{shown}{end}" for end in ("", "_low", "_high")]]
+    return table(result.drop_vars(hidden, errors="ignore"), shown)
 
 
 def patch_figures(name: str, result: xr.Dataset) -> Figures:
@@ -43,6 +48,13 @@ def knockout_figures(result: xr.Dataset) -> Figures:
     draw = plots.effects if "part" in result.dims else plots.head_map
     size = (5.6, 4.2) if not runs else (3.6, 2.8)
     yield "knockout", panels(result, runs, [draw], size=size, share=False)
+    if "group" in result.dims:
+        yield "knockout_by_group", panels(result, runs, [plots.effects_by_group], share=False)
+    for variable in ("effect_by_position", "effect_by_ablated_position"):
+        if variable in result:
+            maps = [partial(plots.effects_by_position, variable=variable)]
+            rows = runs + ["group"] * ("group" in result.dims)
+            yield variable.replace("effect", "knockout"), panels(result, rows, maps, share=False)
     if "step" in result.dims:
         draws = [plots.effects_over_training]
         yield "knockout_over_training", panels(result, runs, draws, size=size, share=False)

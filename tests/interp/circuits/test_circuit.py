@@ -177,7 +177,7 @@ def test_text_forms(random_model):
         ("0.0->5.0.k", "2 layers"),
         ("1.0->1.1.q", "later layer"),
         ("0.0->1.0.x", "name an input"),
-        ("embed->1.0.k", "never cut"),
+        ("->1.0.k", "needs a source"),
         ("0.*", "depends on the model"),
         (1.1, "as text"),
     ],
