@@ -60,9 +60,10 @@ def test_carry_circuit(root, real, tmp_path):
     assert len(script.read_text().splitlines()) < 30
     words = sys.executable, script, real / "arena-sum", tmp_path
     printed = subprocess.run(words, check=True, capture_output=True, text=True).stdout
-    accuracy = dict(re.findall(r"accuracy (with|without) .*: ([\d.]+)", printed))
+    accuracy = dict(re.findall(r"(with|without) 0.0@11: accuracy ([\d.]+)", printed))
     assert float(accuracy["with"]) > 0.95
-    assert float(accuracy["without"]) < 0.8
+    # Nearly half of all sums carry into the tens, which are one digit of four.
+    assert float(accuracy["with"]) - float(accuracy["without"]) == pytest.approx(0.45 / 4, abs=0.03)
     assert (tmp_path / "carry.png").is_file()
 
 

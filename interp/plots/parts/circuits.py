@@ -119,11 +119,15 @@ def circuit(
 
 
 def _write_on_arrow(ax: Axes, words: str, ends: Any, bend: float, colour: str) -> None:
+    rows = ends[1][1] - ends[0][1]
+    along = (rows // 2 + 0.5) / rows  # between two rows, where it covers no part
+
     def middle(_renderer: Any) -> Affine2D:
-        # An arrow bends on the page, so its middle is known only when it is drawn.
+        # An arrow bends on the page, so its course is known only when it is drawn.
         start, end = ax.transData.transform(ends)
         across, up = end - start
-        return Affine2D().translate(*((start + end) / 2 + bend / 2 * np.array([up, -across])))
+        aside = 2 * along * (1 - along) * bend * np.array([up, -across])
+        return Affine2D().translate(*(start + along * (end - start) + aside))
 
     box = {"boxstyle": "round,pad=0.1", "fc": "white", "ec": "none"}
     ax.annotate(words, (0, 0), xycoords=middle, color=colour, bbox=box, **_NAMES | {"fontsize": 7})

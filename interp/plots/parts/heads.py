@@ -1,6 +1,7 @@
 """A number for each head or set of parts: as a map, as bars, or over training."""
 
 import re
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -145,7 +146,9 @@ def effects_by_group(result: xr.Dataset, *, most: int = 12, ax: Axes | None = No
         ax.hlines(places, low[index], high[index], color=INK, linewidth=1)
     ax.set_yticks(range(len(parts)), [text(name) for name, _ in parts], fontsize=8)
     ax.set_ylim(len(parts) - 0.4, -0.6)
-    ax.legend(ax.containers[-len(names) :], list(map(text, names)), fontsize=8, frameon=False)
+    above: Any = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": min(4, len(names))}
+    bars = ax.containers[-len(names) :]
+    ax.legend(bars, list(map(text, names)), fontsize=8, frameon=False, **above)
     return finish(ax, _unit(result, variable), "knocked out")
 
 

@@ -13,14 +13,7 @@ import mixlens as ml
 from mixlens import Circuit
 
 TOKENS, OTHERS = torch.randint(7, (2, 5, 8), generator=torch.Generator().manual_seed(0))
-PLACES = {
-    "": range(8),
-    "@2": [2],
-    "@-1": [7],
-    "@3:6": [3, 4, 5],
-    "@0,4": [0, 4],
-    "@50%:": [4, 5, 6, 7],
-}
+PLACES = {"": range(8), "@2": [2], "@-1": [7], "@3:6": [3, 4, 5], "@0,4": [0, 4], "@75%:": [6, 7]}
 PAIRED = {"ablation": "counterfactual", "reference": OTHERS}
 
 
@@ -37,9 +30,8 @@ def naive(model, words):
         for name, at in words:
             if name in (source, f"{source}->{target}"):
                 kept[list(PLACES[at])] = True
-        return torch.where(
-            kept[:, None], *(run[hook][(..., *head, slice(None))] for run in (live, other))
-        )
+        index = (..., *head, slice(None))
+        return torch.where(kept[:, None], live[hook][index], other[hook][index])
 
     def summed(target, n_attention, n_mlps):
         total = output("embed", target, "blocks.0.hook_resid_pre") + model.b_O[:n_attention].sum(0)
@@ -161,12 +153,13 @@ def planted():
 
 
 def test_the_planted_positions_are_found(planted):
-    # The last prediction needs the previous-token head at the keys, and the rest only at the end.
+    # The last prediction needs the previous-token head at every key, the last one included, and
+    # the other parts only at the end.
     options = {"positions": -1, "n_sequences": 30, "ablation": "resample", "draws": 1}
     result = ml.circuits.discover(
         *planted, by_position=["0:-1", "-1"], method="gradients", **options
     )
-    assert result["circuit"].item() == "0.0@0:-1 1.0@-1 mlp1@-1"
+    assert result["circuit"].item() == "0.0@-1 0.0@0:-1 1.0@-1 mlp1@-1"
     edges = ml.circuits.discover(
         *planted, by_position=["0:-1", "-1"], edges=True, embedding=True, steps=2, **options
     )
