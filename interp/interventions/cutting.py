@@ -188,7 +188,8 @@ def edge_edits(
 
     def weighted(weights: Tensor, shift: Tensor) -> Float[Tensor, "input batch pos d_model"]:
         if weights.ndim == 2:
-            return torch.tensordot(weights.T, shift, dims=1)
+            summed: Tensor = torch.tensordot(weights.T, shift, dims=1)
+            return summed
         return torch.einsum("bpsi,sbpd->ibpd", weights, shift)
 
     def read(site: Site, resid: Tensor) -> Tensor:

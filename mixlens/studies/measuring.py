@@ -72,7 +72,7 @@ class Measurement:
         for parts in filter(None, map(options.get, ("parts", "knockouts", "heads", "through"))):
             listed = [parts] if isinstance(parts, str) else parts
             patched = "embed" in listed and "counterfactuals" in options
-            check_sets = graft_sets if self.entry.function is graft_sweep else placed_sets
+            check_sets: Any = graft_sets if self.entry.function is graft_sweep else placed_sets
             check_sets = named_sets if "counterfactuals" in options else check_sets
             check_sets([p for p in listed if p != "embed"] or "all" if patched else parts, shape)
         if isinstance(options.get("circuit"), str):

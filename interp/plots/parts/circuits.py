@@ -130,7 +130,7 @@ def _write_on_arrow(ax: Axes, words: str, ends: Any, bend: float, colour: str) -
         return Affine2D().translate(*(start + along * (end - start) + aside))
 
     box = {"boxstyle": "round,pad=0.1", "fc": "white", "ec": "none"}
-    ax.annotate(words, (0, 0), xycoords=middle, color=colour, bbox=box, **_NAMES | {"fontsize": 7})
+    ax.annotate(words, (0, 0), xycoords=middle, color=colour, bbox=box, **_NAMES)
 
 
 def faithfulness_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:

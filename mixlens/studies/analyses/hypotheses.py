@@ -17,6 +17,7 @@ from mixlens.interp.inputs.batches import Data
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Source
 from mixlens.interp.plots.parts import circuits as plots
+from mixlens.interp.plots.parts.circuits import MOST_EDGES
 from mixlens.interp.plots.style import text
 from mixlens.interp.results.axes import run_axes
 from mixlens.interp.results.tables import table
