@@ -70,6 +70,12 @@ class Discovered(Checked):
     steps: Count = 8
     budget: Count = 2000
 
+    def __repr__(self) -> str:
+        """Results record this text, so the options for positions and the embedding show only if on."""
+        off = [name for name in ("by_position", "embedding") if not getattr(self, name)]
+        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name not in off)
+        return f"{type(self).__name__}({', '.join(shown)})"
+
     def __call__(self, trial: Trial) -> Circuit:
         return self.search(trial, curve=False).circuit
 

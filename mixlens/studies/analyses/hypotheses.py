@@ -17,7 +17,6 @@ from mixlens.interp.inputs.batches import Data
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Source
 from mixlens.interp.plots.parts import circuits as plots
-from mixlens.interp.plots.parts.circuits import MOST_EDGES
 from mixlens.interp.plots.style import text
 from mixlens.interp.results.axes import run_axes
 from mixlens.interp.results.tables import table
@@ -100,7 +99,7 @@ def _drawing(name: str, result: xr.Dataset, ax: Any) -> Any:
     ax.set_title(text(name), fontsize=10)
     circuit = circuits.Circuit(result["circuit"].sel(hypothesis=name).item())
     # Of too many edges to draw, the parts that they leave.
-    shown = circuit if len(circuit) <= MOST_EDGES else list(map(source_of, circuit))
+    shown = circuit if len(circuit) <= plots.MOST_EDGES else list(map(source_of, circuit))
     return plots.circuit(shown, ax=ax)
 
 
