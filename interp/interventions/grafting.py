@@ -12,11 +12,11 @@ from torch import Tensor
 from mixlens.errors import MixlensError, brief
 from mixlens.interp.inputs.parts import PartSet, as_text, named_sets, resolve
 from mixlens.interp.lifting.lift import weights_digest
+from mixlens.models.during import ENDS
 from mixlens.models.lens import HookedTransformer, is_hooked_transformer
 from mixlens.models.loading.origin import origin_of, remember
 from mixlens.models.part_weights import PartKey, part_weights
 
-ENDS = ("embed", "unembed")
 # Fields of a config that don't change what given weights compute.
 _INCIDENTAL = re.compile(
     r"model_name|(n_)?devices?|dtype|seed|init\w+|\w*checkpoint\w*|tokenizer\w+|default_prepend_bos"

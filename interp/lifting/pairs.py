@@ -9,7 +9,7 @@ import xarray as xr
 from mixlens.errors import MixlensError
 from mixlens.interp.lifting.computing import on_device
 from mixlens.interp.lifting.lift import Analysis, NeedsRun, weights_digest
-from mixlens.interp.lifting.notes import with_notes
+from mixlens.interp.lifting.notes import collecting, with_notes
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.provenance import provenance, with_provenance
 from mixlens.models.loading.origin import origin_of
@@ -42,8 +42,9 @@ class Paired(NeedsRun):
         if callable(self.partner):
             return self, weights_digest(Caller(self.partner).model)
         step = series.steps[-1] if self.partner is None else int(self.partner)
-        model = on_device(Caller(series.load(step)).transformer, device)
-        return replace(self, partner=Partner(model, step)), weights_digest(model)
+        with collecting():  # the result repeats the warnings of loading
+            model = on_device(replace(series, _applied=()).load(step), device)
+        return replace(self, partner=Partner(model, step, series._edited)), weights_digest(model)
 
     def __call__(self, own: Task | None) -> Analysis:
         analyse = self.prepare(own)
@@ -60,6 +61,7 @@ class Paired(NeedsRun):
                 record["predictor"] = f"{partner.model!r:.200}"
             settings = provenance(result)["settings"] | {self.option: record}
             result = with_provenance(result, settings=settings)
-            return with_notes(result, origin_of(transformer).notes)
+            origin = origin_of(transformer)
+            return with_notes(result, [*origin.notes, *origin.of_training()])
 
         return with_partner

@@ -25,7 +25,7 @@ from mixlens.interp.interventions.grafting import graft_sets, require_graftable,
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Source, lift, task_or_default
 from mixlens.interp.lifting.pairs import Paired, Partner
-from mixlens.interp.predictors.calling import Caller
+from mixlens.interp.predictors.calling import Caller, LayeredModel
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array, Estimate
@@ -72,8 +72,9 @@ class _Grafter:
 
     def __call__(self, donor: Any, into: Partner) -> xr.Dataset:
         base, seed = self._base, self._base.seed
-        # A run's interventions act on the grafted model, and its donors give only their weights.
-        donor = donor if into.step is None else Caller(donor).transformer
+        # A run's interventions act on the grafted model. Those on a mere donor are refused.
+        if into.step is not None or not isinstance(donor, LayeredModel):
+            donor = Caller(donor).transformer
         require_graftable(into.model, donor)
         sets = graft_sets(self._parts, into.model.cfg)
         intact = self._intact = self._intact or self._measure(into.edit(into.model))
@@ -156,7 +157,8 @@ def graft_sweep(
 
     Args:
         model: the donors: a `Series`, whose `step` in the result is the donor's; a `Sweep`, whose
-            runs are each grafted into themselves; or one `HookedTransformer`.
+            runs are each grafted into themselves; or one `HookedTransformer`. Interventions on a
+            run, and those of its training, act on each grafted model.
         parts: the sets that are grafted in turn, as in `ablate`. They may hold "embed" and
             "unembed". By default those two, each layer's heads together, and each MLP.
         into: the step that receives the parts, by default the run's last. In Python, also a model.

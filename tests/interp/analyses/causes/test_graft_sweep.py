@@ -104,3 +104,20 @@ def test_bad_input_is_refused(tiny_study):
     study = {"task": {"length": 8}, "analyses": {"grafts": {"parts": ["unembed", "mlp7"]}}}
     with pytest.raises(ml.MixlensError, match="there is no mlp7"):
         plan_study(study)
+
+
+@pytest.mark.filterwarnings("ignore::mixlens.MixlensWarning")
+def test_interventions_of_a_run_and_of_its_training_act_on_the_grafts(tmp_path):
+    task, model = ml.MarkovMixture(2, length=8), {"d_model": 8, "n_heads": 2}
+    during = [ml.Clamp("0.0", pattern="previous_token")]
+    run = ml.train(task, tmp_path, steps=2, model=model, during=during)
+    without, options = ml.Knockout("1.1", ablation="zero"), {"n_sequences": 20}
+    grafted = ml.graft(run.load(), run.load(0), "0.*")
+    for source, expected in [(run, grafted), (without.apply(run), without.apply(grafted))]:
+        result = ml.graft_sweep(source, parts="0.*", controls=False, **options).sel(step=0)
+        loss = ml.loss(expected, task, **options)["loss"]
+        np.testing.assert_allclose(result["loss"] + result["loss_change"], [loss], atol=1e-6)
+        assert "as in training" in result["warnings"].item()
+    ml.graft_sweep(run.load(0), task, into=run.load(), parts="mlp0", controls=False, **options)
+    with pytest.raises(ml.MixlensError, match="then apply any intervention"):
+        ml.graft_sweep(without.apply(run.load(0)), task, into=run.load(), **options)
