@@ -11,7 +11,7 @@ from mixlens.interp.circuits.circuit import Circuit, CircuitLike, elements_of, s
 from mixlens.interp.interventions.cutting import Removal, removal_of
 from mixlens.interp.interventions.edges import EMBED, Cut, Element
 from mixlens.interp.interventions.experiment import Experiment, Pass
-from mixlens.interp.interventions.placed import Member, bare, placed
+from mixlens.interp.interventions.placed import Member, bare, place_of, placed
 from mixlens.interp.interventions.prompts import Prompts
 from mixlens.interp.stats.bootstrap import Array, Estimate, weighted_sums
 from mixlens.interp.stats.groups import LEFT_OUT, Statistic
@@ -173,18 +173,25 @@ class Trial:
         """The edges that a circuit may lack."""
         return self.graph.outside(self.spared, embedding=embedding or self.ablates_embedding)
 
-    def cut(self, circuit: CircuitLike) -> Removal:
-        members = list(elements_of(circuit, self.graph.cfg))
-        self.graph.cut(map(bare, members))  # checks the names
-        return removal_of(members, graph=self.graph)
+    def cut(self, circuit: CircuitLike) -> Cut | Removal:
+        return self._cut(list(elements_of(circuit, self.graph.cfg)), None)
 
-    def all_but(self, circuit: CircuitLike) -> Removal:
+    def _cut(self, members: list[Member], within: Cut | None) -> Cut | Removal:
+        """A mask of edges, which callers may combine, unless some members have positions."""
+        named = self.graph.cut(map(bare, members))
+        if any(map(place_of, members)):
+            return removal_of(members, graph=self.graph, within=within)
+        return named if within is None else within & ~named
+
+    def removal(self, cut: Cut | Removal) -> Removal:
+        return cut if isinstance(cut, Removal) else Removal.of(self.graph, cut)
+
+    def all_but(self, circuit: CircuitLike) -> Cut | Removal:
         if isinstance(circuit, str):
             circuit = Circuit(circuit, model=self.model)
         members = list(elements_of(circuit, self.graph.cfg))
         opts_in = isinstance(circuit, Circuit) and circuit.ablates_embedding
-        free = self._free(opts_in or EMBED in map(source_of, members))
-        return removal_of(members, graph=self.graph, within=free)
+        return self._cut(members, self._free(opts_in or EMBED in map(source_of, members)))
 
     def candidates(self, *, edges: bool, at: Sequence[str | None] = (None,)) -> list[Member]:
         """What a circuit may or may not hold.
@@ -198,21 +205,21 @@ class Trial:
         elements: Sequence[Element] = self.graph.edges(free) if edges else parts
         return [placed(element, place) for place in at for element in elements]
 
-    def predictors(self, cut: Removal) -> list[Predictor]:
+    def predictors(self, cut: Cut | Removal) -> list[Predictor]:
         """The model without `cut`, once for each draw.
 
         Args:
             cut: what to ablate, from `cut(circuit)` or `all_but(circuit)`.
         """
-        return self.experiment.predictors(cut)
+        return self.experiment.predictors(self.removal(cut))
 
-    def run(self, cuts: Iterable[Removal]) -> Scores:
+    def run(self, cuts: Iterable[Cut | Removal]) -> Scores:
         """The scores `[prompt, cut]` with each of `cuts` ablated in turn.
 
         Args:
             cuts: each from `cut(circuit)` or `all_but(circuit)`.
         """
-        removals = list(cuts)
+        removals = list(map(self.removal, cuts))
         score = partial(_scores, self.experiment, self.prompts, removals)
         scores = score(grouped=False)
         if len(self.experiment.repeats) == 1:

@@ -68,7 +68,7 @@ class Implements(Hypothesis):
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
         (fit, index), rows = self._prepared(trial.prompts), trial.prompts.rows
         data, experiment = fit.data, trial.experiment
-        without, alone = trial.cut(circuit), trial.all_but(circuit)
+        without, alone = map(trial.removal, (trial.cut(circuit), trial.all_but(circuit)))
         intact = fit.moments(data.predictions(Caller(trial.model)))
 
         def predictions(removal: Removal, grouped: bool) -> Iterator[Any]:
@@ -206,7 +206,7 @@ class Specializes(Hypothesis):
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
         scoring, index = self._prepared(trial.prompts)
-        removal = trial.cut(circuit)
+        removal = trial.removal(trial.cut(circuit))
         experiment = Experiment(trial.model, trial.prompts.options, scoring.reference, [removal])
         knocked = experiment.predictors(removal)
         if experiment.options.ablation in FROM_A_SAMPLE:
