@@ -48,6 +48,7 @@ from .interp.interventions.clamp import Clamp as Clamp
 from .interp.interventions.freeze import Freeze as Freeze
 from .interp.interventions.grafting import graft as graft
 from .interp.interventions.knockout import Knockout as Knockout
+from .interp.interventions.steer import Steer as Steer
 from .interp.lifting.computing import computing as computing
 from .interp.results.files import load_result as load_result
 from .interp.results.files import save_result as save_result

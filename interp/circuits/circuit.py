@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from mixlens.errors import MixlensError, first_line
 from mixlens.interp.inputs.batches import Data
 from mixlens.interp.inputs.options import DESCRIPTIONS
-from mixlens.interp.inputs.parts import Part, PartSet, as_text, resolve
+from mixlens.interp.inputs.parts import Part, PartSet, as_text, require_no_neurons, resolve
 from mixlens.interp.inputs.positions import fixed_indices
 from mixlens.interp.interventions.cutting import removal_of
 from mixlens.interp.interventions.edges import (
@@ -348,6 +348,7 @@ def _parts(text: str, cfg: Any) -> Iterable[Part]:
         return resolve(text, cfg, all_has_mlps=True)
     if "*" in text or text.startswith("all"):
         raise MixlensError(f"what {text!r} holds depends on the model: give Circuit model=")
+    require_no_neurons(text)
     named = _PART.findall(text)
     return [Part(int(mlp)) if mlp else Part(int(layer), int(head)) for layer, head, mlp in named]
 

@@ -1,4 +1,4 @@
-"""Heads and MLPs, and the text that names sets of them."""
+"""Heads, MLPs and neurons, and the text that names sets of them."""
 
 import itertools
 import re
@@ -14,32 +14,46 @@ MAX_SETS = 20_000
 
 @dataclass(frozen=True)
 class Part:
-    """One head of a layer, or with `head` None the layer's MLP."""
+    """One head of a layer, or with `head` None the layer's MLP, or one `neuron` of that."""
 
     layer: int
     head: int | None = None
+    neuron: int | None = None
 
     @property
     def site(self) -> Site:
+        if self.neuron is not None:
+            return Site("post", self.layer)
         return Site("mlp_out" if self.head is None else "z", self.layer)
+
+    @property
+    def index(self) -> int | None:
+        """Its place at its site, along the axis after the positions. A whole MLP has none."""
+        return self.head if self.neuron is None else self.neuron
 
     def __lt__(self, other: "Part") -> bool:
         """In the order of the forward pass."""
-        first, second = ((p.layer, p.head is None, p.head or 0) for p in (self, other))
+        first, second = (
+            (p.layer, p.head is None, p.index is None, p.index or 0) for p in (self, other)
+        )
         return first < second
 
     def __str__(self) -> str:
-        return f"mlp{self.layer}" if self.head is None else f"{self.layer}.{self.head}"
+        index = "" if self.index is None else f".{self.index}"
+        return f"{'mlp' * (self.head is None)}{self.layer}{index}"
 
 
 PartSet = str | tuple[int, int] | Iterable[Any]
 """Text such as "0.1 1.2 mlp1", "*.3" (that index in every layer), "1.*", "mlp*" or "all but 0.1"
-(every other head); or a pair (layer, head); or a list of these."""
+(every other head); or a pair (layer, head); or a list of these. A knockout also takes neurons:
+"mlp1.17", "mlp1.0:16" (0 to 15) or "mlp1.*"."""
 
 Parts = str | Sequence[str] | Mapping[str, str] | Iterable[Any]
 """Several sets: one set, a family's name such as "heads", a list of either, or sets by name."""
 
-_WORD = re.compile(r"(?P<layer>\d+|\*)\.(?P<head>\d+|\*)|mlp(?P<mlp>\d+|\*)")
+_WORD = re.compile(
+    r"(?P<layer>\d+|\*)\.(?P<head>\d+|\*)|mlp(?P<mlp>\d+|\*)(?:\.(?P<neurons>\d+:\d+|\d+|\*))?"
+)
 _ALL_BUT = "all but "
 
 
@@ -79,21 +93,38 @@ def as_text(spec: Any) -> str:
         if not _WORD.fullmatch(word):
             raise MixlensError(
                 f"{word!r} doesn't name a part: write 0.1 for layer 0's head 1, *.1 for that "
-                "index in every layer, or mlp0"
+                "index in every layer, or mlp0 (its neurons are mlp0.17 or mlp0.0:16)"
             )
     return text
 
 
-def resolve(spec: PartSet, cfg: Any, *, all_has_mlps: bool = False) -> frozenset[Part]:
+def require_no_neurons(text: str) -> None:
+    for match in (match for match in _WORD.finditer(text) if match["neurons"]):
+        raise MixlensError(
+            f"{match[0]} names neurons, which only a knockout of a trained model takes, and not after "
+            f'"all but": name the whole mlp{match["mlp"]} here'
+        )
+
+
+def resolve(
+    spec: PartSet, cfg: Any, *, all_has_mlps: bool = False, neurons: bool = False
+) -> frozenset[Part]:
     """The parts of one set in a model with this config.
 
     In a knockout "all but" ranges over the heads. In what is kept, as in a circuit, `all_has_mlps`.
+    Only a caller that can handle `neurons` gets any.
     """
     text, parts = as_text(spec), set()
+    if not neurons or text.startswith(_ALL_BUT):
+        require_no_neurons(text)
     for match in _WORD.finditer(text):
         layers = _range(match["layer"] or match["mlp"], cfg.n_layers, match[0], "layers")
         if match["mlp"] and cfg.attn_only:
             raise MixlensError(f"there is no {match[0]}: this model is attention only")
+        if match["neurons"]:
+            indices: Iterable[int | None] = _range(match["neurons"], cfg.d_mlp, match[0], "neurons")
+            parts |= {Part(layer, neuron=neuron) for layer in layers for neuron in indices}
+            continue
         indices = [None] if match["mlp"] else _range(match["head"], cfg.n_heads, match[0], "heads")
         parts |= {Part(layer, head) for layer in layers for head in indices}
     if not text.startswith(_ALL_BUT):
@@ -108,9 +139,13 @@ def resolve(spec: PartSet, cfg: Any, *, all_has_mlps: bool = False) -> frozenset
 
 
 def _range(word: str, count: int, part: str, unit: str) -> Iterable[int]:
-    if word != "*" and int(word) >= count:
+    first, _, stop = f"0:{count}".partition(":") if word == "*" else word.partition(":")
+    chosen = range(int(first), int(stop or int(first) + 1))
+    if not chosen:
+        raise MixlensError(f"{part} is empty: a range such as 0:16 stops before its second number")
+    if chosen.stop > count:
         raise MixlensError(f"there is no {part}: the model has {count} {unit} (0 to {count - 1})")
-    return range(count) if word == "*" else [int(word)]
+    return chosen
 
 
 def _family(name: str, cfg: Any) -> Iterable[str] | None:
@@ -118,6 +153,7 @@ def _family(name: str, cfg: Any) -> Iterable[str] | None:
     return {
         "heads": map(str, heads(cfg)),
         "mlps": (f"mlp{layer}" for layer in range(cfg.n_layers)),
+        "neurons": (f"mlp{i}.{n}" for i in range(cfg.n_layers) for n in range(cfg.d_mlp or 1)),
         "all": map(str, sorted(heads(cfg) + mlps(cfg))),
         "layers": (f"{layer}.*" for layer in range(cfg.n_layers)),
         "indices": indices,
@@ -127,7 +163,7 @@ def _family(name: str, cfg: Any) -> Iterable[str] | None:
     }.get(name)
 
 
-def named_sets(parts: Any, cfg: Any) -> dict[str, frozenset[Part]]:
+def named_sets(parts: Any, cfg: Any, *, neurons: bool = False) -> dict[str, frozenset[Part]]:
     """Sets of parts by label, from one set, a family's name, a list of either, or a mapping."""
     if isinstance(parts, Mapping):
         labelled = {str(name): as_text(spec) for name, spec in parts.items()}
@@ -142,4 +178,4 @@ def named_sets(parts: Any, cfg: Any) -> dict[str, frozenset[Part]]:
         raise MixlensError("there are no parts to knock out: name at least one")
     if len(labelled) > MAX_SETS:
         raise MixlensError(f"parts has more than the limit of {MAX_SETS:,} sets: name fewer")
-    return {label: resolve(text, cfg) for label, text in labelled.items()}
+    return {label: resolve(text, cfg, neurons=neurons) for label, text in labelled.items()}

@@ -31,11 +31,12 @@ INTACT = "intact"
 @documented(DESCRIPTIONS | STEPS)
 @dataclass(frozen=True)
 class Knockout(Checked):
-    """Replace the output of some heads (`z`, before `W_O`) and MLPs. Biases of attention stay.
+    """Replace the output of some heads (`z`, before `W_O`), MLPs and neurons. Attention's biases stay.
 
     Attributes:
         parts: such as "0.1 1.2 mlp1", "*.3" for that index in every layer, or "all but 0.1" for
-            every other head. "0.1@9:13" is knocked out at those positions only.
+            every other head. "0.1@9:13" is knocked out at those positions only. Neurons, after their
+            activation function, are "mlp1.17" or "mlp1.0:16".
         seed: keys noise and donors, together with `draw`, the sequence's row and the position.
         draw: which draw this is. Average metrics over draws, never logits.
 
@@ -105,7 +106,8 @@ def require_parts(parts: Any) -> None:
     listed = parts if isinstance(parts, list) else [parts]
     for spec in parts.values() if isinstance(parts, Mapping) else listed:
         if isinstance(spec, str) and re.fullmatch("[a-z-]+", spec):
-            named_sets(spec, SimpleNamespace(n_layers=1, n_heads=2, attn_only=False))
+            shape = SimpleNamespace(n_layers=1, n_heads=2, d_mlp=1, attn_only=False)
+            named_sets(spec, shape, neurons=True)
         elif isinstance(spec, str):
             placed_text(spec)
 

@@ -80,7 +80,7 @@ def resolve_placed(spec: Any, cfg: Any) -> frozenset[Part | Placed]:
     return frozenset(
         part if at is None else Placed(part, at)
         for at, words in by_place
-        for part in resolve(" ".join(words), cfg)
+        for part in resolve(" ".join(words), cfg, neurons=True)
     )
 
 
@@ -88,7 +88,7 @@ def placed_sets(parts: Any, cfg: Any) -> dict[str, frozenset[Part | Placed]]:
     """`named_sets` for sets whose parts may have positions."""
     named = isinstance(parts, Mapping)
     if not _has_places(list(parts.values()) if named else parts):
-        return dict(named_sets(parts, cfg))
+        return dict(named_sets(parts, cfg, neurons=True))
     if named:
         return {str(name): resolve_placed(spec, cfg) for name, spec in parts.items()}
     sets: dict[str, frozenset[Part | Placed]] = {}
@@ -96,7 +96,7 @@ def placed_sets(parts: Any, cfg: Any) -> dict[str, frozenset[Part | Placed]]:
         if _has_places(spec):
             sets[placed_text(spec)] = resolve_placed(spec, cfg)
         else:
-            sets |= named_sets([spec], cfg)
+            sets |= named_sets([spec], cfg, neurons=True)
         if len(sets) > MAX_SETS:
             raise MixlensError(f"parts has more than the limit of {MAX_SETS:,} sets: name fewer")
     return sets

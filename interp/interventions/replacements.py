@@ -132,12 +132,16 @@ class Replacements:
         squares: dict[Site, list[Tensor]] = {part.site: [] for part in self._parts}
         for chunk, trace in self._caller.activations(sample, squares):
             for site, values in trace.items():
-                squares[site].append(values.cpu()[chunk.mask].float().square().mean(dim=-1))
+                square = values.cpu()[chunk.mask].float().square()
+                # A neuron is often silent, so it is measured over the positions and not at each.
+                squares[site].append(
+                    square.mean(dim=0)[None] if site.kind == "post" else square.mean(dim=-1)
+                )
         # The median passes over the huge outputs that language models have at their first token.
         typical = {
             site: torch.cat(each).median(dim=0).values.sqrt() for site, each in squares.items()
         }
-        sizes = {p: float(typical[p.site].flatten()[p.head or 0]) for p in self._parts}
+        sizes = {p: float(typical[p.site].flatten()[p.index or 0]) for p in self._parts}
         large = [p for p, size in sizes.items() if size > _OFF_SCALE]
         small = [p for p, size in sizes.items() if size < 1 / _OFF_SCALE]
         if not large + small:
@@ -192,7 +196,8 @@ class Replacements:
         return cache(at)
 
     def _width(self, site: Site) -> tuple[int, ...]:
-        return (self._cfg.n_heads, self._cfg.d_head) if site.kind == "z" else (self._cfg.d_model,)
+        cfg = self._cfg
+        return {"z": (cfg.n_heads, cfg.d_head), "post": (cfg.d_mlp,)}.get(site.kind, (cfg.d_model,))
 
     def _noise(self, rows: list[int], length: int, draw: int, site: Site) -> Tensor:
         """Kept while there is room, since each knockout of these rows gets the same noise."""
@@ -268,14 +273,14 @@ def replace_parts(
     """
     by_site: dict[Site, list[int | None]] = {}
     for part in parts:
-        by_site.setdefault(part.site, []).append(part.head)
+        by_site.setdefault(part.site, []).append(part.index)
 
     def edit(site: Site, x: Tensor) -> Tensor:
         new = values(site)[:, -x.shape[1] :]
         new = new.to(x)
         if where is not None:
             new = torch.where(_expand(where[:, -x.shape[1] :].to(x.device), x), new, x)
-        if site.kind != "z":
+        if site.kind not in ("z", "post"):
             return x.clone().copy_(new)
         # One mask as long as a sequence is much faster than indexing heads that are a few wide.
         replaced = torch.zeros(x.shape[1:], dtype=torch.bool)

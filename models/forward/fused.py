@@ -42,6 +42,7 @@ INERT = {
     *("tokenizer_name", "tokenizer_prepends_bos", "default_prepend_bos", "trust_remote_code"),
     *("from_checkpoint", "checkpoint_index", "checkpoint_label_type", "checkpoint_value"),
 }
+_AFTER_ATTENTION: tuple[FusedKind, ...] = ("attn_out", "resid_mid", "post", "mlp_out")
 # Up to this vocabulary a stack embeds by a product, whose gradient is faster than a look-up's.
 _LARGEST_ONE_HOT = 128
 
@@ -116,14 +117,15 @@ class FusedPass:
                 unread = layer == cfg.n_layers - 1 and record is None and _pointwise(edits, layer)
                 z = self._attend(layer, resid, turn, past, select if unread else None, clamps)
             z = at(Site("z", layer), z).flatten(-2)
-            after = Site("attn_out", layer), Site("post", layer), Site("mlp_out", layer)
+            after = [Site(kind, layer) for kind in _AFTER_ATTENTION]
             if select is not None and layer == cfg.n_layers - 1 and not edits.keys() & after:
                 # No position reads another from here on, so the unscored ones can go.
                 resid, z, select = resid[select], z[select], None
             attn_out = dense(z, NO_NORM, self._linear(f"blocks.{layer}.attn", "O"))
             resid = resid + at(after[0], attn_out)
             if not cfg.attn_only:
-                resid = resid + at(after[2], self._mlp(layer, resid, edits.get(after[1])))
+                resid = at(after[1], resid)
+                resid = resid + at(after[3], self._mlp(layer, resid, edits.get(after[2])))
         resid = resid.flatten(0, -2) if select is None else resid[select]
         return dense(resid, self._norm("ln_final"), self._linear("unembed", "U"))
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-FusedKind = Literal["resid_pre", "pattern", "z", "attn_out", "post", "mlp_out"]
+FusedKind = Literal["resid_pre", "pattern", "z", "attn_out", "resid_mid", "post", "mlp_out"]
 InputKind = Literal["q_input", "k_input", "v_input", "mlp_in", "resid_post"]
 """What one reader takes from the residual stream. Only the stock forward pass has these."""
 
