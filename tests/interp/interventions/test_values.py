@@ -114,9 +114,10 @@ def test_knockouts_of_neurons_equal_a_hook(gated):
         return ml.Knockout(parts, ablation=ablation, at="3:").apply(model, OTHERS)(TOKENS)
 
     for ablation, new in values.items():
-        edit = lambda x, new=new: x.__setitem__(
-            (slice(None), slice(3, None), neurons), new[:, 3:, neurons]
-        )
+
+        def edit(x, new=new):
+            x[:, 3:, neurons] = new[:, 3:, neurons]
+
         close(without("mlp1.1:3 mlp1.5", ablation), by_hook(model, name, edit))
     model.blocks[1].mlp.W_out[0] = 0
     for ablation in ("noise", "matched_noise", "resample"):
