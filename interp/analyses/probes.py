@@ -32,7 +32,7 @@ from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array, Estimate
-from mixlens.models.forward.hooked import hooks
+from mixlens.models.forward.sites import Site
 from mixlens.seeds import stream
 from mixlens.tasks.capabilities import Believing, Mixed, belief_names
 from mixlens.tasks.mixture import posterior
@@ -65,23 +65,22 @@ def _without_padding(function: Callable[[Tensor], Tensor], batch: Batch) -> Tens
     return torch.stack([F.pad(row, (0, 0, 0, width - len(row))) for row in rows])
 
 
-def _streams(
-    model: Any, batch: Batch, chosen: Bool[Tensor, "batch pos"]
+def residual_streams(
+    model: Any, batch: Batch, chosen: Bool[Tensor, "batch pos"], *, between: bool = False
 ) -> Float[Tensor, "depth selected d_model"]:
-    """The residual stream before the first block and after each."""
+    """The stream before the first block and after each; with `between`, also before each MLP."""
     caller = Caller(model, hooked=True)
-    cfg = caller.transformer.cfg
-    names = ["blocks.0.hook_resid_pre"]
-    names += [f"blocks.{layer}.hook_resid_post" for layer in range(cfg.n_layers)]
-    require_size("the residual streams to probe", len(names) * int(chosen.sum()) * cfg.d_model)
-    out = torch.empty(len(names), int(chosen.sum()), cfg.d_model, dtype=torch.float32)
-    place, outputs = chosen.flatten().cumsum(dim=0).view(chosen.shape) - 1, dict[str, Tensor]()
-    readers = {name: partial(outputs.__setitem__, name) for name in names}
+    cfg, sites = caller.transformer.cfg, list[Site]()
+    for layer in range(cfg.n_layers):
+        sites += [Site("resid_pre", layer), *[Site("resid_mid", layer)] * between]
+    sites.append(Site("resid_post", cfg.n_layers - 1))
+    require_size("the residual streams to probe", len(sites) * int(chosen.sum()) * cfg.d_model)
+    out = torch.empty(len(sites), int(chosen.sum()), cfg.d_model, dtype=torch.float32)
+    place = chosen.flatten().cumsum(dim=0).view(chosen.shape) - 1
     for chunk in caller.chunks(batch, chosen):
-        with hooks(caller.transformer, readers):
-            caller(chunk)
-        for into, name in zip(out, names, strict=True):
-            into[chunk.take(place)] = outputs[name].float().cpu()[chunk.select]
+        _, trace = caller.recorded(chunk, sites)
+        for into, site in zip(out, sites, strict=True):
+            into[chunk.take(place)] = trace[site].float().cpu()[chunk.select]
     if not out.isfinite().all():
         raise MixlensError("the model's residual stream holds NaN or infinity")
     return out
@@ -243,7 +242,7 @@ def probe(
         shown = np.sort(stream(seed, "points").permutation(distinct)[:_MOST_POINTS])
 
         def analyse(predictor: Any) -> xr.Dataset:
-            streams = _streams(predictor, batch, labelled.chosen)
+            streams = residual_streams(predictor, batch, labelled.chosen)
             real, control = (
                 [fitter.predictions(depth.double().numpy(), wanted) for depth in streams]
                 for wanted in (fitter.values, fitter.shuffled)

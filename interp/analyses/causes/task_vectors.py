@@ -10,17 +10,15 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mixlens.errors import MixlensError
-from mixlens.interp.analyses.probes import probe_targets
+from mixlens.interp.analyses.probes import probe_targets, residual_streams
 from mixlens.interp.inputs.options import Seed, Sequences
 from mixlens.interp.inputs.positions import Positions, select
-from mixlens.interp.interventions.edges import require_additive
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array
-from mixlens.models.forward.sites import Site
 from mixlens.seeds import stream
 from mixlens.tasks.capabilities import Mixed
 from mixlens.tasks.storage import describe_task
@@ -33,24 +31,12 @@ _ROUNDING = 1e-9
 
 def _streams(model: Any, batch: Batch, chosen: Bool[Tensor, "batch pos"]) -> dict[str, Tensor]:
     """The residual stream `[selected, d_model]` after the embedding, each layer's heads, each MLP."""
-    caller = Caller(model)
-    cfg, terms = caller.transformer.cfg, {"embed": [Site("resid_pre", 0)]}
-    require_additive(cfg, "task vectors")
-    for layer in range(cfg.n_layers):
-        terms[f"{layer}.*"] = sites = [Site("resid_pre", layer), Site("attn_out", layer)]
-        if not cfg.attn_only:
-            terms[f"mlp{layer}"] = [*sites, Site("mlp_out", layer)]
-    require_size("the residual streams", len(terms) * int(chosen.sum()) * cfg.d_model)
-    out = torch.empty(len(terms), int(chosen.sum()), cfg.d_model, dtype=torch.float32)
-    place = chosen.flatten().cumsum(dim=0).view(chosen.shape) - 1
-    for chunk in caller.chunks(batch, chosen):
-        _, trace = caller.recorded(chunk, {site for sites in terms.values() for site in sites})
-        for into, sites in zip(out, terms.values(), strict=True):
-            total = torch.stack([trace[site].float() for site in sites]).sum(dim=0)
-            into[chunk.take(place)] = total.cpu()[chunk.select]
-    if not out.isfinite().all():
-        raise MixlensError("the model's residual stream holds NaN or infinity")
-    return dict(zip(terms, out, strict=True))
+    cfg = Caller(model).transformer.cfg
+    # Where an MLP runs beside its layer's heads, the stream is never between them.
+    between = not (cfg.attn_only or cfg.parallel_attn_mlp)
+    parts = ["{}.*"] if cfg.attn_only else ["{}.*"] * between + ["mlp{}"]
+    names = ["embed", *(part.format(layer) for layer in range(cfg.n_layers) for part in parts)]
+    return dict(zip(names, residual_streams(model, batch, chosen, between=between), strict=True))
 
 
 class _Regression:

@@ -62,3 +62,32 @@ def test_ragged_sequences_and_rare_components(random_model):
 def test_bad_input_is_refused(random_model, n_chains, n, message):
     with pytest.raises(ml.MixlensError, match=message):
         ml.task_vectors(random_model(), ml.MarkovMixture(n_chains, length=8), n_sequences=n)
+
+
+@pytest.mark.parametrize(("source", "target"), [(0, 1), (2, 3), (3, 0)])
+def test_a_difference_of_vectors_steers_to_another_chain_and_a_random_one_does_not(
+    planted, source, target
+):
+    model, result = planted
+    theta, batch = result["vector"].sel(after="1.*"), TASK.sample(48, seed=1)
+    tokens, vector = batch.tokens[batch.component == source], theta[target] - theta[source]
+    wanted = TASK.matrices[target][tokens]
+
+    def distance(vector):
+        logits = ml.Steer("1.*", vector).apply(model)(tokens)
+        return (wanted * (wanted.log() - logits.log_softmax(-1))).sum(-1)[:, 48:].mean()
+
+    unsteered = distance(0 * vector)
+    assert distance(vector) < 0.1 * unsteered
+    random = np.random.default_rng(0).normal(size=(5, len(vector)))
+    random *= np.linalg.norm(vector) / np.linalg.norm(random, axis=1, keepdims=True)
+    assert np.mean([distance(each) for each in random]) > 0.7 * unsteered
+
+
+@pytest.mark.parametrize("after", ["0.*", "mlp0", "mlp1"])
+def test_vectors_that_are_projected_out_are_gone(random_model, after):
+    model, task = random_model(), ml.MarkovMixture(3, length=10)
+    before = ml.task_vectors(model, task, n_sequences=40)["vector"].sel(after=after)
+    without = ml.Steer(after, project_out=before, stream=True).apply(model)
+    left = ml.task_vectors(without, task, n_sequences=40)["vector"].sel(after=after)
+    assert abs(left).max() < 1e-3 * abs(before).max()
