@@ -191,7 +191,7 @@ def _moments(predictor: Any, graph: Graph, fit: Fit, sums: Array) -> list[Array]
             name = "this model" if predictor is caller.model else f"{predictor!r:.120}"
             raise MixlensError(
                 f"the parts of {name} don't add up to its logits, since an edit of the residual "
-                "stream, a hook or a cap changes them: use decompose, or edit heads and MLPs only"
+                "stream, a hook or a cap changes them: use decompose"
             )
         (rows, places), y = chunk.places(), torch.from_numpy(sums) @ terms
         products = [y @ design[rows, :, column[places]].mT, y.square().sum(dim=2, keepdim=True)]
