@@ -19,7 +19,9 @@ from .interp.analyses.by_task.grammar_accuracy import grammar_accuracy as gramma
 from .interp.analyses.by_task.markov_probes import markov_probes as markov_probes
 from .interp.analyses.by_task.selection import accuracy_table as accuracy_table
 from .interp.analyses.by_task.selection import select_runs as select_runs
+from .interp.analyses.causes.clamps import clamp_layers as clamp_layers
 from .interp.analyses.causes.grafts import graft_sweep as graft_sweep
+from .interp.analyses.causes.swaps import swap_chains as swap_chains
 from .interp.analyses.causes.task_vectors import task_vectors as task_vectors
 from .interp.analyses.heads.attention import attention_maps as attention_maps
 from .interp.analyses.heads.attention import pattern_scores as pattern_scores

@@ -64,6 +64,40 @@ def patterns(diagram=PAPER, *, induction=0.9, diagonal=0.3):
     return fit.assign(score=by("pattern", scores) * head)
 
 
+def trainings(case, control, *rows):
+    """The leaders in plain training, in `case` and in its `control`."""
+    runs = (phases({32: row}) for row in rows)
+    return along("training", dict(zip(("plain", case, control), runs, strict=True)))
+
+
+def clamps(leaders="LR", *, blba=0.95, bicl=0.1):
+    """With the last layer uniform each mechanism keeps this share, and with the first nothing."""
+    learning = by(
+        "step", {s: 0.2 + 0.6 * (x == "L") for s, x in zip((200, 2000), leaders, strict=True)}
+    )
+    weight = by("mechanism", {"BLBA": 1 - learning, "BICL": learning})
+    kept = by("layer", {0: 0.01, 1: by("mechanism", {"BLBA": blba, "BICL": bicl})}) + SEEDS
+    fits = {"r2": 0.95 + 0 * learning, "r2_after": 0.95 + 0 * kept.sum("mechanism")}
+    return sweep({"weight": weight, "kept": kept} | fits).assign_coords(pattern="uniform")
+
+
+def swaps(*, donor=0.3, control=0.3):
+    rivals = {"A, current token": 0.3, "B, donor's token": donor, "control": control}
+    both = dict.fromkeys(("patch", "steer"), by("rival", rivals) + SEEDS)
+    kl = by("intervention", dict.fromkeys(both, by("row", {"B, current token": 0.05})))
+    return sweep({"advantage": by("swap", both), "kl": kl}).assign_coords(layer=1)
+
+
+def grafts(*, before=0.25, other=0.0):
+    """The last MLP of step 200 moves 0.4 of weight to BICL, and the first moves `other`."""
+    weight = by("mechanism", {"BLBA": 1 - before, "BICL": before})
+    gain = by("step", {200: by("part", {"mlp0": other, "mlp1": 0.4}), 2000: 0.0}) + SEEDS
+    change = gain * by("mechanism", {"BLBA": -1, "BICL": 1})
+    fits = {"r2_after": 0.9 + 0 * gain, "poor_fit": gain > 1}
+    after = {"weight_after": weight + change, "weight_change": change, "excess": change}
+    return sweep({"weight": weight} | after | fits)
+
+
 def proximity(few):
     near = by("n_chains", {4: few, 512: 0.5}) + 10 * SEEDS
     return sweep({"retrieval_proximity": near, "bigram_utilisation": 0.5}, "n_chains")

@@ -90,6 +90,7 @@ def _of_the_study(folder: Path, name: str, has_extra: bool) -> dict[str, Any]:
     study = folder / STUDY_FILE
     stored = read_table(study).get("analyses", {}).get(name) if study.is_file() else None
     stored = stored if isinstance(stored, dict) else {}
+    stored.pop("only", None)  # a command analyses all that it is given
     # Opening a folder must not run code that a file in it names.
     if (left_out := stored.pop("extra", None)) and not has_extra:
         printing.note(f"warning: left out the study's own {left_out}: name each with --mechanism")

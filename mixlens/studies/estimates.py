@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -66,7 +66,10 @@ def estimate_cost(study: Study, jobs: int | None = None, stack: int | None = Non
     each = -(-len(runs) // jobs)
     per_flop = sum(_seconds_per_flop(run, each, stack) for run in timed.values()) / len(timed)
     training = per_flop * sum(run.flops for run in runs)
-    analysis = len(runs) * sum(_analysis_seconds(runs[-1], a) for a in study.analyses.values())
+    analysis = sum(
+        sum(each.covers(run.point) for run in runs) * _analysis_seconds(runs[-1], each)
+        for each in study.analyses.values()
+    )
     # The resume file holds the weights and two moments.
     files = [(len(checkpoint_steps(run.recipe)) + 3, run) for run in runs]
     disk = sum(n * (4 * parameter_count(r.task, r.model) + _buffers(r)) for n, r in files)
@@ -99,7 +102,7 @@ def _analysis_seconds(run: Run, analysis: Measurement) -> float:
     """Timed on the untrained model, and on fewer sequences where they are many or long."""
     sequences: int = analysis.options.get("n_sequences") or 1
     few = min(sequences, max(16, _ANALYSED_TOKENS // run.task.length))
-    count = min(len(checkpoint_steps(run.recipe)), analysis.options["checkpoints"] or 2**30)
+    count = analysis.count(len(checkpoint_steps(run.recipe)))
     model, marks = build_model(run.task, run.model), [time.perf_counter()]
     sources = dict.fromkeys(range(min(count, 2)), Path())
     series = Series(Path(), sources, Reader(loader=lambda _: model), run.task)
@@ -108,7 +111,7 @@ def _analysis_seconds(run: Run, analysis: Measurement) -> float:
     )
     # An untrained model may fail an analysis, such as one that selects runs by accuracy.
     with threads(run.recipe.threads), timing, contextlib.suppress(MixlensError):
-        analysis.with_sequences(few).run(series)
+        replace(analysis.with_sequences(few), only={}).run(series)
     further = marks[-1] - marks[-2] if len(marks) > 2 else 0.0
     total = time.perf_counter() - marks[0] + further * (count - len(sources))
     return total * sequences / few

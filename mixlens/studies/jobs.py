@@ -78,7 +78,8 @@ def analysis_job(
         outcome = Outcome([str(error)], dict.fromkeys(analyses, error))
     else:
         for name, analysis in analyses.items():
-            _measure(run, series, name, analysis, report, outcome)
+            if analysis.covers(run.point):
+                _measure(run, series, name, analysis, report, outcome)
     report(DONE, 1, 1)
     return outcome
 
@@ -87,7 +88,7 @@ def _measure(
     run: Run, series: Series, name: str, analysis: Measurement, report: Reporter, outcome: Outcome
 ) -> None:
     count = itertools.count(1)
-    total = min(len(series), analysis.options["checkpoints"] or len(series))
+    total = analysis.count(len(series))
 
     def advance() -> None:
         report(name, min(next(count), total), total)

@@ -1,7 +1,7 @@
 """An analysis with its options chosen: checking it before training, and running it afterwards."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import xarray as xr
@@ -19,22 +19,28 @@ from mixlens.interp.lifting.lift import rehearse
 from mixlens.interp.predictors.endpoints import as_lengths, prompts_of
 from mixlens.models.config import ModelConfig, resolve
 from mixlens.models.runs.series import Series
-from mixlens.models.runs.sweep import Sweep
+from mixlens.models.runs.sweep import Point, Sweep
 from mixlens.signatures import parameters
 from mixlens.studies.analyses.entry import Entry, settings_of
 from mixlens.tasks.files.imports import imported
 from mixlens.tasks.task import Predictor, Task, require_sample_size
 
 _REHEARSED_SEQUENCES = 16
+STEP, LAST = "step", "last"
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """An entry, and a value for each of its options. A study may go on without an `optional` one."""
+    """An entry, and a value for each of its options. A study may go on without an `optional` one.
+
+    Attributes:
+        only: the values of a study's axes, and of `step`, to which the analysis is limited.
+    """
 
     entry: Entry
     options: Mapping[str, Any]
     optional: bool = False
+    only: Mapping[str, list[Any]] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, entry: Entry, values: Any, table: str | None = None) -> "Measurement":
@@ -42,6 +48,14 @@ class Measurement:
         settings: Any = settings_of(entry)
         checked = settings(**values) if table is None else settings.parse(values, table)
         return cls(entry, checked.model_dump())
+
+    def covers(self, point: Point) -> bool:
+        return all(value in self.only.get(axis, [value]) for axis, value in point.items())
+
+    def count(self, available: int) -> int:
+        """How many checkpoints of a run are analysed, at most."""
+        chosen = len(self.only.get(STEP, ())) or available
+        return min(available, chosen, self.options["checkpoints"] or available)
 
     def with_sequences(self, most: int) -> "Measurement":
         if (self.options.get("n_sequences") or 0) <= most:
@@ -52,6 +66,8 @@ class Measurement:
         """Analyse a model, a series or a sweep. `inputs` are what was read from a user's files."""
         if not isinstance(source, Series | Sweep):
             return self._call(on_device(source, current.get().device), inputs)
+        if STEP in self.only and isinstance(source, Series):
+            source = source._at(source.steps[-1] if s == LAST else s for s in self.only[STEP])
         if (count := self.options["checkpoints"]) is not None:
             source = source.thinned(count)
         # A cached result is keyed by its options and by our own code, and knows of nothing else.

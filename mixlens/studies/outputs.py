@@ -30,7 +30,9 @@ def write_result(out: Path, name: str, analysis: Measurement, result: xr.Dataset
         write_bytes(out / "results" / f"{stem}.csv", csv_text(frame).encode())
 
 
-def write_figures(out: Path, name: str, analysis: Measurement, result: xr.Dataset) -> list[Path]:
+def write_figures(
+    out: Path, name: str, analysis: Measurement, result: xr.Dataset, **others: xr.Dataset
+) -> list[Path]:
     """Each figure as PNG and as SVG, with the analysis's name inside. Returns the PNG files."""
     # What this analysis drew before may not be drawn again, and must not pass for current.
     for earlier in (out / "figures").glob("*.png"):
@@ -38,7 +40,9 @@ def write_figures(out: Path, name: str, analysis: Measurement, result: xr.Datase
             earlier.with_suffix(".svg").unlink(missing_ok=True)
             earlier.unlink()
     written = []
-    for stem, figure in call(analysis.entry.figures, result, analysis.options):
+    for stem, figure in call(
+        analysis.entry.figures, result, {**analysis.options, "others": others}
+    ):
         for suffix in ("svg", "png"):
             write_bytes(path := out / "figures" / f"{stem}.{suffix}", _render(figure, suffix, name))
         written.append(path)

@@ -13,7 +13,7 @@ import tomli_w
 
 from mixlens.errors import MixlensError, MixlensWarning, require_choice
 from mixlens.files import PathLike
-from mixlens.models.config import ModelConfig, TrainConfig
+from mixlens.models.config import ModelConfig, TrainConfig, checkpoint_steps
 from mixlens.models.during import interventions
 from mixlens.models.runs.sweep import AxisValue, Point, axis_value, folder_name
 from mixlens.models.training.cost import require_fits, step_flops
@@ -24,7 +24,7 @@ from mixlens.models.training.stack import Training
 from mixlens.signatures import require_valid
 from mixlens.studies.analyses.catalogue import ANALYSES
 from mixlens.studies.document import FORMAT_VERSION, RUN_TABLES, Document, axis_name, read_document
-from mixlens.studies.measuring import Measurement
+from mixlens.studies.measuring import LAST, STEP, Measurement
 from mixlens.tasks.files.tables import TaskSpec, build_task, parse_task, spec_class
 from mixlens.tasks.task import Task
 
@@ -88,6 +88,7 @@ class Study:
             "sweep": {axis_name(self.document, key): values for key, values in sweep.items()},
             "analyses": {
                 name: {k: v for k, v in analysis.options.items() if v is not None}
+                | ({"only": analysis.only} if analysis.only else {})
                 for name, analysis in self.analyses.items()
             },
         }
@@ -141,6 +142,8 @@ def plan_study(
         runs.append(Run(point, tasks[key], spec, model, recipe, init))
     if "equal_flops" in document:
         runs = _at_equal_flops(runs, document["equal_flops"])
+    for name, analysis in analyses.items():
+        _check_only(f"analyses.{name}.only", analysis, runs)
     return Study(document, runs, analyses)
 
 
@@ -188,9 +191,27 @@ def _measurement(name: str, table: Any) -> Measurement:
     options = dict(table) if isinstance(table, Mapping) else table
     optional = options.pop("optional", False) if isinstance(options, dict) else False
     require_valid(f"analyses.{name}.optional", optional, bool)
-    return replace(
-        Measurement.parse(ANALYSES[name], options, f"analyses.{name}"), optional=optional
-    )
+    only = options.pop("only", {}) if isinstance(options, dict) else {}
+    require_valid(f"analyses.{name}.only", only, dict[str, Any])
+    only = {key: value if isinstance(value, list) else [value] for key, value in only.items()}
+    parsed = Measurement.parse(ANALYSES[name], options, f"analyses.{name}")
+    return replace(parsed, optional=optional, only=only)
+
+
+def _check_only(key: str, analysis: Measurement, runs: list[Run]) -> None:
+    for axis, values in analysis.only.items():
+        require_choice(f"a key of {key}", axis, [*runs[0].point, STEP])
+        if not values:
+            raise MixlensError(f"{key}.{axis} is empty: give at least one value")
+        for value in values if axis != STEP else ():
+            if all(run.point[axis] != value for run in runs):
+                raise MixlensError(
+                    f"{key} has {axis} = {value!r}, but the sweep doesn't: match them"
+                )
+    for run in (run for run in runs if STEP in analysis.only and analysis.covers(run.point)):
+        saved = [*checkpoint_steps(run.recipe), LAST]
+        for step in (step for step in analysis.only[STEP] if step not in saved):
+            raise MixlensError(f"{key} has step {step!r}, which isn't saved: choose from {saved}")
 
 
 def _check_analyses(analyses: dict[str, Measurement], task: Task, model: ModelConfig) -> None:

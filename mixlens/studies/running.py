@@ -145,17 +145,19 @@ def carry_out(
             outcomes = _run_jobs(where, runs, analyses, held, stack)
         results = {}
         for name in analyses:
-            parts = [outcome.results[name] for outcome in outcomes]
+            covered = [i for i, run in enumerate(runs) if analyses[name].covers(run.point)]
+            parts = [outcomes[i].results[name] for i in covered]
             if any(isinstance(part, xr.Dataset) for part in parts):
-                results[name] = combine([run.point for run in runs], parts)
+                results[name] = combine([runs[i].point for i in covered], parts)
         for name in results:
             if complete := analyses[name].entry.completed:
                 results[name] = complete(results[name], results)
             write_result(out, name, analyses[name], results[name])
-        drawing = [
-            workers.submit(partial(write_figures, out.absolute(), name, analyses[name], result))
-            for name, result in results.items()
-        ]
+        drawing = []
+        for name, result in results.items():
+            others = {key: results[key] for key in analyses[name].entry.beside if key in results}
+            job = partial(write_figures, out.absolute(), name, analyses[name], result, **others)
+            drawing.append(workers.submit(job))
         findings: list[Finding] = []
         for name, result in results.items():
             analysis = analyses[name]

@@ -116,7 +116,12 @@ class Series:
         """
         require_integer("count", count, 1)
         places = np.linspace(len(self) - 1, 0, min(count, len(self))).round().astype(int)
-        kept = {self.steps[place] for place in places}
+        return self._at(self.steps[place] for place in places)
+
+    def _at(self, steps: Iterable[int]) -> "Series":
+        kept = set(steps)
+        for step in kept - set(self._sources):
+            raise MixlensError(f"{self.path} has no step {step}: choose from {brief(self.steps)}")
         return replace(self, _sources={step: self._sources[step] for step in sorted(kept)})
 
     def bare(self) -> "Series":

@@ -8,6 +8,7 @@ from mixlens.interp.analyses.by_task.best_specialization import best_specializat
 from mixlens.studies.analyses import (
     algorithms,
     attention,
+    causes,
     coins,
     decomposition,
     dyck,
@@ -19,6 +20,7 @@ from mixlens.studies.analyses import (
 from mixlens.studies.analyses.entry import Entry
 from mixlens.studies.analyses.layout import one_figure
 from mixlens.studies.claims import beliefs, context, induction, markov
+from mixlens.studies.claims import causes as cause_claims
 from mixlens.studies.claims import coins as coin_claims
 from mixlens.studies.claims.specialization import specialization_findings
 
@@ -70,7 +72,33 @@ ANALYSES = {
         ml.graft_sweep,
         "weight_change",
         one_figure("grafts", plots.grafts, each_seed=True, size=(5.2, 3.6)),
+        cause_claims.graft_findings,
         command="graft-sweep",
+    ),
+    "clamps": Entry(
+        ml.clamp_layers,
+        "weight_after",
+        one_figure("clamps", causes.clamp_bars, size=(5.2, 3.6)),
+        cause_claims.clamp_findings,
+        command="clamp-layers",
+    ),
+    "swaps": Entry(
+        ml.swap_chains,
+        "kl",
+        one_figure("swaps", causes.patch_bars, causes.steer_bars, size=(5.2, 3.6), across=True),
+        cause_claims.swap_findings,
+        command="swap-chains",
+    ),
+    "causes": Entry(
+        ml.decompose,
+        "weight",
+        causes.cause_figures,
+        cause_claims.training_findings,
+        more_tables=decomposition.boundary_table,
+        summary=decomposition.decomposition_summary,
+        beside=("clamps", "swaps", "grafts"),
+        defaults={"space": "probability"},
+        about="Decompose runs that were trained with clamps or frozen parts, beside plain ones.",
     ),
     "task_vectors": Entry(
         ml.task_vectors,

@@ -53,6 +53,7 @@ class Entry:
         words: the result in sentences, as paragraphs. Commands print them before the table, and
             studies after the findings.
         completed: adds to a result what it borrows from the study's other results.
+        beside: the analyses whose results `figures` gets as `others`, as far as a study has them.
         defaults: where studies and commands have another default than the function.
         command: its name, where that isn't the entry's own.
         about: what `--help` says, where that isn't the first paragraph of the function's docstring.
@@ -69,6 +70,7 @@ class Entry:
     summary: Callable[[xr.Dataset], pd.DataFrame] | None = None
     words: Callable[[xr.Dataset], Iterable[str]] | None = None
     completed: Callable[[xr.Dataset, Mapping[str, xr.Dataset]], xr.Dataset] | None = None
+    beside: tuple[str, ...] = ()
     defaults: Mapping[str, Any] = field(default_factory=dict)
     command: str | None = None
     about: str | None = None

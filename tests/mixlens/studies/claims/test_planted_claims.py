@@ -12,6 +12,7 @@ from mixlens.studies.analyses.catalogue import ANALYSES
 from mixlens.studies.analyses.entry import call
 from mixlens.studies.claims import (
     beliefs,
+    causes,
     coins,
     context,
     dyck,
@@ -84,6 +85,21 @@ PLANTED = {
         *((p.PAPER, 0.3), (p.PAPER, 0.0), (NO_BLBA, 0.3)),
     ),
     induction.RETRIEVES: ("probes", p.proximity, 0.9, 0.48),
+    causes.SURVIVES: ("clamps", lambda x: p.clamps(**x), {}, {"blba": 0.5}, {"leaders": "LL"}),
+    causes.DIES: ("clamps", lambda x: p.clamps(**x), {}, {"bicl": 0.5}, {"leaders": "RR"}),
+    causes.PATCHED: ("swaps", lambda x: p.swaps(donor=x), 0.3, -0.3),
+    causes.STEERED: ("swaps", lambda x: p.swaps(control=x), 0.3, 0.0),
+    causes.GRAFTED: ("grafts", lambda x: p.grafts(**x), {}, {"other": 0.4}, {"before": 0.55}),
+    causes.SOONER: (
+        "causes",
+        lambda x: p.trainings("previous-token", "uniform", *x),
+        *((".uuLLR", ".uLLLR", ".uuuRR"), (".uuLLR", ".uLLLR", ".uLLLR"), [".uuRRR"] * 3),
+    ),
+    causes.LASTS: (
+        "causes",
+        lambda x: p.trainings("last-mlp-frozen", "first-mlp-frozen", *x),
+        *((".uuLLR", ".uuLLL", ".uuLLR"), (".uuLLR", ".uuLLL", ".uuLLL"), [".uuLLL"] * 3),
+    ),
     beliefs.LINEAR: ("probe", lambda x: p.probe(0.5, x), 0.95, 0.8),
     beliefs.LEARNT: ("probe", lambda x: p.probe(x, 0.96), 0.5, 0.95, 0.995),
     coins.INSIDE: (
@@ -127,7 +143,7 @@ each_claim = pytest.mark.parametrize("claim", PLANTED, ids=lambda claim: claim.t
 
 
 def findings(analysis, result):
-    options = {"claims": True, "rule": "id", "threshold": 0.8}
+    options = {"claims": True, "rule": "id", "threshold": 0.8, "early": 200}
     return list(call(ANALYSES[analysis].findings, finished_only(result), options))
 
 
