@@ -192,7 +192,8 @@ def _measurement(name: str, table: Any) -> Measurement:
     optional = options.pop("optional", False) if isinstance(options, dict) else False
     require_valid(f"analyses.{name}.optional", optional, bool)
     only = options.pop("only", {}) if isinstance(options, dict) else {}
-    require_valid(f"analyses.{name}.only", only, dict[str, Any])
+    if not isinstance(only, Mapping):
+        raise MixlensError(f'analyses.{name}.only must be a table, as {{ step = "last" }}')
     only = {key: value if isinstance(value, list) else [value] for key, value in only.items()}
     parsed = Measurement.parse(ANALYSES[name], options, f"analyses.{name}")
     return replace(parsed, optional=optional, only=only)
