@@ -1,5 +1,6 @@
 """Figures of interventions: each effect beside its control, with the interval that is judged."""
 
+import re
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -35,8 +36,9 @@ _CASES = {
 }
 _CAPTION = (
     "BLBA retrieves a training chain. BICL counts the context's pairs. A weight is a mechanism's "
-    "share of the prediction.\nBars: mean over seeds, with its 95% interval. Curves: mean and range "
-    "over seeds. *Under R² = 0.8 the mechanisms fit poorly."
+    "share of the prediction.\nA and B are training chains, and a row is what a chain predicts "
+    "after the current token.\nBars: mean over seeds, with its 95% interval. Curves: mean and range "
+    "over seeds. *The mechanisms fit poorly (R² < 0.8)."
 )
 
 
@@ -110,23 +112,22 @@ def _survival_bars(result: xr.Dataset, ax: Axes) -> None:
 
 
 def _graft_bars(result: xr.Dataset, ax: Axes) -> None:
-    own, last = result.isel(step=0).sel(mechanism="BICL"), causes.last_mlp(result)
-    parts = [own.sel(part=part) for part in sorted(own["part"].values, key=lambda p: p != last)]
-    names = [_marked(part, part["part"].item().replace(".*", "")) for part in parts]
-    names = [f"layer {name}'s\nheads" if name[0].isdigit() else name for name in names]
+    own, last = result.sel(mechanism="BICL"), causes.last_mlp(result)
+    parts = {}
+    for name in sorted(own["part"].values.tolist(), key=lambda name: name != last):
+        words = f"heads of layer {name[:-2]}" if re.fullmatch(r"\d+\.\*", name) else name
+        part = own.sel(part=name)
+        parts[_marked(part, f"the last MLP,\n{name}" if name == last else f"control:\n{words}")] = (
+            part
+        )
     series = {
-        label: (colour, [evidence_of(part, name).within(-1) for part in parts])
+        label: (colour, [evidence_of(part, name).within(-1) for part in parts.values()])
         for name, label, colour in (
             ("weight_change", f"grafted from step {own['step'].item()}", BLUE),
             ("control_change", "control: as large a random change", GREY),
         )
     }
-    _bars(
-        ax,
-        names[:1] + [f"control:\n{name}" for name in names[1:]],
-        series,
-        "change of BICL's weight",
-    )
+    _bars(ax, parts, series, "change of BICL's weight")
 
 
 def _curves(runs: xr.Dataset, cases: tuple[str, str], ax: Axes) -> None:
@@ -141,24 +142,31 @@ def _curves(runs: xr.Dataset, cases: tuple[str, str], ax: Axes) -> None:
 
 
 def _story(runs: xr.Dataset, others: Mapping[str, xr.Dataset]) -> Figure:
-    figure = Figure((10.5, 10.5), layout="constrained")
-    grid, clamps, swaps, grafts = figure.subplots(3, 2).flat, *others.values()
+    figure = Figure((10.5, 11), layout="constrained")
+    grid = figure.subplots(3, 2, gridspec_kw={"hspace": 0.07}).flat
+    clamps, swaps, grafts = others["clamps"], others["swaps"], others["grafts"]
+    learning = causes.where_each_leads(clamps)["BICL"]["step"].item()
+    early = grafts["step"].sel(step=learning, method="nearest").item()
     _survival_bars(clamps, grid[0])
     patch_bars(swaps, ax=grid[1])
     steer_bars(swaps, ax=grid[2])
-    _graft_bars(grafts, grid[3])
+    _graft_bars(grafts.sel(step=early), grid[3])
     _curves(runs, CLAMPED, grid[4])
     _curves(runs, FROZEN, grid[5])
     titles = (
         "Does BLBA survive uniform attention, and BICL die?",
-        "Does the last layer's attention carry the chain?",
+        "Does attention output from chain B give B's row?",
         "Do task vectors move the prediction to another chain?",
         "Does an early last MLP bring BICL back?",
-        "Does a ready previous-token head make BICL come sooner?",
+        "Does a ready previous-token head speed BICL up?",
         "Does a frozen last MLP keep BICL from fading?",
     )
-    for index, title in enumerate(titles):
-        grid[index].set_title(f"{index + 1}. {title}", fontsize=11, loc="left")
+    survives, dies = causes.clamp_findings(clamps)
+    findings = *causes.swap_findings(swaps), *causes.graft_findings(grafts, early=early)
+    verdicts = [f"survives: {survives.verdict}; dies: {dies.verdict}"]
+    verdicts += [finding.verdict for finding in (*findings, *causes.training_findings(runs))]
+    for index, (title, verdict) in enumerate(zip(titles, verdicts, strict=True)):
+        grid[index].set_title(f"{index + 1}. {title}\n    [{verdict}]", fontsize=11, loc="left")
     figure.supxlabel(_CAPTION, fontsize=9)
     return figure
 
