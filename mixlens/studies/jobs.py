@@ -14,6 +14,7 @@ from mixlens.interp.lifting.executors import Workers, unshared
 from mixlens.models.runs.lease import Lease
 from mixlens.models.runs.series import Series, open_series
 from mixlens.models.threads import threads
+from mixlens.models.training.capture import free_gpu_memory
 from mixlens.models.training.loop import train_stack
 from mixlens.models.training.stack import Training
 from mixlens.studies.measuring import Measurement
@@ -54,7 +55,7 @@ def train_job(stack: Sequence[Training], study: Lease) -> list[MixlensError | No
         lower = "give a smaller --stack" if len(stack) > 1 else "lower train.batch_size"
         raise MixlensError(f"a stack of {len(stack)} ran out of GPU memory: {lower}") from None
     finally:
-        torch.cuda.empty_cache()  # other processes analyse on this GPU
+        free_gpu_memory()  # for the next stack, and for the processes that analyse on this GPU
     report(WAITING, 1, 1)
     return errors
 

@@ -1,7 +1,9 @@
 """A training step as one CUDA graph, which spares the host a launch for each small kernel."""
 
+import gc
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -15,7 +17,21 @@ Recorder = Callable[[Callable[[], object], torch.device], Callable[[], object]]
 _WARM_UP_STEPS = 3
 
 
+def free_gpu_memory() -> None:
+    """Give back what finished trainers took. Each refers to itself, so it must be collected."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        # After a failed capture, some versions of torch refuse this for the rest of the process.
+        with suppress(RuntimeError):
+            torch.cuda.empty_cache()
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def cuda_graph(function: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    free_gpu_memory()  # an earlier graph that is collected during this capture would break it
     with torch.cuda.device(device):
         # Compiling, and the libraries' set-up on first use, must be over before the capture.
         current, side = torch.cuda.current_stream(), torch.cuda.Stream()
@@ -49,7 +65,8 @@ def captured(
     except RuntimeError as error:
         warnings.warn(
             f"The training step could not be captured as a CUDA graph ({first_line(error)}). "
-            "Training goes on with the plain step, which is slower and gives the same runs.",
+            "Training goes on with the plain step, which is slower and gives the same runs up to "
+            "rounding.",
             MixlensWarning,
             stacklevel=1,
         )

@@ -127,7 +127,8 @@ class _Stack:
         try:
             yield
         except MixlensError as error:
-            self.errors[number] = error
+            # Its traceback would keep the trainer, and so the whole stack's memory.
+            self.errors[number] = error.with_traceback(None)
             self.open.pop(number, None)
 
     def advance(self) -> None:

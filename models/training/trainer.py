@@ -16,7 +16,7 @@ from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.kernels.native import kernel
 from mixlens.models.forward.sites import Edits, Site
 from mixlens.models.training import pieces
-from mixlens.models.training.capture import Recorder, Step, captured, cuda_graph
+from mixlens.models.training.capture import Recorder, Step, captured, cuda_graph, is_capturing
 from mixlens.models.training.data import Examples, Feed
 from mixlens.models.training.dropout import Dropout
 from mixlens.models.training.freezing import frozen_in, missed_before
@@ -27,6 +27,7 @@ from mixlens.models.training.stack import Training, stack_key
 # A run's batch is cut into pieces of about this many tokens, which stay in the CPU's cache.
 _MICRO_TOKENS = 2**12
 _GPU_TOKENS = 2**20
+_MOST_COMPILATIONS = 256
 _RECORDERS: dict[str, Recorder] = {"cuda": cuda_graph}
 
 
@@ -55,9 +56,7 @@ class Trainer:
         self._diverged = torch.zeros(len(runs), dtype=torch.long, device=device)
         can_record = device.type in _RECORDERS and not self._dropout.uses_generators
         self._static = can_record or self._recipe.compile
-        self._compiled = (
-            torch.compile(self._losses, dynamic=False) if self._recipe.compile else None
-        )
+        self._compiled = _compile(self._losses) if self._recipe.compile else None
         self._can_record, self._seeds = can_record, [run.recipe.seed for run in runs]
         self._during = interventions(self._recipe.during)
         ends = {end for each in self._during for end in (each.start, each.stop) if end}
@@ -141,8 +140,10 @@ class Trainer:
         try:
             losses = (self._compiled or self._losses)(piece, count, step)
             grads = torch.autograd.grad(losses.sum(), list(self._trained.values()))
-        except RuntimeError as error:
-            if self._compiled is None:
+        except Exception as error:  # the backward pass's compilers raise errors of their own types
+            # A capture comes after the compilation, and the plain step needs even more memory.
+            unrelated = isinstance(error, torch.OutOfMemoryError) or is_capturing(self._device)
+            if self._compiled is None or unrelated:
                 raise
             warnings.warn(
                 f"The training step could not be compiled ({first_line(error)}). Training goes on "
@@ -206,6 +207,22 @@ class Trainer:
     def _shared_outputs(self) -> list[str]:
         layers = range(self._model.n_layers) if self._model.heads == "averaged" else ()
         return [f"blocks.{layer}.attn.W_O" for layer in layers]
+
+
+def _compile(function: Step) -> Step:
+    """Each shape of stack, and each change of interventions, compiles the same function again.
+
+    By default torch does so 8 times in a process, and runs all later ones uncompiled.
+    """
+    config = torch._dynamo.config
+    limit = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
+    compiled = torch.compile(function, dynamic=False)
+
+    def call(*arguments: object) -> Tensor:
+        with config.patch({limit: _MOST_COMPILATIONS}):
+            return compiled(*arguments)
+
+    return call
 
 
 def _in_turn(first: Edits, second: Edits) -> Edits:

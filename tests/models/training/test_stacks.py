@@ -1,6 +1,8 @@
 """A run in a stack is the run alone; and all of the GPU's path that a CPU can run."""
 
+import gc
 import json
+import weakref
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +17,7 @@ import mixlens as ml
 from mixlens.models.forward import fused
 from mixlens.models.forward.sites import Site
 from mixlens.models.loading.checkpoint import read_tensors
+from mixlens.models.training import capture, loop
 from mixlens.models.training import trainer as trainer_module
 from mixlens.models.training.dropout import Dropout
 from mixlens.models.training.loop import train_stack
@@ -145,6 +148,29 @@ def test_a_run_that_diverges_or_is_refused_fails_alone(tmp_path):
     assert_same_weights(stored(good, 12), trained([good], 12)[1][0], atol=1e-4)
 
 
+def test_a_stack_gives_its_memory_back_while_its_errors_are_kept(monkeypatch, tmp_path):
+    def watched(runs):
+        trainers.add(trainer := Trainer(runs))
+        return trainer
+
+    def refuses():
+        raise RuntimeError("captures_underway.empty() INTERNAL ASSERT FAILED")
+
+    trainers = weakref.WeakSet()
+    monkeypatch.setattr(loop, "Trainer", watched)
+    gc.disable()
+    try:
+        wild = with_recipe(runs_of(folder=tmp_path, steps=12)[0], lr=1e30)
+        errors = train_stack([wild], lambda step: None)
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+        monkeypatch.setattr(torch.cuda, "empty_cache", refuses)
+        capture.free_gpu_memory()
+    finally:
+        gc.enable()
+    assert isinstance(errors[0], ml.DivergedError)
+    assert not trainers
+
+
 def test_divergence_keeps_its_step_when_it_is_asked_for_later():
     runs = [with_recipe(runs_of()[0], lr=1e30), runs_of()[1]]
     trainer = Trainer(runs)
@@ -211,9 +237,40 @@ def test_a_step_compiles_as_one_graph(monkeypatch, backend):
     assert_same_training((torch.stack(losses), [trainer.tensors(i) for i in range(3)]), expected)
 
 
-def test_a_failed_compilation_falls_back_to_the_plain_step(monkeypatch):
+def test_more_shapes_are_compiled_than_torch_allows_a_function():
+    graphs = []
+
+    def counted(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def double(x):
+        return 2 * x
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "compile", partial(torch.compile, backend=counted))
+        for size in range(1, 13):
+            trainer_module._compile(double)(torch.ones(size))
+    assert len(graphs) == 12
+
+
+@pytest.mark.parametrize("capturing", [False, True])
+def test_memory_and_capture_are_not_blamed_on_compilation(monkeypatch, capturing):
+    error = RuntimeError("stream is capturing") if capturing else torch.OutOfMemoryError("memory")
+
     def fails(*arguments):
-        raise RuntimeError("no working C++ compiler")
+        raise error
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: fails)
+    monkeypatch.setattr(trainer_module, "is_capturing", lambda device: capturing)
+    with pytest.raises(RuntimeError, match=str(error)):
+        trained(runs_of(compile=True))
+
+
+@pytest.mark.parametrize("error", [RuntimeError, AssertionError])
+def test_a_failed_compilation_falls_back_to_the_plain_step(monkeypatch, error):
+    def fails(*arguments):
+        raise error("no working C++ compiler")
 
     monkeypatch.setattr(torch, "compile", lambda function, **options: fails)
     with pytest.warns(ml.MixlensWarning, match="could not be compiled.*no working C"):
