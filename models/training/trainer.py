@@ -234,7 +234,8 @@ def _in_turn(first: Edits, second: Edits) -> Edits:
 
 @contextmanager
 def _tf32(wanted: bool) -> Iterator[None]:
-    if not wanted:
+    # Where it was switched on by the newer setting, torch refuses to read the older one.
+    if not wanted or getattr(torch.backends.cuda.matmul, "fp32_precision", None) == "tf32":
         yield
         return
     before = torch.backends.cuda.matmul.allow_tf32

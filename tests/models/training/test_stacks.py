@@ -224,6 +224,22 @@ def test_bfloat16_follows_float32_and_keeps_float32_weights():
     assert weights[0]["embed.W_E"].dtype == torch.float32
 
 
+def test_tf32_is_on_in_a_step_and_then_as_the_user_left_it():
+    matmul = torch.backends.cuda.matmul
+    with trainer_module._tf32(True):
+        assert matmul.allow_tf32
+    assert not matmul.allow_tf32
+    newer = hasattr(matmul, "fp32_precision")
+    name, value = ("fp32_precision", "tf32") if newer else ("allow_tf32", True)
+    setattr(matmul, name, value)
+    try:
+        with trainer_module._tf32(True):
+            assert getattr(matmul, name) == value
+        assert getattr(matmul, name) == value
+    finally:
+        matmul.allow_tf32 = False
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_a_step_compiles_as_one_graph(monkeypatch, backend):
     shared = {"stream": "device", "dropout": 0.2}
