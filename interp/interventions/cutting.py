@@ -15,7 +15,8 @@ from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.edges import Cut, Edge, Graph, require_additive
 from mixlens.interp.interventions.placed import Member, Placed, bare, place_of
 from mixlens.interp.interventions.replacements import Values, acting_positions, replace_parts
-from mixlens.interp.predictors.calling import Chunk, EditedModel, Tap, chained
+from mixlens.interp.predictors.calling import Chunk, EditedModel
+from mixlens.models.forward.chaining import Tap, chained
 from mixlens.models.forward.sites import Edits, Site, Trace
 from mixlens.models.lens import HookedTransformer
 

@@ -18,7 +18,8 @@ from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.edges import Graph, depth, require_additive
 from mixlens.interp.interventions.replacements import acting_positions
 from mixlens.interp.interventions.values import apply_to, frozen_positions
-from mixlens.interp.predictors.calling import Caller, Chunk, LayeredModel, Tap
+from mixlens.interp.predictors.calling import Caller, Chunk, LayeredModel
+from mixlens.models.forward.chaining import Tap
 from mixlens.models.forward.sites import Edits, Site
 from mixlens.signatures import Checked
 

@@ -1,6 +1,6 @@
 """The one way in which analyses call a predictor: in chunks, without gradients, with checks."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -14,9 +14,9 @@ from torch import Tensor
 from mixlens.errors import MixlensError
 from mixlens.interp.inputs.batches import as_batch
 from mixlens.models.during_edits import ForwardChanges
+from mixlens.models.forward.chaining import chained
 from mixlens.models.forward.fused import FusedPass, takes
 from mixlens.models.forward.hooked import HookedPass, eval_mode, forward_pass, is_stock
-from mixlens.models.forward.patterns import FixedPatterns
 from mixlens.models.forward.sites import Edits, Site, Trace
 from mixlens.models.lens import HookedTransformer, is_hooked_transformer
 from mixlens.models.loading.origin import origin_of
@@ -128,51 +128,6 @@ class LayeredModel(EditedModel):
 
     def __repr__(self) -> str:
         return f"{self._name} on {self.base or 'a HookedTransformer'}"
-
-
-@dataclass(frozen=True)
-class Tap:
-    """An edit after which `read` sees what the site passes on, even when more edits are chained.
-
-    Attributes:
-        projected: a `Steer` projects what this site writes, so its edges can't be cut.
-    """
-
-    read: Callable[[Tensor], None]
-    edit: Callable[[Tensor], Tensor] = lambda activation: activation
-    projected: bool = False
-
-    def __call__(self, activation: Tensor) -> Tensor:
-        edited: Tensor = self.edit(activation)
-        self.read(edited)
-        return edited
-
-
-def _merged(a: Tap, b: Tap, edit: Callable[[Tensor], Tensor]) -> Tap:
-    if not a.projected and not b.projected:
-        raise MixlensError("this model's edges are cut already: start from the intact model")
-    if a.projected != b.projected:
-        raise MixlensError(
-            "an edge can't be cut where a Steer projects what its source writes: use whole heads "
-            "and MLPs, or a Steer that only adds"
-        )
-    return replace(b, edit=Tap(a.read, edit))
-
-
-def chained(first: Edits, second: Edits) -> Edits:
-    """Both edits; where they share a site, one after the other."""
-
-    def both(a: Callable[[Tensor], Tensor], b: Callable[[Tensor], Tensor]) -> Any:
-        if isinstance(a, FixedPatterns) and isinstance(b, FixedPatterns):
-            return FixedPatterns(a.clamps + b.clamps)
-        if isinstance(a, Tap) and isinstance(b, Tap):
-            return _merged(a, b, both(a.edit, b.edit))
-        if isinstance(a, Tap):
-            return replace(a, edit=both(a.edit, b))
-        return replace(b, edit=both(a, b.edit)) if isinstance(b, Tap) else lambda x: b(a(x))
-
-    shared = {site: both(first[site], second[site]) for site in first if site in second}
-    return {**first, **second, **shared}
 
 
 class Caller:

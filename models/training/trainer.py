@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 from jaxtyping import Float, Int
@@ -12,9 +11,9 @@ from torch import Tensor
 from mixlens.errors import MixlensError, MixlensWarning, first_line
 from mixlens.models.during import forward_changes, interventions
 from mixlens.models.during_edits import ForwardChanges
+from mixlens.models.forward.chaining import chained
 from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.kernels.native import kernel
-from mixlens.models.forward.sites import Edits, Site
 from mixlens.models.training import pieces
 from mixlens.models.training.capture import Recorder, Step, captured, cuda_graph, is_capturing
 from mixlens.models.training.data import Examples, Feed
@@ -160,7 +159,7 @@ class Trainer:
     ) -> Float[Tensor, "run"]:
         forward = FusedPass(self._frozen | self._tied(self._trained), self._cfg)
         tokens = piece.tokens.flatten(0, 1)
-        edits = _in_turn(
+        edits = chained(
             self._changes.edits(tokens, piece.rows, step), self._dropout.edits(piece, step)
         )
         if self._recipe.precision == "bfloat16":
@@ -223,13 +222,6 @@ def _compile(function: Step) -> Step:
             return compiled(*arguments)
 
     return call
-
-
-def _in_turn(first: Edits, second: Edits) -> Edits:
-    def both(site: Site, activation: Tensor) -> Tensor:
-        return second[site](first[site](activation))
-
-    return {**first, **second, **{site: partial(both, site) for site in first if site in second}}
 
 
 @contextmanager
