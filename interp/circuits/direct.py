@@ -69,7 +69,7 @@ def _attributed(predictor: Any, prompts: Prompts, settings: dict[str, Any]) -> x
     for index, name in ((0, "embed_attribution"), (-2, "bias_attribution"), (-1, "total")):
         variables |= means.at(index).variables(name)
     missed = abs(means.value[:-1].sum() - means.value[-1]) > _ROUNDING * abs(means.value).max()
-    note = "the parts don't sum to the total: a hook, a cut edge or a cap changes the logits"
+    note = "the parts don't sum to the total: steering, a hook, a cut edge or a cap changes it"
     coords, notes = {"layer": layers, "head": range(cfg.n_heads)}, [note] if missed else []
     return make_result("logit_attribution", variables, coords, settings=settings, warnings=notes)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mixlens.errors import MixlensError
+from mixlens.models.during import ENDS
 from mixlens.models.forward.sites import Site
 
 MAX_SETS = 20_000
@@ -65,7 +66,7 @@ def mlps(cfg: Any) -> list[Part]:
     return [] if cfg.attn_only else [Part(layer) for layer in range(cfg.n_layers)]
 
 
-def _is_pair(spec: object) -> bool:
+def is_pair(spec: object) -> bool:
     return isinstance(spec, tuple | list) and len(spec) == 2 and all(map(_is_index, spec))
 
 
@@ -75,7 +76,7 @@ def _is_index(value: object) -> bool:
 
 def as_text(spec: Any) -> str:
     """One set of parts in its text form, checked for all that doesn't depend on a model."""
-    if _is_pair(spec):
+    if is_pair(spec):
         spec = f"{int(spec[0])}.{int(spec[1])}"
     elif isinstance(spec, Iterable) and not isinstance(spec, str):
         texts = list(map(as_text, sorted(spec) if isinstance(spec, set | frozenset) else spec))
@@ -96,6 +97,19 @@ def as_text(spec: Any) -> str:
                 "index in every layer, or mlp0 (its neurons are mlp0.17 or mlp0.0:16)"
             )
     return text
+
+
+def split_ends(spec: Any) -> tuple[list[str], Any]:
+    """Which of "embed" and "unembed" a set names, and the rest of it, which is not yet checked."""
+    if isinstance(spec, str):
+        words = spec.lower().replace(",", " ").split()
+        return [end for end in ENDS if end in words], " ".join(w for w in words if w not in ENDS)
+    if not isinstance(spec, list | tuple | set | frozenset) or is_pair(spec):
+        return [], spec
+    items = [split_ends(item) for item in spec]
+    rest = [other for _, other in items if not isinstance(other, str) or other]
+    ends = [end for end in ENDS if any(end in named for named, _ in items)]
+    return ends, sorted(rest, key=str) if isinstance(spec, set | frozenset) else rest
 
 
 def require_no_neurons(text: str) -> None:
@@ -168,7 +182,7 @@ def named_sets(parts: Any, cfg: Any, *, neurons: bool = False) -> dict[str, froz
     if isinstance(parts, Mapping):
         labelled = {str(name): as_text(spec) for name, spec in parts.items()}
     else:
-        single = isinstance(parts, str) or _is_pair(parts) or not isinstance(parts, Iterable)
+        single = isinstance(parts, str) or is_pair(parts) or not isinstance(parts, Iterable)
         labelled = {}
         for spec in [parts] if single else parts:
             family = _family(spec, cfg) if isinstance(spec, str) else None

@@ -53,7 +53,9 @@ class Language:
 def language_of(source: Any) -> Language:
     """Of a model, perhaps with a knockout applied, or of a series' or a sweep's checkpoint."""
     source = source.series(**source.points[0]) if isinstance(source, Sweep) else source
-    model = source.load() if isinstance(source, Series) else getattr(source, "model", source)
+    if isinstance(source, Series):  # its interventions change no tokens, and may be slow to apply
+        source = replace(source.bare(), _applied=()).load()
+    model = getattr(source, "model", source)
     tokenizer = getattr(model, "tokenizer", None)
     if tokenizer is None or not hasattr(model, "to_tokens"):
         start = getattr(getattr(source, "config", None), "bos_token_id", None)

@@ -3,8 +3,9 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from mixlens.interp.inputs.parts import PartSet, as_text
-from mixlens.models.during import ENDS, Steps, as_steps
+from mixlens.errors import MixlensError
+from mixlens.interp.inputs.parts import PartSet, as_text, split_ends
+from mixlens.models.during import Steps, as_steps
 
 
 @dataclass(frozen=True)
@@ -33,21 +34,18 @@ class Freeze:
     steps: Steps = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "parts", _with_ends(self.parts))
+        ends, rest = split_ends(self.parts)
+        if isinstance(self.parts, str):
+            as_text(rest.removeprefix("all but"))  # checks the spelling
+            text = self.parts.lower().replace(",", " ")
+        else:
+            text = " ".join([as_text(rest), *ends])
+            if ends and text.startswith("all but"):
+                raise MixlensError(
+                    f'write "all but" and {ends[0]} in one text, or freeze each apart'
+                )
+        object.__setattr__(self, "parts", " ".join(text.split()))
         object.__setattr__(self, "steps", as_steps(self.steps))
 
     def _stored(self) -> dict[str, Any]:
         return {"freeze": self.parts, "steps": self.steps}
-
-
-def _with_ends(parts: Any) -> str:
-    """As `as_text`, for a set that may also name the embedding and the unembedding."""
-    if isinstance(parts, list | tuple | set) and any(end in parts for end in ENDS):
-        parts = " ".join(
-            [as_text([p for p in parts if p not in ENDS]), *sorted({*ENDS} & {*parts})]
-        )
-    if not isinstance(parts, str):
-        return as_text(parts)
-    text = " ".join(parts.lower().replace(",", " ").split())
-    as_text([word for word in text.removeprefix("all but ").split() if word not in ENDS])
-    return text

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mixlens.errors import MixlensError, brief
-from mixlens.interp.inputs.parts import PartSet, as_text, named_sets, resolve
+from mixlens.interp.inputs.parts import PartSet, as_text, is_pair, named_sets, resolve, split_ends
 from mixlens.interp.lifting.lift import weights_digest
 from mixlens.models.during import ENDS
 from mixlens.models.lens import HookedTransformer, is_hooked_transformer
@@ -52,9 +52,19 @@ def graft(model: HookedTransformer, donor: HookedTransformer, parts: PartSet) ->
     grafted = with_weights(model, donor, keys)
     record = {"parts": text, "model": weights_digest(model), "donor": weights_digest(donor)}
     own, other = origin_of(model), origin_of(donor)
-    notes = tuple(dict.fromkeys(own.notes + other.notes))
+    notes = tuple(dict.fromkeys((*own.notes, *other.notes, *donor_notes(model, donor))))
     remember(grafted, replace(own, notes=notes, grafts=(*own.grafts, record)))
     return grafted
+
+
+def donor_notes(model: HookedTransformer, donor: HookedTransformer) -> list[str]:
+    """A graft takes only weights, and none of the interventions that they were trained under."""
+    own = {each.label() for each in origin_of(model).active}
+    return [
+        f"the donor was trained with {each.label()}, but the grafted model runs without it"
+        for each in origin_of(donor).active
+        if each.label() not in own
+    ]
 
 
 def require_graftable(model: Any, donor: Any) -> None:
@@ -107,11 +117,11 @@ def graft_sets(parts: Any, cfg: Any) -> dict[str, frozenset[PartKey]]:
     if isinstance(parts, Mapping):
         sets = {str(name): _one_set(spec, cfg)[1] for name, spec in parts.items()}
     else:
-        listed = parts if isinstance(parts, list | tuple) and not _is_head(parts) else [parts]
+        listed = parts if isinstance(parts, list | tuple) and not is_pair(parts) else [parts]
         texts = [
             text
             for spec in listed
-            for text in ([spec] if _split(spec)[0] else named_sets([spec], cfg))
+            for text in ([spec] if split_ends(spec)[0] else named_sets([spec], cfg))
         ]
         sets = dict(_one_set(text, cfg) for text in texts)
     if not sets:
@@ -119,25 +129,11 @@ def graft_sets(parts: Any, cfg: Any) -> dict[str, frozenset[PartKey]]:
     return sets
 
 
-def _is_head(spec: Iterable[Any]) -> bool:
-    return [isinstance(item, int) for item in spec] == [True, True]
-
-
-def _split(spec: Any) -> tuple[list[str], Any]:
-    """Which of "embed" and "unembed" a set names, and the rest of it."""
-    if isinstance(spec, list | tuple) and all(isinstance(item, str) for item in spec):
-        spec = " ".join(spec)
-    if not isinstance(spec, str):
-        return [], spec
-    words = spec.lower().replace(",", " ").split()
-    return [end for end in ENDS if end in words], " ".join(w for w in words if w not in ENDS)
-
-
 def _one_set(spec: Any, cfg: Any) -> tuple[str, frozenset[PartKey]]:
-    ends, rest = _split(spec)
-    text = as_text(rest)
-    if ends and f"{text} ".startswith("all but "):
+    ends, rest = split_ends(spec)
+    if ends and "all but" in str(rest):
         raise MixlensError(f'"all but" means every other head, so it can\'t go with {ends[0]}')
+    text = as_text(rest)
     keys = frozenset[PartKey](ends) | {(part.layer, part.head) for part in resolve(text, cfg)}
     if not keys:
         raise MixlensError(f'{spec!r} names no part to graft: name at least one, such as "mlp1"')

@@ -17,9 +17,10 @@ from mixlens.errors import MixlensError, MixlensWarning
 from mixlens.interp.lifting.cache import cached_result
 from mixlens.interp.lifting.computing import Computing, adjusted, current, on_device
 from mixlens.interp.lifting.notes import collecting, task_notes, with_notes
-from mixlens.interp.predictors.calling import as_trained, no_autocast
+from mixlens.interp.predictors.calling import EditedModel, as_trained, no_autocast
 from mixlens.interp.results.joining import combine, stack
 from mixlens.interp.results.provenance import with_provenance, with_source
+from mixlens.models.lens import is_hooked_transformer
 from mixlens.models.loading.origin import Origin, origin_of
 from mixlens.models.loading.reader import callers_level
 from mixlens.models.runs.series import Series
@@ -37,6 +38,9 @@ Prepare = Callable[[Task | None], Analysis]
 
 class NeedsRun:
     """A `Prepare` that also depends on a checkpoint of the run."""
+
+    weights_only: bool
+    """Whether the analysed checkpoints only give their weights to that one, and never run."""
 
     def in_run(self, series: Series, device: str | None) -> tuple[Prepare, str | None]:
         """The `Prepare` for this run, and the digest of that checkpoint."""
@@ -90,10 +94,21 @@ def lift(source: Source, prepare: Prepare) -> xr.Dataset:
     with adjusted(device=str(weight.device) if weight is not None and weight.is_cuda else None):
         analyse = prepare(current.get().task_of_model)
     result, origin = analyse(as_trained(source)), origin_of(source)
-    result = with_notes(result, [*origin.notes, *origin.of_training(), *task_notes(result, origin)])
-    name = type(source).__name__ if isinstance(source, torch.nn.Module) else f"{source!r:.200}"
+    notes = [*origin.notes, *_of_training(source, prepare), *task_notes(result, origin)]
+    result = with_notes(result, notes)
+    name = type(source).__name__ if isinstance(source, torch.nn.Module) else f"{source!r:.2000}"
     record = {"predictor": name, "weights_digest": weights_digest(source)}
     return with_source(result, record | ({"grafts": origin.grafts} if origin.grafts else {}))
+
+
+def _of_training(predictor: Any, prepare: Prepare) -> list[str]:
+    """Which interventions of its training the predictor runs under. A user's wrapper has none."""
+    if isinstance(prepare, NeedsRun) and prepare.weights_only:
+        return []
+    origin = origin_of(predictor)
+    if is_hooked_transformer(predictor) or isinstance(predictor, EditedModel):
+        return origin.of_training()
+    return Origin(released=origin.active + origin.released).of_training()
 
 
 def task_or_default(given: Any, own: Task | None, name: str = "a task") -> Any:
@@ -158,7 +173,12 @@ def _measure(
                 result = compute()
             # How the model was read is no part of the cache's key, so it is added afterwards.
             trained_on = Origin(task=loaded.trained_on or inner.task)
-            notes = [*series._all_notes(), *loaded.notes, *inner.notes, *inner.of_training()]
+            notes = [
+                *series._all_notes(),
+                *loaded.notes,
+                *inner.notes,
+                *_of_training(model, prepare),
+            ]
             result = with_notes(result, [*notes, *task_notes(result, trained_on)])
             measured[step] = _Checkpoint(result, digest, loaded.notes, raised)
             del model, loaded, compute

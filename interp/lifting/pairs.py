@@ -37,6 +37,7 @@ class Paired(NeedsRun):
     prepare: Callable[[Task | None], Callable[[Any, Partner], xr.Dataset]]
     option: str
     partner: Any
+    weights_only: bool = False
 
     def in_run(self, series: Series, device: str | None) -> tuple["Paired", str | None]:
         if callable(self.partner):
@@ -58,10 +59,11 @@ class Paired(NeedsRun):
             transformer, result = Caller(partner.model).transformer, analyse(model, partner)
             record = {"step": partner.step, "weights_digest": weights_digest(transformer)}
             if partner.model is not transformer:
-                record["predictor"] = f"{partner.model!r:.200}"
+                record["predictor"] = f"{partner.model!r:.2000}"
             settings = provenance(result)["settings"] | {self.option: record}
             result = with_provenance(result, settings=settings)
             origin = origin_of(transformer)
-            return with_notes(result, [*origin.notes, *origin.of_training()])
+            whose = "" if self.weights_only else f"the {self.option} was "
+            return with_notes(result, [*origin.notes, *(whose + n for n in origin.of_training())])
 
         return with_partner

@@ -25,7 +25,7 @@ from mixlens.models.loading.configs import (
 )
 from mixlens.models.loading.contents import Contents, Tensors, unpack
 from mixlens.models.loading.layouts import Converted, KeysError, second_names, to_lens
-from mixlens.models.loading.origin import Origin, remember
+from mixlens.models.loading.origin import Origin, origin_of, remember
 from mixlens.models.loading.steps import weight_files
 from mixlens.models.loading.stored import read_stored
 from mixlens.signatures import documented
@@ -75,7 +75,9 @@ class Loaded:
 
     def model_with_origin(self) -> Any:
         if self.notes or self.trained_on or self.active or self.released:
-            remember(self.model, Origin(self.notes, self.trained_on, self.active, self.released))
+            own = origin_of(self.model)  # a user's loader may have called `load_checkpoint`
+            notes, task = self.notes or own.notes, self.trained_on or own.task
+            remember(self.model, Origin(notes, task, self.active, self.released, own.grafts))
         return self.model
 
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from mixlens.errors import MixlensError, brief, require_integer
 from mixlens.files import PathLike
-from mixlens.models.during import Intervention, interventions
+from mixlens.models.during import Intervention, forward_changes, interventions
+from mixlens.models.lens import is_hooked_transformer
 from mixlens.models.loading.huggingface import folder_of
-from mixlens.models.loading.origin import origin_of, other_task_notes
+from mixlens.models.loading.origin import Origin, origin_of, other_task_notes
 from mixlens.models.loading.reader import LOADING_OPTIONS, Entry, Loaded, Loader, Reader
 from mixlens.models.loading.steps import scan, steps_in_names
 from mixlens.models.runs.run_folder import RunFolder
@@ -82,7 +83,7 @@ class Series:
             nearest = sorted(sorted(self.steps, key=lambda other: abs(other - step))[:4])
             raise MixlensError(f"{self.path} has no step {step}: the nearest are {brief(nearest)}")
         loaded = self._open(step)
-        self._read.warn(loaded.warnings())
+        self._read.warn(loaded.notes if self._applied else loaded.warnings())
         model = replace(loaded, notes=self._all_notes() + loaded.notes).model_with_origin()
         return self._edited(model)
 
@@ -96,11 +97,20 @@ class Series:
         loaded = self._read.open(source)
         if isinstance(source, Path) and self._read.loader is None:
             RunFolder(source.parent).require_own(source)
-        if self._bare:  # a user's loader may have called `load_checkpoint`
-            loaded = replace(
-                loaded, active=(), released=loaded.active or origin_of(loaded.model).active
-            )
+        if self._read.loader is not None:
+            loaded = self._under_interventions(loaded, step)
+        if self._bare:
+            loaded = replace(loaded, active=(), released=loaded.active or loaded.released)
         return replace(loaded, trained_on=self._trained_on or loaded.trained_on)
+
+    def _under_interventions(self, loaded: Loaded, step: int) -> Loaded:
+        """A user's loader may call `load_checkpoint`, or read weights that tell of no clamp."""
+        own, recorded = origin_of(loaded.model), forward_changes(self._during(), step)
+        if own.active or own.released:
+            return replace(loaded, active=own.active, released=own.released)
+        if is_hooked_transformer(loaded.model):
+            return replace(loaded, active=recorded)
+        return replace(loaded, notes=tuple(Origin(released=recorded).of_training()))
 
     def _all_notes(self) -> tuple[str, ...]:
         """What the user should know of the series as a whole."""

@@ -66,6 +66,7 @@ class Sweep:
     _task: Task | None
     _max_checkpoints: int | None = None
     _applied: tuple[Applied, ...] = ()
+    _bare: bool = False
 
     @property
     def axes(self) -> dict[str, list[AxisValue]]:
@@ -86,7 +87,7 @@ class Sweep:
         if task is None and run.task is not None:
             task = open_task(run.task)
         series = series_of(run.path, self._reader.for_run(run.config), task)
-        series = replace(series, _applied=series._applied + self._applied)
+        series = replace(series, _applied=self._applied, _bare=self._bare)
         notes = []
         if run.config is not None and self._reader.config is not None:
             notes.append("left out the configs that the manifest names, for the given one")
@@ -112,11 +113,17 @@ class Sweep:
         require_integer("count", count, 1)
         return replace(self, _max_checkpoints=count)
 
+    def bare(self) -> "Sweep":
+        """The same runs without the clamps and knockouts that were on in their training."""
+        return replace(self, _bare=True)
+
     def __len__(self) -> int:
         return len(self.points)
 
     def __repr__(self) -> str:
-        return f"Sweep({str(self.path)!r}, {len(self)} runs, axes={self.axes})"
+        names = "".join(f"{applied.name} on " for applied in reversed(self._applied))
+        bare = ", bare" * self._bare
+        return f"{names}Sweep({str(self.path)!r}, {len(self)} runs, axes={self.axes}{bare})"
 
 
 def _misplaced(point: Point, series: Series) -> list[str]:

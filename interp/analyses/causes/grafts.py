@@ -21,7 +21,12 @@ from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
 from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES, Seed, SeveralSequences
 from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.inputs.positions import Positions
-from mixlens.interp.interventions.grafting import graft_sets, require_graftable, with_weights
+from mixlens.interp.interventions.grafting import (
+    donor_notes,
+    graft_sets,
+    require_graftable,
+    with_weights,
+)
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Source, lift, task_or_default
 from mixlens.interp.lifting.pairs import Paired, Partner
@@ -85,7 +90,7 @@ class _Grafter:
             controls = [self._measure(into.edit(changed(new)), ood=False) for new in changes]
             rows.append([self._measure(into.edit(changed())), *controls])
         variables = self._fits(intact, rows) | self._losses(intact, [row[0] for row in rows])
-        notes = base.confusions(self._fit)
+        notes = [*donor_notes(into.model, donor), *base.confusions(self._fit)]
         if (poor := variables["poor_fit"][1]).any() or variables["r2"][1] < MIN_R2:
             which = "after some grafts" if poor.any() else "before any graft"
             notes.append(
@@ -158,7 +163,7 @@ def graft_sweep(
     Args:
         model: the donors: a `Series`, whose `step` in the result is the donor's; a `Sweep`, whose
             runs are each grafted into themselves; or one `HookedTransformer`. Interventions on a
-            run, and those of its training, act on each grafted model.
+            run, and those that were on when the recipient was trained, act on each grafted model.
         parts: the sets that are grafted in turn, as in `ablate`. They may hold "embed" and
             "unembed". By default those two, each layer's heads together, and each MLP.
         into: the step that receives the parts, by default the run's last. In Python, also a model.
@@ -185,4 +190,4 @@ def graft_sweep(
     def prepare(own: Task | None) -> _Grafter:
         return _Grafter(Decomposer(task_or_default(task, own), **options), parts, draws * controls)
 
-    return lift(model, Paired(prepare, "into", into))
+    return lift(model, Paired(prepare, "into", into, weights_only=True))

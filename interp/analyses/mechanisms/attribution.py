@@ -243,6 +243,8 @@ def attribute(
 ) -> xr.Dataset:
     """Knock out each head and MLP and `decompose` again. A part carries the weight that falls.
 
+    For neurons, `decompose` the model with and without a `Knockout` of them.
+
     Args:
         ablation: what replaces a part's output, as in `ablate`, but not a counterfactual.
         orders: how many random orders estimate the Shapley values of a model with over 8 heads.
