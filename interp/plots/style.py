@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
 
 from mixlens.errors import MixlensError
 from mixlens.interp.results.axes import is_seed
@@ -73,11 +73,15 @@ def step_axis(ax: Axes, steps: Sequence[float] | np.ndarray) -> None:
     positive = [step for step in steps if step > 0]
     if not positive:
         return
+    first, last = np.floor(np.log10([min(positive), max(positive)]))
     if len(positive) < len(steps):
-        ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(min(positive))), linscale=0.3)
+        ax.set_xscale("symlog", linthresh=10**first, linscale=0.3)
         ax.set_xlim(left=0)
     else:
         ax.set_xscale("log")
+    multiples = (1,) if last - first > 1 else (1, 2, 5)
+    ticks = np.outer(10 ** np.arange(first, last + 1), multiples).flatten()
+    ax.xaxis.set_major_locator(FixedLocator([0] * (len(positive) < len(steps)) + ticks.tolist()))
     ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short(value)))
     ax.xaxis.set_minor_locator(NullLocator())
 
