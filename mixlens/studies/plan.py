@@ -118,6 +118,7 @@ def plan_study(
     tasks: dict[str, Task] = {}
     checked: set[tuple[int, ModelConfig]] = set()
     starts: dict[str, tuple[ModelConfig, Given | None]] = {}
+    streams: set[tuple[str, str]] = set()
     runs = []
     for choices in itertools.product(*(_choices(key, values) for key, values in sweep.items())):
         tables = {table: dict(document[table]) for table in RUN_TABLES}
@@ -133,7 +134,9 @@ def plan_study(
         model, init = starts[start]
         require_fits(tasks[key], model, recipe)
         require_parts(interventions(recipe.during), model)
-        require_stream(tasks[key], recipe)
+        if (key, recipe.stream) not in streams:
+            streams.add((key, recipe.stream))
+            require_stream(tasks[key], recipe)
         if (id(tasks[key]), model) not in checked:
             checked.add((id(tasks[key]), model))
             _check_analyses(analyses, tasks[key], model)

@@ -89,7 +89,6 @@ def is_finished(run: Training) -> bool:
     folder = RunFolder(run.folder)
     require_device(run.recipe.device)
     require_fits(run.task, run.model, run.recipe)
-    require_stream(run.task, run.recipe)
     require_parts(interventions(run.recipe.during), run.model)
     folder.require_room_for(run.identity(), run.recipe.steps)
     finished = (folder.record() or {}).get("status") == "finished"
@@ -110,6 +109,7 @@ def train_stack(
         for number, run in enumerate(runs):
             with stack.failing_alone(number):
                 if not is_finished(run):
+                    require_stream(run.task, run.recipe)
                     stack.open[number] = Saver(run, held.enter_context(lease(run.folder)))
         while stack.open:
             stack.advance()

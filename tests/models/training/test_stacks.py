@@ -240,7 +240,8 @@ def test_tf32_is_on_in_a_step_and_then_as_the_user_left_it():
         matmul.allow_tf32 = False
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_step_compiles_as_one_graph(monkeypatch, backend):
     shared = {"stream": "device", "dropout": 0.2}
     expected = trained(runs_of("dyck", {"n_layers": 1}, **shared))
