@@ -25,6 +25,7 @@ NEEDS = {
     "markov_test": ("coins", {"length": 6, "stay": [0.6, 0.9]}),
     "span": ("coins", {"length": [6], "knockouts": ["0.1"], "n_distances": 3}),
     "grammar": ("dyck", {"baselines": False, "rule": "last", "threshold": 0.5}),
+    "best_specialization": ("dyck", {"rule": "last"}),
     "sharing": ("dyck", {"temperature": 2.0}),
     "attribution": ("markov", {"draws": 2, "orders": 3, "epsilon": 0.01, "ablation": "noise"}),
     "prior": ("markov", {"n_sequences": 200, "fit_steps": 100}),
@@ -77,7 +78,8 @@ def test_a_study_and_a_command_give_the_same_result(name, cli, tmp_path):
         assert (ran.status in (0, 1, 3), bool(ran.out)) == (True, True), ran.err
         ours = ml.load_result(tmp_path / "c/results" / f"{name}.nc")[ANALYSES[name].main]
         theirs = done.results[name][ours.name]
-        theirs = theirs if source == run else theirs.sel(step=2, drop=True)
+        if source != run and "step" in theirs.dims:
+            theirs = theirs.sel(step=2, drop=True)
         if theirs.dtype.kind in "UO":
             assert ours.values.tolist() == theirs.values.tolist()
         else:
