@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from mixlens.interp.analyses.mechanisms.decomposition import MIN_R2, Decomposer, SingleSpace
+from mixlens.interp.analyses.mechanisms.decomposition import MIN_R2, SPACE, Decomposer, SingleSpace
 from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
 from mixlens.interp.inputs.options import N_SEQUENCES, Seed, SeveralSequences
 from mixlens.interp.inputs.parts import heads
@@ -30,7 +30,7 @@ def clamp_layers(
     task: Task | None = None,
     *,
     pattern: PatternName = "uniform",
-    space: SingleSpace = "logit",
+    space: SingleSpace = SPACE,
     mechanisms: Mechanisms = None,
     positions: Positions = None,
     n_sequences: SeveralSequences = N_SEQUENCES,

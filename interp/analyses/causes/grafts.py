@@ -13,6 +13,7 @@ from torch import Tensor
 from mixlens.interp.analyses.mechanisms.decomposition import (
     EPSILON,
     MIN_R2,
+    SPACE,
     Decomposer,
     Epsilon,
     SingleSpace,
@@ -156,7 +157,7 @@ def graft_sweep(
     into: NonNegative | Predictor | None = None,
     controls: bool = True,
     draws: Annotated[int, Ge(2), Le(1000)] = DRAWS,
-    space: SingleSpace = "logit",
+    space: SingleSpace = SPACE,
     mechanisms: Mechanisms = None,
     tempered: Positive | None = None,
     positions: Positions = None,

@@ -16,6 +16,7 @@ from mixlens.interp.analyses.algorithms.statistics_inputs import MAX_SYMBOLS, St
 from mixlens.interp.analyses.mechanisms.decomposition import (
     EPSILON,
     MIN_R2,
+    SPACE,
     Decomposer,
     Fit,
     SingleSpace,
@@ -233,7 +234,7 @@ def attribute(
     task: Task | None = None,
     *,
     ablation: UnpairedAblation = "mean",
-    space: SingleSpace = "logit",
+    space: SingleSpace = SPACE,
     shapley: bool = False,
     orders: Annotated[int, Ge(2), Le(10**5)] = 16,
     describe: Describe = "all",

@@ -47,6 +47,7 @@ SingleSpace = Literal["logit", "probability", "prediction"]
 Space = Literal[SingleSpace, "both"]
 Epsilon = Annotated[float, Gt(0), Lt(1)]
 
+SPACE: SingleSpace = "probability"
 EPSILON = 1e-3
 # A fit explains a predictor when R² reaches MIN_R2. Near the uniform distribution there is next to
 # nothing to explain and R² is noise, so a held-out KL below CLOSE_KL counts too.
@@ -72,9 +73,9 @@ class Decomposer:
             predictions share one factor too.
         controls: also fit with a free sharpness and with a placebo pool, and mark each weight
             that doesn't survive them.
-        space: blend in "logit" or in "probability" space, or in "both", which adds
-            the dimension `space`. A real-valued task has the one space "prediction", whichever is
-            asked for.
+        space: blend in "probability" space; in "logit" space, as the Markov paper does; or in
+            "both", which adds the dimension `space`. A real-valued task has the one space
+            "prediction", whichever is asked for.
         reverse: report KL(predictor ‖ truth) instead of KL(truth ‖ predictor).
         n_sequences: the size of each of the three samples: fitted, held-out and out-of-distribution.
     """
@@ -83,7 +84,7 @@ class Decomposer:
     data: Data | None = None
     device: str = "cpu"
     _: KW_ONLY
-    space: Space = "logit"
+    space: Space = SPACE
     mechanisms: Mechanisms = None
     tempered: Positive | None = None
     positions: Positions = None
@@ -289,7 +290,7 @@ def decompose(
     """Fit a predictor as a blend of the task's mechanisms and the uniform distribution.
 
     The weights are non-negative, sum to 1, and minimise the squared error on in-distribution
-    sequences, between centred logits or between probabilities. Positions whose target is -100 don't
+    sequences, between probabilities or between centred logits. Positions whose target is -100 don't
     count, as in `loss`, unless `positions` selects no others.
 
     On a real-valued task the predictions themselves are blended, the mechanism "zero" takes the

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import xarray as xr
 from torch import Tensor
 
-from mixlens.interp.analyses.mechanisms.decomposition import Decomposer, SingleSpace
+from mixlens.interp.analyses.mechanisms.decomposition import SPACE, Decomposer, SingleSpace
 from mixlens.interp.analyses.mechanisms.outputs import MechanismData, Mechanisms
 from mixlens.interp.inputs.options import N_SEQUENCES, Seed, SeveralSequences
 from mixlens.interp.inputs.positions import Positions
@@ -51,7 +51,7 @@ def residuals(
     predictor: Source,
     task: Task | None = None,
     *,
-    space: SingleSpace = "logit",
+    space: SingleSpace = SPACE,
     mechanisms: Mechanisms = None,
     positions: Positions = None,
     n_sequences: SeveralSequences = N_SEQUENCES,
