@@ -23,8 +23,6 @@ class Computing:
     on_checkpoint: Callable[[], None] | None = None
     show_progress: bool = False
     task_of_model: Any = None
-    quiet: bool = False
-    """Whether the caller shows a result's `warnings`, so that they needn't be raised too."""
 
 
 current: ContextVar[Computing] = ContextVar("computing", default=Computing())  # noqa: B039

@@ -6,16 +6,15 @@ import json
 from collections.abc import Callable, Collection
 from typing import Any, ParamSpec
 
-import numpy as np
 import xarray as xr
 
 from mixlens.errors import require_choice
 from mixlens.interp.inputs.batches import is_data
 from mixlens.interp.inputs.options import DESCRIPTIONS
 from mixlens.interp.inputs.positions import describe
+from mixlens.interp.lifting.notes import collecting, raise_warnings, with_notes
 from mixlens.interp.results.provenance import provenance, with_settings
 from mixlens.interp.stats.bootstrap import TOO_FEW, few_sequences
-from mixlens.interp.stats.groups import LEFT_OUT
 from mixlens.signatures import descriptions, documented, parameters, plain_type, require_valid
 
 P = ParamSpec("P")
@@ -25,6 +24,8 @@ def analysis(
     *, options_of: Callable[..., Any] | None = None, without: Collection[str] = ()
 ) -> Callable[[Callable[P, xr.Dataset]], Callable[P, xr.Dataset]]:
     """Check each argument against its annotation, and record the options in the result.
+
+    A warning is kept in the result and raised once, however often and wherever it arose.
 
     Parameters that the docstring leaves out get their description from `DESCRIPTIONS`.
 
@@ -51,7 +52,11 @@ def analysis(
             for name in options:
                 require_valid(name, call.arguments[name], declared[name].annotation)
             settings = {name: _recorded(call.arguments[name]) for name in options}
-            return _with_caveats(with_settings(function(*call.args, **call.kwargs), settings))
+            with collecting() as raised:
+                result = with_settings(function(*call.args, **call.kwargs), settings)
+            result = with_notes(result, [*raised, *_small_sample(result)])
+            raise_warnings(result)
+            return result
 
         checked.__signature__ = signature  # type: ignore[attr-defined]
         return documented(DESCRIPTIONS | descriptions(options_of or ""))(checked)
@@ -59,28 +64,15 @@ def analysis(
     return declare
 
 
-def _with_caveats(result: xr.Dataset) -> xr.Dataset:
-    """Warn of intervals over few sequences, and of those that hold a knockout's means fixed."""
+def _small_sample(result: xr.Dataset) -> list[str]:
+    """A warning of intervals over few sequences, unless the analysis gave its own."""
     if "warnings" not in result or not any(str(name).endswith("_low") for name in result):
-        return result
+        return []
+    if any(TOO_FEW in str(text) for text in result["warnings"].values.flat):
+        return []
     settings = provenance(result).get("settings", {})
     size = (settings.get("data") or {}).get("n_sequences", settings.get("n_sequences"))
-    few = few_sequences(size) if isinstance(size, int) else []
-    caveats = {TOO_FEW: few[0]} if few else {}
-    if settings.get("knockouts") and settings.get("ablation") not in ("noise", "zero"):
-        caveats[LEFT_OUT] = LEFT_OUT
-    if not caveats:
-        return result
-
-    def extended(text: str) -> str:
-        new = [caveat for phrase, caveat in caveats.items() if phrase not in text]
-        return "; ".join(filter(None, [text, *new]))
-
-    old = result["warnings"]
-    new = old.copy(data=np.reshape([extended(str(text)) for text in old.values.flat], old.shape))
-    if "status" in result and set(result["status"].dims) <= set(old.dims):
-        new = new.where(~result["status"].str.match("failed|missing"), old)
-    return result.assign(warnings=new)
+    return few_sequences(size) if isinstance(size, int) else []
 
 
 def _recorded(value: Any) -> Any:

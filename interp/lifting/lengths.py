@@ -1,17 +1,15 @@
 """A default length of prompts, shortened to fit the task's sequences and the model's context."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mixlens.errors import MixlensError, MixlensWarning
+from mixlens.errors import MixlensError
 from mixlens.interp.inputs.options import N_SEQUENCES
 from mixlens.interp.lifting.computing import current
 from mixlens.interp.predictors.calling import Caller
-from mixlens.models.loading.reader import callers_level
 from mixlens.models.runs.series import Series
 from mixlens.models.runs.sweep import Sweep
 from mixlens.tasks.capabilities import Grammatical, Prompted
@@ -68,7 +66,6 @@ def shortened(
     completion: int = 0,
     n_sequences: int = N_SEQUENCES,
     seed: int = 0,
-    quiet: bool = False,
 ) -> Any:
     """One length or several, cut to what fits every run, so that a sweep's runs can be compared."""
     wanted = int(np.max(length))
@@ -76,13 +73,6 @@ def shortened(
     rooms = (_room(wanted, limit, completion, n_sequences, seed) for limit in distinct)
     if not _SHORTEST <= (room := min(rooms, default=wanted)) < wanted:
         return np.array(length).tolist()
-    if not quiet:
-        warnings.warn(
-            f"the default length of {wanted} doesn't fit the task's sequences or the model's "
-            f"context, so a length of {room} is used: set length to choose another",
-            MixlensWarning,
-            stacklevel=callers_level(),
-        )
     return np.unique(np.minimum(length, room)).tolist() if np.ndim(length) else room
 
 

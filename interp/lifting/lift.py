@@ -1,7 +1,6 @@
 """Run an analysis of one predictor over a `Series` or a `Sweep`, one checkpoint at a time."""
 
 import hashlib
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext, suppress
@@ -14,7 +13,7 @@ import torch
 import xarray as xr
 
 from mixlens.bars import bar, in_notebook
-from mixlens.errors import MixlensError, MixlensWarning
+from mixlens.errors import MixlensError, joined
 from mixlens.interp.lifting.cache import cached_result
 from mixlens.interp.lifting.computing import Computing, adjusted, current, on_device
 from mixlens.interp.lifting.notes import collecting, task_notes, with_notes
@@ -25,7 +24,6 @@ from mixlens.models.forward.modules.wrapping import Wrapped
 from mixlens.models.lens import is_hooked_transformer
 from mixlens.models.loading.hub import Revision
 from mixlens.models.loading.origin import Origin, origin_of
-from mixlens.models.loading.reader import callers_level
 from mixlens.models.runs.series import Series
 from mixlens.models.runs.sweep import Sweep
 from mixlens.models.training.trainer import require_device
@@ -51,12 +49,10 @@ class NeedsRun:
 
 
 class _Checkpoint(NamedTuple):
-    """A checkpoint's result, the digest of its weights, and the warnings of each stage."""
+    """A checkpoint's result, and the digest of its weights."""
 
     result: xr.Dataset
     digest: str | None
-    of_loading: Sequence[str]
-    of_analysis: Sequence[str]
 
 
 _Measured = _Checkpoint | MixlensError
@@ -78,10 +74,7 @@ def rehearse(analyse: Callable[[Any], object], task: Task) -> None:
 @torch.inference_mode(False)
 @no_autocast()
 def lift(source: Source, prepare: Prepare) -> xr.Dataset:
-    """A series adds the dimension `step` and the variable `status`; a sweep adds its axes too.
-
-    The result's `warnings` include what was assumed or left out when the models were read.
-    """
+    """A series adds the dimension `step` and the variable `status`; a sweep adds its axes too."""
     if isinstance(source, _Rehearsal):
         with adjusted(device=None):
             prepare(source.task)
@@ -91,29 +84,38 @@ def lift(source: Source, prepare: Prepare) -> xr.Dataset:
     if isinstance(source, Series):
         with _counted([source]) as how:
             [wait] = _start([source], prepare, how)
-            return _joined(source, wait(), set())
+            return _joined(source, wait())
     # A single model stays where it is, so the analysis is prepared for that device.
     weight = next(source.parameters(), None) if isinstance(source, torch.nn.Module) else None
     with adjusted(device=str(weight.device) if weight is not None and weight.is_cuda else None):
         analyse = prepare(current.get().task_of_model)
+    _require_interventions(source, prepare)
     result, origin = analyse(as_trained(source)), origin_of(source)
-    notes = [*origin.notes, *_of_training(source, prepare), *task_notes(result, origin)]
-    result = with_notes(result, notes)
+    result = with_notes(result, [*origin.notes, *task_notes(result, origin)])
     by_class = isinstance(source, torch.nn.Module) and not isinstance(source, Wrapped)
     name = type(source).__name__ if by_class else f"{source!r:.2000}"
     record = {"predictor": name, "weights_digest": weights_digest(source)}
     grafts = {"grafts": origin.grafts} if origin.grafts else {}
-    return with_source(result, {**record, **grafts, **(origin.revision or {})})
+    return with_source(result, record | grafts | of_training(origin) | dict(origin.revision or {}))
 
 
-def _of_training(predictor: Any, prepare: Prepare) -> list[str]:
-    """Which interventions of its training the predictor runs under. A user's wrapper has none."""
+def of_training(origin: Origin) -> dict[str, Any]:
+    """For the provenance: the clamps and knockouts of training that are on, and that are off."""
+    record = {"as_in_training": origin.active, "left_off": origin.released}
+    return {key: [each.label() for each in value] for key, value in record.items() if value}
+
+
+def _require_interventions(predictor: Any, prepare: Prepare) -> None:
+    """The clamps and knockouts of training can't be switched on inside a user's wrapper."""
     if isinstance(prepare, NeedsRun) and prepare.weights_only:
-        return []
-    origin = origin_of(predictor)
-    if is_hooked_transformer(predictor) or isinstance(predictor, EditedModel):
-        return origin.of_training()
-    return Origin(released=origin.active + origin.released).of_training()
+        return
+    active = origin_of(predictor).active
+    if active and not (is_hooked_transformer(predictor) or isinstance(predictor, EditedModel)):
+        raise MixlensError(
+            f"this model was trained with {joined(each.label() for each in active)}, which can't "
+            "be switched on through a wrapper: give the model itself, or load it from run.bare() "
+            "to analyse it without"
+        )
 
 
 def task_or_default(given: Any, own: Task | None, name: str = "a task") -> Any:
@@ -157,28 +159,27 @@ def _measure(
     common = setting, how.device or "cpu", torch.get_num_threads(), _interventions(series)
     measured: dict[int, _Measured] = {}
 
-    def analyse(model: Any, raised: list[str]) -> xr.Dataset:
+    def analyse(model: Any) -> xr.Dataset:
         with collecting() as notes:
             result = prepared()(as_trained(series._edited(on_device(model, how.device))))
-        raised += [*of_preparing, *notes]
-        return with_notes(result, raised)
+        return with_notes(result, [*of_preparing, *notes])
 
     def checkpoint(step: int) -> _Checkpoint:
         loaded = series._open(step)
-        model, raised = replace(loaded, notes=(), trained_on=None).model_with_origin(), list[str]()
+        model = replace(loaded, notes=(), trained_on=None).model_with_origin()
+        _require_interventions(model, prepare)
         inner = origin_of(model)  # a user's loader may have called `load_checkpoint`
-        digest, compute = weights_digest(model), partial(analyse, model, raised)
+        digest = weights_digest(model)
         # The weights of any other module don't say what its code computes.
         if cached and series._record and is_hooked_transformer(model):
             entry = digest, repr(model.cfg), inner.active, series._bare
-            result = cached_result(series.path, (*common, *entry), compute)
+            result = cached_result(series.path, (*common, *entry), partial(analyse, model))
         else:
-            result = compute()
+            result = analyse(model)
         # How the model was read is no part of that key, so it is added afterwards.
         trained_on = Origin(task=loaded.trained_on or inner.task)
-        notes = [*loaded.notes, *inner.notes, *_of_training(model, prepare)]
-        result = with_notes(result, [*notes, *task_notes(result, trained_on)])
-        return _Checkpoint(result, digest, loaded.notes, raised)
+        notes = [*loaded.notes, *inner.notes, *task_notes(result, trained_on)]
+        return _Checkpoint(with_notes(result, notes), digest)
 
     for step in steps:
         try:
@@ -202,11 +203,11 @@ def _cached_checkpoint(
     """All that is known of a checkpoint, from a cache whose key doesn't need its weights."""
 
     def packed() -> xr.Dataset:
-        result, *about = compute()
-        return result.assign_attrs(checkpoint=about)
+        result, digest = compute()
+        return result.assign_attrs(digest=digest)
 
     result = cached_result(folder, key, packed)
-    return _Checkpoint(result, *result.attrs.pop("checkpoint"))
+    return _Checkpoint(result, result.attrs.pop("digest"))
 
 
 @contextmanager
@@ -244,25 +245,13 @@ def _start(
     yield from (partial(gather, jobs) for jobs in cut)
 
 
-def _warn(series: Series, checkpoint: _Checkpoint, said: set[str]) -> None:
-    """Warn in the caller's process: of loading once for a series, and of an analysis once a call."""
-    if current.get().quiet:
-        return
-    series._read.warn(checkpoint.of_loading)
-    for note in checkpoint.of_analysis:
-        if note not in said:
-            said.add(note)
-            warnings.warn(note, MixlensWarning, stacklevel=callers_level())
-
-
-def _joined(series: Series, measured: Mapping[int, _Measured], said: set[str]) -> xr.Dataset:
+def _joined(series: Series, measured: Mapping[int, _Measured]) -> xr.Dataset:
     results, status = {}, []
     first_with: dict[str, int] = {}
     for step in series.steps:
         if isinstance(outcome := measured[step], MixlensError):
             status.append(f"failed: {outcome}")
             continue
-        _warn(series, outcome, said)
         results[step] = outcome.result
         twin = first_with.setdefault(outcome.digest or str(step), step)
         status.append("ok" if twin == step else f"same weights as step {twin}")
@@ -274,6 +263,8 @@ def _joined(series: Series, measured: Mapping[int, _Measured], said: set[str]) -
     source: dict[str, Any] = {"path": series._name, "run": series._record.get("settings")}
     if revisions := series._revisions():
         source["revisions"] = [{"step": step, **r.record()} for step, r in revisions.items()]
+    if series._bare:
+        source["bare"] = True
     if series._applied:
         source["interventions"] = _interventions(series)
     return with_source(result, source)
@@ -285,7 +276,7 @@ def _interventions(series: Series) -> list[str]:
 
 def _over_sweep(sweep: Sweep, prepare: Prepare) -> xr.Dataset:
     outcomes: dict[int, xr.Dataset | MixlensError] = {}
-    runs, said = {}, set[str]()
+    runs = {}
     for index, point in enumerate(sweep.points):
         try:
             runs[index] = sweep.series(**point)
@@ -295,7 +286,7 @@ def _over_sweep(sweep: Sweep, prepare: Prepare) -> xr.Dataset:
         waits = _start(list(runs.values()), prepare, how) if runs else ()
         for (index, run), wait in zip(runs.items(), waits, strict=True):
             try:
-                outcomes[index] = _joined(run, wait(), said)
+                outcomes[index] = _joined(run, wait())
             except MixlensError as error:
                 outcomes[index] = error
     return combine(sweep.points, [outcomes[index] for index in range(len(sweep))])

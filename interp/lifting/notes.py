@@ -1,4 +1,4 @@
-"""Carrying warnings in a result, so that they survive a worker process, the cache and a file."""
+"""Warnings: kept in a result, where they survive a worker, the cache and a file, and raised once."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +12,9 @@ import xarray as xr
 
 from mixlens.errors import MixlensWarning
 from mixlens.interp.results.provenance import provenance
+from mixlens.interp.results.tables import troubles
 from mixlens.models.loading.origin import Origin, other_task_notes
+from mixlens.models.loading.reader import callers_level
 
 _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
@@ -45,8 +47,19 @@ def collecting() -> Iterator[list[str]]:
         _collected.reset(token)
 
 
+def raise_warnings(result: xr.Dataset) -> None:
+    """Raise each distinct warning and failure of a result, at the line of the user's call.
+
+    Inside `collecting` nothing is raised: the analysis or the command that asked for this result
+    decides what to pass on.
+    """
+    if _collected.get() is None:
+        for text in troubles(result):
+            warnings.warn(text, MixlensWarning, stacklevel=callers_level())
+
+
 def with_notes(result: xr.Dataset, notes: Iterable[str]) -> xr.Dataset:
-    """Put these before the result's own `warnings`, each only once."""
+    """Put these before the result's own `warnings`, each once, wherever something was measured."""
     if not (first := [note.replace("; ", ", ") for note in notes]):
         return result
     own = result.get("warnings", xr.DataArray(""))
@@ -54,7 +67,10 @@ def with_notes(result: xr.Dataset, notes: Iterable[str]) -> xr.Dataset:
         "; ".join(dict.fromkeys(filter(None, [*first, *str(text).split("; ")])))
         for text in own.values.ravel()
     ]
-    return result.assign(warnings=(own.dims, np.array(texts).reshape(own.shape)))
+    joined = own.copy(data=np.array(texts).reshape(own.shape))
+    if "status" in result and set(result["status"].dims) <= set(own.dims):
+        joined = joined.where(~result["status"].str.match("failed|missing"), own)
+    return result.assign(warnings=joined)
 
 
 def task_notes(result: xr.Dataset, origin: Origin) -> tuple[str, ...]:

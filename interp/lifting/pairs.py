@@ -8,7 +8,7 @@ import xarray as xr
 
 from mixlens.errors import MixlensError
 from mixlens.interp.lifting.computing import on_device
-from mixlens.interp.lifting.lift import Analysis, NeedsRun, weights_digest
+from mixlens.interp.lifting.lift import Analysis, NeedsRun, of_training, weights_digest
 from mixlens.interp.lifting.notes import collecting, with_notes
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.provenance import provenance, with_provenance
@@ -57,13 +57,12 @@ class Paired(NeedsRun):
                     f"a single model has no other checkpoints: give a run, or a model as {self.option}"
                 )
             transformer, result = Caller(partner.model).backend.model, analyse(model, partner)
+            origin = origin_of(transformer)
             record = {"step": partner.step, "weights_digest": weights_digest(transformer)}
+            record |= of_training(origin)
             if partner.model is not transformer:
                 record["predictor"] = f"{partner.model!r:.2000}"
             settings = provenance(result)["settings"] | {self.option: record}
-            result = with_provenance(result, settings=settings)
-            origin = origin_of(transformer)
-            whose = "" if self.weights_only else f"the {self.option} was "
-            return with_notes(result, [*origin.notes, *(whose + n for n in origin.of_training())])
+            return with_notes(with_provenance(result, settings=settings), origin.notes)
 
         return with_partner

@@ -19,7 +19,6 @@ from mixlens.errors import MixlensError
 from mixlens.files import read_table
 from mixlens.interp.lifting.computing import adjusted, computing
 from mixlens.interp.lifting.lengths import limits_of
-from mixlens.interp.lifting.notes import collecting
 from mixlens.interp.results.tables import troubles
 from mixlens.models.runs.opening import open_any
 from mixlens.models.runs.series import Series
@@ -102,8 +101,7 @@ def analyse(
     over_steps = "checkpoints" in values
     with working("loading the model"):
         source, task = open_any(path, flags["config"], task, flags["trust"], over_steps=over_steps)
-        with collecting() as of_defaults:
-            measurement = measurement.fitted(limits_of(source, task))
+        measurement = measurement.fitted(limits_of(source, task))
     inputs = for_model(inputs, source)
     if flags["device"] is not None and flags["scheduler"] is None:
         require_device(flags["device"])
@@ -112,7 +110,6 @@ def analyse(
     alone = working(f"analysing the model{advice}", show=not isinstance(source, Series | Sweep))
     with adjusted(show_progress=True, task_of_model=task), where, alone:
         result = measurement.run(source, **inputs)
-    printing.warn(of_defaults)  # only now, since the analysis may not apply at all
     return Analysed(name, measurement, result)
 
 

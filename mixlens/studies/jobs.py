@@ -97,7 +97,7 @@ def _measure(
     try:
         here = adjusted(workers=Workers(), device=run.recipe.device, on_checkpoint=advance)
         with threads(run.recipe.threads), here:
-            outcome.results[name] = analysis.run(series)
+            outcome.results[name] = analysis.in_study().run(series)
     except MixlensError as error:
         outcome.results[name] = error
         outcome.failures.append(f"{name} of {run.name}: {error}")

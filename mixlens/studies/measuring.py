@@ -18,6 +18,7 @@ from mixlens.interp.lifting.cache import Cache
 from mixlens.interp.lifting.computing import adjusted, current, on_device
 from mixlens.interp.lifting.lengths import Limit, is_default, shortened
 from mixlens.interp.lifting.lift import rehearse
+from mixlens.interp.lifting.notes import collecting
 from mixlens.interp.predictors.endpoints import as_lengths, prompts_of
 from mixlens.models.config import ModelConfig, resolve
 from mixlens.models.runs.series import Series
@@ -59,13 +60,19 @@ class Measurement:
             options["length"] = np.array(options["length"]).tolist()
         return cls(entry, options, default_length=default)
 
-    def fitted(self, limits: Iterable[Limit], *, quiet: bool = False) -> "Measurement":
+    def fitted(self, limits: Iterable[Limit]) -> "Measurement":
         """With a default length shortened to fit all these tasks and models."""
         if not self.default_length:
             return self
         sampling = {k: v for k, v in self.options.items() if k in _OF_PROMPTS}
-        length = shortened(self.options["length"], limits, quiet=quiet, **sampling)
+        length = shortened(self.options["length"], limits, **sampling)
         return replace(self, options={**self.options, "length": length}, default_length=False)
+
+    def in_study(self) -> "Measurement":
+        """A study draws the fit of logits beside that of probabilities, which leads."""
+        if self.entry.draws_logits_too and self.options["space"] == "probability":
+            return replace(self, options={**self.options, "space": "both"})
+        return self
 
     def covers(self, point: Point) -> bool:
         return all(value in self.only.get(axis, [value]) for axis, value in point.items())
@@ -92,7 +99,7 @@ class Measurement:
         ours = self.entry.function.__module__.startswith("mixlens.")
         cached = ours and not inputs and not self.options.get("extra")
         key = self.entry.function.__module__, self.entry.function.__name__, self._arguments()
-        with adjusted(cache=Cache(*key) if cached else None, quiet=True):
+        with adjusted(cache=Cache(*key) if cached else None):
             return self._call(source, inputs)
 
     def check(self, task: Task, model: ModelConfig) -> None:
@@ -127,7 +134,8 @@ class Measurement:
         if self.options.get("extra"):
             arguments["mechanisms"] = self._with_extra
         name = "model" if "model" in parameters(self.entry.function) else "predictor"
-        return self.entry.function(**{name: source}, **arguments)
+        with collecting():  # commands and studies show the result's warnings themselves
+            return self.entry.function(**{name: source}, **arguments)
 
     def _with_extra(self, task: Task) -> dict[str, Predictor]:
         own = {name: imported(path)(task) for name, path in self.options["extra"].items()}

@@ -251,7 +251,7 @@ def _check_analyses(analyses: dict[str, Measurement], task: Task, model: ModelCo
     """Refuse an analysis that doesn't suit the task, or remove it if it is optional."""
     for name, analysis in list(analyses.items()):
         try:
-            analysis.fitted([_limit(task, model)], quiet=True).check(task, model)
+            analysis.fitted([_limit(task, model)]).check(task, model)
         except MixlensError as error:
             if not analysis.optional:
                 raise MixlensError(f"analyses.{name}: {error}") from None

@@ -18,6 +18,7 @@ from mixlens.studies.analyses import (
     probes,
     weights,
 )
+from mixlens.studies.analyses.control import decompose_with_tempered
 from mixlens.studies.analyses.entry import Entry
 from mixlens.studies.analyses.layout import one_figure
 from mixlens.studies.claims import beliefs, context, induction, markov
@@ -35,19 +36,17 @@ ANALYSES = {
         markov.decomposition_findings,
         more_tables=decomposition.boundary_table,
         summary=decomposition.decomposition_summary,
-        defaults={"space": "both"},
+        draws_logits_too=True,
         command="decompose",
         words=answers.decomposition,
     ),
     "control": Entry(
-        ml.decompose,
+        decompose_with_tempered,
         "weight",
         decomposition.control_figures,
         markov.control_findings,
         more_tables=decomposition.boundary_table,
         summary=decomposition.decomposition_summary,
-        defaults={"space": "probability", "tempered": 4.0},
-        about="Decompose with tempered Bayes as a rival to in-context learning.",
         words=answers.decomposition,
     ),
     "context": Entry(
@@ -63,11 +62,8 @@ ANALYSES = {
         decomposition.context_phase_figures,
         context.context_phase_findings,
         summary=decomposition.decomposition_summary,
-        defaults={"space": "probability"},
     ),
-    "residuals": Entry(
-        ml.residuals, "residual", decomposition.residual_figures, defaults={"space": "probability"}
-    ),
+    "residuals": Entry(ml.residuals, "residual", decomposition.residual_figures),
     "attribution": Entry(
         ml.attribute,
         "weight_change",
@@ -105,7 +101,6 @@ ANALYSES = {
         more_tables=decomposition.boundary_table,
         summary=decomposition.decomposition_summary,
         beside=("clamps", "swaps", "grafts"),
-        defaults={"space": "probability"},
         about="Decompose runs that were trained with clamps or frozen parts, beside plain ones.",
         words=answers.decomposition,
     ),
@@ -137,7 +132,7 @@ ANALYSES = {
         "answer",
         summary=algorithms.identify_summary,
         words=algorithms.identify_words,
-        defaults={"checkpoints": 6},
+        checkpoints=6,
     ),
     "patterns": Entry(
         ml.pattern_scores,
@@ -152,7 +147,6 @@ ANALYSES = {
         "attention",
         attention.attention_figures,
         table=attention.attention_table,
-        defaults={"n_sequences": 300},
     ),
     "probes": Entry(
         ml.markov_probes,
@@ -175,13 +169,13 @@ ANALYSES = {
         ml.qk_table,
         "score",
         partial(weights.table_figures, "qk_table"),
-        defaults={"checkpoints": 1},
+        checkpoints=1,
     ),
     "ov_table": Entry(
         ml.ov_table,
         "logit",
         partial(weights.table_figures, "ov_table"),
-        defaults={"checkpoints": 1},
+        checkpoints=1,
     ),
     "composition": Entry(ml.composition_scores, "score", weights.composition_figures),
     "logits": Entry(
@@ -192,7 +186,6 @@ ANALYSES = {
         "p_heads",
         coins.response_figures,
         coin_claims.response_findings,
-        defaults={"length": coin_claims.HEADLINE_LENGTH},
         words=answers.response,
     ),
     "span": Entry(
@@ -242,7 +235,7 @@ ANALYSES = {
         words=answers.specialization,
     ),
     "behaviour": Entry(ml.behaviour, "distance", words=answers.behaviour),
-    "sharing": Entry(dyck.sharing_of_run, "kl", defaults={"checkpoints": 1}),
+    "sharing": Entry(dyck.sharing_of_run, "kl", checkpoints=1),
     "loss": Entry(ml.loss, "loss", probes.position_figures, words=answers.loss),
     "kl": Entry(ml.kl, "kl", probes.position_figures, words=answers.kl),
     "patch": Entry(

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -54,7 +54,8 @@ class Entry:
             studies after the findings.
         completed: adds to a result what it borrows from the study's other results.
         beside: the analyses whose results `figures` gets as `others`, as far as a study has them.
-        defaults: where studies and commands have another default than the function.
+        checkpoints: how many of a run's checkpoints are analysed unless told, if not all.
+        draws_logits_too: whether a study fits logit space beside probability space.
         command: its name, where that isn't the entry's own.
         about: what `--help` says, where that isn't the first paragraph of the function's docstring.
 
@@ -72,7 +73,8 @@ class Entry:
     words: Callable[..., Iterable[str]] | None = None
     completed: Callable[[xr.Dataset, Mapping[str, xr.Dataset]], xr.Dataset] | None = None
     beside: tuple[str, ...] = ()
-    defaults: Mapping[str, Any] = field(default_factory=dict)
+    checkpoints: int | None = None
+    draws_logits_too: bool = False
     command: str | None = None
     about: str | None = None
 
@@ -95,11 +97,11 @@ def options_of(entry: Entry) -> dict[str, Option]:
         texts = descriptions(function)
         for name, p in parameters(function).items():
             if (kind := plain_type(p.annotation)) or is_data(p):
-                default = entry.defaults.get(name, ... if p.default is p.empty else p.default)
+                default = ... if p.default is p.empty else p.default
                 options[name] = Option(kind, plain(default), texts.get(name, ""), is_data(p))
     if "mechanisms" in options:
         options["extra"] = Option(dict[str, str] | None, None, _EXTRA)
-    options["checkpoints"] = Option(Count | None, entry.defaults.get("checkpoints"), _CHECKPOINTS)
+    options["checkpoints"] = Option(Count | None, entry.checkpoints, _CHECKPOINTS)
     return options
 
 
