@@ -13,7 +13,6 @@ from pathlib import Path
 import torch
 
 import mixlens as ml
-from mixlens.cli.printing import print_findings
 from mixlens.interp.results.timeline import finished_only
 from mixlens.studies.analyses.catalogue import ANALYSES
 from mixlens.studies.analyses.entry import call
@@ -54,9 +53,8 @@ def main() -> None:
             results[name] = entry.completed(result, results) if entry.completed else result
             if args.out:
                 ml.save_result(results[name], args.out / manifest.parent.name / f"{name}.nc")
-            print_findings(
-                list(call(entry.findings, finished_only(results[name]), analysis.options))
-            )
+            for finding in call(entry.findings, finished_only(results[name]), analysis.options):
+                print(f"[{finding.label}] {finding.claim} {finding.where}\n    {finding.measured}")
         print(f"{time.process_time():.0f} s of CPU time so far\n", flush=True)
 
 

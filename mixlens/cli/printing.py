@@ -4,20 +4,13 @@ import json
 import re
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import pandas as pd
-from rich.console import Console
-from rich.text import Text
 
 from mixlens.cli.tables import WIDTH
 from mixlens.interp.results.tables import records
 from mixlens.report.wording import wording
-from mixlens.studies.claims.finding import Finding
-
-_COLOURS = {"reproduced": "green", "not reproduced": "red", "inconclusive": "yellow"}
-_ONE_SEED = "in the one seed"
-_MOST_MEASURED = 5
 
 
 def note(message: object) -> None:
@@ -63,29 +56,8 @@ def print_terms(said: Iterable[str], coming: Iterable[str]) -> None:
     print_words([f"Terms: {'; '.join(terms)}."] * bool(terms))
 
 
-def print_findings(findings: Sequence[Finding]) -> None:
-    """Each claim with its verdict, what was measured, and the rule that judged it."""
-    console = Console(soft_wrap=True)
-    if findings:
-        alone = any(finding.note.endswith(_ONE_SEED) for finding in findings)
-        print("The papers' claims" + " (with one seed, a verdict is “inconclusive”)" * alone + ":")
-    for finding in findings:
-        label = finding.note if finding.note.endswith(_ONE_SEED) else finding.label
-        where = f" ({finding.where})" if finding.where else ""
-        title = Text(wrapped(f"[{label}] {finding.claim}{where}", "  "))
-        title.stylize(_COLOURS.get(finding.verdict, "cyan"), 0, len(label) + 2)
-        console.print(title)
-        lines = finding.measured.splitlines()
-        if len(lines) > _MOST_MEASURED:
-            more = len(lines) - _MOST_MEASURED + 1
-            lines[_MOST_MEASURED - 1 :] = [f"and {more} more lines in results/findings.csv"]
-        for line in [*lines, f"rule: {finding.rule}"]:
-            print(wrapped(f"    {line}"))
-    print(end="\n" * bool(findings))
-
-
-def warn(texts: Iterable[str], *, wrap: bool = False) -> None:
-    """In a log each has one line, for grep, unless `wrap` is set."""
+def warn(texts: Iterable[str]) -> None:
+    """In a log each has one line, for grep."""
     for text in texts:
         line = f"warning: {text}"
-        note(wrapped(line, "    ") if wrap or sys.stderr.isatty() else line)
+        note(wrapped(line, "    ") if sys.stderr.isatty() else line)

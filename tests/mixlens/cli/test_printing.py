@@ -55,36 +55,35 @@ def test_a_long_table_keeps_the_last_checkpoints_and_the_largest_effects():
     assert len(table_text(heads, ["head"], all_rows=True).splitlines()) == 202
 
 
-def test_a_study_prints_the_finding_of_its_report_first(tiny_study, capsys):
+def test_a_study_ends_with_one_screen_that_begins_as_its_report_does(tiny_study, capsys):
     print_summary(plan_study(tiny_study.out), tiny_study)
     out, err = capsys.readouterr()
+    report = html.unescape((tiny_study.out / "report.html").read_text())
     first = " ".join(out.partition("\n\n")[0].split())
     assert first.startswith("At the last analysed step (30)")
-    assert first in html.unescape((tiny_study.out / "report.html").read_text())
-    assert max(len(line) for line in (out + err).splitlines() if "Report: " not in line) <= 100
-    text = " ".join(out.split())
-    for term in ("BLBA", "BICL", "ULBA", "UICL", "OOD", "KL"):
-        assert text.partition(term)[2].startswith((" (", " = "))
-    assert all(f"rule: {finding.rule}" in text for finding in tiny_study.findings)
+    assert first in report
+    assert err == ""
+    assert len(out.splitlines()) <= 24
+    assert max(len(line) for line in out.splitlines() if "Report: " not in line) <= 100
+    assert re.findall(r"^  n_chains = (\d+)", out, re.M) == ["1", "8"]
+    assert f"Report: {tiny_study.out / 'report.html'}" in out
+    assert all(
+        finding.rule in report and finding.rule not in out for finding in tiny_study.findings
+    )
 
 
-def test_a_study_leaves_to_the_report_only_warnings_about_what_it_does_not_print(
-    tiny_study, capsys
-):
-    fit, heads = (tiny_study.results[name] for name in ("decomposition", "attribution"))
+def test_a_study_prints_failures_and_counts_the_warnings_of_its_report(tiny_study, capsys):
+    fit = tiny_study.results["decomposition"]
     first = fit["step"] == 0
-    planted = {
-        "decomposition": fit["warnings"]
-        .where(False, "judged")
-        .where(first, "")
-        .where(fit["space"] != "logit", "unprinted"),
-        "attribution": heads["warnings"].where(False, "final").where(~first, "early"),
-    }
-    results = {name: tiny_study.results[name].assign(warnings=new) for name, new in planted.items()}
-    print_summary(plan_study(tiny_study.out), replace(tiny_study, results=results))
-    err = capsys.readouterr().err
-    assert re.findall("judged|unprinted|final|early", err) == ["judged", "final"]
-    assert "2 more warnings are in the report" in err
+    planted = fit.assign(
+        warnings=fit["warnings"].where(False, "late").where(~first, "early; late"),
+        status=fit["status"].where(~first, "failed: damaged"),
+    )
+    done = replace(tiny_study, results={"decomposition": planted})
+    print_summary(plan_study(tiny_study.out), done)
+    out, err = capsys.readouterr()
+    assert re.findall("damaged|early|late", err) == ["damaged"]
+    assert "2 warnings" in out
 
 
 def test_help_groups_every_command(cli):
