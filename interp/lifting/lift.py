@@ -27,6 +27,7 @@ from mixlens.models.loading.origin import Origin, origin_of
 from mixlens.models.runs.series import Series
 from mixlens.models.runs.sweep import Sweep
 from mixlens.models.training.trainer import require_device
+from mixlens.paths import without_folders
 from mixlens.tasks.capabilities import roles_of
 from mixlens.tasks.storage import is_built_in, task_digest
 from mixlens.tasks.task import Predictor, Task
@@ -250,7 +251,7 @@ def _joined(series: Series, measured: Mapping[int, _Measured]) -> xr.Dataset:
     first_with: dict[str, int] = {}
     for step in series.steps:
         if isinstance(outcome := measured[step], MixlensError):
-            status.append(f"failed: {outcome}")
+            status.append(without_folders(f"failed: {outcome}"))
             continue
         results[step] = outcome.result
         twin = first_with.setdefault(outcome.digest or str(step), step)

@@ -15,6 +15,7 @@ from mixlens.interp.results.provenance import provenance
 from mixlens.interp.results.tables import troubles
 from mixlens.models.loading.origin import Origin, other_task_notes
 from mixlens.models.loading.reader import callers_level
+from mixlens.paths import without_folders
 
 _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
@@ -60,7 +61,7 @@ def raise_warnings(result: xr.Dataset) -> None:
 
 def with_notes(result: xr.Dataset, notes: Iterable[str]) -> xr.Dataset:
     """Put these before the result's own `warnings`, each once, wherever something was measured."""
-    if not (first := [note.replace("; ", ", ") for note in notes]):
+    if not (first := [without_folders(note).replace("; ", ", ") for note in notes]):
         return result
     own = result.get("warnings", xr.DataArray(""))
     texts = [

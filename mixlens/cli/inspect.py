@@ -135,7 +135,7 @@ def _of_series(series: "Series") -> Record:
     status = {"status": series.status} if series._record else {}
     during = {"during": list(map(str, series._during()))} if series._during() else {}
     run = {"steps": series.steps, **status, **during, "problems": problems}
-    return {"path": series._name, **model, **run, **_sorted_notes(notes)}
+    return {"path": series._hub_name or str(series.path), **model, **run, **_sorted_notes(notes)}
 
 
 def _of_sweep(sweep: "Sweep") -> list[Record]:

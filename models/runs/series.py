@@ -77,7 +77,8 @@ class Series:
 
     @property
     def _name(self) -> str:
-        return self._hub_name or str(self.path)
+        """For messages and results, which are shared, and so without the folders above."""
+        return self._hub_name or Path(os.path.abspath(self.path)).name
 
     @property
     def steps(self) -> list[int]:
