@@ -13,7 +13,7 @@ sums = np.array([[int(c, 16) for c in f"{a:04}a{b:04}b{a + b:04}"] for a, b in p
 figure, axes = pyplot.subplots(1, 4, figsize=(13, 3.8), sharex=True, layout="constrained")
 for at, unit, ax in zip(range(9, 13), (1000, 100, 10, 1), axes, strict=True):
     carry = np.where((pairs[:500] % unit).sum(axis=1) >= unit, "with a carry into it", "no carry")
-    options = {"at": at, "positions": at, "groups": carry, "ablation": "mean", "metric": "accuracy"}
+    options = {"at": at, "positions": at, "groups": carry, "metric": "accuracy"}
     ml.plots.effects_by_group(ml.knockout(model, sums[:500], **options), ax=ax)
     ax.set(xlabel=f"change in accuracy of the {unit}s digit", ylabel="layer.head knocked out")
 figure.suptitle("Adding two numbers: for the 10s digit, head 0.0 is needed only with a carry")

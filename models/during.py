@@ -18,11 +18,7 @@ STEPS = {
 }
 
 ENDS = ("embed", "unembed")
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "freeze": {},
-    "knockout": {"ablation": "noise", "seed": 0, "draw": 0},
-    "clamp": {"pattern": "uniform"},
-}
+_OPTIONS = {"freeze": (), "knockout": ("ablation", "seed", "draw"), "clamp": ("pattern",)}
 
 
 def as_steps(steps: Any) -> Steps:
@@ -52,7 +48,7 @@ class Intervention:
     start: int = 0
     stop: int | None = None
     pattern: PatternName = "uniform"
-    ablation: str = "noise"
+    ablation: str = "mean"
     seed: int = 0
     draw: int = 0
 
@@ -86,10 +82,10 @@ class Intervention:
                 + ", ".join(get_args(PatternName))
             )
         require_choice("pattern", self.pattern, get_args(PatternName))
-        if self.ablation not in ("zero", "noise"):
+        if self.kind == "knockout" and self.ablation not in ("zero", "noise"):
             raise MixlensError(
                 f"a knockout in training can't have the ablation {self.ablation!r}, as there is no "
-                'fixed model to take means or donors from: use "zero" or "noise"'
+                'fixed model to take means or donors from: give it the ablation "zero" or "noise"'
             )
         require_integer("seed", self.seed, 0)
         require_integer("draw", self.draw, 0)

@@ -51,10 +51,11 @@ DESCRIPTIONS = {
     "knockouts": 'repeat the analysis without each of these sets of parts, such as "0.1 mlp1", '
     '"heads" or "indices" (see `parts` of `ablate`). It adds the dimension `part`, with "intact" '
     "first.",
-    "ablation": 'what replaces a part\'s output. "noise" is N(0, 1), "zero" is 0, "mean" is its mean '
-    'at that position over the reference, "resample" its output on another sequence of the '
-    'reference, "counterfactual" its output on the prompt\'s own counterfactual, and "matched_noise" '
-    "Gaussian noise with the output's own mean and variance.",
+    "ablation": 'what replaces a part\'s output. "mean" is its mean at that position over the '
+    'reference, "resample" its output on another sequence of the reference, "counterfactual" its '
+    "output on the prompt's own counterfactual, \"matched_noise\" Gaussian noise with the output's "
+    'own mean and variance, and "zero" 0. "noise" is N(0, 1), as in the Bayes paper: its effect '
+    "depends on the scale of the part's output.",
     "reference": "the data that means and resampled outputs come from; by default `data`. For "
     'counterfactual ablation, one prompt for each prompt, or the task\'s own "component" or '
     '"shuffled".',

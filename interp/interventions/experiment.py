@@ -17,10 +17,12 @@ from torch import Tensor
 from mixlens.errors import MixlensError, MixlensWarning, brief, require_integer
 from mixlens.interp.inputs.batches import tokenised
 from mixlens.interp.inputs.positions import select
+from mixlens.interp.interventions.contrast import require_contrast
 from mixlens.interp.interventions.cutting import Places, Removal
 from mixlens.interp.interventions.edges import Graph
 from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.interventions.replacements import (
+    FROM_A_SAMPLE,
     RANDOM,
     Replacements,
     Values,
@@ -87,6 +89,15 @@ class Experiment:
             own.note(*_never_ablated(self.graph.cfg))
         return own
 
+    @cached_property
+    def only_reference(self) -> Batch | None:
+        """The sequence that all means or donors come from, if the reference holds no other."""
+        if self.reference is None or self.options.ablation not in FROM_A_SAMPLE:
+            return None
+        tokens, mask = self.reference.tokens, self.reference.mask
+        alike = (tokens == tokens[0])[mask].all() and (mask == mask[0]).all()
+        return self.reference[:1] if alike and self._donor is self.caller else None
+
     def predictors(self, removal: Removal, *, grouped: bool = False) -> list[Predictor]:
         """The model after `removal`, once for each draw. `Replacements.values` explains `grouped`."""
         return [AblatedModel(self, removal, draw, grouped=grouped) for draw in self.draws]
@@ -142,6 +153,7 @@ class Experiment:
         An ablated pass starts from the intact one, at the first layer that it changes. With several
         `repeats`, the index runs through the removals once for each.
         """
+        self._require_contrast(batch, chosen)
         self.replacements.scoring(chosen)
         for at in sorted({at for removal in removals for at in removal.places}):
             select(at, batch.mask, "the positions after @")  # checks them
@@ -157,6 +169,19 @@ class Experiment:
 
         room = self.graph.floats_per_token * any(each.edges is not None for each in removals)
         return ((intact, ablated(intact)) for intact in self.passes(batch, chosen, room))
+
+    def _require_contrast(self, batch: Batch, chosen: Bool[Tensor, "batch pos"]) -> None:
+        ablation = self.options.ablation
+        if (
+            self.reference is None
+            or ablation in ("noise", "zero")
+            or self._donor is not self.caller
+        ):
+            return
+        seen = chosen if self.graph.cfg.attention_dir == "causal" else batch.mask
+        if seen.any():
+            n_positions = int(seen.any(dim=0).nonzero().max()) + 1
+            require_contrast(ablation, batch, self.reference, n_positions)
 
     def sums(
         self,
@@ -227,8 +252,11 @@ class AblatedModel(LayeredModel):
         self._backend = experiment.caller.backend
         self.floats_per_token = self._graph.floats_per_token * (removal.edges is not None)
         self.prompts: Batch | None = None
+        self._only_reference = experiment.only_reference
 
     def own_edits(self, chunk: Chunk) -> Edits:
+        if (only := self._only_reference) is not None and (chunk.lengths == only.mask.sum()).all():
+            require_contrast(self.replacements.ablation, chunk, only, chunk.tokens.shape[1])
         values = self.replacements.values(chunk, self._draw, self._grouped)
         if self.prompts is not None:
             expected = self.prompts.tokens[chunk.rows, : chunk.tokens.shape[1]]

@@ -37,18 +37,21 @@ class Knockout(Checked):
         parts: such as "0.1 1.2 mlp1", "*.3" for that index in every layer, or "all but 0.1" for
             every other head. "0.1@9:13" is knocked out at those positions only. Neurons, after their
             activation function, are "mlp1.17" or "mlp1.0:16".
+        ablation: what replaces the output, as in `ablate`. In training there is no fixed model to
+            take a mean from, so `train(during=...)` needs "zero" or "noise".
         seed: keys noise and donors, together with `draw`, the sequence's row and the position.
         draw: which draw this is. Average metrics over draws, never logits.
 
     Example:
-        >>> without = ml.Knockout("1.0", ablation="zero").apply(ml.circuits.induction_model())
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
+        >>> without = ml.Knockout("1.0").apply(model, task)
         >>> without(torch.tensor([[0, 1, 2, 0]])).shape[:2]
         torch.Size([1, 4])
     """
 
     parts: PartSet
     _: KW_ONLY
-    ablation: Ablation = "noise"
+    ablation: Ablation = "mean"
     at: Positions = None
     seed: Seed = 0
     draw: int = 0
@@ -79,9 +82,10 @@ class Knockout(Checked):
             model: a model with heads, perhaps with interventions applied. It is left as it is.
                 A `Series` or a `Sweep` gives another, which knocks out the parts of each checkpoint
                 as it loads it, by default with the run's task as the reference.
-            reference: the data that means and resampled outputs come from. For counterfactual
-                ablation, the counterfactuals themselves, one for each prompt that the predictor will
-                be given; or a task, which makes them for the prompts that analyses sample with `seed`.
+            reference: the task, tokens or text that means and resampled outputs come from. Only
+                "zero" and "noise" need none. For counterfactual ablation, the counterfactuals
+                themselves, one for each prompt that the predictor will be given; or a task, which
+                makes them for the prompts that analyses sample with `seed`.
         """
         require_no_steps(self.steps)
         options = AblationOptions(

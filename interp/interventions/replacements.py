@@ -59,7 +59,10 @@ class Replacements:
         parts: Iterable[Part] = (),
     ) -> None:
         if reference is None and ablation not in ("noise", "zero"):
-            raise MixlensError(f"{ablation} ablation needs reference data to take its values from")
+            raise MixlensError(
+                f"{ablation} ablation needs reference data to take its values from: give a task or "
+                'prompts, as in apply(model, task), or use the ablation "zero", which needs none'
+            )
         self._caller, self._cfg, self._sites = caller, caller.backend.cfg, sorted(set(sites))
         self.ablation, self._seed, self._parts = ablation, seed, sorted(set(parts))
         self._notes: dict[str, None] = {}

@@ -86,7 +86,7 @@ def causal_profile(
     *,
     length: Length | None = None,
     knockouts: Parts | None = None,
-    ablation: UnpairedAblation = "noise",
+    ablation: UnpairedAblation = "mean",
     draws: Draws = DRAWS,
     n_distances: Annotated[int, Ge(2)] = N_DISTANCES,
     pad_token: Token | None = None,

@@ -133,7 +133,7 @@ def attention_span(
     *,
     length: Lengths = LENGTH,
     knockouts: Parts | None = None,
-    ablation: UnpairedAblation = "noise",
+    ablation: UnpairedAblation = "mean",
     draws: Draws = DRAWS,
     n_distances: Annotated[int, Ge(0)] = N_DISTANCES,
     n_sequences: SeveralSequences = N_SEQUENCES,

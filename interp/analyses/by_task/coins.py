@@ -91,7 +91,7 @@ def response_curve(
     biases: Sequence[Share] | None = None,
     completion: Annotated[int, Ge(0)] = 0,
     knockouts: Parts | None = None,
-    ablation: UnpairedAblation = "noise",
+    ablation: UnpairedAblation = "mean",
     draws: Draws = DRAWS,
     n_sequences: Sequences = 40,
     seed: Seed = 0,

@@ -14,7 +14,7 @@ from torch import Tensor
 from mixlens.errors import MixlensError, first_line, require_choice
 from mixlens.interp.analyses.prompts import load_prompts
 from mixlens.interp.inputs.batches import Data, as_batch, describe_data
-from mixlens.interp.inputs.options import Seed, Sequences, Token
+from mixlens.interp.inputs.options import N_SEQUENCES, Seed, Sequences, Token
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.inputs.text import Text, tokenised
 from mixlens.interp.lifting.declaring import analysis
@@ -247,7 +247,7 @@ def attention_maps(
     length: Count = 24,
     pad_token: Token | None = None,
     bos: bool | None = None,
-    n_sequences: Sequences = 1,
+    n_sequences: Sequences = N_SEQUENCES,
     seed: Seed = 0,
 ) -> xr.Dataset:
     """Each head's attention weights on the start of one prompt, and their mean over several.

@@ -34,7 +34,7 @@ def ablate(
     data: Data | None = None,
     parts: Parts = "all",
     *,
-    ablation: Ablation = "noise",
+    ablation: Ablation = "mean",
     metric: Metric = "loss",
     at: Positions = None,
     by_position: ByPosition | None = None,
@@ -63,7 +63,7 @@ def ablate(
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
-        >>> result = ml.ablate(model, task, ["0.0", "0.0 1.0"], ablation="mean", n_sequences=16)
+        >>> result = ml.ablate(model, task, ["0.0", "0.0 1.0"], n_sequences=16)
         >>> result["effect"].dims
         ('part',)
     """
@@ -145,7 +145,7 @@ def knockout(model: Source, data: Data | None = None, **options: Any) -> xr.Data
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
-        >>> ml.knockout(model, task, ablation="mean", n_sequences=16)["effect"].dims
+        >>> ml.knockout(model, task, n_sequences=16)["effect"].dims
         ('layer', 'head')
     """
     return by_head(ablate(model, data, "heads", **options))

@@ -34,7 +34,7 @@ def specialization(
     task: Task | None = None,
     *,
     parts: Parts = "heads",
-    ablation: UnpairedAblation = "noise",
+    ablation: UnpairedAblation = "mean",
     score: Literal["grammar", "kl"] | None = None,
     components: Components = None,
     positions: Positions = None,

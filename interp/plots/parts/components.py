@@ -91,7 +91,7 @@ def specialization(
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(3, length=16)
-        >>> result = ml.specialization(model, task, ablation="mean", n_sequences=20)
+        >>> result = ml.specialization(model, task, n_sequences=20)
         >>> ax = ml.plots.specialization(result)
     """
     result = _one_run(result)
@@ -128,7 +128,7 @@ def specialization_paths(
 
     Example:
         >>> run = ml.train(ml.MarkovMixture(3, length=16), "run", model={"n_heads": 1}, steps=10)
-        >>> result = ml.specialization(run, ablation="mean", n_sequences=20)
+        >>> result = ml.specialization(run, n_sequences=20)
         >>> ax = ml.plots.specialization_paths(result)
     """
     result = _one_run(result, "step")
@@ -165,7 +165,7 @@ def component_map(result: xr.Dataset, *, variable: str = "score", ax: Axes | Non
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(3, length=16)
-        >>> result = ml.specialization(model, task, ablation="mean", n_sequences=20)
+        >>> result = ml.specialization(model, task, n_sequences=20)
         >>> ax = ml.plots.component_map(result, variable="harm")
     """
     require_choice("variable", variable, ["score", "harm", "selectivity"])
@@ -188,7 +188,7 @@ def specialization_over_training(
 
     Example:
         >>> run = ml.train(ml.MarkovMixture(3, length=16), "run", model={"n_heads": 1}, steps=10)
-        >>> result = ml.specialization(run, ablation="mean", n_sequences=20)
+        >>> result = ml.specialization(run, n_sequences=20)
         >>> ax = ml.plots.specialization_over_training(result)
     """
     parts = _one_run(result, "step").drop_sel(part=INTACT)

@@ -117,7 +117,7 @@ def head_map(
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
-        >>> result = ml.knockout(model, task, ablation="mean", n_sequences=20)
+        >>> result = ml.knockout(model, task, n_sequences=20)
         >>> ax = ml.plots.head_map(result)
     """
     if isinstance(result, xr.DataArray):
@@ -150,7 +150,7 @@ def effects(result: xr.Dataset, *, variable: str = "effect", ax: Axes | None = N
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
-        >>> result = ml.ablate(model, task, ablation="mean", n_sequences=20)
+        >>> result = ml.ablate(model, task, n_sequences=20)
         >>> ax = ml.plots.effects(result)
     """
     require(result, variable, "ablate")
@@ -171,7 +171,7 @@ def effects_by_group(result: xr.Dataset, *, most: int = 12, ax: Axes | None = No
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
-        >>> result = ml.knockout(model, task, ablation="mean", n_sequences=40, groups=["a", "b"] * 20)
+        >>> result = ml.knockout(model, task, n_sequences=40, groups=["a", "b"] * 20)
         >>> ax = ml.plots.effects_by_group(result)
     """
     require(result, variable := "effect_by_group", "knockout with groups")
@@ -207,7 +207,7 @@ def effects_by_position(
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
-        >>> result = ml.knockout(model, task, ablation="mean", n_sequences=20, by_position="scored")
+        >>> result = ml.knockout(model, task, n_sequences=20, by_position="scored")
         >>> ax = ml.plots.effects_by_position(result)
     """
     ablated = "effect_by_ablated_position"
@@ -233,7 +233,7 @@ def effects_over_training(
 
     Example:
         >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
-        >>> result = ml.knockout(run, ablation="mean", n_sequences=20)
+        >>> result = ml.knockout(run, n_sequences=20)
         >>> ax = ml.plots.effects_over_training(result, most=4)
     """
     require(result, variable, "knockout")
