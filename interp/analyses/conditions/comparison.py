@@ -3,22 +3,23 @@
 import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import xarray as xr
+from annotated_types import Ge, Lt
 
 from mixlens.errors import MixlensError, brief, require_choice
 from mixlens.interp.analyses.conditions.words import summary
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.results.axes import run_axes, seed_axes
 from mixlens.interp.results.provenance import make_result, provenance, with_provenance, with_source
-from mixlens.interp.results.timeline import finished_only, last_checkpoint, last_step
+from mixlens.interp.results.timeline import finished_only, last_checkpoint
 from mixlens.interp.stats.paired import paired_tests
-from mixlens.signatures import Fraction
 
 _NO_ESTIMATE = re.compile(r".*_(low|high)|(.*_)?(p_value|tokens?)|nearest_atom")
-_ARBITRARY_ORDER = re.compile(r"head|part|edge|reader|writer|atom")
+# These describe a model only where its fit is `explained`.
+_OF_A_FIT = ("weight", "weight_free", "weight_placebo", "predicted_ood_kl")
 _FLOAT32 = 2 * float(np.finfo(np.float32).eps)
 
 
@@ -31,17 +32,18 @@ def compare(
     baseline: str | int | float | None = None,
     only: Mapping[str, object] | None = None,
     paired_by: str | None = None,
-    alpha: Fraction = 0.05,
+    alpha: Annotated[float, Ge(1e-4), Lt(1)] = 0.05,
 ) -> xr.Dataset:
     """How a result differs between the values of an axis, paired by seed and corrected for all tests.
 
-    Each entry of each variable, at each value less at the baseline, gets a paired t-test. All tests
-    of one call are one family: the chance that any interval misses is at most `alpha`. So the fewer
-    you ask for, with `variables` and `only`, the narrower the intervals. They cover what varies with
-    the seed, and hold fixed the sequences on which the runs were scored.
+    Each entry of each variable, at each value less at the baseline, gets a paired test. If the
+    conditions don't differ, the chance of any finding in the call is at most `alpha`, however the
+    runs' values are distributed. So the fewer tests you ask for, with `variables` and `only`, the
+    narrower the intervals. They cover what varies with the seed, and hold fixed the sequences on
+    which the runs were scored.
 
-    With fewer than six seeds, or a single test, the level rests on differences that are roughly
-    normal. A pair in which a run has no finite value is left out, and counted in `warnings`.
+    A verdict takes 6 seeds for two conditions, 7 for three or four, and 8 for up to seven. With
+    fewer you get the differences alone. A pair in which a run has no finite value is left out.
 
     Args:
         result: of any analysis of a sweep with two or more seeds, or an array computed from one.
@@ -60,13 +62,14 @@ def compare(
         `weight_high`; the corrected `weight_p_value`; `weight_baseline`, the mean at the baseline;
         `weight_by_seed`, each difference; `weight_pairs`, their number; and `weight_verdict`. That
         is "higher" or "lower" if the interval excludes 0, and "inconclusive" if it doesn't, which is
-        no evidence of equality. There is no interval for "tied", where each seed's two runs agree,
-        as at a floor, or for "untested", with fewer than two pairs. `summary` is the answer in words.
+        no evidence of equality. There is no interval for "untested", with too few pairs; for "tied",
+        where each seed's two runs agree, as at a floor; or for "poor fit", where a run's weights
+        come from a fit that doesn't explain it. `summary` is the answer in words.
 
     Example:
         >>> import xarray as xr
-        >>> losses = [[1.0, 1.3, 0.8], [0.79, 1.1, 0.61]]
-        >>> runs = xr.DataArray(losses, {"weight_decay": [0, 0.1], "seed": [0, 1, 2]}, name="loss")
+        >>> losses = [[1.0, 1.3, 0.8, 1.1, 0.9, 1.2], [0.79, 1.1, 0.61, 0.9, 0.72, 0.98]]
+        >>> runs = xr.DataArray(losses, {"weight_decay": [0, 0.1], "seed": range(6)}, name="loss")
         >>> change = ml.compare(runs, "weight_decay")
         >>> change["loss"].round(2).item(), change["loss_verdict"].item()
         (-0.2, 'lower')
@@ -92,17 +95,21 @@ def compare(
     changes = after - before
     # What differs only by rounding, as runs do at step 0, must not pass for a small, steady effect.
     changes = changes.where(~(abs(changes) <= _FLOAT32 * abs(before) + 1e-12), 0.0)
-    tests = _tests(changes, before, seed, alpha)
-    if not any((tests[f"{name}_pairs"] > 1).any() for name in names):
+    if changes.count().to_dataarray().sum() == 0:
         raise MixlensError(
-            f"no two seeds have values both at {axis} = {baseline} and at another value: train the "
+            f"no seed has values both at {axis} = {baseline} and at another value: train the "
             "same seeds in each condition, or if they save different steps, compare only step last"
         )
-    warnings = [
-        *_missing_pairs(after, before, seed),
-        *_caveats(result, names, axis),
-        *_unequal_runs(result, names[0], axis),
-    ]
+    poor = _poor_fits(result, values)
+    poor = poor.isel({axis: place}, drop=True) | poor.isel({axis: others})
+    poor = (poor & changes.notnull()).any(seed)
+    # Swapping runs is a fair test of two conditions only, so each gets its share of the error rate.
+    each = (
+        _tests(changes.isel({axis: [i]}), before, poor.isel({axis: [i]}), seed, alpha, len(others))
+        for i in range(len(others))
+    )
+    tests = dict(xr.concat(list(each), axis, data_vars="all", coords="minimal", compat="override"))
+    warnings = _missing_pairs(after, before, seed)
     settings = {
         "axis": axis,
         "alpha": alpha,
@@ -203,29 +210,50 @@ def _estimates(result: xr.Dataset, dims: set[str], wanted: str | Sequence[str] |
     return names
 
 
-def _tests(changes: xr.Dataset, before: xr.Dataset, seed: str, alpha: float) -> dict[str, Any]:
-    """All variables are tested together, so that they share the error rate."""
-    flat = [change.values.reshape(changes.sizes[seed], -1) for change in changes.values()]
-    mean, p_value, pairs = paired_tests(np.concatenate(flat, axis=1), alpha)
+def _poor_fits(result: xr.Dataset, values: xr.Dataset) -> xr.Dataset:
+    """Where each of `values` comes from a fit that doesn't explain its model."""
+    poor = xr.zeros_like(values, dtype=bool)
+    if "explained" not in result:
+        return poor
+    fitted = (name for name in _OF_A_FIT if name in values)
+    return poor.assign({name: poor[name] | (result["explained"] == 0) for name in fitted})
+
+
+def _tests(
+    changes: xr.Dataset,
+    before: xr.Dataset,
+    poor: xr.Dataset,
+    seed: str,
+    alpha: float,
+    conditions: int,
+) -> xr.Dataset:
+    """One condition against the baseline. All variables share its part of the error rate."""
+    flat = np.hstack(
+        [change.values.reshape(changes.sizes[seed], -1) for change in changes.values()]
+    )
+    unfit = np.concatenate([poor[name].values.ravel() for name in changes])
+    mean, p_value, _ = paired_tests(np.where(unfit, np.nan, flat), alpha / conditions)
+    pairs = np.isfinite(flat).sum(axis=0)
+    tied = (pairs > 0) & ~np.nan_to_num(flat).any(axis=0)
     verdict = np.select(
-        [pairs < 2, np.isnan(p_value), mean.low > 0, mean.high < 0],
-        ["untested", "tied", "higher", "lower"],
+        [tied, unfit, np.isnan(p_value), mean.low > 0, mean.high < 0],
+        ["tied", "poor fit", "untested", "higher", "lower"],
         "inconclusive",
     )
-    columns = {"": mean.value, "_low": mean.low, "_high": mean.high, "_p_value": p_value}
-    columns |= {"_verdict": verdict, "_pairs": pairs}
+    columns = {"_low": mean.low, "_high": mean.high, "_verdict": verdict, "_pairs": pairs}
+    columns["_p_value"] = (conditions * p_value).clip(max=1)
     tests, start = {}, 0
     for name, change in changes.items():
-        cells = change.isel({seed: 0}, drop=True)
+        cells = tests[str(name)] = change.mean(seed)
         for suffix, column in columns.items():
             part = column[start : start + cells.size].reshape(cells.shape)
             tests[f"{name}{suffix}"] = cells.copy(data=part)
         paired = before[name].broadcast_like(change).where(change.notnull())
         tests[f"{name}_baseline"], tests[f"{name}_by_seed"] = paired.mean(seed), change
         start += cells.size
-    if len(tests) < len(changes) * (len(columns) + 2):
+    if len(tests) < len(changes) * (len(columns) + 3):
         raise MixlensError("one variable's name is another's with a suffix: compare them apart")
-    return tests
+    return xr.Dataset(tests)
 
 
 def _missing_pairs(after: xr.Dataset, before: xr.Dataset, seed: str) -> Iterator[str]:
@@ -241,35 +269,6 @@ def _missing_pairs(after: xr.Dataset, before: xr.Dataset, seed: str) -> Iterator
         yield (
             f"{count:,} of {total:,} pairs are left out, of {seed} {brief(seeds)}, because a run "
             f"failed, lacks that checkpoint or has no finite value of {names}. If the condition "
-            "caused that, the pairs that remain are a biased sample"
-        )
-
-
-def _caveats(result: xr.Dataset, names: list[str], axis: str) -> Iterator[str]:
-    dims = {str(dim) for name in names for dim in result[name].coords if dim != axis}
-    if arbitrary := sorted(filter(_ARBITRARY_ORDER.fullmatch, dims)):
-        yield (
-            f"each {arbitrary[0]} is matched by its number, which means nothing across seeds, nor "
-            "across conditions that start from different weights. A real change can cancel out: "
-            f'compare a summary instead, such as result.max("{arbitrary[0]}")'
-        )
-    if "weight" in names and "explained" in result:
-        fitted = result["weight"].notnull()
-        fitted = fitted.any([dim for dim in fitted.dims if dim not in result["explained"].dims])
-        if poor := int((fitted & (result["explained"] == 0)).sum()):
-            yield (
-                f"{poor} of the {int(fitted.sum())} fits behind these weights are poor, so a change "
-                "of weight there may be no change of algorithm. Compare r2 as well"
-            )
-
-
-def _unequal_runs(result: xr.Dataset, name: str, axis: str) -> Iterator[str]:
-    if axis == "step" or "step" not in result[name].dims:
-        return
-    last = last_step(result, name)
-    ends = last.max([dim for dim in last.dims if dim != axis])
-    if ends.min() < ends.max():
-        yield (
-            f"the conditions end at different steps ({brief(f'{end:.0f}' for end in ends.values.flat)})"
-            ", and are compared at those that they share. To compare their ends, keep only step last"
+            "caused that, the pairs that remain are a biased sample: train those runs again, or for "
+            "runs of different lengths compare only step last"
         )

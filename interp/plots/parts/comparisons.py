@@ -42,8 +42,8 @@ def comparison(
 
     Example:
         >>> import xarray as xr
-        >>> losses = [[1.0, 1.3, 0.8], [0.79, 1.1, 0.61]]
-        >>> runs = xr.DataArray(losses, {"weight_decay": [0, 0.1], "seed": [0, 1, 2]}, name="loss")
+        >>> losses = [[1.0, 1.3, 0.8, 1.1, 0.9, 1.2], [0.79, 1.1, 0.61, 0.9, 0.72, 0.98]]
+        >>> runs = xr.DataArray(losses, {"weight_decay": [0, 0.1], "seed": range(6)}, name="loss")
         >>> ax = ml.plots.comparison(ml.compare(runs, "weight_decay"))
     """
     if not isinstance(result, xr.Dataset) or provenance(result).get("analysis") != "compare":

@@ -22,10 +22,10 @@ _MOST_PANELS, _MOST_ROWS, _MOST_COLUMNS = 12, 20, 9
 
 
 def _figures(result: xr.Dataset) -> Figures:
-    """One for each variable that has a test. Over training, each curve has a panel if they are few."""
+    """One for each variable that differs. Over training, each curve has a panel if they are few."""
     for name in provenance(result)["settings"]["variables"]:
         values, draw = result[name], partial(plots.comparison, variable=name)
-        if result[f"{name}_p_value"].isnull().all():
+        if not values.fillna(0).any():
             continue
         steps = values.sizes.get("step", 1)
         if steps > 1 and values.size <= _MOST_PANELS * steps:
@@ -42,9 +42,10 @@ def _shown(result: xr.Dataset) -> pd.DataFrame:
     labels = rows.columns[: rows.columns.get_loc("baseline")]
     rows = rows.drop(columns=[key for key in labels if rows[key].nunique() == 1])
     rows = rows.assign(**{key: rows[key].map(str) for key in labels if key in rows})
+    shown = rows if len(rows) <= _MOST_ROWS else clearest_first(rows).head(_MOST_ROWS)
     if len(rows.columns) > _MOST_COLUMNS:
-        rows = rows.drop(columns=["baseline", "p_value", "pairs"])
-    return rows if len(rows) <= _MOST_ROWS else clearest_first(rows).head(_MOST_ROWS)
+        shown = shown.drop(columns=["baseline", "p_value", "pairs"])
+    return shown.dropna(axis="columns", how="all")
 
 
 def _words(result: xr.Dataset) -> list[str]:

@@ -12,7 +12,7 @@ from mixlens.studies.plan import plan_study
 END = {"step": "last", "mechanism": "BICL"}
 
 
-def planted(seeds=5):
+def planted(seeds=8):
     """The case "strong" adds 0.3 to BICL at the last step. Seeds differ much more than cases do."""
     rng = np.random.default_rng(0)
     coords = {"case": ["none", "weak", "strong"], "seed": range(seeds), "step": [0, 10, 100]}
@@ -73,9 +73,9 @@ def test_failed_runs_are_left_out_and_counted():
     result["run_status"].loc["strong", 1] = "diverged"
     result["weight"].loc["weak", 2] = np.inf
     change = ml.compare(result, "case", variables="weight", only=END)
-    assert change["weight_pairs"].values.tolist() == [4, 4]
+    assert change["weight_pairs"].values.tolist() == [7, 7]
     assert change["weight_verdict"].values.tolist() == ["inconclusive", "higher"]
-    assert change["warnings"].item().startswith("2 of 10 pairs are left out, of seed 1, 2,")
+    assert change["warnings"].item().startswith("2 of 16 pairs are left out, of seed 1, 2,")
 
 
 def test_conditions_that_end_at_different_steps():
@@ -83,7 +83,7 @@ def test_conditions_that_end_at_different_steps():
     result["weight"].loc["weak", :, 100], result["status"].loc["weak", :, 100] = np.nan, "missing"
     shared = ml.compare(result, "case", variables="weight")
     assert (shared["weight_verdict"].loc["weak", 100] == "untested").all()
-    assert "end at different steps (100, 10, 100)" in shared["warnings"].item()
+    assert "compare only step last" in shared["warnings"].item()
     ends = ml.compare(result, "case", variables="weight", only=END)
     bicl = result["weight"].sel(mechanism="BICL").mean("seed")
     assert ends["weight"][0] == pytest.approx(bicl.loc["weak", 10] - bicl.loc["none", 100])
@@ -93,15 +93,42 @@ def test_conditions_that_end_at_different_steps():
 def test_a_second_axis_of_seeds_adds_no_pairs():
     change = ml.compare(planted().expand_dims({"task.seed": [0, 1]}), "case")
     assert change["r2_pairs"].sizes["task.seed"] == 2
-    assert (change["r2_pairs"] == 5).all()
+    assert (change["r2_pairs"] == 8).all()
 
 
-def test_heads_and_poor_fits_are_warned_of():
-    result = planted().rename(mechanism="head")
-    result["explained"].loc["none", 0] = False
-    warnings = ml.compare(result, "case")["warnings"].item()
-    assert "each head is matched by its number" in warnings
-    assert "3 of the 45 fits" in warnings
+def test_a_poor_fit_gives_a_difference_of_weights_and_no_verdict():
+    result = planted()
+    result["explained"].loc["strong", 0, 100] = False
+    change = ml.compare(result, "case").sel(case="strong", step=100, mechanism="BICL")
+    assert change["weight"].item() == pytest.approx(0.3, abs=0.01)
+    assert (change["weight_verdict"], change["r2_verdict"]) == ("poor fit", "inconclusive")
+    assert "2 where the mechanisms fit a run poorly" in " ".join(change["summary"].item().split())
+
+
+def test_heads_that_show_nothing_get_advice():
+    result = planted().rename(mechanism="head").sel(case=["none", "weak"])
+    assert 'result.max("head")' in ml.compare(result, "case")["summary"].item()
+
+
+@pytest.mark.parametrize(("cases", "needed"), [(["none", "strong"], 6), (slice(None), 7)])
+def test_too_few_seeds_give_differences_and_say_how_many_would_do(cases, needed):
+    few, enough = (
+        ml.compare(planted(seeds).sel(case=cases), "case", variables="weight", only=END)
+        for seeds in (needed - 1, needed)
+    )
+    assert enough["weight_verdict"].sel(case="strong") == "higher"
+    assert (few["weight_verdict"] == "untested").all()
+    assert few["weight"].sel(case="strong").item() == pytest.approx(0.3, abs=0.01)
+    assert f"takes {needed} seeds, and there are {needed - 1}" in few["summary"].item()
+
+
+def test_three_seeds_that_split_by_chance_are_no_effect():
+    rng = np.random.default_rng(0)
+    values = rng.integers(2, size=(2, 3, 200)) + rng.normal(0, 0.02, (2, 3, 200))
+    values[..., 0] = [[0.0, 0.0, 0.0], [1.0, 1.0001, 0.9999]]
+    change = ml.compare(xr.DataArray(values, dims=["case", "seed", "cell"]), "case")
+    assert (change["value_verdict"] == "untested").all()
+    ml.plots.comparison(change).figure.savefig(io.BytesIO())
 
 
 @pytest.mark.parametrize(
@@ -118,7 +145,7 @@ def test_heads_and_poor_fits_are_warned_of():
         ({"variables": "explained"}, "no number"),
         ({"variables": "weights"}, "did you mean weight"),
         ({"alpha": 5}, "alpha must be"),
-        ({"result": planted().where(lambda x: x["seed"] == 0)}, "no two seeds"),
+        ({"result": planted().where(lambda x: x["case"] == "none")}, "no seed has"),
         ({"result": [1, 2]}, "takes a result"),
     ],
 )

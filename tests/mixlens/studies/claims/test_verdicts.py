@@ -6,7 +6,6 @@ import scipy.stats
 import xarray as xr
 
 import mixlens as ml
-from mixlens.cli.printing import print_findings
 from mixlens.interp.results.timeline import finished_only
 from mixlens.interp.stats.verdicts import Rule
 from mixlens.studies.claims import coins, dyck, induction, markov
@@ -196,13 +195,12 @@ def test_too_few_prompts_do_not_refute_specialization():
     assert next(specialization_findings(wide)).verdict == "inconclusive"
 
 
-def test_the_rule_is_shown_wherever_the_verdict_is(tmp_path, capsys):
+def test_the_rule_is_shown_wherever_the_verdict_is(tmp_path):
     finding = of_phases(markov.TRANSIENT, p.phases().isel(seed=[0]))
-    print_findings([finding])
     write_findings(tmp_path, [finding, Finding("As released", "0.5", "reproduced", "here")])
     ml.save_result(p.probe(0.5, 0.9), tmp_path / "results" / "probe.nc")
     page = ml.write_report(tmp_path).read_text().replace("&gt;", ">").replace("&#39;", "'")
-    for text in (capsys.readouterr().out, (tmp_path / "results/findings.csv").read_text(), page):
+    for text in ((tmp_path / "results/findings.csv").read_text(), page):
         assert "weight from its peak to the end must be above 0.25" in " ".join(text.split())
         assert "holds in the one seed" in text
 
