@@ -40,7 +40,7 @@ def write_bytes(path: Path, data: bytes) -> None:
 
 def remove_partial_files(folder: Path) -> None:
     """Delete what a killed writer left. Call it only while nothing else writes to `folder`."""
-    for file in folder.glob(f".*{_PARTIAL_SUFFIX}"):
+    for file in folder.glob(f".{'[0-9a-f]' * 32}{_PARTIAL_SUFFIX}"):
         file.unlink(missing_ok=True)
 
 
@@ -48,14 +48,18 @@ def write_json(path: Path, content: Any, *, indent: int | None = 1) -> None:
     write_bytes(path, (json.dumps(content, indent=indent, allow_nan=False) + "\n").encode())
 
 
-def read_text(path: Path) -> str:
-    """Text in UTF-8, UTF-16 or Windows-1252, without its byte order mark, with Unix line ends."""
+def read_bytes(path: Path) -> bytes:
     try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise MixlensError(f"{path} is past the limit of 256 MiB for a text file")
-        raw = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise MixlensError(f"can't read {path}: {error.strerror or error}") from error
+
+
+def read_text(path: Path) -> str:
+    """Text in UTF-8, UTF-16 or Windows-1252, without its byte order mark, with Unix line ends."""
+    if os.path.isfile(path) and path.stat().st_size > MAX_TEXT_BYTES:
+        raise MixlensError(f"{path} is past the limit of 256 MiB for a text file")
+    raw = read_bytes(path)
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = raw.decode("utf-16" if wide else "utf-8-sig")

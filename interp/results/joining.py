@@ -9,6 +9,7 @@ import xarray as xr
 from mixlens.errors import MixlensError
 from mixlens.interp.results.provenance import provenance, with_provenance
 from mixlens.models.runs.sweep import AxisValue, Point, axes_of, folder_name
+from mixlens.paths import without_folders
 
 
 def combine(points: Sequence[Point], outcomes: Sequence[xr.Dataset | MixlensError]) -> xr.Dataset:
@@ -22,10 +23,12 @@ def combine(points: Sequence[Point], outcomes: Sequence[xr.Dataset | MixlensErro
     axes = axes_of(points)
     blank = xr.Dataset(attrs=results[0].attrs)
     runs = [
-        (point, run if isinstance(run, xr.Dataset) else blank.assign(run_status=f"failed: {run}"))
-        for point, run in zip(points, outcomes, strict=True)
+        blank.assign(run_status=without_folders(f"failed: {run}"))
+        if isinstance(run, MixlensError)
+        else run
+        for run in outcomes
     ]
-    result = _nest(runs, axes)
+    result = _nest(list(zip(points, runs, strict=True)), axes)
     for name in {"status", "run_status"} & set(result.data_vars):
         result[name] = result[name].where(result[name] != "", "missing")
     pairs = zip(points, outcomes, strict=True)

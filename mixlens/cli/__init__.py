@@ -8,12 +8,14 @@ import typer
 
 from mixlens.cli import commands, compare, flags, inspect, overview, report, study
 from mixlens.errors import MixlensError, MixlensWarning
+from mixlens.memory import explaining_memory
 
 _HELP = ["-h", "--help"]
 _FIXED = (study.study, study.train, inspect.inspect, report.report, compare.compare)
 _PHASE_DIAGRAM = (
     "Decompose every checkpoint of a sweep or a series; with --out, draw the phase diagram."
 )
+_LESS_MEMORY = "give fewer prompts or --n-sequences, a smaller --batch-size, or fewer --jobs"
 
 
 def _app(arguments: list[str]) -> typer.Typer:
@@ -38,7 +40,7 @@ def _app(arguments: list[str]) -> typer.Typer:
 def run(arguments: list[str]) -> int:
     """Run a command and return its exit status."""
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), explaining_memory("this command", _LESS_MEMORY):
             warnings.simplefilter("default", MixlensWarning)
             warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
             arguments = arguments or ["--help"]

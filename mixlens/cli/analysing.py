@@ -28,8 +28,10 @@ from mixlens.studies.analyses.catalogue import ANALYSES
 from mixlens.studies.analyses.entry import Option, call, options_of
 from mixlens.studies.document import STUDY_FILE
 from mixlens.studies.measuring import Measurement
-from mixlens.studies.outputs import write_figures, write_result
+from mixlens.studies.outputs import draw_figures, write_result
+from mixlens.studies.replacing import earlier_result, refusal, require_same_source
 from mixlens.tasks.files.reading import open_task
+from mixlens.written import OutputFolder
 
 _WITHOUT_ANSWERS = (None, "loss", "kl", "kl_truth", "accuracy")
 _LABELS = ("part", "model", "variable")  # of summaries, which are no dimensions of the result
@@ -41,10 +43,9 @@ class Analysed:
     name: str
     measurement: Measurement
     result: xr.Dataset
+    out: OutputFolder | None = None
 
-    def print_and_save(
-        self, out: Path | None, as_json: bool, rows: pd.DataFrame | None = None
-    ) -> None:
+    def print_and_save(self, as_json: bool, rows: pd.DataFrame | None = None) -> None:
         """Print the result, or `rows` in its place, and write it into `out`."""
         entry, result, options = self.measurement.entry, self.result, self.measurement.options
         if as_json:
@@ -52,13 +53,15 @@ class Analysed:
         else:
             self._print(rows)
         printing.warn(troubles(result))
-        if out is not None:
+        if (out := self.out) is not None:
             with working("writing the tables and figures"):
-                write_result(out, self.name, self.measurement, result)
-                figures = write_figures(out, self.name, self.measurement, result)
+                drawn = draw_figures(self.name, self.measurement, result)
+                figures = write_result(out, self.name, self.measurement, result, drawn)
             for path in figures:
                 printing.note(f"wrote {path}")
-            printing.note(f"wrote {out / 'results' / self.name}.nc and .csv")
+            printing.note(f"wrote {out.path / 'results' / self.name}.nc and .csv")
+            if out.earlier:
+                printing.note(f"kept the result that was there in {out.earlier}")
 
     def _print(self, rows: pd.DataFrame | None) -> None:
         """The answer in words, and then the table. Rows that were asked for are all shown."""
@@ -85,7 +88,12 @@ def analyse(
         if option.takes_file and not _accepts(option, values[key]):
             del values[key]
             files[key] = given[-1]
-    stated = _of_the_study(Path(path), name, "extra" in values) if stated is None else stated
+    if stated is None:
+        stated = _command_options(study_table(Path(path), name) or {})
+        # Opening a folder must not run code that a file in it names.
+        if (own := stated.pop("extra", None)) and "extra" not in values:
+            again = " ".join(f"--mechanism {key}={function}" for key, function in own.items())
+            printing.warn([f"left out the study's own mechanisms, which are code: add {again}"])
     paired = {**stated, **values}.get("ablation") == "counterfactual"
     inputs = read_inputs(files, flags.get("column") or [], trust=flags["trust"], paired=paired)
     # A metric that the study states gives way too, if it takes no answers.
@@ -97,11 +105,19 @@ def analyse(
         if option.default is ... and key not in {**stated, **values}:
             raise MixlensError(f"give --{key.replace('_', '-')}: {option.description}")
     measurement = Measurement.parse(entry, {**stated, **values})
+    out = None if flags["out"] is None else OutputFolder(flags["out"], flags["overwrite"])
+    earlier = None if out is None else earlier_result(out, name)
     task = flags["task"] and open_task(flags["task"], imports=True)
     over_steps = "checkpoints" in values
     with working("loading the model"):
         source, task = open_any(path, flags["config"], task, flags["trust"], over_steps=over_steps)
         measurement = measurement.fitted(limits_of(source, task))
+    if out is not None and earlier is not None:
+        require_same_source(out, name, earlier, source, measurement)
+        if (table := study_table(out.path, name)) is not None:
+            options = Measurement.parse(entry, _command_options(table)).options
+            if inputs or flags["task"] or options != measurement.options:
+                raise refusal(out, name, "is the study's result, which has other options")
     inputs = for_model(inputs, source)
     if flags["device"] is not None and flags["scheduler"] is None:
         require_device(flags["device"])
@@ -110,18 +126,21 @@ def analyse(
     alone = working(f"analysing the model{advice}", show=not isinstance(source, Series | Sweep))
     with adjusted(show_progress=True, task_of_model=task), where, alone:
         result = measurement.run(source, **inputs)
-    return Analysed(name, measurement, result)
+    return Analysed(name, measurement, result, out)
 
 
-def _of_the_study(folder: Path, name: str, has_extra: bool) -> dict[str, Any]:
+def study_table(folder: Path, name: str) -> dict[str, Any] | None:
+    """The options of this analysis in the folder's study, if it has one with that analysis."""
     study = folder / STUDY_FILE
-    stored = read_table(study).get("analyses", {}).get(name) if study.is_file() else None
-    stored = stored if isinstance(stored, dict) else {}
-    stored.pop("only", None)  # a command analyses all that it is given
-    # Opening a folder must not run code that a file in it names.
-    if (left_out := stored.pop("extra", None)) and not has_extra:
-        printing.note(f"warning: left out the study's own {left_out}: name each with --mechanism")
-    return stored
+    table = read_table(study).get("analyses", {}).get(name, False) if study.is_file() else False
+    if not isinstance(table, dict):
+        return {} if table else None
+    return table
+
+
+def _command_options(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a study's table. A command analyses all that it is given, so `only` is left out."""
+    return {key: value for key, value in table.items() if key not in ("only", "optional")}
 
 
 def _named_imports(words: list[str]) -> dict[str, str]:

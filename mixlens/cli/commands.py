@@ -30,6 +30,7 @@ def _common(
     jobs: options.Workers = None,
     scheduler: options.Scheduler = None,
     out: options.Out = None,
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """The flags that every analysis has."""
@@ -42,7 +43,7 @@ def _reading(*, column: options.Column = None) -> None:
 def _plain(name: str, flags: Mapping[str, Any]) -> None:
     from mixlens.cli.analysing import analyse
 
-    analyse(name, flags).print_and_save(flags["out"], flags["as_json"])
+    analyse(name, flags).print_and_save(flags["as_json"])
 
 
 def _knockout(name: str, flags: Mapping[str, Any], *, top_prompts: _TopPrompts = 0) -> None:
@@ -54,7 +55,7 @@ def _knockout(name: str, flags: Mapping[str, Any], *, top_prompts: _TopPrompts =
         rows = done.result["effect_by_prompt"].to_dataframe().dropna().reset_index()
         rows = rows.sort_values("effect_by_prompt", key=abs, ascending=False, kind="stable")
         rows = rows.groupby(parts).head(top_prompts).sort_values(parts, kind="stable")
-    done.print_and_save(flags["out"], flags["as_json"], rows)
+    done.print_and_save(flags["as_json"], rows)
 
 
 def _span(
@@ -87,7 +88,7 @@ def _hypothesis(name: str, flags: Mapping[str, Any], *, file: _HypothesisFile) -
     from mixlens.studies.analyses.hypotheses import final_verdicts, read_hypotheses
 
     done = analyse(name, flags, read_hypotheses(file))
-    done.print_and_save(flags["out"], flags["as_json"])
+    done.print_and_save(flags["as_json"])
     result, last = done.result, final_verdicts(done.result).drop_vars("step", errors="ignore")
     if not flags["as_json"] and any(last.sizes[axis] > 1 for axis in seed_axes(last["verdict"])):
         print("\nAcross seeds:")

@@ -42,6 +42,7 @@ def compare(
     paired_by: PairedBy = None,
     alpha: Alpha = None,
     out: options.Out = None,
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """How a result differs between the values of an axis, paired by seed and corrected for all tests.
@@ -49,17 +50,17 @@ def compare(
     Without AXIS, options default to those of the study's own comparison. The table has the 20
     clearest differences, and --json and --out have all.
     """
-    from mixlens.cli.analysing import Analysed
-    from mixlens.files import read_table
+    from mixlens.cli.analysing import Analysed, study_table
     from mixlens.interp.results.files import load_result
+    from mixlens.report.trained import models_of
     from mixlens.studies.analyses.comparing import COMPARISON, NAME, chosen_analysis, parse_options
-    from mixlens.studies.document import STUDY_FILE
     from mixlens.studies.measuring import Measurement
+    from mixlens.studies.replacing import earlier_result, refusal, require_same_models
+    from mixlens.written import OutputFolder
 
     stated: dict[str, Any] = {}
     if axis is None:
-        study = read_table(path / STUDY_FILE) if (path / STUDY_FILE).is_file() else {}
-        if not (table := study.get("analyses", {}).get(NAME)):
+        if not (table := study_table(path, NAME)):
             raise MixlensError(f"name the axis to compare, as in: compare {path} weight_decay")
         stated = parse_options(table)
     kept = {}
@@ -81,5 +82,11 @@ def compare(
         if not saved:
             raise MixlensError(f"{path} holds no results: run a study, or a command with --out")
         path = path / "results" / f"{chosen_analysis(name, saved)}.nc"
-    result = COMPARISON.function(load_result(path), **chosen)
-    Analysed(NAME, Measurement(COMPARISON, {}), result).print_and_save(out, as_json)
+    compared, folder = load_result(path), None if out is None else OutputFolder(out, overwrite)
+    if folder is not None and (earlier := earlier_result(folder, NAME)) is not None:
+        require_same_models(folder, NAME, earlier, models_of(compared))
+        table, asked = study_table(folder.path, NAME), chosen | {"of": path.stem}
+        if table and {"only": {}, "of": path.stem} | parse_options(table) != asked:
+            raise refusal(folder, NAME, "is the study's result, which has other options")
+    result = COMPARISON.function(compared, **chosen)
+    Analysed(NAME, Measurement(COMPARISON, {}), result, folder).print_and_save(as_json)

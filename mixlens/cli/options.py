@@ -14,6 +14,10 @@ Source = Annotated[
     ),
 ]
 Out = Annotated[Path | None, Option(metavar="DIR", help="Write the tables and figures here.")]
+Overwrite = Annotated[
+    bool,
+    Option("--overwrite", help="Replace other results, and files that are yours or were changed."),
+]
 Json = Annotated[bool, Option("--json", help="Print a list of flat records instead of a table.")]
 TaskFile = Annotated[
     Path | None, Option(metavar="FILE", help="The task that the model was trained on.")

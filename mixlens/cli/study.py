@@ -12,6 +12,7 @@ from mixlens.cli import options
 from mixlens.errors import MixlensError
 
 if TYPE_CHECKING:
+    from mixlens.studies.document import Document
     from mixlens.studies.plan import Study
 
 
@@ -21,14 +22,25 @@ Stack = Annotated[
 ]
 
 
-def _plan(source: Any, assignments: list[str] | None, device: str | None) -> "Study":
-    from mixlens.bars import working
-    from mixlens.studies.document import parse_assignment
-    from mixlens.studies.plan import plan_study
+def _read(source: Any, assignments: list[str] | None, device: str | None) -> "Document":
+    from mixlens.studies.document import parse_assignment, read_document
 
     overrides = dict(map(parse_assignment, assignments or []))
+    return read_document(source, overrides | ({"train.device": device} if device else {}))
+
+
+def _plan(document: "Document", out: Path | None = None, overwrite: bool = False) -> "Study":
+    """The study as it is given, or with `out` as it continues the one in that folder."""
+    from mixlens.bars import working
+    from mixlens.cli.printing import note
+    from mixlens.studies.continuing import kept_settings, plan_in
+    from mixlens.studies.plan import plan_document
+
     with working("checking the study"):
-        return plan_study(source, overrides | ({"train.device": device} if device else {}))
+        plan = plan_in(out, document, overwrite=overwrite) if out else plan_document(document)
+    if kept := kept_settings(plan, document):
+        note(f"Continuing the study in {out}, which has {'; '.join(kept)}.")
+    return plan
 
 
 def _wrapped(runs: object) -> str:
@@ -64,6 +76,8 @@ def _carry_out(plan: "Study", out: Path, as_json: bool, **how: Any) -> None:
         done = carry_out(plan, out, **how)
     except KeyboardInterrupt:
         raise _interrupted(out) from None
+    if done.earlier:
+        printing.note(f"The files that this replaced are kept in {done.earlier}.")
     if as_json:
         for result in done.results.values():
             printing.warn(troubles(result))
@@ -90,24 +104,27 @@ def study(
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
     stack: Stack = None,
+    overwrite: options.Overwrite = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the study as a file to edit, and estimate its cost.")
     ] = False,
 ) -> None:
     """Train a sweep, analyse it, draw the figures and print the findings.
 
-    The same command continues a study that was interrupted. Exit status 1: a run failed.
+    The same command continues a study that was interrupted. The study in DIR keeps its seeds, steps
+    and analyses, unless you add --overwrite. Exit status 1: a run failed.
     """
     from mixlens.studies.running import default_out, require_counts
 
     require_counts(jobs, stack)
-    plan = _plan(name, assignments, device)
+    document = _read(name, assignments, device)
     if dry_run:
+        plan = _plan(document)
         print(plan.to_toml(), end="", flush=True)
         return _print_estimate(plan, jobs, stack)
-    _carry_out(
-        plan, out or default_out(name, plan), as_json, jobs=jobs, stack=stack, client=scheduler
-    )
+    out = out or default_out(name, document)
+    plan = _plan(document, out, overwrite)
+    _carry_out(plan, out, as_json, jobs=jobs, stack=stack, client=scheduler, overwrite=overwrite)
 
 
 def train(
@@ -122,6 +139,7 @@ def train(
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
     stack: Stack = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Train without analysing. Without a sweep or a scheduler, DIR itself becomes the series."""
     from mixlens.bars import bar
@@ -132,19 +150,18 @@ def train(
     require_counts(jobs, stack)
     stored = run_document(Path(name)) if name else None
     source = (stored or name) or {"analyses": {}}
-    plan = _plan(source, assignments, device)
-    sweep = bool(plan.runs[0].point or scheduler)
+    document = _read(source, assignments, device)
+    sweep = bool(document["sweep"] or scheduler)
     if out is None and name and (stored or sweep):
-        out = Path(name) if stored else default_out(name, plan)
+        out = Path(name) if stored else default_out(name, document)
     if out is None:
         raise MixlensError("say where to train with --out DIR")
     if stored and scheduler:
         raise MixlensError(f"{name} is a single run, which trains here: drop --scheduler")
     if sweep:
-        return _carry_out(
-            plan, out, as_json, jobs=jobs, stack=stack, client=scheduler, analyse=False
-        )
-    run = plan.runs[0]
+        how = {"jobs": jobs, "stack": stack, "client": scheduler, "overwrite": overwrite}
+        return _carry_out(_plan(document, out, overwrite), out, as_json, analyse=False, **how)
+    run = _plan(document).runs[0]
     try:
         with bar("training", run.recipe.steps) as progress:
             recipe = run.recipe.model_dump()

@@ -10,13 +10,14 @@ from urllib.parse import quote
 
 from PIL import Image
 
+from mixlens.paths import without_folders
 from mixlens.report.wording import caption_key, wording
 
 _LARGEST_TABLE = 2 * 2**20
 _NO_CELL = b"\0"
 
 
-def figure_source(path: Path) -> tuple[str | None, tuple[int, int]]:
+def _figure_source(path: Path) -> tuple[str | None, tuple[int, int]]:
     """The analysis that a PNG file names, and its size; no name for a file that isn't ours."""
     try:
         with Image.open(path) as image:
@@ -33,7 +34,7 @@ def figures_of(folder: Path) -> list[dict[str, Any]]:
 
 
 def _figure(png: Path) -> dict[str, Any]:
-    source, (width, height) = figure_source(png)
+    source, (width, height) = _figure_source(png)
     title, caption = wording()["figures"].get(caption_key(png.stem), (png.stem, ""))
     if (file := png.with_suffix(".svg")).is_file():
         svg = _slim(file.read_text(encoding="utf-8"))
@@ -65,9 +66,16 @@ def table_of(file: Path) -> dict[str, Any]:
     table = {"name": file.name, "data": "", "width": 0}
     if file.stat().st_size > 20 * _LARGEST_TABLE:
         return table
-    lines = file.read_bytes().split(b"\n")
+    lines = [_without_paths(line) for line in file.read_bytes().split(b"\n")]
     width = lines[0].count(b",") + 1
     columns = itertools.zip_longest(*(x.split(b",", width - 1) for x in lines), fillvalue=_NO_CELL)
     packed = gzip.compress(b"\n".join(map(b"\n".join, columns)), 6, mtime=0)
     fits = len(packed) <= _LARGEST_TABLE
     return table | {"data": base64.b64encode(packed).decode(), "width": width} if fits else table
+
+
+def _without_paths(line: bytes) -> bytes:
+    """A stored table may name its writer's folders, where a checkpoint or a run failed."""
+    if b"failed: " not in line:
+        return line
+    return without_folders(line.decode(errors="replace")).encode()

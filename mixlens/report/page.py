@@ -8,16 +8,19 @@ import pandas as pd
 import xarray as xr
 
 from mixlens.errors import MixlensError, first_line
-from mixlens.files import PathLike, read_table, read_text, write_bytes
+from mixlens.files import PathLike, read_table, read_text
 from mixlens.interp.results.files import load_result
 from mixlens.interp.results.provenance import provenance
 from mixlens.interp.results.tables import troubles
+from mixlens.paths import without_folders
 from mixlens.report.attachments import figures_of, table_of
 from mixlens.report.explorer import explorer_data
 from mixlens.report.overview import main_finding, section_rank
 from mixlens.report.trained import what_was_trained
 from mixlens.report.wording import heading, setting_text, terms_in, wording
+from mixlens.written import OutputFolder
 
+REPORT_FILE, FINDINGS_FILE = "report.html", "results/findings.csv"
 _NOT_IN_STUDY = (
     "This is not among the study's present analyses: it is from an earlier run, or from a command."
 )
@@ -27,13 +30,14 @@ _OLD_VERDICTS = (
 )
 
 
-def write_report(folder: PathLike) -> Path:
+def write_report(folder: PathLike, *, overwrite: bool = False) -> Path:
     """Write `report.html`: one offline page that a colleague can read alone.
 
     It says what was trained and what was found, and holds every figure and table for download.
 
     Args:
         folder: the folder of a study, or of any command's `--out`. Its `results/*.nc` are read.
+        overwrite: also replace a `report.html` that mixlens didn't write, or that was changed since.
 
     Returns:
         The path of the page.
@@ -44,43 +48,49 @@ def write_report(folder: PathLike) -> Path:
         >>> ml.write_report("out").name
         'report.html'
     """
-    folder = Path(folder)
+    return report_into(OutputFolder(Path(folder), overwrite))
+
+
+def report_into(out: OutputFolder) -> Path:
+    folder = out.path
     files = sorted((folder / "results").glob("*.nc"), key=lambda file: section_rank(file.stem))
     if not files:
         raise MixlensError(
             f"{folder} holds no results: run a study, or a command with --out, first"
         )
+    out.require_room("report", [REPORT_FILE])
     results = {file.stem: load_result(file) for file in files}
     study = folder / "study.toml"
     settings = read_table(study) if study.is_file() else {}
     present = {name: r for name, r in results.items() if name in settings.get("analyses", results)}
     figures = figures_of(folder / "figures")
-    sections = [_section(folder, name, result, figures) for name, result in results.items()]
+    sections = [_section(out, name, result, figures) for name, result in results.items()]
     for section in (section for section in sections if section["name"] not in present):
         section["notes"].insert(0, _NOT_IN_STUDY)
-    findings = _findings(findings_file := folder / "results" / "findings.csv")
+    findings = _findings(findings_file := folder / FINDINGS_FILE)
     words_of = {s["name"]: s["words"] for s in sections if s["name"] in present}
     main = main_finding(present, words_of, [(row["verdict"], row["note"]) for row in findings])
     if unruled := bool(findings) and not any(row["rule"] for row in findings):
         main[-1] += f" {_OLD_VERDICTS}"
     for section in sections:
         section["words"] = [words for words in section["words"] if words not in main]
+    trained = what_was_trained(present or results, settings)
     page = _template().render(
         name=settings.get("name", folder.resolve().name),
         description=settings.get("description", ""),
-        trained=what_was_trained(present or results, settings),
+        trained={key: without_folders(text) for key, text in trained.items()},
         main=main,
         findings=findings,
         findings_table=table_of(findings_file) if findings else None,
         verdicts={} if unruled else wording()["verdicts"],
         explorer=explorer_data(present),
         sections=sections,
-        study=read_text(study) if study.is_file() else "",
+        study=without_folders(read_text(study)) if study.is_file() else "",
         versions=provenance(next(iter(results.values()))).get("versions", {}),
         terms_of=_Terms(),
     )
-    write_bytes(path := folder / "report.html", page.encode())
-    return path
+    out.write("report", {REPORT_FILE: page.encode()}, keep_earlier=bool(out.earlier))
+    return folder / REPORT_FILE
 
 
 def _template() -> jinja2.Template:
@@ -123,16 +133,21 @@ def _findings(path: Path) -> list[dict[str, str]]:
 
 
 def _section(
-    folder: Path, name: str, result: xr.Dataset, figures: list[dict[str, Any]]
+    out: OutputFolder, name: str, result: xr.Dataset, figures: list[dict[str, Any]]
 ) -> dict[str, Any]:
-    files = sorted((folder / "results").glob("*.csv"), key=lambda file: file.stem)
-    words = folder / "results" / f"{name}.txt"
+    files = sorted((out.path / "results").glob(f"{name}.*"), key=lambda file: file.stem)
+    figures = [figure for figure in figures if figure["source"] == name]
+    # Other files of the folder are the user's copies, or were drawn from an earlier result.
+    if (record := out.recorded(name)) is not None:
+        files = [file for file in files if f"results/{file.name}" in record]
+        figures = [figure for figure in figures if f"figures/{figure['file']}" in record]
+    words = out.path / "results" / f"{name}.txt"
     return {
         "name": name,
         "heading": heading(name),
-        "words": read_text(words).strip().split("\n\n") if words.is_file() else [],
-        "figures": [figure for figure in figures if figure["source"] == name],
-        "tables": [table_of(file) for file in files if file.stem.partition(".")[0] == name],
+        "words": read_text(words).strip().split("\n\n") if words in files else [],
+        "figures": figures,
+        "tables": [table_of(file) for file in files if file.suffix == ".csv"],
         "notes": [f"{text[0].upper()}{text[1:].rstrip('.')}." for text in troubles(result)],
         "settings": provenance(result).get("settings", {}),
         "of_sweep": len((provenance(result).get("source") or {}).get("runs", ())) > 1,

@@ -1,6 +1,8 @@
 """What was trained, in words, from the provenance of a folder's results."""
 
+import json
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import xarray as xr
@@ -8,6 +10,8 @@ import xarray as xr
 from mixlens.interp.results.axes import run_axes
 from mixlens.interp.results.provenance import provenance
 from mixlens.models.during import interventions
+from mixlens.models.loading.hub import is_hub_name
+from mixlens.models.runs.run_folder import with_defaults
 from mixlens.report.wording import listed, setting_text, wording
 
 Record = Mapping[str, Any]
@@ -21,7 +25,7 @@ def what_was_trained(results: Mapping[str, xr.Dataset], study: Record) -> dict[s
     result = max(
         results.values(), key=lambda r: (not _compared(r), len(_records(r)), r.sizes.get("step", 0))
     )
-    sources = [record.get("source") or {} for record in _records(result)]
+    sources = sources_of(result)
     runs = [source["run"] for source in sources if source.get("run")]
     tasks = _tasks(result) or {
         k: v for r in results.values() if study for k, v in _tasks(r).items()
@@ -60,11 +64,23 @@ def _records(result: xr.Dataset) -> list[Record]:
     return list((record.get("source") or {}).get("runs", {}).values()) or [record]
 
 
+def sources_of(result: xr.Dataset) -> list[Record]:
+    """What the provenance says of each model or run."""
+    return [record.get("source") or {} for record in _records(result)]
+
+
 def models_of(result: xr.Dataset) -> set[str]:
-    """What tells the models behind a result from others. Our own runs may have been moved."""
-    sources = [record.get("source") or {} for record in _records(result)]
-    keys = "run", "path", "weights_digest", "predictor"
-    return {str(next(filter(None, map(source.get, keys)), "")) for source in sources} - {""}
+    """The key of each model or run behind a result."""
+    return set(map(model_key, sources_of(result))) - {""}
+
+
+def model_key(source: Record) -> str:
+    """What tells a model or a run from others, wherever its files lie."""
+    if source.get("run"):
+        return json.dumps(with_defaults(source["run"]), sort_keys=True)
+    digest = source.get("last", source).get("weights_digest")
+    name = source.get("path") or source.get("predictor") or ""
+    return str(digest or (name if is_hub_name(name) else PurePath(name).name))
 
 
 def _tasks(result: xr.Dataset) -> dict[str, str]:

@@ -211,9 +211,15 @@ def _override(document: Document, key: str, value: Any) -> None:
         document[table][field] = value
 
 
-def _override_analysis(document: Document, key: str, value: Any) -> None:
+def analysis_tables(document: Document) -> dict[str, Any]:
+    """The study's `[analyses]`, or else the usual ones of its task."""
     defaults = spec_class(document["task"]).default_analyses
-    analyses = document.setdefault("analyses", {name: {} for name in defaults})
+    tables: dict[str, Any] = document.get("analyses", {name: {} for name in defaults})
+    return tables
+
+
+def _override_analysis(document: Document, key: str, value: Any) -> None:
+    analyses = document["analyses"] = analysis_tables(document)
     name, _, field = key.partition(".")
     if not name:
         document["analyses"] = value

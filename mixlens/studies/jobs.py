@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
 import xarray as xr
 
 from mixlens.errors import DivergedError, MixlensError
 from mixlens.interp.lifting.computing import adjusted
 from mixlens.interp.lifting.executors import Workers, unshared
+from mixlens.memory import explaining_memory
 from mixlens.models.runs.lease import Lease
 from mixlens.models.runs.series import Series, open_series
 from mixlens.models.threads import threads
@@ -46,16 +46,18 @@ def _reporter(folder: Path, study: Lease) -> Reporter:
 def train_job(stack: Sequence[Training], study: Lease) -> list[MixlensError | None]:
     """Train the runs as one, and return each one's error. The first reports for all."""
     report, steps = _reporter(stack[0].folder, study), max(run.recipe.steps for run in stack)
-    stage = "training" + f" ({len(stack)} runs as one)" * (len(stack) > 1)
-    try:
-        errors = train_stack(stack, lambda step: report(stage, step, steps))
-    except MixlensError as error:  # such as from a user's sampler
-        errors = [error] * len(stack)
-    except torch.OutOfMemoryError:
-        lower = "give a smaller --stack" if len(stack) > 1 else "lower train.batch_size"
-        raise MixlensError(f"a stack of {len(stack)} ran out of GPU memory: {lower}") from None
-    finally:
-        free_gpu_memory()  # for the next stack, and for the processes that analyse on this GPU
+    if len(stack) > 1:
+        stage, what = f"training ({len(stack)} runs as one)", f"a stack of {len(stack)} runs"
+        remedy = "give a smaller --stack, or fewer --jobs"
+    else:
+        stage, what, remedy = "training", "training", "give fewer --jobs, or lower train.batch_size"
+    with explaining_memory(what, remedy):
+        try:
+            errors = train_stack(stack, lambda step: report(stage, step, steps))
+        except MixlensError as error:  # such as from a user's sampler
+            errors = [error] * len(stack)
+        finally:
+            free_gpu_memory()  # for the next stack, and for the processes that analyse on this GPU
     report(WAITING, 1, 1)
     return errors
 
@@ -96,7 +98,8 @@ def _measure(
 
     try:
         here = adjusted(workers=Workers(), device=run.recipe.device, on_checkpoint=advance)
-        with threads(run.recipe.threads), here:
+        remedy = f"give fewer --jobs, or lower analyses.{name}.n_sequences"
+        with threads(run.recipe.threads), here, explaining_memory("the analysis", remedy):
             outcome.results[name] = analysis.in_study().run(series)
     except MixlensError as error:
         outcome.results[name] = error

@@ -10,48 +10,54 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
-from mixlens.files import write_bytes
 from mixlens.interp.plots.keys import DPI
-from mixlens.interp.results.files import save_result
+from mixlens.interp.results.files import netcdf_bytes
 from mixlens.interp.results.tables import csv_text, further_tables
-from mixlens.report.attachments import figure_source
+from mixlens.report.page import FINDINGS_FILE
 from mixlens.studies.analyses.entry import call
 from mixlens.studies.claims.finding import Finding
 from mixlens.studies.measuring import Measurement
+from mixlens.studies.replacing import earlier_result, holds_all
+from mixlens.written import OutputFolder
+
+Files = dict[str, bytes]
+"""The content of each file, by its path in the folder."""
 
 
-def write_result(out: Path, name: str, analysis: Measurement, result: xr.Dataset) -> None:
-    save_result(result, out / "results" / f"{name}.nc")
-    for earlier in (out / "results").glob(f"{name}.*.csv"):
-        earlier.unlink()
-    entry = analysis.entry
+def write_result(
+    out: OutputFolder, name: str, analysis: Measurement, result: xr.Dataset, figures: Files
+) -> list[Path]:
+    """Write all files of an analysis, and return the PNG files.
+
+    If the result that was there has numbers that this one lacks, its files are kept in `earlier/`.
+    """
+    earlier = earlier_result(out, name)
+    files = _result_files(name, analysis, result) | figures
+    out.write(name, files, keep_earlier=earlier is not None and not holds_all(result, earlier))
+    return [out.path / file for file in figures if file.endswith(".png")]
+
+
+def _result_files(name: str, analysis: Measurement, result: xr.Dataset) -> Files:
+    files, entry = {f"results/{name}.nc": netcdf_bytes(result)}, analysis.entry
     others = entry.more_tables(result) if entry.more_tables else further_tables(result, entry.main)
     more = [(f"{name}.{key}", frame) for key, frame in others]
     for stem, frame in [(name, entry.main_table(result, analysis.options)), *more]:
-        write_bytes(out / "results" / f"{stem}.csv", csv_text(frame).encode())
-    (words := out / "results" / f"{name}.txt").unlink(missing_ok=True)
+        files[f"results/{stem}.csv"] = csv_text(frame).encode()
     if paragraphs := list(call(entry.words, result, analysis.options)):
-        write_bytes(words, ("\n\n".join(paragraphs) + "\n").encode())
+        files[f"results/{name}.txt"] = ("\n\n".join(paragraphs) + "\n").encode()
+    return files
 
 
-def write_figures(
-    out: Path, name: str, analysis: Measurement, result: xr.Dataset, **others: xr.Dataset
-) -> list[Path]:
-    """Each figure as PNG and as SVG, with the analysis's name inside. Returns the PNG files."""
-    # What this analysis drew before may not be drawn again, and must not pass for current.
-    for earlier in (out / "figures").glob("*.png"):
-        if figure_source(earlier)[0] == name:
-            earlier.with_suffix(".svg").unlink(missing_ok=True)
-            earlier.unlink()
-    written = []
-    for stem, figure in call(
-        analysis.entry.figures, result, {**analysis.options, "others": others}
-    ):
+def draw_figures(
+    name: str, analysis: Measurement, result: xr.Dataset, **others: xr.Dataset
+) -> Files:
+    """Each figure as PNG and as SVG, with the analysis's name inside."""
+    files, options = {}, {**analysis.options, "others": others}
+    for stem, figure in call(analysis.entry.figures, result, options):
         _lay_out(figure)
         for suffix in ("svg", "png"):
-            write_bytes(path := out / "figures" / f"{stem}.{suffix}", _render(figure, suffix, name))
-        written.append(path)
-    return written
+            files[f"figures/{stem}.{suffix}"] = _render(figure, suffix, name)
+    return files
 
 
 def _lay_out(figure: Figure) -> None:
@@ -72,7 +78,7 @@ def _render(figure: Figure, suffix: str, source: str) -> bytes:
     return buffer.getvalue()
 
 
-def write_findings(out: Path, findings: Sequence[Finding]) -> None:
+def write_findings(out: OutputFolder, findings: Sequence[Finding]) -> None:
     columns = ["claim", "where", "measured", "verdict", "rule", "note"]
     frame = pd.DataFrame(map(asdict, findings), columns=columns)
-    write_bytes(out / "results" / "findings.csv", csv_text(frame).encode())
+    out.write("findings", {FINDINGS_FILE: csv_text(frame).encode()}, keep_earlier=bool(out.earlier))

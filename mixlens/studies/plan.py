@@ -1,10 +1,11 @@
 """A study, checked from end to end before any training: its runs and its analyses."""
 
+import copy
 import hashlib
 import itertools
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -27,29 +28,40 @@ from mixlens.models.training.stack import Training
 from mixlens.signatures import require_valid
 from mixlens.studies.analyses import comparing
 from mixlens.studies.analyses.catalogue import ANALYSES
-from mixlens.studies.document import FORMAT_VERSION, RUN_TABLES, Document, axis_name, read_document
+from mixlens.studies.document import (
+    FORMAT_VERSION,
+    RUN_TABLES,
+    Document,
+    analysis_tables,
+    axis_name,
+    read_document,
+)
 from mixlens.studies.measuring import LAST, STEP, Measurement
-from mixlens.tasks.files.tables import TaskSpec, build_task, parse_task, spec_class
+from mixlens.tasks.files.tables import TaskSpec, build_task, parse_task
 from mixlens.tasks.task import Task
 
 MAX_RUNS = 10_000
+INIT = "train.init"
 
 
 @dataclass(frozen=True)
 class Run:
+    """`stored_as` is the name of its folder, where that isn't the run's own name."""
+
     point: Point
     task: Task
     spec: TaskSpec
     model: ModelConfig
     recipe: TrainConfig
     init: Given | None = None
+    stored_as: str | None = None
 
     @property
     def name(self) -> str:
         return folder_name(self.point)
 
     def folder(self, out: Path) -> Path:
-        return out / "runs" / self.name
+        return out / "runs" / (self.stored_as or self.name)
 
     def training(self, out: Path) -> Training:
         return Training(self.task, self.model, self.recipe, self.folder(out), self.init)
@@ -57,6 +69,11 @@ class Run:
     @property
     def flops(self) -> float:
         return step_flops(self.task, self.model, self.recipe) * self.recipe.steps
+
+
+def _from_here(path: str) -> str:
+    here = Path.cwd()
+    return Path(path).relative_to(here).as_posix() if Path(path).is_relative_to(here) else path
 
 
 @dataclass(frozen=True)
@@ -70,9 +87,20 @@ class Study:
     def name(self) -> str:
         return str(self.document["name"])
 
-    def to_toml(self) -> str:
-        """The study with its defaults written out, which gives the same study again."""
-        first, sweep = self.runs[0], self.document["sweep"]
+    def to_toml(self, init_file: Callable[[Given], str] | None = None) -> str:
+        """The study with its defaults written out, which gives the same study again.
+
+        Args:
+            init_file: names the file of the weights of `train.init`. By default it is the given
+                one, from the current folder.
+        """
+        given = ((run.recipe.init, run.init) for run in self.runs)
+        files = {
+            path: init_file(init) if init_file else _from_here(path)
+            for path, init in given
+            if path and init
+        }
+        first, sweep = self.runs[0], _with_init_files(self.document["sweep"], files)
         resolved = {
             "task": first.spec.written(),
             "model": first.model.model_dump(exclude_none=True),
@@ -85,6 +113,8 @@ class Study:
             resolved[table].pop(field, None)
             if key not in sweep and field in self.document[table]:
                 resolved[table][field] = self.document[table][field]
+        if (path := resolved["train"].pop("init", None)) in files:
+            resolved["train"]["init"] = files[path]
         texts = "name", "description", "equal_flops"
         content: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
@@ -102,6 +132,16 @@ class Study:
         return tomli_w.dumps(content)
 
 
+def _with_init_files(sweep: Mapping[str, Any], files: Mapping[str, str]) -> dict[str, Any]:
+    axes = dict(copy.deepcopy(sweep))
+    if INIT in axes:
+        axes[INIT] = list(dict.fromkeys(files.values()))
+    for cases in (axis for axis in axes.values() if isinstance(axis, dict)):
+        for settings in (settings for settings in cases.values() if settings.get(INIT)):
+            settings[INIT] = files[settings[INIT]]
+    return axes
+
+
 def _swept_keys(sweep: Mapping[str, Any]) -> list[str]:
     """Each field that an axis sets, once for each such axis."""
     by_axis = [
@@ -114,7 +154,10 @@ def _swept_keys(sweep: Mapping[str, Any]) -> list[str]:
 def plan_study(
     source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
 ) -> Study:
-    document = read_document(source, overrides or {})
+    return plan_document(read_document(source, overrides or {}))
+
+
+def plan_document(document: Document) -> Study:
     sweep = document["sweep"]
     if (count := math.prod(len(values) for values in sweep.values())) > MAX_RUNS:
         raise MixlensError(f"sweep has {count:,} runs, past the limit of {MAX_RUNS:,}: shorten it")
@@ -126,7 +169,7 @@ def plan_study(
     checked: set[tuple[int, ModelConfig]] = set()
     starts: dict[str, tuple[ModelConfig, Given | None]] = {}
     streams: set[tuple[str, str]] = set()
-    runs = []
+    by_name: dict[str, Run] = {}
     for choices in itertools.product(*(_choices(key, values) for key, values in sweep.items())):
         tables = {table: dict(document[table]) for table in RUN_TABLES}
         for key, value in (item for _, settings in choices for item in settings.items()):
@@ -149,7 +192,10 @@ def plan_study(
             _check_analyses(analyses, tasks[key], model)
         names = (axis_name(document, key) for key in sweep)
         point = {name: label for name, (label, _) in zip(names, choices, strict=True)}
-        runs.append(Run(point, tasks[key], spec, model, recipe, init))
+        if INIT in sweep and init:  # labelled by the weights, wherever their file lies
+            point[axis_name(document, INIT)] = init.digest[:8]
+        by_name.setdefault(folder_name(point), Run(point, tasks[key], spec, model, recipe, init))
+    runs = list(by_name.values())
     if "equal_flops" in document:
         runs = _at_equal_flops(runs, document["equal_flops"])
     for name, analysis in analyses.items():
@@ -208,8 +254,7 @@ def _shortened(label: str) -> str:
 
 
 def _analyses(document: Document) -> dict[str, Measurement]:
-    defaults = spec_class(document["task"]).default_analyses
-    tables = document.get("analyses", dict.fromkeys(defaults, True))
+    tables = analysis_tables(document)
     for name in tables:
         require_choice("an entry of analyses", name, [*ANALYSES, comparing.NAME])
     return {
@@ -255,5 +300,6 @@ def _check_analyses(analyses: dict[str, Measurement], task: Task, model: ModelCo
         except MixlensError as error:
             if not analysis.optional:
                 raise MixlensError(f"analyses.{name}: {error}") from None
-            warnings.warn(f"left out analyses.{name}: {error}", MixlensWarning, stacklevel=2)
+            message = f"left out analyses.{name}, which is optional, because {error}"
+            warnings.warn(message, MixlensWarning, stacklevel=2)
             del analyses[name]

@@ -14,28 +14,34 @@ import xarray as xr
 
 from mixlens.bars import working
 from mixlens.errors import MixlensError, require_integer
-from mixlens.files import PathLike, read_table, remove_partial_files, write_bytes
+from mixlens.files import PathLike, remove_partial_files
 from mixlens.interp.lifting.executors import Workers
+from mixlens.interp.lifting.notes import raise_warnings
 from mixlens.interp.results.joining import combine
 from mixlens.interp.results.timeline import finished_only
 from mixlens.models.lens import require_lens
 from mixlens.models.runs.lease import Lease, lease
 from mixlens.models.runs.run_folder import RunFolder
-from mixlens.models.runs.sweep import MANIFEST, Sweep, folder_name, open_sweep, write_manifest
+from mixlens.models.runs.sweep import MANIFEST, Sweep, folder_name, open_sweep
 from mixlens.models.training.loop import is_finished
 from mixlens.models.training.stack import Training
-from mixlens.report.page import write_report
+from mixlens.report.page import FINDINGS_FILE, REPORT_FILE, report_into
+from mixlens.report.trained import model_key
 from mixlens.studies.analyses import comparing
 from mixlens.studies.analyses.entry import call
 from mixlens.studies.claims.finding import Finding
-from mixlens.studies.document import STUDY_FILE, locate
+from mixlens.studies.continuing import plan_in
+from mixlens.studies.document import STUDY_FILE, Document, locate, read_document
 from mixlens.studies.jobs import Outcome, analysis_job, train_job
 from mixlens.studies.measuring import Measurement
-from mixlens.studies.outputs import write_figures, write_findings, write_result
+from mixlens.studies.outputs import draw_figures, write_findings, write_result
 from mixlens.studies.placement import Placement, place, require_gpus
-from mixlens.studies.plan import Run, Study, plan_study
+from mixlens.studies.plan import Run, Study
 from mixlens.studies.progress import watch
+from mixlens.studies.replacing import earlier_result, require_same_models
 from mixlens.studies.stacks import MAX_STACK, form_stacks
+from mixlens.studies.study_files import require_study_files, write_study_files
+from mixlens.written import RECORDS, OutputFolder
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,6 +55,7 @@ class StudyResult:
         findings: each claim with its measurement and verdict.
         figures: the PNG files; each has an SVG beside it.
         failures: what went wrong in single runs, which doesn't stop the others.
+        earlier: the folder that keeps what this call replaced by other numbers, if anything.
 
     Example:
         >>> done = ml.run_study({"train": {"steps": 2}, "analyses": {}}, "out", progress=False)
@@ -62,10 +69,13 @@ class StudyResult:
     findings: list[Finding]
     figures: list[Path]
     failures: list[str]
+    earlier: Path | None = None
 
     def __repr__(self) -> str:
         lines = [f"StudyResult({str(self.out)!r}, results={list(self.results)})"]
         lines += [f"  [{finding.label}] {finding.claim}" for finding in self.findings]
+        if self.earlier:
+            lines.append(f"  what was replaced is kept in {self.earlier}")
         return "\n".join([*lines, *(f"  failed: {failure}" for failure in self.failures)])
 
 
@@ -78,8 +88,12 @@ def run_study(
     stack: int | None = None,
     client: Any = None,
     progress: bool = True,
+    overwrite: bool = False,
 ) -> StudyResult:
     """Run a study, or continue it where it stopped.
+
+    The study that `out` already holds keeps its values on each axis, its steps and its other
+    analyses. A study with other settings is refused.
 
     Args:
         study: a built-in study's name, a TOML file, a study's folder, or the tables as a dict.
@@ -92,6 +106,8 @@ def run_study(
         client: a `dask.distributed.Client` or a scheduler's address, whose workers then do the work.
             They must see `out` under the same path.
         progress: show progress on stderr.
+        overwrite: carry out the study exactly as it is given, and replace the results and files
+            that are in its way. Runs are never removed.
 
     Returns:
         A `StudyResult`, with the runs, each analysis's result and the findings.
@@ -102,15 +118,25 @@ def run_study(
         >>> done.results["behaviour"]["distance"].dims
         ('step', 'behaviour')
     """
-    plan = plan_study(study, overrides)
-    folder = default_out(study, plan) if out is None else Path(out)
-    return carry_out(plan, folder, jobs=jobs, stack=stack, client=client, progress=progress)
+    document = read_document(study, overrides or {})
+    folder = default_out(study, document) if out is None else Path(out)
+    plan = plan_in(folder, document, overwrite=overwrite)
+    done = carry_out(
+        plan, folder, jobs=jobs, stack=stack, client=client, progress=progress, overwrite=overwrite
+    )
+    for result in done.results.values():
+        raise_warnings(result)
+    return done
 
 
-def default_out(source: PathLike | Mapping[str, Any], study: Study) -> Path:
-    if not isinstance(source, Mapping) and (locate(source).parent / MANIFEST).is_file():
-        return locate(source).parent
-    return Path("out", folder_name({"": study.name}).lstrip("=.") or "study")
+def default_out(source: PathLike | Mapping[str, Any], document: Document) -> Path:
+    """The study's own folder if `source` lies in one, and otherwise `out/NAME`."""
+    if not isinstance(source, Mapping):
+        file = locate(source)
+        begun = any((file.parent / name).is_dir() for name in (RECORDS, "runs"))
+        if (file.name == STUDY_FILE and begun) or (file.parent / MANIFEST).is_file():
+            return file.parent
+    return Path("out", folder_name({"": document["name"]}).lstrip("=.") or "study")
 
 
 def require_counts(jobs: int | None, stack: int | None) -> None:
@@ -129,6 +155,7 @@ def carry_out(
     client: Any = None,
     progress: bool = True,
     analyse: bool = True,
+    overwrite: bool = False,
 ) -> StudyResult:
     runs, analyses = study.runs, study.analyses if analyse else {}
     recipes = [run.recipe for run in runs]
@@ -136,14 +163,14 @@ def carry_out(
     if client is None:
         require_gpus(recipes)
     require_lens()
-    _require_room(study, out)
+    output = OutputFolder(out, overwrite)
+    _require_room(study, output, analyse=analyse)
     with lease(out) as held, place(recipes, jobs, client) as where, ExitStack() as later:
         workers = where.analysts
         workers.require_shared([held.path])
-        for folder in (out, out / "results", out / "figures"):
+        for folder in (out, out / "results", out / "figures", out / RECORDS):
             remove_partial_files(folder)
-        write_manifest(out, [(run.point, run.folder(out)) for run in runs])
-        write_bytes(out / STUDY_FILE, study.to_toml().encode())
+        write_study_files(study, output)
         with watch({run.name: run.folder(out) for run in runs}, show=progress):
             outcomes = _run_jobs(where, runs, analyses, held, stack)
         later.enter_context(working("writing the tables, figures and report", show=progress))
@@ -156,38 +183,39 @@ def carry_out(
         for name in results:
             if complete := analyses[name].entry.completed:
                 results[name] = complete(results[name], results)
-            write_result(out, name, analyses[name], results[name])
-        drawing = []
+        drawing = {}
         for name, result in results.items():
             others = {key: results[key] for key in analyses[name].entry.beside if key in results}
-            job = partial(write_figures, out.absolute(), name, analyses[name], result, **others)
-            drawing.append(workers.submit(job))
+            job = partial(draw_figures, name, analyses[name], result, **others)
+            drawing[name] = workers.submit(job)
         findings: list[Finding] = []
         for name, result in results.items():
             analysis = analyses[name]
             findings += call(analysis.entry.findings, finished_only(result), analysis.options)
-        figures = [out / "figures" / path.name for job in drawing for path in job.result()]
+        figures = []
+        for name, drawn in drawing.items():
+            figures += write_result(output, name, analyses[name], results[name], drawn.result())
         failures = [failure for outcome in outcomes for failure in outcome.failures]
         if study.comparison and study.comparison["of"] in results:
             try:
-                figures += _add_comparison(out, results, **study.comparison)
+                figures += _add_comparison(output, results, **study.comparison)
             except MixlensError as error:
                 failures.append(f"analyses.{comparing.NAME}: {error}")
         if analyses:
-            write_findings(out, findings)
+            write_findings(output, findings)
         if results:
-            write_report(out)
-    return StudyResult(out, open_sweep(out), results, findings, figures, failures)
+            report_into(output)
+    return StudyResult(out, open_sweep(out), results, findings, figures, failures, output.earlier)
 
 
 def _add_comparison(
-    out: Path, results: dict[str, xr.Dataset], of: str, **options: Any
+    out: OutputFolder, results: dict[str, xr.Dataset], of: str, **options: Any
 ) -> list[Path]:
     """Add the study's comparison to `results`, write it, and return its figures."""
     name, measurement = comparing.NAME, Measurement(comparing.COMPARISON, options)
     results[name] = measurement.entry.function(results[of], **options)
-    write_result(out, name, measurement, results[name])
-    return write_figures(out, name, measurement, results[name])
+    figures = draw_figures(name, measurement, results[name])
+    return write_result(out, name, measurement, results[name], figures)
 
 
 def _run_jobs(
@@ -243,18 +271,20 @@ def _is_finished(run: Training) -> bool:
     return is_finished(replace(run, recipe=run.recipe.model_copy(update={"device": "cpu"})))
 
 
-def _require_room(study: Study, out: Path) -> None:
-    """Make sure that nothing in `out` would be lost."""
-    if out.exists() and not out.is_dir():
-        raise MixlensError(f"{out} is a file: choose a folder with --out")
-    if (out / STUDY_FILE).exists() or (out / MANIFEST).exists():
-        if not (out / MANIFEST).exists() or "format_version" not in read_table(out / MANIFEST):
-            raise MixlensError(f"{out} has study files of your own: choose another --out")
-        before, now = list(open_sweep(out).axes), list(study.runs[0].point)
-        if before != now:
-            raise MixlensError(
-                f"{out} holds a study with the axes {before}, not {now}: choose another --out"
-            )
+def _require_room(study: Study, out: OutputFolder, *, analyse: bool) -> None:
+    """Make sure, before any work, that nothing in `out` would be lost."""
+    if out.path.exists() and not out.path.is_dir():
+        raise MixlensError(f"{out.path} is a file: choose a folder with --out")
+    models = set()
     for run in study.runs:
-        settings = run.training(out).identity()
-        RunFolder(run.folder(out)).require_room_for(settings, run.recipe.steps)
+        settings = run.training(out.path).identity()
+        RunFolder(run.folder(out.path)).require_room_for(settings, run.recipe.steps)
+        models.add(model_key({"run": settings}))
+    require_study_files(study, out)
+    if not (analyse and study.analyses):
+        return
+    for name in [*study.analyses, comparing.NAME] if study.comparison else study.analyses:
+        if (earlier := earlier_result(out, name)) is not None:
+            require_same_models(out, name, earlier, models)
+    out.require_room("findings", [FINDINGS_FILE])
+    out.require_room("report", [REPORT_FILE])

@@ -19,6 +19,10 @@ from mixlens.tasks.task import Task
 
 FORMAT_VERSION = 2
 _CHECKPOINT = re.compile(r"step_(\d+)\.safetensors")
+_RESTORE_RECORD = (
+    "restore it, or delete it and repeat the command that trained this run, which goes on from its "
+    "checkpoints"
+)
 # A checkpoint's config has TransformerLens's words for these values of a run's settings.
 _IN_LENS: dict[str, dict[str, str | None]] = {
     "positional_embedding_type": dict.fromkeys(("learned", "sinusoidal", "none"), "standard"),
@@ -46,7 +50,7 @@ def identity(
     }
 
 
-def _completed(settings: Mapping[str, Any]) -> dict[str, Any]:
+def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Stored settings, with the default of each one that is newer than they are."""
     defaults = {"model": ModelConfig().model_dump(), "train": TrainConfig().model_dump()}
     del defaults["train"]["steps"], defaults["train"]["device"]
@@ -61,8 +65,8 @@ def other_setting(header: Mapping[str, str], settings: Mapping[str, Any]) -> str
     own: dict[str, Any] = {
         "task": {"digest": header["task_digest"]} if "task_digest" in header else {},
         "model": json.loads(header.get("config", "{}")),
-    } | _completed(json.loads(header.get("settings", "{}")))
-    for table, values in _completed(settings).items():
+    } | with_defaults(json.loads(header.get("settings", "{}")))
+    for table, values in with_defaults(settings).items():
         for key, value in values.items():
             words = {} if "settings" in header else _IN_LENS.get(key, {})
             wanted = words.get(value, value) if words else value
@@ -99,7 +103,10 @@ class RunFolder:
         """`run.json`, or None where the folder is not a run of ours."""
         if not self.record_file.is_file():
             return None
-        record = read_table(self.record_file)
+        try:
+            record = read_table(self.record_file)
+        except MixlensError as error:
+            raise MixlensError(f"{error}: {_RESTORE_RECORD}") from error
         if not {"format_version", "settings"} <= record.keys():
             return None
         check_format(self.record_file, record["format_version"], FORMAT_VERSION)
@@ -111,7 +118,7 @@ class RunFolder:
                 "steps": int(),
             }:
                 return record
-        raise MixlensError(f"{self.record_file} lacks a part of a run's record: restore it")
+        raise MixlensError(f"{self.record_file} lacks a part of a run's record: {_RESTORE_RECORD}")
 
     def task(self, record: Mapping[str, Any]) -> Task | None:
         """The task of `task.json`, if the record has its digest. None for a user's own class."""
@@ -156,6 +163,29 @@ class RunFolder:
         record = {"format_version": version, **state, "settings": settings}
         write_json(self.record_file, record | {"versions": versions()})
 
+    def damaged_checkpoints(self) -> dict[int, str]:
+        """The steps whose file is truncated, altered or another run's, each with the cause."""
+        causes = {}
+        for step, file in self.checkpoints().items():
+            try:
+                read_tensors(file)
+            except MixlensError:
+                causes[step] = "is truncated or damaged"
+                continue
+            try:
+                self.require_own(file)
+            except MixlensError:
+                causes[step] = "belongs to another run or step"
+        return causes
+
+    def has_own_task(self) -> bool:
+        """Whether `task.json` is whole, and the task that the record names."""
+        with suppress(MixlensError):
+            if record := self.record():
+                self.task(record)
+                return True
+        return False
+
     def require_room_for(self, settings: dict[str, Any], steps: int) -> None:
         """Refuse a folder that holds anything but this run, at `steps` or before."""
         if self.path.exists() and not self.path.is_dir():
@@ -163,13 +193,14 @@ class RunFolder:
         record = self.record()
         if record is None:
             files = self.path.iterdir() if self.path.exists() else ()
-            if any(not file.name.startswith(".") for file in files):
+            if all(file.name.startswith(".") for file in files):
+                return
+            if self.record_file.exists() or (record := self._record_in_checkpoints()) is None:
                 raise MixlensError(f"{self.path} holds other files: choose an empty folder")
-            return
         if record["settings"]["task"] != settings["task"]:
             raise MixlensError(f"{self.path} holds a run on another task: choose another folder")
         for table in ("model", "train"):
-            for key, old in _completed(record["settings"])[table].items():
+            for key, old in with_defaults(record["settings"])[table].items():
                 if (new := settings[table].get(key)) != old:
                     raise MixlensError(
                         f"{self.path} holds a run with {table}.{key} = {old!r}, not {new!r}: "
@@ -180,3 +211,10 @@ class RunFolder:
                 f"{self.path} is trained to step {reached}, past train.steps = {steps}: "
                 "raise that, or choose another folder"
             )
+
+    def _record_in_checkpoints(self) -> dict[str, Any] | None:
+        """For a run that has lost its `run.json`: the settings in a checkpoint's header."""
+        for file in self.checkpoints().values():
+            with suppress(MixlensError, KeyError):
+                return {"settings": json.loads(read_tensors(file, only=())[1]["settings"])}
+        return None

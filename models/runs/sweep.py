@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from urllib.parse import quote, unquote
 import tomli_w
 
 from mixlens.errors import MixlensError, brief, require_integer, suggest
-from mixlens.files import STRUCTURED_SUFFIXES, PathLike, check_format, read_table, write_bytes
+from mixlens.files import STRUCTURED_SUFFIXES, PathLike, check_format, read_table
 from mixlens.models.loading.hub import is_hub_name
 from mixlens.models.loading.origin import other_task_notes
 from mixlens.models.loading.reader import LOADING_OPTIONS, Loader, Reader
@@ -89,17 +90,17 @@ class Sweep:
             task = open_task(run.task)
         series = series_of(run.path, self._reader.for_run(run.config), task)
         series = replace(series, _applied=self._applied, _bare=self._bare)
-        notes = []
-        if run.config is not None and self._reader.config is not None:
-            notes.append("left out the configs that the manifest names, for the given one")
+        notes: tuple[str, ...] = ()
         if run.task is not None and self._task is not None and series._trained_on is None:
-            try:
+            with suppress(
+                MixlensError
+            ):  # the given task is there to replace one that can't be read
                 listed = describe_task(open_task(run.task))
-                notes += other_task_notes(listed, describe_task(self._task))
-            except MixlensError:
-                notes.append(f"left out the manifest's task, {run.task}, for the given one")
+                notes = other_task_notes(listed, describe_task(self._task))
         problems = _misplaced(place, series) if (self.path / "study.toml").is_file() else []
-        self._reader.warn([*notes, *problems])
+        if problems and not self._reader.inspecting:
+            raise MixlensError(problems[0])
+        self._reader.warn(notes)
         series = replace(
             series, _notes=(*series._notes, *notes), _problems=(*series._problems, *problems)
         )
@@ -156,16 +157,23 @@ def folder_name(point: Point) -> str:
     return ",".join(pairs) or "run"
 
 
-def write_manifest(folder: Path, runs: Iterable[tuple[Point, Path]]) -> None:
+def manifest_text(folder: Path, runs: Iterable[tuple[Point, Path]]) -> str:
     entries = [{"path": path.relative_to(folder).as_posix(), **point} for point, path in runs]
-    content = tomli_w.dumps({"format_version": FORMAT_VERSION, "run": entries})
-    write_bytes(folder / MANIFEST, content.encode())
+    return tomli_w.dumps({"format_version": FORMAT_VERSION, "run": entries})
+
+
+def _is_study(folder: Path) -> bool:
+    return (folder / "study.toml").is_file() and (folder / "runs").is_dir()
+
+
+def _written_again(folder: Path) -> str:
+    return f"run `mixlens study {folder}`, which writes it again"
 
 
 def is_sweep(path: Path) -> bool:
     if not path.is_dir():
         return path.suffix.lower() in STRUCTURED_SUFFIXES
-    if (path / MANIFEST).is_file():
+    if (path / MANIFEST).is_file() or _is_study(path):
         return True
     return RunFolder(path).record() is None and bool(_named_folders(path))
 
@@ -213,6 +221,8 @@ def sweep_of(path: Path, reader: Reader, task: Task | None) -> Sweep:
         raise MixlensError(f"{path} doesn't exist")
     manifest = path if path.is_file() else path / MANIFEST
     entries = _read_manifest(manifest) if manifest.is_file() else _named_folders(path)
+    if not entries and _is_study(path):
+        raise MixlensError(f"{manifest} is missing: {_written_again(path)}")
     if not entries:
         raise MixlensError(
             f"{path} is not a sweep: name its folders like n=64, or list them in {MANIFEST}"
@@ -240,7 +250,17 @@ def _aligned(points: list[Point]) -> list[Point]:
 
 
 def _read_manifest(path: Path) -> list[tuple[Point, _Run]]:
-    content = read_table(path, default="toml")
+    of_study = path.name == MANIFEST and _is_study(path.parent)
+    again = f"delete it and {_written_again(path.parent)}"
+    try:
+        content = read_table(path, default="toml")
+    except MixlensError as error:
+        if not of_study:
+            raise
+        raise MixlensError(f"{error}: {again}") from error
+    if not content.keys() - {"format_version"}:
+        remedy = again if of_study else "give it a [[run]] table with a path for each series"
+        raise MixlensError(f"{path} is empty, and lists no runs: {remedy}")
     entries = content.get("run")
     if not isinstance(entries, list) or not all(
         isinstance(entry, dict) and "path" in entry for entry in entries

@@ -73,7 +73,7 @@ def starting_point(
         if holds and key not in stated:
             warnings.warn(
                 f"In init {sign}, and training won't keep it so. To keep it, set model.{key} = "
-                f"{value!r}. To train it freely without this warning, set {getattr(config, key)!r}.",
+                f"{value!r}. To train it freely, set it to {getattr(config, key)!r}.",
                 MixlensWarning,
                 stacklevel=callers_level(),
             )

@@ -11,6 +11,7 @@ import torch
 from mixlens.bars import bar, in_notebook
 from mixlens.errors import DivergedError, MixlensError
 from mixlens.files import PathLike
+from mixlens.memory import explaining_memory
 from mixlens.models.config import ModelConfig, TrainConfig, checkpoint_steps
 from mixlens.models.during import interventions
 from mixlens.models.lens import HookedTransformer
@@ -46,8 +47,8 @@ def train(
     """Train a `HookedTransformer` on `task`, saving log-spaced checkpoints in the folder `out`.
 
     Called again, it continues an interrupted run or extends a finished one, exactly as if it had
-    never stopped. It refuses a folder that holds a run with other settings, or in which another
-    process is training.
+    never stopped, and trains again what is missing or damaged. It refuses a folder that holds a run
+    with other settings, or in which another process is training.
 
     Args:
         task: the source of the training sequences.
@@ -78,7 +79,8 @@ def train(
     run = Training(task, architecture, config, Path(out), given)
     if not is_finished(run):
         own_bar = bar("training", run.recipe.steps, show=in_notebook())
-        with own_bar if progress is None else nullcontext(progress) as report:
+        memory = explaining_memory("training", "lower batch_size, or the size of the model")
+        with memory, own_bar if progress is None else nullcontext(progress) as report:
             if error := train_stack([run], report)[0]:
                 raise error
     return open_series(run.folder, task=task)
@@ -92,7 +94,8 @@ def is_finished(run: Training) -> bool:
     require_parts(interventions(run.recipe.during), run.model, run.task)
     folder.require_room_for(run.identity(), run.recipe.steps)
     finished = (folder.record() or {}).get("status") == "finished"
-    return finished and set(checkpoint_steps(run.recipe)) <= folder.checkpoints().keys()
+    complete = finished and set(checkpoint_steps(run.recipe)) <= folder.checkpoints().keys()
+    return complete and folder.has_own_task() and not folder.damaged_checkpoints()
 
 
 @torch.inference_mode(False)

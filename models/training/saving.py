@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections.abc import Mapping
 
 from torch import Tensor
 
@@ -21,28 +22,38 @@ from mixlens.models.training.stack import Training
 from mixlens.models.training.trainer import Trainer
 from mixlens.tasks.output import is_real
 from mixlens.tasks.storage import save_task
+from mixlens.written import EARLIER, OutputFolder
 
 
 class Saver:
     """A run whose folder is held. It is at step `done`, with `state` unless it is yet to start."""
 
     def __init__(self, run: Training, held: Lease) -> None:
-        self.run, self.wanted = run, set(checkpoint_steps(run.recipe))
-        self._held, self._folder = held, RunFolder(run.folder)
+        self.run, self._held, self._folder = run, held, RunFolder(run.folder)
+        self._output = OutputFolder(run.folder)
         self._settings = run.identity()
         # Another process may have written here while this one waited for the lock.
         self._folder.require_room_for(self._settings, run.recipe.steps)
+        # A run that was extended also has the checkpoints at which it once ended.
+        self.wanted = {*checkpoint_steps(run.recipe), *self._folder.checkpoints()}
+        self._damaged = self._folder.damaged_checkpoints()
         self.done = 0
         self.state: dict[str, Tensor] | None = None
         try:
             self._resume()
         except MixlensError as error:
-            message = f"training starts again from step 0: {error}"
+            message = (
+                f"training starts again from step 0, because {error}. Checkpoints that come out "
+                f"differently are kept in the run's folder {EARLIER}/."
+            )
             warnings.warn(message, MixlensWarning, stacklevel=1)
 
     def begin(self, trainer: Trainer) -> None:
         self.record("running", self.done, trainer)
-        save_task(self.run.task, self._folder.task_file)
+        if not self._folder.has_own_task():
+            if self._folder.task_file.exists():
+                self._output.keep(self._folder.task_file.name)
+            save_task(self.run.task, self._folder.task_file)
         remove_partial_files(self._folder.path)
 
     def record(self, status: str, step: int, trainer: Trainer) -> None:
@@ -58,12 +69,22 @@ class Saver:
             "settings": json.dumps(self._settings),
             "format_version": REAL_INPUT_VERSION if real else format_version(during),
         }
-        if step in self.wanted:
+        if step in self.wanted and not self._is_saved(step, tensors := trainer.tensors(index)):
             file, digest = self._folder.checkpoint_file(step), self._settings["task"]["digest"]
+            # Training again, on other hardware or in another stack, may round to other weights.
+            if file.exists():
+                self._output.keep(file.name)
             fields = lens_fields(self.run.model, self.run.task)
-            save_checkpoint(file, trainer.tensors(index), fields, step, digest, **origin)
+            save_checkpoint(file, tensors, fields, step, digest, **origin)
+            self._damaged.pop(step, None)
         self.done, self.state = step, trainer.state(index, step)
         write_tensors(self._folder.resume_file, self.state, step=step, **origin)
+
+    def _is_saved(self, step: int, tensors: Mapping[str, Tensor]) -> bool:
+        if step in self._damaged or not (file := self._folder.checkpoint_file(step)).exists():
+            return False
+        saved = read_tensors(file)[0]
+        return all(saved[name].equal(tensors[name]) for name in saved.keys() & tensors.keys())
 
     def _resume(self) -> None:
         if not (file := self._folder.resume_file).exists():
@@ -77,6 +98,8 @@ class Saver:
             Trainer([self.run]).restore(0, state, done)
         except (MixlensError, LookupError, ValueError):
             raise MixlensError(f"{file} is damaged, or belongs to another run") from None
+        for step in (step for step in self._damaged if step < done):
+            raise MixlensError(f"{self._folder.checkpoint_file(step)} {self._damaged[step]}")
         if other := other_setting(header, self._settings):
             raise MixlensError(f"{file} belongs to another run, which has {other}")
         if self._folder.resume_conflict() is not None:

@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError, MixlensWarning, first_line
+from mixlens.memory import exhausted_memory
 from mixlens.models.during import forward_changes, interventions
 from mixlens.models.during_edits import ForwardChanges
 from mixlens.models.forward.chaining import chained
@@ -143,7 +144,7 @@ class Trainer:
             grads = torch.autograd.grad(losses.sum(), list(self._trained.values()))
         except Exception as error:  # the backward pass's compilers raise errors of their own types
             # A capture comes after the compilation, and the plain step needs even more memory.
-            unrelated = isinstance(error, torch.OutOfMemoryError) or is_capturing(self._device)
+            unrelated = exhausted_memory(error) or is_capturing(self._device)
             if self._compiled is None or unrelated:
                 raise
             warnings.warn(

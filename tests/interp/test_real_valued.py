@@ -9,6 +9,7 @@ from mixlens.studies.analyses.catalogue import ANALYSES
 from mixlens.studies.analyses.entry import call
 from mixlens.studies.measuring import Measurement
 from mixlens.studies.outputs import write_result
+from mixlens.written import OutputFolder
 
 TASK = ml.RegressionMixture(8, dimension=2, n_pairs=6, noise_variance=0.25)
 DMMSE, RIDGE = TASK.mechanisms().values()
@@ -275,6 +276,6 @@ def test_every_analysis_runs_and_is_drawn_or_is_refused_before_training(name, ru
     result = measurement.with_sequences(24).run(run)
     assert (result["status"] == "ok").all()
     assert result[entry.main].notnull().any()
-    write_result(tmp_path, name, measurement, result)
+    write_result(OutputFolder(tmp_path), name, measurement, result, figures={})
     figures = list(call(entry.figures, result, {**measurement.options, "others": {}}))
     assert figures or entry.figures is None or name == "causes"

@@ -64,7 +64,7 @@ def assert_prints_with_a_failed_run(name, measurement, result):
     points = [{"a_long_name_for_an_axis": x * 30, "seed": seed} for x in "ab" for seed in (0, 1)]
     sweep = combine(points, [result, result, result, ml.MixlensError("diverged")])
     with contextlib.redirect_stdout(io.StringIO()) as out:
-        Analysed(name, measurement, sweep).print_and_save(None, as_json=False)
+        Analysed(name, measurement, sweep).print_and_save(as_json=False)
     assert max(map(len, out.getvalue().splitlines())) <= 100
     assert not re.search(r"\bnan\b", out.getvalue())
 
@@ -92,7 +92,7 @@ def test_a_study_and_a_command_give_the_same_result(name, cli, tmp_path):
     run = done.sweep.series().path
     # Grafts need two checkpoints.
     for source in (run, run / "step_000002.safetensors")[: 1 if name == "grafts" else 2]:
-        ran = cli(COMMANDS[name], source, *words, "--out", tmp_path / "c")
+        ran = cli(COMMANDS[name], source, *words, "--out", tmp_path / "c", "--overwrite")
         assert (ran.status in (0, 1, 3), bool(ran.out)) == (True, True), ran.err
         assert max(map(len, ran.out.splitlines())) <= 100
         assert len(ran.out.splitlines()) < 150

@@ -154,9 +154,12 @@ def test_study_and_train_print_json(cli, tmp_path):
 
 
 def test_help_needs_no_torch():
-    code = "import sys, mixlens.cli as c; c.run(['--help']); sys.exit('torch' in sys.modules)"
+    commands = ["study", "train", "inspect", "report", "compare", "knockout", "hypothesis", "span"]
+    pages = [["--help"], *([command, "--help"] for command in commands)]
+    code = f"import sys, mixlens.cli as c; [*map(c.run, {pages})]; sys.exit('torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, "phase-diagram" in done.stdout) == (0, True)
+    assert all(f"mixlens {command}" in done.stdout for command in commands)
 
 
 @pytest.mark.slow
@@ -213,6 +216,8 @@ def test_findings_take_each_runs_own_end_and_no_failed_run(tmp_path):
     assert f"R² {r2.sel(case='long', step=4, depth=2):.3f}" in measured[2]
     assert done.findings[4].verdict == "inconclusive"
     ml.run_study(study | {"analyses": BARE["analyses"]}, tmp_path, jobs=1, progress=False)
+    assert "from an earlier run" not in (tmp_path / "report.html").read_text()
+    ml.run_study(tmp_path, overrides={"analyses.probe": False}, jobs=1, progress=False)
     assert (tmp_path / "report.html").read_text().count("from an earlier run") == 1
 
 

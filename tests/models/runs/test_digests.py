@@ -128,5 +128,5 @@ def test_a_given_task_that_is_not_the_runs_own(run, cli, tmp_path):
 def test_a_run_in_another_runs_place_of_a_study(runs, tmp_path):
     shutil.copytree(runs / "seed", tmp_path / "seed=0")
     (tmp_path / "study.toml").touch()
-    with pytest.warns(ml.MixlensWarning, match="seed = 1, but the study lists it as seed = 0"):
+    with pytest.raises(ml.MixlensError, match="seed = 1, but the study lists it as seed = 0"):
         ml.open_sweep(tmp_path).series()
