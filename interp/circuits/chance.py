@@ -3,6 +3,9 @@
 An ablation can leave a model confidently wrong. If the empty circuit has a loss of 20 and guessing
 has 2.5, a circuit that merely guesses has a faithfulness of 0.88. So wherever the empty circuit is
 worse than chance, verdicts and searches also measure from chance.
+
+Counterfactuals that flip the answer are worse than chance by design, and a guess recovers about half
+of the gap to them. They count as inflating a ratio only if a guess would pass for faithful.
 """
 
 from collections.abc import Iterable
@@ -26,6 +29,8 @@ from mixlens.interp.stats.verdicts import Criterion
 
 # A baseline beyond chance by less than this share of the model's lead over chance gets no warning.
 _NEGLIGIBLE = 0.05
+# The share of the gap to counterfactuals that a guess may recover: the default margin of `Faithful`.
+_MOST_BY_GUESSING = 0.8
 # A difference between two scores below this is rounding.
 _ROUNDING = 1e-5
 # The logit of a token that the task doesn't score. It is finite, so that no metric gives NaN.
@@ -73,8 +78,8 @@ def chance(trial: Trial) -> Scores:
     """The scores of uniform predictions over the scored tokens, or of predicting 0."""
     if trial not in _CHANCE:
         sums = chance_sums(trial.prompts, trial.passes())[trial.prompts.rows]
-        # Adding the model's KL from itself, which is 0, marks these arrays as the trial's own. Its
-        # intervals then know that they leave out no error of the ablation's means.
+        # Adding the model's KL from itself, which is 0, gives these arrays a twin, so that no
+        # hypothesis is run a second time for their sake.
         zero = trial.intact.kl
         _CHANCE[trial] = Scores(*(zero + field for field in sums.T.numpy() / trial.sizes))
     return _CHANCE[trial]
@@ -91,18 +96,21 @@ class Scale:
 
     Attributes:
         harm: the sign of a change for the worse. If it is 0, the model is taken to beat chance.
+        counterfactual: whether the baseline is the model's score on counterfactuals.
     """
 
     model: float
     baseline: float
     chance: float
     harm: int
+    counterfactual: bool
 
     @classmethod
     def of(cls, trial: Trial) -> "Scale":
         scores = trial.intact, trial.empty, chance(trial)
         model, empty, guess = (float(average(trial, each.score)) for each in scores)
-        return cls(model, empty, guess, trial.prompts.scoring.harm)
+        counterfactual = trial.prompts.options.ablation == "counterfactual"
+        return cls(model, empty, guess, trial.prompts.scoring.harm, counterfactual)
 
     def _worse_by(self, score: float, than: float) -> float:
         return (score - than) * (self.harm or float(np.sign(self.chance - self.model)))
@@ -112,9 +120,15 @@ class Scale:
         return self._worse_by(self.chance, self.model) > _ROUNDING
 
     @property
-    def inflated(self) -> bool:
-        """Whether the baseline is worse than chance."""
+    def chance_beats_baseline(self) -> bool:
         return self._worse_by(self.baseline, self.chance) > _ROUNDING
+
+    @property
+    def inflated(self) -> bool:
+        """Whether a ratio to the baseline must also be measured from chance."""
+        by_guessing, gap = (self._worse_by(self.baseline, x) for x in (self.chance, self.model))
+        by_design = self.counterfactual and by_guessing < _MOST_BY_GUESSING * gap
+        return self.chance_beats_baseline and not by_design
 
     @property
     def worth_a_warning(self) -> bool:
@@ -123,7 +137,7 @@ class Scale:
 
 
 def better_baseline(trial: Trial) -> Array:
-    """Each prompt's score under the better of the empty circuit and chance."""
+    """Each prompt's score under the empty circuit, or under chance if that one inflates ratios."""
     scale = Scale.of(trial)
     return chance(trial).score if scale.inflated and scale.model_beats_chance else trial.empty.score
 
@@ -136,7 +150,7 @@ def share_of_lead(trial: Trial, values: Array, lead: Array) -> Measured:
 def faithfulness_over_chance(trial: Trial, score: Array) -> Measured:
     """Faithfulness, from the better of the empty circuit and chance."""
     scale = Scale.of(trial)
-    if not scale.inflated:
+    if not scale.chance_beats_baseline:
         return trial.faithfulness(score)
     if not scale.model_beats_chance:
         return exactly(np.nan)

@@ -69,7 +69,10 @@ def _attributed(predictor: Any, prompts: Prompts, settings: dict[str, Any]) -> x
     for index, name in ((0, "embed_attribution"), (-2, "bias_attribution"), (-1, "total")):
         variables |= means.at(index).variables(name)
     missed = abs(means.value[:-1].sum() - means.value[-1]) > _ROUNDING * abs(means.value).max()
-    note = "the parts don't sum to the total: steering, a hook, a cut edge or a cap changes it"
+    note = (
+        "the parts don't sum to the total, because steering, a hook, a cut edge or a cap on the "
+        "logits changes it: compare the parts with each other, and not with the total"
+    )
     coords, notes = {"layer": layers, "head": range(cfg.n_heads)}, [note] if missed else []
     return make_result("logit_attribution", variables, coords, settings=settings, warnings=notes)
 

@@ -46,7 +46,8 @@ def faithfulness(
 
     faithfulness = (circuit − empty circuit) / (model − empty circuit), each a mean of the metric.
     The metric is by default "kl", and with `answers` "logit_diff". An empty circuit that is worse
-    than chance, which is uniform predictions, inflates this ratio, and the result then warns.
+    than chance, which is uniform predictions, inflates this ratio, and the result then warns. That
+    leaves out counterfactuals that flip the answer, which are meant to be worse.
 
     Args:
         circuit: a `Circuit` or its text, such as "0.1 1.2 mlp1" or "0.1->1.2.k 1.2@-1". If it
@@ -100,7 +101,8 @@ def discover(
 ) -> xr.Dataset:
     """Find a small circuit whose faithfulness is within `tolerance` of 1.
 
-    Where the empty circuit is worse than chance, the search goes by `faithfulness_over_chance`.
+    Where the empty circuit is worse than chance, the search goes by `faithfulness_over_chance`,
+    unless that is the design of counterfactuals, as in `check`.
     The search and the reported numbers use separate data: two samples of a task, or two halves of
     given prompts. The metric is by default "kl", and with `answers` "logit_diff".
 

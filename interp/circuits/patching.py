@@ -74,8 +74,8 @@ def patch(
     Returns:
         `effect`, the metric after − before; `share`, that as a part of the gap between the two
         prompts, lost by noising or restored by denoising; `baseline` and `counterfactual`, the metric
-        of each, and `chance`, that of uniform predictions. A counterfactual that is worse than chance
-        inflates the shares of denoising, and the result then warns.
+        of each, and `chance`, that of uniform predictions. In denoising, a part that merely erases the
+        counterfactual's answer earns the share of the gap that lies below `chance`.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
@@ -266,12 +266,15 @@ def _effects(
     gap, gaps = bootstrap.mean(gaps, sizes, seed=seed), gaps[sizes > 0]
     variables |= bootstrap.estimate(share, len(gaps), seed=seed).variables("share", dims)
     others, own = ("donor's predictions", "model's") if of_donor else ("counterfactuals", "prompts")
-    same = f"the {others} score no differently from the {own}, so shares mean little"
+    same = (
+        f"the {others} score no differently from the {own}, so a share of the gap between them "
+        "means little: read effect, or use a metric that tells them apart"
+    )
     notes = [same] if gap.low <= 0 <= gap.high else []
     (model, other, guess), null = unpatched.value, prompts.batch.output.null_name
     if (
         "denoising" in directions
-        and Scale(model, other, guess, prompts.scoring.harm).worth_a_warning
+        and Scale(model, other, guess, prompts.scoring.harm, not of_donor).worth_a_warning
     ):
         notes.append(
             f"the {others} score worse than chance ({null} predictions), so in denoising "

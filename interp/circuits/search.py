@@ -47,8 +47,8 @@ class Discovered(Checked):
         by_position: keep or ablate each candidate at each position separately. Or give spans that
             hold each position once, such as `["0:-1", "-1"]`, as prompts of unequal length need.
         embedding: make the embedding, or its edges, candidates too.
-        tolerance: how far from 1 the circuit's faithfulness may be, measured from the better of
-            the empty circuit and chance.
+        tolerance: how far from 1 the circuit's faithfulness may be, measured from chance if an
+            empty circuit that is worse than chance inflates it.
         method: "exhaustive" tries all sets in order of size, and so finds a smallest. "gradients"
             ranks by integrated gradients, then drops one element after another, running each
             circuit, until none can go. "eap-ig" does the same, but integrates along the inputs,
@@ -122,7 +122,10 @@ class Discovered(Checked):
                 f"{len(pool):,}: use the method gradients"
             )
         if np.isnan(trial.faithfulness(trial.empty.score)(0.05).value):
-            note = "ablating everything leaves the metric as it is, so there is no circuit to find"
+            note = (
+                "ablating everything leaves the metric as it is, so there is no circuit to find: "
+                "use prompts that differ in what the metric depends on"
+            )
             return SearchResult(Circuit(), [[]], "none", warnings=[note])
         if self.method == "exhaustive" or (self.method == "auto" and len(pool) <= _SMALL):
             return self._exhaustive(trial, pool, curve)
@@ -172,7 +175,10 @@ class Discovered(Checked):
         order = kept + [element for element in ranked if element not in chosen]
         sizes = {*_growing_sizes(len(pool)), *range(min(len(kept), _SMALL)), len(kept)}
         by_size: list[Sequence[Member]] = [order[:n] for n in sorted(sizes)]
-        note = f"pruning stopped at its budget of {self.budget} runs, so the circuit may not be minimal"
+        note = (
+            f"pruning stopped at its budget of {self.budget} runs, so the circuit may not be "
+            "minimal: give a larger budget"
+        )
         attribution = dict(zip(pool, scores.tolist(), strict=True))
         notes = [] if settled else [note]
         method = "gradients" if self.method == "auto" else self.method
@@ -185,7 +191,7 @@ def _growing_sizes(most: int) -> list[int]:
 
 
 def _errors(trial: Trial, sets: Sequence[Sequence[Member]]) -> Array:
-    """|1 − faithfulness| of each set, from the better of the empty circuit and chance."""
+    """|1 − faithfulness| of each set, from `better_baseline`."""
     groups = (sets[start : start + _AT_ONCE] for start in range(0, len(sets), _AT_ONCE))
     sums = np.concatenate([trial.sizes @ trial.run(map(trial.all_but, g)).score for g in groups])
     full, floor = trial.sizes @ trial.intact.score, trial.sizes @ better_baseline(trial)

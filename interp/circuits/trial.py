@@ -1,12 +1,13 @@
 """One model on one set of prompts, on which circuits are run and scored."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mixlens.errors import MixlensError
 from mixlens.interp.circuits.circuit import Circuit, CircuitLike, elements_of, source_of, spared
 from mixlens.interp.interventions.cutting import Removal, removal_of
 from mixlens.interp.interventions.edges import EMBED, Cut, Element
@@ -14,9 +15,10 @@ from mixlens.interp.interventions.experiment import Experiment, Pass
 from mixlens.interp.interventions.placed import Member, bare, place_of, placed
 from mixlens.interp.interventions.prompts import Prompts
 from mixlens.interp.stats.bootstrap import Array, Estimate, weighted_sums
-from mixlens.interp.stats.groups import LEFT_OUT, Statistic
+from mixlens.interp.stats.groups import Statistic
 from mixlens.interp.stats.jackknife import Measured, jackknife
 from mixlens.interp.stats.twins import twin_of, twinned
+from mixlens.interp.stats.verdicts import Criterion
 from mixlens.tasks.task import Predictor
 
 # A change in a score below this is rounding.
@@ -67,6 +69,30 @@ class Trial:
         self.spared = self.graph.cut(spared(prompts.options.keep, self.graph.cfg))
         self.sizes = prompts.scoring.chosen.sum(dim=1)[prompts.rows].numpy()
         self.ablates_embedding = False
+        # For `_criteria`: all values that intervals were asked for, here and within groups.
+        self._asked: list[list[Array]] = []
+        self._asked_within_groups: Callable[[], list[list[Array]]] | None = None
+        self._grouped = False
+
+    def _criteria(self, measure: Callable[["Trial"], Iterable[Criterion]]) -> list[Criterion]:
+        """What a hypothesis yields.
+
+        Values that come from `Scores` by numpy's operators carry their twins within groups. For any
+        others, the hypothesis is run a second time, with every ablation within groups.
+        """
+
+        def within_groups() -> list[list[Array]]:
+            other = copy.copy(self)
+            other._grouped, other._asked = True, []
+            vars(other).pop("empty", None)
+            list(measure(other))
+            return other._asked
+
+        self._asked, self._asked_within_groups = [], cache(within_groups)
+        try:
+            return list(measure(self))
+        finally:
+            self._asked, self._asked_within_groups = [], None
 
     def _with_embedding(self, ablated: bool) -> "Trial":
         """The trial for circuits that ablate the embedding, as their empty circuit then does too."""
@@ -106,9 +132,7 @@ class Trial:
     def mean(self, values: Array) -> Measured:
         """The mean of a value for each prompt, in which each scored position counts once.
 
-        The interval includes the sampling error of the ablation's means or donors, if `values` come
-        from `Scores` by numpy's operators and functions. After `np.array` or a loop over prompts it
-        can't, and the result says so.
+        The interval includes the sampling error of the ablation's means or donors.
 
         Args:
             values: `[prompt, ...]`, such as a field of `Scores`.
@@ -144,26 +168,40 @@ class Trial:
         return self.share((score.T - floor).T, self.intact.score - floor)
 
     def _ratio(self, values: Array, of: Array | None) -> Measured:
-        def statistic(above: Array, below: Array) -> Statistic:
-            sums, whole = self._weighted(above), self._weighted(below)
+        def statistic(above: Array, below: Array | None = None) -> Statistic:
+            sums = self._weighted(above)
+            whole = self._weighted(np.ones(len(self.sizes)) if below is None else below)
             whole = whole.reshape(-1, *[1] * (sums.ndim - 1))
             return lambda counts: weighted_sums(counts, sums) / weighted_sums(counts, whole)
 
-        given, ones = [values] if of is None else [values, of], np.ones(len(self.sizes))
-        plain = statistic(values, ones if of is None else of)
-        twins = [twin_of(each) for each in given]
-        if len(self.experiment.repeats) > 1 and not all(twins):
-            self.experiment.replacements.note(LEFT_OUT)
-        if not any(twins):
-            return jackknife(plain, len(ones))
-        grouped = [twin() if twin else each for twin, each in zip(twins, given, strict=True)]
-        return self._measured(plain, statistic(grouped[0], ones if of is None else grouped[1]))
+        repeats = self._repeats([values] if of is None else [values, of])
+        return self._measured([statistic(*each) for each in repeats])
 
-    def _measured(self, plain: Statistic, grouped: Statistic) -> Measured:
-        """A jackknife with the error of means or donors, from the same statistic within groups."""
-        groups, rows = self.experiment.replacements.groups, np.flatnonzero(self.prompts.rows)
-        measured = jackknife(plain, len(rows))
-        return measured if groups is None else groups.widen(measured, plain, grouped, rows)
+    def _repeats(self, given: list[Array]) -> list[list[Array]]:
+        """These values, and then the same within groups if means or donors have an error."""
+        self._asked.append(given)
+        if self._grouped or len(self.experiment.repeats) == 1:
+            return [given]
+        twins = [twin_of(each) for each in given]
+        if all(twins) or self._asked_within_groups is None:
+            pairs = zip(twins, given, strict=True)
+            return [given, [twin() if twin else each for twin, each in pairs]]
+        again = self._asked_within_groups()[len(self._asked) - 1 :]
+        if not again or [*map(np.shape, again[0])] != [*map(np.shape, given)]:
+            raise MixlensError(
+                "this hypothesis measured other things when it was run again with other means or "
+                "donors, so their error can't be found: make the same calls of trial.mean and "
+                "trial.share whatever the scores are"
+            )
+        return [given, again[0]]
+
+    def _measured(
+        self, statistics: Sequence[Statistic], over_prompts: Measured | None = None
+    ) -> Measured:
+        """An interval over prompts, by default a jackknife, widened by the error of the means."""
+        rows = np.flatnonzero(self.prompts.rows)
+        measured = over_prompts or jackknife(statistics[0], len(rows))
+        return self.experiment.intervals.widen(measured, statistics, rows)
 
     def _weighted(self, values: Array) -> Array:
         weighted: Array = (np.asarray(values, dtype=np.float64).T * self.sizes).T
@@ -211,7 +249,7 @@ class Trial:
         Args:
             cut: what to ablate, from `cut(circuit)` or `all_but(circuit)`.
         """
-        return self.experiment.predictors(self.removal(cut))
+        return self.experiment.predictors(self.removal(cut), grouped=self._grouped)
 
     def run(self, cuts: Iterable[Cut | Removal]) -> Scores:
         """The scores `[prompt, cut]` with each of `cuts` ablated in turn.
@@ -221,8 +259,8 @@ class Trial:
         """
         removals = list(map(self.removal, cuts))
         score = partial(_scores, self.experiment, self.prompts, removals)
-        scores = score(grouped=False)
-        if len(self.experiment.repeats) == 1:
+        scores = score(grouped=self._grouped)
+        if self._grouped or len(self.experiment.repeats) == 1:
             return Scores(*scores)
         # The second experiment is run only if an interval is asked for, which a search never does.
         grouped = cache(partial(score, grouped=True))

@@ -17,6 +17,7 @@ from torch import Tensor
 from mixlens.errors import MixlensError, MixlensWarning, brief, require_integer
 from mixlens.interp.inputs.batches import tokenised
 from mixlens.interp.inputs.positions import select
+from mixlens.interp.interventions.ablated import Ablated
 from mixlens.interp.interventions.contrast import require_contrast
 from mixlens.interp.interventions.cutting import Places, Removal
 from mixlens.interp.interventions.edges import Graph
@@ -31,7 +32,7 @@ from mixlens.interp.predictors.calling import Caller, Chunk, EditedModel, Layere
 from mixlens.interp.predictors.metrics import Scoring
 from mixlens.interp.predictors.scoring import normalised
 from mixlens.interp.stats import bootstrap
-from mixlens.interp.stats.groups import LEFT_OUT
+from mixlens.interp.stats.groups import Intervals
 from mixlens.models.forward.backend import Shape
 from mixlens.models.forward.sites import Edits, Site, Trace
 from mixlens.models.loading.reader import callers_level
@@ -75,17 +76,17 @@ class Experiment:
         self._donor = self.caller if donor is None else Caller(donor)
         self.graph = Graph(self.caller.backend.cfg)
         self.draws = range(options.draws if options.ablation in RANDOM else 1)
-        self._sites, self._parts = list(self.graph.writers), self.graph.parts
+        self._sites, self._for_circuits = list(self.graph.writers), True
         if removals is not None and all(removal.edges is None for removal in removals):
-            self._parts = [part for removal in removals for part in removal.parts]
-            self._sites = [part.site for part in self._parts]
+            self._sites = [part.site for removal in removals for part in removal.parts]
+            self._for_circuits = False
         self._passes: dict[tuple[Tensor, int], list[Pass]] = {}
 
     @cached_property
     def replacements(self) -> Replacements:
         ablation, seed = self.options.ablation, self.options.seed
-        own = Replacements(self._donor, ablation, self.reference, self._sites, seed, self._parts)
-        if self._parts is self.graph.parts:
+        own = Replacements(self._donor, ablation, self.reference, self._sites, seed)
+        if self._for_circuits:
             own.note(*_never_ablated(self.graph.cfg))
         return own
 
@@ -98,9 +99,22 @@ class Experiment:
         alike = (tokens == tokens[0])[mask].all() and (mask == mask[0]).all()
         return self.reference[:1] if alike and self._donor is self.caller else None
 
-    def predictors(self, removal: Removal, *, grouped: bool = False) -> list[Predictor]:
-        """The model after `removal`, once for each draw. `Replacements.values` explains `grouped`."""
-        return [AblatedModel(self, removal, draw, grouped=grouped) for draw in self.draws]
+    def predictors(
+        self, removal: Removal, *, grouped: bool = False, units: Int[Tensor, "row"] | None = None
+    ) -> list[Predictor]:
+        """The model after `removal`, once for each draw. `Replacements.values` explains the rest."""
+        return [
+            AblatedModel(self, removal, draw, grouped=grouped, units=units) for draw in self.draws
+        ]
+
+    def ablated(self, removal: Removal, units: Int[Tensor, "row"] | None = None) -> Ablated:
+        """`predictors` for each of the `repeats`, with the means to put intervals on their scores."""
+        repeats = [self.predictors(removal, grouped=each, units=units) for each in self.repeats]
+        return Ablated(self.replacements.groups, self.options.seed, repeats)
+
+    @property
+    def intervals(self) -> Intervals:
+        return Intervals(self.replacements.groups, self.options.seed)
 
     @property
     def repeats(self) -> tuple[bool, ...]:
@@ -110,11 +124,7 @@ class Experiment:
 
     def mean(self, sums: Any, sizes: Any) -> bootstrap.Estimate:
         """`bootstrap.mean` of `sums[batch, repeat, ...]`, with the error of means or donors."""
-        estimate = bootstrap.mean(sums[:, 0], sizes, seed=self.options.seed)
-        if (groups := self.replacements.groups) is None or sums.shape[1] == 1:
-            return estimate
-        (plain, rows), (grouped, _) = (bootstrap.ratio(sums[:, turn], sizes) for turn in (0, 1))
-        return groups.widened(estimate, plain, grouped, rows)
+        return self.intervals.mean([sums[:, turn] for turn in range(sums.shape[1])], sizes)
 
     def passes(self, batch: Batch, chosen: Bool[Tensor, "batch pos"], room: int) -> Iterable[Pass]:
         """Each chunk's intact pass, with `room` for edits of that many floats a token."""
@@ -222,12 +232,18 @@ def _never_ablated(cfg: Any) -> list[str]:
     """A warning for a circuit in a model that has more than heads and MLPs that can be reached."""
     if not isinstance(cfg, Shape) or not cfg.not_additive:
         return []
-    bare = [layer for layer, n_heads in enumerate(cfg.heads_by_layer) if not n_heads]
-    notes = [f"no MLP is ever ablated, so every circuit has them all ({cfg.no_mlps})"]
-    instead = (
-        f"layers {brief(bare)} have no attention, and every circuit has what replaces it there"
-    )
-    return notes * bool(cfg.no_mlps) + [instead] * bool(bare)
+    notes = []
+    if cfg.no_mlps:
+        notes.append(
+            f"this model's MLPs can't be ablated ({cfg.no_mlps}), so every circuit has them all: "
+            "read a circuit as the heads that are needed besides them"
+        )
+    if bare := [layer for layer, n_heads in enumerate(cfg.heads_by_layer) if not n_heads]:
+        notes.append(
+            f"layers {brief(bare)} have no attention, and every circuit has what replaces it there: "
+            "read a circuit as the parts that are needed besides those layers"
+        )
+    return notes
 
 
 class AblatedModel(LayeredModel):
@@ -245,10 +261,11 @@ class AblatedModel(LayeredModel):
         name: str = "an ablation",
         *,
         grouped: bool = False,
+        units: Int[Tensor, "row"] | None = None,
     ) -> None:
         super().__init__(experiment.model, name)
         self.removal, self.replacements, self._draw = removal, experiment.replacements, draw
-        self._graph, self._grouped = experiment.graph, grouped
+        self._graph, self._grouped, self._units = experiment.graph, grouped, units
         self._backend = experiment.caller.backend
         self.floats_per_token = self._graph.floats_per_token * (removal.edges is not None)
         self.prompts: Batch | None = None
@@ -257,7 +274,7 @@ class AblatedModel(LayeredModel):
     def own_edits(self, chunk: Chunk) -> Edits:
         if (only := self._only_reference) is not None and (chunk.lengths == only.mask.sum()).all():
             require_contrast(self.replacements.ablation, chunk, only, chunk.tokens.shape[1])
-        values = self.replacements.values(chunk, self._draw, self._grouped)
+        values = self.replacements.values(chunk, self._draw, self._grouped, self._units)
         if self.prompts is not None:
             expected = self.prompts.tokens[chunk.rows, : chunk.tokens.shape[1]]
             if (expected != chunk.tokens)[chunk.mask].any():
@@ -266,13 +283,6 @@ class AblatedModel(LayeredModel):
                     "the data that it was applied with, with the same seed and n_sequences"
                 )
         return self.removal.edits(self._backend, self._graph, values, Places(chunk))
-
-
-def warnings_of(draws: Sequence[Predictor]) -> list[str]:
-    """The warnings for an analysis that takes the draws of an ablated model as they are."""
-    if not isinstance(first := draws[0], AblatedModel):
-        return []
-    return first.replacements.warnings() + [LEFT_OUT] * (first.replacements.groups is not None)
 
 
 def applied(

@@ -62,7 +62,8 @@ def donor_notes(model: HookedTransformer, donor: HookedTransformer) -> list[str]
     """A graft takes only weights, and none of the interventions that they were trained under."""
     own = {each.label() for each in origin_of(model).active}
     return [
-        f"the donor was trained with {each.label()}, but the grafted model runs without it"
+        f"the donor was trained with {each.label()}, but the grafted model runs without it, so "
+        "the donor's parts may work differently there: apply the same intervention to the graft"
         for each in origin_of(donor).active
         if each.label() not in own
     ]

@@ -7,14 +7,17 @@ from types import SimpleNamespace
 from typing import Any
 
 import xarray as xr
+from jaxtyping import Int
+from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.interp.inputs.batches import Data
 from mixlens.interp.inputs.options import DESCRIPTIONS, Draws, Seed
 from mixlens.interp.inputs.parts import Parts, PartSet, named_sets
 from mixlens.interp.inputs.positions import Positions
+from mixlens.interp.interventions.ablated import Ablated
 from mixlens.interp.interventions.cutting import removal_of
-from mixlens.interp.interventions.experiment import Experiment, applied, warnings_of
+from mixlens.interp.interventions.experiment import Experiment, applied
 from mixlens.interp.interventions.placed import placed_sets, placed_text, resolve_placed
 from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.interventions.replacements import Ablation, UnpairedAblation
@@ -129,27 +132,35 @@ class KnockoutOptions(Checked):
         super().__post_init__()
         require_parts(self.knockouts)
 
-    def predictors(self, model: Any, reference: Batch) -> dict[str, list[Predictor]]:
-        """The model as "intact", and then without each set of parts: a predictor for each draw."""
+    def ablated(
+        self, model: Any, reference: Batch, units: Int[Tensor, "row"] | None = None
+    ) -> tuple[dict[str, Ablated], list[str]]:
+        """The model as "intact", and then without each set of parts; and the ablation's warnings.
+
+        `Replacements.values` explains `units`.
+        """
+        intact = {INTACT: Ablated(None, self.seed, [[model]])}
         if self.knockouts is None:
-            return {INTACT: [model]}
+            return intact, []
         sets = placed_sets(self.knockouts, Caller(model).backend.cfg)
         if INTACT in sets:
             raise MixlensError(f"{INTACT!r} stands for the model itself: rename that set of parts")
-        removals = [removal_of(parts) for parts in sets.values()]
+        removals = {name: removal_of(parts) for name, parts in sets.items()}
         options = AblationOptions(ablation=self.ablation, draws=self.draws, seed=self.seed)
-        ablated = map(Experiment(model, options, reference, removals).predictors, removals)
-        return {INTACT: [model], **dict(zip(sets, ablated, strict=True))}
+        experiment = Experiment(model, options, reference, list(removals.values()))
+        without = {name: experiment.ablated(each, units) for name, each in removals.items()}
+        return intact | without, experiment.replacements.warnings()
 
     def each(
-        self, model: Any, reference: Batch, analyse: Callable[[list[Predictor]], xr.Dataset]
+        self,
+        model: Any,
+        reference: Batch,
+        analyse: Callable[[Ablated], xr.Dataset],
+        units: Int[Tensor, "row"] | None = None,
     ) -> tuple[xr.Dataset, list[str]]:
-        """The results, by `part` if there are knockouts, and the ablation's warnings.
-
-        `analyse` gets a predictor for each draw.
-        """
-        predictors = self.predictors(model, reference)
-        results = {name: analyse(draws) for name, draws in predictors.items()}
+        """The results, by `part` if there are knockouts, and the ablation's warnings."""
+        models, notes = self.ablated(model, reference, units)
+        results = {name: analyse(ablated) for name, ablated in models.items()}
         if self.knockouts is None:
-            return results[INTACT], []
-        return stack(results, "part", list(results)), warnings_of([*predictors.values()][-1])
+            return results[INTACT], notes
+        return stack(results, "part", list(results)), notes

@@ -11,8 +11,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mixlens.errors import MixlensError, brief
-from mixlens.interp.inputs.batches import as_batch
+from mixlens.errors import MixlensError
 from mixlens.interp.inputs.parts import Part
 from mixlens.interp.inputs.positions import Positions, select_in
 from mixlens.interp.interventions.moments import FEWEST_FOR_A_MEAN, Moments
@@ -20,7 +19,6 @@ from mixlens.interp.predictors.calling import Caller, Chunk
 from mixlens.interp.stats.bootstrap import few_sequences
 from mixlens.interp.stats.groups import Groups
 from mixlens.models.forward.sites import Edits, Pointwise, Site
-from mixlens.models.lens import has_real_input
 from mixlens.seeds import stream
 from mixlens.tasks.task import Batch
 
@@ -32,14 +30,13 @@ FROM_MEANS = ("mean", "matched_noise")
 FROM_A_SAMPLE = (*FROM_MEANS, "resample")
 """The ablations whose replacements have a sampling error of their own."""
 FEW_SEQUENCES = 8
-# N(0, 1) is far off an activation whose root mean square differs from 1 by more than this factor.
-_OFF_SCALE = 3
-_TOKENS_FOR_SCALE = 512
 _FLOATS_FOR_GROUPS = 2**27
 _FLOATS_FOR_NOISE = 2**24
 
 Values = Callable[[Site], Float[Tensor, "#batch pos *width"]]
 """The replacement at each site, for one chunk and one draw."""
+Labels = Int[np.ndarray, "batch"]
+"""For each row of a chunk, the group of the reference that its means or donors come from."""
 
 
 class Replacements:
@@ -56,19 +53,18 @@ class Replacements:
         reference: Batch | None,
         sites: Iterable[Site],
         seed: int = 0,
-        parts: Iterable[Part] = (),
     ) -> None:
         if reference is None and ablation not in ("noise", "zero"):
             raise MixlensError(
                 f"{ablation} ablation needs reference data to take its values from: give a task or "
                 'prompts, as in apply(model, task), or use the ablation "zero", which needs none'
             )
-        self._caller, self._cfg, self._sites = caller, caller.backend.cfg, sorted(set(sites))
-        self.ablation, self._seed, self._parts = ablation, seed, sorted(set(parts))
+        self._caller, self._sites = caller, sorted(set(sites))
+        self.ablation, self._seed = ablation, seed
         self._notes: dict[str, None] = {}
         self._drawn: dict[tuple[object, ...], Tensor] = {}
         self._room_for_noise = _FLOATS_FOR_NOISE
-        self._given, self._late_checked = reference, False
+        self._late_checked = False
         self.groups: Groups | None = None
         if reference is None:
             return
@@ -93,13 +89,11 @@ class Replacements:
         self.note(*self._late(chosen.sum(dim=0)), *few_sequences(int(chosen.any(dim=1).sum())))
 
     def warnings(self) -> list[str]:
-        if self.ablation == "noise":
-            return [*self._off_scale(), *self._notes]
         if self.groups is not None and (size := len(self._reference)) < FEW_SEQUENCES:
             small = (
-                f"the reference has only {size} sequences, so replacements are close to the original "
-                "outputs, effects come out too small, and intervals miss much of that error: give a "
-                "larger reference"
+                f"the reference has only {size} of the {FEW_SEQUENCES} sequences that its means or "
+                "donors need, so they are uncertain, and effects on those same sequences come out "
+                "too small: give a larger reference"
             )
             return [small, *self._notes]
         unscored = self.groups is not None and not self._late_checked
@@ -122,63 +116,35 @@ class Replacements:
             f"so {outcome}: give a reference with more long sequences"
         ]
 
-    def _off_scale(self) -> list[str]:
-        """Compare N(0, 1) with the parts' outputs on a few sequences, or else on random tokens."""
-        sample = self._given
-        # A user's hook may keep what it sees, so it gets no made-up tokens.
-        may_invent = self._caller.backend.unhooked and self._cfg.d_vocab
-        if not self._parts or (sample is None and not may_invent):
-            return []
-        if sample is None:
-            shape = 4, min(32, self._cfg.n_ctx)
-            rng, width = stream(self._seed, "scale"), self._cfg.d_vocab
-            real = has_real_input(self._caller.model)
-            sample = as_batch(
-                rng.normal(size=(*shape, width)) if real else rng.integers(width, size=shape)
-            )
-        sample = sample[: max(1, _TOKENS_FOR_SCALE // sample.mask.shape[1])]
-        squares: dict[Site, list[Tensor]] = {part.site: [] for part in self._parts}
-        for chunk, trace in self._caller.activations(sample, squares):
-            for site, values in trace.items():
-                square = values.cpu()[chunk.mask].float().square()
-                # A neuron is often silent, so it is measured over the positions and not at each.
-                squares[site].append(
-                    square.mean(dim=0)[None] if site.kind == "post" else square.mean(dim=-1)
-                )
-        # The median passes over the huge outputs that language models have at their first token.
-        typical = {
-            site: torch.cat(each).median(dim=0).values.sqrt() for site, each in squares.items()
-        }
-        sizes = {p: float(typical[p.site].flatten()[p.index or 0]) for p in self._parts}
-        large = [p for p, size in sizes.items() if size > _OFF_SCALE]
-        small = [p for p, size in sizes.items() if size < 1 / _OFF_SCALE]
-        if not large + small:
-            return []
-        return [
-            f"the noise of the knockout, N(0, 1), is over {_OFF_SCALE} times larger or "
-            "smaller than the outputs of "
-            f"{brief(map(str, sorted(large + small)))}, so an effect may come from its size and "
-            'not from losing the part: use the ablation "matched_noise", "mean" or "resample"'
-        ]
-
-    def values(self, chunk: Chunk, draw: int = 0, grouped: bool = False) -> Values:
+    def values(
+        self,
+        chunk: Chunk,
+        draw: int = 0,
+        grouped: bool = False,
+        units: Int[Tensor, "row"] | None = None,
+    ) -> Values:
         """Each site's replacement is made when it is first asked for, and then kept.
 
-        With `grouped`, each row takes its means or donors from its own group of the reference.
+        Args:
+            grouped: each row takes its means or donors from its own group of the reference.
+            units: for each row of the whole batch, the number by which it is put in a group. Rows
+                that an interval resamples together need the same one. By default the row's own.
         """
         length = chunk.tokens.shape[1]
         if self.ablation == "zero":
             return lambda site: torch.zeros(1, length, *self._width(site))
         if self.ablation == "noise":
             return cache(partial(self._noise, chunk.rows.tolist(), length, draw))
-        groups = self.groups if grouped else None
+        labels = None
+        if grouped and self.groups is not None:
+            labels = self.groups.of(chunk.rows if units is None else units[chunk.rows])
         if self.ablation in FROM_MEANS:
-            return self._from_means(chunk, draw, groups)
+            return self._from_means(chunk, draw, labels)
         resampled = self.ablation == "resample"
-        donors = self._donors(chunk, draw, groups) if resampled else self._paired(chunk)
+        donors = self._donors(chunk, draw, labels) if resampled else self._paired(chunk)
         return self._of_donors(donors, length).__getitem__
 
-    def _from_means(self, chunk: Chunk, draw: int, groups: Groups | None) -> Values:
+    def _from_means(self, chunk: Chunk, draw: int, labels: Labels | None) -> Values:
         # A task's sample may miss its few longest lengths, which get the last mean.
         length, task = chunk.tokens.shape[1], self._reference.task
         longest = int(self._lengths.max())
@@ -188,14 +154,12 @@ class Replacements:
                 "later positions have no mean: give a reference with longer sequences"
             )
         places = torch.arange(length).clamp(max=longest - 1)
-        table = self._moments.whole if groups is None else self._moments.by_group
-        labels = torch.tensor([0] if groups is None else groups.of(chunk.rows))
 
         def at(site: Site) -> Tensor:
-            moments = table[site][:, :, places][labels]
-            if groups is not None and groups.shrunk_by > 1:
-                whole = self._moments.whole[site][:, :, places]
-                moments = whole + (moments - whole) / groups.shrunk_by
+            moments = self._moments.whole[site][:, :, places]
+            if labels is not None and self.groups is not None:
+                error = self._moments.by_group[site][:, :, places] - moments
+                moments = (moments + error / self.groups.shrunk_by).float()[labels]
             if self.ablation == "mean":
                 return moments[:, 0]
             mean, square = moments.unbind(dim=1)
@@ -221,7 +185,7 @@ class Replacements:
         self._room_for_noise -= noise.size
         return self._drawn.setdefault(key, torch.from_numpy(noise))
 
-    def _donors(self, chunk: Chunk, draw: int, groups: Groups | None) -> Int[Tensor, "batch"]:
+    def _donors(self, chunk: Chunk, draw: int, labels: Labels | None) -> Int[Tensor, "batch"]:
         """For each row another sequence, and one that is at least as long if there is any."""
         lengths, donors = self._lengths.numpy(), []
         order = np.argsort(-lengths, kind="stable")
@@ -232,10 +196,10 @@ class Replacements:
             while (donor := candidates[rng.integers(len(candidates))]) == row and len(order) > 1:
                 candidates = order[: max(2, len(candidates))]
             donors.append(int(donor))
-        if groups is not None:
-            labels, rows = groups.of(order), chunk.rows.tolist()
-            for index, (row, label) in enumerate(zip(rows, groups.of(rows), strict=True)):
-                own = order[((labels == label) & (order != row))[: enough[index]].nonzero()]
+        if labels is not None and self.groups is not None:
+            of_donors = self.groups.of(order)
+            for index, (row, label) in enumerate(zip(chunk.rows.tolist(), labels, strict=True)):
+                own = order[((of_donors == label) & (order != row))[: enough[index]].nonzero()]
                 if len(own):
                     donors[index] = int(stream(self._seed, "group donor", draw, row).choice(own))
         return torch.tensor(donors)

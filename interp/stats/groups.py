@@ -11,20 +11,18 @@ response is scaled back up.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import LEVEL, Array, Estimate
 from mixlens.interp.stats.jackknife import Measured, student
 from mixlens.seeds import stream
 
-LEFT_OUT = (
-    "the intervals leave out the sampling error of the ablation's means or donors, so they may be "
-    "too narrow: repeat with other seeds to see it"
-)
 _FEWEST, _MOST = 8, 20
 
 Statistic = Callable[[Array], Array]
@@ -107,3 +105,63 @@ class Groups(NamedTuple):
     ) -> Estimate:
         """`widen` for a 95% interval."""
         return self.widen(lambda _: estimate, plain, grouped, rows)(1 - LEVEL)
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """Intervals over prompts that also hold the error of means and donors, if there are `groups`.
+
+    Each method takes a measurement for each repeat: that of the ablation itself, and then, if there
+    are `groups`, that of the ablation within groups.
+    """
+
+    groups: Groups | None
+    seed: int
+
+    def widen(
+        self, measured: Measured, statistics: Sequence[Statistic], rows: ArrayLike
+    ) -> Measured:
+        """`measured` is an interval for the first of the `statistics` of these `rows`."""
+        if self.groups is None or len(statistics) == 1:
+            return measured
+        return self.groups.widen(measured, statistics[0], statistics[1], rows)
+
+    def widened(
+        self, estimate: Estimate, statistics: Sequence[Statistic], rows: ArrayLike
+    ) -> Estimate:
+        """`widen` for a 95% interval."""
+        return self.widen(lambda _: estimate, statistics, rows)(1 - LEVEL)
+
+    def estimate(self, statistics: Sequence[Statistic], rows: ArrayLike) -> Estimate:
+        """As `bootstrap.estimate`. A statistic must not assume that its counts have a fixed sum."""
+        estimate = bootstrap.estimate(statistics[0], np.size(rows), seed=self.seed)
+        return self.widened(estimate, statistics, rows)
+
+    def mean(self, sums: Sequence[ArrayLike], sizes: ArrayLike = 1) -> Estimate:
+        """As `bootstrap.mean`."""
+        statistics, rows = zip(*(bootstrap.ratio(each, sizes) for each in sums), strict=True)
+        return self.estimate(statistics, rows[0])
+
+    def choice(self, choose: Statistic, errors: Sequence[Array]) -> Estimate:
+        """A value that is chosen from a grid, by the mean of `errors[prompt, candidate]`.
+
+        It moves in steps, which a jackknife can't follow, so whole groups are resampled instead.
+
+        Args:
+            choose: from mean errors `[resample, candidate]` to the value, `[resample]`.
+        """
+        plain, n = errors[0], len(errors[0])
+        estimate = bootstrap.estimate(lambda counts: choose(counts @ plain / n), n, seed=self.seed)
+        if self.groups is None or len(errors) == 1:
+            return estimate
+        present, labels = np.unique(self.groups.of(range(n)), return_inverse=True)
+        response = self.groups.shrunk_by * (errors[1] - plain)
+        within_groups = plain + response - response.mean(axis=0)
+
+        def statistic(counts: Array) -> Array:
+            by_prompt = counts[:, labels]
+            return choose(by_prompt @ within_groups / by_prompt.sum(axis=1, keepdims=True))
+
+        between = bootstrap.estimate(statistic, len(present), seed=self.seed)
+        low, high = np.fmin(estimate.low, between.low), np.fmax(estimate.high, between.high)
+        return Estimate(estimate.value, low, high)

@@ -194,11 +194,13 @@ def _caveats(ood: _Candidates, general: Tensor | None, tolerance: float) -> list
     notes = []
     if ood.in_support < 1:
         notes.append(
-            "some prompts fit no training component, so the distance to Bayes is undefined"
+            f"{1 - ood.in_support:.0%} of the data fit no training component, so the distance to "
+            "Bayes is undefined: read the other distances, or give data that a component can make"
         )
     if general is None:
         notes.append(
-            "the task has no generalist, so that distance is NaN until you pass generalist"
+            "the task has no mechanism that learns in context, so the distance to the generalist "
+            "is NaN: give a predictor as generalist"
         )
     elif ood.to_reweighting(general).mean() <= tolerance:
         notes.append(

@@ -14,6 +14,7 @@ from mixlens.interp.analyses.prompts import load_prompts
 from mixlens.interp.inputs.batches import Data
 from mixlens.interp.inputs.options import DRAWS, Draws, Seed, Sequences, Token
 from mixlens.interp.inputs.parts import Parts
+from mixlens.interp.interventions.ablated import Ablated
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.lifting.declaring import analysis
@@ -22,7 +23,6 @@ from mixlens.interp.lifting.notes import with_notes
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.predictors.endpoints import Length, final_probabilities, prompts_of
 from mixlens.interp.results.provenance import make_result
-from mixlens.interp.stats import bootstrap
 from mixlens.seeds import stream
 from mixlens.tasks.capabilities import Encoded, symbols_of, tokens_of
 from mixlens.tasks.task import Batch, Predictor, Task, require_discrete
@@ -62,7 +62,8 @@ class Profiler:
         symbols = self._symbols.index_put((rows, places), torch.where(counted, new, old))
         return replace(self._batch, tokens=tokens_of(self._task, symbols)), counted
 
-    def __call__(self, draws: Sequence[Predictor]) -> xr.Dataset:
+    def _sums(self, draws: Sequence[Predictor]) -> tuple[torch.Tensor, torch.Tensor]:
+        """How far the predictions move, and how many were counted, `[prompt, distance]`."""
         sums = torch.zeros(len(self._batch), len(self.distances), dtype=torch.float64)
         sizes = torch.zeros_like(sums)
         for caller in map(Caller, draws):
@@ -72,7 +73,11 @@ class Profiler:
                 moved = (final_probabilities(caller, changed) - before).abs().sum(dim=1) / 2
                 sums[:, index] += moved * counted
                 sizes[:, index] += counted
-        influence = bootstrap.mean(sums, sizes, seed=self._seed)
+        return sums, sizes
+
+    def __call__(self, ablated: Ablated) -> xr.Dataset:
+        sums, sizes = zip(*map(self._sums, ablated.repeats), strict=True)
+        influence = ablated.mean(sums, sizes[0]).mapped(lambda ends: ends.clip(0, 1))
         reach = float((self.distances + 1)[influence.value > _NOTHING].max(initial=0))
         variables = influence.variables("influence", ["distance"])
         variables |= {"reach": reach, "reach_is_lower_bound": reach > self.distances[-1]}

@@ -1,7 +1,8 @@
 """Is a predictor tempered Bayes, or Bayes on a window, and with what temperature or window?"""
 
-from collections.abc import Sequence
-from typing import Annotated, Any
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from mixlens.interp.analyses.heads.attention import pattern_sums
 from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES, Draws, Seed, SeveralSequences
 from mixlens.interp.inputs.parts import Parts, heads
 from mixlens.interp.inputs.positions import select
+from mixlens.interp.interventions.ablated import Ablated
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.lifting.declaring import analysis
@@ -26,6 +28,7 @@ from mixlens.interp.results.joining import stack
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array, Estimate
+from mixlens.interp.stats.groups import Intervals
 from mixlens.models.forward.sites import Site
 from mixlens.tasks.capabilities import Mixed
 from mixlens.tasks.counterfactuals import counterfactuals
@@ -34,10 +37,27 @@ from mixlens.tasks.task import Predictor, Task, require_discrete, require_task
 
 MIN_R2 = 0.9
 _ROUNDING = 1e-10
-_FITTED = (
-    *("temperature", "span", "rmse_bayes", "rmse_tempered", "rmse_windowed"),
-    *("r2_tempered", "r2_windowed", "tempering_gain", "window_advantage", "order_effect"),
-)
+_FITTED = {
+    **dict.fromkeys(["rmse_bayes", "rmse_tempered", "rmse_windowed"], (0, np.inf)),
+    **dict.fromkeys(["r2_tempered", "r2_windowed"], (0, 1)),
+    "tempering_gain": (0, np.inf),
+    "window_advantage": (-np.inf, np.inf),
+    "order_effect": (0, np.inf),
+}
+"""The statistics of a fit, with the values that each can take."""
+
+
+class _Errors(NamedTuple):
+    """Squared errors `[prompt, candidate]`, and for each draw what shuffling a prompt changes.
+
+    `spread` is the error of the mean prediction, and `order` the squared size of that change.
+    """
+
+    tempered: Array
+    windowed: Array
+    spread: Array
+    order: Array
+    moved: list[torch.Tensor]
 
 
 class _Fitter:
@@ -55,46 +75,65 @@ class _Fitter:
         few = self.batch[:N_PROFILED]
         self._profiler = Profiler(few, task, n_distances, seed) if n_distances else None
 
-    def __call__(self, draws: Sequence[Predictor]) -> xr.Dataset:
-        seen = [final_probabilities(draw, self.batch) for draw in draws]
-        pairs = zip(draws, seen, strict=True)
-        moved = [final_probabilities(draw, self._shuffled) - before for draw, before in pairs]
-        fitted = self._fit(seen, moved)
+    def __call__(self, ablated: Ablated) -> xr.Dataset:
+        errors = list(map(self._errors, ablated.repeats))
+        fitted = self._fit(errors, ablated)
         variables = {k: v for name in fitted for k, v in fitted[name].variables(name).items()}
-        variables["explanation"] = explanation = self._explanation(fitted, moved)
+        variables["explanation"] = explanation = self._explanation(fitted, errors, ablated)
         whole = explanation == "bayes" or fitted["span"].high >= self._length
         hottest = fitted["temperature"].high >= self._plain.temperatures[-1]
         variables["span_is_lower_bound"] = bool(whole)
         variables["temperature_is_lower_bound"] = bool(hottest)
         result = xr.Dataset(variables)
+        if self._profiler is None:
+            return result
         # Each prompt has noise of its own, so one draw leaves the profile unbiased.
-        return result if self._profiler is None else result.merge(self._profiler(draws[:1]))
+        one_draw = replace(ablated, repeats=[draws[:1] for draws in ablated.repeats])
+        return result.merge(self._profiler(one_draw))
 
-    def _fit(self, seen: list[torch.Tensor], moved: list[torch.Tensor]) -> dict[str, Estimate]:
-        plain = self._plain
-        tempered, windowed = (squared_errors(x, seen) for x in (plain.tempered, plain.windowed))
+    def _errors(self, draws: list[Predictor]) -> _Errors:
+        seen = [final_probabilities(draw, self.batch) for draw in draws]
+        pairs = zip(draws, seen, strict=True)
+        moved = [final_probabilities(draw, self._shuffled) - before for draw, before in pairs]
         average = torch.stack(seen).mean(dim=(0, 1)).expand(len(self.batch), 1, -1)
-        spread, order = squared_errors(average, seen), squared_errors(0 * average, moved)
+        candidates = self._plain.tempered, self._plain.windowed, average
+        tempered, windowed, spread = (squared_errors(each, seen) for each in candidates)
+        return _Errors(tempered, windowed, spread, squared_errors(0 * average, moved), moved)
 
-        def statistic(counts: Array) -> Array:
-            share = counts / len(self.batch)
-            by_temperature, by_window = share @ tempered, share @ windowed
-            t, w = by_temperature.min(axis=1), by_window.min(axis=1)
-            bayes, variance = by_temperature[:, plain.bayes_index], (share @ spread)[:, 0]
-            # Where the posterior is saturated many candidates tie, and the nearest to Bayes counts.
-            ties = by_temperature <= t[:, None] + _ROUNDING, by_window <= w[:, None] + _ROUNDING
-            mildest = np.where(ties[0], abs(np.log(plain.temperatures)), np.inf).argmin(axis=1)
-            best = plain.temperatures[mildest], self._length - ties[1][:, ::-1].argmax(axis=1)
-            r2 = [(1 - error / variance.clip(min=_ROUNDING)).clip(min=0) for error in (t, w)]
-            r2 = [np.where(variance > _ROUNDING, values, 0) for values in r2]
-            rmse = np.sqrt([bayes, t, w])
-            gains = rmse[0] - rmse[1], rmse[1] - rmse[2]
-            return np.stack([*best, *rmse, *r2, *gains, np.sqrt(share @ order)[:, 0]], axis=1)
+    def _fit(self, errors: list[_Errors], intervals: Intervals) -> dict[str, Estimate]:
+        statistics = [partial(self._statistics, each) for each in errors]
+        estimates = intervals.estimate(statistics, range(len(self.batch)))
+        least, most = np.array([*_FITTED.values()]).T
+        estimates = estimates.mapped(lambda ends: ends.clip(least, most))
+        return {
+            "temperature": intervals.choice(self._temperature, [each.tempered for each in errors]),
+            "span": intervals.choice(self._span, [each.windowed for each in errors]),
+            **{name: estimates.at(index) for index, name in enumerate(_FITTED)},
+        }
 
-        fitted = bootstrap.estimate(statistic, len(self.batch), seed=self._seed)
-        return {name: fitted.at(index) for index, name in enumerate(_FITTED)}
+    def _temperature(self, errors: Array) -> Array:
+        """Where the posterior is saturated many candidates tie, and the nearest to Bayes counts."""
+        temperatures = self._plain.temperatures
+        mildest = np.where(_best(errors), abs(np.log(temperatures)), np.inf).argmin(axis=1)
+        return np.asarray(temperatures[mildest])
 
-    def _explanation(self, fitted: dict[str, Estimate], moved: list[torch.Tensor]) -> str:
+    def _span(self, errors: Array) -> Array:
+        """Of the windows that tie, the longest."""
+        return np.asarray(self._length - _best(errors)[:, ::-1].argmax(axis=1), dtype=np.float64)
+
+    def _statistics(self, errors: _Errors, counts: Array) -> Array:
+        share = counts / counts.sum(axis=1, keepdims=True)
+        by_temperature, variance = share @ errors.tempered, (share @ errors.spread)[:, 0]
+        t, w = by_temperature.min(axis=1), (share @ errors.windowed).min(axis=1)
+        r2 = [(1 - error / variance.clip(min=_ROUNDING)).clip(min=0) for error in (t, w)]
+        r2 = [np.where(variance > _ROUNDING, values, 0) for values in r2]
+        rmse = np.sqrt([by_temperature[:, self._plain.bayes_index], t, w])
+        gains = rmse[0] - rmse[1], rmse[1] - rmse[2]
+        return np.stack([*rmse, *r2, *gains, np.sqrt(share @ errors.order)[:, 0]], axis=1)
+
+    def _explanation(
+        self, fitted: dict[str, Estimate], errors: list[_Errors], intervals: Intervals
+    ) -> str:
         """A candidate must fit, and beat the other at that or at predicting what shuffling does."""
         if max(fitted["r2_tempered"].value, fitted["r2_windowed"].value) < MIN_R2:
             return "neither"
@@ -107,8 +146,8 @@ class _Fitter:
             torch.stack([part.tempered[:, t], part.windowed[:, w]], dim=1)
             for part in (self._plain, self._reordered)
         )
-        errors = squared_errors(after - before, moved)
-        by_order = bootstrap.mean(errors[:, 0] - errors[:, 1], seed=self._seed)
+        misses = [squared_errors(after - before, each.moved) for each in errors]
+        by_order = intervals.mean([each[:, 0] - each[:, 1] for each in misses])
         votes = {"windowed" for test in (advantage, by_order) if test.low > 0}
         votes |= {"tempered" for test in (advantage, by_order) if test.high < 0}
         if len(votes) != 1:
@@ -124,6 +163,11 @@ class _Fitter:
         few = self.batch[:N_PROFILED]
         means = bootstrap.mean(*pattern_sums(model, few, select(-1, few.mask), {}), seed=self._seed)
         return means.at(-1).variables("head_distance", ["layer", "head"])
+
+
+def _best(errors: Array) -> np.ndarray:
+    """Which candidates, along the last axis, have the least error up to rounding."""
+    return np.asarray(errors <= errors.min(axis=-1, keepdims=True) + _ROUNDING)
 
 
 @analysis()

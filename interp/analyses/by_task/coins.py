@@ -14,9 +14,10 @@ from torch import Tensor
 
 from mixlens.interp.analyses.bayes.candidates import Candidates, squared_errors
 from mixlens.interp.decoding.decode import decode
-from mixlens.interp.inputs.options import DRAWS, Draws, Seed, Sequences, Share
+from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES, Draws, Seed, Sequences, Share
 from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.inputs.positions import select
+from mixlens.interp.interventions.ablated import Ablated
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.lifting.declaring import analysis
@@ -27,6 +28,7 @@ from mixlens.interp.predictors.scoring import log_probs
 from mixlens.interp.results.joining import stack
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
+from mixlens.seeds import derive_seed
 from mixlens.signatures import Count
 from mixlens.tasks.capabilities import Flips, require_flips
 from mixlens.tasks.storage import describe_task
@@ -36,7 +38,13 @@ FACES = ["tails", "heads"]
 
 
 class _Curve:
-    """Prompts of one length, the same number for each bias, and Bayes's response to them."""
+    """Prompts of one length, the same number for each bias, and Bayes's response to them.
+
+    Attributes:
+        reference: for a knockout's means and donors. Its biases are uniform, whichever are asked
+            for, or else a mean would carry the answer.
+        units: for each prompt, its number among those of its bias.
+    """
 
     def __init__(
         self, task: Flips, length: int, biases: np.ndarray, n: int, completion: int, seed: int
@@ -44,6 +52,9 @@ class _Curve:
         self._task, self._biases, self._completion, self._seed = task, biases, completion, seed
         self.batch = task.prompts(n * len(biases), length, bias=np.tile(biases, n), seed=seed)
         self._candidates = Candidates.of(task, self.batch, length)
+        own_seed = derive_seed(seed, "reference")
+        self.reference = task.prompts(N_SEQUENCES, length + completion, seed=own_seed)
+        self.units = torch.arange(len(self.batch)) // len(biases)
 
     @cached_property
     def _bayes(self) -> Float[Tensor, "batch 2"]:
@@ -62,23 +73,31 @@ class _Curve:
     def _by_bias(self, probabilities: Float[Tensor, "batch 2"]) -> np.ndarray:
         return probabilities[:, 1].view(-1, len(self._biases)).numpy()
 
-    def __call__(self, draws: Sequence[Predictor]) -> xr.Dataset:
-        seen, seed = [self._read(draw) for draw in draws], self._seed
-        best = squared_errors(self._candidates.tempered, seen).mean(axis=0).argmin()
-        heads, bayes = np.stack([self._by_bias(draw) for draw in seen]), self._by_bias(self._bayes)
-        variables = bootstrap.mean(heads.mean(axis=0), seed=seed).variables("p_heads", ["bias"])
+    def __call__(self, ablated: Ablated) -> xr.Dataset:
+        seen = [[self._read(draw) for draw in draws] for draws in ablated.repeats]
+        best = squared_errors(self._candidates.tempered, seen[0]).mean(axis=0).argmin()
+        heads = [np.stack([self._by_bias(draw) for draw in draws]) for draws in seen]
+        bayes = self._by_bias(self._bayes)
+        p_heads = ablated.mean([each.mean(axis=0) for each in heads])
+        variables = p_heads.mapped(lambda ends: ends.clip(0, 1)).variables("p_heads", ["bias"])
         variables["bayes"] = "bias", bayes.mean(axis=0)
         variables["tempered"] = "bias", self._by_bias(self._candidates.tempered[:, best]).mean(0)
         variables["temperature"] = self._candidates.temperatures[best]
         low, high = (float(edge) for edge in self._task.biases.aminmax())
         inside = (self._biases >= low - 1e-9) & (self._biases <= high + 1e-9)
         regions = np.stack([inside, ~inside], axis=1)
-        own, theirs = abs(heads - self._biases).mean(axis=0), abs(bayes - self._biases)
-        sizes = np.tile(regions.sum(axis=0), (len(own), 1))
-        errors = {"error": own, "bayes_error": theirs, "advantage": theirs - own}
-        for name, error in errors.items():
-            by_region = bootstrap.mean(error @ regions, sizes, seed=seed)
-            variables |= by_region.variables(name, ["region"])
+        own = [abs(each - self._biases).mean(axis=0) for each in heads]
+        theirs = abs(bayes - self._biases)
+        sizes = np.tile(regions.sum(axis=0), (len(theirs), 1))
+
+        def by_region(errors: list[np.ndarray], least: float) -> bootstrap.Estimate:
+            mean = ablated.mean([each @ regions for each in errors], sizes)
+            return mean.mapped(lambda ends: ends.clip(least, 1))
+
+        variables |= by_region(own, 0).variables("error", ["region"])
+        variables |= by_region([theirs], 0).variables("bayes_error", ["region"])
+        gains = [theirs - each for each in own]
+        variables |= by_region(gains, -1).variables("advantage", ["region"])
         return xr.Dataset(variables, {"bias": self._biases, "region": ["inside", "outside"]})
 
 
@@ -129,7 +148,10 @@ def response_curve(
         beyond = "length", [n + completion >= (own or used).length for n in lengths]
 
         def analyse(model: Any) -> xr.Dataset:
-            done = {n: over.each(model, curves[n].batch, curves[n]) for n in lengths[::-1]}
+            done = {
+                n: over.each(model, curve.reference, curve, curve.units)
+                for n, curve in reversed(curves.items())
+            }
             results, notes = {n: result for n, (result, _) in done.items()}, done[lengths[-1]][1]
             variables = {"beyond_training": beyond}
             shell = make_result("response_curve", variables, settings=settings, warnings=notes)

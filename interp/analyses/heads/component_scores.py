@@ -62,6 +62,7 @@ class ComponentScores:
         names: of the components.
         reference: training sequences, for the means and donors of a knockout.
         longest: the most positions of a completion, under this `ablation`.
+        units: for each prompt, the row of the scores that it goes into.
         floor: `[component]`, the score of a predictor that knows nothing.
     """
 
@@ -96,6 +97,7 @@ class ComponentScores:
         else:
             self._batch = task.prompts(n_sequences, ood=True, seed=seed)
             self.floor = np.zeros(len(self.names))
+        self.units = torch.arange(len(self._batch)) % n_sequences
         self.settings = {"task": describe_task(task), "score": self.score, "components": self.names}
 
     def __call__(self, predictors: Sequence[Predictor]) -> Float[np.ndarray, "sequence component"]:

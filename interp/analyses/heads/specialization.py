@@ -1,5 +1,6 @@
 """Which heads serve which component of a mixture."""
 
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +11,6 @@ from mixlens.interp.analyses.heads.component_scores import N_PROMPTS, Components
 from mixlens.interp.inputs.options import DRAWS, Draws, Seed, SeveralSequences, Share
 from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.inputs.positions import Positions
-from mixlens.interp.interventions.experiment import warnings_of
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.lifting.declaring import analysis
@@ -19,6 +19,7 @@ from mixlens.interp.results.provenance import make_result
 from mixlens.interp.results.timeline import lasting_from
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array
+from mixlens.interp.stats.groups import Intervals
 from mixlens.seeds import stream
 from mixlens.tasks.task import Task
 
@@ -85,10 +86,13 @@ def specialization(
             raise MixlensError(f"specialization compares components, but there is only {names[0]}")
 
         def analyse(predictor: Any) -> xr.Dataset:
-            edited = knockouts.predictors(predictor, scoring.reference)
-            scores = np.stack([scoring(each) for each in edited.values()], axis=1)
-            variables, notes = _summary(scores, scoring.floor, names, margin, seed)
-            notes += warnings_of([*edited.values()][-1])
+            edited, notes = knockouts.ablated(predictor, scoring.reference, scoring.units)
+            intact, *others = edited.values()
+            whole = scoring(intact.draws)
+            repeats = zip(*(each.repeats for each in others), strict=True)
+            scores = [np.stack([whole, *map(scoring, repeat)], axis=1) for repeat in repeats]
+            variables, unjudged = _summary(scores, scoring.floor, names, margin, others[0])
+            notes += unjudged
             coords, record = {"part": list(edited), "component": names}, scoring.settings
             return make_result("specialization", variables, coords, settings=record, warnings=notes)
 
@@ -108,22 +112,23 @@ def selectivity(harm: Array) -> Array:
 
 
 def _summary(
-    scores: Array, floor: Array, names: list[str], margin: float, seed: int
+    repeats: list[Array], floor: Array, names: list[str], margin: float, intervals: Intervals
 ) -> tuple[dict[str, Any], list[str]]:
-    """`scores` is `[sequence, part, component]`, and part 0 is the intact model."""
-    n = len(scores)
+    """Each of the `repeats` is `scores[sequence, part, component]`. Part 0 is the intact model."""
+    scores, seed = repeats[0], intervals.seed
     headroom = scores[:, 0].mean(axis=0) - floor
     judged = headroom >= MIN_HEADROOM
     warnings = []
     if not judged.all():
-        unjudged = brief(np.array(names)[~judged])
         warnings.append(
-            f"no harm is measured to {unjudged}: the model is no better than chance there"
+            f"the model is no better than chance on {(~judged).sum()} of {len(names)} components "
+            f"({brief(np.array(names)[~judged])}), so no harm to them is measured: analyse a later "
+            "checkpoint, or leave them out of components"
         )
     judged &= judged.sum() > 1
 
-    def statistics(counts: Array) -> Array:
-        mean = bootstrap.weighted_sums(counts, scores) / n
+    def statistics(scores: Array, counts: Array) -> Array:
+        mean = bootstrap.weighted_sums(counts, scores) / counts.sum(axis=1)[:, None, None]
         with np.errstate(invalid="ignore"):
             shares = mean / mean.sum(axis=-1, keepdims=True)
         harm, excess = np.full((2, *mean.shape), np.nan)
@@ -134,7 +139,9 @@ def _summary(
         overall = [np.broadcast_to(each[..., None], mean.shape) for each in (total, peak)]
         return np.stack([mean, shares, harm.clip(-1, 1), excess, *overall], axis=1)
 
-    estimates = bootstrap.estimate(statistics, n, seed=seed)
+    estimates = intervals.estimate([partial(statistics, x) for x in repeats], range(len(scores)))
+    least, most = np.array([(0, 1), (0, 1), (-1, 1), (-2, 2), (0, 1), (0, 2)]).T[..., None, None]
+    estimates = estimates.mapped(lambda ends: ends.clip(least, most))
     variables: dict[str, Any] = {}
     for index, name in enumerate(["score", "barycentric", "harm", "selectivity"]):
         variables |= estimates.at(index).variables(name, ["part", "component"])
@@ -145,8 +152,9 @@ def _summary(
     if judged.any():
         losses = (scores[:, :1] - scores[:, 1:])[..., judged] / headroom[judged]
         null[1:], p_value[1:] = _against_shuffles(losses, index_value[1:], seed)
-    least = np.maximum(null, margin)[:, None]
-    serves = (p_value <= _ALPHA)[:, None] & (excess >= least) & (harm >= margin)
+    # Shuffles hold the means fixed. The interval of the selectivity has their error too.
+    sure = (p_value <= _ALPHA)[:, None] & (estimates.low[3] > 0)
+    serves = sure & (excess >= np.maximum(null, margin)[:, None]) & (harm >= margin)
     variables |= {"null": ("part", null), "p_value": ("part", p_value)}
     variables["specialized"] = "part", serves.any(axis=1)
     variables["serves"] = "part", [" and ".join(np.array(names)[row]) for row in serves]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,9 +13,8 @@ from mixlens.errors import MixlensError
 from mixlens.interp.analyses.heads.attention import named_patterns, patterns_on
 from mixlens.interp.circuits.chance import Ratio, Scale, baseline_warnings, raw_scores
 from mixlens.interp.circuits.circuit import Circuit
-from mixlens.interp.circuits.hypotheses.function import Attends, Implements, Specializes
+from mixlens.interp.circuits.hypotheses import function, structure
 from mixlens.interp.circuits.hypotheses.hypothesis import Hypothesis, Role
-from mixlens.interp.circuits.hypotheses.structure import Equivalence, Independence
 from mixlens.interp.circuits.trial import Trial
 from mixlens.interp.inputs.batches import Data, tokenised
 from mixlens.interp.interventions.prompts import AblationOptions
@@ -36,8 +36,7 @@ _REASON = (
     "{criterion} is {value:z.3g} [{value_low:z.3g}, {value_high:z.3g}] and must be {must_be} "
     "{margin:g}"
 )
-_WITHOUT_RATIOS = Attends, Equivalence, Implements, Independence, Specializes
-_ADVICE = "built-in hypotheses allow for that, but read an effect together with the raw scores"
+_ADVICE = "read the effect of your own hypothesis together with the raw scores"
 Hypotheses = Hypothesis | Sequence[Hypothesis] | Mapping[str, Hypothesis]
 
 
@@ -57,7 +56,8 @@ def check(
     and refuted when one lies wholly on the wrong side. Under 20 distinct prompts are inconclusive.
     The metric is by default "loss", and with `answers` "logit_diff". If the empty circuit is worse
     than chance, which is uniform predictions, a ratio to it is no support by itself: the claim must
-    also hold when measured from chance.
+    also hold when measured from chance. Counterfactuals that flip the answer are exempt, unless a
+    mere guess would recover 0.8 of the gap to them.
 
     Args:
         hypothesis: one; or a list or a mapping from names, which adds the dimension `hypothesis`.
@@ -67,9 +67,10 @@ def check(
             A `Role` or `Discovered` implies it. A task always gives a sample of its own.
 
     Returns:
-        `verdict`, with the `reason` for a lack of support; `effect`, the first criterion's value, with
-        `effect_name` and `effect_margin`; the `circuit` that was tested; and by `[criterion]` its
-        `value`, `must_be` above or below `margin`, `outcome` and `note`. The raw metric of the
+        `verdict`, with the `reason` for a lack of support; `effect`, the first criterion's value, or
+        its value from chance where that decides, with `effect_name` and `effect_margin`; the
+        `circuit` that was tested; and by `[criterion]` its `value`, `must_be` above or below
+        `margin`, `outcome` and `note`. The raw metric of the
         circuit alone, `score`, with `model_score`, `empty_score` and `chance_score`; and
         `against_chance`, the outcome when measured from chance, or "" where that isn't needed.
         A series has `became_true`, the first step with support, and `ceased`, the first that
@@ -119,7 +120,7 @@ def check(
             result = stack(results, "hypothesis", list(claims))
             result = result.isel(hypothesis=0) if isinstance(hypothesis, Hypothesis) else result
             notes = trial.experiment.replacements.warnings() + ([] if enough else [few])
-            if not all(isinstance(claim, _WITHOUT_RATIOS) for claim in claims.values()):
+            if not all(map(_allows_for_chance, claims.values())):
                 notes += {w: None for t in by_kind.values() for w in baseline_warnings(t, _ADVICE)}
             variables = {str(name): array for name, array in result.items()}
             return make_result("check", variables, settings=settings, warnings=notes)
@@ -132,6 +133,11 @@ def check(
         result["became_true"] = first_step(supported)
         result["ceased"] = ceased_at(supported, refuted)
     return result
+
+
+def _allows_for_chance(claim: Hypothesis) -> bool:
+    """The built-in kinds do, in their verdicts."""
+    return type(claim).criteria.__module__ in (function.__name__, structure.__name__)
 
 
 def _named(hypotheses: Any) -> dict[str, Hypothesis]:
@@ -163,7 +169,7 @@ def _most_checkpoints(source: Source) -> int:
 def _judged(
     claim: Hypothesis, circuit: Circuit, trial: Trial, alpha: float, enough: bool
 ) -> xr.Dataset:
-    criteria = list(claim.criteria(circuit, trial))
+    criteria = trial._criteria(partial(claim.criteria, circuit))
     if not criteria or not all(isinstance(criterion, Criterion) for criterion in criteria):
         raise MixlensError(f"{type(claim).__name__}.criteria must yield one Criterion or more")
     level = alpha / len(criteria)
@@ -176,20 +182,25 @@ def _judged(
         raise MixlensError(f"each criterion of {claim!r:.60} needs one value and a name of its own")
     rows = [_row(*pair, enough) for pair in zip(criteria, estimates, strict=True)]
     texts, against_chance = [_reason(*pair) for pair in zip(criteria, rows, strict=True)], ""
+    shown = rows[0]
     for index, (criterion, row) in enumerate(zip(criteria, rows, strict=True)):
         if enough and isinstance(criterion, Ratio) and criterion.from_chance:
-            against_chance, text = _from_chance(criterion, trial, level)
+            guard, text = _from_chance(criterion, trial, level)
+            against_chance = guard["outcome"]
             if (outcome := all_of([row["outcome"], against_chance])) != row["outcome"]:
                 row["outcome"], texts[index] = outcome, text
-    decided, first = all_of(row["outcome"] for row in rows), rows[0]
+                if not np.isnan(guard["value"]):
+                    shown = guard if index == 0 else shown
+                    _show_deciding(row, guard)
+    decided = all_of(row["outcome"] for row in rows)
     pairs = zip(rows, texts, strict=True)
     reasons = (text for row, text in pairs if row["outcome"] == decided != "supported")
     variables: dict[str, Any] = {"verdict": decided, "circuit": str(circuit)}
     variables["against_chance"] = against_chance
     variables["reason"] = "; ".join(reasons) if enough else "too few prompts"
-    variables |= {f"effect{end}": first[f"value{end}"] for end in ("", "_low", "_high")}
-    variables |= {"effect_name": first["criterion"], "effect_margin": first["margin"]}
-    return xr.Dataset(variables | {key: ("criterion", [row[key] for row in rows]) for key in first})
+    variables |= {f"effect{end}": shown[f"value{end}"] for end in ("", "_low", "_high")}
+    variables |= {"effect_name": shown["criterion"], "effect_margin": shown["margin"]}
+    return xr.Dataset(variables | {key: ("criterion", [row[key] for row in rows]) for key in shown})
 
 
 def _reason(criterion: Criterion, row: Mapping[str, Any]) -> str:
@@ -197,23 +208,29 @@ def _reason(criterion: Criterion, row: Mapping[str, Any]) -> str:
     return _REASON.format(**row) + f": {explanation}" * bool(explanation)
 
 
-def _from_chance(ratio: Ratio, trial: Trial, alpha: float) -> tuple[str, str]:
-    """The outcome of a ratio's criterion from chance, and the reason to give if it decides."""
+def _from_chance(ratio: Ratio, trial: Trial, alpha: float) -> tuple[dict[str, Any], str]:
+    """The row of a ratio's criterion from chance, and the reason to give if it decides."""
     assert ratio.from_chance is not None
     row, scale = _row(ratio.from_chance, ratio.from_chance.measured(alpha), True), Scale.of(trial)
-    outcome = (
-        "inconclusive" if row["outcome"] == "refuted" and not ratio.refutes else row["outcome"]
-    )
+    if not scale.model_beats_chance or (row["outcome"] == "refuted" and not ratio.refutes):
+        row["outcome"] = "inconclusive"
     cause = (
         f"the empty circuit ({trial.prompts.scoring.name} {scale.baseline:.3g}) is worse than "
         f"chance ({scale.chance:.3g}), so a ratio to it supports nothing"
     )
     if not scale.model_beats_chance:
-        return (
-            "inconclusive",
-            f"{cause}, and the model ({scale.model:.3g}) is no better than chance",
-        )
-    return outcome, f"{cause}: {_REASON.format(**row)}"
+        return row, f"{cause}, and the model ({scale.model:.3g}) is no better than chance"
+    return row, f"{cause}: {_REASON.format(**row)}"
+
+
+def _show_deciding(row: dict[str, Any], guard: Mapping[str, Any]) -> None:
+    """Put the figure from chance in a criterion's row: as its value, if it has the same margin."""
+    if guard["margin"] == row["margin"]:
+        note = f"measured from chance, and {row['value']:z.3g} from the empty circuit"
+        row |= {key: guard[key] for key in ("value", "value_low", "value_high")}
+    else:
+        note = _REASON.format(**guard)
+    row["note"] = ", ".join(filter(None, [row["note"], note]))
 
 
 def _row(criterion: Criterion, estimate: Estimate, enough: bool) -> dict[str, Any]:

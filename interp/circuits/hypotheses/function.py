@@ -1,6 +1,6 @@
 """Hypotheses about what a circuit does."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, Literal
@@ -21,12 +21,10 @@ from mixlens.interp.inputs.options import SeveralSequences
 from mixlens.interp.interventions.cutting import Removal
 from mixlens.interp.interventions.experiment import Experiment
 from mixlens.interp.interventions.prompts import Prompts
-from mixlens.interp.interventions.replacements import FROM_A_SAMPLE
 from mixlens.interp.lifting.lift import task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.stats.bootstrap import Array
-from mixlens.interp.stats.groups import LEFT_OUT
-from mixlens.interp.stats.jackknife import MIN_SEQUENCES, exactly, jackknife, weakest
+from mixlens.interp.stats.jackknife import MIN_SEQUENCES, Measured, exactly, jackknife, weakest
 from mixlens.interp.stats.twins import twinned
 from mixlens.interp.stats.verdicts import Criterion
 from mixlens.signatures import Fraction, Positive, documented
@@ -96,10 +94,11 @@ class Implements(Hypothesis):
             list(map(fit.moments, predictions(without, each))) for each in experiment.repeats
         ]
         before, after = weights(moments[0], np.ones((1, n)))[:, 0]
-        drop = trial._measured(
-            lambda counts: np.subtract(*weights(moments[0], counts)),
-            lambda counts: np.subtract(*weights(moments[-1], counts)),
-        )
+
+        def fall(knocked: list[tuple[Array, Array]], counts: Array) -> Array:
+            return np.asarray(np.subtract(*weights(knocked, counts)))
+
+        drop = trial._measured([partial(fall, each) for each in moments])
         note = f"from {before:.2f} to {after:.2f}"
         yield Criterion("drop in weight", drop, above=self.drop, note=note)
         distance = distances(False)
@@ -213,24 +212,27 @@ class Specializes(Hypothesis):
         scoring, index = self._prepared(trial.prompts)
         removal = trial.removal(trial.cut(circuit))
         experiment = Experiment(trial.model, trial.prompts.options, scoring.reference, [removal])
-        knocked = experiment.predictors(removal)
-        if experiment.options.ablation in FROM_A_SAMPLE:
-            trial.experiment.replacements.note(f"for Specializes, {LEFT_OUT}")
-        intact = scoring([trial.model])
-        lost, headroom = intact - scoring(knocked), intact - scoring.floor
+        knocked, intact = experiment.ablated(removal, scoring.units), scoring([trial.model])
+        losses, headroom = (
+            [intact - scoring(each) for each in knocked.repeats],
+            intact - scoring.floor,
+        )
         judged = headroom.mean(axis=0) >= MIN_HEADROOM
         place, note = int(judged[:index].sum()), ""
 
-        def harms(counts: Array) -> Array:
-            shares: Array = (counts @ lost[:, judged]) / (counts @ headroom[:, judged])
-            return shares
+        def measured(of_harms: Callable[[Array], Array]) -> Measured:
+            def statistic(lost: Array, counts: Array) -> Array:
+                harms = (counts @ lost[:, judged]) / (counts @ headroom[:, judged])
+                return of_harms(harms)[:, place]
+
+            statistics, n = [partial(statistic, lost) for lost in losses], len(intact)
+            return knocked.widen(jackknife(statistics[0], n), statistics, range(n))
 
         excess = harm = exactly(np.nan)
-        if len(lost) < MIN_SEQUENCES:
+        if len(intact) < MIN_SEQUENCES:
             note = f"n_sequences is below {MIN_SEQUENCES}"
         elif judged[index] and judged.sum() > 1:
-            excess = jackknife(lambda counts: selectivity(harms(counts))[:, place], len(lost))
-            harm = jackknife(lambda counts: harms(counts)[:, place], len(lost))
+            excess, harm = measured(selectivity), measured(lambda harms: harms)
         else:
             note = "the model is no better than chance on this component, or on all the others"
         yield Criterion("selectivity", excess, above=self.selectivity, note=note)

@@ -28,6 +28,7 @@ from mixlens.interp.inputs.positions import select
 from mixlens.interp.interventions.edges import Edge, Element
 from mixlens.interp.interventions.placed import Member, bare, place_of, placed
 from mixlens.interp.interventions.prompts import Prompts
+from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array
 from mixlens.interp.stats.jackknife import Measured, dependence, exactly, imbalance, lead, weakest
 from mixlens.interp.stats.verdicts import Criterion
@@ -42,10 +43,11 @@ _ANYWHERE = "anywhere"
 
 
 def _faithful(trial: Trial, score: Array, least: float) -> Ratio:
-    from_chance = None
-    if Scale.of(trial).inflated:
+    from_chance, scale = None, Scale.of(trial)
+    if scale.inflated:
         measured = faithfulness_over_chance(trial, score)
-        from_chance = Criterion("faithfulness measured from chance", measured, above=least)
+        margin = 0 if scale.counterfactual else least
+        from_chance = Criterion("faithfulness measured from chance", measured, above=margin)
     ratio = trial.faithfulness(score)
     return Ratio("faithfulness", ratio, above=least, from_chance=from_chance, refutes=True)
 
@@ -56,6 +58,7 @@ class Faithful(Hypothesis):
     """The circuit alone has a faithfulness above `faithfulness`.
 
     If the empty circuit is worse than chance, that must also hold when measured from chance.
+    Counterfactuals are meant to be worse, so against them the circuit need only beat a guess.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
@@ -105,10 +108,17 @@ class Equivalence(_AgainstTheModel):
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
         self._prepare(trial.prompts)
         alone = trial.alone(circuit)
-        change = alone.score - trial.intact.score
-        signs = imbalance((change > self.tie).sum(), (change < -self.tie).sum(), len(change))
+        signs = self._imbalance(trial, alone.score - trial.intact.score)
         yield Criterion("KL from the model", trial.mean(alone.kl), below=self.kl)
         yield Criterion("imbalance of signs", signs, below=self.tolerance)
+
+    def _imbalance(self, trial: Trial, change: Array) -> Measured:
+        signs = [np.sign(each) * (abs(each) > self.tie) for (each,) in trial._repeats([change])]
+        wins, losses = int((signs[0] > 0).sum()), int((signs[0] < 0).sum())
+        half = 0.5 if wins >= losses else -0.5
+        statistics = [bootstrap.ratio(half * np.nan_to_num(each))[0] for each in signs]
+        widened = trial._measured(statistics, imbalance(wins, losses, len(change)))
+        return lambda alpha: widened(alpha).mapped(lambda ends: ends.clip(0, 0.5))
 
 
 @documented(FIELDS)
@@ -138,8 +148,10 @@ class Independence(_AgainstTheModel):
         if not np.isfinite([model, rest]).all() or np.ptp(model) <= self.tie:
             measured = exactly(np.nan)
             note = "the model's score is constant, or a score is infinite"
+        elif np.ptp(rest) <= self.tie:
+            measured = exactly(0)
         else:
-            measured = exactly(0) if np.ptp(rest) <= self.tie else dependence(model, rest)
+            measured = dependence(model, rest)
         yield Criterion("dependence", measured, below=self.dependence, note=note)
 
 
@@ -344,7 +356,7 @@ class Minimality(_AgainstRivals):
         if Scale.of(trial).inflated:
             capped = (up_to_chance(trial, distances) for distances in (whole, fewer, more))
             least = weakest(self._lead_from_chance(trial, _importance(trial, *capped), sampled))
-            from_chance = Criterion(f"the {name}, up to chance,", least, above=self.lead)
+            from_chance = Criterion(f"{name} up to chance", least, above=self.lead)
         values = each(0.05).value
         note = brief(f"{inside[index]}: {values[index]:z.3f}" for index in values.argsort())
         yield Ratio(name, weakest(each), above=self.lead, note=note, from_chance=from_chance)

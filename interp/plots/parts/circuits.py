@@ -222,8 +222,10 @@ def verdicts(result: xr.Dataset, *, criterion: str | None = None, ax: Axes | Non
         >>> ax = ml.plots.verdicts(result)
     """
     require(result, "verdict", "check")
-    known = [name for name in result["effect_name"].values.flat if name]
-    criterion = criterion or next(iter(known), str(result["criterion"].values[0]))
+    names = result["criterion"].values.tolist()
+    measured = [name for name in names if result["margin"].sel(criterion=name).notnull().any()]
+    effects = [name for name in result["effect_name"].values.flat if name in names]
+    criterion = criterion or [*effects, *measured, *names][0]
     if criterion not in result["criterion"]:
         raise MixlensError(f"there is no criterion {criterion!r}: see result['criterion']")
     ax, result = axes(ax), result.sel(criterion=criterion)
