@@ -15,6 +15,7 @@ from mixlens.interp.inputs.positions import describe
 from mixlens.interp.lifting.notes import collecting, raise_warnings, with_notes
 from mixlens.interp.results.provenance import provenance, with_settings
 from mixlens.interp.stats.bootstrap import TOO_FEW, few_sequences
+from mixlens.paths import without_folders
 from mixlens.signatures import descriptions, documented, parameters, plain_type, require_valid
 
 P = ParamSpec("P")
@@ -81,6 +82,6 @@ def _recorded(value: Any) -> Any:
     def as_json(item: Any) -> Any:
         if isinstance(item, slice | range) or hasattr(item, "tolist"):
             return describe(item)
-        return getattr(item, "__qualname__", None) or f"{item!s:.200}"
+        return getattr(item, "__qualname__", None) or without_folders(f"{item!s:.200}")
 
     return json.loads(json.dumps(value, default=as_json, skipkeys=True))

@@ -94,7 +94,7 @@ def lift(source: Source, prepare: Prepare) -> xr.Dataset:
     result, origin = analyse(as_trained(source)), origin_of(source)
     result = with_notes(result, [*origin.notes, *task_notes(result, origin)])
     by_class = isinstance(source, torch.nn.Module) and not isinstance(source, Wrapped)
-    name = type(source).__name__ if by_class else f"{source!r:.2000}"
+    name = type(source).__name__ if by_class else without_folders(f"{source!r:.2000}")
     record = {"predictor": name, "weights_digest": weights_digest(source)}
     grafts = {"grafts": origin.grafts} if origin.grafts else {}
     return with_source(result, record | grafts | of_training(origin) | dict(origin.revision or {}))
@@ -254,6 +254,7 @@ def _joined(series: Series, measured: Mapping[int, _Measured]) -> xr.Dataset:
             status.append(without_folders(f"failed: {outcome}"))
             continue
         results[step] = outcome.result
+        last = {"step": step, "weights_digest": outcome.digest}
         twin = first_with.setdefault(outcome.digest or str(step), step)
         status.append("ok" if twin == step else f"same weights as step {twin}")
     if isinstance(outcome, MixlensError) and not results:
@@ -264,6 +265,8 @@ def _joined(series: Series, measured: Mapping[int, _Measured]) -> xr.Dataset:
     source: dict[str, Any] = {"path": series._name, "run": series._record.get("settings")}
     if revisions := series._revisions():
         source["revisions"] = [{"step": step, **r.record()} for step, r in revisions.items()]
+    if not series._record and not series._hub_name:  # another folder may have the same name
+        source["last"] = last
     if series._bare:
         source["bare"] = True
     if series._applied:

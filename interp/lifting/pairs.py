@@ -14,6 +14,7 @@ from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.provenance import provenance, with_provenance
 from mixlens.models.loading.origin import origin_of
 from mixlens.models.runs.series import Series
+from mixlens.paths import without_folders
 from mixlens.tasks.task import Task
 
 
@@ -61,7 +62,7 @@ class Paired(NeedsRun):
             record = {"step": partner.step, "weights_digest": weights_digest(transformer)}
             record |= of_training(origin)
             if partner.model is not transformer:
-                record["predictor"] = f"{partner.model!r:.2000}"
+                record["predictor"] = without_folders(f"{partner.model!r:.2000}")
             settings = provenance(result)["settings"] | {self.option: record}
             return with_notes(with_provenance(result, settings=settings), origin.notes)
 
