@@ -154,11 +154,13 @@ class Replacements:
                 "later positions have no mean: give a reference with longer sequences"
             )
         places = torch.arange(length).clamp(max=longest - 1)
+        # The groups' means take a forward pass, which can't run inside the hook that calls `at`.
+        by_group = {} if labels is None else self._moments.by_group
 
         def at(site: Site) -> Tensor:
             moments = self._moments.whole[site][:, :, places]
             if labels is not None and self.groups is not None:
-                error = self._moments.by_group[site][:, :, places] - moments
+                error = by_group[site][:, :, places] - moments
                 moments = (moments + error / self.groups.shrunk_by).float()[labels]
             if self.ablation == "mean":
                 return moments[:, 0]
