@@ -12,6 +12,7 @@ from matplotlib.collections import LineCollection, PathCollection
 from numpy.typing import NDArray
 
 from mixlens.errors import MixlensError
+from mixlens.interp.analyses.mechanisms.boundaries import log_steps
 from mixlens.interp.plots.palette import INK
 from mixlens.interp.plots.spacing import OPTIONAL
 from mixlens.interp.plots.style import brief_text, label, short, text
@@ -36,8 +37,7 @@ def centres(coordinate: xr.DataArray) -> NDArray[np.float64]:
     values = coordinate.values
     if coordinate.name not in _LOGARITHMIC or values.max() <= 0:
         return np.arange(len(values), dtype=float)
-    logs: NDArray[np.float64] = np.log10(values.clip(min=values[values > 0].min()))
-    return np.where(values == 0, logs - max(0.15, np.ptp(logs) / 12), logs)
+    return log_steps(values)
 
 
 def edges(coordinate: xr.DataArray) -> NDArray[np.float64]:

@@ -123,12 +123,14 @@ def _bands(ax: Axes, result: xr.Dataset, y: str) -> list[Patch | Line2D]:
     medians, fractions = [], dict[tuple[int, int], str]()
     for row, low, median, high, latest, crossed, seeds in _boundaries(result, y):
         # A band that has no upper end is drawn as far as the last seed that crosses.
-        first, middle, last = np.searchsorted(steps, [low, median, min(high, latest)])
+        first = 0 if np.isnan(low) else np.searchsorted(steps, low, side="right")
+        last = np.searchsorted(steps, min(high, latest))
         covered[row, first : last + 1] = True
-        if middle < len(steps):
-            medians.append([(xs[middle], ys[row]), (xs[middle], ys[row + 1])])
+        if np.isfinite(median):
+            x = np.log10(median) if median > steps[0] else xs[0]
+            medians.append([(x, ys[row]), (x, ys[row + 1])])
         if crossed < seeds:
-            fractions.setdefault((row, last), f"{crossed:.0f}/{seeds:.0f}")
+            fractions.setdefault((row, int(last)), f"{crossed:.0f}/{seeds:.0f}")
     if not covered.any():
         return []
     # A seed that has crossed at a checkpoint did so after the one before.
@@ -160,7 +162,7 @@ def _boundaries(result: xr.Dataset, y: str) -> list[tuple[Any, ...]]:
         # The median end of a phase that most seeds never enter would pass for the median seed's.
         edges["end_median"] = edges["end_median"].where(np.isfinite(edges["start_median"]), np.inf)
         for edge in ("start", "end"):
-            edges[f"{edge}_latest"] = edges[edge].max(seed_axes(edges))
+            edges[f"{edge}_latest"] = edges[f"{edge}_by"].max(seed_axes(edges))
             parts = "low", "median", "high", "latest", "count", "seeds"
             columns = [reduce(edges[f"{edge}_{part}"], y).values for part in parts]
             # Leading from the first checkpoint on is no boundary.
