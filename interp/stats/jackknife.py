@@ -107,8 +107,8 @@ def imbalance(wins: int, losses: int, n: int) -> Measured:
     return at
 
 
-def dependence(x: Array, y: Array) -> Measured:
-    """HSIC(x, y) / √(HSIC(x, x) · HSIC(y, y)): 0 for independent values and 1 for equal ones.
+def dependence_of(x: Array, y: Array) -> tuple[Callable[[Array], Array], int]:
+    """HSIC(x, y) / √(HSIC(x, x) · HSIC(y, y)) as a statistic of the first values, and their number.
 
     Each HSIC is the unbiased estimate, with Gaussian kernels as wide as the median distance.
     """
@@ -121,13 +121,19 @@ def dependence(x: Array, y: Array) -> Measured:
         unscaled: Array = products + totals - 2 * (a * b).sum(axis=1) / (n - 2)
         return unscaled
 
-    measured = jackknife(lambda c: hsic(c, K, L) / np.sqrt(hsic(c, K, K) * hsic(c, L, L)), len(K))
+    return lambda c: hsic(c, K, L) / np.sqrt(hsic(c, K, K) * hsic(c, L, L)), len(K)
+
+
+def dependence(x: Array, y: Array) -> Measured:
+    """`dependence_of` the values: from 0 for independent ones to 1 for equal ones."""
+    measured = jackknife(*dependence_of(x, y))
 
     def at(alpha: float) -> Estimate:
         # The variance grows in proportion to the value, so it is taken at the upper bound itself.
         value, low, high = measured(alpha)
         half = (high - value) / (2 * np.maximum(value, high - value).clip(min=1e-12))
-        return Estimate(value, low, value + (high - value) * (half + np.sqrt(1 + half**2)))
+        high = value + (high - value) * (half + np.sqrt(1 + half**2))
+        return Estimate(value, low, high).mapped(lambda end: end.clip(0, 1))
 
     return at
 
