@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from mixlens.errors import MixlensError, require_choice
@@ -38,8 +40,9 @@ def attribution(
 ) -> Axes:
     """How each mechanism's weight changes without each part, from `attribute`.
 
-    A star marks a poor fit after the knockout, and the right edge says what the model then still
-    reads. Of a series it shows the last checkpoint, and of many parts the 24 with the largest changes.
+    A frame marks a mechanism that the part carries. A star marks a poor fit after the knockout, and
+    the right edge says what the model then still reads. Of a series it shows the last checkpoint, and
+    of many parts the 24 with the largest changes.
 
     Args:
         mechanism: draw this mechanism alone, and a series then over training.
@@ -66,9 +69,21 @@ def attribution(
     values = reduce(by_part(result, variable), "part", "mechanism")
     ax, poor = axes(ax, (5.6, 4.4)), reduce(by_part(result, "poor_fit"), "part") > 0.5
     parts = weight_map(values, poor, unit, "knocked out", ax)
+    if variable == "weight_change" and "carries" in result:
+        _frame_carriers(ax, by_part(result, "carries").sel(part=parts))
     if "reads_after" in result:
         _label_reads(ax, by_part(result, "reads_after").sel(part=parts))
     return title_step(ax, result)
+
+
+def _frame_carriers(ax: Axes, carries: xr.DataArray) -> None:
+    """Frame each cell whose part carries its mechanism, in over half of the seeds."""
+    places = np.argwhere(reduce(carries, "part", "mechanism").values > 0.5)
+    for row, column in places:
+        corner = column - 0.47, row - 0.45
+        ax.add_patch(Rectangle(corner, 0.94, 0.9, fill=False, edgecolor=INK, linewidth=1.4))
+    if len(places):
+        ax.set_xlabel("framed: carried by the part")
 
 
 def _label_reads(ax: Axes, reads: xr.DataArray) -> None:
@@ -199,7 +214,7 @@ def attention_map(
     ax.tick_params(length=0)
     suffix = "" if names else " position"
     ax.set(xlabel=f"key{suffix}", ylabel=f"query{suffix}")
-    ax.set_title(f"head {layer}.{head}" + ", mean" * mean, fontsize=10)
+    ax.set_title(f"head {layer}.{head}" + (", mean" if mean else ""), fontsize=10)
     return ax
 
 

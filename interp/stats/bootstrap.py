@@ -31,6 +31,9 @@ class Estimate(NamedTuple):
     def mapped(self, increasing: Callable[[Array], Array]) -> "Estimate":
         return Estimate(*map(increasing, self))
 
+    def negated(self) -> "Estimate":
+        return Estimate(-self.value, -self.high, -self.low)
+
     def __format__(self, spec: str) -> str:
         """A single estimate as "0.42 [0.39, 0.45]"."""
         interval = "" if np.isnan(self.low) else f" [{self.low:{spec}}, {self.high:{spec}}]"
@@ -96,8 +99,9 @@ def _tail(n: int) -> float:
 
 def few_sequences(n: int) -> list[str]:
     """The warning, if any, for intervals over `n` sequences."""
+    sample = "1 sequence" if n == 1 else f"{n} sequences"
     message = (
-        f"a sample of {n} sequence{'s' * (n != 1)} is {TOO_FEW}, which may miss the true value far "
+        f"a sample of {sample} is {TOO_FEW}, which may miss the true value far "
         f"more often than 1 time in 20: use {MIN_SEQUENCES} sequences or more"
     )
     return [message] if n < MIN_SEQUENCES else []

@@ -5,7 +5,15 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from mixlens.interp.analyses.mechanisms.decomposition import MIN_R2, SPACE, Decomposer, SingleSpace
+from mixlens.interp.analyses.mechanisms.blend import Blend, allowing_for_confounds
+from mixlens.interp.analyses.mechanisms.decomposition import (
+    MIN_R2,
+    POOR_FIT,
+    SPACE,
+    Decomposer,
+    SingleSpace,
+)
+from mixlens.interp.analyses.mechanisms.fit import Fit
 from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
 from mixlens.interp.inputs.options import N_SEQUENCES, Seed, SeveralSequences
 from mixlens.interp.inputs.parts import heads
@@ -16,12 +24,29 @@ from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
-from mixlens.interp.stats.bootstrap import Array
+from mixlens.interp.stats.bootstrap import Array, Estimate
 from mixlens.models.forward.patterns import PatternName
 from mixlens.tasks.task import Task, require_discrete
 
 # Of a smaller weight, the share that is kept is noise.
 _LEAST_WEIGHT = 0.05
+
+
+def _after_clamps(
+    fit: Fit, intact: Blend, clamped: list[Blend], seed: int
+) -> tuple[Estimate, Estimate, Estimate]:
+    """The weights `[layer, mechanism]`, R² `[layer]`, and the share of each weight that is kept."""
+
+    def statistic(counts: Array) -> Array:
+        after = np.stack([blend.solve(counts) for blend in clamped], axis=1)
+        before = intact.solve(counts)[:, None, :-1]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            kept = (after[..., :-1] @ fit.together) / (before @ fit.together)
+        return np.concatenate([after, kept], axis=-1)
+
+    fits, n = bootstrap.estimate(statistic, len(fit.gram), seed=seed), len(fit.together)
+    weight = allowing_for_confounds(fits.at(np.s_[:, :n]), fit)
+    return weight, fits.at(np.s_[:, n]), fits.at(np.s_[:, n + 1 :])
 
 
 @analysis()
@@ -53,10 +78,16 @@ def clamp_layers(
         >>> round(result["kept"].sel(layer=1, mechanism="BLBA").item(), 2)
         1.0
     """
-    options: Any = {"space": space, "mechanisms": mechanisms, "positions": positions}
 
     def prepare(own: Task | None) -> Analysis:
-        base = Decomposer(task_or_default(task, own), n_sequences=n_sequences, seed=seed, **options)
+        base = Decomposer(
+            task_or_default(task, own),
+            space=space,
+            mechanisms=mechanisms,
+            positions=positions,
+            n_sequences=n_sequences,
+            seed=seed,
+        )
         [fit] = base.fits
         if pattern == "induction":
             require_discrete(
@@ -66,30 +97,23 @@ def clamp_layers(
         def analyse(intact: Any) -> xr.Dataset:
             layers = sorted({head.layer for head in heads(Caller(intact).backend.cfg)})
             clamped = [Clamp(f"{layer}.*", pattern=pattern).apply(intact) for layer in layers]
-            callers = (Caller(each, onto=fit.data.device) for each in (intact, *clamped))
-            moments = [fit.moments(base.fitted.predictions(caller)) for caller in callers]
-
-            def statistic(counts: Array) -> Array:
-                """`[resample, as fitted or as a share, 1 + layer, mechanism + 1]`; R² is last."""
-                solved = np.stack([fit.solve(each, counts) for each in moments], axis=1)
-                return np.stack([solved, solved / solved[:, :1].clip(min=1e-9)], axis=1)
-
-            fits, dims = (
-                bootstrap.estimate(statistic, n_sequences, seed=seed),
-                ["layer", "mechanism"],
-            )
-            weight, r2 = fits.at(np.s_[0, 0, :-1]), fits.at(np.s_[0, 1:, -1])
-            known = np.where(weight.value >= _LEAST_WEIGHT, 1, np.nan)
-            variables = fits.at(np.s_[0, 1:, :-1]).variables("weight_after", dims)
-            variables |= fits.at(np.s_[1, 1:, :-1]).mapped(known.__mul__).variables("kept", dims)
+            predicted = base.fitted.predictions(Caller(intact))
+            blend = Blend(fit, predicted)
+            weight, r2, _, notes = blend.fitted(predicted, base.names, seed)
+            blends = [Blend(fit, base.fitted.predictions(Caller(each))) for each in clamped]
+            after, r2_after, kept = _after_clamps(fit, blend, blends, seed)
+            known = np.where(fit.together @ weight.value >= _LEAST_WEIGHT, 1, np.nan)
+            dims, poor = ["layer", "mechanism"], np.minimum(r2_after.value, r2.value) < MIN_R2
+            variables = after.variables("weight_after", dims)
+            variables |= kept.mapped(lambda share: share * known).variables("kept", dims)
             variables |= weight.variables("weight", ["mechanism"])
-            variables |= fits.at((0, 0, -1)).variables("r2") | r2.variables("r2_after", ["layer"])
-            poor = np.minimum(r2.value, fits.value[0, 0, -1]) < MIN_R2
+            variables |= r2.variables("r2") | r2_after.variables("r2_after", ["layer"])
             variables["poor_fit"] = "layer", poor
-            notes = base.confusions(fit) + [
-                f"the mechanisms are a poor fit to the model (R² is below {MIN_R2}) before or after "
-                "some clamps: don't read the weights that poor_fit marks as a mechanism"
-            ] * bool(poor.any())
+            if poor.any():
+                notes.append(
+                    f"before or after some clamps {POOR_FIT}: don't take the weights that are "
+                    "marked as poor fits for mechanisms that the model runs"
+                )
             coords = {
                 "layer": layers,
                 "mechanism": base.names,

@@ -10,9 +10,16 @@ import xarray as xr
 from annotated_types import Ge, Le
 from torch import Tensor
 
+from mixlens.interp.analyses.mechanisms.blend import (
+    Blend,
+    Fitted,
+    allowing_for_confounds,
+    possible_change,
+)
 from mixlens.interp.analyses.mechanisms.decomposition import (
     EPSILON,
     MIN_R2,
+    POOR_FIT,
     SPACE,
     Decomposer,
     Epsilon,
@@ -41,9 +48,9 @@ from mixlens.tasks.task import Predictor, Task
 
 
 class _Measured(NamedTuple):
-    """One model's `Fit.moments` and summed loss for each sequence, and its OOD KL."""
+    """One model's blend, its summed loss for each sequence, and its OOD KL."""
 
-    moments: tuple[Array, Array]
+    blend: Blend
     loss: Array
     ood_kl: Estimate | None
 
@@ -60,7 +67,7 @@ class _Grafter:
 
     def __init__(self, base: Decomposer, parts: Any, draws: int) -> None:
         self._base, [self._fit], self._parts, self._draws = base, base.fits, parts, draws
-        self._intact: _Measured | None = None
+        self._intact: tuple[_Measured, Fitted] | None = None
 
     @cached_property
     def _targets(self) -> tuple[Tensor, Tensor]:
@@ -73,14 +80,15 @@ class _Grafter:
             targets, known = matches.int().argmax(dim=-1), matches.any(dim=-1)
         return targets, known & data.counted
 
-    def _measure(self, model: Any, *, ood: bool = True) -> _Measured:
+    def _measure(self, model: Any, *, ood: bool = True) -> tuple[_Measured, Tensor]:
+        """And the model's predictions on the fitted sequences."""
         base, caller = self._base, Caller(model, onto=self._fit.data.device)
         predicted = base.fitted.predictions(caller)
         targets, known = self._targets
         losses = base.fitted.output.loss(predicted.cpu(), targets)
         loss = losses.where(known, 0).double().sum(dim=1).numpy()
         ood_kl = base.kl(base.ood, base.ood.predictions(caller)) if ood else None
-        return _Measured(self._fit.moments(predicted), loss, ood_kl)
+        return _Measured(Blend(self._fit, predicted), loss, ood_kl), predicted
 
     def __call__(self, donor: Any, into: Partner) -> xr.Dataset:
         base, seed = self._base, self._base.seed
@@ -89,55 +97,66 @@ class _Grafter:
             donor = Caller(donor).backend.model
         require_graftable(into.model, donor)
         sets = graft_sets(self._parts, into.model.cfg)
-        intact = self._intact = self._intact or self._measure(into.edit(into.model))
+        if self._intact is None:
+            intact, predicted = self._measure(into.edit(into.model))
+            self._intact = intact, intact.blend.fitted(predicted, base.names, seed)
+        intact, before = self._intact
         changes = [partial(_random_change, seed, draw) for draw in range(self._draws)]
         rows = []  # for each set of parts, the graft and then its controls
         for parts in sets.values():
             changed = partial(with_weights, into.model, donor, parts)
-            controls = [self._measure(into.edit(changed(new)), ood=False) for new in changes]
-            rows.append([self._measure(into.edit(changed())), *controls])
-        variables = self._fits(intact, rows) | self._losses(intact, [row[0] for row in rows])
-        notes = [*donor_notes(into.model, donor), *base.confusions(self._fit)]
-        if (poor := variables["poor_fit"][1]).any() or variables["r2"][1] < MIN_R2:
-            which = "after some grafts" if poor.any() else "before any graft"
+            controls = [self._measure(into.edit(changed(new)), ood=False)[0] for new in changes]
+            rows.append([self._measure(into.edit(changed()))[0], *controls])
+        variables = self._fits(intact, before, rows)
+        variables |= self._losses(intact, [row[0] for row in rows])
+        notes = [*donor_notes(into.model, donor), *before.warnings]
+        if variables["poor_fit"][1].any():
             notes.append(
-                f"{which} the mechanisms are a poor fit to the model (R² is below {MIN_R2}): don't "
-                "read the changes in weight that poor_fit marks as a mechanism"
+                f"before or after some grafts {POOR_FIT}: don't take the changes that are marked "
+                "as poor fits for a mechanism that has come back"
             )
-        variables["poor_fit"] = "part", poor | (variables["r2"][1] < MIN_R2)
         coords = {"part": list(sets), "mechanism": base.names, "space": self._fit.space}
         return make_result("graft_sweep", variables, coords, settings=base.settings, warnings=notes)
 
-    def _fits(self, intact: _Measured, rows: list[list[_Measured]]) -> dict[str, Any]:
+    def _fits(
+        self, intact: _Measured, fitted: Fitted, rows: list[list[_Measured]]
+    ) -> dict[str, Any]:
         def statistic(counts: Array) -> Array:
             """`[resample, quantity, part, mechanism + 1]`, where the last entry is R²."""
-            solve = partial(self._fit.solve, counts=counts)
-            solved = np.array([[solve(each.moments) for each in row] for row in rows])
+            solved = np.array([[each.blend.solve(counts) for each in row] for row in rows])
             after, *controls = solved.transpose(1, 2, 0, 3)
-            before = np.broadcast_to(solve(intact.moments)[:, None], after.shape)
-            quantities = [before, after, after - before]
+            before = intact.blend.solve(counts)[:, None]
+            quantities = [after, after - before]
             if controls:
                 mean, spread = np.mean(controls, axis=0), np.std(controls, axis=0, ddof=1)
                 quantities += [mean - before, after - mean, spread]
             return np.stack(quantities, axis=1)
 
         fits = bootstrap.estimate(statistic, len(intact.loss), seed=self._base.seed)
-        dims, r2 = ["part", "mechanism"], fits.at(np.s_[1, :, -1])
-        variables = fits.at(np.s_[2, :, :-1]).variables("weight_change", dims)
-        variables |= fits.at(np.s_[1, :, :-1]).variables("weight_after", dims)
-        variables |= fits.at(np.s_[0, 0, :-1]).variables("weight", ["mechanism"])
-        variables |= fits.at((0, 0, -1)).variables("r2") | r2.variables("r2_after", ["part"])
-        variables["poor_fit"] = "part", r2.value < MIN_R2
-        if self._draws:
-            # The mean of a few random directions has an error of its own, which Student's t adds.
-            t = scipy.special.stdtrit(self._draws - 1, (1 + bootstrap.LEVEL) / 2)
-            error = t * fits.value[5, :, :-1] / self._draws**0.5
-            for index, name in ((3, "control_change"), (4, "excess")):
-                value, low, high = fits.at(np.s_[index, :, :-1])
-                low = (value - np.hypot(value - low, error)).clip(min=-1)
-                high = (value + np.hypot(high - value, error)).clip(max=1)
-                variables |= Estimate(value, low, high).variables(name, dims)
+        after, change, *of_controls = (fits.at(np.s_[i, :, :-1]) for i in range(len(fits.value)))
+        fit, dims, r2 = self._fit, ["part", "mechanism"], fits.at(np.s_[0, :, -1])
+        after = allowing_for_confounds(after, fit)
+        variables = possible_change(change, fitted.weight, fit).variables("weight_change", dims)
+        variables |= after.variables("weight_after", dims)
+        variables |= fitted.weight.variables("weight", ["mechanism"])
+        variables |= fitted.r2.variables("r2") | r2.variables("r2_after", ["part"])
+        variables["poor_fit"] = "part", np.minimum(r2.value, fitted.r2.value) < MIN_R2
+        if of_controls:
+            control, excess, spread = of_controls
+            control, excess = (self._with_draws(each, spread.value) for each in (control, excess))
+            control = possible_change(control, fitted.weight, fit)
+            # The excess is minus the change from the grafted model to the mean control.
+            excess = possible_change(excess.negated(), after, fit).negated()
+            variables |= control.variables("control_change", dims)
+            variables |= excess.variables("excess", dims)
         return variables
+
+    def _with_draws(self, estimate: Estimate, spread: Array) -> Estimate:
+        """The mean of a few random directions has an error of its own, which Student's t adds."""
+        t = scipy.special.stdtrit(self._draws - 1, (1 + bootstrap.LEVEL) / 2)
+        (value, low, high), error = estimate, t * spread / self._draws**0.5
+        below, above = np.hypot(value - low, error), np.hypot(high - value, error)
+        return Estimate(value, value - below, value + above)
 
     def _losses(self, intact: _Measured, grafts: list[_Measured]) -> dict[str, Any]:
         mean = partial(bootstrap.mean, sizes=self._targets[1].sum(dim=1), seed=self._base.seed)
@@ -191,10 +210,18 @@ def graft_sweep(
         >>> ml.graft_sweep(run, parts="mlp1", n_sequences=20)["weight_change"].dims
         ('step', 'part', 'mechanism')
     """
-    options: Any = {"space": space, "mechanisms": mechanisms, "tempered": tempered, "seed": seed}
-    options |= {"positions": positions, "epsilon": epsilon, "n_sequences": n_sequences}
 
     def prepare(own: Task | None) -> _Grafter:
-        return _Grafter(Decomposer(task_or_default(task, own), **options), parts, draws * controls)
+        base = Decomposer(
+            task_or_default(task, own),
+            space=space,
+            mechanisms=mechanisms,
+            tempered=tempered,
+            positions=positions,
+            epsilon=epsilon,
+            n_sequences=n_sequences,
+            seed=seed,
+        )
+        return _Grafter(base, parts, draws if controls else 0)
 
     return lift(model, Paired(prepare, "into", into, weights_only=True))

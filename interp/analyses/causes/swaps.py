@@ -117,15 +117,16 @@ def swap_chains(
             raise MixlensError("no chosen position has a state unlike its donor's: choose more")
         places = (a, current), (b, current), (b, donated)
         rows = torch.stack([used.matrices[chain[:, None], at].log() for chain, at in places])
-        fitting: Any = {"positions": positions, "n_sequences": n_for_vectors}
-        fitting["seed"] = derive_seed(seed, "task vectors")
+        own_seed = derive_seed(seed, "task vectors")
 
         def analyse(intact: Any) -> xr.Dataset:
             index = Caller(intact).backend.cfg.n_layers - 1 if layer is None else layer
             patch = Knockout(heads := f"{index}.*", ablation="counterfactual")
             models = intact, patch.apply(intact, donors), patch.apply(intact, same)
             predicted = [log_probs(each, prompts, chosen) for each in models]
-            fit = task_vectors(intact, used, **fitting)
+            fit = task_vectors(
+                intact, used, positions=positions, n_sequences=n_for_vectors, seed=own_seed
+            )
             if heads not in fit["after"].values:
                 raise MixlensError(
                     f"this needs the residual stream between the heads of layer {index} and its MLP, "
@@ -150,8 +151,8 @@ def swap_chains(
             variables |= advantage.variables("advantage", ["swap", "rival"])
             coords = {"intervention": [*_INTERVENTIONS], "row": [*ROWS], "layer": index}
             coords |= {"swap": [*_SWAPS], "rival": [A_ROW, DONOR_ROW, CONTROL]}
-            notes = fit["warnings"].item().replace("n_sequences", "n_for_vectors").split("; ")
-            settings, notes = {"task": describe_task(used)}, [*filter(None, notes)]
+            notes = filter(None, fit["warnings"].item().split("; "))
+            settings = {"task": describe_task(used)}
             return make_result("swap_chains", variables, coords, settings=settings, warnings=notes)
 
         return analyse

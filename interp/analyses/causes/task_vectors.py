@@ -161,10 +161,12 @@ def task_vectors(
         batch = used.sample(n_sequences, seed=seed)
         regression = _Regression(used, batch, select(positions, batch.mask), seed)
         rare = int((regression.evidence < _FEWEST_SEQUENCES).sum())
-        notes = [
-            f"{rare} of {len(regression.names)} components have under {_FEWEST_SEQUENCES} fitted "
-            "sequences, so their vectors are mostly noise: raise n_sequences"
-        ] * bool(rare)
+        notes = []
+        if rare:
+            notes.append(
+                f"{rare} of {len(regression.names)} components have under {_FEWEST_SEQUENCES} fitted "
+                "sequences, so their task vectors are mostly noise: fit the vectors on more sequences"
+            )
 
         def analyse(predictor: Any) -> xr.Dataset:
             streams = _streams(predictor, batch, regression.chosen)

@@ -9,23 +9,24 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import torch
 import xarray as xr
-from annotated_types import Ge, Gt, Le, Lt
+from annotated_types import Ge, Le
+from numpy.typing import NDArray
 
 from mixlens.errors import MixlensError
 from mixlens.interp.analyses.algorithms.statistics_inputs import MAX_SYMBOLS, Statistics
+from mixlens.interp.analyses.mechanisms.blend import Blend, Fitted, possible_change
 from mixlens.interp.analyses.mechanisms.decomposition import (
     EPSILON,
     MIN_R2,
+    POOR_FIT,
     SPACE,
     Decomposer,
-    Fit,
+    Epsilon,
     SingleSpace,
-    allowing_for_floor,
-    with_intervals,
 )
+from mixlens.interp.analyses.mechanisms.fit import Fit
 from mixlens.interp.analyses.mechanisms.outputs import Mechanisms
 from mixlens.interp.analyses.mechanisms.reads_after import (
-    UNKNOWN,
     Described,
     KnockoutReader,
     reads_variables,
@@ -39,7 +40,6 @@ from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
-from mixlens.interp.predictors.calling import Chunk
 from mixlens.interp.predictors.metrics import scoring
 from mixlens.interp.predictors.scoring import normalised
 from mixlens.interp.results.provenance import make_result
@@ -50,6 +50,8 @@ from mixlens.signatures import Positive
 from mixlens.tasks.task import Task, require_size
 
 MOST_EXACT_HEADS = 8
+# A part carries a mechanism of at least LEAST_WEIGHT if its knockout removes LEAST_LOST of it.
+LEAST_WEIGHT, LEAST_LOST = 0.1, 1 / 3
 Coalition = frozenset[Part]
 Describe = Literal["all", "poor_fits", "none"]
 
@@ -72,8 +74,8 @@ class _Refits:
     """The decomposition without each set of parts, as a function of the resampled sequences.
 
     Attributes:
-        intact: the log-probabilities of the first set, which is empty.
-        kept: what `reader` keeps of the predictions without each of the next `n_singles` sets.
+        kept: what `reader` keeps of the predictions without each of the `n_singles` sets that follow
+            the first, which is empty.
     """
 
     def __init__(
@@ -88,23 +90,17 @@ class _Refits:
         shape = len(experiment.repeats) * len(sets), len(experiment.draws), len(data.batch)
         require_size("the fits of all knockouts", 2 * math.prod(shape) * len(data.outputs))
         self._cross, self._norm = np.zeros((*shape, len(data.outputs))), np.zeros(shape)
-        self.intact = torch.zeros_like(data.outputs[0])
         self.kept = reader.empty(n_singles, len(experiment.draws)) if reader else torch.zeros(0, 0)
         passes = experiment.run(data.batch, data.chosen, [*map(Removal, sets)], experiment.repeats)
         for (chunk, *_), ablated in passes:
             for index, draw, logits in ablated:
-                where, placed = (index, draw, chunk.rows.numpy()), self._placed(chunk, logits)
+                predicted = normalised(logits, data.batch).float()
+                placed = predicted.new_zeros(len(chunk.rows), *data.outputs.shape[2:])
+                placed[data.counted[chunk.rows]] = predicted
+                where = index, draw, chunk.rows.numpy()
                 self._cross[where], self._norm[where] = fit.moments(placed, chunk.rows)
-                if index == 0:
-                    self.intact[chunk.rows] = placed
-                elif reader and index <= n_singles and draw < self.kept.shape[1]:
-                    reader.keep(self.kept[index - 1, draw], chunk.rows, placed)
-
-    def _placed(self, chunk: Chunk, logits: torch.Tensor) -> torch.Tensor:
-        data = self._fit.data
-        placed = torch.zeros(len(chunk.rows), *data.outputs.shape[2:], dtype=torch.float32)
-        placed[data.counted[chunk.rows]] = normalised(logits, data.batch).float()
-        return placed
+                if reader and 1 <= index <= n_singles:
+                    reader.keep(self.kept[index - 1], draw, chunk, predicted)
 
     def __call__(self, counts: Array, grouped: bool = False) -> Array:
         """Weights and then R², `[resample, set, mechanism + 1]`, averaged over draws."""
@@ -132,100 +128,145 @@ class _Attributor:
         ood, longest = base.ood, int(self._reference.mask.sum(dim=1).max())
         chosen = ood.chosen & (torch.arange(ood.chosen.shape[1]) < longest)
         self._ood_kl = replace(scoring("kl_truth", ood.batch, None), chosen=chosen)
-        self._describe, self._reader, self._notes = describe, None, list[str]()
+        self._describe, self._reader, self._settings = describe, None, base.settings
         try:
             if describe != "none":
-                prompts = self._reference, base.fitted.chosen
-                self._reader = KnockoutReader(base.task, *prompts, statistics, base.seed)
+                self._reader = KnockoutReader(base, statistics)
         except MixlensError as error:
             # The weights need no statistics, so the limits of those don't stop the analysis.
             if statistics is not None and len(base.task.scored_tokens) <= MAX_SYMBOLS:
                 raise
-            self._notes = [f"reads_after is empty, because {str(error).replace('; ', ', ')}"]
+            self._settings = base.settings | {"no_statistics": str(error)}
 
-    def __call__(self, model: Any) -> tuple[dict[str, Any], list[str]]:
-        experiment, seed = Experiment(model, self._options, self._reference), self._base.seed
-        cfg, [fit] = experiment.graph.cfg, self._base.fits
+    def __call__(self, model: Any) -> xr.Dataset:
+        base, [fit] = self._base, self._base.fits
+        experiment = Experiment(model, self._options, self._reference)
+        predicted = base.fitted.predictions(experiment.caller)
+        blend = Blend(fit, predicted)
+        intact = blend.fitted(predicted, base.names, base.seed)
+        cfg = experiment.graph.cfg
         players = heads(cfg)
         singles = [frozenset([part]) for part in players + mlps(cfg)]
-        tables = _shapley_terms(players, self._orders, seed) if self._shapley else []
+        tables = _shapley_terms(players, self._orders, base.seed) if self._shapley else []
         coalitions = [s for t in tables for player, gone in t for s in (gone, gone | {player})]
         sets = list(dict.fromkeys([frozenset(), *singles, *coalitions]))
-        refits = _Refits(fit, experiment, sets, self._reader, len(singles))
+        reader = self._reader if self._reader and self._reader.shares_sample else None
+        refits = _Refits(blend.fit, experiment, sets, reader, len(singles))
         # Each Shapley value is a fixed linear function of the fits.
         shares = np.zeros((len(tables), len(players), len(sets)))
         for share, table in zip(shares, tables, strict=True):
             for (player, gone), part in table.items():
                 share[players.index(player), refits.index[gone | {player}]] += part
                 share[players.index(player), refits.index[gone]] -= part
-
-        def statistic(counts: Array, grouped: bool = False) -> Array:
-            solved = refits(counts, grouped)
-            changes = solved[:, 1 : 1 + len(singles)] - solved[:, :1]
-            changes[..., -1] += solved[:, :1, -1]
-            values = [shares.mean(axis=0) @ solved] if tables else []
-            return np.concatenate([solved[:, :1], changes, *values], axis=1)
-
-        fitted = bootstrap.estimate(statistic, len(self._reference), seed=seed)
-        if (groups := experiment.replacements.groups) and len(experiment.repeats) > 1:
-            rows = range(len(self._reference))
-            fitted = groups.widened(fitted, statistic, partial(statistic, grouped=True), rows)
-            fitted = fitted.mapped(lambda ends: ends.clip(-1, 1))
-            r2_after = fitted.low[1 : 1 + len(singles), -1]
-            r2_after.clip(min=0, out=r2_after)
-        batch, removals = self._base.ood.batch, [*map(Removal, singles)]
-        _, sums = experiment.sums(batch, self._ood_kl, removals, repeats=experiment.repeats)
-        ood = experiment.mean(sums.unflatten(1, (-1, len(singles))), self._ood_kl.chosen.sum(dim=1))
-        solve = partial(fit.solve, fit.moments(refits.intact))
-        intact = with_intervals(solve, len(self._reference), seed)
-        weight, notes = intact.at(np.s_[:-1]), list[str]()
-        if fit.space == "logit":
-            weight, notes = allowing_for_floor(weight, refits.intact, self._base.other_floors)
-        variables = weight.variables("weight", ["mechanism"]) | intact.at(-1).variables("r2")
-        poor, described = (
-            fitted.value[1 : 1 + len(singles), -1] < MIN_R2,
-            [Described()] * len(singles),
-        )
-        if self._reader:
-            for place in np.flatnonzero(poor | (self._describe == "all")):
-                described[place] = self._reader(refits.kept[place])
-        grid, of_mlps = on_grid(cfg, range(len(players))), np.arange(len(players), len(singles))
-        of_mlps = on_grid(cfg, of_mlps, of_mlps=True) if of_mlps.size else of_mlps
-        places = {"": (grid, ["layer", "head"]), "mlp_": (of_mlps, ["layer"])}
-        for prefix, (index, dims) in places.items():
-            if index.size:
-                own = _of_parts(fitted.at(1 + index), ood.at(index), dims)
-                own |= reads_variables(described, index, dims)
-                variables |= {
-                    prefix + name: value for name, value in without_gaps(own, index).items()
-                }
+        change, r2_after, lost, shapley = self._effects(experiment, refits, len(singles), shares)
+        lost, carries = _carried(lost, intact, fit)
+        estimates = {
+            "weight_change": possible_change(change, intact.weight, fit),
+            "lost": lost,
+            "r2_after": r2_after,
+            "ood_kl_change": self._ood_change(experiment, singles),
+        }
+        flags = {"carries": carries, "poor_fit": r2_after.value < MIN_R2}
+        described = self._described(model, singles, refits, flags["poor_fit"])
+        variables = intact.weight.variables("weight", ["mechanism"]) | intact.r2.variables("r2")
+        grid = on_grid(cfg, range(len(players)))
+        variables |= _of_parts(estimates, flags, described, grid)
+        if len(singles) > len(players):
+            of_mlps = on_grid(cfg, range(len(players), len(singles)), of_mlps=True)
+            own = _of_parts(estimates, flags, described, of_mlps)
+            variables |= {f"mlp_{name}": value for name, value in own.items()}
         if tables:
             dims = ["layer", "head", "mechanism"]
-            own = fitted.at((1 + len(singles) + grid, np.s_[:-1])).variables("shapley", dims)
+            own = shapley.at(grid).variables("shapley", dims)
             by_order = (shares @ refits(np.ones((1, len(self._reference))))[0])[:, grid, :-1]
             own["shapley_error"] = dims, by_order.std(axis=0) / max(1, len(tables) - 1) ** 0.5
             variables |= without_gaps(own, grid)
-        notes += experiment.replacements.warnings() + self._base.confusions(fit) + self._notes
-        if (poor & [each.reads in ("", UNKNOWN) for each in described]).any():
-            advice = ", or raise n_sequences" * bool(self._reader)
-            fits = (
-                "neither the mechanisms nor a statistic fit"
-                if self._reader
-                else "no mechanisms fit"
-            )
+        notes = [*intact.warnings, *experiment.replacements.warnings()]
+        if intact.r2.value < MIN_R2:
             notes.append(
-                f"after some knockouts {fits} the model (R² is below {MIN_R2}): don't rely on "
-                f"the changes marked poor_fit{advice}"
+                f"{POOR_FIT} before any knockout, so no part is said to carry one: go by each "
+                "part's effect on the OOD KL, and by what the model reads without it"
             )
-        return variables, notes
+        layers, indices = map(np.arange, grid.shape)
+        coords = {"layer": layers, "head": indices, "mechanism": base.names, "space": fit.space}
+        return make_result("attribute", variables, coords, settings=self._settings, warnings=notes)
+
+    def _effects(
+        self, experiment: Experiment, refits: _Refits, n_singles: int, shares: Array
+    ) -> tuple[Estimate, Estimate, Estimate, Estimate]:
+        """Each single part's change of weights, R² after and share lost; and the Shapley values."""
+        [fit], n = self._base.fits, len(self._reference)
+
+        def statistic(counts: Array, grouped: bool = False) -> Array:
+            """`[resample, row, mechanism + 1]`. The last column is R² in the rows of changes."""
+            solved = refits(counts, grouped)
+            before, after = solved[:, :1], solved[:, 1 : 1 + n_singles]
+            changes, lost = after - before, np.zeros_like(after)
+            changes[..., -1] = after[..., -1]
+            had, has = (x[..., :-1] @ fit.together * x[..., -1:] for x in (before, after))
+            with np.errstate(divide="ignore", invalid="ignore"):
+                lost[..., :-1] = np.where(has > 0, 1 - has / had, 1)
+            values = [shares.mean(axis=0) @ solved] if len(shares) else []
+            return np.concatenate([changes, lost, *values], axis=1)
+
+        fitted = bootstrap.estimate(statistic, n, seed=self._base.seed)
+        if (groups := experiment.replacements.groups) and len(experiment.repeats) > 1:
+            fitted = groups.widened(fitted, statistic, partial(statistic, grouped=True), range(n))
+        return (
+            fitted.at(np.s_[:n_singles, :-1]),
+            fitted.at(np.s_[:n_singles, -1]).mapped(lambda r2: r2.clip(0, 1)),
+            fitted.at(np.s_[n_singles : 2 * n_singles, :-1]).mapped(lambda x: x.clip(max=1)),
+            fitted.at(np.s_[2 * n_singles :, :-1]).mapped(lambda value: value.clip(-1, 1)),
+        )
+
+    def _ood_change(self, experiment: Experiment, singles: list[Coalition]) -> Estimate:
+        batch, removals = self._base.ood.batch, [*map(Removal, singles)]
+        sizes = self._ood_kl.chosen.sum(dim=1)
+        intact, sums = experiment.sums(batch, self._ood_kl, removals, repeats=experiment.repeats)
+        value, low, high = experiment.mean(sums.unflatten(1, (-1, len(singles))), sizes)
+        # A KL falls by no more than it is.
+        most = bootstrap.mean(intact, sizes, seed=self._base.seed).high
+        return Estimate(value, np.maximum(low, -most), high)
+
+    def _described(
+        self, model: Any, singles: list[Coalition], refits: _Refits, poor: NDArray[np.bool_]
+    ) -> list[Described]:
+        described = [Described()] * len(singles)
+        places = np.flatnonzero(poor | (self._describe == "all"))
+        if self._reader is None or not places.size:
+            return described
+        if self._reader.shares_sample:
+            kept = refits.kept[places]
+        else:
+            removals = [Removal(singles[place]) for place in places]
+            kept = self._reader.predictions(model, self._options, removals)
+        for place, draws in zip(places, kept, strict=True):
+            described[place] = self._reader(draws)
+        return described
 
 
-def _of_parts(fitted: Estimate, ood: Estimate, dims: list[str]) -> dict[str, Any]:
-    r2 = fitted.at((..., -1))
-    variables = fitted.at((..., np.s_[:-1])).variables("weight_change", [*dims, "mechanism"])
-    variables |= r2.variables("r2_after", dims) | ood.variables("ood_kl_change", dims)
-    variables["poor_fit"] = dims, r2.value < MIN_R2
-    return variables
+def _carried(lost: Estimate, intact: Fitted, fit: Fit) -> tuple[Estimate, NDArray[np.bool_]]:
+    """The shares lost of the mechanisms that the intact model runs, and which parts carry each."""
+    runs = (fit.together @ intact.weight.value >= LEAST_WEIGHT) & (intact.r2.value >= MIN_R2)
+    runs[-1] = False  # The null is the lack of a mechanism.
+    lost = lost.mapped(lambda share: np.where(runs, share, np.nan))
+    return lost, (lost.value >= LEAST_LOST) & (lost.low > 0)
+
+
+def _of_parts(
+    estimates: dict[str, Estimate],
+    flags: dict[str, NDArray[np.bool_]],
+    described: list[Described],
+    grid: NDArray[np.int64],
+) -> dict[str, Any]:
+    """Variables `[part]` or `[part, mechanism]`, with the heads or the MLPs laid out as in `grid`."""
+    dims = ["layer", "head"][: grid.ndim]
+    dims_by_rank = {1: dims, 2: [*dims, "mechanism"]}
+    variables: dict[str, Any] = {}
+    for name, estimate in estimates.items():
+        variables |= estimate.at(grid).variables(name, dims_by_rank[estimate.value.ndim])
+    variables |= {name: (dims_by_rank[flag.ndim], flag[grid]) for name, flag in flags.items()}
+    return without_gaps(variables | reads_variables(described, grid, dims), grid)
 
 
 @analysis()
@@ -242,12 +283,18 @@ def attribute(
     mechanisms: Mechanisms = None,
     tempered: Positive | None = None,
     positions: Positions = None,
-    epsilon: Annotated[float, Gt(0), Lt(1)] = EPSILON,
+    epsilon: Epsilon = EPSILON,
     draws: Draws = DRAWS,
     n_sequences: Sequences = N_SEQUENCES,
     seed: Seed = 0,
 ) -> xr.Dataset:
-    """Knock out each head and MLP and `decompose` again. A part carries the weight that falls.
+    """Knock out each head and MLP and `decompose` again, to find the parts that carry each mechanism.
+
+    A mechanism accounts for its weight × R² of the predictions, so a knockout removes it by taking
+    its weight, or by leaving a model that no blend fits. A part *carries* a mechanism if its knockout
+    removes a third of that or more, with an interval that excludes 0. This is judged for each
+    mechanism with a weight of 0.1 or more, in an intact fit with an R² of 0.8 or more. Parts that can
+    replace each other carry nothing alone: see `shapley`.
 
     For neurons, `decompose` the model with and without a `Knockout` of them.
 
@@ -262,37 +309,39 @@ def attribute(
             `statistics_used`. Fewer are faster.
 
     Returns:
-        `weight_change[layer, head, mechanism]`, after − before; `r2_after[layer, head]` with the flag
-        `poor_fit`; the measured `ood_kl_change[layer, head]`; the same for MLPs, as `mlp_…[layer]`;
-        the intact `weight` and `r2`. `shapley[layer, head, mechanism]` sums to the change without
-        any head, and `shapley_error` is its standard error over sampled orders.
+        `carries[layer, head, mechanism]`, and `lost`, the share of the mechanism that the knockout
+        removes, which is NaN for one that isn't judged. `weight_change[layer, head, mechanism]`,
+        after − before; `r2_after[layer, head]`, with the flag `poor_fit` below 0.8, where the weights
+        that rise mean little; the measured `ood_kl_change[layer, head]`. The same for MLPs, as
+        `mlp_…[layer]`. The intact `weight` and `r2` are those of `decompose`, and any sharpness that
+        it fits is kept for the knockouts. `shapley[layer, head, mechanism]` sums to the change
+        without any head, and `shapley_error` is its standard error over sampled orders.
 
         `reads_after[layer, head]`, the statistic of the context that the knocked-out model reads, as
         in `statistics_used`, and its held-out `reads_r2`. It is "mostly …" if that R² is between 0.8
-        and 0.9, "unknown" below, and "" where it wasn't asked for. R² is a lower bound that rises
-        with `n_sequences`, and with few sequences a larger statistic may go unnoticed.
+        and 0.9; "unknown" below, or where the sample can't tell which statistic is best; and "" where
+        it wasn't asked for, or the task is past the limits of `statistics_used`. However small
+        `n_sequences` is, this is measured on at least 300 sequences and 2,048 scored positions.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
-        >>> ml.attribute(model, task, n_sequences=16)["weight_change"].dims
-        ('layer', 'head', 'mechanism')
+        >>> result = ml.attribute(model, task, describe="none", n_sequences=30)
+        >>> result["carries"].sel(mechanism="BICL").values.tolist()  # [layer][head]
+        [[True], [True]]
     """
-    options: Any = {"space": space, "mechanisms": mechanisms, "tempered": tempered, "seed": seed}
-    options |= {"positions": positions, "epsilon": epsilon, "n_sequences": n_sequences}
 
     def prepare(own: Task | None) -> Analysis:
-        base = Decomposer(task_or_default(task, own), **options)
-        setup = AblationOptions(ablation=ablation, draws=draws, seed=seed)
-        attributor = _Attributor(base, setup, shapley, orders, describe, statistics)
-        settings = base.settings
-
-        def analyse(predictor: Any) -> xr.Dataset:
-            variables, notes = attributor(predictor)
-            layers, indices = map(np.arange, variables["r2_after"][1].shape)
-            coords: Any = {"layer": layers, "head": indices, "mechanism": base.names}
-            coords["space"] = base.fits[0].space
-            return make_result("attribute", variables, coords, settings=settings, warnings=notes)
-
-        return analyse
+        base = Decomposer(
+            task_or_default(task, own),
+            space=space,
+            mechanisms=mechanisms,
+            tempered=tempered,
+            positions=positions,
+            epsilon=epsilon,
+            n_sequences=n_sequences,
+            seed=seed,
+        )
+        options = AblationOptions(ablation=ablation, draws=draws, seed=seed)
+        return _Attributor(base, options, shapley, orders, describe, statistics)
 
     return lift(model, prepare)

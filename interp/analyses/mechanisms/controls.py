@@ -37,10 +37,10 @@ _MOST_ENTRIES = 2**17
 _SAME_PREDICTION = 1e-5
 
 _WARNINGS = {
-    "sharpness": "the weight of {} may only reflect how confident the model is, since it halves when "
-    "the mechanisms' sharpness is fitted too: compare weight_free",
-    "placebo": "the weight of {} is no sign of memorising, since a placebo pool of components that "
-    "the model never saw gets a third of it or more: compare weight_placebo",
+    "sharpness": "the weight of {} may only reflect how confident the model is, since over half of it "
+    "goes when the mechanisms may be more or less confident: don't take it as a sign of that mechanism",
+    "placebo": "the weight of {} is no sign of memorising, since components that the model never "
+    "saw get a third of it or more: don't take it for retrieval",
 }
 
 
@@ -50,7 +50,10 @@ def placebo_outputs(
     data: MechanismData,
     seed: int,
 ) -> MechanismData:
-    """`data` with the mechanisms of the task's fresh components. Without any, it is unchanged."""
+    """`data` with the mechanisms of the task's fresh components.
+
+    Without any it is unchanged. If the task fails to draw them, its `warnings` hold the reason.
+    """
     if not isinstance(task, Redrawn):
         return data
 
@@ -73,9 +76,7 @@ def placebo_outputs(
                 twins = (new for old, new in pairs if _same(data, old, data.outputs[index]))
                 outputs[index] = next(twins, outputs[index])
     except MixlensError as error:
-        reason = str(error).replace("; ", ", ")
-        note = f"there is no placebo control, so weight_placebo is NaN ({reason})"
-        return replace(data, warnings=(note,))
+        return replace(data, warnings=(str(error),))
     return replace(data, outputs=outputs)
 
 
@@ -98,9 +99,7 @@ class Controls:
             places = places[np.sort(kept)]
         self._search = SharpnessFit.of(fit.data, fit.space, fit.epsilon, places)
         # Mechanisms that the data can't tell apart are judged by the sum of their weights.
-        self._together = np.eye(len(names))
-        for group in fit.confounded:
-            self._together[np.ix_(group, group)] = 1
+        self._together = fit.together
 
     def __call__(
         self, predicted: Tensor, weight: Array, free: Sharpened | None
@@ -135,7 +134,7 @@ class Controls:
             for index in np.flatnonzero(marks)
         ]
         variables["r2_free"] = max(0.0, 1 - free.error)
-        return variables, [*warnings, *self._placebo.warnings]
+        return variables, warnings
 
     def _beside(self, own: MechanismData, placebo: MechanismData) -> Fit:
         """A fit whose mechanisms are those of `own`, and then those of `placebo`."""

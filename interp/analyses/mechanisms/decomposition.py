@@ -1,9 +1,9 @@
 """A predictor as a weighted blend of mechanisms."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -12,8 +12,9 @@ from annotated_types import Gt, Lt
 from torch import Tensor
 
 from mixlens.errors import MixlensError
+from mixlens.interp.analyses.mechanisms.blend import Blend, Scale
 from mixlens.interp.analyses.mechanisms.controls import Controls, placebo_outputs
-from mixlens.interp.analyses.mechanisms.fit import Fit as Fit
+from mixlens.interp.analyses.mechanisms.fit import Fit
 from mixlens.interp.analyses.mechanisms.outputs import (
     MechanismData,
     Mechanisms,
@@ -21,7 +22,6 @@ from mixlens.interp.analyses.mechanisms.outputs import (
     own_prompts,
     require_same_tokens,
 )
-from mixlens.interp.analyses.mechanisms.sharpness import SharpnessFit, sharpened
 from mixlens.interp.inputs.batches import Data, describe_data
 from mixlens.interp.inputs.options import N_SEQUENCES, Seed, SeveralSequences
 from mixlens.interp.inputs.positions import Positions, describe
@@ -31,9 +31,7 @@ from mixlens.interp.lifting.lift import Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.joining import stack
 from mixlens.interp.results.provenance import make_result
-from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array, Estimate
-from mixlens.interp.stats.jackknife import jackknife
 from mixlens.models.runs.series import Series
 from mixlens.models.runs.sweep import Sweep
 from mixlens.seeds import derive_seed
@@ -53,10 +51,8 @@ EPSILON = 1e-3
 # nothing to explain and R² is noise, so a held-out KL below CLOSE_KL counts too.
 MIN_R2 = 0.8
 CLOSE_KL = 0.01
-_SMALL_SAMPLE = 100
-_EPSILON_SHIFT = 0.05
-# As good as no floor, while a probability of 0 still has a finite logarithm.
-_LOWEST_FLOOR = 1e-9
+POOR_FIT = f"the mechanisms are a poor fit to the model (R² is below {MIN_R2})"
+_NO_OOD = "the task's out-of-distribution prompts lack these positions, so the OOD KLs are NaN"
 
 
 @dataclass(eq=False)
@@ -66,11 +62,13 @@ class Decomposer:
     Args:
         data: the prompts to fit on, in place of the task's own: another task to sample; or a `Batch`
             or tokens, of which a random half is fitted and the rest held out. `id_kl` is then
-            measured on those held out. Out-of-distribution prompts still come from `task`.
+            measured on those held out, and is NaN for plain tokens, whose true distribution is
+            unknown. Out-of-distribution prompts still come from `task`.
         scale: "fixed" takes the mechanisms as they are. "free" also fits their sharpness, a factor
             on the logits between 1/8 and 8: one for each in probability space, and one for all in
             logit space, where only the product of a weight and a sharpness can be measured. Real-valued
-            predictions share one factor too.
+            predictions share one factor too. "auto" is "free" for a predictor that is more confident
+            than any blend can be, and else "fixed". In logit space it is always "fixed".
         controls: also fit with a free sharpness and with a placebo pool, and mark each weight
             that doesn't survive them.
         space: blend in "probability" space; in "logit" space, as the Markov paper does; or in
@@ -90,7 +88,7 @@ class Decomposer:
     positions: Positions = None
     epsilon: Epsilon = EPSILON
     reverse: bool = False
-    scale: Literal["fixed", "free"] = "fixed"
+    scale: Scale = "auto"
     controls: bool = True
     n_sequences: SeveralSequences = N_SEQUENCES
     seed: Seed = 0
@@ -104,7 +102,7 @@ class Decomposer:
                 f"epsilon can't be {self.epsilon!r}: choose a floor such as {EPSILON}"
             )
         predictors = self._predictors(task)
-        self.names, self._notes = [*predictors, output_of(task).null_name], list[str]()
+        self.names = [*predictors, output_of(task).null_name]
 
         def outputs(batch: Batch, positions: Positions, ood: bool = False) -> MechanismData:
             return MechanismData.of_sample(
@@ -118,22 +116,14 @@ class Decomposer:
             fitted, held_out = (outputs(batch, self.positions) for batch in samples)
         else:
             fitted, held_out = outputs(own_prompts(source, task), self.positions).halves(seed)
-        if held_out.batch.truth is None:
-            self._notes.append(
-                "these prompts have no known true distribution, so id_kl and mechanism_id_kl are "
-                "NaN: to measure them, give a task as data, or a batch from one"
-            )
         ood_batch = task.sample_ood(n, seed=seed)
         try:
             ood = outputs(ood_batch, self.positions, ood=True)
         except MixlensError:
             if self.data is None:
                 raise
-            ood = outputs(ood_batch, None, ood=True)
-            self._notes.append(
-                "the positions don't fit the task's out-of-distribution prompts, so the OOD KLs "
-                "are over all positions"
-            )
+            # The positions were chosen for the user's prompts, and the task's have none of them.
+            ood, _ = outputs(ood_batch, None, ood=True).within(0, 0)
         self._use(fitted, held_out, ood)
         self.settings = options | {"task": describe_task(task), "mechanisms": self.names}
         self.settings["positions"] = describe(self.positions)
@@ -152,16 +142,11 @@ class Decomposer:
         self.fitted, self.held_out, self.ood = self.parts = fitted, held_out, ood
         spaces = fitted.output.spaces_for(self.space)
         self.fits = [Fit(fitted, name, self.epsilon) for name in spaces]
-        self.other_floors = self._with_other_floors(fitted)
         self._controls: dict[str, Controls] = {}
         self._of_mechanisms = {
             f"mechanism_{name}_kl": ("mechanism", self.kl(part, part.outputs).value)
             for name, part in (("id", held_out), ("ood", ood))
         }
-
-    def _with_other_floors(self, data: MechanismData) -> list[Fit]:
-        floors = self.epsilon * 10, self.epsilon / 10, min(_LOWEST_FLOOR, self.epsilon / 10)
-        return [Fit(data, "logit", floor) for floor in floors]
 
     @cached_property
     def _placebo(self) -> MechanismData:
@@ -176,9 +161,6 @@ class Decomposer:
             return None
         other = copy.copy(self)
         other._use(*parts)
-        if not columns[-1].any():
-            beyond = "the task's out-of-distribution prompts end earlier, so the OOD KLs are NaN"
-            other._notes = [*self._notes, beyond]
         if self.controls:
             other._placebo = self._placebo.within(start, stop)[0]
         return other, columns
@@ -187,13 +169,8 @@ class Decomposer:
         caller = Caller(predictor, onto=self.device)
         return self.of_predictions(*(part.predictions(caller) for part in self.parts))
 
-    def confusions(self, fit: Fit) -> list[str]:
-        groups = ([self.names[i] for i in group] for group in fit.confounded)
-        advice = "so only the sum of their weights is meaningful"
-        return [f"{' and '.join(g)} can't be told apart on this data, {advice}" for g in groups]
-
     def of_predictions(self, fitted: Tensor, held_out: Tensor, ood: Tensor) -> xr.Dataset:
-        notes = self.ood.undefined(ood) + self._notes
+        notes = self.ood.undefined(ood) if self.ood.counted.any() else [_NO_OOD]
         by_space = {fit.space: self._in_space(fit, fitted, held_out, notes) for fit in self.fits}
         if len(by_space) == 1:
             result = by_space[self.fits[0].space].assign_coords(space=self.fits[0].space)
@@ -211,76 +188,39 @@ class Decomposer:
         return part.mean_kl(*pair, self.seed)
 
     def _in_space(self, fit: Fit, fitted: Tensor, held_out: Tensor, notes: list[str]) -> xr.Dataset:
-        held_out_data, ood_data, floors = self.held_out, self.ood, self.other_floors
-        free, variables = None, {}
-        if self.scale == "free":
-            search = SharpnessFit.of(self.fitted, fit.space, self.epsilon)
-            free = search(fitted)
-            weight, sharpness, r2 = search.intervals(free, fitted, self.seed)
-            variables = sharpness.variables("sharpness", ["mechanism"])
-            data, held_out_data, ood_data = (sharpened(p, free.sharpness) for p in self.parts)
-            floors = self._with_other_floors(data)
-        else:
-            solved = with_intervals(partial(fit.solve, fit.moments(fitted)), len(fitted), self.seed)
-            weight, r2 = solved.at(np.s_[:-1]), solved.at(-1)
-        warnings, leader = self.confusions(fit), self.names[int(weight.value.argmax())]
-        for group in fit.confounded:
-            weight.low[group], weight.high[group] = 0, min(1, weight.high[group].sum())
-            if weight.value[group].sum() > np.delete(weight.value, group).max(initial=0):
-                leader = " or ".join(self.names[index] for index in group)
-        if fit.space == "logit":
-            weight, of_floor = allowing_for_floor(weight, fitted, floors)
-            warnings += of_floor
-        blend = fit.blend(weight.value, held_out_data.outputs)
-        fit_kl = self.held_out.mean_kl(held_out, blend, self.seed)
+        blend = Blend(fit, fitted, self.scale)
+        weight, r2, sharpness, warnings = blend.fitted(fitted, self.names, self.seed)
+        fit_kl = self.held_out.mean_kl(held_out, blend.on(self.held_out), self.seed)
         explained = bool(r2.value >= MIN_R2 or fit_kl.value <= CLOSE_KL)
         if not explained:
             warnings.append(
-                f"the mechanisms are a poor fit to the model (R² is below {MIN_R2}), so their weights "
-                "mean little: go by what identify says that the model reads"
+                f"{POOR_FIT}, so their weights mean little: go by which statistics of the context "
+                "the model reads"
             )
-        predicted = self.kl(self.ood, fit.blend(weight.value, ood_data.outputs))
-        variables = weight.variables("weight", ["mechanism"]) | variables | r2.variables("r2")
-        variables |= fit_kl.variables("fit_kl") | predicted.variables("predicted_ood_kl")
-        variables |= {"leader": leader, "explained": explained}
+        variables = weight.variables("weight", ["mechanism"])
+        if sharpness is not None:
+            variables |= sharpness.variables("sharpness", ["mechanism"])
+        variables |= r2.variables("r2") | fit_kl.variables("fit_kl")
+        variables |= self.kl(self.ood, blend.on(self.ood)).variables("predicted_ood_kl")
+        variables |= {"leader": self._leader(fit, weight.value), "explained": explained}
+        variables["sharpened"] = blend.free is not None
+        settings = self.settings
         if self.controls:
             if fit.space not in self._controls:
                 self._controls[fit.space] = Controls(fit, self._placebo, self.names, self.seed)
-            of_controls, failures = self._controls[fit.space](fitted, weight.value, free)
+            of_controls, failures = self._controls[fit.space](fitted, weight.value, blend.free)
             variables, warnings = variables | of_controls, warnings + failures
-        coords, settings = {"mechanism": self.names}, self.settings
+            if self._placebo.warnings:
+                settings = settings | {"no_placebo": self._placebo.warnings[0]}
+        coords = {"mechanism": self.names}
         return make_result(
             "decompose", variables, coords, settings=settings, warnings=warnings + notes
         )
 
-
-def with_intervals(solve: Callable[[Array], Array], n: int, seed: int) -> Estimate:
-    """Weights and R² over `n` sequences.
-
-    A few unusual sequences decide a small weight, and the bootstrap of a small sample that lacks
-    them is too narrow. The jackknife's interval allows for that.
-    """
-    solved = bootstrap.estimate(solve, n, seed=seed)
-    if not 2 < n < _SMALL_SAMPLE:
-        return solved
-    _, low, high = jackknife(solve, n)(1 - bootstrap.LEVEL).mapped(lambda x: x.clip(0, 1))
-    return Estimate(solved.value, np.fmin(solved.low, low), np.fmax(solved.high, high))
-
-
-def allowing_for_floor(
-    weight: Estimate, fitted: Tensor, floors: list[Fit]
-) -> tuple[Estimate, list[str]]:
-    """Logit-space weights with intervals that also hold under lower floors, and any warning."""
-    shifts = np.stack([other.weights(fitted) - weight.value for other in floors])
-    tenfold, lowered = shifts[:2], shifts[1:]
-    low = (weight.low + lowered.min(axis=0, initial=0)).clip(min=0)
-    high = (weight.high + lowered.max(axis=0, initial=0)).clip(max=1)
-    message = (
-        "the weights in logit space depend on epsilon, the floor under probabilities (one moves by "
-        f"over {_EPSILON_SHIFT} if that changes tenfold): compare with the fit in probability space"
-    )
-    moves = abs(tenfold).max() > _EPSILON_SHIFT
-    return Estimate(weight.value, low, high), [message] if moves else []
+    def _leader(self, fit: Fit, weight: Array) -> str:
+        """The mechanism with most weight. Those that can't be told apart lead together."""
+        group = fit.together[(fit.together @ weight).argmax()]
+        return " or ".join(self.names[index] for index in np.flatnonzero(group))
 
 
 @analysis(options_of=Decomposer)
@@ -291,7 +231,8 @@ def decompose(
 
     The weights are non-negative, sum to 1, and minimise the squared error on in-distribution
     sequences, between probabilities or between centred logits. Positions whose target is -100 don't
-    count, as in `loss`, unless `positions` selects no others.
+    count, as in `loss`, unless `positions` selects no others. No such blend is more confident than
+    its mechanisms, so for an overconfident predictor their sharpness is fitted too: see `scale`.
 
     On a real-valued task the predictions themselves are blended, the mechanism "zero" takes the
     place of the uniform distribution, and a KL is a squared difference over twice the noise variance.
@@ -311,8 +252,10 @@ def decompose(
         that can't draw others; `survives[mechanism]`; and `failed_control[mechanism]`, which is "",
         "sharpness", "placebo" or "sharpness and placebo". A weight of 0.05 or more fails if a free
         sharpness fits better and takes over half of it away, or if the placebo gets a third of it
-        with less than twice the squared error. With `scale="free"`, `weight` and all that follows
-        from it are those of the free fit, and `sharpness` has intervals.
+        with less than twice the squared error.
+
+        `sharpened` says whether `weight`, and all that follows from it, is that of the fit with a
+        free sharpness. Then `sharpness` has intervals too.
 
     Example:
         >>> task = ml.MarkovMixture(4, 3, length=16)
@@ -321,9 +264,9 @@ def decompose(
         ('BICL', 1.0)
         >>> def overconfident(tokens):
         ...     return 1.5 * task.mechanisms()["BICL"](tokens)
-        >>> free = ml.decompose(overconfident, task, scale="free", n_sequences=30)
-        >>> round(free["sharpness"].sel(mechanism="BICL").item(), 1)
-        1.5
+        >>> fit = ml.decompose(overconfident, task, n_sequences=30).sel(mechanism="BICL")
+        >>> round(fit["weight"].item(), 2), round(fit["sharpness"].item(), 1)
+        (1.0, 1.5)
     """
     return lift(
         predictor,

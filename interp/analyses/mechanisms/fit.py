@@ -1,6 +1,6 @@
 """The regression of predictions on the mechanisms' outputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +13,11 @@ from mixlens.interp.stats.bootstrap import Array
 from mixlens.interp.stats.simplex import confounded, nearest_blend
 
 _ALL = slice(None)
+# As good as no floor, while a probability of 0 still has a finite logarithm.
+_LOWEST_FLOOR = 1e-9
+# A blend is too flat if stretching it away from the null, by a factor above _LEAST_STRETCH, removes
+# _STRETCH_GAIN of its squared error. No checkpoint of the demo gains more than 0.03.
+_LEAST_STRETCH, _STRETCH_GAIN = 1.03, 0.1
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,20 @@ class Fit:
         """The groups of mechanisms that the data can't tell apart."""
         return confounded(self.gram.sum(axis=0))
 
+    @cached_property
+    def together(self) -> Array:
+        """The symmetric matrix that gives each mechanism the summed weight of its confounded group."""
+        together = np.eye(len(self.data.outputs))
+        for group in self.confounded:
+            together[np.ix_(group, group)] = 1
+        return together
+
+    @cached_property
+    def with_other_floors(self) -> list["Fit"]:
+        """The same fit with ten times the floor, a tenth of it, and next to none."""
+        floors = self.epsilon * 10, self.epsilon / 10, min(_LOWEST_FLOOR, self.epsilon / 10)
+        return [replace(self, epsilon=floor) for floor in floors]
+
     def moments(
         self, predicted: Float[Tensor, "batch pos scored"], rows: Tensor | slice = _ALL
     ) -> tuple[Array, Array]:
@@ -57,10 +76,20 @@ class Fit:
         r2 = np.where(norm > 1e-12, 1 - error / norm.clip(min=1e-12), 1.0)
         return np.column_stack([weights, r2.clip(min=0)])
 
-    def weights(self, predicted: Tensor) -> Array:
-        everything = np.ones((1, len(predicted)))
-        weights: Array = self.solve(self.moments(predicted), everything)[0, :-1]
+    def weights(self, moments: tuple[Array, Array]) -> Array:
+        everything = np.ones((1, len(self.gram)))
+        weights: Array = self.solve(moments, everything)[0, :-1]
         return weights
+
+    def is_too_flat_for(self, moments: tuple[Array, Array]) -> bool:
+        """Whether the predictor with these moments is more confident than its best blend can be."""
+        weights = self.weights(moments)
+        gram, cross, norm = (x.sum(axis=0) for x in (self.gram, *moments))
+        size, overlap = weights @ gram @ weights, weights @ cross
+        error = norm - 2 * overlap + size
+        # The best stretch is overlap / size, and it removes (overlap − size)² / size of the error.
+        gains = (overlap - size) ** 2 > _STRETCH_GAIN * size * error
+        return bool(size > 1e-12 and overlap > _LEAST_STRETCH * size and gains)
 
     def _flat(self, predicted: Tensor, rows: Tensor | slice = _ALL) -> Tensor:
         points = self.data.output.coordinates(predicted.double(), self.space, self.epsilon)

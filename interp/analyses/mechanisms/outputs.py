@@ -62,6 +62,11 @@ def own_prompts(data: Data, task: Task) -> Batch:
     return batch
 
 
+def scored_positions(batch: Batch, positions: Positions) -> Bool[Tensor, "batch pos"]:
+    """Those of `positions` that have a target, or all of them if none has."""
+    return with_target_if_any(batch, select(positions, batch.mask))
+
+
 @dataclass(frozen=True)
 class MechanismData:
     """Positions that no sequence has selected are cut out of `outputs`, `counted` and `truth`.
@@ -92,9 +97,8 @@ class MechanismData:
         ood: bool = False,
         device: torch.device | str = "cpu",
     ) -> "MechanismData":
-        """At those of `positions` that have a target, or at all of them if none has."""
         batch = scored_by(task, batch)
-        chosen = with_target_if_any(batch, select(positions, batch.mask))
+        chosen = scored_positions(batch, positions)
         return cls.compute(mechanisms, batch, chosen, ood=ood, device=device)
 
     @classmethod
@@ -170,6 +174,8 @@ class MechanismData:
         return MechanismData(self.batch[rows], *arrays, self.ood, self.warnings)
 
     def predictions(self, caller: Caller) -> Float[Tensor, "batch pos scored"]:
+        if not self.counted.any():
+            return self.outputs[-1]  # it has no positions either
         try:
             return log_probs(caller, self.batch, self.chosen)[:, self.chosen.any(dim=0)]
         except MixlensError:
@@ -180,8 +186,10 @@ class MechanismData:
 
     def undefined(self, predicted: Tensor) -> list[str]:
         """Why a KL on these sequences is NaN, for the mechanisms and for these predictions."""
+        if not predicted.isnan().any():
+            return list(self.warnings)
         own = "the predictor is undefined out of distribution, so its OOD KL is NaN"
-        return [*self.warnings, *[own] * bool(predicted.isnan().any())]
+        return [*self.warnings, own]
 
     @cached_property
     def truth(self) -> Float[Tensor, "batch pos scored"]:

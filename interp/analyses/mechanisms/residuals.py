@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import xarray as xr
 from torch import Tensor
 
+from mixlens.interp.analyses.mechanisms.blend import Blend
 from mixlens.interp.analyses.mechanisms.decomposition import SPACE, Decomposer, SingleSpace
 from mixlens.interp.analyses.mechanisms.outputs import MechanismData, Mechanisms
 from mixlens.interp.inputs.options import N_SEQUENCES, Seed, SeveralSequences
@@ -71,22 +72,28 @@ def residuals(
         >>> left["residual"].dims
         ('token', 'next')
     """
-    options: Any = {"space": space, "mechanisms": mechanisms, "positions": positions}
 
     def prepare(own: Task | None) -> Analysis:
-        base = Decomposer(task_or_default(task, own), n_sequences=n_sequences, seed=seed, **options)
+        base = Decomposer(
+            task_or_default(task, own),
+            space=space,
+            mechanisms=mechanisms,
+            positions=positions,
+            n_sequences=n_sequences,
+            seed=seed,
+        )
         data, [fit] = base.held_out, base.fits
-        positions = np.flatnonzero(data.chosen.any(dim=0).numpy())
+        scored = np.flatnonzero(data.chosen.any(dim=0).numpy())
         grouped = _by_decile if data.output.real or data.batch.tokens.ndim == 3 else _by_token
 
         def analyse(model: Any) -> xr.Dataset:
             caller = Caller(model)
-            blend = fit.blend(fit.weights(base.fitted.predictions(caller)), data.outputs)
+            blend = Blend(fit, base.fitted.predictions(caller)).on(data)
             predicted = data.predictions(caller)
             variables, coords = grouped(data, predicted, blend, seed)
             kl = bootstrap.mean(data.kl_by_position(predicted, blend), data.counted, seed=seed)
             variables |= kl.variables("fit_kl_by_position", ["position"])
-            coords |= {"position": positions, "space": fit.space}
+            coords |= {"position": scored, "space": fit.space}
             return make_result("residuals", variables, coords, settings=base.settings)
 
         return analyse

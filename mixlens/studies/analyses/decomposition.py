@@ -1,14 +1,16 @@
 """Figures and tables of decompositions: over training, over the context, and by head."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from mixlens.interp import plots
 from mixlens.interp.analyses.mechanisms.boundaries import phase_boundaries
+from mixlens.interp.analyses.mechanisms.decomposition import SPACE
 from mixlens.interp.results.axes import (
     diversity_axis,
     diversity_names,
@@ -36,15 +38,20 @@ def boundary_table(result: xr.Dataset) -> Tables:
         yield "boundaries", pd.concat(frames, ignore_index=True)
 
 
+def _spaces(result: xr.Dataset) -> list[str]:
+    """The spaces of a result, with probabilities first."""
+    return sorted(result["space"].values.reshape(-1).tolist(), key=lambda space: space != SPACE)
+
+
 def _diagrams(name: str, result: xr.Dataset) -> Figures:
-    y, spaces = diversity_axis(result), result["space"].values.reshape(-1).tolist()
-    draws = [partial(plots.phase_diagram, y=y, space=space) for space in reversed(spaces)]
+    y = diversity_axis(result)
+    draws = [partial(plots.phase_diagram, y=y, space=space) for space in _spaces(result)]
     others = [axis for axis in run_axes(result) if axis != y]
     return panels(name, result, others, draws, across=True, **LARGE)
 
 
 def decomposition_figures(result: xr.Dataset) -> Figures:
-    axes, spaces = run_axes(result), result["space"].values.reshape(-1).tolist()
+    axes, spaces = run_axes(result), _spaces(result)
     if "step" not in result.dims:
         yield from panels(
             "weights", result, axes, [partial(plots.weights, space=s) for s in spaces]
@@ -80,7 +87,7 @@ def residual_figures(result: xr.Dataset) -> Figures:
 
 def attribution_figures(result: xr.Dataset) -> Figures:
     result, runs = first_seed(result)
-    maps = ["weight_change", "shapley"][: 1 + ("shapley" in result)]
+    maps = [name for name in ("weight_change", "shapley") if name in result]
     draws = [partial(plots.attribution, variable=name) for name in maps]
     small = result.sizes["mechanism"] <= 5 and by_part(result, "poor_fit").sizes["part"] <= 12
     size = (4.4, 3.1) if small else (5.6, 4.8)
@@ -112,18 +119,26 @@ def context_phase_figures(result: xr.Dataset) -> Figures:
         yield from panels("phases_by_context_and_step", result, axes, [draw], size=(3.9, 3.2))
 
 
+def _listed(array: xr.DataArray, words: Callable[[np.ndarray], Iterable[str]]) -> xr.DataArray:
+    """In place of the dimension `mechanism`, the `words` for each row along it as one text."""
+    listed: xr.DataArray = xr.apply_ufunc(
+        lambda row: ", ".join(words(row)),
+        array,
+        input_core_dims=[["mechanism"]],
+        vectorize=True,
+        output_dtypes=[object],
+    )
+    return listed
+
+
 def decomposition_summary(result: xr.Dataset) -> pd.DataFrame:
     """A column for each mechanism's weight, and one that names the weights that fail a control."""
     weights = result["weight"].to_dataset("mechanism")
     shown = ["leader", "r2", *weights.data_vars, "ood_kl", "predicted_ood_kl"]
     if "failed_control" in result:
         names, failed = result["mechanism"].values, result["failed_control"]
-
-        def listed(controls: Iterable[str]) -> str:
-            return ", ".join(f"{n} ({c})" for n, c in zip(names, controls, strict=True) if c)
-
-        weights["failed_control"] = xr.apply_ufunc(
-            listed, failed, input_core_dims=[["mechanism"]], vectorize=True, output_dtypes=[object]
+        weights["failed_control"] = _listed(
+            failed, lambda row: [f"{n} ({c})" for n, c in zip(names, row, strict=True) if c]
         )
         shown.insert(2, "failed_control")
     frame = table(result.drop_dims("mechanism").merge(weights, compat="override"), "r2")
@@ -131,12 +146,17 @@ def decomposition_summary(result: xr.Dataset) -> pd.DataFrame:
 
 
 def attribution_summary(result: xr.Dataset) -> pd.DataFrame:
-    """A row for each head and MLP, and a column for each mechanism."""
+    """A row for each head and MLP, with the mechanisms that it carries and each weight's change."""
     columns = by_part(result, "weight_change").to_dataset("mechanism")
+    first = ["part", "poor_fit"]
+    if "carries" in result:
+        names = result["mechanism"].values
+        columns["carries"] = _listed(by_part(result, "carries"), lambda row: names[row])
+        first.insert(1, "carries")
     for name in result["mechanism"].values if "shapley" in result else ():
         columns[f"shapley {name}"] = by_part(result, "shapley").sel(mechanism=name, drop=True)
     for name in ("r2_after", "poor_fit", "reads_after", "reads_r2", "ood_kl_change"):
         columns[name] = by_part(result, name)
     frame = table(columns.transpose(..., "part"), "r2_after").dropna(subset="r2_after")
     runs = [dim for dim in columns["r2_after"].dims if dim != "part"]
-    return frame[[*dict.fromkeys([*runs, "part", "poor_fit", *columns.data_vars])]]
+    return frame[[*dict.fromkeys([*runs, *first, *columns.data_vars])]]

@@ -12,7 +12,7 @@ from mixlens.studies.measuring import Measurement
 from mixlens.studies.plan import plan_study
 
 TASK = ml.MarkovMixture(4, length=48)
-QUICK = {"n_sequences": 24, "positions": "50%:", "space": "probability"}
+QUICK = {"n_sequences": 24, "positions": "50%:"}
 
 
 @pytest.mark.parametrize("lost", ["mlp1", "0.0"])
@@ -29,6 +29,10 @@ def test_only_the_lost_part_brings_the_planted_mechanism_back(mechanism, lost):
     assert right["excess"] > 0.4
     assert right["loss_change_high"] < 0
     assert right["r2_after"] > 0.95
+    for name in ("weight_change", "control_change"):
+        assert (result[f"{name}_low"] >= -result["weight_high"] - 1e-6).all()
+        assert (result[f"{name}_high"] <= 1 - result["weight_low"] + 1e-6).all()
+    assert (result["excess_high"] <= result["weight_after_high"] + 1e-6).all()
     wrong = result.drop_sel(part=lost)
     for name in ("weight_change_low", "weight_change_high", "excess_high", "loss_change"):
         assert abs(wrong[name]).max() < 1e-6
@@ -117,7 +121,6 @@ def test_interventions_of_a_run_and_of_its_training_act_on_the_grafts(tmp_path):
         result = ml.graft_sweep(source, parts="0.*", controls=False, **options).sel(step=0)
         loss = ml.loss(expected, task, **options)["loss"]
         np.testing.assert_allclose(result["loss"] + result["loss_change"], [loss], atol=1e-6)
-        assert "as in training" in result["warnings"].item()
     ml.graft_sweep(run.load(0), task, into=run.load(), parts="mlp0", controls=False, **options)
     with pytest.raises(ml.MixlensError, match="then apply any intervention"):
         ml.graft_sweep(without.apply(run.load(0)), task, into=run.load(), **options)

@@ -12,12 +12,11 @@ RETRIEVAL, INDUCTION = ml.circuits.retrieval_model(TASK), ml.circuits.induction_
 
 
 def test_uniform_attention_spares_retrieval_and_ends_induction():
-    options = OPTIONS | {"space": "probability"}
-    retrieval, induction = (ml.clamp_layers(m, TASK, **options) for m in (RETRIEVAL, INDUCTION))
+    retrieval, induction = (ml.clamp_layers(m, TASK, **OPTIONS) for m in (RETRIEVAL, INDUCTION))
     assert retrieval["kept_low"].sel(layer=1, mechanism="BLBA") > 0.99
     assert retrieval["kept"].sel(mechanism="BICL").isnull().all()
     assert induction["kept_high"].sel(layer=1, mechanism="BICL") < 0.33
-    alone = ml.decompose(ml.Clamp("0.*").apply(RETRIEVAL), TASK, controls=False, **options)
+    alone = ml.decompose(ml.Clamp("0.*").apply(RETRIEVAL), TASK, controls=False, **OPTIONS)
     assert retrieval["weight_after"].sel(layer=0).values == pytest.approx(alone["weight"].values)
     assert retrieval["kept"].sel(layer=0, mechanism="BLBA") < 0.67
 
@@ -49,7 +48,7 @@ def test_a_patch_equals_plain_hooks_with_a_start_token():
     result = ml.swap_chains(model, task, layer=0, n_sequences=20, n_for_vectors=20)
     ours = result["kl"].sel(intervention="patch", row=B_ROW).item()
     assert ours == pytest.approx(torch.mean(kl).item(), rel=1e-4)
-    assert "raise n_for_vectors" in result["warnings"].item()
+    assert "task vectors are mostly noise" in result["warnings"].item()
 
 
 @pytest.mark.parametrize(

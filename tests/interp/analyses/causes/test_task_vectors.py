@@ -53,7 +53,7 @@ def test_ragged_sequences_and_rare_components(random_model):
     assert result["after"].values.tolist() == ["embed", "0.*", "1.*"]
     assert np.isfinite(result["vector"]).all()
     assert np.isfinite(result["task_r2"]).all()
-    assert "raise n_sequences" in result["warnings"].item()
+    assert "task vectors are mostly noise" in result["warnings"].item()
 
 
 @pytest.mark.parametrize(

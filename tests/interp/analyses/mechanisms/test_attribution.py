@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,10 +8,15 @@ import xarray as xr
 
 import mixlens as ml
 from mixlens.interp.analyses.mechanisms import attribution
+from mixlens.interp.analyses.mechanisms.reads_after import describe_reading
+from mixlens.interp.results.joining import by_part
+from mixlens.interp.stats.bootstrap import Estimate
 from mixlens.models.planted import induction_model
+from mixlens.studies.analyses.decomposition import attribution_summary
 
 TASK = ml.MarkovMixture(64, 3, length=40)
-SMALL = {"space": "probability", "positions": "50%:", "n_sequences": 40}
+PLANTED = {"BICL": ["0.0", "1.0", "mlp1"], "BLBA": ["0.0", "mlp0", "1.0", "mlp1"]}
+SMALL = {"positions": "50%:", "n_sequences": 40}
 
 
 def test_planted_parts_carry_the_weight_and_inert_ones_none():
@@ -29,12 +35,63 @@ def test_planted_parts_carry_the_weight_and_inert_ones_none():
     assert [label.rstrip("*") for label in labels] == parts
 
 
+@pytest.mark.parametrize("mechanism", ["BICL", "BLBA"])
+def test_exactly_the_planted_parts_carry_the_planted_mechanism(mechanism):
+    task, model = TASK, induction_model(3, length=40, inert=1)
+    if mechanism == "BLBA":
+        task = ml.MarkovMixture(4, 3, length=40)
+        model = ml.circuits.retrieval_model(task)
+    result = ml.attribute(model, task, describe="none", n_sequences=40)
+    table = attribution_summary(result).set_index("part")
+    carriers = table["carries"][table["carries"] != ""].to_dict()
+    assert carriers == dict.fromkeys(PLANTED[mechanism], mechanism)
+    assert by_part(result, "lost").drop_sel(mechanism=mechanism).isnull().all()
+    ax, column = ml.plots.attribution(result), list(result["mechanism"]).index(mechanism)
+    framed = [tuple(np.round(patch.get_center())) for patch in ax.patches]
+    assert framed == [(column, table.index.get_loc(part)) for part in carriers]
+
+
+def test_a_knockout_that_leaves_no_mechanism_has_removed_it():
+    # Head 1.1 cancels a bias. Without it the induction circuit is whole, but drowned.
+    model = induction_model(3, length=40, inert=1)
+    attention, direction = model.blocks[1].attn, model.W_U.detach().T.pinverse()[:, 0]
+    with torch.no_grad():
+        attention.W_V[1], attention.b_V[1], attention.W_O[1] = 0, 0, 0
+        attention.b_V[1, 0], attention.W_O[1, 0] = 1, -direction
+        attention.b_O += direction
+    result = ml.attribute(model, TASK, ablation="zero", describe="none", **SMALL)
+    own = result.sel({"layer": 1, "head": 1, "mechanism": "BICL"})
+    without = ml.decompose(ml.Knockout("1.1", ablation="zero").apply(model), TASK, **SMALL)
+    left = without["weight"].sel(mechanism="BICL") * without["r2"]
+    np.testing.assert_allclose(own["lost"], 1 - left / (own["weight"] * own["r2"]), atol=1e-3)
+    assert own["weight_change"] > -1 / 3
+    assert own["poor_fit"]
+    assert own["carries"]
+    assert result["warnings"] == ""
+
+
+def test_intervals_of_changes_stay_within_what_is_possible():
+    task = ml.MarkovMixture(8, 3, length=16)
+    result = ml.attribute(induction_model(3, length=16), task, describe="none", n_sequences=20)
+    intact = ml.decompose(induction_model(3, length=16), task, controls=False, n_sequences=20)
+    low, high = (by_part(result, f"weight_change_{end}") for end in ("low", "high"))
+    assert (low >= -intact["weight_high"] - 1e-6).all()
+    assert (high <= 1 - intact["weight_low"] + 1e-6).all()
+    assert (
+        (low <= by_part(result, "weight_change")) & (by_part(result, "weight_change") <= high)
+    ).all()
+    assert (by_part(result, "ood_kl_change_low") >= -intact["ood_kl_high"] - 1e-6).all()
+    assert by_part(result, "r2_after_low").min() >= 0
+    assert by_part(result, "lost_high").max() <= 1
+
+
 def test_shapley_finds_what_redundancy_hides():
     model = induction_model(3, length=40, redundant=True)
     # The error of the means takes more sequences than `SMALL` has.
     options = SMALL | {"shapley": True, "describe": "none", "n_sequences": 120}
     result = ml.attribute(model, TASK, **options).sel(mechanism="BICL", layer=0)
     assert (abs(result["weight_change"][:2]) < 0.1).all()
+    assert not result["carries"].any()
     assert (result["shapley_high"][:2] < -0.1).all()
 
 
@@ -145,11 +202,14 @@ def test_boundaries_of_a_planted_diagram():
         {"leader": leader, "r2": r2, "explained": r2 > 0}, {"mechanism": ["I", "R"]}
     )
     found = ml.phase_boundaries(result, mechanism="I")
-    np.testing.assert_equal(found["start"].values, [[np.nan] * 2, [10, 20], [10, 10]])
-    np.testing.assert_equal(found["window"].values, [[np.nan] * 2, [30, 60], [70, 30]])
+    np.testing.assert_equal(found["start_by"].values, [[np.nan] * 2, [10, 20], [10, 10]])
+    windows = np.sqrt([[np.nan] * 2, [800, 3200], [6400, 1600]]) - np.sqrt(
+        [[1, 1], [50, 200], [50, 50]]
+    )
+    np.testing.assert_allclose(found["window"], windows)
     assert found["window_is_lower_bound"].sum("seed").values.tolist() == [0, 0, 2]
     assert (found["threshold_mean"], found["first_appearance_mean"]) == (64, 16)
-    assert found["end_sd"].sel(n_chains=16) == pytest.approx(np.std([40, 80], ddof=1))
+    assert found["end_sd"].sel(n_chains=16) == pytest.approx(np.std(np.sqrt([800, 3200]), ddof=1))
     status = xr.DataArray([["finished"] * 2] * 2 + [["finished", "failed"]], dims=leader.dims[:2])
     failed = ml.phase_boundaries(result.assign(run_status=status), mechanism="I")
     np.testing.assert_equal(failed["threshold"].values, [64, np.nan])
@@ -171,42 +231,74 @@ def test_says_what_a_knocked_out_model_reads():
     xr.testing.assert_equal(poor["weight_change"], result["weight_change"])
 
 
-def test_what_is_read_equals_knocking_out_by_hand(random_model):
-    model, batch = random_model(d_vocab=3, n_layers=1), TASK.sample(40)
-    options = {"statistics": ["token"], "positions": "50%:", "n_sequences": 40}
-    result = ml.attribute(model, TASK, **options)
+@pytest.mark.parametrize("n_sequences", [4, 300])
+def test_what_is_read_equals_knocking_out_by_hand_on_enough_sequences(random_model, n_sequences):
+    task = ml.MarkovMixture(8, 3, length=8)
+    model, batch = random_model(d_vocab=3, n_layers=1), task.sample(300)
+    result = ml.attribute(model, task, statistics=["token"], n_sequences=n_sequences)
     for part, r2 in {"0.1": result["reads_r2"][0, 1], "mlp0": result["mlp_reads_r2"][0]}.items():
         without = ml.Knockout(part, ablation="mean").apply(model, batch)
-        used = ml.statistics_used(without, TASK, learn=False, **options)
+        used = ml.statistics_used(without, task, statistics=["token"], learn=False, n_sequences=300)
         np.testing.assert_allclose(r2, used["r2"].item(), atol=1e-3)
 
 
-def test_warns_only_where_nothing_describes_the_knockout(random_model):
-    model = random_model(d_vocab=3, n_layers=1)
+@pytest.mark.parametrize(
+    ("r2", "best_high", "reads"),
+    [
+        ([0.71, 0.88, 0.89], 0.91, "mostly unigram"),
+        ([0.81, 0.88, 0.89], 0.91, "mostly unigram"),
+        ([0.81, 0.78, 0.77], 0.93, "unknown"),
+        ([0.5, 0.7, 0.7], 0.72, "unknown"),
+    ],
+)
+def test_a_statistic_is_mostly_read_only_if_no_other_may_be_far_better(r2, best_high, reads):
+    reading = SimpleNamespace(
+        names=["token", "unigram", "bigram"],
+        reads="none of these",
+        r2=Estimate(*np.array([r2] * 3)),
+        best_r2=Estimate(max(r2), 0.4, best_high),
+        noise=Estimate(0, 0, 0),
+    )
+    assert describe_reading(reading).reads == reads
+
+
+def test_no_part_carries_a_mechanism_that_fits_poorly(random_model):
+    model, task = random_model(d_vocab=3, n_layers=1), ml.MarkovMixture(8, 3, length=16)
     with torch.no_grad():
         model.blocks[0].attn.W_O.zero_()
         model.pos_embed.W_pos.zero_()
         model.unembed.W_U.mul_(5)
-    described = ml.attribute(model, TASK, statistics=["token"], **SMALL)
-    assert described["poor_fit"].all()
-    assert (described["reads_after"] == "token").all()
-    assert "poor_fit" not in described["warnings"].item()
-    assert "poor_fit" in ml.attribute(model, TASK, describe="none", **SMALL)["warnings"].item()
-    noisy = ml.attribute(model, TASK, statistics=["token"], ablation="noise", draws=1, **SMALL)
+    result = ml.attribute(model, task, statistics=["token"], **SMALL)
+    assert not by_part(result, "carries").any()
+    assert (result["reads_after"] == "token").all()
+    assert "poor fit to the model (R² is below 0.8) before any" in result["warnings"].item()
+    noisy = ml.attribute(model, task, statistics=["token"], ablation="noise", draws=1, **SMALL)
     assert noisy["mlp_reads_after"].item() == "unknown"
-    assert "neither the mechanisms nor a statistic" in noisy["warnings"].item()
 
 
-def test_too_few_sequences_leave_the_weights(random_model):
-    result = ml.attribute(random_model(d_vocab=3, n_layers=1), TASK, n_sequences=4)
+def test_too_many_tokens_for_statistics_leave_the_weights(random_model):
+    task = ml.MarkovMixture(2, 33, length=8)
+    result = ml.attribute(random_model(d_vocab=33, n_layers=1), task, n_sequences=20)
     assert result["weight_change"].notnull().all()
     assert (result["reads_after"] == "").all()
-    assert "reads_after is empty" in result["warnings"].item()
+    assert "33 different tokens" in ml.provenance(result)["settings"]["no_statistics"]
 
 
-def test_the_intact_interval_allows_for_the_floor():
-    task, model = ml.MarkovMixture(4, 3, length=40), induction_model(3, length=40)
-    ours = ml.attribute(model, task, ablation="zero", describe="none", epsilon=0.1, n_sequences=30)
-    theirs = ml.decompose(model, task, epsilon=0.1, n_sequences=30)
-    for name in ("weight_low", "weight_high"):
-        np.testing.assert_allclose(ours[name], theirs[name], atol=1e-4)
+@pytest.mark.parametrize("case", ["default", "logit", "one chain", "overconfident"])
+def test_every_analysis_gives_the_intact_weights_of_decompose(case):
+    task = ml.MarkovMixture(1 if case == "one chain" else 4, 3, length=16)
+    model, options = induction_model(3, length=16), {"n_sequences": 24}
+    if case == "logit":
+        options["space"] = "logit"
+    if case == "overconfident":
+        model.unembed.W_U.data.mul_(2)
+    expected = ml.decompose(model, task, controls=False, **options)
+    assert expected["sharpened"] == (case == "overconfident")
+    for result in (
+        ml.attribute(model, task, ablation="zero", describe="none", **options),
+        ml.clamp_layers(model, task, **options),
+        ml.graft_sweep(model, task, into=model, parts="mlp1", controls=False, **options),
+    ):
+        assert result["space"] == expected["space"]
+        for name in ("weight", "weight_low", "weight_high", "r2"):
+            np.testing.assert_allclose(result[name], expected[name], atol=1e-4)

@@ -49,9 +49,39 @@ def test_a_rescaled_mechanism_is_itself_with_that_sharpness(space, factor):
     assert result["survives"].all()
 
 
-def test_overconfidence_that_reads_as_retrieval_is_marked():
+@pytest.mark.parametrize(
+    ("weights", "factor"),
+    [({"BICL": 1}, 1.1), ({"BICL": 1}, 1.5), ({"ULBA": 1}, 3), ({"BICL": 0.5, "BLBA": 0.5}, 2)],
+)
+def test_overconfidence_gives_no_weight_to_another_mechanism(weights, factor):
+    sharp = next(iter(weights))
+    predictor = blend("probability", weights, {sharp: factor})
+    result = ml.decompose(predictor, TASK, n_sequences=40)
+    planted = [weights.get(name, 0) for name in result["mechanism"].values]
+    np.testing.assert_allclose(result["weight"], planted, atol=0.004)
+    assert of(result, "sharpness", sharp) == pytest.approx(factor, rel=0.01)
+    assert result["warnings"] == ""
+    assert ml.residuals(predictor, TASK, n_sequences=40)["fit_kl_by_token"].max() < 1e-4
+
+
+def test_an_amplified_regression_mechanism_is_itself():
+    task = ml.RegressionMixture(n_tasks=16, dimension=3, n_pairs=8)
+    result = ml.decompose(lambda x: 1.5 * task.mechanisms()["ridge"](x), task, n_sequences=40)
+    np.testing.assert_allclose(result["weight"], [0, 1, 0], atol=0.004)
+
+
+@pytest.mark.parametrize("weights", [{"BICL": 1.0}, {"BICL": 0.5}, {"BICL": 0.7, "BLBA": 0.3}])
+def test_a_predictor_that_is_not_overconfident_keeps_the_mechanisms_as_they_are(weights):
+    auto, fixed = (
+        ml.decompose(blend("logit", weights), TASK, scale=scale, controls=False, **QUICK)
+        for scale in ("auto", "fixed")
+    )
+    assert auto.equals(fixed)
+
+
+def test_overconfidence_that_reads_as_retrieval_in_logit_space_is_marked():
     predictor = blend("logit", {"BICL": 1.5})
-    result = ml.decompose(predictor, TASK, **QUICK)
+    result = ml.decompose(predictor, TASK, space="logit", **QUICK)
     assert of(result, "weight", "BLBA") > 0.1
     assert of(result, "weight_free", "BLBA") < 0.005
     assert result["survives"].to_series().to_dict() == {
@@ -59,7 +89,7 @@ def test_overconfidence_that_reads_as_retrieval_is_marked():
     }
     assert "sharpness" in of(result, "failed_control", "BLBA")
     assert "the weight of BLBA may only reflect" in result["warnings"].item()
-    plain = ml.decompose(predictor, TASK, controls=False, **QUICK)
+    plain = ml.decompose(predictor, TASK, space="logit", controls=False, **QUICK)
     assert "survives" not in plain
     assert plain.drop_vars("warnings").equals(result[list(plain)].drop_vars("warnings"))
 
@@ -89,7 +119,7 @@ def test_the_free_fit_is_the_least_squares_fit():
     limit = {"type": "ineq", "fun": lambda x: 1 - x[0] - x[1]}
     bounds = [(0, 1)] * 2 + [(1 / 8, 8)] * 2
     best = scipy.optimize.minimize(error, [0.5, 0.5, 1, 1], bounds=bounds, constraints=limit).x
-    options = {"space": "probability", "scale": "free", "mechanisms": names, "n_sequences": 60}
+    options = {"scale": "free", "mechanisms": names, "n_sequences": 60}
     result = ml.decompose(predictor, TASK, **options).sel(mechanism=names)
     np.testing.assert_allclose([*result["weight"], *result["sharpness"]], best, rtol=0.02)
     for name in ("weight", "sharpness"):
@@ -100,11 +130,11 @@ def test_the_free_fit_is_the_least_squares_fit():
 def test_retrieval_from_a_foreign_pool_fails_the_placebo():
     task = ml.MarkovMixture(256, 4, length=48)
     foreign = task.with_fresh_components(seed=7).mechanisms()["ULBA"]
-    result = ml.decompose(foreign, task, space="probability", **QUICK)
+    result = ml.decompose(foreign, task, **QUICK)
     assert of(result, "weight", "ULBA") > 0.3
     assert of(result, "failed_control", "ULBA") == "placebo"
     fresh = task.with_fresh_components(seed=0).mechanisms()
-    direct = ml.decompose(foreign, task, space="probability", mechanisms=fresh, **QUICK)
+    direct = ml.decompose(foreign, task, mechanisms=fresh, **QUICK)
     pooled = {"mechanism": ["ULBA", "BLBA"]}
     expected = direct["weight"].sel(pooled)
     np.testing.assert_allclose(result["weight_placebo"].sel(pooled), expected, atol=1e-6)
@@ -117,7 +147,7 @@ def test_outputs_and_not_names_tell_which_mechanisms_use_the_pool():
 
 
 def test_a_sample_of_many_positions_gives_nearly_the_whole_free_fit():
-    options = {"space": "probability", "n_sequences": 1000}
+    options = {"n_sequences": 1000}
     sampled = ml.decompose(TASK.tempered(3), TASK, **options)["weight_free"]
     whole = ml.decompose(TASK.tempered(3), TASK, scale="free", controls=False, **options)["weight"]
     assert 0 < abs(sampled - whole).max() < 0.02
@@ -154,7 +184,6 @@ def test_data_chooses_the_prompts():
         assert result["fit_kl"] < 1e-5
         assert result["ood_kl"] > 0
         assert result["id_kl"].notnull() == has_truth
-        assert ("no known true distribution" in result["warnings"].item()) != has_truth
 
 
 def test_held_out_prompts_are_not_the_fitted_ones():
@@ -176,7 +205,9 @@ def test_prompts_may_be_longer_than_the_tasks():
     result = ml.decompose_by_context(MECHANISMS["BICL"], task, tokens, n_sequences=20)
     assert result["ood_kl"].notnull().values.tolist() == [True, True, True, False]
     late = ml.decompose(MECHANISMS["BICL"], task, tokens, positions=[[12]] * 20, n_sequences=8)
-    assert "over all positions" in late["warnings"].item()
+    assert of(late, "weight", "BICL") == pytest.approx(1, abs=1e-4)
+    assert late["ood_kl"].isnull()
+    assert "lack these positions" in late["warnings"].item()
 
 
 @pytest.mark.parametrize(
@@ -195,7 +226,9 @@ def test_unusable_data_is_refused(data, message):
 
 def test_figures_and_the_table_mark_what_fails_and_accept_results_without_controls():
     predictors = [MECHANISMS["BICL"], blend("logit", {"BICL": 1.5})]
-    fits = {step: ml.decompose(p, TASK, **QUICK) for step, p in enumerate(predictors, 1)}
+    fits = {
+        step: ml.decompose(p, TASK, space="logit", **QUICK) for step, p in enumerate(predictors, 1)
+    }
     result = stack(fits, "step", [1, 2])
     older = result.drop_vars(["failed_control", "survives", "weight_free", "weight_placebo"])
 

@@ -79,7 +79,7 @@ def test_zeros_in_the_matrices_do_not_mislead():
     task = ml.MarkovMixture.from_matrices(matrices / matrices.sum(-1, keepdim=True), length=32)
     result = ml.decompose(blend(task, [0, 0.995, 0, 0, 0.005], "probability"), task, space="both")
     assert (result["weight"].sel(mechanism="BLBA") > 0.9).all()
-    assert "epsilon" in result["warnings"].sel(space="logit").item()
+    assert "depend on the floor" in result["warnings"].sel(space="logit").item()
     partial = ["sharpness", "weight_placebo"]  # NaN for absent mechanisms, and those without a pool
     assert not any(v.isnull().any() for v in result.drop_vars(partial).values())
     assert not any(v.isnull().any() for v in result[partial].sel(mechanism="BLBA").values())
@@ -133,7 +133,7 @@ def test_intervals_cover_what_the_floor_moves(rare):
     matrices, planted = ml.MarkovMixture(12, 6).matrices.clone(), [0.1, 0.45, 0.1, 0.25, 0.1]
     matrices[:, 0, 1] = rare
     task = ml.MarkovMixture.from_matrices(matrices / matrices.sum(-1, keepdim=True), length=64)
-    result = ml.decompose(blend(task, planted, "logit"), task, n_sequences=100)
+    result = ml.decompose(blend(task, planted, "logit"), task, space="logit", n_sequences=100)
     assert abs(result["weight"] - planted).max() > 0.005  # the floor does move the weights
     assert ((result["weight_low"] <= planted) & (result["weight_high"] >= planted)).all()
     moved = abs(result["weight"] - planted).max()

@@ -1,6 +1,7 @@
 """Tasks that train only some positions, and tasks whose Bayes is undefined out of distribution."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -50,8 +51,8 @@ def test_only_positions_with_a_target_count():
 @pytest.mark.parametrize(
     ("analysis", "variable"),
     [
-        (ml.attribute, "weight_change"),
-        (ml.attribute, "ood_kl_change"),
+        (partial(ml.attribute, describe="none"), "weight_change"),
+        (partial(ml.attribute, describe="none"), "ood_kl_change"),
         (ml.residuals, "residual"),
         (ml.kl_by_context, "kl"),
         (ml.decompose_by_context, "weight"),
@@ -111,7 +112,10 @@ def test_analyses_figures_and_the_report_survive_undefined_bayes(tmp_path):
     assert fit["ood_kl"].notnull().all()
     assert "undefined" in context["warnings"].sel(data="ood")[0].item()
     assert context["mechanism_kl"].sel(data="ood", mechanism="bayes").isnull().all()
-    others = {ml.attribute: "ood_kl_change", ml.residuals: "residual"}
+    others = {
+        partial(ml.attribute, statistics=["token"]): "ood_kl_change",
+        ml.residuals: "residual",
+    }
     for analysis, name in (others | {ml.decompose_by_context: "weight"}).items():
         assert analysis(run.load(), DICE, **FEW)[name].notnull().all()
     assert [finding.verdict for finding in prediction_findings(fit)] == ["untestable here"]

@@ -1,0 +1,142 @@
+"""One predictor's weights, with their intervals, as every analysis that decomposes reports them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from torch import Tensor
+
+from mixlens.interp.analyses.mechanisms.fit import Fit
+from mixlens.interp.analyses.mechanisms.outputs import MechanismData
+from mixlens.interp.analyses.mechanisms.sharpness import Sharpened, SharpnessFit, sharpened
+from mixlens.interp.stats import bootstrap
+from mixlens.interp.stats.bootstrap import Array, Estimate
+from mixlens.interp.stats.jackknife import jackknife
+
+Scale = Literal["auto", "fixed", "free"]
+
+_SMALL_SAMPLE = 100
+_EPSILON_SHIFT = 0.05
+
+
+class Fitted(NamedTuple):
+    """A blend's numbers. `sharpness` is None where the mechanisms were taken as they are."""
+
+    weight: Estimate
+    r2: Estimate
+    sharpness: Estimate | None
+    warnings: list[str]
+
+
+class Blend:
+    """The blend of mechanisms that is nearest to one predictor.
+
+    Weights that sum to 1 can't make a blend more confident than its mechanisms, so an overconfident
+    predictor would get weight on whichever mechanism is sharpest. With `scale="auto"` the sharpness
+    is fitted too in that case. Logit space is the Markov paper's method, which has no such step.
+
+    Attributes:
+        fit: the regression on the mechanisms, each at its fitted sharpness.
+        free: the fit of that sharpness, or None where the mechanisms are taken as they are.
+    """
+
+    def __init__(
+        self, fit: Fit, predicted: Float[Tensor, "batch pos scored"], scale: Scale = "auto"
+    ) -> None:
+        self._plain, self.fit, self._moments = fit, fit, fit.moments(predicted)
+        self.free: Sharpened | None = None
+        if scale == "free" or (
+            scale == "auto" and fit.space != "logit" and fit.is_too_flat_for(self._moments)
+        ):
+            self.free = SharpnessFit.of(fit.data, fit.space, fit.epsilon)(predicted)
+            self.fit = replace(fit, data=sharpened(fit.data, self.free.sharpness))
+            self._moments = self.fit.moments(predicted)
+
+    def solve(self, counts: Array) -> Array:
+        """The weights and then R², `[resample, mechanism + 1]`, at the fitted sharpness."""
+        return self.fit.solve(self._moments, counts)
+
+    def on(self, data: MechanismData) -> Float[Tensor, "batch pos scored"]:
+        """The blend's predictions on other sequences."""
+        if self.free is not None:
+            data = sharpened(data, self.free.sharpness)
+        return self.fit.blend(self.fit.weights(self._moments), data.outputs)
+
+    def fitted(
+        self, predicted: Float[Tensor, "batch pos scored"], names: list[str], seed: int
+    ) -> Fitted:
+        """With intervals. `predicted` is what the blend was made from."""
+        plain, sharpness = self._plain, None
+        if self.free is None:
+            solved = _with_intervals(self.solve, len(predicted), seed)
+            weight, r2 = solved.at(np.s_[:-1]), solved.at(-1)
+        else:
+            search = SharpnessFit.of(plain.data, plain.space, plain.epsilon)
+            weight, sharpness, r2 = search.intervals(self.free, predicted, seed)
+        weight = allowing_for_confounds(weight, plain)
+        warnings = [
+            f"{' and '.join(names[index] for index in group)} can't be told apart on this data, "
+            "so read only the sum of their weights"
+            for group in plain.confounded
+        ]
+        if plain.space == "logit":
+            weight, of_floor = _allowing_for_floor(weight, self.fit, predicted)
+            warnings += of_floor
+        return Fitted(weight, r2, sharpness, warnings)
+
+
+def _with_intervals(solve: Callable[[Array], Array], n: int, seed: int) -> Estimate:
+    """Weights and R² over `n` sequences.
+
+    A few unusual sequences decide a small weight, and the bootstrap of a small sample that lacks
+    them is too narrow. The jackknife's interval allows for that.
+    """
+    solved = bootstrap.estimate(solve, n, seed=seed)
+    if not 2 < n < _SMALL_SAMPLE:
+        return solved
+    _, low, high = jackknife(solve, n)(1 - bootstrap.LEVEL).mapped(lambda x: x.clip(0, 1))
+    return Estimate(solved.value, np.fmin(solved.low, low), np.fmax(solved.high, high))
+
+
+def _allowing_for_floor(
+    weight: Estimate, fit: Fit, predicted: Float[Tensor, "batch pos scored"]
+) -> tuple[Estimate, list[str]]:
+    """Logit-space weights with intervals that also hold under lower floors, and any warning."""
+    others = [other.weights(other.moments(predicted)) for other in fit.with_other_floors]
+    shifts = np.stack(others) - weight.value
+    tenfold, lowered = shifts[:2], shifts[1:]
+    low = (weight.low + lowered.min(axis=0, initial=0)).clip(min=0)
+    high = (weight.high + lowered.max(axis=0, initial=0)).clip(max=1)
+    message = (
+        "some probabilities are so near 0 that the weights in logit space depend on the floor under "
+        f"them (one moves by over {_EPSILON_SHIFT} if it changes tenfold): go by the fit in "
+        "probability space"
+    )
+    moves = abs(tenfold).max() > _EPSILON_SHIFT
+    return Estimate(weight.value, low, high), [message] if moves else []
+
+
+def allowing_for_confounds(weight: Estimate, fit: Fit) -> Estimate:
+    """Of mechanisms that the data can't tell apart, each may have none of their weight, or all."""
+    low, high = weight.low.copy(), weight.high.copy()
+    for group in fit.confounded:
+        low[..., group] = 0
+        high[..., group] = weight.high[..., group].sum(axis=-1, keepdims=True).clip(max=1)
+    return Estimate(weight.value, low, high)
+
+
+def possible_change(change: Estimate, before: Estimate, fit: Fit) -> Estimate:
+    """Changes `[..., mechanism]` of the weights `before`, with intervals within what is possible.
+
+    A weight falls by no more than it is, and rises to no more than 1. It is itself known only to
+    within its interval, so the ends of that interval set these limits.
+    """
+    low, high = change.low.copy(), change.high.copy()
+    for group in fit.confounded:
+        rise = change.high[..., group].sum(axis=-1, keepdims=True)
+        low[..., group], high[..., group] = -1, before.high[..., group] + rise
+    lowest = np.minimum(-before.high, change.value)
+    highest = np.maximum(1 - before.low, change.value)
+    return Estimate(change.value, low.clip(lowest, highest), high.clip(lowest, highest))
