@@ -120,16 +120,19 @@ def proximity(few):
     return sweep({"retrieval_proximity": near, "bigram_utilisation": 0.5}, "n_chains")
 
 
-def context(*, rise=0.05, fall=0.0, possible=0.05):
-    changes = {"kl": 0.2, "early_rise": rise, "late_fall": fall}
-    variables = {name: by("data", {"ood": value + SEEDS}) for name, value in changes.items()}
-    return sweep(variables | {"mechanism_late_fall": by("mechanism", {"BICL": possible})})
+def context(*, rise=0.05, fall=0.0, possible=0.05, kl=0.05):
+    changes = {"kl": kl, "early_rise": rise, "late_fall": fall}
+    variables = {k: by("data", dict.fromkeys(("id", "ood"), v + SEEDS)) for k, v in changes.items()}
+    variables["mechanism_kl"] = by("mechanism", {"BICL": 0.1, "uniform": 0.3})
+    variables["mechanism_late_fall"] = by("mechanism", {"BICL": possible, "uniform": 0.0})
+    return sweep(variables)
 
 
-def context_phases(short, long):
+def context_phases(short, long, r2=0.95):
     learning = by("context", {8: short, 64: long}) + SEEDS
     weights = {"ULBA": 0.0, "BLBA": 1 - learning, "UICL": 0.0, "BICL": learning}
-    fit = {"weight": by("mechanism", weights), "r2": xr.ones_like(learning)}
+    r2 = r2 * xr.ones_like(learning)
+    fit = {"weight": by("mechanism", weights), "r2": r2, "explained": r2 >= 0.8}
     return sweep(fit).assign_coords(space="probability")
 
 
@@ -138,16 +141,18 @@ def probe(first, last):
     return sweep({"r2": r2, "r2_control": 0 * r2})
 
 
-def response(inside, outside, bayes_error=0.1):
+def response(inside, outside, bayes_error=0.1, slope=1.0):
     gain = by("length", {100: by("region", {"inside": inside, "outside": outside})}) + SEEDS
     errors = {"error": bayes_error - gain, "bayes_error": 0 * gain + bayes_error}
-    return sweep({"advantage": gain} | errors)
+    bayes = by("bias", {0.0: 0.1, 1.0: 0.6})
+    return sweep({"advantage": gain, "bayes": bayes, "p_heads": slope * bayes} | errors)
 
 
-def markov_test(learnt, chain=0.5):
+def markov_test(learnt, chain=0.5, nll=0.6):
     value = by("predictor", {"model": learnt * chain + SEEDS, "chain": chain, "bayes": 0.0})
     ends = {"dependence_low": value - 0.01, "dependence_high": value + 0.01}
-    return sweep({"dependence": value, "nll": 0.6 + 0 * value} | ends)
+    losses = by("predictor", {"model": nll, "chain": 0.5, "bayes": 0.6})
+    return sweep({"dependence": value, "nll": losses} | ends)
 
 
 def span(*, gain=0.05, after=10.0, explanation="windowed", before=50.0):

@@ -18,7 +18,15 @@ from mixlens.interp.stats.verdicts import Rule
 from mixlens.signatures import NonNegative
 from mixlens.studies.claims.conditions import conditions, of_first_order
 from mixlens.studies.claims.evidence import Evidence, evidence, evidence_of
-from mixlens.studies.claims.finding import FINE_MARGIN, SHARE_MARGIN, Finding, claim, untestable
+from mixlens.studies.claims.finding import (
+    FINE_MARGIN,
+    SHARE_MARGIN,
+    Finding,
+    any_poor,
+    claim,
+    naming_the_space,
+    untestable,
+)
 
 AXIS, PLAIN = "training", "plain"
 # Cases of that axis: an intervention, and its control.
@@ -119,7 +127,10 @@ def clamp_findings(result: xr.Dataset) -> Iterator[Finding]:
                 f"with the first layer uniform, {first:.2f}"
             )
             trails = _evidence(_lead(_ends(fit, "weight"), name)).value <= 0
-            absent[name] = untestable(f"{name} doesn't lead in the intact model", when=trails)
+            poor = (fit["r2"] < MIN_R2).any()
+            absent[name] = untestable(
+                f"{name} doesn't lead a good fit of the intact model", when=trails or poor
+            )
         blba, bicl = (kept[name].isel(layer=-1) for name in at)
         r2 = evidence_of(at["BLBA"].isel(layer=-1), "r2_after")
         control = _evidence(_less(blba, kept["BLBA"].isel(layer=0)))
@@ -191,7 +202,8 @@ def training_findings(result: xr.Dataset) -> Iterator[Finding]:
     for where, runs in conditions(in_space(result, None), AXIS):
         for cases, judged in ((CLAMPED, _sooner), (FROZEN, _lasts)):
             if {PLAIN, *cases} <= set(runs[AXIS].values):
-                yield judged(runs.sel({AXIS: [PLAIN, *cases]}).transpose(AXIS, ...), where)
+                finding = judged(runs.sel({AXIS: [PLAIN, *cases]}).transpose(AXIS, ...), where)
+                yield from naming_the_space([finding], runs)
 
 
 def _sooner(runs: xr.Dataset, where: str) -> Finding:
@@ -227,4 +239,5 @@ def _lasts(runs: xr.Dataset, where: str) -> Finding:
     )
     lasting = gains[0].seeds and not plain_fall.value > SHARE_MARGIN
     unless = untestable("BICL doesn't lead and fade in plain training", when=lasting)
-    return LASTS.judge(fall, *gains, measured=measured, where=where, unless=unless)
+    poor = any_poor(last)
+    return LASTS.judge(fall, *gains, measured=measured, where=where, unless=unless, poor_fit=poor)

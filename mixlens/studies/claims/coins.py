@@ -11,7 +11,7 @@ from mixlens.interp.results.timeline import last_checkpoint
 from mixlens.interp.stats.verdicts import Rule
 from mixlens.studies.claims.conditions import conditions
 from mixlens.studies.claims.evidence import evidence, evidence_of
-from mixlens.studies.claims.finding import FINE_MARGIN, Finding, claim, untestable
+from mixlens.studies.claims.finding import FINE_MARGIN, UNTRAINED, Finding, claim, untestable
 
 HEADLINE_LENGTH = 100
 _ADVANTAGE = "the model's advantage, which is Bayes's error minus its own,"
@@ -56,7 +56,10 @@ def response_findings(result: xr.Dataset) -> Iterator[Finding]:
                 f"by length, {'; '.join(others)}"
             )
             floor = untestable("Bayes's error is at the floor", when=of_bayes <= FINE_MARGIN)
-            yield stated.judge(gain, measured=measured, where=where, unless=floor)
+            # A model that ignores its prompt is no better than Bayes either.
+            own, exact = (at[name].std("bias").mean() for name in ("p_heads", "bayes"))
+            untrained = untestable(UNTRAINED, when=own < exact / 4)
+            yield stated.judge(gain, measured=measured, where=where, unless=untrained or floor)
 
 
 def markov_test_findings(result: xr.Dataset) -> Iterator[Finding]:
@@ -72,7 +75,12 @@ def markov_test_findings(result: xr.Dataset) -> Iterator[Finding]:
             f"{evidence_of(model, 'nll'):.3f}, Bayes {bayes['nll'].mean():.3f}, "
             f"chain {chain['nll'].mean():.3f}"
         )
-        yield LITTLE_LEARNT.judge(learnt, measured=measured, where=where, unless=floor)
+        nll = model["nll"].mean()
+        guesses = (
+            abs(nll - np.log(2)) < abs(nll - bayes["nll"].mean()) and nll > bayes["nll"].mean()
+        )
+        unless = floor or untestable(UNTRAINED, when=guesses)
+        yield LITTLE_LEARNT.judge(learnt, measured=measured, where=where, unless=unless)
 
 
 def headline(result: xr.Dataset, variable: str) -> xr.Dataset:
@@ -97,7 +105,8 @@ def span_findings(result: xr.Dataset) -> Iterator[Finding]:
             f"length {at['length'].item()}: a gain of {gain:.3f}; temperature {temperature:.1f}\n"
             f"explanation: {_tally(at)}"
         )
-        yield TEMPERED.judge(gain, measured=measured, where=where)
+        poor = (at["explanation"] == "neither").any()
+        yield TEMPERED.judge(gain, measured=measured, where=where, poor_fit=poor)
         if "part" in part.dims:
             for _, one in slices(part, ["length"] * ("length" in part.dims)):
                 yield _shortening(one, where)

@@ -13,11 +13,16 @@ from mixlens.studies.claims.evidence import evidence, evidence_of
 from mixlens.studies.claims.finding import (
     FINE_MARGIN,
     SHARE_MARGIN,
+    UNTRAINED,
     Finding,
+    Obstacle,
+    any_poor,
     at_a_limit,
     claim,
+    naming_the_space,
     untestable,
 )
+from mixlens.tasks.output import Categorical, Gaussian
 
 EARLY_ASCENT = claim(
     "Early ascent: with few chains, OOD KL first grows with the context",
@@ -47,16 +52,25 @@ def context_findings(result: xr.Dataset, *, claims: bool = False) -> Iterator[Fi
     """
     if not claims:
         return
-    for where, runs in along_diversity(last_checkpoint(result, "kl").sel(data="ood")):
+    for where, both in along_diversity(last_checkpoint(result, "kl")):
+        untrained = _untrained(next(iter(both.values())).sel(data="id"))
+        runs = {title: run.sel(data="ood") for title, run in both.items()}
         title, fewest = next(iter(runs.items()))
         rise = evidence_of(fewest, "early_rise")
         measured = f"from contexts 1-4 to 5-16: {rise:+.3f}{at(title)}{_by_n(runs, 'early_rise')}"
-        yield EARLY_ASCENT.judge(rise, measured=measured, where=where)
+        yield EARLY_ASCENT.judge(rise, measured=measured, where=where, unless=untrained)
         if of_first_order(result, "BICL"):
-            yield _bounded_efficacy(runs, where)
+            yield _bounded_efficacy(runs, where, untrained)
 
 
-def _bounded_efficacy(runs: Runs, where: str) -> Finding:
+def _untrained(run: xr.Dataset) -> Obstacle | None:
+    """A model with over half the KL of guessing gains little from any context."""
+    null = run["mechanism"].isin([Categorical.null_name, Gaussian.null_name])
+    guessing = run["mechanism_kl"].sel(mechanism=null)
+    return untestable(UNTRAINED, when=run["kl"].mean() > guessing.mean() / 2)
+
+
+def _bounded_efficacy(runs: Runs, where: str, untrained: Obstacle | None) -> Finding:
     title, fewest = next(iter(runs.items()))
     fall = evidence_of(fewest, "late_fall")
     possible = fewest["mechanism_late_fall"].sel(mechanism="BICL").mean().item()
@@ -66,7 +80,7 @@ def _bounded_efficacy(runs: Runs, where: str) -> Finding:
         f"and BICL's by {possible:.3f}{_by_n(runs, 'late_fall')}"
     )
     share = fall.mapped(lambda x: x / np.maximum(possible, FINE_MARGIN))
-    return BOUNDED.judge(share, measured=measured, where=where, unless=floor)
+    return BOUNDED.judge(share, measured=measured, where=where, unless=untrained or floor)
 
 
 def _by_n(runs: Runs, name: str) -> str:
@@ -75,14 +89,24 @@ def _by_n(runs: Runs, name: str) -> str:
 
 
 def context_phase_findings(result: xr.Dataset) -> Iterator[Finding]:
-    if not of_first_order(result, "ULBA", "BLBA", "UICL", "BICL"):
-        return
+    if of_first_order(result, "ULBA", "BLBA", "UICL", "BICL"):
+        yield from naming_the_space(_more_learning(result), result)
+
+
+def _more_learning(result: xr.Dataset) -> Iterator[Finding]:
     last = last_checkpoint(in_space(result, None), "r2")
     learning = last["weight"].sel(mechanism=["UICL", "BICL"]).sum("mechanism", skipna=False)
-    longest = last_checkpoint(last.assign(learning=learning), "learning", "context")["learning"]
-    short = learning.sel(context=8, method="nearest", drop=True)
-    longest = longest.drop_vars("context", errors="ignore")
-    shifts = last.assign(shift=longest - short, longest=longest, short=short)
+    fits = last[["r2", "explained"]].assign(learning=learning)
+    longest = last_checkpoint(fits, "learning", "context").drop_vars("context", errors="ignore")
+    short = fits.sel(context=8, method="nearest", drop=True)
+    ends = xr.concat([short, longest], "end")
+    shifts = last.drop_vars(["r2", "explained"]).assign(
+        shift=longest["learning"] - short["learning"],
+        longest=longest["learning"],
+        short=short["learning"],
+        r2=ends["r2"],
+        explained=ends["explained"],
+    )
     for where, runs in along_diversity(shifts):
         # Where both kinds are present, so that there is weight to move.
         uneven = {name: abs(run["longest"].mean().fillna(2) - 0.5) for name, run in runs.items()}
@@ -93,4 +117,7 @@ def context_phase_findings(result: xr.Dataset) -> Iterator[Finding]:
             f"{', the most even mix' * (len(runs) > 1)}{_by_n(runs, 'shift')}"
         )
         limit = at_a_limit(*(runs[title][name].mean().item() for name in ("short", "longest")))
-        yield MORE_LEARNING.judge(shift, measured=measured, where=where, unless=limit)
+        poor = any_poor(runs[title])
+        yield MORE_LEARNING.judge(
+            shift, measured=measured, where=where, unless=limit, poor_fit=poor
+        )

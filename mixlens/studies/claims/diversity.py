@@ -20,6 +20,7 @@ from mixlens.studies.claims.conditions import Runs, along_diversity, at, diversi
 from mixlens.studies.claims.evidence import evidence
 from mixlens.studies.claims.finding import (
     FINE_MARGIN,
+    POOR_FITS,
     SHARE_MARGIN,
     Claim,
     Finding,
@@ -103,7 +104,7 @@ def _cited(papers: Sequence[str]) -> str:
     return f" ({'; '.join(papers)})" if papers else ""
 
 
-def judged(result: xr.Dataset, tests: Tests) -> Iterator[Finding]:
+def _judged(result: xr.Dataset, tests: Tests) -> Iterator[Finding]:
     """Each claim in each condition, from its test of each seed's runs."""
     for where, runs in along_diversity(in_space(result, None)):
         by_seed: dict[str, Runs] = {}
@@ -118,8 +119,8 @@ def judged(result: xr.Dataset, tests: Tests) -> Iterator[Finding]:
 def judged_with_controls(result: xr.Dataset, tests: Tests, *controls: str) -> Iterator[Finding]:
     """A claim that holds only thanks to poor fits, or to leaders that fail `controls`, is open."""
     result = in_space(result, None)
-    pairs = zip(judged(result, tests), judged(_trusted(result, controls), tests), strict=True)
-    note = "it rests on poor fits, or on weights that fail a control"
+    pairs = zip(_judged(result, tests), _judged(_trusted(result, controls), tests), strict=True)
+    note = f"{POOR_FITS}, or on weights that fail a control"
     for finding, again in pairs:
         doubtful = finding.holds and not again.holds
         yield replace(finding, verdict="inconclusive", note=note) if doubtful else finding

@@ -214,9 +214,9 @@ def _on_mixtures(first: _Setup, second: _Setup) -> Iterator[Claim]:
         yield TEN_DROP
 
 
-def _compared(first: _Setup, second: _Setup) -> tuple[Evidence, dict[str, Any]]:
+def _compared(first: _Setup, second: _Setup, sides: int = 1) -> tuple[Evidence, dict[str, Any]]:
     """The difference in nested accuracy, and the other arguments of `Claim.judge`."""
-    gap = difference(first.kept()["accuracy"], second.kept()["accuracy"]).within(-1)
+    gap = difference(first.kept()["accuracy"], second.kept()["accuracy"], sides=sides).within(-1)
     a, b = first.accuracy(), second.accuracy()
     rival = {axis: at for axis, at in second.point.items() if at != first.point[axis]}
     return gap, {
@@ -235,5 +235,5 @@ def _higher(stated: Claim, first: _Setup, second: _Setup) -> Finding:
 
 
 def _decides(changed: _Setup, unchanged: _Setup) -> Finding:
-    gap, about = _compared(changed, unchanged)
+    gap, about = _compared(changed, unchanged, sides=2)
     return DECIDES.judge(magnitude(gap), factor=changed.point[CHANGE], **about)

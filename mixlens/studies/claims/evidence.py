@@ -66,10 +66,19 @@ def evidence_of(result: xr.Dataset, name: str) -> Evidence:
     return evidence(result[name], result.get(f"{name}_low"), result.get(f"{name}_high"))
 
 
-def difference(first: xr.DataArray, second: xr.DataArray) -> Evidence:
-    """The difference of two means over independent seeds, with Welch's interval."""
+def difference(first: xr.DataArray, second: xr.DataArray, *, sides: int = 1) -> Evidence:
+    """The difference of two means over independent seeds, with Welch's interval.
+
+    Runs that end at a floor or a ceiling can split by condition by chance, and then look very
+    steady. With so few that this happens in over 5% of studies, the interval is unbounded.
+
+    Args:
+        sides: 2 if a difference in either direction would bear the claim out.
+    """
     a, b = (x.values[np.isfinite(x.values)].reshape(-1) for x in (first, second))
     gap, seeds = np.array(evidence(a).value - evidence(b).value), min(len(a), len(b))
+    if seeds > 1 and sides * 0.5 ** (len(a) + len(b)) > 1 - LEVEL:
+        return _summarised(Estimate(gap, gap - np.inf, gap + np.inf), seeds)
     if seeds < 2 or not (np.ptp(a) or np.ptp(b)):
         return _summarised(Estimate(gap, gap, gap), seeds)
     with warnings.catch_warnings():

@@ -1,8 +1,12 @@
 """A paper's claim with its rules, and the one way in which a study judges it."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+import xarray as xr
+
+from mixlens.interp.results.axes import in_space
 from mixlens.interp.stats.verdicts import Rule, Verdict, all_of
 from mixlens.studies.claims.evidence import Evidence
 
@@ -17,6 +21,8 @@ WORDING: dict[Verdict, Wording] = {
     "inconclusive": "inconclusive",
 }
 _ONE_SEED = {"supported": "holds", "refuted": "fails", "inconclusive": "undecided"}
+POOR_FITS = "it rests on poor fits"
+UNTRAINED = "the model has not learnt its training task"
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,19 @@ def untestable(why: str, *, when: object) -> Obstacle | None:
     return Obstacle("untestable here", why) if when else None
 
 
+def any_poor(*fits: xr.Dataset) -> bool:
+    """Whether the mechanisms fail to explain any of these checkpoints. Missing ones don't count."""
+    return any(bool((fit["r2"].notnull() & (fit["explained"] == 0)).any()) for fit in fits)
+
+
+def naming_the_space(findings: Iterable[Finding], result: xr.Dataset) -> Iterator[Finding]:
+    """The Markov paper blends logits, so a claim about weights says which blend it was judged on."""
+    space = in_space(result, None)["space"].item()
+    for finding in findings:
+        named = replace(finding, measured=f"{finding.measured}\njudged in {space} space")
+        yield finding if space == "prediction" else named
+
+
 def at_a_limit(*shares: float) -> Obstacle | None:
     """Shares that are all next to 1, or all next to 0, leave no room for a difference."""
     ceiling = all(share >= 1 - SHARE_MARGIN for share in shares)
@@ -97,14 +116,20 @@ class Claim:
         measured: str,
         where: str,
         unless: Obstacle | None = None,
+        poor_fit: object = False,
         **names: object,
     ) -> Finding:
-        """`evidence` is for each rule in turn, and `names` fill the gaps in the text."""
+        """`evidence` is for each rule in turn, and `names` fill the gaps in the text.
+
+        Evidence that comes from a `poor_fit` supports nothing.
+        """
         pairs = zip(self.rules, evidence, strict=True)
         verdict = all_of(rule.judge(e.range if rule.each_seed else e.mean) for rule, e in pairs)
         wording, note = WORDING[verdict], ""
         if unless is not None:
             wording, note = unless
+        elif poor_fit and verdict == "supported":
+            wording, note = "inconclusive", POOR_FITS
         elif (seeds := min(each.seeds for each in evidence)) < 2:
             wording = "inconclusive"
             note = f"{_ONE_SEED[verdict]} in the one seed" if seeds else "no run has finished"

@@ -48,6 +48,8 @@ RETRIEVES = claim(
 def pattern_findings(result: xr.Dataset) -> Iterator[Finding]:
     if "weight" not in result or not of_first_order(result, "BLBA", "BICL"):
         return
+    # A poor fit is no phase of any mechanism.
+    result = result.assign(weight=result["weight"] * (result.get("explained", 1) == 1))
     for where, runs in along_diversity(result):
         yield _emergence(*list(runs.items())[-1], where)
         yield _diagonal(runs, where)
@@ -127,4 +129,7 @@ def markov_probe_findings(result: xr.Dataset) -> Iterator[Finding]:
             f"retrieval proximity {near:.2f} at {few} and {far:.2f} at {many}; "
             "bigram utilisation {:.2f} and {:.2f}".format(*uses)
         )
-        yield RETRIEVES.judge(near, measured=measured, where=where)
+        # A model that ignores its context reads as one matrix, which is near the pool or not by luck.
+        blind = first["bigram_utilisation"].mean() < SHARE_MARGIN
+        unless = untestable("the model hardly uses the order of its context", when=blind)
+        yield RETRIEVES.judge(near, measured=measured, where=where, unless=unless)

@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from mixlens.interp.analyses.mechanisms.boundaries import leads
+from mixlens.interp.analyses.mechanisms.decomposition import MIN_R2
 from mixlens.interp.results.axes import in_space, roles_in, run_axes
 from mixlens.interp.stats.verdicts import Rule
 from mixlens.studies.claims import diversity
@@ -19,9 +20,10 @@ from mixlens.studies.claims.conditions import (
 )
 from mixlens.studies.claims.diversity import Outcome, Tests, at_end, finished_runs, steps_of
 from mixlens.studies.claims.evidence import evidence
-from mixlens.studies.claims.finding import Finding, claim, untestable
+from mixlens.studies.claims.finding import Finding, claim, naming_the_space, untestable
 from mixlens.studies.claims.orders import order_findings
 from mixlens.studies.claims.variants import BICL_LEADS, BLBA_LEADS, variant_findings
+from mixlens.tasks.output import Categorical, Gaussian
 
 _FALLS = f"BICL leads, then falls by {diversity.FALL} or more while OOD KL rises"
 
@@ -56,7 +58,11 @@ NEEDS_CHAINS = claim(
 )
 PREDICTS = claim(
     "The weights predict OOD KL to within 0.05, on average",
-    Rule("the mean gap between predicted and measured OOD KL", below=0.05, each_seed=True),
+    Rule(
+        "the mean gap between predicted and measured OOD KL, over the good fits,",
+        below=0.05,
+        each_seed=True,
+    ),
 )
 TRANSIENT_WITH_RIVAL = claim(f"With tempered retrieval as a rival, {_FALLS}", *TRANSIENT.rules)
 LEARNING_WINS_WITH_RIVAL = claim(
@@ -70,32 +76,37 @@ _enough_chains = partial(diversity.enough_components, generalist="BICL", compone
 
 def decomposition_findings(result: xr.Dataset) -> Iterator[Finding]:
     """The Markov paper's claims, or for a task that names its own retrieval, the general ones."""
-    if len(parts := by_roles(result)) > 1:
-        for part in parts:
-            yield from decomposition_findings(part)
-    elif "step" in result.dims and roles_in(result).retrieval:
+    if "step" in result.dims:
+        for part in by_roles(result):
+            yield from naming_the_space(_of_one_task(part), part)
+
+
+def _of_one_task(result: xr.Dataset) -> Iterator[Finding]:
+    if roles_in(result).retrieval:
         yield from order_findings(result)
         yield from diversity.diversity_findings(result)
-    elif "step" in result.dims:
-        tests: Tests = {UNIGRAM_FIRST: _unigram_phase, TRANSIENT: _transience}
-        if diversity_of(result):
-            tests |= {RETRIEVAL_WINS: _retrieval_wins, LEARNING_WINS: _learning_wins}
-            tests |= {NEEDS_STEPS: _enough_steps, NEEDS_CHAINS: _enough_chains}
-        yield from _judged(result, tests)
-        yield from variant_findings(result)
-        yield from prediction_findings(result)
+        return
+    # The placebo tests for memorising, which a unigram phase doesn't claim.
+    yield from _judged(result, {UNIGRAM_FIRST: _unigram_phase}, "sharpness")
+    tests: Tests = {TRANSIENT: _transience}
+    if diversity_of(result):
+        tests |= {RETRIEVAL_WINS: _retrieval_wins, LEARNING_WINS: _learning_wins}
+        tests |= {NEEDS_STEPS: _enough_steps, NEEDS_CHAINS: _enough_chains}
+    yield from _judged(result, tests, "sharpness", "placebo")
+    yield from variant_findings(result)
+    yield from prediction_findings(result)
 
 
 def control_findings(result: xr.Dataset) -> Iterator[Finding]:
     tests: Tests = {TRANSIENT_WITH_RIVAL: _transience}
     if diversity_of(result):
         tests[LEARNING_WINS_WITH_RIVAL] = _learning_wins
-    return _judged(result, tests)
+    return naming_the_space(_judged(result, tests, "sharpness", "placebo"), result)
 
 
-def _judged(result: xr.Dataset, tests: Tests) -> Iterator[Finding]:
+def _judged(result: xr.Dataset, tests: Tests, *controls: str) -> Iterator[Finding]:
     if of_first_order(result, "ULBA", "BLBA", "UICL", "BICL"):
-        yield from diversity.judged(result, tests)
+        yield from diversity.judged_with_controls(result, tests, *controls)
 
 
 def _unigram_phase(runs: Runs) -> Outcome:
@@ -141,13 +152,17 @@ def _enough_steps(runs: Runs) -> Outcome:
 
 
 def prediction_findings(result: xr.Dataset) -> Iterator[Finding]:
+    """Only good fits count. A model that guesses has the OOD KL of guessing, whatever its weights."""
     for where, part in conditions(in_space(result, None), diversity_of(result)):
-        errors = abs(part["predicted_ood_kl"] - part["ood_kl"])
+        guesses = part["leader"].isin([Categorical.null_name, Gaussian.null_name])
+        good = (part["r2"] >= MIN_R2) & ~guesses
+        errors = abs(part["predicted_ood_kl"] - part["ood_kl"]).where(good)
         error = evidence(errors.mean(set(errors.dims) - set(run_axes(part, seeds=True))))
         measured = (
-            f"mean error {error.within(0, np.inf):.3f} over {errors.count().item()} checkpoints, "
-            f"in {part['space'].item()} space"
+            f"the mechanisms fit {good.sum().item()} of {part['r2'].count().item()} checkpoints"
         )
-        undefined = part["r2"].count() and not error.seeds
-        floor = untestable("no OOD KL is predicted", when=undefined)
+        if error.seeds:
+            measured += f", with a mean error of {error.within(0, np.inf):.3f} there"
+        why = "no OOD KL is predicted" if good.any() else "the mechanisms fit no checkpoint"
+        floor = untestable(why, when=part["r2"].count() and not error.seeds)
         yield PREDICTS.judge(error, measured=measured, where=where, unless=floor)

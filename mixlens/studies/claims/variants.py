@@ -11,7 +11,14 @@ from mixlens.interp.results.timeline import first_step, last_checkpoint
 from mixlens.interp.stats.verdicts import Rule
 from mixlens.studies.claims.conditions import conditions, diversity_of, of_first_order
 from mixlens.studies.claims.evidence import evidence
-from mixlens.studies.claims.finding import SHARE_MARGIN, Finding, at_a_limit, claim, untestable
+from mixlens.studies.claims.finding import (
+    SHARE_MARGIN,
+    Finding,
+    any_poor,
+    at_a_limit,
+    claim,
+    untestable,
+)
 
 AXIS, BASE = "variant", "base"
 _CHANGE = "the change from the base in BLBA's final weight, averaged over the numbers of chains,"
@@ -73,7 +80,10 @@ def _against_base(
     yield SAME_SHAPE.judge(few, many, measured=measured, where=where, variant=name)
     if name in _OF_RETRIEVAL:
         limit = at_a_limit(after.mean().item(), before.mean().item())
-        yield _OF_RETRIEVAL[name].judge(change, measured=moved, where=where, unless=limit)
+        poor = any_poor(last, last_of_base)
+        yield _OF_RETRIEVAL[name].judge(
+            change, measured=moved, where=where, unless=limit, poor_fit=poor
+        )
     if name == "transition-tokens":
         onset, of_base = (first_step(leads(runs, "BLBA")).clip(min=1) for runs in (own, base))
         ratio = evidence(xr.ufuncs.log(onset / of_base).mean(y)).mapped(np.exp)

@@ -5,6 +5,7 @@ import pkgutil
 import re
 
 import pytest
+import xarray as xr
 
 from mixlens.interp.results.provenance import provenance, with_provenance
 from mixlens.interp.results.timeline import finished_only
@@ -162,6 +163,16 @@ PLANTED = {
     ),
     specialization.SHARED: ("best_specialization", lambda x: p.knockouts(harm=x), 0.5, 0.99),
 }
+FITTED = ("decomposition", "control", "context_phases", "clamps", "grafts", "causes")
+OF_WEIGHTS = [induction.DIAGONAL, *(claim for claim, case in PLANTED.items() if case[0] in FITTED)]
+# What a model that has learnt nothing gives, where that meets a claim's rules.
+UNTRAINED = {
+    context.BOUNDED: lambda: p.context(kl=0.3),
+    induction.RETRIEVES: lambda: p.proximity(0.9).assign(bigram_utilisation=0.01 + p.SEEDS),
+    coins.OUTSIDE: lambda: p.response(-0.1, -0.1, slope=0.0),
+    coins.LITTLE_LEARNT: lambda: p.markov_test(0.0, nll=0.69),
+    coins.TEMPERED: lambda: p.span(explanation="neither"),
+}
 VERDICTS = ["reproduced", "not reproduced", "untestable here"]
 each_claim = pytest.mark.parametrize("claim", PLANTED, ids=lambda claim: claim.text)
 
@@ -194,6 +205,22 @@ def test_the_verdict_follows_what_was_planted(claim):
         made = findings(analysis, plant(argument))
         assert all(any(is_of(finding, known) for known in PLANTED) for finding in made)
         assert {finding.verdict for finding in made if is_of(finding, claim)} == {verdict}
+
+
+@pytest.mark.parametrize("claim", [*OF_WEIGHTS, *UNTRAINED], ids=lambda claim: claim.text)
+def test_poor_fits_support_no_claim(claim):
+    analysis, plant, true, *_ = PLANTED[claim]
+    if claim in UNTRAINED:
+        result = UNTRAINED[claim]()
+    else:
+        result, poor = (
+            plant(true),
+            {"r2": 0.6, "r2_after": 0.6, "explained": False, "poor_fit": True},
+        )
+        result = result.assign(
+            {k: xr.full_like(result[k], v) for k, v in poor.items() if k in result}
+        )
+    assert {f.holds for f in findings(analysis, result) if is_of(f, claim)} == {False}
 
 
 @each_claim

@@ -92,6 +92,29 @@ def test_poor_fits_are_counted_and_named():
     assert "in 1 of them this rests on poor fits" in measured
 
 
+def test_a_model_that_guesses_does_not_show_that_weights_predict_ood_kl():
+    guessing = p.phases(dict.fromkeys(p.PAPER, "......"), error=0.0)
+    assert of_phases(markov.PREDICTS, guessing).verdict == "untestable here"
+
+
+def test_claims_on_weights_name_their_space():
+    logits = p.phases().assign_coords(space="logit")
+    both = xr.concat([logits, p.phases()], "space", data_vars="all")
+    for result, space in ((logits, "logit"), (both, "probability")):
+        made = markov.decomposition_findings(result)
+        assert {finding.measured.splitlines()[-1] for finding in made} == {
+            f"judged in {space} space"
+        }
+
+
+def test_two_seeds_at_the_floor_and_two_at_the_ceiling_decide_nothing():
+    result = p.along("change", {"none": p.dyck(0.0), "optimizer": p.dyck(1.0)})
+    for seeds, verdict in (([0, 1], "inconclusive"), ([0, 1, 2], "reproduced")):
+        assert [f.verdict for f in of_dyck(result.sel(seed=seeds)) if "decides" in f.claim] == [
+            verdict
+        ]
+
+
 def test_the_window_ends_at_the_last_step_that_bicl_leads():
     measured = of_phases(markov.NEEDS_CHAINS, p.phases()).measured
     assert "from step 200 to 800 at n_chains = 32" in measured
