@@ -9,19 +9,24 @@ from matplotlib.collections import PatchCollection
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch, Rectangle
 
-from mixlens.interp.analyses.algorithms.statistics_fitting import MIN_R2, NONE_OF_THESE, NOTHING
+from mixlens.interp.analyses.algorithms.statistics_fitting import (
+    MIN_R2,
+    NONE_OF_THESE,
+    NOTHING,
+    named_in,
+)
 from mixlens.interp.plots import cells, palette
 from mixlens.interp.plots.spacing import legend_beside
 from mixlens.interp.plots.style import axes, band, curve, finish_over_training, reduce, text
 from mixlens.interp.results.axes import require, seed_axes
 
+_UNDECIDED = "undecided"
 # The colours of the mechanisms that read the same: ULBA, BICL, BLBA, TICL and TLBA.
 _COLOURS = {
     **{NOTHING: palette.GREY, NONE_OF_THESE: "#ffffff", "token": palette.GREEN},
     **{"unigram": palette.ORANGE, "successors": palette.BLUE, "bigram": palette.RED},
-    **{"trigram successors": palette.PALE_BLUE, "trigram": palette.WINE},
+    **{"trigram successors": palette.PALE_BLUE, "trigram": palette.WINE, _UNDECIDED: "#e8e4d8"},
 }
-_SEEDS_DIFFER = "seeds differ"
 
 
 def _colours(names: list[str]) -> dict[str, str]:
@@ -41,7 +46,8 @@ def statistics_diagram(
     """What is read where, from `statistics_used` over a sweep or a series.
 
     Each cell shows the smallest statistic that suffices. Cells that none explains are white and
-    hatched. With several seeds a cell shows what more than half of them read, or "seeds differ".
+    hatched. With several seeds a cell shows what more than half of them read. It is "undecided" if
+    there is no such answer, or if the intervals leave two open.
 
     Args:
         legend: draw the colour key beside the diagram.
@@ -56,12 +62,16 @@ def statistics_diagram(
     ax = axes(ax, (6.4, 4.4))
     result, y = cells.with_rows(result, "reads", x, y)
     names = [NOTHING, *map(str, np.atleast_1d(result["statistic"].values)), NONE_OF_THESE]
-    votes = (result["reads"] == xr.DataArray(names, dims="answer")).astype(float)
+    reads = result["reads"]
+    named = [np.isin(names, named_in(str(answer), names)) for answer in reads.values.flat]
+    votes = reads.expand_dims(answer=len(names), axis=-1)
+    votes = votes.copy(data=np.reshape(named, votes.shape))
+    votes = votes / votes.sum("answer").clip(min=1)
     votes = cells.fill_gaps(votes.where(votes.sum("answer") > 0), result)
     shares = reduce(votes, y, x, "answer").fillna(0)
     leader = np.where(shares.values.max(axis=-1) > 0.5, shares.values.argmax(axis=-1), len(names))
     leader = np.where(shares.values.any(axis=-1), leader, -1)
-    names.append(_SEEDS_DIFFER)
+    names.append(_UNDECIDED)
     colours = _colours([name for index, name in enumerate(names) if (leader == index).any()])
     table = np.array([to_rgb(colours.get(name, "white")) for name in [*names, ""]])
     xs, ys = cells.edges(shares[x]), cells.edges(shares[y])
@@ -102,7 +112,8 @@ def statistics_used(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     require(result, "best_r2", "statistics_used")
     result = result if "statistic" in result.dims else result.expand_dims("statistic")
     names = [str(name) for name in result["statistic"].values]
-    read = {str(name) for name in result["reads"].values.flat}
+    answers = sorted({str(answer) for answer in result["reads"].values.flat})
+    read = {name for answer in answers for name in named_in(answer, names)}
     bounded = next((str(n) for n in result["ceiling_of"].values.flat if n and n == str(n)), "")
     ceiling: dict[str, Any] = {
         "color": palette.INK,
@@ -130,8 +141,8 @@ def statistics_used(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     if has_ceiling:
         line = ax.axvline(float(reduce(result["ceiling"])), **ceiling)
         legend_beside(ax, {ceiling["label"]: line})
-    seeds = " (by seed)" if len(read) > 1 and seed_axes(result) else ""
-    ax.set_title(text(f"reads {', '.join(sorted(read))}{seeds}"), fontsize=10, loc="left")
+    seeds = " (by seed)" if len(answers) > 1 and seed_axes(result) else ""
+    ax.set_title(text(f"reads {', '.join(answers)}{seeds}"), fontsize=10, loc="left")
     ax.set(xlabel="held-out R²", xlim=(0, 1.02), ylim=(len(names) - 0.5, -0.5))
     ax.spines[["top", "right"]].set_visible(False)
     return ax

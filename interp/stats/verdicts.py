@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +12,7 @@ from mixlens.interp.stats.bootstrap import LEVEL, Estimate
 from mixlens.interp.stats.jackknife import Measured, student
 
 Verdict = Literal["supported", "refuted", "inconclusive"]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,17 @@ def all_of(verdicts: Iterable[str]) -> Verdict:
     """The verdict of a claim with several parts: one failure refutes it, and support takes all."""
     given = set(verdicts)
     return verdict_of(False if "refuted" in given else True if given == {"supported"} else None)
+
+
+def until_supported(candidates: Iterable[tuple[T, Verdict]]) -> list[T]:
+    """Which may be the first to hold: the first that is supported, and the open ones before it."""
+    possible = []
+    for candidate, verdict in candidates:
+        if verdict != "refuted":
+            possible.append(candidate)
+        if verdict == "supported":
+            break
+    return possible
 
 
 def unanimous(verdicts: Iterable[Verdict]) -> Verdict:

@@ -6,10 +6,12 @@ from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
+import scipy.stats
 import torch
 import xarray as xr
 from annotated_types import Ge, Le
 from jaxtyping import Float, Int
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mixlens.errors import MixlensError
@@ -43,7 +45,7 @@ from mixlens.interp.results.axes import require
 from mixlens.interp.results.provenance import make_result, provenance
 from mixlens.interp.results.timeline import lasting_from
 from mixlens.interp.stats import bootstrap
-from mixlens.interp.stats.bootstrap import Estimate
+from mixlens.interp.stats.bootstrap import Array, Estimate
 from mixlens.seeds import derive_seed, stream
 from mixlens.tasks.capabilities import Chains, Urns
 from mixlens.tasks.storage import describe_task
@@ -98,6 +100,20 @@ def memorisation_threshold(
         if passing / len(placebo) <= FALSE_SHARE * called:
             break
     return threshold.minimum(bound)
+
+
+def memorised_components(
+    distance: Array, threshold: Array, exact: float = 0.0
+) -> NDArray[np.bool_]:
+    """The components within their threshold, if they are too many or too exact to be chance.
+
+    Each unknown component passes with a probability of up to `CHANCE`, so a few loose matches show
+    nothing. Of so few, those count that are within half their threshold and nearer than `exact`.
+    """
+    near, n = distance < threshold, len(distance)
+    if near.all() or scipy.stats.binom.sf(near.sum() - 1, n, CHANCE) < CHANCE:
+        return near
+    return distance < np.minimum(threshold / 2, exact)
 
 
 @dataclass(eq=False)
@@ -232,12 +248,14 @@ class PriorFitter:
         threshold = memorisation_threshold(distance, null, of_fresh, of_placebo, to_pool)
         placebo = (of_placebo if len(of_placebo) else of_fresh).median()
         explained = bool(r2.value >= MIN_R2) and not uniform
-        memorised = (distance < threshold) & explained
+        # The nearest of n unknown components is this near in one fit of twenty.
+        exact = float(of_fresh.quantile(CHANCE / len(self._pool)))
+        memorised = memorised_components(distance.numpy(), threshold.numpy(), exact) & explained
         of_components = {
             "distance": distance.double(),
             "null_distance": null.double(),
             "threshold": threshold.double(),
-            "memorised": memorised,
+            "memorised": torch.from_numpy(memorised),
             "nearest_atom": nearest,
         }
         variables: dict[str, Any] = {k: ("component", v.numpy()) for k, v in of_components.items()}
@@ -254,7 +272,7 @@ class PriorFitter:
             coords["colour"] = np.arange(self._pool.shape[2])
         elif not self._one_row:
             coords |= dict.fromkeys(["state", "next_state"], np.arange(self._pool.shape[1]))
-        warnings = self._warnings(explained, uniform, window, int(memorised.sum()))
+        warnings = self._warnings(explained, uniform, window)
         return make_result(
             "implicit_prior", variables, coords, settings=self._settings, warnings=warnings
         )
@@ -283,30 +301,19 @@ class PriorFitter:
             "true_matrices": (("component", "state", "next_state"), pool),
         }
 
-    def _warnings(
-        self, explained: bool, uniform: bool, window: int | None, called: int
-    ) -> list[str]:
+    def _warnings(self, explained: bool, uniform: bool, window: int | None) -> list[str]:
         warnings, n = [], len(self._pool)
-        if uniform:
-            warnings.append(
-                "the predictions are almost uniform, so there is no prior to read from them and no "
-                "component is called memorised"
-            )
-        elif not explained:
+        if not explained and not uniform:
             warnings.append(
                 f"Bayes with a free prior is a poor fit to the model (R² is below {MIN_R2}), so no "
-                "component is called memorised and the atoms mean little: raise n_atoms, "
-                "n_sequences and fit_steps, or see what it reads with statistics_used"
+                "component is called memorised and the fitted prior means little: fit it with more "
+                "atoms, sequences and steps, or go by what the model reads of its context"
             )
         if window is not None:
             warnings.append(
                 f"Bayes with a free prior fits the model only on about the last {window} tokens, so "
-                "the prior and its R² describe a predictor that forgets the rest of its context"
-            )
-        if 0 < called <= CHANCE * n:
-            warnings.append(
-                f"at most {CHANCE:.0%} of the training components are called memorised, which can "
-                "happen by chance: see whether another seed names the same ones"
+                "the prior and its R² describe a predictor that forgets the rest of its context: "
+                "read them as that"
             )
         if n > self._atoms:
             warnings.append(
@@ -337,7 +344,8 @@ def implicit_prior(predictor: Source, task: Task | None = None, **options: Any) 
     Atoms drift towards whatever wrote the prompts, so a small distance alone proves nothing. A
     training component is memorised if the fit is good and the component is nearer to an atom than
     it is in the same fit to a predictor that only counts; than placebo components, which write
-    prompts too but were not trained on; and than 95% of fresh components.
+    prompts too but were not trained on; and than 95% of fresh components. Up to 5% of unknown
+    components pass all that, so if no more pass than chance allows, only very close matches count.
 
     Args:
         task: a mixture of Markov chains, coins or urns. A series or a sweep knows its own.
@@ -356,8 +364,8 @@ def implicit_prior(predictor: Source, task: Task | None = None, **options: Any) 
         For each training `component`: `distance`, the mean total variation of its rows from those
         of `nearest_atom`, passing over atoms that are hardly used; `null_distance`, the same for the
         predictor that only counts; `memorised`, whether the fit is `explained` and the distance is
-        below `threshold`; and `true_matrices`, `true_biases` or `true_urns`. Also `n_memorised`, and
-        `placebo_distance`, the median distance of components that were not trained on.
+        below `threshold`, beyond chance; and `true_matrices`, `true_biases` or `true_urns`. Also
+        `n_memorised`, and `placebo_distance`, the median distance of untrained components.
 
         Over a series, `memorised_from[component]` is the step from which a component stays
         memorised, or NaN.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mixlens.interp.analyses.algorithms.statistics_fitting import (
@@ -42,8 +42,13 @@ from mixlens.tasks.task import Batch, Task, require_task
 _REORDERED, _REPEATED = 200, 8
 # Two calls that differ by less than this share of the variance differ only by rounding.
 _ROUNDING = 1e-4
-# The share of held-out prompts that may repeat fitted ones without a warning.
-_REPEATS = 0.1
+
+
+def _each_prompt_once(batch: Batch, chosen: Bool[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos"]:
+    """Use only the first row of a repeated prompt, so that it is not both fitted and held out."""
+    numbers = prompt_numbers(batch)
+    first = torch.from_numpy(np.unique(numbers.numpy(), return_index=True)[1])
+    return torch.zeros_like(chosen).index_add_(0, first[numbers], chosen)
 
 
 def _expected(caller: Caller, batch: Batch, chosen: Tensor) -> Float[Tensor, "batch pos scored"]:
@@ -59,7 +64,7 @@ class StatisticsReader:
             tokens `[batch, pos]` to features `[batch, pos, feature]` that doesn't look ahead. Or a
             list of names, to try only those. By default all of the task's.
         data: the prompts: a task to sample, a `Batch`, or tokens as `[prompt, position]` or as lists
-            of unequal length. By default a sample of `task`.
+            of unequal length. One that is repeated counts once. By default a sample of `task`.
         learn: where ridge regression stays well below the ceiling, also fit a mixture of chains and
             a small MLP, which takes a few seconds.
         n_sequences: how many sequences to sample. A quarter of them are held out.
@@ -72,7 +77,7 @@ class StatisticsReader:
     positions: Positions = None
     learn: bool = True
     knockouts: Parts | None = None
-    ablation: UnpairedAblation = "noise"
+    ablation: UnpairedAblation = "mean"
     n_sequences: SeveralSequences = 1000
     seed: Seed = 0
 
@@ -88,10 +93,11 @@ class StatisticsReader:
         chosen = select(self.positions, batch.mask)
         if isinstance(source, Task | Batch) or batch.output.real:
             chosen = with_target_if_any(batch, chosen)
+        # A task's own sample repeats a prompt just as often as new samples would.
+        if not isinstance(source, Task):
+            chosen = _each_prompt_once(batch, chosen)
         self.fitter = StatisticsFitter(task, batch, chosen, self.statistics, seed=self.seed)
         self._sufficient = source.sufficient_statistic if isinstance(source, Exchangeable) else ""
-        # A task's own sample repeats a prompt just as often as new samples would.
-        self._seen_before = 0 if isinstance(source, Task) else self._count_seen_before()
         # A predictor's noise is keyed by the row, so each prompt that is asked again changes rows.
         contexts = self.fitter.contexts
         order = torch.randperm(len(contexts), generator=torch.Generator().manual_seed(self.seed))
@@ -109,11 +115,15 @@ class StatisticsReader:
             "positions": describe(self.positions),
         }
 
-    def _count_seen_before(self) -> int:
-        """How many held-out prompts equal one that the fits have seen."""
-        prompt = prompt_numbers(self.batch)
-        rows, start = self.fitter.contexts.rows, self.fitter.split.held_out.start
-        return int(torch.isin(prompt[rows[start:].unique()], prompt[rows[:start]]).sum())
+    @property
+    def few_held_out(self) -> list[str]:
+        """The warning, if any, of intervals over too few sequences."""
+        if (n := len(self.fitter.held_out_rows)) >= bootstrap.MIN_SEQUENCES:
+            return []
+        enough = 4 * bootstrap.MIN_SEQUENCES
+        return [
+            f"the {n} held-out sequences are {bootstrap.TOO_FEW}: use {enough} sequences or more"
+        ]
 
     def __call__(self, predictor: Any) -> xr.Dataset:
         result, notes = self._knockouts.each(predictor, self.batch, lambda d: self._analyse(d[0]))
@@ -131,7 +141,7 @@ class StatisticsReader:
         reading = self.fitter.read(seen, repeated=repeated, learn=self.learn, ceiling=bound)
         variables = reading.r2.variables("r2", ["statistic"]) | reading.best_r2.variables("best_r2")
         variables |= {
-            "reads": reading.reads,
+            "reads": " or ".join(reading.possible),
             "description": reading.description,
             "explained": reading.explained,
             "parameter": ("statistic", reading.parameters),
@@ -178,34 +188,17 @@ class StatisticsReader:
         return bootstrap.mean(sizes - changes, sizes, seed=self.seed).mapped(lambda x: x.clip(0, 1))
 
     def _warnings(self, reading: Reading, ceiling: Estimate) -> list[str]:
-        split = self.fitter.split
-        held_out = len(self.fitter.contexts.rows[split.held_out].unique())
-        warnings = []
-        if held_out < bootstrap.MIN_SEQUENCES:
-            warnings.append(
-                f"the {held_out} held-out sequences are {bootstrap.TOO_FEW}: use "
-                f"{4 * bootstrap.MIN_SEQUENCES} sequences or more"
-            )
-        if self._seen_before > _REPEATS * held_out:
-            warnings.append(
-                f"{self._seen_before} of the {held_out} held-out prompts are also among those "
-                "fitted, so R² may not hold on new prompts: give each prompt once"
-            )
+        warnings = self.few_held_out
         if reading.noise.value > MAX_NOISE:
             warnings.append(
                 "the predictor answers the same prompt differently each time, and this noise is "
-                f"over {MAX_NOISE:.0%} of its variance: for a knockout, try mean ablation"
+                f"over {MAX_NOISE:.0%} of its variance: for a knockout, use mean ablation"
             )
-        elif reading.noise.value > 0:
-            warnings.append(
-                "the predictor answers the same prompt differently each time, so R² is that of its "
-                "mean over this noise, whose share of the variance is in the variable noise"
-            )
-        if not reading.explained and reading.noise.value <= MAX_NOISE:
-            advice = "use more sequences, or add a statistic to the option statistics"
+        elif not reading.explained:
+            advice = "use more sequences, or add a statistic of your own"
             if ceiling.low >= MIN_R2:
                 tried = self._sufficient in reading.names
-                remedy = "use more sequences" if tried else "add it to statistics"
+                remedy = "use more sequences" if tried else "try it too"
                 advice = f"the statistic {self._sufficient} could reach that, so {remedy}"
             warnings.append(f"no statistic explains the predictions at an R² of {MIN_R2}: {advice}")
         return warnings
@@ -228,8 +221,10 @@ def statistics_used(predictor: Source, task: Task | None = None, **options: Any)
         `r2[statistic]`, on held-out sequences, between probabilities and against the uniform
         distribution: a lower bound on what the statistic can explain. `best_r2`, the highest.
         `reads`, the name of the smallest statistic that suffices; or "none of these"; or "nothing"
-        if `uniform_kl`, the mean KL from the uniform distribution, is below 0.001. `description`, the
-        same in words. `explained`, false for "none of these". `parameter[statistic]`, the best window,
+        if `uniform_kl`, the mean KL from the uniform distribution, is below 0.001. Where an interval
+        spans the threshold between two answers it has both, as in "successors or bigram".
+        `description`, the same in words. `explained`, false if no R² reaches 0.9.
+        `parameter[statistic]`, the best window,
         half-life, lag or n. `ceiling`, the R² of the best possible function of the statistic
         `ceiling_of`; NaN unless the prompts are sampled from a task that can reorder them. `noise`,
         the share of the variance that changes when a prompt is repeated, which R² and the ceiling

@@ -1,7 +1,7 @@
 """Fitting any predictor's probabilities on one batch from each statistic of the context."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -28,10 +28,11 @@ from mixlens.interp.analyses.algorithms.statistics_regression import (
 )
 from mixlens.interp.predictors.calling import no_autocast
 from mixlens.interp.stats import bootstrap
-from mixlens.interp.stats.bootstrap import Estimate
+from mixlens.interp.stats.bootstrap import Array, Estimate
+from mixlens.interp.stats.verdicts import Verdict, above, below, until_supported
 from mixlens.seeds import derive_seed, stream
 from mixlens.tasks.statistics import Features, Statistic, joined
-from mixlens.tasks.task import Batch, Task
+from mixlens.tasks.task import Batch, Task, require_tokens
 
 NOTHING, NONE_OF_THESE = "nothing", "none of these"
 MIN_R2 = 0.9
@@ -47,14 +48,24 @@ _COARSE_STEPS = 8
 _KEPT_NUMBERS = 2**26
 
 
-def lowest_sufficient(best: float) -> float:
+def lowest_sufficient(best: Array) -> Array:
     """A statistic suffices if it leaves at most 1.25 times what the best leaves, plus 0.01."""
-    return max(MIN_R2, 1 - 1.25 * (1 - best) - 0.01)
+    return np.maximum(MIN_R2, 1 - 1.25 * (1 - best) - 0.01)
+
+
+def named_in(answer: str, names: Iterable[str]) -> list[str]:
+    """Those of `names` that an answer such as "successors or bigram" holds."""
+    return [name for name in names if f" or {name} or " in f" or {answer} or "]
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What one predictor reads. `r2` and `parameters` are in the order of `names`."""
+    """What one predictor reads. `r2` and `parameters` are in the order of `names`.
+
+    Attributes:
+        reads: the answer that the estimates give, without regard to their intervals.
+        possible: every answer that the intervals leave open, which `description` puts into words.
+    """
 
     names: list[str]
     r2: Estimate
@@ -63,6 +74,7 @@ class Reading:
     noise: Estimate
     uniform_kl: float
     reads: str
+    possible: list[str]
     description: str
 
     @property
@@ -97,14 +109,15 @@ class StatisticsFitter:
         *,
         seed: int = 0,
     ) -> None:
+        require_tokens(batch.tokens[batch.mask], task.d_vocab)
         rng, self.seed = stream(seed, "statistics"), seed
         self.output = batch.output
         self.null = 0.0 if self.output.real else 1 / len(task.scored_tokens)
         sequences = torch.from_numpy(rng.permutation(chosen.any(dim=1).nonzero()[:, 0].numpy()))
         if (n := len(sequences)) < MIN_SEQUENCES:
             raise MixlensError(
-                f"only {n} sequences have a selected position, which is too few to fit some and "
-                f"hold out others: give at least {MIN_SEQUENCES}, and better several hundred"
+                f"only {n} different sequences have a selected position, which is too few to fit "
+                f"some and hold out others: give at least {MIN_SEQUENCES}, and better several hundred"
             )
         # Each position is kept with the same probability, so long prompts keep their weight.
         share = max(_POINTS, _POINTS_OF_A_SEQUENCE * n) / int(chosen.sum())
@@ -116,6 +129,7 @@ class StatisticsFitter:
         fitted, tuning = (int((self._sequence < n * part // 8).sum()) for part in (5, 6))
         runs = slice(fitted), slice(fitted, tuning), slice(tuning, None)
         self.split = Split(self.contexts.last, *runs)
+        self.held_out_rows = sequences[n * 6 // 8 :]
         self._screened = torch.from_numpy(rng.permutation(tuning)[:_SCREENED_POINTS])
         self._few = self.contexts[self._screened]
         self._plain = {
@@ -130,9 +144,12 @@ class StatisticsFitter:
         return values[self.contexts.rows, self.contexts.positions].float()
 
     def kl_from_null(self, expected: Float[Tensor, "*shape scored"]) -> float:
+        return float(self._kl_at_points(expected).mean())
+
+    def _kl_at_points(self, expected: Float[Tensor, "*shape scored"]) -> Float[Tensor, "*shape"]:
         if self.output.real:
-            return float(self.output.divergence(expected, 0 * expected).mean())
-        return float(expected.xlogy(expected * expected.shape[-1]).sum(dim=-1).mean())
+            return self.output.divergence(expected, 0 * expected)
+        return expected.xlogy(expected * expected.shape[-1]).sum(dim=-1)
 
     @no_autocast()
     def read(
@@ -166,27 +183,60 @@ class StatisticsFitter:
             self._learn(fits, lambda fit: self._tuning_r2(fit, first, second), ceiling)
         singles = [name for name in self.names if name != COMBINED]
         fits.best[COMBINED] = self._blend([fits.best[name] for name in singles], fits.target)
-        r2 = self._held_out_r2([fits.best[name] for name in self.names], first, second)
+        statistic = self._held_out_r2([fits.best[name] for name in self.names], first, second)
+        measured = bootstrap.estimate(statistic, len(self.held_out_rows), seed=self.seed)
+        n = len(self.names)
+        r2 = measured.at(np.s_[: n + 1]).mapped(lambda x: x.clip(0, 1))
+        margins, kl = measured.at(np.s_[n + 1 :]), self._kl_interval(seen, uniform_kl)
+        [reads] = until_supported(self._answers(*map(_point, (kl, noise, margins))))
+        possible = self._distinct(until_supported(self._answers(kl, noise, margins)), r2, reads)
+        meanings = (self._described(name, r2.value[:-1], fits, noise) for name in possible)
+        description = ", or else ".join(meanings)
+        if 0.005 <= noise.value <= MAX_NOISE and reads != NOTHING:
+            description += f", with noise that makes up {noise.value:.0%} of the variance"
         parameters = [fits.parameters.get(name, math.nan) for name in self.names]
-        reads, description = self._named(r2.value[:-1], fits, uniform_kl, float(noise.value))
         each, best = r2.at(np.s_[:-1]), r2.at(-1)
-        return Reading(self.names, each, best, parameters, noise, uniform_kl, reads, description)
+        return Reading(
+            self.names, each, best, parameters, noise, uniform_kl, reads, possible, description
+        )
 
-    def _named(
-        self, r2: np.ndarray, fits: _Fits, uniform_kl: float, noise: float
-    ) -> tuple[str, str]:
-        if uniform_kl < UNIFORM_KL:
-            null = "0" if self.output.real else "the uniform distribution"
-            return NOTHING, f"nothing: it predicts {null}"
-        if noise > MAX_NOISE:
-            return NONE_OF_THESE, "noise, which no statistic of the context can predict"
-        noisy = f", with noise that makes up {noise:.0%} of the variance" if noise >= 0.005 else ""
-        for name, value in zip(self.names, r2, strict=True):
-            if value >= lowest_sufficient(r2.max()):
-                return name, self._meaning(name, fits) + noisy
+    def _kl_interval(self, seen: Target, mean: float) -> Estimate:
+        """Far from the threshold, an interval would change nothing."""
+        if not UNIFORM_KL / 4 < mean < 4 * UNIFORM_KL:
+            return Estimate(*np.full(3, mean))
+        kl = self._kl_at_points(seen)
+        sums, sizes = (self._by_sequence(x) for x in (kl, torch.ones_like(kl)))
+        return bootstrap.mean(sums, sizes, seed=self.seed)
+
+    def _answers(
+        self, kl: Estimate, noise: Estimate, margins: Estimate
+    ) -> Iterator[tuple[str, Verdict]]:
+        """In the order in which they are tried. A margin is an R² less the lowest that suffices."""
+        yield NOTHING, below(kl, UNIFORM_KL)
+        yield NONE_OF_THESE, above(noise, MAX_NOISE)
+        for index, name in enumerate(self.names):
+            if not np.isnan(margins.value[index]):
+                yield name, above(margins.at(index), 0)
+        yield NONE_OF_THESE, "supported"
+
+    def _distinct(self, answers: list[str], r2: Estimate, reads: str) -> list[str]:
+        """Without the larger statistics that are open only because they include an open one."""
+        scores, kept, best = dict(zip(self.names, r2.value[:-1], strict=True)), [], -math.inf
+        for answer in dict.fromkeys(answers):
+            if answer in (reads, answers[-1]) or scores.get(answer, math.inf) > best + _SCREEN_GAIN:
+                kept.append(answer)
+                best = scores.get(answer, best)
+        return kept
+
+    def _described(self, answer: str, r2: Array, fits: _Fits, noise: Estimate) -> str:
+        if answer == NOTHING:
+            return f"nothing: it predicts {'0' if self.output.real else 'the uniform distribution'}"
+        if answer != NONE_OF_THESE:
+            return self._meaning(answer, fits)
+        if noise.value > MAX_NOISE:
+            return "noise, which no statistic of the context can predict"
         closest = next(n for n, v in zip(self.names, r2, strict=True) if not v < r2.max() - 0.02)
-        nearest = f"the closest is {self._meaning(closest, fits)}"
-        return NONE_OF_THESE, f"none of these statistics ({nearest}){noisy}"
+        return f"none of these statistics (the closest is {self._meaning(closest, fits)})"
 
     def _meaning(self, name: str, fits: _Fits) -> str:
         if name == COMBINED:
@@ -329,8 +379,13 @@ class StatisticsFitter:
         sums = (self._by_sequence(values.sum(dim=1)) for values in (above, below))
         return bootstrap.mean(*sums, seed=self.seed).mapped(lambda share: share.clip(max=1))
 
-    def _held_out_r2(self, fits: Sequence[Target], first: Target, second: Target) -> Estimate:
-        """Each fit's, and then the best. Noise that the two draws don't share cancels out."""
+    def _held_out_r2(
+        self, fits: Sequence[Target], first: Target, second: Target
+    ) -> Callable[[Array], Array]:
+        """From counts of the held-out sequences: each fit's R², the best, and each fit's margin.
+
+        Noise that the two draws don't share cancels out.
+        """
         points = self.split.held_out
         stacked = torch.stack([0 * first[points], *(fit[points] for fit in fits)])
         products = ((first[points] - stacked) * (second[points] - stacked)).sum(dim=-1)
@@ -340,9 +395,14 @@ class StatisticsFitter:
             sums = counts @ errors
             total = np.where(sums[:, :1] > 1e-9, sums[:, :1], np.nan)
             r2 = (1 - sums[:, 1:] / total).clip(0, 1)
-            return np.column_stack([r2, r2.max(axis=1)])
+            best = r2.max(axis=1, keepdims=True)
+            return np.hstack([r2, best, r2 - lowest_sufficient(best)])
 
-        return bootstrap.estimate(statistic, len(errors), seed=self.seed)
+        return statistic
+
+
+def _point(estimate: Estimate) -> Estimate:
+    return Estimate(estimate.value, estimate.value, estimate.value)
 
 
 def _coarse_to_fine(

@@ -22,7 +22,7 @@ from mixlens.tasks.statistics import (
     joined,
     of_counts,
 )
-from mixlens.tasks.task import Batch, Task, require_tokens
+from mixlens.tasks.task import Batch, Task
 
 COMBINED = "combined"
 MAX_SYMBOLS = 32
@@ -56,7 +56,6 @@ def contexts_of(
     task: Task, batch: Batch, rows: Int[Tensor, "point"], positions: Int[Tensor, "point"]
 ) -> Contexts:
     """The symbols are the task's scored tokens, and then any other token that occurs."""
-    require_tokens(batch.tokens[batch.mask], task.d_vocab)
     n_symbols = n_scored = len(task.scored_tokens)
     lengths = batch.mask.sum(dim=1)
     if batch.tokens.ndim == 3:

@@ -11,7 +11,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from mixlens.interp import plots
-from mixlens.interp.analyses.algorithms.identify_words import beyond_chance
+from mixlens.interp.analyses.algorithms.implicit_prior import MIN_R2 as PRIOR_MIN_R2
 from mixlens.interp.analyses.algorithms.implicit_prior import component_noun
 from mixlens.interp.analyses.algorithms.statistics_fitting import MIN_R2, NOTHING
 from mixlens.interp.results.axes import diversity_axis, first_seed, in_space, run_axes, slices
@@ -139,11 +139,9 @@ def prior_words(result: xr.Dataset) -> Iterator[str]:
         last = run.isel(step=-1) if "step" in run.dims else run
         text = f"{int(last['n_memorised'])} of {int(last['distance'].count())}"
         text += f" at step {last['step'].item()}" if "step" in run.dims else ""
-        if last["n_memorised"] and not beyond_chance(last):
-            text += ", which may be chance"
-        elif "step" in run.dims:
+        if "step" in run.dims:
             text += _when(run)
-        if not last["explained"]:
+        if not last["explained"] and last["r2"] < PRIOR_MIN_R2:
             text += f", but the prior is a poor fit (R² {float(last['r2']):.2f})"
         lines.append("  " + _titled(title, text))
     yield "\n".join(lines)

@@ -28,7 +28,7 @@ def test_seeds_that_disagree_are_shown_as_that(over_training):
     both = xr.concat([over_training, backwards], "seed").assign_coords(seed=[0, 1])
     ax = ml.plots.statistics_diagram(both.expand_dims(n_chains=[8]), y="n_chains")
     labels = {label.get_text() for label in ax.texts}
-    assert labels == {"seeds differ", "none of these"}
+    assert labels == {"undecided", "none of these"}
 
 
 def test_curves_and_bars_show_the_r2(over_training):

@@ -26,16 +26,11 @@ def test_says_between_which_checkpoints_chains_are_memorised():
         "explained": ("step", [True] * 4),
         "n_memorised": ("step", [0, 1, 2, 3]),
         "distance": (("step", "component"), np.zeros((4, 4))),
-        "threshold": (("step", "component"), np.ones((4, 4))),
-        "memorised": (("step", "component"), np.arange(4)[:, None] > [2, 3, 0, 1]),
         "memorised_from": ("component", [30, np.nan, 10, 20]),
     }
     [told] = algorithms.prior_words(xr.Dataset(variables, {"step": [0, 10, 20, 30]}))
     assert "3 of 4 at step 30, the first learnt between steps 0 and 10" in told
     assert told.endswith("half of them by step 20")
-    variables["distance"] = ("step", "component"), np.full((4, 4), 0.9)
-    [told] = algorithms.prior_words(xr.Dataset(variables, {"step": [0, 10, 20, 30]}).isel(step=[1]))
-    assert told.endswith("1 of 4 at step 10, which may be chance")
 
 
 def test_uniform_and_missing_checkpoints_are_not_counted():

@@ -3,7 +3,7 @@ import torch
 
 import mixlens as ml
 from mixlens.interp.analyses.algorithms.identify import Identifier
-from tests.planted_algorithms import counting, hashed, planted_algorithms
+from tests.planted_algorithms import blend, counting, hashed, planted_algorithms
 
 TASK = ml.MarkovMixture(12, 4, length=64)
 PLANTED = planted_algorithms(TASK)
@@ -43,7 +43,7 @@ def test_a_hash_is_none_of_these():
     result = ml.identify(hashed(4), TASK, statistics=["token"], prior=False, n_sequences=100)
     assert (result["algorithm"], result["reads"]) == ("none of these", "none of these")
     assert result["r2"] < 0.1
-    assert result["answer"].item().startswith("None of these")
+    assert result["answer"].item().startswith("The model fits none of these")
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,6 @@ def test_a_high_ceiling_is_said_to_suffice(statistic, remedy):
     assert "The ceiling shows that the bigram counts suffice" in answer
     assert remedy in answer
     assert "none of these" not in answer.lower()
-    assert ("use more sequences" in result["warnings"].item()) == (statistic == "bigram")
 
 
 def test_a_prior_that_misses_retrieved_chains_is_doubted():
@@ -110,9 +109,40 @@ def test_too_many_states_leave_out_the_statistics():
     task = ml.MarkovMixture(2, 40, length=60)
     result = ml.identify(counting(40, ()), task, prior=False, n_sequences=20)
     assert result["algorithm"] == "UICL"
-    assert "statistics_used was left out" in result["warnings"].item()
+    assert "statistics_used was left out" in result["answer"].item()
     with pytest.raises(ml.MixlensError, match="past the limit"):
         ml.identify(counting(40, ()), task, statistics=["token"], n_sequences=20)
+
+
+def test_a_mechanism_that_reads_no_known_statistic_is_named():
+    mechanisms = {"hash": hashed(4), "BICL": TASK.mechanisms()["BICL"]}
+    options = {"statistics": ["token"], "prior": False, "n_sequences": 100}
+    result = ml.identify(hashed(4), TASK, mechanisms=mechanisms, **options)
+    assert (result["algorithm"], result["reads"], result["warnings"]) == ("hash", "hash", "")
+    assert result["r2"].item() == pytest.approx(1)
+    assert "none of these" not in result["answer"].item()
+
+
+@pytest.mark.parametrize(
+    ("share", "algorithms"),
+    [
+        (0.8, ["blend of UICL and BICL"]),
+        (0.9, ["BICL", "blend of UICL and BICL"]),
+        (0.98, ["BICL"]),
+    ],
+)
+def test_a_weight_at_the_threshold_gives_both_names(share, algorithms):
+    """A little of a hash leaves the weights with an interval, as a trained model's have."""
+    mechanisms = {name: TASK.mechanisms()[name] for name in ("UICL", "BICL")}
+    exact = blend((1 - share, mechanisms["UICL"]), (share, mechanisms["BICL"]))
+    noise = hashed(4)
+
+    def model(tokens):
+        return exact(tokens) + 0.1 * noise(tokens)
+
+    options = {"statistics": ["successors"], "prior": False, "n_sequences": 80}
+    result = ml.identify(model, TASK, mechanisms=mechanisms, **options)
+    assert result["algorithm"].item().split(" or ") == algorithms
 
 
 def test_bad_positions_are_refused():

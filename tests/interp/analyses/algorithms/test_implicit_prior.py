@@ -4,10 +4,21 @@ import torch
 import xarray as xr
 
 import mixlens as ml
-from mixlens.interp.analyses.algorithms.implicit_prior import PriorFitter, memorisation_threshold
+from mixlens.interp.analyses.algorithms.implicit_prior import (
+    PriorFitter,
+    memorisation_threshold,
+    memorised_components,
+)
 from mixlens.interp.analyses.algorithms.prior_fit import Descent
 from mixlens.interp.analyses.algorithms.prior_prompts import draw_prompts, transition_counts
-from tests.planted_algorithms import blend, forgetful_bayes, planted_algorithms, sharpened, third_of
+from tests.planted_algorithms import (
+    blend,
+    foreign_to,
+    forgetful_bayes,
+    planted_algorithms,
+    sharpened,
+    third_of,
+)
 
 QUICK = {"n_sequences": 400, "fit_steps": 200}
 
@@ -169,7 +180,6 @@ def test_a_poor_fit_or_a_uniform_predictor_has_memorised_nothing():
     assert "poor fit" in noisy["warnings"].item()
     assert noisy["n_memorised"] == 0
     uniform = fit(lambda tokens: torch.zeros(*tokens.shape, 4))
-    assert "almost uniform" in uniform["warnings"].item()
     assert uniform["n_memorised"] == 0
 
 
@@ -188,7 +198,22 @@ def test_a_pool_larger_than_the_prior_is_warned_of():
     result = ml.implicit_prior(ml.MarkovMixture(4).bayes, task, n_atoms=12, **QUICK)
     assert result["memorised"].values.nonzero()[0].tolist() == [0, 1, 2, 3]
     assert "12 atoms for 80" in result["warnings"].item()
-    assert "can happen by chance" in result["warnings"].item()
+
+
+@pytest.mark.parametrize(
+    ("loose", "exact", "called"), [(3, 0, 0), (10, 0, 0), (12, 0, 12), (3, 2, 2), (10, 2, 12)]
+)
+def test_a_few_loose_matches_are_chance(loose, exact, called):
+    """At 5% each, 12 or more of 128 pass in 3% of fits, and 11 or more in 6%."""
+    distance = np.array([0.09] * loose + [0.01] * exact + [0.3] * (128 - loose - exact))
+    assert memorised_components(distance, np.full(128, 0.1), exact=0.03).sum() == called
+
+
+@pytest.mark.slow
+def test_chains_that_the_predictor_never_saw_are_not_memorised():
+    task = ml.MarkovMixture(128)
+    result = ml.implicit_prior(foreign_to(task).bayes, task)
+    assert (result["explained"], result["n_memorised"]) == (True, 0)
 
 
 @pytest.mark.parametrize(

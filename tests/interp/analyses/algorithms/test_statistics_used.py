@@ -105,14 +105,15 @@ def test_noise_is_named_and_left_out():
     assert read(bicl)["noise"] == 0
 
 
-def test_repeated_prompts_are_warned_of():
-    tokens, options = TASK.sample(120).tokens, {"statistics": FOUR, "learn": False}
+def test_repeated_prompts_count_once():
+    tokens, options = TASK.sample(12).tokens, {"statistics": FOUR, "learn": False}
     once, repeated = (
-        ml.statistics_used(TASK.bayes, TASK, data=data, **options)["warnings"].item()
-        for data in (tokens, tokens[:4].repeat(30, 1))
+        ml.statistics_used(planted.hashed(3), TASK, data=data, **options)["best_r2"].item()
+        for data in (tokens, tokens.repeat(30, 1))
     )
-    assert "30 of the 30 held-out prompts are also among those fitted" in repeated
-    assert "held-out prompts" not in once
+    assert repeated == pytest.approx(once, abs=1e-4)
+    with pytest.raises(ml.MixlensError, match="only 4 different sequences"):
+        ml.statistics_used(TASK.bayes, TASK, data=tokens[:4].repeat(30, 1))
 
 
 def test_a_prompt_may_be_only_the_start_token():
@@ -136,7 +137,9 @@ def test_knockouts_add_a_dimension(random_model):
         random_model(d_vocab=3, d_vocab_out=3, n_ctx=16),
         ml.MarkovMixture(2, 3, length=12),
     )
-    used = ml.statistics_used(model, task, knockouts=["0.0"], statistics=FOUR, **QUICK)
+    options = {"knockouts": ["0.0"], "statistics": FOUR, **QUICK}
+    assert (ml.statistics_used(model, task, **options)["noise"] == 0).all()
+    used = ml.statistics_used(model, task, ablation="noise", **options)
     assert used["noise"].sel(part="intact") == 0 < used["noise"].sel(part="0.0")
 
 
