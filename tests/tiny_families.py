@@ -75,6 +75,11 @@ def plain_loss(model, rows):
     return total / sum(len(row) - 1 for row in rows)
 
 
+def next_tokens(rows):
+    """As labels, which a model that isn't causal needs."""
+    return [[*row[1:], -100] for row in rows]
+
+
 def loss_without_head(model, rows, projection, head, n_heads=N_HEADS):
     def zeroed(_module, inputs):
         z = inputs[0].reshape(*inputs[0].shape[:2], n_heads, -1).clone()

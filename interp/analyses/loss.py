@@ -26,6 +26,7 @@ from mixlens.interp.predictors.scoring import (
     truth_of,
     with_target,
 )
+from mixlens.interp.predictors.targets import require_meaningful_targets
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.tasks.task import Batch, Predictor, Task
@@ -59,12 +60,20 @@ def loss(
         1.386
     """
 
-    sampling: Any = {"n_sequences": n_sequences, "seed": seed, "pad_token": pad_token, "bos": bos}
-    targets: Any = {"labels": labels, "positions": positions}
-
     def prepare(own: Task | None) -> Analysis:
-        batch, record = load_prompts(data, predictor, own, **sampling, **targets)
+        batch, record = load_prompts(
+            data,
+            predictor,
+            own,
+            n_sequences=n_sequences,
+            seed=seed,
+            pad_token=pad_token,
+            bos=bos,
+            labels=labels,
+            positions=positions,
+        )
         chosen = with_target(batch, select(positions, batch.mask))
+        require_meaningful_targets(predictor, batch, chosen, positions, labels)
         return partial(_summary, "loss", partial(loss_at, batch), batch, chosen, record, seed)
 
     return lift(predictor, prepare)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import xarray as xr
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -25,7 +25,7 @@ from mixlens.interp.inputs.probe_labels import (
     for_each_prompt,
     read_labels,
 )
-from mixlens.interp.inputs.text import Text, tokenised
+from mixlens.interp.inputs.text import Ids, Text, tokenised
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.predictors.calling import Caller
@@ -87,15 +87,23 @@ def residual_streams(
 
 
 class _Probe:
-    """Half of the sequences fit the probe, and the other half score it."""
+    """Half of the sequences fit the probe, and the other half score it.
 
-    def __init__(self, labelled: Labelled, seed: int) -> None:
+    Sequences that have the same number in `kinds` fall into the same half.
+    """
+
+    def __init__(self, labelled: Labelled, kinds: Int[Tensor, "batch"], seed: int) -> None:
         chosen, self.values, self.classes = labelled.chosen, labelled.values, labelled.classes
         self._rows, positions = (index.numpy() for index in chosen.nonzero(as_tuple=True))
         self._seed, rng = seed, stream(seed, "probe")
-        self.held_out = (rng.permutation(len(chosen)) % 2 == 1)[self._rows]
-        if min(len(set(self._rows[part])) for part in (self.held_out, ~self.held_out)) < 2:
-            raise MixlensError("a probe needs more sequences: at least two to fit and two to score")
+        # Kinds are numbered as they first occur, so that the halves don't depend on the tokens.
+        _, first, kind = np.unique(kinds.numpy(), return_index=True, return_inverse=True)
+        kind = first.argsort().argsort()[kind]
+        self.held_out = (rng.permutation(len(first)) % 2 == 1)[kind][self._rows]
+        if min(len(set(kind[self._rows[part]])) for part in (self.held_out, ~self.held_out)) < 2:
+            raise MixlensError(
+                "a probe needs more sequences that differ: at least two to fit and two to score"
+            )
         for name, present in zip(self.classes or (), self.values.T > 0, strict=False):
             counts = [
                 len(set(self._rows[present & half])) for half in (~self.held_out, self.held_out)
@@ -130,19 +138,8 @@ class _Probe:
 
     def accuracy(self, predictions: list[Array]) -> Estimate:
         truth, rows = self.values[self.held_out].argmax(axis=1), self._rows[self.held_out]
-        right = np.stack([np.bincount(rows, p.argmax(axis=-1) == truth) for p in predictions], 1)
+        right = np.stack([np.bincount(rows, _correct(p, truth)) for p in predictions], 1)
         return bootstrap.mean(right, np.bincount(rows), seed=self._seed)
-
-    def repeats(self, batch: Batch) -> list[str]:
-        """The warning, if any, that held-out prompts were also fitted."""
-        prompts = prompt_numbers(batch).numpy()
-        fitted, held_out = (np.unique(self._rows[half]) for half in (~self.held_out, self.held_out))
-        count = np.isin(prompts[held_out], prompts[fitted]).sum()
-        message = (
-            f"{count} of {len(held_out)} held-out prompts are also among the fitted ones, so the "
-            "probe may score by memorising them: remove repeated prompts"
-        )
-        return [message] if count else []
 
     def r2(self, predictions: list[Array]) -> Estimate:
         truth = self.values[self.held_out]
@@ -153,6 +150,13 @@ class _Probe:
         return bootstrap.estimate(
             lambda c: 1 - (c @ errors) / (c @ spread), len(sums), seed=self._seed
         )
+
+
+def _correct(probabilities: Array, truth: Array) -> Array:
+    """A tie between m classes, the true one among them, counts as 1/m."""
+    best = probabilities == probabilities.max(axis=-1, keepdims=True)
+    shares = np.broadcast_to(best / best.sum(axis=-1, keepdims=True), (len(truth), best.shape[-1]))
+    return np.asarray(shares[np.arange(len(truth)), truth])
 
 
 @analysis()
@@ -227,15 +231,17 @@ def probe(
             settings |= {"task": describe_task(used), "target": kind}
         else:
             # Removing padding or adding a start token shifts the positions of a prompt.
-            aligned = pad_token is None and not isinstance(source, Text)
+            may_be_padded = pad_token is not None or isinstance(source, Ids)
+            aligned = not may_be_padded and not isinstance(source, Text)
             labelled = read_labels(labels, label_type, batch, chosen, aligned=aligned)
             settings |= {
                 "target": "labels",
                 "labels": labelled.digest(),
                 "classes": labelled.classes,
             }
-        fitter = _Probe(labelled, seed)
-        warnings = [] if labels is None else fitter.repeats(batch)
+        # With copies of a prompt in both halves, a probe could score by memorising their labels.
+        kinds = torch.arange(len(batch)) if labels is None else prompt_numbers(batch)
+        fitter = _Probe(labelled, kinds, seed)
         exact = fitter.values[fitter.held_out]
         # Most sequences end up in a few corners, so each distinct target is shown once.
         distinct = np.unique(exact.round(4), axis=0, return_index=True)[1]
@@ -259,7 +265,7 @@ def probe(
                 for name, points in {"exact": exact, "decoded": real[-1]}.items():
                     variables[name] = ("point", "corner"), points[shown].astype(np.float32)
                 coords |= {"point": np.arange(len(shown)), "corner": corners}
-            return make_result("probe", variables, coords, settings=settings, warnings=warnings)
+            return make_result("probe", variables, coords, settings=settings)
 
         return analyse
 

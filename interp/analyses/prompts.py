@@ -24,6 +24,6 @@ def load_prompts(
     source = task_or_default(tokenised(data, predictor), own, "data")
     task = source if isinstance(source, Task) else own
     prompts = sample(source) if sample and isinstance(source, Task) else source
-    language = language_if(predictor, options.get("labels"), options.get("pad_token"))
+    language = language_if(predictor, *map(options.get, ("labels", "pad_token", "bos")))
     batch = as_batch(prompts, task=task, language=language, **options)
     return batch, {"data": describe_data(source, batch)}

@@ -1,8 +1,8 @@
 """Continuing prompts with any predictor, greedily or by sampling."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mixlens.errors import MixlensError, MixlensWarning, require_integer
+from mixlens.errors import MixlensError, require_integer
 from mixlens.interp.decoding.stepping import Stepper
 from mixlens.interp.inputs.batches import Tokens, as_batch
 from mixlens.interp.inputs.text import tokenised
@@ -29,6 +29,9 @@ from mixlens.tasks.task import (
     require_size,
     require_task,
 )
+
+# Log-probabilities that are equal may differ by this much in float32.
+_TIE = 1e-6
 
 
 def decode(
@@ -54,13 +57,13 @@ def decode(
         max_new_tokens: the most tokens that are added to a prompt.
         prompts: a batch, tokens, which may differ in length, or text for a model with a tokenizer.
         task: needed where its inputs are not its outputs, as with transition tokens.
-        sample: draw each token from the prediction. Otherwise take the likeliest, and of equally
-            likely ones the lowest.
+        sample: draw each token from the prediction. Otherwise take the likeliest, and draw among
+            equally likely ones.
         stop: the output token that ends a string, and is its last.
         allowed: the output tokens to choose among; by default all.
         until: given the strings that have just grown, says which of them end there.
-        bos: whether text gets the tokenizer's start token. By default it does if there is one, and
-            never a second.
+        bos: whether text gets the tokenizer's start token. By default it does if the tokenizer
+            itself adds it, or for a `HookedTransformer` if its `default_prepend_bos` is on.
         seed: keys the draws, together with a prompt's row.
 
     Returns:
@@ -84,7 +87,7 @@ def decode(
     codec = task if task is not None and isinstance(require_task(task), Encoded) else None
     choices = _choices(allowed, codec)
     if caller.model is not None and codec is None and caller.backend.cfg.d_vocab:
-        _require_readable_outputs(caller.backend.cfg, choices, warn=task is None)
+        _require_readable_outputs(caller.backend.cfg, choices, task)
     next(caller.chunks(batch, batch.mask))  # checks the prompts against the model
     starts = batch.mask.sum(dim=1)
     ends = starts + max_new_tokens
@@ -94,7 +97,7 @@ def decode(
     # Each row is filled up with its last token, which any predictor of that prompt can read.
     tokens = batch.tokens.gather(1, torch.minimum(torch.arange(width), starts[:, None] - 1))
     targets, stepper = torch.full_like(tokens, IGNORE), Stepper(predictor, caller, width - 1)
-    uniform = _uniform(seed, len(batch), int((ends - starts).max())) if sample else None
+    uniform = cache(partial(_uniform, seed, len(batch), int((ends - starts).max())))
     for group in torch.arange(len(batch)).split(stepper.most_rows):
         for length in range(int(starts[group].min()), width):
             if not len(going := group[ends[group] > length]):
@@ -102,8 +105,11 @@ def decode(
             if not len(rows := going[starts[going] <= length]):
                 continue
             predicted = _over(stepper(tokens[:, :length], rows, going), choices)
-            draws = None if uniform is None else uniform[rows, length - starts[rows]]
-            chosen = _pick(predicted, draws)
+            weights = predicted.exp() if sample else _likeliest(predicted)
+            if (weights.count_nonzero(dim=1) > 1).any():
+                chosen = _drawn(weights, uniform()[rows, length - starts[rows]])
+            else:
+                chosen = weights.argmax(dim=1)
             chosen = chosen if choices is None else torch.tensor(choices)[chosen]
             targets[rows, length - 1] = chosen
             tokens[rows, length:] = _as_input(codec, tokens[rows, :length], chosen)[:, None]
@@ -129,13 +135,16 @@ def _choices(allowed: Iterable[int] | None, codec: Any) -> list[int] | None:
     return sorted({int(token) for token in tokens})
 
 
-def _require_readable_outputs(cfg: Any, choices: list[int] | None, *, warn: bool) -> None:
+def _require_readable_outputs(cfg: Any, choices: list[int] | None, task: Task | None) -> None:
     sizes = f"the model reads {cfg.d_vocab} tokens and predicts {cfg.d_vocab_out}"
     if cfg.d_vocab_out > cfg.d_vocab and (choices is None or choices[-1] >= cfg.d_vocab):
         raise MixlensError(f"{sizes}: name in allowed those that it can read")
-    if cfg.d_vocab_out < cfg.d_vocab and warn:
-        message = f"{sizes}: if its inputs are encoded, as transition tokens are, give the task"
-        warnings.warn(message, MixlensWarning, stacklevel=3)
+    # A few more inputs are marks such as a start token. Many more are an encoding.
+    if 2 * cfg.d_vocab_out <= cfg.d_vocab and task is None and choices is None:
+        raise MixlensError(
+            f"{sizes}: give the task if its inputs are encoded, as transition tokens are, or else name "
+            "in allowed the outputs that it reads as they are"
+        )
 
 
 def _over(logits: Float[Tensor, "row vocab"], choices: list[int] | None) -> Tensor:
@@ -152,10 +161,15 @@ def _uniform(seed: int, n: int, steps: int) -> Float[Tensor, "batch step"]:
     return torch.from_numpy(np.stack(draws))
 
 
-def _pick(log_probs: Float[Tensor, "row choice"], uniform: Tensor | None) -> Int[Tensor, "row"]:
-    if uniform is None:
-        return log_probs.argmax(dim=1)
-    cumulative = log_probs.exp().cumsum(dim=1)
+def _likeliest(log_probs: Float[Tensor, "row choice"]) -> Float[Tensor, "row choice"]:
+    """1 for each of the likeliest choices. Taking the first would favour tokens with low ids."""
+    return (log_probs >= log_probs.amax(dim=1, keepdim=True) - _TIE).double()
+
+
+def _drawn(
+    weights: Float[Tensor, "row choice"], uniform: Float[Tensor, "row"]
+) -> Int[Tensor, "row"]:
+    cumulative = weights.cumsum(dim=1)
     return (cumulative <= uniform[:, None] * cumulative[:, -1:]).sum(dim=1)
 
 

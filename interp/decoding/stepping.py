@@ -10,13 +10,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mixlens.interp.interventions.experiment import AblatedModel
-from mixlens.interp.predictors.calling import Caller, Chunk, EditedModel, as_trained, no_autocast
+from mixlens.interp.predictors.calling import Caller, Chunk, EditedModel, as_trained
 from mixlens.models.forward.fused import FusedPass
-from mixlens.models.forward.hooked import eval_mode, hooks
+from mixlens.models.forward.hooked import stock_pass
 from mixlens.models.forward.kernels.cache import KeyValueCache
 from mixlens.models.forward.lens_backend import LensBackend
 from mixlens.models.forward.sites import Edits
 from mixlens.models.lens import transformer_lens
+from mixlens.models.precision import full_precision
 from mixlens.tasks.task import Batch
 
 _MEMORY_BUDGET = 2**28
@@ -89,7 +90,7 @@ class Stepper:
         return self._cached(tokens)[torch.searchsorted(self._rows, rows)]
 
     @torch.no_grad()
-    @no_autocast()
+    @full_precision()
     def _cached(self, tokens: Tensor) -> Float[Tensor, "row vocab"]:
         backend = self._caller.backend
         assert isinstance(backend, LensBackend)
@@ -109,7 +110,7 @@ class Stepper:
                 start = lens.TransformerLensKeyValueCache.init_cache
                 self._cache = start(model.cfg, new.device, len(new))
         last_only = model.unembed.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, -1:],))
-        with last_only, eval_mode(model), hooks(model, {s.hook_name: f for s, f in edits.items()}):
+        with last_only, stock_pass(model, {s.hook_name: f for s, f in edits.items()}):
             mask = torch.ones_like(new)
             logits: Tensor = model(new, past_kv_cache=self._cache, attention_mask=mask)
         return logits[:, -1]

@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,11 +13,13 @@ from jaxtyping import Bool, Int
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mixlens.errors import MixlensError, MixlensWarning, require_integer
+from mixlens.errors import MixlensError
+from mixlens.interp.inputs.answers import label_tokens
 from mixlens.interp.inputs.options import N_SEQUENCES
+from mixlens.interp.inputs.padding import unpadded
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.inputs.real import are_real, checked_real, real_batch, real_labels
-from mixlens.interp.inputs.text import Language, Text
+from mixlens.interp.inputs.text import Ids, Language, Text, as_list
 from mixlens.interp.inputs.text import tokenised as tokenised
 from mixlens.signatures import alternatives
 from mixlens.tasks.output import output_of
@@ -29,9 +30,6 @@ Tokens = Tensor | np.ndarray | Sequence[Any]
 Data = Task | Batch | Tokens
 """A task, a batch, or tokens as a tensor, an array, or nested and possibly ragged lists."""
 
-# With fewer labels than this, they may all equal their tokens by chance.
-_TELLING_LABELS = 8
-
 
 def is_data(parameter: inspect.Parameter) -> bool:
     """Whether an analysis's parameter takes prompts or labels, which a command reads from a file."""
@@ -40,7 +38,7 @@ def is_data(parameter: inspect.Parameter) -> bool:
 
 
 def as_batch(
-    data: Data | Text,
+    data: Data | Text | Ids,
     *,
     n_sequences: int = N_SEQUENCES,
     seed: int = 0,
@@ -55,14 +53,14 @@ def as_batch(
 
     `labels` with one for each prompt need `positions` that name one position of each. Where the
     `task` of plain tokens is known, they are scored as its own sequences are. The model's `language`
-    tells a start token from padding, and whether labels may be a collator's.
+    knows its padding and its start token, and whether labels may be a collator's.
     """
-    language = data.language if isinstance(data, Text) else language or Language()
+    language = data.language if isinstance(data, Text | Ids) else language or Language()
+    needs_start = bos and pad_token is None and not isinstance(data, Text)
     if isinstance(data, Text):
-        data = data.tokens(bos)
+        data, language = data.tokens(bos), replace(language, pad=None)
         bos = pad_token is not None and pad_token == language.start
-    elif bos and pad_token is None:
-        _warn("bos adds a start token only to text: these tokens are taken as they are")
+    data, labels = as_list(data.rows if isinstance(data, Ids) else data), as_list(labels)
     if isinstance(data, Task):
         task = data
         with torch.autocast("cpu", enabled=False):
@@ -80,8 +78,10 @@ def as_batch(
         batch = real_batch(data)
     else:
         tokens, given = _grid(data, "tokens")
-        real = given if pad_token is None else _unpadded(tokens, given, pad_token, bos, language)
+        real = unpadded(tokens, given, pad_token, bos, language)
         batch, width = _next_token_batch(tokens, real), given.sum(dim=1)
+    if needs_start:
+        _require_started(batch, language.start)
     if task is not None and batch.task is None:
         require_same_kind(batch, task)
         batch = replace(batch, task=task, scored_tokens=batch.scored_tokens or task.scored_tokens)
@@ -93,7 +93,9 @@ def as_batch(
         return checked_real(batch)
     if labels is None:
         return batch
-    targets, per_token = _label_targets(labels, real, width, select(positions, batch.mask))
+    chosen = select(positions, batch.mask)
+    labels = label_tokens(labels, batch, chosen, language)
+    targets, per_token = _label_targets(labels, real, width, chosen)
     targets = F.pad(targets, (0, batch.mask.shape[1] - targets.shape[1]), value=IGNORE)
     targets = _aligned(targets, batch, language) if per_token else targets
     inside = torch.isin(targets, torch.tensor([IGNORE, *(batch.scored_tokens or ())])).all()
@@ -129,8 +131,12 @@ def prompt_numbers(batch: Batch) -> Int[Tensor, "batch"]:
     return numbers
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, MixlensWarning, stacklevel=3)
+def _require_started(batch: Batch, start: int | None) -> None:
+    if start is None or (batch.tokens[:, 0] != start).any():
+        raise MixlensError(
+            "bos adds a start token only to text, and these prompts are tokens: put it in front of "
+            "them yourself, and leave bos out"
+        )
 
 
 def _on_cpu(batch: Batch) -> Batch:
@@ -141,32 +147,6 @@ def _on_cpu(batch: Batch) -> Batch:
     return replace(batch, **arrays | {"mask": arrays["mask"].bool()})
 
 
-def _unpadded(
-    tokens: Int[Tensor, "batch pos"],
-    given: Bool[Tensor, "batch pos"],
-    pad_token: int,
-    bos: bool | None,
-    language: Language,
-) -> Bool[Tensor, "batch pos"]:
-    """Which tokens are no padding. The pad token may also be the start token, as in GPT-2."""
-    require_integer("pad_token", pad_token, -(2**62))
-    real = given & (tokens != pad_token)
-    before, after = real.cumsum(dim=1) == 0, real.flip(1).cumsum(dim=1).flip(1) == 0
-    if inside := int((~real & ~before & ~after).any(dim=1).sum()):
-        _warn(
-            f"{inside} of {len(tokens)} prompts have the pad token {pad_token} between other tokens, "
-            "and it was removed there too: if it has a meaning there, give unpadded prompts"
-        )
-    leading = before.sum(dim=1, keepdim=True) * real.any(dim=1, keepdim=True)
-    if bos is None and pad_token >= 0 and leading.min() > 0:
-        # Padding on the left would leave the longest prompt without any.
-        bos = pad_token == language.start and int(leading.min()) == 1
-        other = "set bos to false to remove it" if bos else "set bos to true to keep one"
-        done = "one was kept as the start token" if bos else "it was removed"
-        _warn(f"every prompt begins with the pad token {pad_token}, and {done}: {other}")
-    return real | (torch.arange(tokens.shape[1]) == leading - 1) if bos else real
-
-
 def _aligned(
     targets: Int[Tensor, "batch pos"], batch: Batch, language: Language
 ) -> Int[Tensor, "batch pos"]:
@@ -175,19 +155,17 @@ def _aligned(
     following = F.pad(batch.tokens.where(batch.mask, IGNORE)[:, 1:], (0, 1), value=IGNORE)
     if (targets != batch.tokens)[labelled].any() or (targets == following)[labelled].all():
         return targets
-    count, cause = int(labelled.sum()), "every label equals the token at its own position"
-    telling = count >= _TELLING_LABELS or torch.equal(labelled, batch.mask)
-    if language.causal and (telling or count > 1):
-        _warn(f"{cause}, as a collator's do: they were shifted, so that each is predicted")
+    several = labelled.sum() > 1
+    if language.causal and several:
         return F.pad(targets[:, 1:], (0, 1), value=IGNORE)
-    advice = (
-        "for next tokens leave the labels out or shift them left by one, and to score each "
-        "position on its own token give a Batch with these targets"
+    # A model that looks ahead doesn't shift its labels, and a lone one may be equal by chance.
+    if language.causal is False or not (several or language.causal):
+        return targets
+    raise MixlensError(
+        "every label equals the token at its own position, as a collator's do: for next tokens leave "
+        "the labels out or shift them left by one, and to score each position on its own token give a "
+        "Batch with these targets"
     )
-    if telling:
-        raise MixlensError(f"{cause}, as a collator's do: {advice}")
-    _warn(f"{cause}, and is scored there: {advice}")
-    return targets
 
 
 def _next_token_batch(tokens: Int[Tensor, "batch pos"], real: Bool[Tensor, "batch pos"]) -> Batch:
@@ -253,7 +231,7 @@ def _grid(values: Any, name: str) -> tuple[Int[Tensor, "batch pos"], Bool[Tensor
         raise MixlensError(f"{name} must be a tensor, an array or lists, not {values!r:.60}")
     if getattr(values, "ndim", 1) == 0 or not len(values):
         raise MixlensError(f"there are no {name}: give at least one prompt")
-    nested = isinstance(values[0], list | tuple) or getattr(values[0], "ndim", 0) > 0
+    nested = isinstance(as_list(values[0]), list | tuple) or getattr(values[0], "ndim", 0) > 0
     if not nested or getattr(values, "ndim", 1) > 1:
         grid = torch.from_numpy(whole_numbers(values, name, ndim=1 + nested))
         grid = grid if nested else grid[None]

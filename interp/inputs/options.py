@@ -28,20 +28,24 @@ DESCRIPTIONS = {
     "length, real-valued prompts as `[prompt, position, width]`, or text for a model with a "
     "tokenizer. By default a series' own task.",
     "positions": 'the positions whose predictions are scored, such as "9:13", -1, "3,5" or "50%:"; '
-    "or a list of indices for each prompt, as [[4], [6]]. A flat list is shared by all prompts. "
+    "or a list of indices for each prompt, as [[4], [6]]. A flat list is shared by all prompts, "
+    "and is refused if it is as long as there are prompts. "
     "They count a prompt's real tokens. By default all.",
     "at": "the positions at which the intervention acts, written as `positions` are. By default all.",
     "labels": "targets in place of the next tokens: `[prompt, position]`, with -100 for none; or one "
     "for each prompt, where `positions` names a single position. A collator's labels, which equal "
     "the tokens, are shifted for a language model and refused for others. Real-valued ones have "
-    "NaN for none.",
+    "NaN for none. The one label of a prompt may be a word.",
     "answers": "the pair (right, wrong) for the metrics logit_diff and prob_diff: one pair, or a "
-    "list with a pair for each prompt. Each side is a token, a word, or a list or set of them.",
-    "pad_token": "a token that is padding, and is removed wherever it stands in the prompts. If it "
-    "is also the model's start token, see `bos`.",
-    "bos": "whether text gets the tokenizer's start token. By default it does if the tokenizer has "
-    "one, unless the model's `default_prepend_bos` is off. Text that begins with it never gets a "
-    "second. For tokens that begin with `pad_token`: whether one of those is kept as the start token.",
+    "list with a pair for each prompt. Each side is a token, a word, or a list or set of them. "
+    "A word is the token that it is after its prompt.",
+    "pad_token": "a token that is padding, and is removed from the prompts; -1 for none. By default "
+    "the tokenizer's own. A start or an end token that pads stays between other tokens, and for the "
+    "first of a prompt see `bos`.",
+    "bos": "whether text gets the tokenizer's start token. By default it does if the tokenizer itself "
+    "adds it, or for a `HookedTransformer` if its `default_prepend_bos` is on. Text that begins with "
+    "it never gets a second. For tokens that begin with `pad_token`: whether one of those is kept as "
+    "the start token.",
     "parts": 'the sets of heads and MLPs, each knocked out in turn. A set is text such as "0.1 mlp1", '
     '"*.3" (head 3 of every layer) or "all but 0.1" (every other head), '
     'and "0.1@9:13" acts at those positions only. Give one, a list, or a '

@@ -1,7 +1,6 @@
 """Which positions of each prompt are meant."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from mixlens.errors import MixlensError, MixlensWarning
+from mixlens.errors import MixlensError
 from mixlens.settings import plain
 
 Positions = slice | int | str | Sequence[int] | Sequence[Sequence[int]] | Tensor | np.ndarray | None
@@ -36,8 +35,10 @@ def select(
             "a flat list of positions for all of them"
         )
     if isinstance(spec, list) and not _per_prompt(spec) and len(spec) == len(mask) > 1:
-        message = f"{name} is read as shared by all prompts: for one each, write [[3], [5], …]"
-        warnings.warn(message, MixlensWarning, stacklevel=2)
+        raise MixlensError(
+            f"{name} has as many entries as there are prompts: for one position each, write "
+            f'[[{spec[0]}], [{spec[1]}], …], and for all of them in every prompt "{spec[0]},{spec[1]},…"'
+        )
     chosen = select_in(positions, torch.arange(len(mask)), lengths, name)
     chosen = F.pad(chosen, (0, mask.shape[1] - chosen.shape[1]))
     if not chosen.any():

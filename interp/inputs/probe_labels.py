@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mixlens.errors import MixlensError
+from mixlens.interp.inputs.text import as_list
 from mixlens.tasks.task import IGNORE, Batch, require_size
 
 Labels = Tensor | np.ndarray | Sequence[Any] | Callable[[Tensor], Any]
@@ -48,7 +49,7 @@ def _rows(labels: Any, n: int) -> list[Any]:
         raise MixlensError(f"labels must be an array or lists, by prompt, not {labels!r:.60}")
     if len(labels) != n:
         raise MixlensError(f"there are {len(labels)} labels or rows of them for {n} prompts")
-    return list(labels.to_numpy() if hasattr(labels, "to_numpy") else labels)
+    return list(as_list(labels))
 
 
 def read_labels(

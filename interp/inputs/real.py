@@ -1,6 +1,5 @@
 """Prompts and labels of real numbers, as a batch."""
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from mixlens.errors import MixlensError, MixlensWarning
+from mixlens.errors import MixlensError
 from mixlens.tasks.regression.mechanisms import in_layout
 from mixlens.tasks.task import IGNORE, Batch, require_size
 
@@ -64,8 +63,10 @@ def real_labels(
     """One for each position, or for each prompt where one position of each is `chosen`."""
     values, shape = _floats(labels, "labels"), batch.mask.shape
     if (values == IGNORE).any():
-        message = f"the label {IGNORE} counts as a real value: write NaN for a position to ignore"
-        warnings.warn(message, MixlensWarning, stacklevel=3)
+        raise MixlensError(
+            f"a real-valued label is {IGNORE}: write NaN for a position to ignore, or give a Batch with "
+            "these targets if that is its value"
+        )
     if values.shape[:2] == shape and values.ndim <= 3:
         return values.reshape(*shape, -1)
     if values.shape[:1] == shape[:1] and values.ndim <= 2 and chosen.sum(dim=1).max() == 1:

@@ -1,4 +1,4 @@
-"""Where analyses compute: on which device, and on which workers."""
+"""Where analyses compute: on which device, on which workers, and in which precision."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +11,8 @@ import torch
 from mixlens.interp.lifting.cache import Cache
 from mixlens.interp.lifting.executors import Workers, start_workers
 from mixlens.models.lens import is_hooked_transformer
+from mixlens.models.precision import Precision, using_precision
+from mixlens.signatures import require_valid
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Computing:
 
     workers: Workers = field(default_factory=Workers)
     device: str | None = None
+    precision: Precision = "float32"
     cache: Cache | None = None
     on_checkpoint: Callable[[], None] | None = None
     show_progress: bool = False
@@ -32,14 +35,19 @@ current: ContextVar[Computing] = ContextVar("computing", default=Computing())  #
 def adjusted(**changes: Any) -> Iterator[None]:
     token = current.set(replace(current.get(), **changes))
     try:
-        yield
+        with using_precision(current.get().precision):
+            yield
     finally:
         current.reset(token)
 
 
 @contextmanager
 def computing(
-    *, client: Any = None, device: str | None = None, jobs: int | None = None
+    *,
+    client: Any = None,
+    device: str | None = None,
+    jobs: int | None = None,
+    precision: Precision | None = None,
 ) -> Iterator[None]:
     """Within this block, analyse the checkpoints of series and sweeps in parallel, or on a GPU.
 
@@ -49,16 +57,21 @@ def computing(
         device: "cuda", "cuda:N" or "cpu", to which each checkpoint is moved once it is loaded.
         jobs: without a client, how many local processes share the checkpoints. Each takes some
             seconds to start, once for the block.
+        precision: by default "float32": a model in float16 or bfloat16 computes in float32 and stays as
+            it is, and autocast and TF32 are off. With "own" any model runs as your code would run
+            it, which is faster on a GPU, but rounds by more than the effect of most heads.
 
     Example:
         >>> with ml.computing(jobs=2):
         ...     ml.loss(ml.circuits.induction_model(), ml.MarkovMixture())["loss"].dims
         ()
     """
+    require_valid("precision", precision, Precision | None)
     outer = current.get()
     with start_workers(1 if jobs is None else jobs, client) as workers:
         chosen = outer.workers if client is None and jobs is None else workers
-        with adjusted(workers=chosen, device=device or outer.device):
+        device, precision = device or outer.device, precision or outer.precision
+        with adjusted(workers=chosen, device=device, precision=precision):
             yield
 
 

@@ -17,13 +17,14 @@ from mixlens.errors import MixlensError, joined
 from mixlens.interp.lifting.cache import cached_result
 from mixlens.interp.lifting.computing import Computing, adjusted, current, on_device
 from mixlens.interp.lifting.notes import collecting, task_notes, with_notes
-from mixlens.interp.predictors.calling import EditedModel, as_trained, no_autocast
+from mixlens.interp.predictors.calling import EditedModel, as_trained
 from mixlens.interp.results.joining import combine, stack
 from mixlens.interp.results.provenance import with_provenance, with_source
 from mixlens.models.forward.modules.wrapping import Wrapped
 from mixlens.models.lens import is_hooked_transformer
 from mixlens.models.loading.hub import Revision
 from mixlens.models.loading.origin import Origin, origin_of
+from mixlens.models.precision import full_precision, using_precision
 from mixlens.models.runs.series import Series
 from mixlens.models.runs.sweep import Sweep
 from mixlens.models.training.trainer import require_device
@@ -73,7 +74,7 @@ def rehearse(analyse: Callable[[Any], object], task: Task) -> None:
 
 
 @torch.inference_mode(False)
-@no_autocast()
+@full_precision()
 def lift(source: Source, prepare: Prepare) -> xr.Dataset:
     """A series adds the dimension `step` and the variable `status`; a sweep adds its axes too."""
     if isinstance(source, _Rehearsal):
@@ -97,7 +98,14 @@ def lift(source: Source, prepare: Prepare) -> xr.Dataset:
     name = type(source).__name__ if by_class else without_folders(f"{source!r:.2000}")
     record = {"predictor": name, "weights_digest": weights_digest(source)}
     grafts = {"grafts": origin.grafts} if origin.grafts else {}
-    return with_source(result, record | grafts | of_training(origin) | dict(origin.revision or {}))
+    return with_source(
+        result, record | grafts | _precision() | of_training(origin) | dict(origin.revision or {})
+    )
+
+
+def _precision() -> dict[str, Any]:
+    """For the provenance, unless it is the default."""
+    return {"precision": "own"} if current.get().precision == "own" else {}
 
 
 def of_training(origin: Origin) -> dict[str, Any]:
@@ -151,17 +159,27 @@ def _measure(
 
     @cache
     def prepared() -> Analysis:
-        with collecting() as notes, adjusted(device=how.device):
+        with (
+            collecting() as notes,
+            adjusted(device=how.device, precision=how.precision),
+            full_precision(),
+        ):
             analysis = prepare(series.task)
         of_preparing.extend(notes)
         return analysis
 
     setting = (key, task_digest(series.task)) if cached and series.task else prepared()
-    common = setting, how.device or "cpu", torch.get_num_threads(), _interventions(series)
+    common = (
+        setting,
+        how.device or "cpu",
+        how.precision,
+        torch.get_num_threads(),
+        _interventions(series),
+    )
     measured: dict[int, _Measured] = {}
 
     def analyse(model: Any) -> xr.Dataset:
-        with collecting() as notes:
+        with collecting() as notes, using_precision(how.precision), full_precision():
             result = prepared()(as_trained(series._edited(on_device(model, how.device))))
         return with_notes(result, [*of_preparing, *notes])
 
@@ -227,7 +245,7 @@ def _start(
     key, workers = None if how.cache is None else how.cache.next_key(), how.workers
     workers.require_shared(run.path for run in runs if not run._hub_name)
     shares, here = -(-workers.count // len(runs)), workers.executor is None
-    there = how if here else Computing(device=how.device)
+    there = how if here else Computing(device=how.device, precision=how.precision)
 
     def submit(run: Series, steps: list[int]) -> Future[dict[int, _Measured]]:
         run = run if here else replace(run, path=run.path.absolute())
@@ -271,7 +289,7 @@ def _joined(series: Series, measured: Mapping[int, _Measured]) -> xr.Dataset:
         source["bare"] = True
     if series._applied:
         source["interventions"] = _interventions(series)
-    return with_source(result, source)
+    return with_source(result, source | _precision())
 
 
 def _interventions(series: Series) -> list[str]:

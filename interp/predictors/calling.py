@@ -1,7 +1,6 @@
 """The one way in which analyses call a predictor: in chunks, without gradients, with checks."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,19 +12,20 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.interp.inputs.batches import as_batch
+from mixlens.interp.predictors.functions import Function
 from mixlens.models.during_edits import ForwardChanges
 from mixlens.models.forward.backend import UNLIMITED, Backend
 from mixlens.models.forward.chaining import chained
 from mixlens.models.forward.dispatch import backend_for
-from mixlens.models.forward.hooked import eval_mode
-from mixlens.models.forward.hooked import no_autocast as no_autocast
-from mixlens.models.forward.modules.probing import dtype_of
+from mixlens.models.forward.modules.wrapping import require_one_sequence
 from mixlens.models.forward.sites import Edits, Site, Trace
 from mixlens.models.lens import HookedTransformer, has_real_input, is_hooked_transformer
 from mixlens.models.loading.origin import origin_of
+from mixlens.models.precision import full_precision
 from mixlens.tasks.state_tokens import OnTokens
 from mixlens.tasks.task import Batch, Predictor
 
+no_autocast = full_precision
 _MEMORY_BUDGET = 2**28
 # On a CPU a small model is fastest while a chunk's activations stay in the cache.
 _CPU_TOKENS = 2**12
@@ -150,7 +150,8 @@ class Caller:
         try:
             self._backend = backend_for(model, hooked=hooked)
         except MixlensError as error:  # it is still a predictor, whose heads can't be reached
-            self._no_backend = str(error)
+            require_one_sequence(model)
+            self._no_backend, self._function = str(error), Function(predictor)
         self.model = None if self._backend is None else model
         module = isinstance(model, torch.nn.Module)
         self.onto, self._portable = onto, isinstance(predictor, OnTokens)
@@ -213,12 +214,7 @@ class Caller:
         """The same logits, through which gradients flow back into the edits."""
         tokens, select = chunk.tokens.to(self.device), chunk.select.to(self.device)
         if self.model is None:
-            # A user's own module may need the autocast that it is called under.
-            own = isinstance(self._predictor, torch.nn.Module)
-            if isinstance(self._predictor, torch.nn.Module) and tokens.is_floating_point():
-                tokens = tokens.to(dtype_of(self._predictor))
-            with eval_mode(self._predictor), nullcontext() if own else no_autocast():
-                logits = _checked(self._predictor(tokens.clone()), tokens)[chunk.select]
+            logits = self._function(tokens)[chunk.select]
         else:
             if self.backend.extrapolates and (edits or trace is not None):
                 self.backend.require_length(int(chunk.lengths.max()))
@@ -285,16 +281,3 @@ class Caller:
         per_token = extra + self.backend.floats_per_token(length, edited=extra > 0)
         rows = _MEMORY_BUDGET // (4 * (length * per_token + 4 * selected * cfg.d_vocab_out))
         return int(max(1, min(rows, _CPU_TOKENS // length) if on_cpu else 4 * rows))
-
-
-def _checked(output: Any, tokens: Tensor) -> Tensor:
-    logits = getattr(output, "logits", output)
-    logits = torch.as_tensor(logits) if hasattr(logits, "__array__") else logits
-    if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[:2] != tokens.shape[:2]:
-        returned = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-        wanted = "logits [batch, pos, vocab]" if tokens.ndim == 2 else "outputs [batch, pos, out]"
-        raise MixlensError(
-            f"a predictor must map tokens {list(tokens.shape)} to {wanted}, "
-            f"but this one returned {returned}"
-        )
-    return logits

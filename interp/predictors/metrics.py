@@ -10,8 +10,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError
-from mixlens.interp.inputs.answers import answer_pairs, padded
+from mixlens.interp.inputs.answers import Pair, answer_tokens, padded
 from mixlens.interp.inputs.positions import Positions, select
+from mixlens.interp.inputs.text import Language
 from mixlens.interp.predictors.calling import Chunk
 from mixlens.interp.predictors.scoring import (
     for_kl,
@@ -38,16 +39,24 @@ class Scoring:
     """A metric on a batch.
 
     `for_chunk(chunk, intact_logits)` gives the function that scores any logits of that chunk.
-    `harm` is the sign of a change for the worse, and 0 where that isn't known.
+    `harm` is the sign of a change for the worse, and 0 where that isn't known. `answers` are the
+    right and the wrong tokens, for all prompts or for each.
     """
 
     name: str
     chosen: Bool[Tensor, "batch pos"]
     for_chunk: Callable[[Chunk, Tensor], Scorer]
     harm: int
+    answers: list[Pair] | None = None
 
 
-def scoring(metric: Metric, batch: Batch, positions: Positions, answers: Any = None) -> Scoring:
+def scoring(
+    metric: Metric,
+    batch: Batch,
+    positions: Positions,
+    answers: Any = None,
+    language: Language | None = None,
+) -> Scoring:
     """Answers are by default scored at the last position, any other metric at all."""
     if batch.output.real and (
         answers is not None or metric in ("accuracy", "logit_diff", "prob_diff")
@@ -64,7 +73,8 @@ def scoring(metric: Metric, batch: Batch, positions: Positions, answers: Any = N
         name = getattr(metric, "__qualname__", type(metric).__name__)
         return Scoring(name, chosen, lambda c, _: partial(_own, metric, c.take(batch.targets)), 0)
     if answers is not None:
-        tokens, real = padded(answer_pairs(answers, len(batch)), len(batch))
+        pairs = answer_tokens(answers, batch, chosen, language or Language())
+        tokens, real = padded(pairs, len(batch))
         if metric == "prob_diff" and batch.scored_tokens is not None:
             tokens = _among_scored(tokens, batch.scored_tokens)
         difference = _logit_diff if metric == "logit_diff" else partial(_prob_diff, batch)
@@ -73,7 +83,7 @@ def scoring(metric: Metric, batch: Batch, positions: Positions, answers: Any = N
             rows = chunk.places()[0]
             return partial(difference, tokens[rows], real[rows])
 
-        return Scoring(metric, chosen, of_answers, -1)
+        return Scoring(metric, chosen, of_answers, -1, pairs)
     if metric in ("loss", "accuracy"):
         score, harm = (loss_at, 1) if metric == "loss" else (_correct, -1)
         chosen = with_target(batch, chosen)

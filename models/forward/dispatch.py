@@ -6,7 +6,7 @@ from mixlens.errors import MixlensError
 from mixlens.models.forward.backend import Backend
 from mixlens.models.forward.lens_backend import LensBackend
 from mixlens.models.forward.modules.backend import ModuleBackend
-from mixlens.models.forward.modules.wrapping import Wrapped, needs_no_wrap
+from mixlens.models.forward.modules.wrapping import Wrapped, before_compiling, needs_no_wrap
 from mixlens.models.lens import is_hooked_transformer
 
 
@@ -15,6 +15,7 @@ def backend_for(model: Any, *, hooked: bool = False) -> Backend:
 
     `hooked` keeps a `HookedTransformer` to its stock forward pass.
     """
+    model = before_compiling(model)
     if is_hooked_transformer(model):
         return LensBackend(model, hooked=hooked)
     if isinstance(model, Wrapped) or needs_no_wrap(model):

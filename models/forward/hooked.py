@@ -1,8 +1,9 @@
 """The stock forward pass, edited through hooks: the path for all that `fused.py` doesn't take."""
 
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from mixlens.models.forward.sites import Edits, Site, Trace
 from mixlens.models.forward.stock import follows_config
 from mixlens.models.forward.stock import is_stock as is_stock
 from mixlens.models.lens import HookedTransformer, has_real_input
+from mixlens.models.precision import in_float32
 
 Hook = Callable[[Tensor], Tensor | None]
 
@@ -51,14 +53,10 @@ def _agrees(fast: fused.FusedPass, model: HookedTransformer) -> bool:
     return same_shape and bool((logits - expected).abs().max() <= 1e-4 * expected.abs().max())
 
 
-@contextmanager
-def no_autocast() -> Iterator[None]:
-    """Compute in the weights' own precision, since half precision would swamp small effects."""
-    with ExitStack() as stack:
-        for device in ("cpu", "cuda", "mps", "xpu"):
-            if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-                stack.enter_context(torch.autocast(device, enabled=False))
-        yield
+def uncompiled() -> AbstractContextManager[object]:
+    """Compiled code runs as plain Python, since it would skip the hooks that are added later."""
+    nothing_compiled = "torch._dynamo" not in sys.modules  # importing it takes seconds
+    return nullcontext() if nothing_compiled else torch.compiler.set_stance("force_eager")
 
 
 @contextmanager
@@ -94,6 +92,13 @@ def hooks(model: HookedTransformer, functions: Mapping[str, Hook]) -> Iterator[N
                 lambda _module, _inputs, output, function=function: function(output)
             )
             stack.callback(handle.remove)
+        yield
+
+
+@contextmanager
+def stock_pass(model: HookedTransformer, functions: Mapping[str, Hook]) -> Iterator[None]:
+    """Within this block the model has these hooks, and runs in eval mode and in float32."""
+    with eval_mode(model), uncompiled(), hooks(model, functions), in_float32(model):
         yield
 
 
@@ -159,7 +164,7 @@ class HookedPass:
         elif resumable and not edits and trace is not None:
             for site in (Site("resid_pre", layer) for layer in range(cfg.n_layers)):
                 functions[site.hook_name] = partial(trace.__setitem__, site)
-        with eval_mode(model), hooks(model, functions), ExitStack() as stack:
+        with stock_pass(model, functions), ExitStack() as stack:
             if not self._stock:
                 logits: Tensor = model(start, **options)[select]
                 return logits

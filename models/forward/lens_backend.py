@@ -7,9 +7,10 @@ from torch import Tensor
 
 from mixlens.models.forward.backend import Backend, Unembedding
 from mixlens.models.forward.fused import FusedPass, takes
-from mixlens.models.forward.hooked import HookedPass, forward_pass, is_stock, no_autocast
+from mixlens.models.forward.hooked import HookedPass, forward_pass, is_stock
 from mixlens.models.forward.sites import Edits, Trace
 from mixlens.models.lens import HookedTransformer
+from mixlens.models.precision import full_precision, widened
 
 
 class LensBackend(Backend):
@@ -23,7 +24,7 @@ class LensBackend(Backend):
     @cached_property
     def fastest(self) -> FusedPass | HookedPass:
         """Made on first use: packing and checking it is slow, and many callers need only `cfg`."""
-        with torch.no_grad(), no_autocast():
+        with torch.no_grad(), full_precision():
             return forward_pass(self.model)
 
     @cached_property
@@ -38,7 +39,7 @@ class LensBackend(Backend):
         trace: Trace | None = None,
     ) -> Tensor:
         forward = self.fastest if takes(edits or {}) else self._hooked
-        with no_autocast():
+        with full_precision():
             return forward(tokens, select, edits, trace)
 
     def may_cut(self, prompt: Tensor, lengths: Tensor) -> bool:
@@ -54,10 +55,10 @@ class LensBackend(Backend):
         return int(floats)
 
     def W_O(self, layer: int) -> Tensor:
-        return torch.detach(self.model.blocks[layer].attn.W_O)
+        return torch.detach(widened(self.model.blocks[layer].attn.W_O))
 
     def b_O(self, layer: int) -> Tensor:
-        return torch.detach(self.model.blocks[layer].attn.b_O)
+        return torch.detach(widened(self.model.blocks[layer].attn.b_O))
 
     def unembedding(self) -> Unembedding:
         return Unembedding(getattr(self.model, "ln_final", None), self.model.W_U, self.model.b_U)

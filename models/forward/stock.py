@@ -13,6 +13,7 @@ from torch.nn.modules import module as torch_module
 from torch.utils._device import DeviceContext
 
 from mixlens.models.lens import HookedTransformer
+from mixlens.models.precision import Widening
 
 # Besides TransformerLens's own functions and ours, those of the packages whose decorators it uses.
 _OWN_CODE = {
@@ -32,7 +33,7 @@ def is_stock(model: HookedTransformer) -> bool:
         return False
     # A mode may replace any torch function. That of `set_default_device` only places tensors.
     modes = torch.overrides._get_current_function_mode_stack()
-    if not all(isinstance(mode, DeviceContext) for mode in modes):
+    if not all(isinstance(mode, DeviceContext | Widening) for mode in modes):
         return False
     modules = list(model.modules())
     classes = {cls for kind in set(map(type, modules)) for cls in kind.__mro__ if _of_lens(cls)}

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.interp.interventions.edges import Graph, require_additive
-from mixlens.interp.predictors.calling import Caller, Chunk, EditedModel, no_autocast
+from mixlens.interp.predictors.calling import Caller, Chunk, EditedModel
 from mixlens.models.forward.sites import Site
 from mixlens.models.forward.stock import is_stock
 from mixlens.models.lens import HookedTransformer, is_hooked_transformer
+from mixlens.models.precision import full_precision
 
 
 def centres(norm: Any) -> bool:
@@ -63,7 +64,7 @@ def unedited(predictor: Any, what: str) -> HookedTransformer:
 
 
 @torch.no_grad()
-@no_autocast()
+@full_precision()
 def direct_terms(
     caller: Caller,
     graph: Graph,

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import xarray as xr
 
-from mixlens.errors import MixlensError
+from mixlens.errors import MixlensError, joined
 from mixlens.interp.analyses.mechanisms.decomposition import EPSILON, MIN_R2, Epsilon
 from mixlens.interp.analyses.mechanisms.fit import Fit
 from mixlens.interp.analyses.mechanisms.outputs import (
@@ -30,6 +30,7 @@ from mixlens.interp.predictors.scoring import normalised
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array
+from mixlens.models.precision import widened
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Task, require_task
 
@@ -141,14 +142,14 @@ def _decomposed(
         name for name, share in zip(names, overlap, strict=True) if share > _COLLINEAR
     ]:
         warnings.append(
-            f"{', '.join(collinear)}: over {_COLLINEAR:.0%} of each is a combination of the other "
-            "mechanisms on this data, so these collinear coefficients can trade off against each "
-            "other, and you should read them together or fit fewer mechanisms"
+            f"{len(collinear)} of the {k} mechanisms ({joined(collinear)}) are each over "
+            f"{_COLLINEAR:.0%} a combination of the others on this data, so their coefficients can "
+            "trade off: read them together, or fit fewer mechanisms"
         )
     if r2.value < MIN_R2:
         warnings.append(
             f"the mechanisms are a poor fit to the logits (R² is below {MIN_R2}), so don't rely on "
-            "their coefficients, and see in unexplained which parts write the rest"
+            "their coefficients: the unexplained share of each part shows which parts write the rest"
         )
     coords = {"part": parts, "depth": depths, "mechanism": names}
     return make_result("decompose_logits", variables, coords, settings=settings, warnings=warnings)
@@ -174,7 +175,7 @@ def _moments(predictor: Any, graph: Graph, fit: Fit, sums: Array) -> list[Array]
     data, cfg, scored = fit.data, graph.cfg, fit.data.batch.scored_tokens or ()
     floats = len(scored) * (cfg.n_heads * cfg.d_head + 6 * len(sums))
     caller = Caller(predictor, hooked=True, floats_per_token=floats)
-    rounding = max(_ROUNDING, 8 * torch.finfo(cfg.dtype).eps)
+    rounding = max(_ROUNDING, 8 * torch.finfo(widened(cfg.dtype)).eps)
 
     def centring(logits: torch.Tensor) -> torch.Tensor:
         normalised(logits, data.batch)  # refuses NaN, and a model of another vocabulary

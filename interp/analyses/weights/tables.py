@@ -21,6 +21,7 @@ from mixlens.interp.lifting.lift import Analysis, Source, lift
 from mixlens.interp.predictors.calling import Caller
 from mixlens.interp.results.provenance import make_result
 from mixlens.models.forward.sites import Site
+from mixlens.models.precision import in_float32
 from mixlens.signatures import NonNegative
 from mixlens.tasks.task import Batch, Task, require_discrete, require_size
 
@@ -31,10 +32,6 @@ MAX_ENTRIES = 2**24
 # With these settings, scores or values are no longer linear in what a head reads.
 _NONLINEAR = ("use_qk_norm", "clip_qkv", "use_logn_attn", "use_dynamic_ntk_rope", "load_in_4bit")
 _CAPS = ("attn_scores_soft_cap", "output_logits_soft_cap")
-_WITHOUT_MLPS = (
-    "the tables of heads after layer 0 leave out the earlier MLPs, which may carry most of what "
-    "those heads read: set mlps to include them"
-)
 
 
 class _Paths:
@@ -47,10 +44,12 @@ class _Paths:
             those heads write when they attend wholly to a token, in place of a token's embedding.
         back: how many positions before the key that token stands: 1 for a previous-token head. It
             matters only with learned positions.
-        mlps: run the earlier MLPs, which are otherwise left out. They aren't linear, so the other
-            earlier heads write their means over `data`, and each norm has its own scale. With
-            `through`, a position holds both its own token and the one passed on. A query is then
-            averaged over the latter, and a key or a value over the former, all equally likely.
+        mlps: run the earlier MLPs, through which a trained head often reads. They aren't linear, so
+            the other earlier heads write their means over `data`, and each norm has its own scale.
+            With `through`, a position holds both its own token and the one passed on. A query is
+            then averaged over the latter, and a key or a value over the former, all equally likely.
+            If false, a head reads only the embedding or what `through` writes, and each norm's
+            scale is fixed at its median over `data`.
         position: that of the query in a QK table, and of the attended token in an OV table. By
             default the last of the longest prompt.
         data: prompts, on which only scales and means are measured: a task to sample, a `Batch`,
@@ -67,7 +66,7 @@ class _Paths:
         vocabulary: Sequence[int] | None = None,
         through: str | Sequence[str] | None = None,
         back: NonNegative = 1,
-        mlps: bool = False,
+        mlps: bool = True,
         position: NonNegative | None = None,
     ) -> None:
         self.model = model = unedited(predictor, "QK and OV tables")
@@ -226,16 +225,15 @@ def _tabulated(
         @torch.no_grad()
         def analyse(predictor: Any) -> xr.Dataset:
             paths = _Paths(predictor, batch, **options)
-            values = table(paths)
+            with in_float32(paths.model):
+                values = table(paths)
             variables = {str(values.name): values, "norm_scale": ("depth", paths.scales.numpy())}
             coords = {"part": list(map(str, paths.heads)), "depth": range(len(paths.scales))}
             used = {
                 "position": paths.position,
                 "through": " ".join(map(str, paths.through)) or None,
             }
-            skipped = paths.heads[-1].layer and not paths.mlps and not paths.model.cfg.attn_only
-            warnings = [_WITHOUT_MLPS] if skipped else []
-            return make_result(name, variables, coords, settings=settings | used, warnings=warnings)
+            return make_result(name, variables, coords, settings=settings | used)
 
         return analyse
 
@@ -255,9 +253,9 @@ def qk_table(
     """Each head's attention score, before the softmax, of a query token on a key token.
 
     In layer 0 it is the model's own score, with the norm, the biases and the positions. In a later
-    layer it is the score without the outputs of earlier heads and MLPs, and with the norm's scale
-    fixed at its median over `data`. `through` brings back an earlier head (K-composition), and
-    `mlps` the MLPs. Through its previous-token head, an induction head's scores have a diagonal.
+    layer it is the score once the earlier MLPs have run, with the earlier heads at their means over
+    `data`. `through` lets an earlier head pass a token on (K-composition). Through its previous-token
+    head, an induction head's scores have a diagonal.
 
     Args:
         model: a `HookedTransformer` without edits or hooks, or a `Series` or a `Sweep` of them.
@@ -309,10 +307,9 @@ def ov_table(
 ) -> xr.Dataset:
     """The logits that each head adds directly when it attends wholly to one token.
 
-    The value is computed as the key of `qk_table` is, so it leaves out earlier heads and MLPs
-    unless `through` (V-composition) or `mlps` is given. It always leaves out what later parts make
-    of the head's output. The final norm's scale is fixed at its median over `data`. A head that
-    copies has its highest logits on the diagonal.
+    The value is computed as the key of `qk_table` is, and `through` gives V-composition. What later
+    parts make of the head's output is left out. The final norm's scale is fixed at its median over
+    `data`. A head that copies has its highest logits on the diagonal.
 
     Args:
         model: a `HookedTransformer` without edits or hooks, or a `Series` or a `Sweep` of them.

@@ -15,16 +15,11 @@ from mixlens.models.forward.modules import hooks, linear
 from mixlens.models.forward.modules.attention import Attentions
 from mixlens.models.forward.modules.hooks import Change
 from mixlens.models.forward.modules.inputs import INPUTS, Inputs
-from mixlens.models.forward.modules.probing import (
-    close,
-    dtype_of,
-    logits_of,
-    require_positions,
-    running,
-)
+from mixlens.models.forward.modules.probing import close, logits_of, require_positions, running
 from mixlens.models.forward.modules.state import state_of
 from mixlens.models.forward.modules.wrapping import layout_of, unwrapped
 from mixlens.models.forward.sites import Edits, Site, Trace
+from mixlens.models.precision import dtype_of
 
 _ORDER = ("resid_pre", "pattern", "z", "attn_out", "resid_mid", "post", "mlp_out", "resid_post")
 _AFTER_HEADS = _ORDER[2:]
@@ -153,11 +148,16 @@ class ModuleBackend(Backend):
         """Add the hooks that make one edit."""
         layer, stack, width = self.layout.layers[site.layer], this.stack, self.width(site)
 
-        def by_position(x: Tensor) -> Tensor:
-            return edit(x.reshape(this.rows, this.length, *width)).reshape(x.shape)
-
         inputs = {"resid_pre": layer.block, "z": layer.heads, "post": layer.neurons}
         outputs = {"attn_out": layer.attn_out, "mlp_out": layer.mlp_out, "resid_post": layer.block}
+        name = (inputs | outputs).get(site.kind, layer.attn_out)
+
+        def by_position(x: Tensor) -> Tensor:
+            if name in self.layout.sequence_first:
+                batch_first = x.reshape(this.length, this.rows, *width).transpose(0, 1)
+                return edit(batch_first).transpose(0, 1).reshape(x.shape)
+            return edit(x.reshape(this.rows, this.length, *width)).reshape(x.shape)
+
         if site.kind in inputs:
             hooks.on_input(stack, self.submodule(str(inputs[site.kind])), by_position)
         elif site.kind == "mlp_out" and layer.mlp_beside:
@@ -239,7 +239,7 @@ class ModuleBackend(Backend):
     def _shortcuts(self, tokens: Tensor, select: Tensor, edits: Edits, trace: Trace) -> Shortcuts:
         """The most that this pass can leave out. Each shortcut is first tried without edits."""
         taken, last = Shortcuts(), self.cfg.n_layers - 1
-        if not self.unhooked:
+        if not self.unhooked or self.layout.sequence_first:
             return taken
         if not select.all():
             trial, taken = self.layout.tokens, Shortcuts(logits=self._lean())

@@ -100,6 +100,11 @@ def without_hooks(stack: ExitStack, model: nn.Module) -> None:
                 set_for_now(stack, vars(module), name, type(table)(kept))
 
 
+def with_eager_attention(stack: ExitStack, config: Any) -> None:
+    """The modules that have this Hugging Face config compute attention by a plain softmax."""
+    set_for_now(stack, vars(config), "_attn_implementation_internal", "eager")
+
+
 def with_fresh_rotary(stack: ExitStack, module: nn.Module) -> None:
     """Hugging Face's dynamic rotary scaling remembers the longest prompt so far. Let it forget."""
     for table in (vars(module), module._buffers):

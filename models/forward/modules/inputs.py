@@ -127,6 +127,8 @@ class Inputs:
         layout, cfg = self._layout, self._layout.shape
         if cfg.not_additive:
             raise MixlensError(cfg.not_additive)
+        if layout.sequence_first:
+            raise MixlensError("this model's layers work on [pos, batch, width]")
         group = cfg.n_heads // (cfg.n_key_value_heads or cfg.n_heads)
         stretches: dict[int, list[tuple[str, int]]] = {}
         for number, (layer, own) in enumerate(zip(layout.layers, layout.readers, strict=True)):

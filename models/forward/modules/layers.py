@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from mixlens.errors import MixlensError, brief, suggest
 from mixlens.models.forward.modules import hooks
-from mixlens.models.forward.modules.probing import Call, Probe, close, dtype_of, has_matrix
+from mixlens.models.forward.modules.probing import Call, Probe, close, has_matrix
+from mixlens.models.precision import dtype_of
 
 Names = str | Sequence[str]
 _NAME_THEM = "name its attention's output projections with mixlens.wrap(model, heads=, n_heads=)"
@@ -346,9 +347,9 @@ class Survey:
             return True
 
         def first_negated(x: Tensor) -> Tensor:
-            changed = self._by_position(x).clone()
-            changed[:, 0] *= -1
-            return changed.reshape(x.shape)
+            changed = x.clone(memory_format=torch.contiguous_format)
+            self._by_position(changed)[:, 0] *= -1
+            return changed
 
         with suppress(Exception), self.probe.trial() as stack:
             hooks.on_input(stack, call.module, lambda _: first_negated(torch.as_tensor(call.given)))
@@ -358,6 +359,7 @@ class Survey:
         raise MixlensError(f"it isn't clear whether {name} is an MLP")
 
     def _by_position(self, values: Any) -> Tensor:
+        values = values.transpose(0, 1) if self.probe.is_sequence_first(values) else values
         return torch.reshape(values, (*self.probe.tokens.shape[:2], -1))
 
     def _with_neurons(self, layer: Layer, matrices: set[str]) -> Layer:

@@ -12,8 +12,9 @@ from mixlens.errors import MixlensError
 from mixlens.models.forward.backend import UNLIMITED, Shape
 from mixlens.models.forward.modules import hooks
 from mixlens.models.forward.modules.layers import Layer, Names, Survey
-from mixlens.models.forward.modules.probing import Probe, close, dtype_of, has_matrix, probe_for
+from mixlens.models.forward.modules.probing import Probe, close, has_matrix, probe_for
 from mixlens.models.forward.modules.readers import Readers, readers_of
+from mixlens.models.precision import dtype_of
 
 _NO_MLP_FOUND = "none was found by trial: name them with mixlens.wrap(model, mlps=)"
 
@@ -40,6 +41,7 @@ class Layout:
         returns: the length of the tuple that a module returns; 0 for a tensor.
         by_length: whether positions are encoded differently in longer prompts.
         extrapolates: whether `shape.n_ctx` is only what the config of a rotary model declares.
+        sequence_first: the modules of the layers that work on `[pos, batch, width]`.
         verified: whether each shortcut that was tried gave the whole pass's logits, and what the
             trials of `Inputs` showed.
     """
@@ -55,6 +57,7 @@ class Layout:
     returns: dict[str, int]
     by_length: bool
     extrapolates: bool
+    sequence_first: frozenset[str]
     verified: dict[Any, Any] = field(default_factory=dict)
 
 
@@ -71,7 +74,7 @@ def survey(model: nn.Module, naming: Naming) -> Layout:
     with ExitStack() as stack:
         if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
             # Other kernels hide their softmax, so the trial runs without them.
-            hooks.set_for_now(stack, vars(config), "_attn_implementation_internal", "eager")
+            hooks.with_eager_attention(stack, config)
             layout = _layout(model, naming, n_ctx, config)
             return replace(layout, layers=tuple(replace(x, patterns=False) for x in layout.layers))
         return _layout(model, naming, n_ctx, config)
@@ -122,8 +125,21 @@ def _layout(model: nn.Module, naming: Naming, n_ctx: int, config: Any) -> Layout
     returns = {call.name: call.length for call in calls}
     by_length = any(kind in str(_rope_types(model)) for kind in ("dynamic", "longrope"))
     extrapolates = bool(_rope_types(model)) and not naming.n_ctx and positions == UNLIMITED
-    rest = no_stream, unembed, norm, returns, by_length, extrapolates
+    rest = no_stream, unembed, norm, returns, by_length, extrapolates, _sequence_first(seen, layers)
     return Layout(tuple(layers), tuple(readers), shape, probe.tokens, dict(probe.options), *rest)
+
+
+def _sequence_first(seen: Survey, layers: list[Layer]) -> frozenset[str]:
+    """A module that takes the two axes as one has them in the order of the module around it."""
+    names = set()
+    for x in layers:
+        for name in filter(None, (x.block, x.heads, x.attn_out, x.mlp_out, x.neurons)):
+            around = [call for call in seen.intact.calls if call.holds(seen.call(name))]
+            shown = [values for call in around for values in (call.given, call.output)]
+            apart = [v for v in shown if seen.probe.by_position(v) is not None and v.ndim > 2]  # type: ignore[union-attr]
+            if apart and seen.probe.is_sequence_first(apart[-1]):
+                names.add(name)
+    return frozenset(names)
 
 
 def _rope_types(model: nn.Module) -> list[Any]:
@@ -226,6 +242,9 @@ def _not_additive(seen: Survey, layers: list[Layer]) -> str:
     for layer, (*added, output) in terms.items():
         if layer.heads and not has_matrix(seen.call(layer.heads).module):
             return f"{layer.heads} isn't a linear layer"
+        *added, output = (
+            x.transpose(0, 1) if probe.is_sequence_first(x) else x for x in (*added, output)
+        )
         alike = all(term.numel() == output.numel() for term in added)
         total = (
             torch.stack([term.reshape(output.shape) for term in added]).sum(0) if alike else None

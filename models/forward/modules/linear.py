@@ -24,11 +24,15 @@ def affine(
 ) -> tuple[Float[Tensor, "width out"], Float[Tensor, "out"]]:
     """W and b such that `module(x)` is `x @ W + b`."""
     if type(module) is nn.Linear and "weight" in module._parameters:
-        weight = module.weight.detach().T
-        return weight, torch.zeros_like(weight[0]) if module.bias is None else module.bias.detach()
+        weight = module.weight.detach().T.to(dtype)
+        bias = torch.zeros_like(weight[0]) if module.bias is None else module.bias.detach()
+        return weight, bias.to(dtype)
     # GPT-2's linear layer.
     if type(module).__module__ == "transformers.pytorch_utils" and "weight" in module._parameters:
-        return module.get_parameter("weight").detach(), module.get_parameter("bias").detach()
+        weight, bias = (
+            module.get_parameter(name).detach().to(dtype) for name in ("weight", "bias")
+        )
+        return weight, bias
     eye = torch.eye(width + 1, width, dtype=dtype, device=next(module.parameters()).device)
     with running(module) as stack:
         hooks.without_hooks(stack, module)  # this may be asked for in the middle of a pass
@@ -64,7 +68,7 @@ def unembedding(model: nn.Module, layout: Layout) -> Unembedding:
             stack, model.get_submodule(last), hooks.keeping(streams)
         )
     ).float()
-    stream, norm = streams[0].float(), None
+    stream, norm = torch.as_tensor(probe.by_position(streams[0])).float(), None
     with probe.trial():
         W_U, b_U = affine(model.get_submodule(layout.unembed), cfg.d_model, cfg.dtype)
         if layout.final_norm is not None:

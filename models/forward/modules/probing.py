@@ -12,9 +12,10 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from mixlens.errors import MixlensError, first_line
-from mixlens.models.forward.hooked import eval_mode, no_autocast
+from mixlens.models.forward.hooked import eval_mode, uncompiled
 from mixlens.models.forward.modules import hooks
 from mixlens.models.forward.modules.attention import Attentions
+from mixlens.models.precision import dtype_of, full_precision, in_float32, needs_widening
 
 # Lengths that few other axes have come first, so that an axis is known by its size.
 _LENGTHS = (7, 11, 5, 3, 2)
@@ -53,11 +54,6 @@ def require_positions(logits: Tensor, tokens: Tensor) -> Tensor:
     return logits
 
 
-def dtype_of(model: nn.Module) -> torch.dtype:
-    real = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
-    return next(real, torch.float32)
-
-
 def close(a: Tensor, b: Tensor, dtype: torch.dtype) -> bool:
     """Equal up to the rounding of a model in this precision."""
     a, b = a.detach().double(), b.detach().to(a.device).double()
@@ -74,14 +70,33 @@ def has_matrix(module: nn.Module) -> bool:
 
 @contextmanager
 def running(model: nn.Module) -> Iterator[ExitStack]:
-    """A pass in eval mode and in the model's own precision. The stack takes its hooks."""
-    with ExitStack() as stack, eval_mode(model), no_autocast():
-        # A `TransformerBridge` doesn't list all of the modules that it runs.
-        stack.enter_context(eval_mode(vars(model).get("original_model")))
+    """A pass in eval mode and in at least float32. The stack takes its hooks."""
+    # A `TransformerBridge` doesn't list all of the modules that it runs.
+    inner = vars(model).get("original_model", model)
+    with ExitStack() as stack, eval_mode(model), eval_mode(inner), uncompiled(), full_precision():
         for module in model.modules():
             if "original_max_seq_len" in vars(module):
                 hooks.with_fresh_rotary(stack, module)
-        yield stack
+        for config in _with_inexact_kernels(inner):
+            hooks.with_eager_attention(stack, config)
+        with in_float32(model), ExitStack() as of_pass:
+            yield of_pass
+
+
+def _with_inexact_kernels(model: nn.Module) -> Iterator[Any]:
+    """The Hugging Face configs whose kernel of attention can't compute what eager attention does.
+
+    SDPA has no soft cap and no sinks, and FlashAttention has no float32.
+    """
+    modules = [module for module in model.modules() if "config" in vars(module)]
+    beyond_sdpa = any(
+        vars(module).get("attn_logit_softcapping") or "sinks" in module._parameters
+        for module in modules
+    )
+    for config in {id(module.config): module.config for module in modules}.values():
+        kernel = str(getattr(config, "_attn_implementation", ""))
+        if (kernel == "sdpa" and beyond_sdpa) or ("flash" in kernel and needs_widening(model)):
+            yield config
 
 
 @dataclass(eq=False)
@@ -174,7 +189,9 @@ class Probe:
             recording.patterns[next(clock)] = pattern.detach().clone()
             return pattern if edit is None else edit(pattern)
 
-        with self.trial() as stack, torch.set_grad_enabled(graph):
+        # The graph is only walked, so it needn't keep the tensors for a backward pass.
+        unsaved = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
+        with self.trial() as stack, torch.set_grad_enabled(graph), unsaved:
             for name, module in self.model.named_modules():
                 if name and not isinstance(module, torch.jit.ScriptModule):
                     hook = partial(before, name)
@@ -185,12 +202,18 @@ class Probe:
         return recording
 
     def by_position(self, values: Tensor | None) -> Float[Tensor, "batch pos width"] | None:
-        """`values`, if they begin with the batch and the positions, perhaps flattened into one."""
+        """`values`, if they begin with the batch and the positions, in any order or as one axis."""
         rows, length = self.tokens.shape[:2]
         if values is None or values.ndim < 2 or not values.is_floating_point():
             return None
+        values = values.transpose(0, 1) if self.is_sequence_first(values) else values
         apart = values.ndim > 2 and values.shape[:2] == (rows, length)
         return values.reshape(rows, length, -1) if apart or len(values) == rows * length else None
+
+    def is_sequence_first(self, values: Tensor | None) -> bool:
+        """Whether `values` are `[pos, batch, ...]`, as torch's own layers have them by default."""
+        rows, length = self.tokens.shape[:2]
+        return values is not None and values.ndim > 2 and values.shape[:2] == (length, rows)
 
 
 def probe_for(model: nn.Module, example: Tensor | None, n_ctx: int, *, cached: bool) -> Probe:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from mixlens.models.forward.modules.layers import Layer, Survey
-from mixlens.models.forward.modules.probing import Call, close, dtype_of, has_matrix
+from mixlens.models.forward.modules.probing import Call, close, has_matrix
+from mixlens.models.precision import dtype_of
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from mixlens.models.forward.modules.layout import Layout, Naming, survey
 from mixlens.models.forward.modules.probing import logits_of
 from mixlens.models.forward.modules.state import state_of
 from mixlens.models.lens import is_hooked_transformer
+from mixlens.models.precision import dtype_of
 
 _READ_BY_TRIAL = {"PreTrainedModel", "PeftModel", "PeftMixedModel", "TransformerBridge"}
 _layouts: WeakKeyDictionary[nn.Module, tuple[Any, Layout | str]] = WeakKeyDictionary()
@@ -50,7 +51,8 @@ def wrap(
 
     A Hugging Face causal language model needs this only to be given a tokenizer. A few short trial
     passes check that the named modules are called once and in order, work on `[batch, pos, width]`
-    and reach the output, and show whether the model is causal. The module is left as it is.
+    or `[pos, batch, width]` and reach the output, and show whether the model is causal. The module is
+    left as it is.
 
     Args:
         module: maps tokens `[batch, pos]`, or real numbers `[batch, pos, features]`, to logits
@@ -72,12 +74,12 @@ def wrap(
         >>> block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
         >>> module = nn.Sequential(nn.Embedding(5, 8), block, nn.Linear(8, 5))
         >>> model = ml.wrap(module, heads="1.self_attn.out_proj", n_heads=2, mlps="1.linear2")
-        >>> ml.knockout(model, torch.randint(5, (16, 6)), ablation="zero")["effect"].shape
+        >>> ml.knockout(model, torch.randint(5, (24, 6)), metric="kl")["effect"].shape
         (1, 2)
     """
     if not isinstance(module, nn.Module):
         raise MixlensError(f"wrap takes a torch module, not a {type(module).__name__}")
-    if is_hooked_transformer(module):
+    if is_hooked_transformer(module := before_compiling(module)):
         raise MixlensError("a HookedTransformer needs no wrap: give it to the analysis itself")
     for name, number in (("n_heads", n_heads), ("n_ctx", n_ctx)):
         if number is not None:
@@ -92,8 +94,6 @@ def wrap(
         raise MixlensError("n_heads is given without heads: name the output projections too")
     if tokenizer is not None and not hasattr(tokenizer, "convert_tokens_to_ids"):
         raise MixlensError(f"tokenizer must be Hugging Face's, not a {type(tokenizer).__name__}")
-    # Hooks don't reliably run in compiled code, so the module that was compiled runs instead.
-    module = module._modules.get("_orig_mod") or module
     if isinstance(module, Wrapped):
         module, tokenizer = module.model, module.tokenizer if tokenizer is None else tokenizer
     wrapped = Wrapped(module, Naming(heads, n_heads, mlps, n_ctx, _example(example)), tokenizer)
@@ -122,9 +122,24 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model.model if isinstance(model, Wrapped) else model
 
 
+def before_compiling(model: Any) -> Any:
+    """The module that `torch.compile` was given, or else the predictor itself."""
+    return model._modules.get("_orig_mod", model) if isinstance(model, nn.Module) else model
+
+
+def require_one_sequence(model: object) -> None:
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False) is True:
+        raise MixlensError(
+            f"a {type(model).__name__} is an encoder-decoder model, which reads two sequences, and "
+            "analyses give one: write a module that fixes the encoder's input and maps the "
+            "decoder's tokens to logits"
+        )
+
+
 def layout_of(model: nn.Module) -> Layout:
     """Kept until the model's modules, weights or settings change."""
-    state = state_of(module := unwrapped(model))
+    require_one_sequence(module := unwrapped(model))
+    state = state_of(module), dtype_of(module)
     if model not in _layouts or _layouts[model][0] != state:
         try:
             _layouts[model] = state, survey(module, getattr(model, "naming", Naming()))

@@ -36,9 +36,8 @@ def test_padded_prompts_score_as_one_at_a_time(random_model, prompts, direction,
     loss = -np.mean([q[p[-1]].item() for q, p in zip(logs[0], prompts, strict=True)])
     kl = np.mean([(p.exp() * (p - q)).sum().item() for p, q in zip(*logs, strict=True)])
     for data, options in [(prompts, {}), (np.array(padded), {"pad_token": 6})]:
-        assert ml.loss(model, data, positions=-2, **options)["loss"] == pytest.approx(
-            loss, abs=1e-5
-        )
+        result = ml.loss(model, data, positions=-2, labels=[p[-1] for p in prompts], **options)
+        assert result["loss"] == pytest.approx(loss, abs=1e-5)
         found = ml.kl(other, data, reference=model, positions=-2, **options)["kl"]
         assert found == pytest.approx(kl, abs=1e-5)
 

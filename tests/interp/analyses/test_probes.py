@@ -86,12 +86,12 @@ def test_ragged_prompts_get_the_same_labels_in_every_form(random_model):
         ml.probe(model, data=padded, pad_token=6, labels=padded)
 
 
-def test_labels_of_prompts_cannot_be_memorised_unless_prompts_repeat(random_model):
+def test_labels_of_prompts_cannot_be_memorised_even_if_prompts_repeat(random_model):
     model, labels = random_model(d_model=64), np.random.default_rng(0).normal(size=60)
     result = ml.probe(model, data=TOKENS, labels=labels)
     assert (result["r2"].max() < 0.1, result["warnings"].item()) == (True, "")
     twice = ml.probe(model, data=TOKENS.repeat(2, 1), labels=np.tile(labels, 2), positions=-1)
-    assert "also among the fitted" in twice["warnings"].item()
+    assert twice["r2"].max() < 0.1
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_knockouts_decode_as_when_called_on_each_string(random_model, path, opti
 
 
 def test_groups_of_rows_change_nothing(random_model, path, monkeypatch):
-    edited = ml.Knockout("0.0").apply(random_model())
+    edited = ml.Knockout("0.0", ablation="noise").apply(random_model())
     whole = decode(edited, PROMPTS, max_new_tokens=8, sample=True)
     monkeypatch.setattr(stepping, "_MEMORY_BUDGET", 20_000)
     assert strings(decode(edited, PROMPTS, max_new_tokens=8, sample=True)) == strings(whole)
@@ -80,6 +80,19 @@ def test_a_user_s_hook_is_honoured(random_model, path):
     model = random_model()
     model.add_hook("blocks.0.hook_resid_mid", lambda x, hook: x.flip(1))
     assert strings(decode(model, PROMPTS, max_new_tokens=4)) == one_by_one(model, PROMPTS, 4)
+
+
+def test_ties_are_drawn_by_the_seed():
+    def torn(tokens):
+        return torch.tensor([0.1, 0.3, 0.3 + 3e-8, 0.299]).log().expand(*tokens.shape, -1)
+
+    drawn = decode(torn, [[1]] * 100, max_new_tokens=20).tokens[:, 1:]
+    assert set(drawn.unique().tolist()) == {1, 2}
+    assert (drawn == 1).float().mean() == pytest.approx(0.5, abs=0.04)
+    assert torch.equal(decode(torn, [[1]] * 7, max_new_tokens=20).tokens[:, 1:], drawn[:7])
+    assert not torch.equal(
+        decode(torn, [[1]] * 7, max_new_tokens=20, seed=1).tokens[:, 1:], drawn[:7]
+    )
 
 
 def test_samples_follow_the_allowed_distribution():
@@ -126,8 +139,14 @@ def test_bad_input(random_model, prompts, options, complaint):
 
 
 def test_a_model_whose_outputs_are_not_its_inputs(random_model):
-    with pytest.warns(ml.MixlensWarning, match="give the task"):
+    with pytest.raises(ml.MixlensError, match="give the task"):
         decode(random_model(d_vocab_out=3), PROMPTS, max_new_tokens=1)
+    for model, allowed in (
+        (random_model(d_vocab_out=3), range(3)),
+        (random_model(d_vocab_out=6), None),
+    ):
+        decoded = decode(model, PROMPTS, max_new_tokens=2, allowed=allowed)
+        assert strings(decoded) == one_by_one(model, PROMPTS, 2)
     with pytest.raises(ml.MixlensError, match="reads 7 tokens and predicts 9"):
         decode(random_model(d_vocab_out=9), PROMPTS, max_new_tokens=1)
 

@@ -70,14 +70,15 @@ def test_all_but(random_model):
 
 def test_flat_positions_never_mean_one_for_each_prompt(random_model):
     model = random_model()
-    with pytest.warns(ml.MixlensWarning, match="shared by all prompts"):
-        shared = ml.loss(model, TOKENS, positions=[4, 5, 6])
-    assert shared["loss"] == ml.loss(model, TOKENS, positions="4:7")["loss"]
+    with pytest.raises(ml.MixlensError, match="as many entries as there are prompts"):
+        ml.loss(model, TOKENS, positions=[4, 5, 6])
+    shared = ml.loss(model, TOKENS, positions=[4, 5])
+    assert shared["loss"] == ml.loss(model, TOKENS, positions="4:6")["loss"]
     for repeated in ([4, 4, 6], torch.tensor([4, 4, 6])):
         with pytest.raises(ml.MixlensError, match=r"write \[\[4\], \[4\]"):
             ml.loss(model, TOKENS, positions=repeated)
         with pytest.raises(ml.MixlensError, match="repeats an index"):
-            ml.Knockout("0.1", at=repeated).apply(model)(TOKENS)
+            ml.Knockout("0.1", ablation="zero", at=repeated).apply(model)(TOKENS)
 
 
 def test_custom_pattern_sees_whole_prompts(random_model):

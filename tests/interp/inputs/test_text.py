@@ -2,6 +2,7 @@
 
 import copy
 
+import pandas as pd
 import pytest
 import tokenizers
 import torch
@@ -9,8 +10,11 @@ import torch.nn.functional as F
 import transformers
 
 import mixlens as ml
+from tests.tiny_families import tiny_model
 
-pytestmark = pytest.mark.filterwarnings("error::mixlens.MixlensWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::mixlens.MixlensWarning", "ignore:.*interval:mixlens.MixlensWarning"
+)
 WORDS = ["<s>", "</s>", "<unk>", "a", "b", "c", "Ġa", "Ġb", "Ġc", "Ġ", "1", "2", "Ġ1", "Ġ2"]
 START = {"bos_token": "<s>", "eos_token": "<s>"}
 
@@ -122,13 +126,106 @@ def test_unknown_words(model):
 
 
 def test_spaces(model):
-    with pytest.warns(ml.MixlensWarning, match="write ' a' for 'a'"):
+    with pytest.raises(ml.MixlensError, match="write ' a' for the word"):
         baseline(model, ["a b"], answers=["a", " c"])
     with pytest.warns(ml.MixlensWarning, match="1 of 2 prompts end in a space"):
         baseline(model, ["a b ", "a"], answers=[" a", " c"])
-    assert baseline(model, ["a 1"], answers=["1", "2"]) == baseline(
-        model, ["a 1"], answers=[10, 11]
+
+
+@pytest.fixture(scope="module")
+def llama():
+    """Its tokenizer puts a space before a text, merges "1" and "2", and has a pad token."""
+    vocab = {piece: i for i, piece in enumerate(["<unk>", "<s>", "</s>", "<pad>", *'▁"ab123'])}
+    merges = [("▁", "a"), ("▁", "b"), ("1", "2")]
+    vocab |= {left + right: len(vocab) + i for i, (left, right) in enumerate(merges)}
+    tokenizer = transformers.LlamaTokenizer(vocab=vocab, merges=merges, pad_token="<pad>")
+    return ml.wrap(tiny_model("llama"), tokenizer=tokenizer)
+
+
+def test_an_answer_is_the_token_that_follows_its_prompt(llama):
+    encode, prompts = llama.tokenizer.encode, ['a "', 'b b "']
+    for words, data in (("a", "b"), prompts), ((" a", " b"), [encode(text) for text in prompts]):
+        ids = [[encode(text + word)[-1] for word in words] for text in prompts]
+        logits = [llama(torch.tensor([encode(text)]))[0, -1].detach() for text in prompts]
+        expected = [
+            float(x[right] - x[wrong]) for x, (right, wrong) in zip(logits, ids, strict=True)
+        ]
+        assert baseline(llama, data, answers=list(words)) == pytest.approx(expected, abs=1e-5)
+        loss = ml.loss(llama, data, labels=[words[0]] * 2, positions=-1)["loss"]
+        assert (
+            loss == ml.loss(llama, data, labels=[right for right, _ in ids], positions=-1)["loss"]
+        )
+    assert encode("a")[-1] != encode('"a')[-1]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answers", "message"),
+    [
+        ("a 1", ["3", "2"], "'2' merges with the end of its prompt"),
+        ("a b", ["a", " b"], "'a' would run into"),
+        ('a "', ["33", "1"], "'33' is 2 tokens"),
+    ],
+)
+def test_an_answer_that_is_no_next_token_is_refused(llama, prompt, answers, message):
+    with pytest.raises(ml.MixlensError, match=message):
+        baseline(llama, [prompt], answers=answers)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_the_tokenizers_own_padding_is_left_out(llama, side):
+    texts = ["a b", "b a 1 a b", "a 3 b"]
+    padded = llama.tokenizer(texts, padding=True, padding_side=side, return_tensors="pt").input_ids
+    expected = loss_of(llama, *llama.tokenizer(texts).input_ids)
+    assert ml.loss(llama, padded)["loss"].item() == expected
+    assert ml.loss(llama, padded, pad_token=-1)["loss"].item() == loss_of(llama, *padded.tolist())
+
+
+def test_padding_that_may_have_a_meaning_is_refused(model):
+    """This tokenizer pads with its end token, which also divides documents."""
+    padded = [[3, 7, 0, 4, 6], [4, 6, 8, 0, 0]]
+    with pytest.raises(ml.MixlensError, match="give pad_token=0"):
+        ml.loss(model, padded)
+    assert ml.loss(model, padded, pad_token=0)["loss"].item() == loss_of(
+        model, padded[0], [4, 6, 8]
     )
+    packed = [[3, 7, 0, 4, 6], [4, 6, 8, 7, 0]]
+    assert ml.loss(model, packed)["loss"].item() == loss_of(model, *packed)
+
+
+@pytest.mark.parametrize("template", [None, "<s> $A"])
+def test_a_hugging_face_model_reads_what_its_tokenizer_gives(with_tokenizer, template):
+    own, module = with_tokenizer(template, **START)[1], tiny_model("llama")
+    model = ml.wrap(module, tokenizer=own)
+    assert ml.loss(model, ["a b c"])["loss"].item() == loss_of(model, own.encode("a b c"))
+    assert ml.loss(model, ["a b c"], bos=True)["loss"].item() == loss_of(model, [0, 3, 7, 8])
+    assert ml.loss(model, ["a b c"], bos=False)["loss"].item() == loss_of(model, [3, 7, 8])
+    with pytest.raises(ml.MixlensError, match="only to text"):
+        ml.loss(model, [[3, 7, 8]], bos=True)
+
+
+class Column:
+    """Like a column of a Hugging Face dataset, it is no list."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+@pytest.mark.parametrize("kind", [Column, pd.Series])
+def test_any_sequence_is_a_list(model, kind):
+    rows, words = [[0, 3, 7], [0, 4, 6, 8], [0, 5]], [(" a", " b")] * 3
+    for data in rows, ["a b", "b a c", "c"]:
+        assert ml.loss(model, kind(data))["loss"].item() == loss_of(model, *rows)
+        labelled = [
+            ml.loss(model, f(data), labels=f([3, 4, 5]), positions=-1) for f in (kind, list)
+        ]
+        assert labelled[0]["loss"] == labelled[1]["loss"]
+        assert baseline(model, data, answers=kind(words)) == baseline(model, data, answers=words)
 
 
 def test_unequal_pairs_are_named(model):
@@ -139,18 +236,13 @@ def test_unequal_pairs_are_named(model):
 @pytest.mark.parametrize("padded", [[[0, 3, 7, 8], [0, 4, 6, 0]], [[0, 3, 7, 8], [0, 0, 4, 6]]])
 def test_pad_token_that_is_the_start_token(model, random_model, padded):
     whole, cut = loss_of(model, [0, 3, 7, 8], [0, 4, 6]), loss_of(model, [3, 7, 8], [4, 6])
-    with pytest.warns(ml.MixlensWarning, match="kept as the start token"):
-        assert ml.loss(model, padded, pad_token=0)["loss"].item() == whole
-    with pytest.warns(ml.MixlensWarning, match="kept as the start token"):
-        assert (
-            ml.ablate(model, padded, "0.0", ablation="zero", pad_token=0)["baseline"].item()
-            == whole
-        )
+    assert ml.loss(model, padded, pad_token=0)["loss"].item() == whole
+    assert ml.ablate(model, padded, "0.0", ablation="zero", pad_token=0)["baseline"].item() == whole
     assert ml.loss(model, padded, pad_token=0, bos=False)["loss"].item() == cut
     assert ml.loss(model, ["a b c", "b a"], pad_token=0)["loss"].item() == whole
     bare = random_model(d_vocab=len(WORDS))
-    with pytest.warns(ml.MixlensWarning, match="it was removed"):
-        assert ml.loss(bare, padded, pad_token=0)["loss"].item() == cut
+    with pytest.raises(ml.MixlensError, match="may be the start token"):
+        ml.loss(bare, padded, pad_token=0)
     assert ml.loss(bare, padded, pad_token=0, bos=True)["loss"].item() == whole
 
 
@@ -162,8 +254,7 @@ def test_pad_token_inside_a_prompt(model):
 def test_collator_labels(model, random_model):
     tokens = torch.tensor([[3, 7, 8, 6, 7], [4, 6, 8, 1, 1]])
     labels = tokens.where(tokens != 1, -100)
-    with pytest.warns(ml.MixlensWarning, match="shifted"):
-        result = ml.loss(model, tokens, labels=labels)
+    result = ml.loss(model, tokens, labels=labels)
     assert result["loss"].item() == loss_of(model, [3, 7, 8, 6, 7], [4, 6, 8])
     shifted = F.pad(labels[:, 1:], (0, 1), value=-100)
     assert ml.loss(model, tokens, labels=shifted)["loss"] == result["loss"]

@@ -88,7 +88,7 @@ def test_collinear_mechanisms_are_named(random_model):
     own = TASK.mechanisms()
     twins = {"a": own["BICL"], "b": own["BICL"], "UICL": own["UICL"]}
     result = ml.decompose_logits(random_model(d_vocab=4), TASK, BATCH, mechanisms=twins)
-    assert result["warnings"].item().startswith("a, b: over 90%")
+    assert result["warnings"].item().startswith("2 of the 3 mechanisms (a and b)")
     assert result["total_low"].isnull().values.tolist() == [True, True, False]
     np.testing.assert_allclose(result["coefficient"].sum("part"), result["total"], atol=1e-5)
     labels = ml.plots.logits_by_part(result, most=3).get_yticklabels()

@@ -43,7 +43,7 @@ def cache_of_path(model, tokens, scales, through=None, back=1, mlps=False):
 @pytest.mark.parametrize("fields", CONFIGS)
 def test_scores_are_transformer_lens_own(random_model, fields):
     model = random_model(**fields)
-    result = ml.qk_table(model, PROMPTS, offsets=[1, 3], position=6)
+    result = ml.qk_table(model, PROMPTS, mlps=False, offsets=[1, 3], position=6)
     intact = model.run_with_cache(PROMPTS)[1]
     if model.cfg.normalization_type:
         assert result["norm_scale"][1] == pytest.approx(intact["scale", 1, "ln1"].median().item())
@@ -61,7 +61,7 @@ def test_keys_through_an_earlier_head_are_transformer_lens_own(random_model, fie
     model = random_model(**fields)
     with torch.no_grad():
         model.W_E[0] = 0  # the key's own token, which the table leaves out
-    result = ml.qk_table(model, PROMPTS, through="0.1", back=2, offsets=3, position=6)
+    result = ml.qk_table(model, PROMPTS, through="0.1", back=2, mlps=False, offsets=3, position=6)
     tokens = torch.zeros(49, 7, dtype=torch.long)
     tokens[:, [6, 1]] = PAIRS
     keys = cache_of_path(model, tokens, result["norm_scale"], through=1, back=2)
@@ -76,7 +76,7 @@ def test_keys_through_an_earlier_head_are_transformer_lens_own(random_model, fie
 @pytest.mark.parametrize("fields", [{}, {"parallel_attn_mlp": True}])
 def test_paths_through_the_mlp_are_averaged_over_the_other_token(random_model, fields):
     model, tokens = random_model(**fields), torch.zeros(49, 7, dtype=torch.long)
-    result = ml.qk_table(model, PROMPTS, through="0.1", mlps=True, offsets=3, position=6)
+    result = ml.qk_table(model, PROMPTS, through="0.1", offsets=3, position=6)
     tokens[:, [2, 3]] = tokens[:, [5, 6]] = PAIRS
     cache = cache_of_path(model, tokens, result["norm_scale"], through=1, mlps=True)
     queries = cache["q", 1][:, 6].unflatten(0, (7, 7)).mean(dim=0)
@@ -88,7 +88,7 @@ def test_paths_through_the_mlp_are_averaged_over_the_other_token(random_model, f
 @pytest.mark.parametrize("fields", CONFIGS)
 def test_logits_are_what_attending_to_the_token_adds(random_model, fields):
     model = random_model(**fields)
-    result = ml.ov_table(model, PROMPTS, position=2)
+    result = ml.ov_table(model, PROMPTS, mlps=False, position=2)
     cache = cache_of_path(model, torch.arange(7)[:, None].repeat(1, 3), result["norm_scale"])
     values = torch.cat([cache["v", layer][:, 2] for layer in (0, 1)], dim=1)
     values = values.repeat_interleave(2 * model.cfg.n_heads // values.shape[1], dim=1)
@@ -98,7 +98,9 @@ def test_logits_are_what_attending_to_the_token_adds(random_model, fields):
     with model.hooks(fixed), torch.no_grad():
         added = model.unembed(norm(written)) - model.unembed(norm(0 * written))
     np.testing.assert_allclose(result["logit"], added - added.mean(2, keepdim=True), atol=1e-5)
-    some = ml.ov_table(model, PROMPTS, position=2, heads="1.1", vocabulary=[5, 2])["logit"]
+    some = ml.ov_table(model, PROMPTS, mlps=False, position=2, heads="1.1", vocabulary=[5, 2])[
+        "logit"
+    ]
     np.testing.assert_allclose(some, result["logit"][[model.cfg.n_heads + 1], [5, 2], [5, 2]])
 
 
@@ -110,7 +112,7 @@ def test_the_planted_induction_head_matches_only_through_the_previous_token_head
         return result["score"].squeeze()
 
     np.testing.assert_allclose(table("0.0"), 10 * np.eye(4), atol=0.01)
-    np.testing.assert_allclose([table("0.1"), table(None)], 0, atol=0.01)
+    np.testing.assert_allclose([table(head).std("key") for head in ("0.1", None)], 0, atol=0.01)
     previous = ml.qk_table(model, task, heads="0.0", offsets=range(9), n_sequences=2)["score"]
     assert (previous.idxmax("offset") == 1).all()
 
@@ -122,11 +124,10 @@ def test_the_planted_retrieval_head_holds_each_chains_evidence_only_through_the_
         model.W_U[:] = model.W_O[1, 0, :4].T  # now the logits read the task vector
     options = {"heads": "1.0", "through": "0.0", "n_sequences": 2}
     evidence = task.matrices.log().mean(dim=2).T
-    table = ml.ov_table(model, task, mlps=True, **options)["logit"][0]
+    table = ml.ov_table(model, task, **options)["logit"][0]
     np.testing.assert_allclose(table, evidence - evidence.mean(dim=1, keepdim=True), atol=0.01)
-    without = ml.ov_table(model, task, **options)
+    without = ml.ov_table(model, task, mlps=False, **options)
     assert abs(without["logit"]).max() < 1e-6
-    assert "leave out the earlier MLPs" in without["warnings"].item()
 
 
 def test_a_copying_head_has_a_diagonal_and_retrieval_has_no_direct_path():

@@ -16,6 +16,7 @@ from tests.tiny_families import (
     plain_loss,
     prompts,
     randomised,
+    tiny_config,
     tiny_model,
 )
 
@@ -157,11 +158,26 @@ def test_a_kernel_that_hides_its_softmax_has_heads_but_no_patterns():
         ml.attention_maps(model, ROWS)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-def test_a_model_runs_in_its_own_precision(dtype):
-    model, rows = tiny_model("llama").to(dtype), ROWS[:1]
+def test_a_model_in_double_precision_keeps_it():
+    model, rows = tiny_model("llama").double(), ROWS[:1]
     assert_equals_plain_hooks(model, *LLAMA, rows=rows)
-    assert {weight.dtype for weight in model.parameters()} == {dtype}
+    assert {weight.dtype for weight in model.parameters()} == {torch.float64}
+
+
+def test_a_soft_cap_is_computed_under_any_kernel():
+    model = tiny_model("gemma2", attn_logit_softcapping=0.1, attn_implementation="eager")
+    expected = plain_loss(model, ROWS)
+    model.config._attn_implementation = "sdpa"
+    assert ml.loss(model, ROWS)["loss"] == pytest.approx(expected, abs=1e-5)
+    assert model.config._attn_implementation == "sdpa"
+
+
+def test_an_encoder_decoder_is_refused():
+    sizes = {"encoder_layers": 1, "encoder_attention_heads": 4, "encoder_ffn_dim": 8}
+    model = transformers.BartForConditionalGeneration(tiny_config("bart", **sizes))
+    for call in (lambda: ml.loss(model, ROWS), lambda: ml.wrap(model)):
+        with pytest.raises(MixlensError, match="encoder-decoder"):
+            call()
 
 
 def test_sums_that_are_normalised_are_not_split():

@@ -7,10 +7,18 @@ from torch import nn
 
 import mixlens as ml
 from mixlens.errors import MixlensError
+from mixlens.interp.predictors.calling import Caller, Chunk
 from mixlens.models.forward.dispatch import backend_for
 from mixlens.models.forward.modules.backend import Shortcuts
+from mixlens.models.forward.sites import Site
 from tests.own_models import GPT, NAMES, Block
-from tests.tiny_families import loss_without_head, loss_without_output, plain_loss, prompts
+from tests.tiny_families import (
+    loss_without_head,
+    loss_without_output,
+    next_tokens,
+    plain_loss,
+    prompts,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::mixlens.errors.MixlensWarning")
 
@@ -18,7 +26,13 @@ ROWS = prompts([12, 12, 9, 5])
 
 
 def assert_equals_plain_hooks(module, **names):
-    result = ml.ablate(ml.wrap(module, **names), ROWS, ["0.1", "1.1", "2.1"], ablation="zero")
+    result = ml.ablate(
+        ml.wrap(module, **names),
+        ROWS,
+        ["0.1", "1.1", "2.1"],
+        ablation="zero",
+        labels=next_tokens(ROWS),
+    )
     expected = [loss_without_head(module, ROWS, f"blocks.{i}.attn.c_proj", 1) for i in range(3)]
     assert result["baseline"] == pytest.approx(plain_loss(module, ROWS), abs=1e-5)
     np.testing.assert_allclose(result["baseline"] + result["effect"], expected, atol=1e-5)
@@ -116,10 +130,12 @@ def test_half_precision_excuses_no_wrong_shortcut(layers):
     module, rows = WeakSkip().bfloat16(), prompts([10] * 6)
     heads = [f"blocks.{i}.attn.c_proj" for i in range(layers)]
     model = ml.wrap(module, heads=heads, mlps=[f"blocks.{i}.mlp" for i in range(layers)])
-    result = ml.ablate(model, rows, f"{layers - 1}.1", ablation="zero")
+    with ml.computing(precision="own"):
+        result = ml.ablate(model, rows, f"{layers - 1}.1", ablation="zero")
+        verified = backend_for(model).layout.verified
     expected = loss_without_head(module, rows, heads[-1], 1)
     assert (result["baseline"] + result["effect"]).item() == pytest.approx(expected, abs=1e-4)
-    assert layers == 3 or not backend_for(model).layout.verified[(3, 7), Shortcuts(last_mlp=True)]
+    assert layers == 3 or not verified[(3, 7), Shortcuts(last_mlp=True)]
 
 
 def test_a_setting_that_changes_between_two_calls_is_noticed():
@@ -129,7 +145,9 @@ def test_a_setting_that_changes_between_two_calls_is_noticed():
     assert backend_for(model.train()).layout is layout
     for block in module.blocks:
         block.attn.causal = False
-    assert ml.loss(model, ROWS)["loss"] == pytest.approx(plain_loss(module, ROWS), abs=1e-5)
+    assert ml.loss(model, ROWS, labels=next_tokens(ROWS))["loss"] == pytest.approx(
+        plain_loss(module, ROWS), abs=1e-5
+    )
 
 
 def test_a_circuit_follows_its_model_through_training():
@@ -187,9 +205,53 @@ def test_torchs_own_layers():
         layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
         module = nn.Sequential(nn.Embedding(50, 8), layer, nn.Linear(8, 50)).eval()
     model = ml.wrap(module, heads="1.self_attn.out_proj", n_heads=2, mlps="1.linear2")
-    result = ml.ablate(model, ROWS, "0.1", ablation="zero")
+    result = ml.ablate(model, ROWS, "0.1", ablation="zero", labels=next_tokens(ROWS))
     layer.self_attn.out_proj.weight.data[:, 4:] = 0
     expected = plain_loss(module, ROWS)
+    assert (result["baseline"] + result["effect"]).item() == pytest.approx(expected, abs=1e-5)
+
+
+class SequenceFirst(nn.Module):
+    """As torch's layers are by default."""
+
+    def __init__(self):
+        super().__init__()
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            self.embed, self.out = nn.Embedding(50, 8), nn.Linear(8, 50)
+            self.layers = nn.ModuleList(nn.TransformerEncoderLayer(8, 2, 16) for _ in range(2))
+
+    def forward(self, tokens):
+        x, mask = (
+            self.embed(tokens.T),
+            nn.Transformer.generate_square_subsequent_mask(len(tokens.T)),
+        )
+        for layer in self.layers:
+            x = layer(x, mask)
+        return self.out(x).transpose(0, 1)
+
+
+def test_layers_whose_first_axis_is_the_position():
+    module, rows = SequenceFirst().eval(), prompts([6] * 6)
+    model = ml.wrap(module, heads="layers.*.self_attn.out_proj", n_heads=2, mlps="layers.*.linear2")
+    result = ml.ablate(model, rows, ["mlp0@3"], ablation="zero")
+    with module.layers[0].linear2.register_forward_hook(
+        lambda _module, _inputs, output: output.index_fill(0, torch.tensor(3), 0)
+    ):
+        expected = plain_loss(module, rows)
+    assert (result["baseline"] + result["effect"]).item() == pytest.approx(expected, abs=1e-5)
+    tokens, site = torch.tensor(rows), Site("resid_pre", 0)
+    streams = Caller(model).recorded(Chunk.whole(tokens), [site])[1]
+    assert torch.equal(streams[site], module.embed(tokens))
+
+
+@pytest.mark.slow
+def test_a_compiled_model_runs_with_our_hooks():
+    module = GPT()
+    module.blocks[1].compile(backend="eager")
+    plain_loss(module, ROWS[:1])
+    result = ml.ablate(ml.wrap(module, **NAMES), ROWS, "1.1", ablation="zero")
+    expected = loss_without_head(GPT(), ROWS, "blocks.1.attn.c_proj", 1)
     assert (result["baseline"] + result["effect"]).item() == pytest.approx(expected, abs=1e-5)
 
 
@@ -202,7 +264,7 @@ def test_a_loader_may_return_a_wrapped_module(tmp_path):
         tmp_path, loader=lambda path: ml.wrap(modules[int(path.stem[6:])], **NAMES)
     )
     with ml.computing(device="cpu"):
-        result = ml.knockout(series, ROWS, ablation="zero")
+        result = ml.knockout(series, ROWS, ablation="zero", labels=next_tokens(ROWS))
     expected = [plain_loss(module, ROWS) for module in modules.values()]
     np.testing.assert_allclose(result["baseline"], expected, atol=1e-5)
 
