@@ -18,6 +18,7 @@ from mixlens.interp.analyses.algorithms.statistics_fitting import (
     Reading,
     StatisticsFitter,
 )
+from mixlens.interp.analyses.algorithms.statistics_fitting import MIN_R2 as SUFFICIENT_R2
 from mixlens.interp.analyses.algorithms.statistics_inputs import Statistics
 from mixlens.interp.analyses.mechanisms.decomposition import MIN_R2, Decomposer
 from mixlens.interp.analyses.mechanisms.outputs import scored_positions
@@ -110,18 +111,21 @@ class KnockoutReader:
 def describe_reading(reading: Reading) -> Described:
     """The statistic that suffices, or else the one that mostly does, if the sample can tell."""
     r2, reads = np.nan_to_num(reading.r2.value), reading.reads
-    if reads in reading.names:
-        index = reading.names.index(reads)
-    elif reads != NONE_OF_THESE:
+    if reads not in (*reading.names, NONE_OF_THESE):
         return Described(reads)
+    index = int((r2 >= r2.max() - _NEAR_BEST).argmax())
+    # A large statistic that just passes the bar isn't named over a small one that just misses it.
+    if reads != NONE_OF_THESE and r2[index] >= SUFFICIENT_R2:
+        index = reading.names.index(reads)
+    elif (
+        r2[index] >= MIN_R2
+        and reading.best_r2.high <= r2[index] + _FAR_BETTER
+        and reading.noise.value <= MAX_NOISE
+    ):
+        reads = f"mostly {reading.names[index]}"
     else:
-        index = int((r2 >= r2.max() - _NEAR_BEST).argmax())
-        settled = reading.best_r2.high <= r2[index] + _FAR_BETTER
-        if r2[index] >= MIN_R2 and settled and reading.noise.value <= MAX_NOISE:
-            reads = f"mostly {reading.names[index]}"
-        else:
-            # More sequences might yet fit it, so this is weaker than "none of these".
-            index, reads = int(r2.argmax()), UNKNOWN
+        # More sequences might yet fit it, so this is weaker than "none of these".
+        index, reads = int(r2.argmax()), UNKNOWN
     return Described(reads, [float(x) for x in reading.r2.at(index)])
 
 

@@ -247,6 +247,8 @@ def test_what_is_read_equals_knocking_out_by_hand_on_enough_sequences(random_mod
     [
         ([0.71, 0.88, 0.89], 0.91, "mostly unigram"),
         ([0.81, 0.88, 0.89], 0.91, "mostly unigram"),
+        ([0.71, 0.89, 0.905], 0.92, "mostly unigram"),
+        ([0.71, 0.85, 0.95], 0.96, "bigram"),
         ([0.81, 0.78, 0.77], 0.93, "unknown"),
         ([0.5, 0.7, 0.7], 0.72, "unknown"),
     ],
@@ -254,7 +256,7 @@ def test_what_is_read_equals_knocking_out_by_hand_on_enough_sequences(random_mod
 def test_a_statistic_is_mostly_read_only_if_no_other_may_be_far_better(r2, best_high, reads):
     reading = SimpleNamespace(
         names=["token", "unigram", "bigram"],
-        reads="none of these",
+        reads="bigram" if r2[-1] >= 0.9 else "none of these",
         r2=Estimate(*np.array([r2] * 3)),
         best_r2=Estimate(max(r2), 0.4, best_high),
         noise=Estimate(0, 0, 0),
