@@ -2,7 +2,7 @@
 
     python examples/foreign_checkpoint.py MODEL.pt TOKENS.npy OUT [POSITIONS]
 
-The architecture comes from a config beside the checkpoint, or else from its tensors.
+The architecture comes from the config in the checkpoint, or beside it.
 """
 
 import sys

@@ -22,7 +22,7 @@ from mixlens.interp.results.joining import combine, stack
 from mixlens.interp.results.provenance import with_provenance, with_source
 from mixlens.models.forward.modules.wrapping import Wrapped
 from mixlens.models.lens import is_hooked_transformer
-from mixlens.models.loading.hub import Revision
+from mixlens.models.loading.hub import ADAPTER_CONFIG, Revision
 from mixlens.models.loading.origin import Origin, origin_of
 from mixlens.models.precision import full_precision, using_precision
 from mixlens.models.runs.series import Series
@@ -202,7 +202,9 @@ def _measure(
 
     for step in steps:
         try:
-            if cached and isinstance(source := series._sources[step], Revision):
+            source = series._sources[step]
+            # An adapter's commit doesn't fix the model that it changes.
+            if cached and isinstance(source, Revision) and not source.file(ADAPTER_CONFIG):
                 entry = (*common, source.commit, series._read.pretrained_key())
                 outcome = _cached_checkpoint(series.path, entry, partial(checkpoint, step))
             else:

@@ -3,7 +3,7 @@
 import json
 import textwrap
 import warnings
-from functools import partial
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from mixlens.cli import options
@@ -29,7 +29,7 @@ def inspect(
     trust: options.Trust = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show the architecture, the steps and the task, and what was assumed or left out.
+    """Show the architecture, the steps and the task, and what was left out.
 
     Reads every checkpoint, and names those that are damaged, repeat another or belong to
     another run. Of a series on the hub it reads only the last.
@@ -54,7 +54,8 @@ def inspect(
             problems = {"problems": list(known.problems)} if known.problems else {}
             model = _of_model(source, known.task)
             model |= {"during": list(map(str, source.active))} if source.active else {}
-            records = [{"path": path, **model, **problems, **_sorted_notes(source.notes)}]
+            notes = [note for note in source.notes if note not in known.problems]
+            records = [{"path": path, **model, **problems, **_remarks(notes, source.left_out)}]
     if as_json:
         print(json.dumps(records, indent=1, allow_nan=False))
     else:
@@ -71,7 +72,7 @@ def _of_model(loaded: "Loaded", task: "Task | None") -> Record:
         "config": loaded.config.origin,
         **(_of_own_pass(loaded) if loaded.unconverted else _of_config(loaded.model.cfg)),
         **({REAL_INPUT: True} if has_real_input(loaded.model) else {}),
-        "parameters": sum(parameter.numel() for parameter in loaded.model.parameters()),
+        "parameters": loaded.n_parameters,
         "tokenizer": getattr(loaded.model, "tokenizer", None) is not None,
         "task": None if task is None else describe_task(task)["name"],
         "unused_keys": list(loaded.config.ignored),
@@ -81,8 +82,7 @@ def _of_model(loaded: "Loaded", task: "Task | None") -> Record:
 def _of_own_pass(loaded: "Loaded") -> Record:
     from mixlens.models.forward.dispatch import backend_for
 
-    dtype = str(loaded.model.dtype).removeprefix("torch.")
-    record = {"runs_as_itself": loaded.unconverted, "dtype": dtype}
+    record = {"runs_as_itself": loaded.unconverted}
     try:
         cfg = backend_for(loaded.model).cfg
     except MixlensError as error:
@@ -99,18 +99,15 @@ def _of_config(cfg: Any) -> Record:
     return {name: getattr(cfg, name) for name in names if name not in unused}
 
 
-def _sorted_notes(notes: Any) -> Record:
-    return {
-        key: [note.removeprefix(start) for note in dict.fromkeys(notes) if note.startswith(start)]
-        for key, start in (("assumed", "assumed "), ("left_out", "left out "))
-    }
+def _remarks(notes: Iterable[str], left_out: Iterable[str]) -> Record:
+    return {"left_out": list(dict.fromkeys(left_out)), "warnings": list(dict.fromkeys(notes))}
 
 
 def _of_series(series: "Series") -> Record:
     from mixlens.interp.lifting.lift import weights_digest
 
     model: Record = {}
-    notes = [*series._notes, *(f"left out {name}" for name in series._left_out)]
+    notes, left_out = list(series._notes), list(series._left_out)
     problems, errors, first_with = list(series._problems), [], dict[str | None, int]()
     for step in series.steps[-1:] if series._hub_name else series.steps:
         try:
@@ -120,6 +117,7 @@ def _of_series(series: "Series") -> Record:
             problems.append(f"step {step}: {error}")
             continue
         notes += loaded.notes
+        left_out += loaded.left_out
         described = _of_model(loaded, series.task)
         changed = [k for k in (*_SIZES, *_KINDS) if described.get(k) != model.get(k)]
         same_way = ("runs_as_itself" in model) == ("runs_as_itself" in described)
@@ -135,7 +133,8 @@ def _of_series(series: "Series") -> Record:
     status = {"status": series.status} if series._record else {}
     during = {"during": list(map(str, series._during()))} if series._during() else {}
     run = {"steps": series.steps, **status, **during, "problems": problems}
-    return {"path": series._hub_name or str(series.path), **model, **run, **_sorted_notes(notes)}
+    path = series._hub_name or str(series.path)
+    return {"path": path, **model, **run, **_remarks(notes, left_out)}
 
 
 def _of_sweep(sweep: "Sweep") -> list[Record]:
@@ -160,12 +159,13 @@ def _text(record: Record) -> str:
         if key == "steps":
             rows.append((f"steps ({len(value)})", ", ".join(map(str, value))))
         elif key == "unused_keys":
-            rows += [(key, ", ".join(value))] * bool(value)
+            rows += [(key, ", ".join(value))] if value else []
         elif isinstance(value, list):
             rows += [("" if i else key, item) for i, item in enumerate(value or ["none"])]
         else:
             rows.append((key, "unknown: give --task" if key == "task" and not value else value))
     width = max(len(key) for key, _ in rows)
-    options: Any = {"break_long_words": False, "break_on_hyphens": False}  # a path stays whole
-    fill: Any = partial(textwrap.fill, width=100, subsequent_indent=" " * (width + 2), **options)
-    return "\n".join(fill(f"{key:<{width}}  {value}") for key, value in rows)
+    wrapper = textwrap.TextWrapper(  # a path stays whole
+        100, subsequent_indent=" " * (width + 2), break_long_words=False, break_on_hyphens=False
+    )
+    return "\n".join(wrapper.fill(f"{key:<{width}}  {value}") for key, value in rows)

@@ -1,18 +1,21 @@
 """A model from tensors and a config: sizes come from the tensors, and the config must agree."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from mixlens.errors import MixlensError, brief, first_line, require_choice
 from mixlens.models.lens import HookedTransformer, empty_model, transformer_lens
 from mixlens.models.loading.configs import is_complete
 from mixlens.models.loading.contents import Tensors
-from mixlens.models.loading.layouts import Converted, KeysError, key_error
+from mixlens.models.loading.layouts import BUFFER, Converted, KeysError, key_error
+from mixlens.models.loading.masks import check_masks
 from mixlens.models.loading.rotary import check_rotary, read_rotary
 
+UNKNOWN = "?"
 _DIMENSIONS = {
     "embed.W_E": ("d_vocab", "d_model"),
     "pos_embed.W_pos": ("n_ctx", "d_model"),
@@ -34,8 +37,6 @@ _CHOICES: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("learned", "sinusoidal", "none"), "standard"),
     },
 }
-# The model makes these from its config. Their size and value differ between versions.
-_BUFFER = re.compile(r"\.attn\.(mask|IGNORE|rotary_sin|rotary_cos)$")
 _LENS_KEY = re.compile(
     r"embed\.(W_E|ln\.[wb])|pos_embed\.W_pos|unembed\.[Wb]_U|ln_final\.[wb]|blocks\.\d+\.("
     r"ln[12](_post)?\.[wb]|attn\.(_?[Wb]_[QKVO]|[qk]_norm\.w|mask|IGNORE|rotary_(sin|cos))|"
@@ -43,8 +44,14 @@ _LENS_KEY = re.compile(
 )
 
 
-def build(converted: Converted, given: Mapping[str, Any]) -> tuple[HookedTransformer, list[str]]:
-    """The model, and each `field = value` that had to be assumed."""
+class Built(NamedTuple):
+    """`guessed` has each field that is still open, with its usual value or `UNKNOWN`."""
+
+    model: HookedTransformer
+    guessed: dict[str, Any]
+
+
+def build(converted: Converted, given: Mapping[str, Any]) -> Built:
     try:
         return _build(converted, given)
     except MixlensError as error:
@@ -55,7 +62,7 @@ def build(converted: Converted, given: Mapping[str, Any]) -> tuple[HookedTransfo
         raise
 
 
-def _build(converted: Converted, given: Mapping[str, Any]) -> tuple[HookedTransformer, list[str]]:
+def _build(converted: Converted, given: Mapping[str, Any]) -> Built:
     tensors, fields = converted.tensors, _normalised(given)
     for name, value in _measured(tensors).items():
         if fields.setdefault(name, value) != value:
@@ -63,21 +70,26 @@ def _build(converted: Converted, given: Mapping[str, Any]) -> tuple[HookedTransf
     for name, key in (("d_vocab", "embed.W_E"), ("d_head", "blocks.0.attn.W_Q")):
         if name not in fields:
             raise key_error([key], [])
-    assumed = _complete(fields, converted, complete=is_complete(given))
-    double = any(v.dtype == torch.float64 for k, v in tensors.items() if not _BUFFER.search(k))
+    guessed = _complete(fields, converted, complete=is_complete(given))
+    if not converted.shows_heads:
+        guessed = {"n_heads": UNKNOWN, **guessed}
+    if guessed.get("act_fn") == "relu":  # no more likely than another, so it isn't offered
+        guessed["act_fn"] = UNKNOWN
+    double = any(v.dtype == torch.float64 for k, v in tensors.items() if not BUFFER.search(k))
     try:
         model = empty_model(fields | {"dtype": torch.float64 if double else torch.float32})
     except (AssertionError, ValueError, TypeError, LookupError, RuntimeError) as error:
         raise MixlensError(f"TransformerLens refuses the config: {first_line(error)}") from error
     check_rotary(model, tensors)
+    check_masks(model, tensors)
     fill(model, tensors)
-    return model, [f"{name} = {fields[name]!r}" for name in assumed]
+    return Built(model, guessed)
 
 
 def fill(model: HookedTransformer, tensors: Tensors) -> None:
     """Set every parameter, and use every tensor."""
-    own = {key: value for key, value in model.state_dict().items() if not _BUFFER.search(key)}
-    stored = {key: value for key, value in tensors.items() if not _BUFFER.search(key)}
+    own = {key: value for key, value in model.state_dict().items() if not BUFFER.search(key)}
+    stored = {key: value for key, value in tensors.items() if not BUFFER.search(key)}
     if own.keys() != stored.keys():
         raise key_error([k for k in own if k not in stored], [k for k in stored if k not in own])
     for key, value in stored.items():
@@ -89,7 +101,12 @@ def fill(model: HookedTransformer, tensors: Tensors) -> None:
         if not value.is_floating_point() or value.is_meta or value.layout != torch.strided:
             raise MixlensError(f"{key} is quantised, sparse or has no data: save plain weights")
         own[key].copy_(value.detach())
-    if broken := [key for key, value in own.items() if not value.isfinite().all()]:
+    require_finite(own.items())
+
+
+def require_finite(weights: Iterable[tuple[str, Tensor]]) -> None:
+    floats = ((key, value) for key, value in weights if value.element_size() > 1)
+    if broken := [key for key, value in floats if not value.isfinite().all()]:
         raise MixlensError(
             f"it has NaN or infinite weights, in {brief(broken, 3)}: use another step"
         )
@@ -142,16 +159,19 @@ def _measured(tensors: Tensors) -> dict[str, Any]:
     return fields
 
 
-def _complete(fields: dict[str, Any], converted: Converted, *, complete: bool) -> list[str]:
-    """Add the fields that neither the config nor the tensors gave, and name the doubtful ones."""
-    tensors, assumed = converted.tensors, []
+def _complete(fields: dict[str, Any], converted: Converted, *, complete: bool) -> dict[str, Any]:
+    """Add the fields that neither the config nor the tensors gave, and return the doubtful ones."""
+    tensors, guessed = converted.tensors, {}
+    lens = converted.layout == "TransformerLens"  # which also has shortformers and partial rotation
 
     def assume(name: str, value: Any, *, doubtful: bool = True) -> None:
         if name not in fields:
             fields[name] = converted.implied.get(name, value)
             if doubtful and not (complete and name in converted.implied):
-                assumed.append(name)
+                guessed[name] = fields[name]
 
+    if "tie_word_embeddings" in converted.implied:
+        assume("tie_word_embeddings", True)
     if not _has(tensors, r"(\.ln[12]|ln_final)\."):
         if fields.get("normalization_type") in ("LN", "RMS"):
             measured = "no gains, as with 'LNPre' or None"
@@ -170,9 +190,10 @@ def _complete(fields: dict[str, Any], converted: Converted, *, complete: bool) -
             assume(name, value, doubtful=False)
         assume("rotary_adjacent_pairs", False, doubtful=not complete)
         assume("rotary_base", 10_000, doubtful=not complete)
-    assume("positional_embedding_type", "standard", doubtful=not complete)
+        assume("rotary_dim", fields["d_head"], doubtful=lens and not complete)
+    assume("positional_embedding_type", "standard", doubtful=lens and not complete)
     stored = tensors.get("blocks.0.attn.rotary_sin")
-    assume("n_ctx", len(stored) if stored is not None and stored.ndim else 2048)
+    assume("n_ctx", len(stored) if stored is not None and stored.ndim else 2048, doubtful=False)
     if fields.get("normalization_type", "LN"):
         assume("eps", 1e-5, doubtful=not complete)
-    return assumed
+    return guessed

@@ -18,7 +18,7 @@ from mixlens.files import STRUCTURED_SUFFIXES, parse_structured, read_table
 from mixlens.models.lens import REAL_INPUT, transformer_lens
 from mixlens.models.loading import markov_runs
 from mixlens.models.loading.stored import WEIGHT_SUFFIXES, read_stored
-from mixlens.models.loading.unused_keys import all_keys, doubtful_keys
+from mixlens.models.loading.unused_keys import Doubt, all_keys, doubtful_keys, is_training_key
 
 # With these the constructor would fetch and run code, reseed, or leave the CPU and its precision.
 _DROPPED = {
@@ -26,13 +26,14 @@ _DROPPED = {
     *("dtype", "load_in_4bit", "quantization_method", "n_params"),
 }
 _SYNONYMS = {
-    "n_layers": ("n_layer", "num_layers"),
-    "n_heads": ("n_head", "num_heads"),
+    "n_layers": ("n_layer", "num_layers", "num_hidden_layers"),
+    "n_heads": ("n_head", "num_heads", "num_attention_heads"),
     "d_model": ("n_embd",),
     "n_ctx": ("n_positions", "block_size"),
     "d_vocab": ("vocab_size",),
-    "act_fn": ("act_type", "activation", "activation_function"),
-    "eps": ("ln_eps", "layer_norm_eps", "layer_norm_epsilon"),
+    "act_fn": ("act_type", "activation", "activation_function", "hidden_act"),
+    "eps": ("ln_eps", "layer_norm_eps", "layer_norm_epsilon", "rms_norm_eps", "norm_eps"),
+    "rotary_base": ("rope_theta", "rope_base"),
     "normalization_type": ("normalization", "normalisation_type"),
     "use_attn_scale": ("scale_attn_weights",),
 }
@@ -42,8 +43,12 @@ _SWITCHES: dict[str, tuple[str, dict[bool, Any]]] = {
     "causal": ("attention_dir", {True: "causal", False: "bidirectional"}),
     "bidirectional": ("attention_dir", {True: "bidirectional", False: "causal"}),
 }
+_ADAM_EPS, _ADAM_KEYS = 1e-8, {"lr", "learning_rate", "betas", "optimizer"}
 _CONFIG_FILE = re.compile(r"(config|cfg).*\.(json|ya?ml|toml)$")
-_USUAL_NAMES = ("config", "cfg", "model_config", "model_cfg", "train_config", "hparams", "args")
+_USUAL_NAMES = (
+    *("config", "cfg", "model_config", "model_cfg", "model_args", "gpt_config"),
+    *("train_config", "training_config", "run_config", "hparams", "args"),
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,24 @@ class Config:
     fields: dict[str, Any] = field(default_factory=dict)
     document: Mapping[str, Any] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
+    doubts: tuple[Doubt, ...] = ()
+
+    def nulls(self) -> list[str]:
+        """The unknown keys that are null. In a given config, that says that they have no effect."""
+        unset = (name for name, value in all_keys(self.document) if value is None)
+        return [name for name in unset if not _field_of(name)]
+
+    def over(self, own: "Config") -> "Config":
+        """This given config, with the checkpoint's own for whatever it leaves open."""
+        nulls = self.nulls()
+        still_open = (d for d in own.doubts if d.name not in nulls and d.field not in self.fields)
+        return Config(
+            f"{self.origin}, over {own.origin}",
+            own.fields | self.fields,
+            self.document,
+            tuple(dict.fromkeys(self.ignored + own.ignored)),
+            (*self.doubts, *still_open),
+        )
 
 
 def is_complete(fields: Mapping[str, Any]) -> bool:
@@ -84,7 +106,7 @@ def given_config(config: Any, *, trust: bool) -> Config:
     else:
         origin, content = "the given config", config
     parsed = parse_config(content, origin)
-    if not parsed.fields and content != {}:
+    if not parsed.fields and not parsed.nulls() and content != {}:
         held = f"has only {brief(parsed.ignored)}" if parsed.ignored else "has no settings"
         raise MixlensError(
             f"{origin} {held}: give fields of HookedTransformerConfig, such as act_fn"
@@ -94,37 +116,34 @@ def given_config(config: Any, *, trust: bool) -> Config:
 
 def config_beside(file: Path, *, trust: bool) -> Config:
     """The first config that describes a model, in the file's folder or its run's."""
-    for path, usual in _candidates(file):
-        try:
-            config = parse_config(_read(path, trust), str(path))
-        except MixlensError:
-            if usual:
-                raise
-            continue
-        if config.fields:
-            guess = () if usual else (f"assumed that {path.name} is the config",)
-            return dataclasses.replace(config, notes=config.notes + guess)
-    return Config()
+    configs = (parse_config(_read(path, trust), str(path)) for path in _candidates(file))
+    return next((config for config in configs if config.fields), Config())
 
 
-def _candidates(file: Path) -> Iterator[tuple[Path, bool]]:
-    """Each file that may be the config, and whether its name says so for certain."""
+def other_configs(file: Path) -> list[str]:
+    """The files nearby that look like a config, although their names don't tie them to `file`."""
+    names = (name for folder in _folders(file) for name in sorted(os.listdir(folder)))
+    return [name for name in names if _CONFIG_FILE.search(name.lower())]
+
+
+def _folders(file: Path) -> list[Path]:
     folders = [file.absolute().parent]
     while len(folders) < 3 and re.search(
         r"^\d+$|checkpoint|ckpt|^(models?|weights|saves)$|(step|iter|epoch|model)\D?\d+$",
         folders[-1].name.lower(),
     ):
         folders.append(folders[-1].parent)
-    for folder in folders:
+    return folders
+
+
+def _candidates(file: Path) -> Iterator[Path]:
+    for folder in _folders(file):
         names = {name.lower(): folder / name for name in sorted(os.listdir(folder))}
         for stem in (*_own_names(file.stem.lower()), *_USUAL_NAMES):
             pickles = WEIGHT_SUFFIXES if re.search("config|cfg", stem) else ()
             for path in (names.get(stem + suffix) for suffix in (*STRUCTURED_SUFFIXES, *pickles)):
                 if path is not None and path != file.absolute() and path.is_file():
-                    yield path, True
-        others = [path for name, path in names.items() if _CONFIG_FILE.search(name)]
-        if len(others) == 1:
-            yield others[0], False
+                    yield path
 
 
 def _own_names(stem: str) -> Iterator[str]:
@@ -151,14 +170,17 @@ def parse_config(content: Any, origin: str) -> Config:
     if not isinstance(document, dict):
         return Config(origin)
     if markov_runs.is_run_config(document):
-        fields, notes = markov_runs.architecture(document, origin)
-        return Config(origin, _checked(fields, origin), document, notes=notes)
-    table, stray_notes = _model_table(document, origin)
+        fields, doubts = markov_runs.architecture(document, origin)
+        return Config(origin, _checked(fields, origin), document, doubts=doubts)
+    table = _model_table(document, origin)
     fields, ignored = _translated(table, origin)
-    notes = (*stray_notes, *_reading_notes(table, fields), *_unused_key_notes(document, fields))
     if fields.get("attention_dir") == "casual":  # a misspelling in published configs
         fields["attention_dir"] = "causal"
-    return Config(origin, _checked(fields, origin), document, ignored, notes)
+    doubts = tuple(_doubts(document, fields))
+    if table.get("eps") == fields.get("eps") == _ADAM_EPS and table.keys() & _ADAM_KEYS:
+        del fields["eps"]
+        doubts += (Doubt("eps", _ADAM_EPS, "may be the optimiser's", "eps", 1e-5),)
+    return Config(origin, _checked(fields, origin), document, ignored, doubts)
 
 
 def _plain(value: Any, depth: int) -> Any:
@@ -187,8 +209,8 @@ def _is_size(name: str | None) -> bool:
     return str(name).startswith(("n_", "d_"))
 
 
-def _model_table(document: dict[str, Any], origin: str) -> tuple[dict[str, Any], list[str]]:
-    """The table with the most model fields, with those it inherits, and notes on the others."""
+def _model_table(document: dict[str, Any], origin: str) -> dict[str, Any]:
+    """The table with the most model fields, with those that it inherits."""
 
     def tables(table: dict[str, Any], outer: dict[str, Any], name: str) -> Iterator[Any]:
         own = {key: value for key, value in table.items() if not isinstance(value, dict)}
@@ -208,13 +230,7 @@ def _model_table(document: dict[str, Any], origin: str) -> tuple[dict[str, Any],
     for count, name, known, _ in others:
         if count == best[0] and any(best[2].get(key, v) != v for key, v in known.items()):
             raise MixlensError(f"{origin} describes two models, in {best[1]} and {name}: keep one")
-    stray_notes = [
-        f"left out the config's {name}.{key} = {value!r:.40}, which is not in {best[1]}"
-        for _, name, known, _ in others
-        for key, value in known.items()
-        if key not in best[3] and not _is_size(_field_of(key))
-    ]
-    return best[3], stray_notes
+    return dict(best[3])
 
 
 def _translated(table: dict[str, Any], origin: str) -> tuple[dict[str, Any], tuple[str, ...]]:
@@ -253,41 +269,24 @@ def _checked(fields: dict[str, Any], origin: str) -> dict[str, Any]:
     return checked
 
 
-def _unused_key_notes(document: dict[str, Any], fields: dict[str, Any]) -> tuple[str, ...]:
-    """Notes on the keys, of any table, that aren't used and aren't known to be training keys."""
-    notes, unknown = [], []
+def _doubts(document: dict[str, Any], fields: dict[str, Any]) -> Iterator[Doubt]:
+    """The keys, of any table, that aren't used and aren't known to be training keys."""
     absent = _validators().keys() - fields.keys()
     doubtful = dict(doubtful_keys(document))
     for name, value in all_keys(document):
-        key, setting = name.rpartition(".")[2], f"{name} = {value!r:.40}"
-        if _field_of(key) or key in _DROPPED or (key in _SWITCHES and value in (True, False)):
+        table, _, key = name.rpartition(".")
+        if value is None or key in _DROPPED:
             continue
-        if near := difflib.get_close_matches(key, absent, n=1, cutoff=0.85):
-            notes.append(f"left out the config's {setting}: did you mean {near[0]}?")
+        meant, setting = _field_of(key), value
+        if key in _SWITCHES and value in (True, False):
+            if value not in _SWITCHES[key][1]:
+                continue
+            meant, setting = _SWITCHES[key][0], _SWITCHES[key][1][value]
+        if meant is not None:
+            optimisers = key == "eps" and (value == _ADAM_EPS or is_training_key(table))
+            if meant in absent and not _is_size(meant) and not optimisers:
+                yield Doubt(name, value, "is outside the model's table", meant, setting)
+        elif near := difflib.get_close_matches(key, absent, n=1, cutoff=0.85):
+            yield Doubt(name, value, f"may be a misspelt {near[0]}", near[0], value)
         elif name in doubtful:
-            unknown.append(setting)
-    if unknown:
-        notes.append(
-            f"left out the config's {', '.join(unknown)}, which TransformerLens doesn't know: if "
-            "that changes the forward pass, the results are those of another model, so compare "
-            "its logits with those of your own code"
-        )
-    return tuple(notes)
-
-
-def _reading_notes(table: dict[str, Any], fields: dict[str, Any]) -> tuple[str, ...]:
-    """Notes on known keys that are dropped, or that could mean something else."""
-    notes = [
-        f"left out the config's {key}: nothing that a checkpoint names is fetched or run"
-        for key in ("tokenizer_name", "trust_remote_code")
-        if table.get(key)
-    ]
-    if fields.get("attention_dir") == "casual":
-        notes.append("assumed that the config's attention_dir = 'casual' means 'causal'")
-    adam = table.keys() & {"lr", "learning_rate", "betas", "optimizer"}
-    if adam and table.get("eps") == fields.get("eps") == 1e-8:
-        notes.append(
-            "assumed that the config's eps = 1e-08 is LayerNorm's: if it is the optimiser's, "
-            "add LayerNorm's as ln_eps"
-        )
-    return tuple(notes)
+            yield Doubt(name, value)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,11 +48,11 @@ def refuse_adapter(keys: Iterable[object]) -> None:
 def unpack(stored: Any) -> Contents:
     """The contents, with weights or a history: anything else is an error that lists the keys."""
     contents = _search(stored, depth=3)
+    refuse_adapter(_tensor_names(stored, depth=3))
     if contents.weights is None and not contents.history:
         inner = stored
         if isinstance(stored, Mapping):
             inner = next((stored[key] for key in _WEIGHT_KEYS if key in stored), stored)
-        refuse_adapter(inner if isinstance(inner, Mapping) else ())
         held = f"the keys {brief(inner)}" if isinstance(inner, Mapping) and inner else "no keys"
         raise MixlensError(
             f"it holds {held}, and none is a weight of TransformerLens (embed.W_E, …) or nanoGPT "
@@ -63,6 +63,14 @@ def unpack(stored: Any) -> Contents:
         if stored.get("format_version") in ("2", "3"):
             contents.active = _active(stored)
     return contents
+
+
+def _tensor_names(stored: Any, depth: int) -> Iterator[str]:
+    for key, value in stored.items() if isinstance(stored, Mapping) and depth else ():
+        if isinstance(value, Tensor):
+            yield str(key)
+        else:
+            yield from (f"{key}.{name}" for name in _tensor_names(value, depth - 1))
 
 
 def _active(header: Mapping[str, Any]) -> tuple[Intervention, ...]:

@@ -1,31 +1,49 @@
-"""A Hugging Face model as a HookedTransformer, and how far the two are known to agree.
+"""A Hugging Face model as a HookedTransformer, where the two differ only by rounding.
 
 Their logits are compared on a short prompt. What a short prompt can't show is compared directly:
 the windows of attention, the rotary frequencies, and the lengths at which those change.
 """
 
+import copy
 import inspect
 import tempfile
-from dataclasses import dataclass
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
-from mixlens.errors import MixlensError
+from mixlens.errors import first_line
 from mixlens.models.lens import HookedTransformer, empty_model, transformer_lens
 from mixlens.models.loading.architecture import build, fill
 from mixlens.models.loading.configs import parse_config
 from mixlens.models.loading.hub import Revision
 from mixlens.models.loading.layouts import to_lens
 
-AS_ITSELF = "open it with convert=False, which runs its own forward pass"
 _PROBE_LENGTH = 64
 # These have the same frequencies for prompts of any length.
 _FIXED_ROPE = ("default", "linear", "yarn", "llama3")
 
 
-def lens_fields(config: Any, revision: Revision | None) -> dict[str, Any]:
+class Inexact(Exception):
+    """Why a model has no exact conversion."""
+
+
+def exactly(original: Any, revision: Revision | None) -> HookedTransformer:
+    """A HookedTransformer with the logits of `original` on every prompt that fits its context."""
+    try:
+        model = _converted(original, _lens_fields(original.config, revision))
+        _require_same_on_long_prompts(model, original)
+        _require_same_logits(model, original)
+    except (Inexact, MemoryError):
+        raise
+    except Exception as error:  # TransformerLens raises many kinds for what it doesn't know
+        cause = f"TransformerLens can't convert this {original.config.model_type} model"
+        raise Inexact(f"{cause} ({first_line(error)})") from error
+    return model
+
+
+def _lens_fields(config: Any, revision: Revision | None) -> dict[str, Any]:
     """The HookedTransformerConfig for a Hugging Face config. It raises for an unknown family."""
     if config.model_type == "gpt2":
         # TransformerLens's converter needs n_ctx, which newer configs lack, and ignores n_inner.
@@ -52,10 +70,11 @@ def _declared(config: Any, name: str) -> Any:
     return getattr(config, name, None) if known else None
 
 
-def converted(original: Any, fields: dict[str, Any]) -> HookedTransformer:
+def _converted(original: Any, fields: dict[str, Any]) -> HookedTransformer:
     if original.config.model_type == "gpt2":
-        return build(to_lens(original.state_dict(), fields), fields)[0]
+        return build(to_lens(original.state_dict(), fields), fields).model
     # Early TransformerLens 3 reads GPT-NeoX's output layer by a name that transformers dropped.
+    original = copy.copy(original)
     vars(original).setdefault("embed_out", original.get_output_embeddings())
     model = empty_model(fields)
     with transformer_lens() as lens, tempfile.TemporaryDirectory() as neutral:
@@ -75,49 +94,25 @@ def _context(original: Any) -> int:
     return int(getattr(original.config.get_text_config(), "max_position_embeddings", 0))
 
 
-@dataclass(frozen=True)
-class Limit:
-    """The longest prompt on which a conversion is right, and why. As a hook, it refuses longer."""
-
-    length: int
-    cause: str
-
-    def __str__(self) -> str:
-        return f"as a HookedTransformer it is right only up to {self.length} tokens, {self.cause}"
-
-    def __call__(self, module: object, inputs: tuple[Tensor, ...]) -> None:
-        if (keys := inputs[0].shape[-1]) > self.length:
-            raise MixlensError(f"a prompt has {keys} tokens, but {self}: {AS_ITSELF}")
-
-    def enforce(self, model: HookedTransformer) -> None:
-        # The attention scores count the tokens of a key-value cache too.
-        if self.length < model.cfg.n_ctx:
-            model.blocks[0].attn.hook_attn_scores.register_forward_pre_hook(self)
-
-
-def limit_of(model: HookedTransformer, original: Any) -> Limit | None:
-    """None if the conversion holds over the whole context. No weight affects this."""
-    cfg, config, limits = model.cfg, original.config.get_text_config(), []
+def _require_same_on_long_prompts(model: HookedTransformer, original: Any) -> None:
+    cfg, config = model.cfg, original.config.get_text_config()
+    context = max(_context(original), cfg.n_ctx)
     window = _declared(config, "sliding_window")
-    windowed = window and getattr(config, "use_sliding_window", True)
+    windowed = window and window < context and getattr(config, "use_sliding_window", True)
     all_local = cfg.use_local_attn and set(cfg.attn_types) == {"local"}
     copied = _declared(config, "layer_types") or (all_local and cfg.window_size == window)
     if windowed and not copied:
-        limits.append(Limit(window, "beyond which its attention has a sliding window"))
-    if cfg.positional_embedding_type == "rotary":
-        limits.append(Limit(cfg.n_ctx, "where TransformerLens ends its context"))
-        if not _same_frequencies(model, original):
-            limits.append(Limit(_PROBE_LENGTH, "since it has other rotary frequencies"))
-        rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
-        tables = [table for table in (rope or {}).values() if isinstance(table, dict)]
-        for table in tables or [rope or {}]:
-            if (kind := table.get("rope_type", table.get("type", "default"))) not in _FIXED_ROPE:
-                key = "original_" * (kind != "dynamic") + "max_position_embeddings"
-                lengths = filter(None, (table.get(key), getattr(config, key, None)))
-                cause = f"beyond which its rotary frequencies change ({kind})"
-                limits.append(Limit(min(lengths, default=_PROBE_LENGTH), cause))
-    reached = [limit for limit in limits if limit.length < max(_context(original), cfg.n_ctx)]
-    return min(reached, key=lambda limit: limit.length, default=None)
+        raise Inexact(f"TransformerLens lacks its sliding window of {window} tokens")
+    if cfg.positional_embedding_type != "rotary":
+        return
+    if cfg.n_ctx < context:
+        raise Inexact(f"TransformerLens ends its context at {cfg.n_ctx} tokens")
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    for table in [table for table in rope.values() if isinstance(table, dict)] or [rope]:
+        if (kind := table.get("rope_type", table.get("type", "default"))) not in _FIXED_ROPE:
+            raise Inexact(f"its rotary frequencies change with a prompt's length ({kind})")
+    if not _same_frequencies(model, original):
+        raise Inexact("TransformerLens gives it other rotary frequencies")
 
 
 def _same_frequencies(model: HookedTransformer, original: Any) -> bool:
@@ -132,34 +127,24 @@ def _same_frequencies(model: HookedTransformer, original: Any) -> bool:
     return True
 
 
-@dataclass(frozen=True)
-class Agreement:
-    """The largest difference of log-probabilities, and whether it is only rounding, or small."""
-
-    gap: float
-    exact: bool
-    close: bool
-
-    def __str__(self) -> str:
-        return f"as a HookedTransformer its log-probabilities are off by {self.gap:.2g}"
-
-
-def agreement(model: HookedTransformer, original: Any, limit: Limit | None) -> Agreement:
-    """Compare the two on random tokens. This may leave `original` in float64."""
-    length = min(_PROBE_LENGTH, limit.length if limit else model.cfg.n_ctx, model.cfg.n_ctx)
+def _require_same_logits(model: HookedTransformer, original: Any) -> None:
     generator = torch.Generator().manual_seed(0)
+    length = min(_PROBE_LENGTH, model.cfg.n_ctx)
     tokens = torch.randint(model.cfg.d_vocab, (1, length), generator=generator)
 
-    def gap_from(logits: Tensor) -> float:
+    def gap_from(logits: Float[Tensor, "1 pos vocab"]) -> float:
         return float((model(tokens).log_softmax(dim=-1) - logits.log_softmax(dim=-1)).abs().max())
 
     logits = original(tokens).logits
     rounding = 1e-5 * max(5.0, float(logits.abs().max()))
-    small = 1e-4 + 5e-3 * float(logits.log_softmax(dim=-1).std())
-    if not (gap := gap_from(logits)) <= rounding:
-        # Some models, such as Pythia, amplify float32's rounding. A true difference stays in float64.
+    if (gap := gap_from(logits)) <= rounding:
+        return
+    # Some models, such as Pythia, amplify float32's rounding. A true difference stays in float64.
+    try:
         model.to(torch.float64, print_details=False)
-        if gap_from(original.double()(tokens).logits) <= rounding:
-            rounding = gap
-        model.to(torch.float32, print_details=False)
-    return Agreement(gap, gap <= rounding, gap <= max(rounding, small))
+        same = gap_from(original.double()(tokens).logits) <= rounding
+    finally:
+        original.float()
+    if not same:
+        raise Inexact(f"as a HookedTransformer its log-probabilities are off by {gap:.2g}")
+    model.to(torch.float32, print_details=False)

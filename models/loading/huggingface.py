@@ -1,9 +1,7 @@
 """Hugging Face folders and pretrained names. No code that a repository ships is ever run."""
 
-import importlib
-import importlib.util
-import warnings
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,28 +10,33 @@ import torch
 
 from mixlens.errors import MixlensError, brief, first_line
 from mixlens.files import read_table
-from mixlens.models.lens import HookedTransformer, is_hooked_transformer, transformer_lens
-from mixlens.models.loading import conversion, hub
-from mixlens.models.loading.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS, Revision
+from mixlens.models.lens import HookedTransformer, transformer_lens
+from mixlens.models.loading import adapters, conversion, hub
+from mixlens.models.loading.architecture import require_finite
+from mixlens.models.loading.hub import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    WEIGHTS,
+    Revision,
+    has_weights,
+)
 from mixlens.models.loading.layouts import key_error
 from mixlens.models.loading.stored import USE_A_LOADER, pickles_are_safe, require_safe_pickles
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "tokenizer.model")
+_OLD_BUFFER = re.compile(r"(attn|attention)\.(masked_)?bias$")
+_OWN_CODE = ("auto_map", "architectures")
+"""The keys that can name a model's own code. A given config may set them to null."""
 
 
 def is_model_folder(folder: Path) -> bool:
     """Whether `save_pretrained` wrote this folder, for a model or for an adapter."""
-    if not _has_weights(folder):
-        weights = any((folder / name).is_file() for name in ADAPTER_WEIGHTS)
-        return weights and (folder / ADAPTER_CONFIG).is_file()
+    if not has_weights(folder):
+        return adapters.has_adapter(folder) and (folder / ADAPTER_CONFIG).is_file()
     try:
         return {"model_type", "architectures"} <= read_table(folder / "config.json").keys()
     except MixlensError:
         return False
-
-
-def _has_weights(folder: Path) -> bool:
-    return any((folder / (name + end)).is_file() for name in WEIGHTS for end in ("", ".index.json"))
 
 
 def folder_of(path: Path) -> Path | None:
@@ -61,7 +64,8 @@ def _transformers(what: str = "a language model") -> Iterator[Any]:
                 raise MixlensError(
                     f"it needs code of its own, which mixlens never runs: {USE_A_LOADER}"
                 ) from error
-            raise MixlensError(f"it can't be opened as {what}: {first_line(error)}") from error
+            cause = hub.failure(error) or first_line(error)
+            raise MixlensError(f"it can't be opened as {what}: {cause}") from error
         finally:
             logging.set_verbosity(level)
             if bars:
@@ -69,213 +73,181 @@ def _transformers(what: str = "a language model") -> Iterator[Any]:
 
 
 class Pretrained(NamedTuple):
-    """A model, the notes on how it was read, and why it isn't a HookedTransformer, if it isn't."""
+    """A model, its warnings, and why it isn't a HookedTransformer, if it isn't."""
 
     model: Any
-    notes: tuple[str, ...] = ()
-    unconverted: str | None = None
+    n_parameters: int
+    notes: tuple[str, ...]
+    unconverted: str | None
 
 
 def load_pretrained(
-    source: Revision | Path, *, trust: bool, convert: bool | None, lenient: bool
+    source: Revision | Path, given: Mapping[str, Any], *, trust: bool, convert: bool | None
 ) -> Pretrained:
-    """A revision or a folder, with its tokenizer: converted where that is right, or else as itself.
-
-    A `lenient` caller also takes a conversion that is only close, or that refuses long prompts.
-    """
-    revision = source if isinstance(source, Revision) else None
-    folder = _folder(source)
-    notes: tuple[str, ...] = ()
-    adapted = (folder / ADAPTER_CONFIG).is_file()
-    if adapted and _has_weights(folder) and not importlib.util.find_spec("peft"):
-        adapted, notes = False, ("left out the adapter beside the weights: pip install peft",)
-    sources, adapter = [source], None
-    if not _has_weights(folder):
-        sources.append(_base_of(folder))
-        folder, adapter = _folder(sources[1]), folder
+    """A revision or a folder in float32, with its tokenizer: converted exactly, or else as itself."""
+    folder = base = _folder(source)
+    sources = [source]
+    if adapted := adapters.has_adapter(folder):
+        adapters.require_plain_lora(folder, trust)
+    if not has_weights(folder):
+        sources.append(adapters.base_of(folder))
+        base = _folder(sources[1])
     with _transformers() as transformers, torch.no_grad():
-        config = _config(transformers, folder, trust)
-        if config.to_dict().get("auto_map"):
-            notes += (f"left out its own code, and read it as a plain {config.model_type} model",)
+        # transformers itself applies an adapter that lies beside the whole weights.
+        model = _original(transformers, base, _config(transformers, base, given, trust))
+        if base != folder:
+            model = adapters.with_adapter(model, folder)
+        require_finite(model.named_parameters())
+        n_parameters, unconverted = model.num_parameters(), None
         try:
             if convert is False or adapted:
-                raise _Unconverted("convert is False" if convert is False else "it has an adapter")
-            model, doubts = _converted(folder, config, revision, lenient)
-            return Pretrained(model, notes + doubts + _add_own_tokenizer(model, sources))
-        except _Unconverted as error:
+                raise conversion.Inexact("it has an adapter" if adapted else "convert is False")
+            model = conversion.exactly(model, source if isinstance(source, Revision) else None)
+        except conversion.Inexact as error:
             if convert:
-                raise MixlensError(f"{error.cause}: {conversion.AS_ITSELF}") from None
-            cause, by_weights = error.cause, error.by_weights
-        # Where the weights decided, another step of this run may have been converted. So the model
-        # gets the precision of a conversion, and the numbers stay comparable.
-        model = _original(folder, config, torch.float32 if by_weights else "auto")
-        if adapter is not None:
-            model = _with_adapter(model, adapter, trust)
-    return Pretrained(model, notes + _add_own_tokenizer(model, sources), cause)
+                advice = "leave convert out, and it runs its own forward pass"
+                raise MixlensError(f"it can't be converted, since {error}: {advice}") from None
+            unconverted = str(error)
+    notes = hub.stale_notes(sources[1:])
+    if (saved := _tokenizer_folder(sources)) is not None:
+        try:
+            model.tokenizer = _tokenizer(saved, own_code="auto_map" not in given)
+        except MixlensError as error:
+            notes += (_without_tokenizer(error),)
+        else:
+            if unconverted is None:
+                _follow_tokenizer(model)
+    return Pretrained(model, n_parameters, notes, unconverted)
 
 
 def _folder(source: Revision | Path) -> Path:
     return source.model_folder() if isinstance(source, Revision) else source
 
 
-class _Unconverted(Exception):
-    """Why there is no conversion. `by_weights` if other weights might have had one."""
-
-    def __init__(self, cause: object, *, by_weights: bool = False) -> None:
-        self.cause, self.by_weights = str(cause), by_weights
-
-
-def _converted(
-    folder: Path, config: Any, revision: Revision | None, lenient: bool
-) -> tuple[HookedTransformer, tuple[str, ...]]:
-    with _converting(config):
-        fields = conversion.lens_fields(config, revision)
-    original = _original(folder, config, torch.float32)
-    with _converting(config):
-        model = conversion.converted(original, fields)
-        if (limit := conversion.limit_of(model, original)) and not lenient:
-            raise _Unconverted(limit)
-        agreement = conversion.agreement(model, original, limit)
-    if not (agreement.close if lenient else agreement.exact):
-        raise _Unconverted(agreement, by_weights=limit is None)
-    if limit:
-        limit.enforce(model)
-    doubt = f"assumed that it doesn't matter that {agreement}: or else {conversion.AS_ITSELF}"
-    return model, () if agreement.exact else (doubt,)
-
-
-@contextmanager
-def _converting(config: Any) -> Iterator[None]:
-    """TransformerLens raises errors of many kinds for what it doesn't know."""
-    try:
-        yield
-    except (_Unconverted, MemoryError):
-        raise
-    except Exception as error:
-        cause = f"TransformerLens can't convert this {config.model_type} model"
-        raise _Unconverted(f"{cause} ({first_line(error)})") from error
-
-
-def _config(transformers: Any, folder: Path, trust: bool) -> Any:
+def _config(transformers: Any, folder: Path, given: Mapping[str, Any], trust: bool) -> Any:
     if not any(folder.glob("model*.safetensors")):
         require_safe_pickles(folder / WEIGHTS[1], trust)
+    own = read_table(folder / "config.json")
+    changes = {key: value for key, value in given.items() if value != own.get(key)}
+    if unused := [k for k, value in changes.items() if k not in _OWN_CODE or value is not None]:
+        raise MixlensError(
+            f"a Hugging Face model has its own config, and the given one differs in {brief(unused)}: "
+            "leave it out, or change config.json"
+        )
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if any(name.endswith("ForMaskedLM") for name in config.architectures or ()):
         raise MixlensError(f"it is a masked language model, not a causal one: {USE_A_LOADER}")
+    _refuse_own_code(transformers, own | changes)
     classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if type(config) in classes:
         config.architectures = [classes[type(config)].__name__]
     return config
 
 
-def _original(folder: Path, config: Any, dtype: torch.dtype | str) -> Any:
-    """The model with all of its weights. With "auto" they keep the precision of their file."""
-    with _transformers() as transformers:
-        config.dtype = None  # the config's precision may round the stored weights
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            config=config,
-            dtype=dtype,
-            trust_remote_code=False,
-            weights_only=True,
-            output_loading_info=True,
-            use_safetensors=None if pickles_are_safe() else any(folder.glob("model*.safetensors")),
+def _refuse_own_code(transformers: Any, settings: Mapping[str, Any]) -> None:
+    """transformers would run its own class for this `model_type`, whatever the author changed."""
+    shipped = settings.get("auto_map") or {}
+    names = [shipped[key] for key in ("AutoModelForCausalLM", "AutoModel") if key in shipped]
+    keys = ["auto_map"] if names else []
+    known = {name.lower() for name in dir(transformers)}
+    classes = settings.get("architectures") or ()
+    if foreign := [name for name in classes if name.removeprefix("FSDP").lower() not in known]:
+        names, keys = names + foreign, [*keys, "architectures"]
+    if names:
+        settled = ", ".join(f'"{key}": null' for key in keys)
+        raise MixlensError(
+            f"it has code of its own, {names[0]}, which mixlens never runs: {USE_A_LOADER}. If "
+            f"transformers' {settings['model_type']} is the same model, say so with "
+            f"config='{{{settled}}}' (--config)"
         )
-    unused = sorted(key for key in report["unexpected_keys"] if not key.endswith("bias"))
+
+
+def _original(transformers: Any, folder: Path, config: Any) -> Any:
+    """The model with all of its weights, in float32."""
+    config.dtype = None  # the config's precision may round the stored weights
+    # The faster kernels of some versions ignore a cap on the attention scores.
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=config,
+        dtype=torch.float32,
+        attn_implementation="eager" if capped else None,
+        trust_remote_code=False,
+        weights_only=True,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # so that the report names them
+        use_safetensors=None if pickles_are_safe() else any(folder.glob("model*.safetensors")),
+    )
+    if misshapen := sorted(map(str, report["mismatched_keys"])):
+        raise MixlensError(f"its config and its tensors disagree in shape: {brief(misshapen, 2)}")
+    unused = sorted(key for key in report["unexpected_keys"] if not _OLD_BUFFER.search(key))
     if report["missing_keys"] or unused:
         raise key_error(sorted(report["missing_keys"]), unused)
-    return _finite(model if dtype == "auto" else model.float()).eval()
+    return (model if getattr(model, "is_quantized", False) else model.float()).eval()
 
 
-def _finite(model: Any) -> Any:
-    floats = ((k, v) for k, v in model.named_parameters() if v.element_size() > 1)
-    if broken := [key for key, value in floats if not value.isfinite().all()]:
-        raise MixlensError(
-            f"it has NaN or infinite weights, in {brief(broken, 3)}: use another step"
-        )
-    return model
+def _tokenizer(folder: Path, *, own_code: bool) -> Any:
+    settings = folder / "tokenizer_config.json"
+    if own_code and settings.is_file() and read_table(settings).get("auto_map"):
+        raise MixlensError("it needs code of its own, which mixlens never runs")
+    with _transformers("a tokenizer") as transformers:
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-def _base_of(adapter: Path) -> Revision | Path:
-    """The model that an adapter changes."""
-    settings = read_table(adapter / ADAPTER_CONFIG)
-    name = settings.get("base_model_name_or_path")
-    if not importlib.util.find_spec("peft"):
-        raise MixlensError(f"it holds an adapter for {name}, which needs peft: pip install peft")
-    # With megatron_config, peft imports a module that the file names.
-    if settings.get("peft_type") != "LORA" or settings.get("megatron_config"):
-        raise MixlensError(f"it holds an adapter that isn't a plain LoRA: {USE_A_LOADER}")
-    advice = f"set base_model_name_or_path in its {ADAPTER_CONFIG} to that model's folder or name"
-    if not name or not isinstance(name, str):
-        raise MixlensError(f"it holds a LoRA adapter, and doesn't say for which model: {advice}")
-    try:
-        if _has_weights(Path(name)):
-            return Path(name)
-        if name.startswith((".", "/", "~")) or name.count("/") > 1:
-            raise MixlensError("there is no model in that folder")
-        return hub.resolve(hub.split_name(hub.SCHEME + name)[0], settings.get("revision"))
-    except MixlensError as error:
-        raise MixlensError(f"it holds a LoRA adapter for {name} ({error}): {advice}") from error
+def _follow_tokenizer(model: HookedTransformer) -> None:
+    """In place of `set_tokenizer`, which makes every tokenizer put a start token first."""
+    tokenizer = model.tokenizer
+    assert tokenizer is not None
+    starts = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+    model.cfg.default_prepend_bos = model.cfg.tokenizer_prepends_bos = starts
+    for name in ("pad_token", "bos_token"):  # `to_tokens` needs both
+        if getattr(tokenizer, name) is None:
+            setattr(tokenizer, name, tokenizer.eos_token)
 
 
-def _with_adapter(base: Any, adapter: Path, trust: bool) -> Any:
-    """The model with LoRA's layers in it. Merging them would round the change in half precision."""
-    if not (adapter / ADAPTER_WEIGHTS[0]).is_file():
-        require_safe_pickles(adapter / ADAPTER_WEIGHTS[1], trust)
-    peft = importlib.import_module("peft")
-    with warnings.catch_warnings(action="ignore"):  # of missing tensors, which are an error below
-        model = peft.PeftModel.from_pretrained(base, str(adapter), torch_device="cpu")
-    needed = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-    stored = peft.load_peft_weights(str(adapter), device="cpu")
-    if differing := sorted(key for key in needed.keys() ^ stored.keys() if "lora_" in key):
-        raise MixlensError(
-            f"its tensors and its {ADAPTER_CONFIG} disagree about {brief(differing, 2)}: check "
-            "target_modules there, and the model that it names"
-        )
-    return _finite(model.get_base_model()).eval()
-
-
-def add_tokenizer(model: Any, source: str | Path) -> tuple[str, ...]:
-    """A model is useful without its tokenizer, so a failure is returned as a note."""
+def add_lens_tokenizer(model: HookedTransformer, name: str) -> tuple[str, ...]:
+    """For TransformerLens's own models, which were trained with a start token. Gives warnings."""
     try:
         with _transformers("a tokenizer") as transformers:
             load = transformers.AutoTokenizer.from_pretrained
-            if is_hooked_transformer(model):
-                model.set_tokenizer(load(source, trust_remote_code=False, add_bos_token=True))
-            else:
-                model.tokenizer = load(source, trust_remote_code=False)
+            model.set_tokenizer(load(name, trust_remote_code=False, add_bos_token=True))
     except MixlensError as error:
-        return (f"left out the tokenizer: {error}",)
+        return (_without_tokenizer(error),)
     return ()
 
 
-def _add_own_tokenizer(model: Any, sources: list[Revision | Path]) -> tuple[str, ...]:
-    try:
-        for source in sources:
-            for folder, notes in _tokenizer_folders(source):
-                if any((folder / name).is_file() for name in _TOKENIZER_FILES):
-                    return notes + add_tokenizer(model, folder)
-    except MixlensError as error:
-        return (f"left out the tokenizer: {error}",)
-    return ()
+def _without_tokenizer(error: MixlensError) -> str:
+    return f"the model's tokenizer didn't load ({error}): give the model tokens, and not text"
 
 
-def _tokenizer_folders(source: Revision | Path) -> Iterator[tuple[Path, tuple[str, ...]]]:
+def _tokenizer_folder(sources: list[Revision | Path]) -> Path | None:
+    folders = (folder for source in sources for folder in _tokenizer_places(source))
+    return next((f for f in folders if any((f / n).is_file() for n in _TOKENIZER_FILES)), None)
+
+
+def _tokenizer_places(source: Revision | Path) -> Iterator[Path]:
     """Where the tokenizer may be. It is often saved once: above checkpoint-N folders, or on main."""
     if isinstance(source, Path):
-        yield source, ()
+        yield source
         if source.name.startswith("checkpoint-"):
-            yield source.parent, ()
+            yield source.parent
     elif file := source.file(*_TOKENIZER_FILES):
-        if not all(map(source.cached, (*_TOKENIZER_FILES[:2], "special_tokens_map.json"))):
-            with _transformers("a tokenizer") as transformers:  # this downloads its other files
-                options = {"revision": source.commit, "trust_remote_code": False}
-                transformers.AutoTokenizer.from_pretrained(source.repository, **options)
-        yield file.parent, ()
-    elif source.name != "main":
-        try:
-            main = hub.resolve(source.repository, None)
-        except MixlensError:
-            return
-        for folder, _ in _tokenizer_folders(main):
-            yield folder, ("assumed the tokenizer of the main branch, as this revision has none",)
+        usual = (*_TOKENIZER_FILES[:2], "special_tokens_map.json")
+        if not all(map(source.cached, usual)):
+            _download_tokenizer(source)
+        yield file.parent
+    elif source.name != "main" and (main := hub.main_branch(source)):
+        configs = [revision.file("config.json") for revision in (source, main)]
+        if len({config and read_table(config).get("vocab_size") for config in configs}) == 1:
+            yield from _tokenizer_places(main)
+
+
+def _download_tokenizer(revision: Revision) -> None:
+    """Only transformers knows which further files a tokenizer has."""
+    try:
+        with _transformers("a tokenizer") as transformers:
+            options = {"revision": revision.commit, "trust_remote_code": False}
+            transformers.AutoTokenizer.from_pretrained(revision.repository, **options)
+    except MixlensError as error:
+        if hub.failure(error) and not revision.stale:  # other causes recur when the folder is read
+            raise

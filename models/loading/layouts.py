@@ -15,17 +15,25 @@ from mixlens.models.loading.stored import USE_A_LOADER
 
 _LENS_ROOT = re.compile(r"(.*\.|)(?:embed\.W_E|blocks\.\d+\.attn\.W_[QO])")
 _GPT_ROOT = re.compile(r"(?:.*\.|)((?:wte|wpe|ln_f|lm_head)\.\w+|h\.\d+\..*)")
-_GPT_UNUSED = re.compile(r"(^|\.)(lin\.\w+|attn\.(masked_)?bias)$")
+_GPT_UNUSED = re.compile(r"(^|\.)(lin\.\w+|attn\.masked_bias)$")
+_PLACE = re.compile(r"(?:.*\.|)((?:blocks|h)\.\d+\..*|(?:ln_final|ln_f|unembed|lm_head)\.\w+)")
+_EMBEDDING = re.compile(r"(W_E|W_U|W_pos|(wte|wpe|lm_head)\.weight)$")
+# The model makes these from its config. Their size and value differ between versions.
+BUFFER = re.compile(r"\.attn\.(mask|IGNORE|rotary_sin|rotary_cos)$")
 
 
 @dataclass(frozen=True)
 class Converted:
-    """`implied` are the fields that the layout's own code fixes, where a config is silent."""
+    """`implied` are the defaults of the layout's own code, for a whole config that is silent.
+
+    `n_parameters` counts tied weights once, and none of the zeros that stand for absent biases.
+    """
 
     layout: str
     tensors: Tensors
+    n_parameters: int
     implied: dict[str, Any] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
+    shows_heads: bool = True
 
 
 class KeysError(MixlensError):
@@ -50,7 +58,9 @@ def key_error(missing: list[str], unexpected: list[str]) -> KeysError:
 def second_names(stored: Tensors, unexpected: Iterable[str]) -> dict[str, str]:
     """Those of the `unexpected` tensors that the file also holds under a name that is used.
 
-    The unexpected names may have lost a prefix. Both names of the result are as they are stored.
+    That is an embedding under any name, or the same place in the model under another prefix. Any
+    other copy may be a further layer. The unexpected names may have lost a prefix, and both names
+    of the result are as they are stored.
     """
     whole = {f".{key}".replace("_orig_mod.", ""): key for key in sorted(stored, key=len)}
     spare = [
@@ -60,13 +70,21 @@ def second_names(stored: Tensors, unexpected: Iterable[str]) -> dict[str, str]:
     used = {k: v for k, v in stored.items() if k not in spare and not v.is_meta}
     names = {}
     for key in filter(None, spare):
-        # Prefer a name for the same memory. safetensors keeps only equal values.
         value = stored[key]
-        alike = [k for k, v in used.items() if (v.shape, v.dtype) == (value.shape, value.dtype)]
-        alike.sort(key=lambda other: used[other].data_ptr() != value.data_ptr())
-        if twin := next((other for other in alike if torch.equal(used[other], value)), None):
-            names[key] = twin
+        for other, twin in used.items():
+            places = {match and match[1] for match in map(_PLACE.fullmatch, (key, other))}
+            related = _EMBEDDING.search(other) or (len(places) == 1 and None not in places)
+            if related and twin.dtype == value.dtype and torch.equal(twin, value):
+                names[key] = other
     return names
+
+
+def _n_parameters(tensors: Tensors, embedding: str, unembedding: str) -> int:
+    total = sum(value.numel() for key, value in tensors.items() if not BUFFER.search(key))
+    first, last = tensors.get(embedding), tensors.get(unembedding)
+    if first is None or last is None or first.is_meta or last.ndim != 2:
+        return total
+    return total - last.numel() if first.equal(last) or first.equal(last.T) else total
 
 
 def to_lens(stored: Tensors, fields: Mapping[str, Any]) -> Converted:
@@ -80,22 +98,14 @@ def to_lens(stored: Tensors, fields: Mapping[str, Any]) -> Converted:
         raise key_error([], outside)
     tensors = {key.removeprefix(prefix): value for key, value in tensors.items()}
     query, output = (tensors.get(f"blocks.0.attn.W_{name}", torch.empty(0)) for name in "QO")
+    n_parameters = _n_parameters(tensors, "embed.W_E", "unembed.W_U")
     if query.ndim == 3 and output.ndim == 2:
-        return _from_grokking(tensors)
-    return Converted("TransformerLens", tensors, notes=_mask_notes(tensors))
+        implied = {"normalization_type": None}
+        return Converted("grokking", _from_grokking(tensors), n_parameters, implied)
+    return Converted("TransformerLens", tensors, n_parameters)
 
 
-def _mask_notes(tensors: Tensors) -> tuple[str, ...]:
-    """The config decides which positions a head sees. A stored mask may have said otherwise."""
-    masks = {k: v != 0 for k, v in tensors.items() if k.endswith(".attn.mask") and v.ndim == 2}
-    odd = [k for k, v in masks.items() if v.any() and not v.equal(torch.ones_like(v).tril())]
-    fix = "check that the config's attention_dir and window_size say the same"
-    return (f"left out the stored {brief(odd, 2)}, which is no plain causal mask: {fix}",) * bool(
-        odd
-    )
-
-
-def _from_grokking(stored: Tensors) -> Converted:
+def _from_grokking(stored: Tensors) -> Tensors:
     """The modular-addition code of Nanda et al.: matrices face left, and only MLPs have biases."""
     n_heads, d_head, d_model = stored["blocks.0.attn.W_Q"].shape
     tensors = {}
@@ -109,7 +119,7 @@ def _from_grokking(stored: Tensors) -> Converted:
         elif re.search(r"\.W_(E|Q|K|V|in|out)$", key) and value.ndim > 1:
             value = value.mT
         tensors[key] = value
-    return Converted("grokking", tensors, {"normalization_type": None})
+    return tensors
 
 
 class _Taker:
@@ -117,6 +127,7 @@ class _Taker:
 
     def __init__(self, tensors: Tensors) -> None:
         self.left, self.missing = dict(tensors), list[str]()
+        self.taken: Tensors = {}
 
     def __call__(self, key: str, *shape: int, stored: bool = True) -> Tensor:
         """The tensor, which must have this shape; zeros where the layout doesn't store it."""
@@ -125,6 +136,7 @@ class _Taker:
             return torch.zeros(shape)
         if (value := self.left.pop(key)).shape != shape:
             raise MixlensError(f"{key} has the shape {list(value.shape)}, not {list(shape)}")
+        self.taken[key] = value
         return value
 
 
@@ -136,12 +148,12 @@ def _from_gpt(stored: Tensors, fields: Mapping[str, Any]) -> Converted:
         if not _GPT_UNUSED.search(key):
             short = match[1] if (match := _GPT_ROOT.fullmatch(key)) else key
             named[key if short in named else short] = value
-    notes: tuple[str, ...] = ()
+    implied: dict[str, Any] = {}
     tied = [key for key in ("wte.weight", "lm_head.weight") if key in named]
     if len(tied) == 1 and fields.get("tie_word_embeddings", True):
         # safetensors stores a tied matrix once.
         named["wte.weight"] = named["lm_head.weight"] = named[tied[0]]
-        notes = ("assumed that wte and lm_head are tied, since only one is stored",)
+        implied["tie_word_embeddings"] = True
 
     def shape(pattern: str) -> tuple[int, ...] | None:
         matrices = (v for k, v in named.items() if re.search(pattern, k) and v.ndim == 2)
@@ -150,12 +162,9 @@ def _from_gpt(stored: Tensors, fields: Mapping[str, Any]) -> Converted:
     embedding, packed = shape(r"^wte\.weight"), shape(r"c_attn\.weight")
     if embedding is None or packed is None:
         raise key_error(["wte.weight" if embedding is None else "h.0.attn.c_attn.weight"], [])
-    (d_vocab, d_model), n_heads = embedding, fields.get("n_heads")
-    if n_heads is None:
-        raise MixlensError(
-            "its weights don't show the number of heads: "
-            """give it as in config={"n_head": 4} (--config '{"n_head": 4}')"""
-        )
+    # The shapes don't show the number of heads. `build` asks for it, with whatever else is open.
+    d_vocab, d_model = embedding
+    n_heads = fields.get("n_heads", d_model // (fields.get("d_head") or d_model))
     if n_heads < 1 or d_model % n_heads:
         raise MixlensError(f"the config has n_heads = {n_heads}, which doesn't divide {d_model}")
     faces_right = packed == (d_model, 3 * d_model)
@@ -186,6 +195,8 @@ def _from_gpt(stored: Tensors, fields: Mapping[str, Any]) -> Converted:
     for layer in range(len({key.split(".")[1] for key in named if key.startswith("h.")})):
         old, new = f"h.{layer}", f"blocks.{layer}"
         norm(f"{old}.ln_1", f"{new}.ln1")
+        if (mask := take.left.pop(f"{old}.attn.bias", None)) is not None:
+            out[f"{new}.attn.mask"] = mask.squeeze()
         weight, bias = linear(f"{old}.attn.c_attn", d_model, 3 * d_model)
         for x, w, b in zip("QKV", weight.chunk(3, dim=1), bias.chunk(3), strict=True):
             out[f"{new}.attn.W_{x}"] = w.reshape(d_model, n_heads, -1).transpose(0, 1)
@@ -205,6 +216,8 @@ def _from_gpt(stored: Tensors, fields: Mapping[str, Any]) -> Converted:
     out["unembed.b_U"] = take("lm_head.bias", d_out, stored="lm_head.bias" in named)
     if take.missing or take.left:
         raise key_error(take.missing, list(take.left))
-    if faces_right:
-        return Converted("GPT-2", out, {"act_fn": "gelu_new"}, notes)
-    return Converted("nanoGPT", out, {"act_fn": "gelu"}, notes)
+    layout, implied["act_fn"] = ("GPT-2", "gelu_new") if faces_right else ("nanoGPT", "gelu")
+    n_parameters = _n_parameters(take.taken, "wte.weight", "lm_head.weight")
+    return Converted(
+        layout, out, n_parameters, implied, bool(fields.keys() & {"n_heads", "d_head"})
+    )

@@ -7,7 +7,7 @@ import numpy as np
 
 from mixlens.errors import MixlensError, brief, first_line
 from mixlens.models.loading.stored import USE_A_LOADER
-from mixlens.models.loading.unused_keys import doubtful_keys
+from mixlens.models.loading.unused_keys import Doubt, doubtful_keys
 from mixlens.tasks.markov.mixture import MarkovMixture
 from mixlens.tasks.task import require_size
 
@@ -38,8 +38,8 @@ def _switch(table: Mapping[str, Any], key: str, default: bool, origin: str) -> b
 
 def architecture(
     document: Mapping[str, Any], origin: str
-) -> tuple[dict[str, Any], tuple[str, ...]]:
-    """The fields of `HookedTransformerConfig`, and what the user should know of them."""
+) -> tuple[dict[str, Any], tuple[Doubt, ...]]:
+    """The fields of `HookedTransformerConfig`, and the keys that may change the model or the task."""
     gpt = document["model_params"]["gpt_config"]
     on = {key: _switch(gpt, key, default, origin) for key, default in _SWITCHES.items()}
     if not on["tokenized"]:
@@ -65,13 +65,12 @@ def architecture(
     if on["mlp"] and isinstance(ratio, int | float) and isinstance(width, int):
         fields["d_mlp"] = ratio * width
     known = {*_SWITCHES, *_SIZES, "block_size", "rmlp", "dropout", "flash", "verbose"}
-    unknown = [f"gpt_config.{key}" for key in gpt if key not in known]
+    unknown = {f"model_params.gpt_config.{k}": v for k, v in gpt.items() if k not in known}
     for name, keys in _KNOWN_KEYS.items():
         if isinstance(table := document.get(name), dict):
             others = {key: value for key, value in table.items() if key not in keys}
-            unknown += [key for key, _ in doubtful_keys(others, f"{name}.")]
-    fix = "if it changes the model or the task, the results are wrong"
-    return fields, tuple(f"left out {key}, which is unknown: {fix}" for key in unknown)
+            unknown |= doubtful_keys(others, f"{name}.")
+    return fields, tuple(Doubt(name, value) for name, value in unknown.items() if value is not None)
 
 
 def trained_task(document: Mapping[str, Any], origin: str) -> MarkovMixture | None:

@@ -12,7 +12,7 @@ _ATTRIBUTE = "_mixlens_origin"
 
 @dataclass(frozen=True)
 class Origin:
-    """`notes` say what was assumed or left out. `task` describes what the model was trained on.
+    """`notes` are the warnings of its reading. `task` describes what the model was trained on.
 
     `grafts` describe the weights that it took from other models, in order.
     `active` are the clamps and knockouts under which it was trained, which analyses switch on.
@@ -26,12 +26,6 @@ class Origin:
     released: tuple[Intervention, ...] = ()
     grafts: tuple[Mapping[str, str | None], ...] = ()
     revision: Mapping[str, str] | None = None
-
-    def of_training(self) -> list[str]:
-        """What a result says of the interventions of training."""
-        on = [f"analysed with {each.label()} on, as in training" for each in self.active]
-        off = [f"analysed without {each.label()}, unlike in training" for each in self.released]
-        return on + off
 
 
 def remember(model: object, origin: Origin) -> None:
@@ -56,6 +50,6 @@ def other_task_notes(
         return ()
     given, own = (f"{task['name']} (digest {task['digest']})" for task in (used, trained))
     return (
-        f"assumed the given task, {given}, although the model was trained on {own}: "
+        f"this uses the given task, {given}, although the model was trained on {own}: "
         "leave the task out to use the run's own",
     )

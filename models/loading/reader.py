@@ -1,4 +1,4 @@
-"""From a path or a name to a model, with notes on what was assumed on the way."""
+"""From a path or a name to the model that was saved, or to an error that says what is open."""
 
 import copy
 import os
@@ -15,7 +15,7 @@ from mixlens.files import PathLike
 from mixlens.models.during import Intervention
 from mixlens.models.lens import HookedTransformer, version
 from mixlens.models.loading import hub, huggingface, markov_runs
-from mixlens.models.loading.architecture import build
+from mixlens.models.loading.architecture import Built, build
 from mixlens.models.loading.configs import (
     Config,
     config_beside,
@@ -27,6 +27,7 @@ from mixlens.models.loading.contents import Contents, Tensors, unpack
 from mixlens.models.loading.hub import Revision
 from mixlens.models.loading.layouts import Converted, KeysError, second_names, to_lens
 from mixlens.models.loading.origin import Origin, origin_of, remember
+from mixlens.models.loading.settling import require_settled
 from mixlens.models.loading.steps import weight_files
 from mixlens.models.loading.stored import read_stored
 from mixlens.signatures import documented
@@ -37,12 +38,13 @@ Loader = Callable[[Path], Any]
 LOADING_OPTIONS = {
     "config": "a JSON, YAML, TOML or pickle file, a dict or its JSON, or a "
     "`HookedTransformerConfig`. By default the one in the checkpoint, else the one beside it. "
-    "Sizes are read from the tensors.",
+    "Sizes are read from the tensors. A few fields alone correct that config, and a key that is "
+    "null says that the same key there has no effect.",
     "task": "what it was trained on. Runs of mixlens and of the Markov paper's authors know theirs.",
     "loader": "your own function from a `Path` to a predictor, for any other format.",
     "trust": "also open pickles that can run code. Only for files whose author you trust.",
-    "convert": "for Hugging Face models. False runs one as itself, in its own precision. True gives a "
-    "float32 `HookedTransformer` or an error. By default it is converted where that is verified.",
+    "convert": "for Hugging Face models. By default one becomes a `HookedTransformer` if that is "
+    "exact, and otherwise runs as itself. False never converts, and True converts or refuses.",
 }
 
 
@@ -56,7 +58,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Loaded:
-    """A model, and how it was read. Each note begins with "assumed" or "left out"."""
+    """A model, and how it was read. `notes` are warnings, and `left_out` is for `inspect`."""
 
     model: Any
     layout: str
@@ -69,6 +71,8 @@ class Loaded:
     revision: Revision | None = None
     unconverted: str | None = None
     """Why a Hugging Face model runs as itself."""
+    n_parameters: int | None = None
+    left_out: tuple[str, ...] = ()
 
     def warnings(self) -> list[str]:
         """For someone who is handed the model itself."""
@@ -101,8 +105,7 @@ class Reader:
     """Reads checkpoints with one set of options, and warns of each thing once.
 
     A `quiet` reader doesn't warn, since its caller shows the notes. An `inspecting` one also opens
-    runs whose files don't belong together, so that their problems can be listed. A `lenient` one
-    also converts a Hugging Face model where that is only close, or right only for short prompts.
+    runs whose files don't belong together, so that their problems can be listed.
     """
 
     def __init__(
@@ -114,16 +117,14 @@ class Reader:
         quiet: bool = False,
         inspecting: bool = False,
         convert: bool | None = None,
-        lenient: bool = False,
     ) -> None:
         if convert is not None and not isinstance(convert, bool):
             raise MixlensError(f"convert must be True, False or None, not {convert!r:.60}")
         if loader is not None and not callable(loader):
             raise MixlensError(f"loader must be a function from a path to a model, not {loader!r}")
         self.config = None if config is None else given_config(config, trust=trust)
-        self.loader, self.trust = loader, trust
+        self.loader, self.trust, self.convert = loader, trust, convert
         self.quiet, self.inspecting = quiet, inspecting
-        self.convert, self.lenient = convert, lenient or convert is True
         self._warned: set[str] = set()
         self._history: dict[tuple[Path, int, int], Contents] = {}
 
@@ -139,7 +140,7 @@ class Reader:
 
     def pretrained_key(self) -> tuple[object, ...]:
         """Besides its commit, what decides how a model from the hub runs and what is said of it."""
-        return self.convert, self.lenient, bool(self.config), version("transformers")
+        return self.convert, self.config and self.config.document, version("transformers")
 
     def warn(self, notes: Iterable[str]) -> None:
         for note in notes:
@@ -203,50 +204,57 @@ class Reader:
         return markov_runs.trained_task(config.document, config.origin)
 
     def _named(self, name: PathLike) -> Loaded:
-        repository, revision = hub.split_name(name)
+        repository, wanted = hub.split_name(name)
         with naming(name):
             if hub.is_pattern(str(name)):
                 raise MixlensError("this names several revisions: give it to open_series")
-            if (files := hub.lens_files(repository, revision)) is None:
-                return self._pretrained(hub.resolve(repository, revision))
-            loaded = Reader(files[1], trust=self.trust).open(files[0])
-        notes = tuple(note for note in loaded.notes if "tokenizer_name" not in note)
-        if tokenizer := loaded.config.document.get("tokenizer_name"):
-            notes += huggingface.add_tokenizer(loaded.model, tokenizer)
-        return replace(loaded, notes=notes, revision=files[2])
+            revision = hub.resolve(repository, wanted)
+            files = hub.lens_files(revision)
+            loaded = self._pretrained(revision) if files is None else self._lens_model(*files)
+        return replace(loaded, notes=loaded.notes + hub.stale_notes([revision]), revision=revision)
+
+    def _lens_model(self, weights: Path, config: Path) -> Loaded:
+        """One of TransformerLens's own models. It too ignores the other keys of their configs."""
+        own, reader = replace(given_config(config, trust=self.trust), doubts=()), copy.copy(self)
+        reader.config = own if self.config is None else self.config.over(own)
+        loaded = reader.open(weights)
+        if tokenizer := own.document.get("tokenizer_name"):
+            return replace(loaded, notes=huggingface.add_lens_tokenizer(loaded.model, tokenizer))
+        return loaded
 
     def _pretrained(self, source: Revision | Path) -> Loaded:
-        model, notes, unconverted = huggingface.load_pretrained(
-            source, trust=self.trust, convert=self.convert, lenient=self.lenient
+        given = {} if self.config is None else self.config.document
+        read = huggingface.load_pretrained(source, given, trust=self.trust, convert=self.convert)
+        return Loaded(
+            read.model,
+            "Hugging Face",
+            Config("its own config.json"),
+            read.notes,
+            revision=source if isinstance(source, Revision) else None,
+            unconverted=read.unconverted,
+            n_parameters=read.n_parameters,
         )
-        if self.config:
-            notes += ("left out the given config: a Hugging Face model has its own",)
-        loaded = Loaded(model, "Hugging Face", Config("its own config.json"), notes)
-        revision = source if isinstance(source, Revision) else None
-        return replace(loaded, revision=revision, unconverted=unconverted)
 
     def _from_file(self, path: Path, step: int | None = None) -> Loaded:
         contents = self.contents(path)
         if step is not None and step not in contents.history:
             raise MixlensError(f"{path} no longer holds step {step}: open the series again")
-        notes = [f"left out {what}" for what in contents.left_out]
-        weights = contents.weights if step is None else contents.history[step]
-        if step is None and contents.history:
-            others = len(contents.history) - (weights is None)
-            notes += [f"left out {others} other state dicts: open_series gives them"] * bool(others)
         config = self._config_of(path, contents)
         with naming(path if step is None else f"{path}, step {step}"):
-            tensors = weights or contents.history[max(contents.history)]
-            converted, model, assumed = _built(tensors, config.fields)
-        if assumed:
-            fields = ", ".join(assumed)
-            notes.append(f"assumed {fields}, which the weights don't show: give a config")
-        all_notes = (*config.notes, *converted.notes, *notes)
+            tensors = _only_weights(contents) if step is None else contents.history[step]
+            converted, built, copies = _built(tensors, config.fields)
+            require_settled(path, config, self.config or Config(), built)
         digest = contents.task_digest
-        trained_on = (
-            {"name": "the task that its file records", "digest": digest} if digest else None
+        return Loaded(
+            built.model,
+            converted.layout,
+            config,
+            file=path,
+            trained_on={"name": "the task in its file", "digest": digest} if digest else None,
+            active=contents.active,
+            n_parameters=converted.n_parameters,
+            left_out=(*contents.left_out, *copies),
         )
-        return Loaded(model, converted.layout, config, all_notes, path, trained_on, contents.active)
 
     def _config_of(self, path: Path, contents: Contents) -> Config:
         """The given fields over the config in the file, or else over the one beside it."""
@@ -257,36 +265,31 @@ class Reader:
         own = own or config_beside(path, trust=self.trust)
         if given is None or not own.fields:
             return given or own
-        overruled = tuple(
-            f"left out {name} = {own.fields[name]!r} of {own.origin}, for the given {value!r}"
-            for name, value in given.fields.items()
-            if own.fields.get(name, value) != value
+        return given.over(own)
+
+
+def _only_weights(contents: Contents) -> Tensors:
+    """The model of a file: the one that stands apart from its steps, or else the last step."""
+    if contents.weights is None and contents.numbered_by_place and len(contents.history) > 1:
+        raise MixlensError(
+            f"it holds {len(contents.history)} state dicts, and no steps that tell which is the "
+            "last: choose one with open_series(path).load(index)"
         )
-        origin, notes = f"{given.origin}, over {own.origin}", given.notes + own.notes + overruled
-        ignored = tuple(dict.fromkeys(given.ignored + own.ignored))
-        return Config(origin, own.fields | given.fields, given.document, ignored, notes)
+    return contents.weights or contents.history[max(contents.history)]
 
 
-def _built(
-    tensors: Tensors, fields: Mapping[str, Any]
-) -> tuple[Converted, HookedTransformer, list[str]]:
-    """The model, without the second name of any tensor that is stored under two."""
-    dropped: dict[str, str] = {}
+def _built(tensors: Tensors, fields: Mapping[str, Any]) -> tuple[Converted, Built, list[str]]:
+    """The model, and the second name of any tensor that is stored under two."""
+    copies: list[str] = []
     while True:
         try:
             converted = to_lens(tensors, fields)
-            model, assumed = build(converted, fields)
-            break
+            return converted, build(converted, fields), copies
         except KeysError as error:
             if not (spare := second_names(tensors, error.unexpected)):
                 raise
             tensors = {key: value for key, value in tensors.items() if key not in spare}
-            dropped |= spare
-    if dropped:
-        pairs = brief((f"{key} (the same as {twin})" for key, twin in dropped.items()), 3)
-        note = f"left out {pairs}, taking it for a second name and not for a further layer"
-        converted = replace(converted, notes=(*converted.notes, note))
-    return converted, model, assumed
+            copies += [f"{key}, which is {twin}" for key, twin in spare.items()]
 
 
 def _only_file(folder: Path) -> Path:
@@ -314,27 +317,23 @@ def load_checkpoint(
 ) -> HookedTransformer:
     """One model, on the CPU and in eval mode, with its weights neither folded nor centred.
 
-    Half precision is widened to float32. Whatever had to be assumed or left out is a
-    `MixlensWarning`, and is repeated in the `warnings` of each result from this model.
+    Half precision is widened to float32. Nothing is guessed: if the activation isn't known, or a
+    key of the config may change the forward pass, the error prints the `config` that settles it.
 
     Args:
         path: a TransformerLens or nanoGPT checkpoint, a Hugging Face folder, or a pretrained name
             such as "gpt2", "hf://OWNER/NAME" or "hf://OWNER/NAME@REVISION".
 
     Returns:
-        A `HookedTransformer`. A pretrained one comes with its tokenizer, and refuses prompts that are
-        longer than its conversion is right for. A Hugging Face model that can't be converted comes
-        as itself, with a warning, and analyses run its own forward pass.
+        A `HookedTransformer`, or the Hugging Face model itself where it has no exact conversion.
+        A pretrained model has its `tokenizer`, and reads the tokens that this gives.
 
     Example:
         >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
         >>> ml.load_checkpoint("run/step_000010.safetensors").cfg.n_layers
         2
     """
-    reader = Reader(config, trust=trust, convert=convert, lenient=True)
+    reader = Reader(config, trust=trust, convert=convert)
     loaded = reader.open(path)
     reader.warn(loaded.warnings())
-    if loaded.unconverted and convert is None:
-        what = f"{path} is no HookedTransformer, and runs as itself, since {loaded.unconverted}"
-        reader.warn([f"{what}: pass convert=False to ask for that without this warning"])
     return loaded.model_with_origin()

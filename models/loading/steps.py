@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 
@@ -20,6 +20,8 @@ _NOT_MODELS = re.compile(
     r"(?![a-z])|^tokens\."
 )
 _NOT_STEPS = re.compile(r"(?<![a-z])(final|best|last|latest|ema)(?![a-z])")
+_CHOOSE = "move each run to its own folder, or give open_series a list of one run's files"
+_RERUN = re.compile(r"(.*)-v\d+(\.ckpt)")
 _CONTAINERS = re.compile(r"(model_|saved_)?(checkpoints?|ckpts?|models|weights|saves|snapshots)")
 
 
@@ -92,7 +94,7 @@ def steps_in_names(names: Sequence[str]) -> list[int] | None:
 def scan(
     folder: Path, holds_model: Callable[[Path], bool] | None
 ) -> tuple[dict[int, Path], list[str]]:
-    """The checkpoints by step, and the names of those left out.
+    """The checkpoints by step, and the names of the other files that may be models.
 
     `holds_model` reads a file, and is asked only where names can't decide. Without it, as with a
     user's loader, files of any kind may be steps.
@@ -110,10 +112,26 @@ def scan(
             read = [g for g in likely or groups if any(holds_model(names[n]) for n in g[-3:])]
             likely = read or likely
         if likely:
+            _refuse_reruns(folder, names)
             chosen = _by_step(folder, likely)
-            left_out = sorted(names.keys() - set(chosen.values()))
+            used = {_stem(name) for name in chosen.values()}
+            no_models = {name for group in groups if group not in likely for name in group}
+            left_out = [
+                name
+                for name in sorted(names.keys() - no_models)
+                if _stem(name) not in used and not _NOT_MODELS.search(name.lower())
+            ]
             return {step: names[name] for step, name in chosen.items()}, left_out
     return {}, list(names)
+
+
+def _refuse_reruns(folder: Path, names: Collection[str]) -> None:
+    """Lightning adds -v1 only to names that are taken, so the other files may be of either run."""
+    for match in filter(None, map(_RERUN.fullmatch, names)):
+        if (first := match[1] + match[2]) in names:
+            raise MixlensError(
+                f"{folder} holds several runs, as {first} and {match[0]} show: {_CHOOSE}"
+            )
 
 
 def _is_numbered(names: Sequence[str]) -> bool:
@@ -125,13 +143,16 @@ def _is_numbered(names: Sequence[str]) -> bool:
 
 def _by_step(folder: Path, groups: list[list[str]]) -> dict[int, str]:
     names, *others = sorted(groups, key=len, reverse=True)
-    advice = "give a list of one run's files, or a mapping from step to file"
-    if others and len(others[0]) == len(names):
-        raise MixlensError(f"{folder} holds two series, {names[0]} and {others[0][0]}: {advice}")
+    steps = steps_in_names(names) or []
+    for other in others:
+        if len(other) > 1 or len(names) == 1 or set(steps) & set(steps_in_names(other) or ()):
+            raise MixlensError(
+                f"{folder} holds two series, {names[0]} and {other[0]}, which may be two runs: {_CHOOSE}"
+            )
     chosen: dict[int, str] = {}
-    pairs = zip(steps_in_names(names) or (), names, strict=True)
+    pairs = zip(steps, names, strict=True)
     # Of one step in two formats, the safetensors file comes first and is kept.
     for step, name in sorted(pairs, key=lambda pair: (pair[0], "safetensors" not in pair[1])):
         if _stem(first := chosen.setdefault(step, name)) != _stem(name):
-            raise MixlensError(f"in {folder}, {first} and {name} are both step {step}: {advice}")
+            raise MixlensError(f"in {folder}, {first} and {name} are both step {step}: {_CHOOSE}")
     return chosen

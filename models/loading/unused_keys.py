@@ -5,7 +5,17 @@ Any key may, unless it is known to concern only training, data or bookkeeping.
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Doubt(NamedTuple):
+    """A key that stops a model from loading. If it may stand for a `field`, giving that settles it."""
+
+    name: str
+    value: Any
+    reason: str = ""
+    field: str | None = None
+    likely: Any = None
 
 
 def _words(text: str) -> frozenset[str]:
@@ -38,6 +48,9 @@ _HARMLESS = _words("""
     bias n_inner d_ff d_hidden mlp_ratio flash use_flash use_cache architectures model_type
     torch_dtype dtype n_devices n_params trust_remote_code load_in_4bit quantization_method
     reorder_and_upcast_attn task_specific_params id2label label2id _num_labels _wandb
+    hidden_size intermediate_size max_position_embeddings max_seq_len max_length context_length
+    sequence_length n_classes num_classes n_states num_states add_cross_attention return_dict
+    output_attentions output_hidden_states output_past is_encoder_decoder
     use_split_qkv_normalized_input use_bfloat16 use_bfloat16_matmul use_checkpoint_schedule
 """)
 

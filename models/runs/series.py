@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mixlens.errors import MixlensError, brief, require_integer
+from mixlens.errors import MixlensError, brief, joined, require_integer
 from mixlens.files import PathLike
 from mixlens.models.during import Intervention, forward_changes, interventions
 from mixlens.models.lens import is_hooked_transformer
 from mixlens.models.loading import hub
 from mixlens.models.loading.hub import Revision
 from mixlens.models.loading.huggingface import folder_of
-from mixlens.models.loading.origin import Origin, origin_of, other_task_notes
+from mixlens.models.loading.origin import origin_of, other_task_notes
 from mixlens.models.loading.reader import LOADING_OPTIONS, Entry, Loaded, Loader, Reader, naming
 from mixlens.models.loading.steps import scan, steps_in_names
 from mixlens.models.runs.run_folder import RunFolder
@@ -24,9 +24,6 @@ from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Task, require_task
 
 SeriesSource = PathLike | Iterable[PathLike] | Mapping[int, PathLike]
-_IN_THE_ORDER_GIVEN = (
-    "assumed the steps 0, 1, 2, … in the order given: give a mapping from step to file"
-)
 
 
 class Applied(NamedTuple):
@@ -124,15 +121,23 @@ class Series:
         own, recorded = origin_of(loaded.model), forward_changes(self._during(), step)
         if own.active or own.released:
             return replace(loaded, active=own.active, released=own.released)
-        if is_hooked_transformer(loaded.model):
-            return replace(loaded, active=recorded)
-        return replace(loaded, notes=tuple(Origin(released=recorded).of_training()))
+        if recorded and not self._bare and not is_hooked_transformer(loaded.model):
+            raise MixlensError(
+                f"step {step} was trained with {joined(each.label() for each in recorded)}, which "
+                "only a HookedTransformer can run under: let the loader return one, or analyse the "
+                "series' bare()"
+            )
+        return replace(loaded, active=recorded)
 
     def _all_notes(self) -> tuple[str, ...]:
         """What the user should know of the series as a whole."""
-        fix = "to include them, give a mapping from step to file"
-        names = f"left out {brief(self._left_out)}, whose names don't fit the other steps: {fix}"
-        return (*self._problems, *self._notes, *[names] * bool(self._left_out))
+        if not self._left_out:
+            return (*self._problems, *self._notes)
+        left_out = (
+            f"the series leaves out {brief(self._left_out)}, for want of a step that fits the "
+            "others: to choose the checkpoints yourself, give a mapping from step to name"
+        )
+        return (*self._problems, *self._notes, left_out)
 
     def thinned(self, count: int) -> "Series":
         """A series with fewer checkpoints, evenly spread among these and ending with the last.
@@ -182,7 +187,7 @@ def open_series(
 ) -> Series:
     """The checkpoints of a run, in order of step. No model is built before `load` asks for it.
 
-    Files that were left out, and whatever had to be assumed, are each one `MixlensWarning`.
+    Each model is read as by `load_checkpoint`. A folder that may hold several runs is refused.
 
     Args:
         source: a folder with a number in each checkpoint's name, a list of files, a mapping from
@@ -232,11 +237,17 @@ def find_series(path: Path, reader: Reader, task: Task | None) -> Series | None:
         return _series(path, files, reader, task, left_out=left_out) if files else None
     if reader.loader or folder_of(path) or not (contents := reader.contents(path)).history:
         return None
-    notes = ["left out the state dict that is not in the list of steps"] if contents.weights else []
-    if contents.numbered_by_place:
-        notes.append("assumed the steps 0, 1, 2, …: the file doesn't give its state dicts' steps")
+    notes = _numbered_in_order(len(contents.history)) if contents.numbered_by_place else []
     entries = {step: Entry(path, step) for step in contents.history}
-    return _series(path, entries, reader, task, notes)
+    apart = ["the state dict outside the file's list"] if contents.weights else []
+    return _series(path, entries, reader, task, notes, left_out=apart)
+
+
+def _numbered_in_order(count: int) -> list[str]:
+    return [
+        f"the training steps aren't known, so the checkpoints ({count}) are numbered from 0 in "
+        "their order: for the true steps, give a mapping from step to checkpoint"
+    ]
 
 
 def _own_run(
@@ -264,11 +275,10 @@ def _of_repository(name: str, reader: Reader, task: Task | None) -> Series:
     if wanted is not None and not hub.is_pattern(name):
         return _of_files([name], reader, task)
     with naming(name):
-        revisions, notes = hub.step_revisions(repository, wanted)
-        if not revisions:
-            revisions = {0: hub.resolve(repository, None)}
-            notes.append("assumed that main is step 0, as no branch or tag has a step in its name")
-    return _hub_series(name, revisions, reader, task, notes)
+        revisions, left_out = hub.step_revisions(repository, wanted)
+    if not revisions:
+        return _of_revisions([name], None, reader, task)
+    return _hub_series(name, revisions, reader, task, left_out=left_out)
 
 
 def _of_revisions(
@@ -283,18 +293,28 @@ def _of_revisions(
         numbered = [pair for revision in revisions if (pair := hub.step_in(revision.name))]
         steps = [step for _, step in numbered]
         if len(set(steps)) < len(names) or len({pattern for pattern, _ in numbered}) > 1:
-            steps, notes = list(range(len(names))), [_IN_THE_ORDER_GIVEN]
+            steps, notes = list(range(len(names))), _numbered_in_order(len(names))
     name = f"{hub.SCHEME}{revisions[-1].repository}"
     return _hub_series(name, dict(zip(steps, revisions, strict=True)), reader, task, notes)
 
 
 def _hub_series(
-    name: str, revisions: dict[int, Revision], reader: Reader, task: Task | None, notes: list[str]
+    name: str,
+    revisions: dict[int, Revision],
+    reader: Reader,
+    task: Task | None,
+    notes: Sequence[str] = (),
+    *,
+    left_out: Sequence[str] = (),
 ) -> Series:
     folder = hub.own_folder(hub.split_name(name)[0])
     task = None if task is None else require_task(task)
-    reader.warn(notes)
-    return Series(folder, revisions, reader, task, _notes=tuple(notes), _hub_name=name)
+    notes = (*notes, *hub.stale_notes(revisions.values()))
+    series = Series(
+        folder, revisions, reader, task, _notes=notes, _left_out=tuple(left_out), _hub_name=name
+    )
+    reader.warn(series._all_notes())
+    return series
 
 
 def _absolute(sources: Mapping[int, Path | Entry]) -> dict[int, Path | Entry]:
@@ -331,7 +351,7 @@ def _of_files(source: Any, reader: Reader, task: Task | None) -> Series:
     if steps is None:
         steps = _listed_steps([file.relative_to(root).as_posix() for file in files])
         if len(set(steps)) < len(files):
-            steps, notes = list(range(len(files))), [_IN_THE_ORDER_GIVEN]
+            steps, notes = list(range(len(files))), _numbered_in_order(len(files))
     return _series(root, dict(zip(steps, files, strict=True)), reader, task, notes)
 
 

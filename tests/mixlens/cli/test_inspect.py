@@ -8,6 +8,7 @@ import mixlens as ml
 def folder(random_model, tmp_path):
     for name, seed in {"10": 0, "20": 0, "100": 1, "final": 2}.items():
         torch.save(random_model(seed, d_vocab_out=3).state_dict(), tmp_path / f"{name}.pt")
+    (tmp_path / "config.json").write_text('{"n_layers": 2, "d_model": 16, "act_fn": "relu"}')
     (tmp_path / "30.pt").write_text("version https://git-lfs.github.com/spec/v1\n")
     return tmp_path
 
@@ -20,12 +21,10 @@ def test_series(cli, folder):
     assert (record["n_layers"], record["d_vocab_out"], record["task"]) == (2, 3, None)
     assert record["problems"][0] == "step 20: same weights as step 10"
     assert "30.pt is a Git LFS pointer" in record["problems"][1]
-    [assumed] = record["assumed"]
-    assert assumed.startswith("act_fn = 'relu', attention_dir = 'causal'")
     lines = cli("inspect", folder).out.splitlines()
     assert max(len(line) for line in lines if str(folder) not in line) <= 100
     text = " ".join(map(str.strip, lines))
-    assert all(part in text for part in ("10, 20, 30, 100", "final.pt", "Git LFS", assumed))
+    assert all(part in text for part in ("10, 20, 30, 100", "final.pt", "Git LFS"))
 
 
 def test_one_file_with_a_config_and_a_task(cli, folder):
@@ -33,7 +32,7 @@ def test_one_file_with_a_config_and_a_task(cli, folder):
     (folder / "task.toml").write_text("n_chains = 5\nn_states = 3\nlength = 8")
     flags = ["--config", folder / "a.yaml", "--task", folder / "task.toml", "--json"]
     [record] = cli("inspect", folder / "10.pt", *flags).json()
-    assert (record["act_fn"], record["assumed"], record["unused_keys"]) == ("gelu", [], ["lr"])
+    assert (record["act_fn"], record["warnings"], record["unused_keys"]) == ("gelu", [], ["lr"])
     assert record["task"] == repr(ml.MarkovMixture(5, 3, length=8))
 
 
@@ -41,7 +40,7 @@ def test_sweep_with_a_run_that_failed(cli, tmp_path):
     ml.train(ml.MarkovMixture(2, 3, length=8), tmp_path / "n=2", steps=2, model={"d_model": 8})
     (tmp_path / "n=4").mkdir()
     good, bad = cli("inspect", tmp_path, "--json").json()
-    assert (good["run"], good["steps"], good["assumed"]) == ("n=2", [0, 2], [])
+    assert (good["run"], good["steps"], good["warnings"]) == ("n=2", [0, 2], [])
     assert "n_chains=2" in good["task"]
     assert bad["status"].startswith("failed")
 

@@ -1,5 +1,21 @@
+import re
+
 import pytest
 import torch
+
+import mixlens as ml
+
+
+@pytest.fixture(scope="session")
+def printed_config():
+    """Opens a checkpoint that must be refused, and gives the config that the error prints."""
+
+    def refused(path, config=None, match=None):
+        with pytest.raises(ml.MixlensError, match=match) as caught:
+            ml.load_checkpoint(path, config)
+        return re.search(r"config='(\{.*\})'", str(caught.value))[1]
+
+    return refused
 
 
 @pytest.fixture(scope="session")
@@ -28,13 +44,16 @@ def write_hugging_face():
 def write_tokenizer():
     """Saves a tokenizer of these words, after the start token 0."""
 
-    def write(folder, words="ab"):
+    def write(folder, words="ab", template="$A"):
         import tokenizers
         import transformers
 
         vocabulary = {word: index for index, word in enumerate(["<s>", *words])}
         inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<s>"))
         inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        inner.post_processor = tokenizers.processors.TemplateProcessing(
+            template, special_tokens=[("<s>", 0)]
+        )
         transformers.PreTrainedTokenizerFast(
             tokenizer_object=inner, bos_token="<s>", eos_token="<s>"
         ).save_pretrained(folder)

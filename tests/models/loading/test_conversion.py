@@ -1,7 +1,5 @@
 """Whether a Hugging Face folder is converted or runs as itself, it gives the model's own numbers."""
 
-import copy
-import importlib.util
 import json
 
 import pytest
@@ -9,7 +7,6 @@ import torch
 import torch.nn.functional as F
 
 import mixlens as ml
-from mixlens.interp.inputs.text import language_of
 from mixlens.models.lens import is_hooked_transformer
 from mixlens.models.runs.opening import open_any
 
@@ -83,22 +80,33 @@ def test_long_prompts_get_the_models_own_numbers(
     torch.testing.assert_close(getattr(output, "logits", output), expected, atol=1e-4, rtol=0)
 
 
-def test_a_conversion_refuses_prompts_that_it_gets_wrong(write_hugging_face, tmp_path):
-    original, tokens = write_hugging_face(tmp_path, "phi3", **PHI_3), prompts(80)
-    model = copy.deepcopy(ml.load_checkpoint(tmp_path))
-    model.reset_hooks(including_permanent=True)
-    assert loss(model, tokens) == pytest.approx(own_loss(original, tokens), abs=1e-5)
-    for call in (model, lambda tokens: ml.knockout(model, tokens, ablation="zero")):
-        with pytest.raises(ml.MixlensError, match=r"only up to 80 tokens.*convert=False"):
-            call(prompts(90))
-    assert not is_hooked_transformer(ml.load_checkpoint(tmp_path, convert=False))
+@pytest.mark.parametrize(
+    ("family", "fields", "cause"),
+    [
+        ("phi3", PHI_3, "longrope"),
+        ("llama", GROUPED | {"attention_bias": True}, "are off by"),
+    ],
+)
+def test_a_conversion_is_exact_or_there_is_none(
+    write_hugging_face, tmp_path, family, fields, cause
+):
+    original = write_hugging_face(tmp_path, family, **fields)
+    for name, value in original.named_parameters():
+        value.data *= 1e-3 if name.endswith("bias") else 1  # so it is only slightly wrong
+    original.save_pretrained(tmp_path)
+    logits = ml.load_checkpoint(tmp_path)(prompts(90)).logits
+    torch.testing.assert_close(logits, original(prompts(90)).logits, atol=1e-6, rtol=0)
+    with pytest.raises(ml.MixlensError, match=f"can't be converted.*{cause}"):
+        ml.load_checkpoint(tmp_path, convert=True)
 
 
 @slow
 def test_a_context_that_transformer_lens_shortens(write_hugging_face, tmp_path):
     fields = GROUPED | {"head_dim": 4, "max_position_embeddings": 4096}
     original, tokens = write_hugging_face(tmp_path, "qwen3", **fields), prompts(2100, 1)
-    measured = loss(ml.load_checkpoint(tmp_path), tokens)
+    model = ml.load_checkpoint(tmp_path)
+    with pytest.warns(ml.MixlensWarning, match="1 sequence"):
+        measured = loss(model, tokens)
     assert measured == pytest.approx(own_loss(original, tokens), abs=1e-5)
 
 
@@ -112,16 +120,22 @@ def test_amplified_rounding_is_no_reason_to_refuse(write_hugging_face, tmp_path)
     assert model.cfg.dtype == model.W_E.dtype == torch.float32
 
 
-def test_as_itself_a_model_has_the_precision_of_its_file(write_hugging_face, tmp_path):
-    for dtype, stated in [(torch.bfloat16, "float32"), (torch.float32, "bfloat16")]:
-        original = write_hugging_face(tmp_path, "olmo2", dtype=dtype, **GROUPED)
+def test_as_itself_a_model_computes_in_float32(write_hugging_face, tmp_path):
+    for dtype, stated in [(torch.bfloat16, "bfloat16"), (torch.float32, "bfloat16")]:
+        original = write_hugging_face(tmp_path, "olmo2", dtype=dtype, **GROUPED).float()
         config = json.loads((tmp_path / "config.json").read_text())
         (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": stated}))
-        with pytest.warns(ml.MixlensWarning, match="runs as itself.*can't convert this olmo2"):
-            model = ml.load_checkpoint(tmp_path)
-        assert {value.dtype for value in model.parameters()} == {dtype}
-        expected = own_loss(original, prompts(12))
-        assert loss(model, prompts(12)) == pytest.approx(expected, abs=1e-3)
+        logits = ml.load_checkpoint(tmp_path, convert=False)(prompts(12)).logits
+        torch.testing.assert_close(logits, original(prompts(12)).logits, atol=1e-5, rtol=0)
+
+
+def test_a_cap_on_the_attention_scores_is_kept(write_hugging_face, tmp_path):
+    fields = GROUPED | {"head_dim": 4, "attn_logit_softcapping": 0.1}
+    original = write_hugging_face(tmp_path, "gemma2", **fields)
+    original.set_attn_implementation("eager")
+    output = ml.load_checkpoint(tmp_path)(prompts(12), output_attentions=True)
+    torch.testing.assert_close(output.logits, original(prompts(12)).logits, atol=1e-6, rtol=0)
+    assert output.attentions[0][..., -1, :].max() < 1.23 / 12  # exp(2 × 0.1) times the least
 
 
 def test_the_steps_of_a_series_stay_comparable(write_hugging_face, write_tokenizer, tmp_path):
@@ -132,7 +146,7 @@ def test_the_steps_of_a_series_stay_comparable(write_hugging_face, write_tokeniz
         for name, value in models[step].named_parameters():
             value.data *= step if name.endswith("bias") else 1
         models[step].save_pretrained(tmp_path / f"checkpoint-{step}")
-    write_tokenizer(tmp_path)
+    write_tokenizer(tmp_path, template="<s> $A")
     series, tokens = ml.open_series(tmp_path), torch.tensor([[0, 1, 2, 2, 1]])
     assert [is_hooked_transformer(series.load(step)) for step in (0, 1)] == [True, False]
     expected = [own_loss(model.float(), tokens) for model in models.values()]
@@ -141,19 +155,59 @@ def test_the_steps_of_a_series_stay_comparable(write_hugging_face, write_tokeniz
     assert loss(alone, ["a b b a"] * 20) == pytest.approx(expected[1], abs=1e-5)
 
 
-@slow
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "bloom", "llama", "qwen2", "qwen3"])
-def test_text_gets_the_same_start_either_way(write_hugging_face, write_tokenizer, tmp_path, family):
-    write_hugging_face(tmp_path, family, **SIZES | {"num_key_value_heads": 4, "rotary_pct": 0.5})
-    write_tokenizer(tmp_path)
-    models = [ml.load_checkpoint(tmp_path, convert=convert) for convert in (True, False)]
-    assert language_of(models[0]).adds_start == language_of(models[1]).adds_start
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+@pytest.mark.parametrize(("template", "row"), [("$A", [1, 2, 2]), ("<s> $A", [0, 1, 2, 2])])
+def test_text_is_read_as_its_tokenizer_gives_it(
+    write_hugging_face, write_tokenizer, tmp_path, family, template, row
+):
+    original = write_hugging_face(tmp_path, family, **SIZES | {"rotary_pct": 0.5})
+    write_tokenizer(tmp_path, template=template)
+    model = ml.load_checkpoint(tmp_path, convert=True)
+    assert model.to_tokens("a b b").tolist() == [model.tokenizer.encode("a b b")] == [row]
+    assert model.to_tokens("a", prepend_bos=True).tolist() == [[0, 1]]
+    expected = own_loss(original, torch.tensor([row]))
+    assert loss(model, ["a b b"] * 20) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_tied_weights_count_once(write_hugging_face, cli, tmp_path, tied):
+    original = write_hugging_face(tmp_path / "hf", tie_word_embeddings=tied)
+    torch.save(original.state_dict(), tmp_path / "bare.pt")
+    expected = sum(weight.numel() for weight in original.parameters())
+    for path in (
+        [tmp_path / "hf"],
+        [tmp_path / "bare.pt", "--config", tmp_path / "hf/config.json"],
+    ):
+        assert cli("inspect", *path, "--json").json()[0]["parameters"] == expected
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"auto_map": {"AutoModelForCausalLM": "own.GPT2LMHeadModel"}}, {"architectures": ["MyGPT"]}],
+)
+def test_a_models_own_code_is_not_dropped(write_hugging_face, printed_config, tmp_path, change):
+    original = write_hugging_face(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | change))
+    model = ml.load_checkpoint(tmp_path, printed_config(tmp_path, match="code of its own"))
+    torch.testing.assert_close(model(prompts(9)), original(prompts(9)).logits, atol=1e-5, rtol=0)
+
+
+def test_neither_a_given_config_nor_a_bias_is_dropped(write_hugging_face, tmp_path):
+    write_hugging_face(tmp_path, "llama", **GROUPED | {"mlp_bias": True})
+    with pytest.raises(ml.MixlensError, match="differs in act_fn"):
+        ml.load_checkpoint(tmp_path, {"act_fn": "relu"})
+    config = json.loads((tmp_path / "config.json").read_text())
+    for change, cause in [({"mlp_bias": False}, r"proj\.bias"), ({"vocab_size": 9}, "embed_tok")]:
+        (tmp_path / "config.json").write_text(json.dumps(config | change))
+        with pytest.raises(ml.MixlensError, match=cause):
+            ml.load_checkpoint(tmp_path)
 
 
 def test_inspect_says_why_a_model_runs_as_itself(write_hugging_face, cli, tmp_path):
     write_hugging_face(tmp_path, "phi3", **PHI_3)
     [record] = cli("inspect", tmp_path, "--json").json()
-    assert (record["n_layers"], record["n_heads"], record["dtype"]) == (2, 4, "float32")
+    assert (record["n_layers"], record["n_heads"]) == (2, 4)
     assert "longrope" in record["runs_as_itself"]
 
 
@@ -165,38 +219,6 @@ def test_a_loader_may_return_a_hugging_face_model(write_hugging_face, tmp_path):
     for loader in (lambda _: original, lambda _: ml.wrap(original)):
         effect = ml.knockout(ml.open_series(tmp_path, loader=loader), **options)["effect"]
         assert effect.values == pytest.approx(expected, abs=1e-5)
-
-
-@slow
-def test_a_series_of_lora_adapters(write_hugging_face, tmp_path, monkeypatch):
-    import peft
-
-    base, expected = write_hugging_face(tmp_path / "base", "llama", **GROUPED), []
-    base.name_or_path = str(tmp_path / "base")
-    for step in (1, 2):
-        config = peft.LoraConfig(target_modules=["q_proj", "o_proj"], init_lora_weights=False)
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(step)
-            adapted = peft.get_peft_model(copy.deepcopy(base), config).eval()
-        adapted.save_pretrained(tmp_path / f"run/checkpoint-{step}", save_embedding_layers=False)
-        expected.append(own_loss(adapted, prompts(12)))
-    assert abs(expected[0] - own_loss(base, prompts(12))) > 1e-3
-    assert loss(ml.open_series(tmp_path / "run"), prompts(12)) == pytest.approx(expected, abs=1e-5)
-
-    file = tmp_path / "run/checkpoint-1/adapter_config.json"
-    settings = json.loads(file.read_text())
-    for change, message in [
-        ({"base_model_name_or_path": str(tmp_path / "moved")}, "set base_model_name_or_path"),
-        ({"target_modules": ["q_proj", "o_proj", "v_proj"]}, "disagree about.*v_proj"),
-        ({"target_modules": ["q_proj"]}, "disagree about.*o_proj"),
-        ({"megatron_config": {"a": 1}, "megatron_core": "own"}, "isn't a plain LoRA"),
-    ]:
-        file.write_text(json.dumps(settings | change))
-        with pytest.raises(ml.MixlensError, match=message):
-            ml.load_checkpoint(file.parent, convert=False)
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ml.MixlensError, match="pip install peft"):
-        ml.load_checkpoint(tmp_path / "run/checkpoint-2")
 
 
 @slow

@@ -49,6 +49,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.branches, self.tags, self.requests, self.downloads = {}, {}, [], []
+        self.failing = {}  # the status for each path that holds these words
 
     @staticmethod
     def commit(folder):
@@ -59,6 +60,8 @@ class Hub(ThreadingHTTPServer):
 
     def answer(self, method, path):
         self.requests.append(path)
+        for status in (status for words, status in self.failing.items() if words in path):
+            return status, {}, b""
         words = path.removeprefix("/api/models").strip("/").split("/")
         name, (kind, revision, *file) = "/".join(words[:2]), words[2:] + [""] * (4 - len(words))
         if name not in self.branches:
@@ -164,10 +167,14 @@ def test_a_series_is_thinned_before_anything_is_downloaded(hub, run):
             None,
         ),
         (["step-50k-token-105B", "step-240k-token-503B"], "", [50000, 240000], None),
-        (["global_step10", "global_step200", "v1.0"], "", [10, 200], "revisions v1.0"),
-        (["step1", "step2", "step2-ema"], "", [1, 2], r"step\*-ema \(1 rev"),
-        (["step1-tokens1B", "step2-tokens2B", "step2-tokens3B"], "", [1], "share a step"),
-        (OLMO_2, "", [1000, 2000, 10000], r"ingredient1.*ingredient2.*than stage1-step\*-tokens\*"),
+        (["global_step10", "global_step200", "v1.0"], "", [10, 200], "leaves out v1.0"),
+        (
+            ["step1-tokens1B", "step2-tokens2B", "step2-tokens3B"],
+            "",
+            [1],
+            "out step2-tokens2B, step2",
+        ),
+        (OLMO_2, "@stage1-*", [1000, 2000, 10000], None),
         (OLMO_2, "@stage2-ingredient2-*", [1000, 3000], None),
         (["step1-seed0", "step2-seed0", "step1-seed1"], "@step*-seed1", [1], None),
         (["step1", "step1-ema"], "@step*", [1], None),
@@ -189,7 +196,8 @@ def test_the_names_of_steps(hub, run, recwarn, names, wanted, steps, left_out):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("hf://lab/olmo@stage2-*", "several series.*@stage2-ingredient2-step"),
+        ("hf://lab/olmo", r"several series.*@stage1-step\*-tokens\*"),
+        ("hf://lab/olmo@stage2-*", "several series.*@stage2-ingredient1-step"),
         ("hf://lab/olmo@stage3-*", r"no branch or tag.*stage1-step\*-tokens\* \(3 revisions\)"),
         ("hf://lab/pythia@step3", "no such branch"),
         ("hf://lab/absent", "no such repository"),
@@ -212,7 +220,7 @@ def test_chosen_revisions_and_a_loader(hub, run):
     series = ml.open_series("hf://lab/pythia", loader=lambda folder: ml.load_checkpoint(folder))
     assert_is_step(series.load(2), run, 2)
     hub.branches["lab/one"] = {"main": run[0][0]}
-    with pytest.warns(ml.MixlensWarning, match="main is step 0"):
+    with pytest.warns(ml.MixlensWarning, match="numbered from 0"):
         assert ml.open_series("hf://lab/one").steps == [0]
     with pytest.raises(ml.MixlensError, match="several revisions"):
         ml.load_checkpoint("hf://lab/pythia@step*")
@@ -228,8 +236,7 @@ def test_shards_and_the_tokenizer_of_a_revision(hub, run, write_tokenizer, tmp_p
     model = ml.load_checkpoint("hf://lab/x@own")
     assert_is_step(model, run, 2)
     assert model.to_tokens("a", prepend_bos=False).item() == 2
-    with pytest.warns(ml.MixlensWarning, match="tokenizer of the main branch"):
-        assert ml.load_checkpoint("hf://lab/x@none").to_tokens("a", prepend_bos=False).item() == 1
+    assert ml.load_checkpoint("hf://lab/x@none").to_tokens("a", prepend_bos=False).item() == 1
 
 
 def test_offline(hub, run, random_model, write_tokenizer, tmp_path, monkeypatch):
@@ -237,7 +244,7 @@ def test_offline(hub, run, random_model, write_tokenizer, tmp_path, monkeypatch)
     write_tokenizer(tmp_path / "words")
     (tmp_path / "toy").mkdir()
     torch.save(toy.state_dict(), tmp_path / "toy/model_final.pth")
-    config = {"n_layers": 2, "d_model": 16, "tokenizer_name": "NeelNanda/words"}
+    config = {"n_layers": 2, "d_model": 16, "tokenizer_name": "NeelNanda/words", "control": 1}
     (tmp_path / "toy/config.json").write_text(json.dumps(config))
     hub.branches |= {f"NeelNanda/{name}": {"main": tmp_path / name} for name in ("toy", "words")}
     ml.load_checkpoint("hf://NeelNanda/toy")
@@ -250,13 +257,43 @@ def test_offline(hub, run, random_model, write_tokenizer, tmp_path, monkeypatch)
     assert torch.equal(model(TOKENS), toy(TOKENS))
     assert model.to_tokens("b", prepend_bos=False).item() == 2
     assert_is_step(ml.load_checkpoint("hf://lab/pythia@step16"), run, 16)
-    status = ml.loss(ml.open_series("hf://lab/pythia"), TOKENS.repeat(10, 1))["status"]
+    with pytest.warns(ml.MixlensWarning, match="not in the cache"):
+        status = ml.loss(ml.open_series("hf://lab/pythia"), TOKENS.repeat(10, 1))["status"]
     assert status.step[status == "ok"].values.tolist() == [2, 16]
     assert "not in the cache" in status.sel(step=0).item()
     shutil.rmtree(tmp_path / "home/assets")  # as if another program had filled the cache
-    with pytest.warns(ml.MixlensWarning, match="not in the cache"):
+    with pytest.warns(ml.MixlensWarning, match="only some may be in the cache"):
         assert_is_step(ml.open_series("hf://lab/pythia").load(), run, 2)
     assert hub.requests == []
+
+
+def test_a_mirror_that_answers_a_plain_404(hub, run):
+    hub.failing = {"adapter_config.json": 404, "tokenizer": 404}
+    assert_is_step(ml.load_checkpoint("hf://lab/pythia@step16"), run, 16)
+    hub.failing = {"/": 503}
+    with pytest.warns(ml.MixlensWarning, match="503"):
+        assert_is_step(ml.load_checkpoint("hf://lab/pythia@step16"), run, 16)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_failing_hub_is_quoted(hub, run, monkeypatch, status):
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
+    name, said = "hf://lab/pythia@step16", f"the hub answered {status}"
+    hub.failing = {"/": status}
+    with pytest.raises(ml.MixlensError, match=said):
+        ml.open_series("hf://lab/pythia")
+    for words in ("/", "adapter_config.json", "model.safetensors", "tokenizer.json"):
+        hub.failing = {words: status}
+        with pytest.raises(ml.MixlensError, match=said):
+            ml.load_checkpoint(name)
+
+    hub.failing = {}
+    ml.open_series("hf://lab/pythia").load(16)
+    hub.failing = {"/": status}
+    with pytest.warns(ml.MixlensWarning, match=f"last seen.*{said}"):
+        assert ml.open_series("hf://lab/pythia").steps == list(STEPS)
+    with pytest.warns(ml.MixlensWarning, match=f"last seen.*{said}"):
+        assert_is_step(ml.load_checkpoint(name), run, 16)
 
 
 @pytest.mark.slow

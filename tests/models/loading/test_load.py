@@ -5,7 +5,6 @@ import pickle
 import random
 import sys
 import types
-import warnings
 
 import numpy as np
 import pytest
@@ -87,16 +86,16 @@ def test_containers(model, save, tmp_path):
     assert_same(load_checkpoint(save((state, CONFIG))), model)
 
 
-def test_a_list_gives_its_last_and_says_so(model, random_model, save):
-    with pytest.warns(ml.MixlensWarning, match="1 other state dict"):
-        loaded = load_checkpoint(save([random_model(1).state_dict(), model.state_dict()]), CONFIG)
-    assert_same(loaded, model)
+def test_a_list_gives_its_last_step_if_it_has_steps(model, random_model, save):
+    first, last = random_model(1).state_dict(), model.state_dict()
+    assert_same(load_checkpoint(save({20: last, 10: first}), CONFIG), model)
+    with pytest.raises(ml.MixlensError, match="2 state dicts"):
+        load_checkpoint(save([first, last]), CONFIG)
 
 
 def test_two_models_in_a_file(model, random_model, save):
     first, second = model.state_dict(), random_model(1).state_dict()
-    with pytest.warns(ml.MixlensWarning, match="left out the weights under 'ema'"):
-        assert_same(load_checkpoint(save({"ema": second, "model": first}), CONFIG), model)
+    assert_same(load_checkpoint(save({"ema": second, "model": first}), CONFIG), model)
     with pytest.raises(ml.MixlensError, match="teacher, student"):
         load_checkpoint(save({"teacher": first, "student": second}), CONFIG)
 
@@ -143,20 +142,21 @@ def test_foreign_keys_are_named(model, save):
         }
     )
 )
-def test_without_a_config_the_tensors_tell(random_model, tmp_path_factory, fields):
+def test_without_a_config_the_tensors_tell_the_rest(
+    random_model, printed_config, tmp_path_factory, fields
+):
     model, path = random_model(**fields), tmp_path_factory.mktemp("bare") / "model.pt"
     torch.save(model.state_dict(), path)
-    with pytest.warns(ml.MixlensWarning, match="attention_dir = 'causal'") as caught:
-        loaded = load_checkpoint(path)
-    assert ("act_fn = 'relu'" in str(caught[0].message)) != fields["attn_only"]
-    assert (len(caught), caught[0].filename) == (1, __file__)
+    settled = printed_config(path, match="attention_dir")
+    assert ("act_fn" in settled) != fields["attn_only"]
+    assert ("eps" in settled) == bool(fields["normalization_type"])
+    loaded = load_checkpoint(path, settled.replace("?", "relu"))
     torch.testing.assert_close(loaded(TOKENS), model(TOKENS), rtol=1e-5, atol=1e-5)
 
 
-def test_rotary_pairing_without_tables_is_a_stated_assumption(random_model, save):
+def test_rotary_pairing_without_tables_is_asked_for(random_model, save, printed_config):
     path = save(dict(random_model(**ROTARY).named_parameters()))
-    with pytest.warns(ml.MixlensWarning, match="rotary_adjacent_pairs = False, rotary_base"):
-        load_checkpoint(path, ROTARY)
+    printed_config(path, ROTARY, "rotary_adjacent_pairs, rotary_base")
 
 
 def test_bidirectional_classifier(random_model, save):
@@ -165,11 +165,11 @@ def test_bidirectional_classifier(random_model, save):
     assert_same(load_checkpoint(save(model.state_dict()), config), model)
 
 
-def test_folded_model_is_read_as_lnpre(random_model, save):
+def test_folded_model_is_offered_lnpre(random_model, save, printed_config):
     folded = random_model(act_fn="gelu")
     folded.process_weights_()
-    with pytest.warns(ml.MixlensWarning, match="normalization_type = 'LNPre'"):
-        assert_same(load_checkpoint(save(folded.state_dict()), {"act_fn": "gelu"}), folded)
+    path = save(folded.state_dict())
+    assert_same(load_checkpoint(path, printed_config(path, {"act_fn": "gelu"}, "LNPre")), folded)
 
 
 def test_toy_model_repository(random_model, save, tmp_path):
@@ -214,16 +214,9 @@ def test_bad_configs(model, save, config, message):
         load_checkpoint(save(model.state_dict()), config)
 
 
-def test_misspelt_field_is_not_dropped_in_silence(model, save):
-    with pytest.warns(ml.MixlensWarning, match="did you mean attention_dir"):
-        load_checkpoint(save(model.state_dict()), CONFIG | {"atention_dir": "bidirectional"})
-
-
-def test_keys_of_other_tables_and_of_the_data(model, save):
+def test_keys_of_the_data(model, save):
     path = save(model.state_dict())
     assert_same(load_checkpoint(path, CONFIG | {"vocab_size": 5, "block_size": 8}), model)
-    with pytest.warns(ml.MixlensWarning, match=r"attention\.attention_dir = 'bidirectional'"):
-        load_checkpoint(path, {"model": CONFIG, "attention": {"attention_dir": "bidirectional"}})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -358,8 +351,7 @@ def test_fields_that_fetch_or_reseed_are_dropped(model, save, tmp_path):
         "device": "cuda",
         "seed": 1,
     }
-    with pytest.warns(ml.MixlensWarning, match="tokenizer_name|trust_remote_code"):
-        cfg = load_checkpoint(path, CONFIG | risky).cfg
+    cfg = load_checkpoint(path, CONFIG | risky).cfg
     assert [getattr(cfg, name) for name in risky] == [False, None, "cpu", None]
     assert states() == before
 
@@ -373,14 +365,9 @@ def test_models_share_no_config(model, save):
     assert not config.use_attn_result
 
 
-@pytest.mark.parametrize("name", ["config.json", None])
-def test_arena_sum(real, tmp_path, name):
+def test_arena_sum(real):
     folder = real / "arena-sum"
-    (tmp_path / "sum_model.pt").symlink_to(folder / "sum_model.pt")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ml.MixlensWarning)
-        model = load_checkpoint(tmp_path / "sum_model.pt", name and folder / name)
-    assert len(caught) == (name is None)
+    model = load_checkpoint(folder / "sum_model.pt")
     tokens = torch.from_numpy(np.load(folder / "tokens.npy")).long()
     loss = model(tokens, return_type="loss", loss_per_token=True)[:, 9:13].mean().item()
     assert loss == pytest.approx(read_table(folder / "expected.json")["loss"], abs=1e-4)

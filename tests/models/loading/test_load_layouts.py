@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -82,7 +83,13 @@ def test_nanogpt(tmp_path, bias):
     assert ml.open_series(tmp_path / "ckpt.pt").steps == [70]
 
     torch.save(state, tmp_path / "ckpt.pt")
-    with pytest.raises(ml.MixlensError, match="number of heads"):
+    with pytest.raises(ml.MixlensError, match="show n_heads, act_fn"):
+        load_checkpoint(tmp_path / "ckpt.pt")
+    with pytest.raises(ml.MixlensError, match=r'show act_fn.*"n_heads": 3, "act_fn": "gelu"'):
+        load_checkpoint(tmp_path / "ckpt.pt", {"n_head": 3})
+    window = {"_orig_mod.transformer.h.0.attn.bias": torch.ones(1, 1, 16, 16).tril().triu(-3)}
+    torch.save(saved | {"model": state | window}, tmp_path / "ckpt.pt")
+    with pytest.raises(ml.MixlensError, match='"window_size": 4'):
         load_checkpoint(tmp_path / "ckpt.pt")
     for key in state.keys() - {
         k for k in state if k.endswith(("n.bias", "wte.weight", "head.weight"))
@@ -117,8 +124,7 @@ def test_runs_of_the_markov_authors(real, tmp_path, name):
     config = yaml.safe_load((real / f"markov-mixtures/{name}.yaml").read_text())
     data, weights = config["data_params"], write_run(tmp_path, config, (29, 114, 1002))
     torch.save({"state": {}}, tmp_path / "checkpoints/opt_ckpt_step=29.pth")
-    with pytest.warns(ml.MixlensWarning, match="opt_ckpt_step=29"):
-        series = pickle.loads(pickle.dumps(ml.open_series(tmp_path)))
+    series = pickle.loads(pickle.dumps(ml.open_series(tmp_path)))
     task = series.task
     assert (series.steps, task.length, task.n_chains) == ([29, 114, 1002], 511, len(data["ks"]))
     if data["transition_paramss"][0]["random_state"] == 54886:
@@ -135,7 +141,8 @@ def test_runs_of_the_markov_authors(real, tmp_path, name):
     expected = gpt_logits(weights, tokens, 4, rope=name != "abs_n4")
     torch.testing.assert_close(series.load()(batch.tokens), expected, atol=1e-4, rtol=0)
     loss = F.cross_entropy(expected[0, :, :10], batch.targets[0]).item()
-    assert ml.loss(series.load(), batch)["loss"].item() == pytest.approx(loss, abs=1e-4)
+    with pytest.warns(ml.MixlensWarning, match="1 sequence"):
+        assert ml.loss(series.load(), batch)["loss"].item() == pytest.approx(loss, abs=1e-4)
 
 
 def small_run(n=2, gpt=(), **data):
@@ -149,10 +156,11 @@ def small_run(n=2, gpt=(), **data):
 def test_phase_diagram_of_the_authors_folders(tmp_path):
     write_run(tmp_path / "n=2", small_run(2), (5, 10))
     write_run(tmp_path / "n=16", small_run(16), (5, 20))
-    result = ml.phase_diagram(ml.open_sweep(tmp_path), n_sequences=20)
-    assert result["r2"].notnull().values.tolist() == [[True, True, False], [True, False, True]]
     model, task = open_any(str(tmp_path / "n=16/checkpoints/ckpt_step=20.pth"))
-    alone = ml.decompose(model, task, n_sequences=20)["weight"]
+    with warnings.catch_warnings(action="ignore", category=ml.MixlensWarning):  # random weights
+        result = ml.phase_diagram(ml.open_sweep(tmp_path), n_sequences=20)
+        alone = ml.decompose(model, task, n_sequences=20)["weight"]
+    assert result["r2"].notnull().values.tolist() == [[True, True, False], [True, False, True]]
     np.testing.assert_array_equal(result["weight"].sel(n=16, step=20), alone)
 
 
@@ -177,6 +185,14 @@ def test_tasks_that_cannot_be_rebuilt_are_refused(tmp_path, change, message):
     with pytest.raises(ml.MixlensError, match=message):
         ml.open_series(tmp_path)
     assert ml.open_series(tmp_path, task=ml.MarkovMixture(2, 3)).load().cfg.d_vocab == 20
+
+
+def test_an_unknown_key_of_a_run(tmp_path):
+    write_run(tmp_path, small_run(gpt={"attn_mix": 0.5}))
+    with pytest.raises(ml.MixlensError, match=r"attn_mix = 0\.5"):
+        ml.open_series(tmp_path).load()
+    series = ml.open_series(tmp_path, {"model_params.gpt_config.attn_mix": None})
+    assert (series.load().cfg.d_vocab, series.task.n_chains) == (20, 2)
 
 
 def test_rope_with_learned_positions_is_refused(tmp_path):
@@ -239,7 +255,7 @@ def test_hugging_face_series_with_its_tokenizer(write_hugging_face, write_tokeni
     [
         ("gpt2", {"n_layer": 3}, r"lacks transformer\.h\.2"),
         ("gpt2", {"n_layer": 1}, r"has transformer\.h\.1"),
-        ("gpt_neox", {"rope_parameters": SCALED_ROPE}, "are off by.*convert=False"),
+        ("gpt_neox", {"rope_parameters": SCALED_ROPE}, "other rotary frequencies"),
         (
             "gpt2",
             {
@@ -262,17 +278,6 @@ def test_hugging_face_folders_that_are_refused(
     assert not (tmp_path / "ran").exists()
 
 
-def test_named_toy_model_is_read_by_the_safe_reader(random_model, tmp_path, monkeypatch):
-    import huggingface_hub as hub
-
-    model = random_model(attn_only=True)
-    torch.save(model.state_dict(), tmp_path / "model_final.pth")
-    (tmp_path / "config.json").write_text('{"n_layers": 2, "d_model": 16}')
-    monkeypatch.setattr(hub, "list_repo_files", lambda name: ["config.json", "model_final.pth"])
-    monkeypatch.setattr(hub, "hf_hub_download", lambda name, file: tmp_path / file)
-    assert torch.equal(load_checkpoint("attn-only-2l")(some_tokens(7)), model(some_tokens(7)))
-
-
 @pytest.mark.parametrize("name", ["runs/typo", "model.pt", "/absent/model.pt"])
 def test_mistyped_path_is_no_pretrained_name(name):
     with pytest.raises(ml.MixlensError, match="doesn't exist"):
@@ -289,5 +294,5 @@ def test_pretrained_name():
         pytest.skip("distilgpt2 can't be downloaded")
     model = load_checkpoint("distilgpt2")
     tokens = model.to_tokens("The capital of France is")
-    assert tokens.tolist() == [[50256, 464, 3139, 286, 4881, 318]]
+    assert tokens.tolist() == [[464, 3139, 286, 4881, 318]]
     torch.testing.assert_close(model(tokens), original(tokens).logits, atol=1e-3, rtol=0)

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import warnings
 import weakref
 
 import numpy as np
@@ -71,10 +70,10 @@ def test_other_files_are_left_out_and_listed(write, tmp_path):
     torch.save({"weight": torch.ones(2)}, tmp_path / "probe_40.pt")
     for step in (1, 2, 3):
         torch.save({"resid": torch.ones(2)}, tmp_path / f"acts_{step}.pt")
-    with pytest.warns(ml.MixlensWarning, match="left out acts_1.pt, .*final.pt") as caught:
+    with pytest.warns(ml.MixlensWarning, match="out best_30.pt, final.pt, for") as caught:
         series = ml.open_series(tmp_path)
     assert marks(series) == {10: 10, 20: 20}
-    assert (len(caught), len(series._left_out)) == (1, 7)
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize(
@@ -96,6 +95,22 @@ def test_ambiguous_folders_are_refused(write, tmp_path, patterns, message):
         ml.open_series(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("step={}-v1.ckpt", "several runs"),
+        ("step={} (copy).ckpt", "two runs"),
+        ("last-v1.ckpt", "several runs"),
+    ],
+)
+def test_a_rerun_into_the_same_folder_is_refused(write, tmp_path, name, message):
+    write("step={}.ckpt", [100, 200, 300])
+    write("last.ckpt", [300])
+    write(name, [100])
+    with pytest.raises(ml.MixlensError, match=message):
+        ml.open_series(tmp_path)
+
+
 def test_bad_files_are_named_and_the_rest_is_used(write, marked, tmp_path):
     paths = write("{}.pt", range(7))
     paths[1].write_bytes(paths[0].read_bytes())
@@ -103,7 +118,11 @@ def test_bad_files_are_named_and_the_rest_is_used(write, marked, tmp_path):
     paths[3].write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n")
     torch.save(marked(torch.nan), paths[4])
     paths[6].write_bytes(b"")
-    result = ml.loss(ml.open_series(tmp_path, task=ml.MarkovMixture(2, 3, length=8)), n_sequences=9)
+    series = ml.open_series(tmp_path, task=ml.MarkovMixture(2, 3, length=8))
+    with pytest.warns(ml.MixlensWarning):
+        result = ml.loss(series, n_sequences=9)
+    ml.save_result(result, tmp_path / "loss.nc")
+    assert str(tmp_path.parent).encode() not in (tmp_path / "loss.nc").read_bytes()
     expected = ["ok", "same weights as step 0", "2.pt is truncated", "3.pt is a Git LFS pointer"]
     expected += ["4.pt: it has NaN or infinite weights, in unembed.b_U", "ok", "6.pt is empty"]
     for status, part in zip(result["status"].values, expected, strict=True):
@@ -111,15 +130,12 @@ def test_bad_files_are_named_and_the_rest_is_used(write, marked, tmp_path):
     assert np.flatnonzero(result["loss"].notnull()).tolist() == [0, 1, 5]
 
 
-def test_opening_reads_no_weights_and_assumptions_are_said_once(write, tmp_path, monkeypatch):
+def test_opening_reads_no_weights(write, tmp_path, monkeypatch):
     write("{}.pt")
-    (tmp_path / "config.json").unlink()
     with monkeypatch.context() as patch:
         patch.setattr(torch, "load", lambda *_, **__: pytest.fail("a file was read"))
         series = ml.open_series(tmp_path)
-    with pytest.warns(ml.MixlensWarning, match="assumed act_fn = 'relu'") as caught:
-        marks(series)
-    assert len(caught) == 1
+    assert marks(series) == {step: step for step in STEPS}
 
 
 def test_a_series_keeps_no_model(write):
@@ -136,7 +152,7 @@ def test_lists_and_mappings(write):
     paths = write("m_{}.pt", [100, 20])
     assert marks(ml.open_series(paths)) == {20: 20, 100: 100}
     assert marks(ml.open_series({np.int64(7): str(paths[0]), 3: paths[1]})) == {3: 20, 7: 100}
-    with pytest.warns(ml.MixlensWarning, match="in the order given"):
+    with pytest.warns(ml.MixlensWarning, match="numbered from 0"):
         series = ml.open_series([*paths, *write("final.pt", [5])])
     assert marks(series) == {0: 100, 1: 20, 2: 5}
     for source in ([], 3, {-1: paths[0]}, {"a": paths[0]}, [paths[0].with_name("9.pt")]):
@@ -157,10 +173,20 @@ def test_one_file_with_many_state_dicts(marked, tmp_path):
         assert marks(series) == {99: 99, 199: 199}
         assert len(pickle.dumps(series)) < 2000
     torch.save({"model": marked(200), "config": CONFIG, "checkpoints": states}, path)
-    with pytest.warns(ml.MixlensWarning, match="steps 0, 1, 2|not in the list"):
+    with pytest.warns(ml.MixlensWarning, match="numbered from 0|outside the file's list"):
         assert marks(ml.open_series(path)) == {0: 99, 1: 199}
     with pytest.raises(ml.MixlensError, match="no longer holds step 99"):
         series.load(99)
+
+
+@pytest.mark.slow
+def test_a_loader_cannot_drop_a_clamp_of_training(tmp_path):
+    task, during = ml.MarkovMixture(2, 3, length=8), [{"clamp": "0.0", "pattern": "previous_token"}]
+    ml.train(task, tmp_path, steps=1, model={"d_model": 8}, during=during)
+    series = ml.open_series(tmp_path, loader=lambda path: task.bayes)
+    with pytest.raises(ml.MixlensError, match="trained with the clamp"):
+        series.load()
+    assert series.bare().load() == task.bayes
 
 
 def test_a_loader_opens_anything(tmp_path):
@@ -173,24 +199,23 @@ def test_a_loader_opens_anything(tmp_path):
         table = torch.from_numpy(np.load(path))
         return lambda tokens: table[tokens]
 
-    result = ml.loss(ml.open_series(tmp_path, None, task, loader), n_sequences=20)
+    with pytest.warns(ml.MixlensWarning, match="loader failed"):
+        result = ml.loss(ml.open_series(tmp_path, None, task, loader), n_sequences=20)
     bayes = ml.loss(task.bayes, task, n_sequences=20)["loss"].item()
     np.testing.assert_allclose(result["loss"], [np.log(3), bayes, np.nan], rtol=1e-5)
     assert "loader failed on" in result["status"].sel(step=11).item()
 
 
-@pytest.mark.parametrize("config", ["config.json", "train_config.json", None])
+@pytest.mark.parametrize("config", ["config.json", "train_config.json"])
 def test_mess3(real, tmp_path, config):
     folder = real / "mess3-series"
     for file in folder.glob("*.pt"):
         (tmp_path / file.name).symlink_to(file)
-    series = ml.open_series(tmp_path, config and folder / config)
+    series = ml.open_series(tmp_path, folder / config)
     assert series.steps == [6400, 64000, 640000, 915200, 3187200, 629209600]
     expected = json.loads((folder / "expected.json").read_text())
     tokens = torch.from_numpy(np.load(folder / "tokens.npy")).long()
-    with warnings.catch_warnings(record=True) as caught, torch.no_grad():
-        warnings.simplefilter("always", ml.MixlensWarning)
+    with torch.no_grad():
         for step in series.steps:
             loss = series.load(step)(tokens, return_type="loss").item()
             assert loss == pytest.approx(expected[f"{step}.pt"]["loss"], abs=1e-4)
-    assert len(caught) == (config is None)

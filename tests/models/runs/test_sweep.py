@@ -63,15 +63,6 @@ def test_manifest_with_configs_and_tasks(random_model, tmp_path):
         assert open_sweep(tmp_path / "runs.toml", task=task).series(n=2).task is task
 
 
-def test_a_sweep_says_each_assumption_once(random_model, tmp_path):
-    for seed in range(3):
-        (tmp_path / f"seed={seed}").mkdir()
-        torch.save(random_model(seed).state_dict(), tmp_path / f"seed={seed}/10.pt")
-    with pytest.warns(ml.MixlensWarning, match="assumed") as caught:
-        ml.loss(open_sweep(tmp_path, task=ml.MarkovMixture(2, 3, length=8)), n_sequences=9)
-    assert len(caught) == 1
-
-
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -1,4 +1,4 @@
-"""What loading assumes or drops reaches the user with the number, and refusals name their cause."""
+"""Loading guesses nothing: it refuses, names the cause, and prints the config that settles it."""
 
 import datetime
 import json
@@ -17,7 +17,6 @@ import safetensors.torch
 import torch
 
 import mixlens as ml
-from mixlens.models.loading.configs import parse_config
 
 pytestmark = pytest.mark.filterwarnings("error::mixlens.errors.MixlensWarning")
 
@@ -31,19 +30,20 @@ def model(random_model):
     return random_model()
 
 
-def test_pizza(real, cli, tmp_path):
+@pytest.fixture
+def saved(model, tmp_path):
+    torch.save(model.state_dict(), tmp_path / "model.pt")
+    return tmp_path / "model.pt"
+
+
+def test_pizza(real, cli):
+    """Its attention is constant, which a HookedTransformer's can't be."""
     folder = real / "pizza"
-    for file in folder.glob("*_p99*"):
-        shutil.copy(file, tmp_path)
-    (tmp_path / "config_other.json").write_text('{"n_layers": 5, "d_model": 3}')
-    path = tmp_path / "model_p99zdpze5l.pt"
     data = "--tokens", folder / "tokens.npy", "--labels", folder / "labels.npy"
-    done = cli("knockout", path, *data, "--positions", -1, "--ablation", "zero")
-    assert (done.status, done.err.count("attn_coeff = 0")) == (0, 1)
+    done = cli("knockout", folder / "model_p99zdpze5l.pt", *data, "--positions", -1)
+    assert (done.status, done.out) == (2, "")
+    assert all(words in done.err for words in ("attn_coeff = 0", '"attn_coeff": null', "loader"))
     assert "weight_decay" not in done.err
-    [record] = cli("inspect", path, "--json").json()
-    assert record["config"].endswith("config_p99zdpze5l.json")
-    assert "attn_coeff" in str(record["left_out"])
 
 
 @pytest.mark.parametrize(
@@ -58,61 +58,111 @@ def test_pizza(real, cli, tmp_path):
         {"causal": "no"},
     ],
 )
-def test_a_key_that_may_change_the_model_is_named(more):
-    for document in (CONFIG | more, {"model": CONFIG} | more):
-        [note] = parse_config(document, "config").notes
-        assert next(iter(more)) in note
+def test_a_key_that_may_change_the_model(model, saved, printed_config, more):
+    for document, given in [(CONFIG | more, CONFIG | more), ({"model": CONFIG} | more, None)]:
+        saved.with_name("config.json").write_text(json.dumps(document))
+        settled = printed_config(saved, given, match=next(iter(more)))
+        assert torch.equal(ml.load_checkpoint(saved, settled)(TOKENS), model(TOKENS))
 
 
-def test_training_keys_are_not_named():
+@pytest.mark.parametrize(
+    ("more", "meant"),
+    [
+        ({"atention_dir": "bidirectional"}, {"attention_dir": "bidirectional"}),
+        ({"attention": {"causal": False}}, {"attention_dir": "bidirectional"}),
+        ({"layer_norm": {"eps": 0.1}}, {"eps": 0.1}),
+        ({"lr": 0.1, "eps": 1e-8}, {"eps": 1e-5}),
+    ],
+)
+def test_a_key_that_may_stand_for_a_field(random_model, saved, printed_config, more, meant):
+    saved.with_name("config.json").write_text(json.dumps(CONFIG | more))
+    settled = printed_config(saved)
+    assert json.loads(settled) == meant
+    assert torch.equal(ml.load_checkpoint(saved, settled)(TOKENS), random_model(**meant)(TOKENS))
+
+
+def test_a_misspelt_correction_is_not_dropped(saved, printed_config):
+    saved.with_name("config.json").write_text(json.dumps(CONFIG | {"attention_dir": "causal"}))
+    printed_config(saved, {"eps": 0.1, "atention_dir": "bidirectional"}, "misspelt attention_dir")
+
+
+def test_training_keys_are_no_reason_to_refuse(model, saved):
     training = {"learningRate": 1, "attn_dropout": 0.1, "max_grad_norm": 1, "out_dir": "a"}
-    training |= {"eval_interval": 5, "optimizer": {"kind": "adam"}, "data": {"size": 3}}
-    assert parse_config(CONFIG | training, "config").notes == ()
+    training |= {"eval_interval": 5, "optimizer": {"eps": 1e-6}, "data": {"size": 3}}
+    assert torch.equal(ml.load_checkpoint(saved, CONFIG | training)(TOKENS), model(TOKENS))
 
 
-def test_notes_of_a_model_are_in_its_results(model, tmp_path):
-    torch.save(model.state_dict(), tmp_path / "model.pt")
-    with pytest.warns(ml.MixlensWarning, match="attn_coeff"):
-        loaded = ml.load_checkpoint(tmp_path / "model.pt", CONFIG | {"attn_coeff": 0})
-    for predictor in (loaded, ml.Knockout("0.1", ablation="zero").apply(loaded, TASK)):
-        assert "attn_coeff" in ml.loss(predictor, TASK, n_sequences=50)["warnings"].item()
+def test_another_models_config_is_named_and_not_used(saved, printed_config):
+    saved.with_name("teacher_config.json").write_text(json.dumps(CONFIG | {"act_fn": "gelu"}))
+    printed_config(saved, match="show act_fn.*If its config is teacher_config.json")
 
 
-@pytest.mark.parametrize("jobs", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_notes_of_a_sweep_come_once(random_model, tmp_path, jobs):
-    for seed in (0, 1):
-        (tmp_path / f"seed={seed}").mkdir()
-        for step in (1, 2):
-            torch.save(random_model(step).state_dict(), tmp_path / f"seed={seed}/{step}.pt")
-
-    def mechanism(tokens):
-        warnings.warn("from inside the analysis", ml.MixlensWarning, stacklevel=1)
-        return torch.zeros(*tokens.shape, 3)
-
-    sweep = ml.open_sweep(tmp_path, CONFIG | {"attn_coeff": 0}, TASK)
-    with pytest.warns(ml.MixlensWarning) as caught, ml.computing(jobs=jobs):
-        result = ml.decompose(sweep, mechanisms={"a": mechanism, "b": TASK.bayes}, n_sequences=50)
-    for words in ("attn_coeff", "from inside"):
-        assert sum(words in str(warning.message) for warning in caught) == 1
-        assert result["warnings"].str.count(words).values.tolist() == [[1, 1], [1, 1]]
+def test_a_whole_config_without_the_activation(saved, printed_config):
+    settled = printed_config(saved, {"n_layers": 2, "d_model": 16}, "show act_fn:")
+    assert json.loads(settled) == CONFIG | {"act_fn": "?"}
+    with pytest.raises(ml.MixlensError, match=r"act_fn can't be '\?'.*gelu_new"):
+        ml.load_checkpoint(saved, settled)
 
 
 @pytest.mark.parametrize("prefix", ["", "model."])
 @pytest.mark.parametrize("suffix", ["pt", "safetensors"])
 def test_one_tensor_under_two_names(model, tmp_path, prefix, suffix):
     state, path = {prefix + k: v for k, v in model.state_dict().items()}, tmp_path / f"a.{suffix}"
-    if suffix == "pt":
-        torch.save(state | {"tokens.weight": state[f"{prefix}embed.W_E"]}, path)
-    else:
-        safetensors.torch.save_file(state | {"tokens.weight": model.W_E.detach().clone()}, path)
-    with pytest.warns(ml.MixlensWarning, match=rf"tokens.weight \(the same as {prefix}embed.W_E"):
-        assert torch.equal(ml.load_checkpoint(path, CONFIG)(TOKENS), model(TOKENS))
+    save = torch.save if suffix == "pt" else safetensors.torch.save_file
+    save(state | {"tokens.weight": model.W_E.detach().clone()}, path)
+    assert torch.equal(ml.load_checkpoint(path, CONFIG)(TOKENS), model(TOKENS))
+    save(state | {"ln_middle.w": model.ln_final.w.detach().clone()}, path)
+    with pytest.raises(ml.MixlensError, match=r"has ln_middle\.w"):
+        ml.load_checkpoint(path, CONFIG)
 
 
-def test_a_stored_mask_that_is_not_causal(model, tmp_path):
-    torch.save(model.state_dict() | {"blocks.0.attn.mask": torch.ones(9, 9)}, tmp_path / "a.pt")
-    with pytest.warns(ml.MixlensWarning, match="no plain causal mask"):
-        ml.load_checkpoint(tmp_path / "a.pt", CONFIG)
+CAUSAL = torch.ones(40, 40).tril()
+LOCAL = {"use_local_attn": True, "window_size": 3, "attn_types": ["global", "local"]}
+
+
+@pytest.mark.parametrize(
+    ("masks", "fields"),
+    [
+        ([torch.ones(40, 40)] * 2, {"attention_dir": "bidirectional"}),
+        ([CAUSAL, CAUSAL.triu(-2)], LOCAL),
+        ([CAUSAL.log(), CAUSAL.triu(-2) == 0], LOCAL),
+        ([CAUSAL, CAUSAL.tril(-2) + torch.eye(40)], None),
+    ],
+)
+def test_a_stored_mask_that_is_not_causal(model, random_model, saved, masks, fields):
+    stored = {f"blocks.{layer}.attn.mask": mask for layer, mask in enumerate(masks)}
+    torch.save(model.state_dict() | stored, saved)
+    with pytest.raises(ml.MixlensError, match="stored attention mask") as caught:
+        ml.load_checkpoint(saved, CONFIG)
+    assert (json.dumps(fields) if fields else "loader") in str(caught.value)
+    if fields:
+        loaded = ml.load_checkpoint(saved, CONFIG | fields)
+        assert torch.equal(loaded(TOKENS), random_model(**fields)(TOKENS))
+
+
+def test_an_adapter_stored_beside_the_state_dict(model, saved):
+    torch.save({"model": model.state_dict(), "lora": {"q.A": torch.ones(2, 2)}}, saved)
+    with pytest.raises(ml.MixlensError, match="LoRA adapter"):
+        ml.load_checkpoint(saved, CONFIG)
+
+
+@pytest.mark.parametrize("jobs", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_notes_of_a_sweep_come_once(random_model, tmp_path, jobs):
+    for seed in (0, 1):
+        (tmp_path / f"seed={seed}").mkdir()
+        for step, name in enumerate((1, 2, "final")):
+            torch.save(random_model(step).state_dict(), tmp_path / f"seed={seed}/{name}.pt")
+
+    def mechanism(tokens):
+        warnings.warn("from inside the analysis", ml.MixlensWarning, stacklevel=1)
+        return torch.zeros(*tokens.shape, 3)
+
+    sweep = ml.open_sweep(tmp_path, CONFIG, TASK)
+    with pytest.warns(ml.MixlensWarning) as caught, ml.computing(jobs=jobs):
+        result = ml.decompose(sweep, mechanisms={"a": mechanism, "b": TASK.bayes}, n_sequences=50)
+    for words in ("final.pt", "from inside"):
+        assert sum(words in str(warning.message) for warning in caught) == 1
+        assert result["warnings"].str.count(words).values.tolist() == [[1, 1], [1, 1]]
 
 
 def test_float32_weights_under_a_config_that_says_bfloat16(tmp_path):
@@ -181,8 +231,10 @@ def test_a_config_as_json_on_the_command_line(cli, tmp_path):
     shapes = {"wte": (5, 8), "wpe": (6, 8), "lm_head": (5, 8), "ln_f": (8,), "h.0.ln_1": (8,)}
     shapes |= {"h.0.attn.c_attn": (24, 8), "h.0.attn.c_proj": (8, 8)}
     torch.save({f"{k}.weight": torch.ones(shape) for k, shape in shapes.items()}, tmp_path / "a.pt")
-    assert """--config '{"n_head": 4}'""" in cli("inspect", tmp_path / "a.pt").err
-    [record] = cli("inspect", tmp_path / "a.pt", "--config", '{"n_head": 4}', "--json").json()
+    printed = cli("inspect", tmp_path / "a.pt").err.split("'")[1]
+    assert json.loads(printed) == {"n_heads": "?", "attention_dir": "causal", "eps": 1e-5}
+    config = printed.replace('"?"', "4")
+    [record] = cli("inspect", tmp_path / "a.pt", "--config", config, "--json").json()
     assert record["n_heads"] == 4
 
 
