@@ -1,126 +1,200 @@
-"""Whole numbers, and lists of them, as programs and spreadsheets write them in a cell."""
+"""What a column holds: whole numbers, texts or answers. Anything else is refused by its place."""
 
+import ast
 import re
+import reprlib
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
 
 from mixlens.errors import MixlensError
+from mixlens.interp.inputs.real import are_real
+from mixlens.tasks.task import require_size
 
 Where = Callable[[int], str]
 """Names a row for a message, as "line 3 of a.csv"."""
 
-_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|true|false", re.IGNORECASE)
-_WRAPPERS = re.compile(
-    r"\b(tensor|array|np\.u?int\d+|np\.float\d+)(?=\()|\b(dtype|device)=[\w.:']+"
+SEPARATORS = "\t;|,"
+SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|DATE!)")
+
+_EXACT = 2**53  # floats hold every whole number below this
+_NUMERIC = re.compile(r'(?=\D*\d)(?:[\d\s,;|."\[\]()]|(?<!\d)-(?=\d)|(?<=\d)[eE][-+]?(?=\d))+')
+_PRINTED = re.compile(r"(?:tensor|array|np\.\w{1,9})\((\[[^()]*\]|[-\w.]+)(?:,[^()\]]*)?\)")
+_LIST = re.compile(r'\s*"?[\[(]{1,2}([^\[\]()]*)[\])]{1,2}"?[\s,;]*')
+_ONE_OR_THOUSAND = re.compile(r"-?[1-9]\d{0,2}[.,]000")
+_NUMBER_OR_LIST = re.compile(r'"?(-?\d+,\d+|-?\d{1,3}([, ]\d{3})+)"?[\s,;]*')
+_TWO_READINGS = (
+    "which can be read in two ways: write a number in digits alone, and a list in brackets"
 )
-_BRACKETS = str.maketrans("[]()", "    ")
-_TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u200b": None, "\ufeff": None})
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}([,\s]\d{3})+(\.0+)?")
-_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
-_THREE_ZEROS = re.compile(r"-?\d+[.,]000")
-_HARD_SPACE = re.compile(r"\d[\xa0\u202f\u2009]\d{3}(?!\d)")
 
 
-def tidy(cell: str) -> str:
-    return cell.translate(_TYPOGRAPHY).strip().strip("'\"=")
-
-
-def is_number(word: str) -> bool:
-    return bool(_NUMBER.fullmatch(word))
-
-
-def is_bracketed(cell: str) -> bool:
-    return tidy(cell).startswith(("[", "(", "tensor(", "array("))
-
-
-def _words(cell: str) -> list[str]:
-    cell = _WRAPPERS.sub("", cell).translate(_BRACKETS)
-    return cell.replace(",", " ").split()
+def _unwrapped(cell: str) -> str:
+    """tensor([1, 2]) or [np.int64(1), 2] as [1, 2]."""
+    return _PRINTED.sub(r"\1", cell) if "(" in cell else cell
 
 
 def is_numeric(cell: str) -> bool:
-    """Whether a cell holds one or more numbers and nothing else."""
-    words = _words(tidy(cell))
-    return (
-        bool(words) and all(word == "..." or is_number(word) for word in words) and words != ["..."]
-    )
+    """Whether a cell is written as one or more numbers."""
+    return bool(_NUMERIC.fullmatch(_unwrapped(cell)))
 
 
-def is_numeric_line(line: str) -> bool:
-    return is_numeric(re.sub(r"""[;|"'=]""", " ", line))
+def is_list(cell: str) -> bool:
+    """Whether a cell is written as numbers in brackets."""
+    return bool(_LIST.fullmatch(_unwrapped(cell))) and is_numeric(cell)
 
 
 def counts_up(values: Sequence[object], *starts: int) -> bool:
     """Whether these are the numbers from one of `starts` upward, as row numbers are."""
-    words = [str(value).strip() for value in values]
-    return any(all(word == str(n) for n, word in enumerate(words, start)) for start in starts)
-
-
-def _whole(word: str, where: str) -> int:
-    if len(word) < 16 and word.isdecimal():
-        return int(word)
-    if word == "...":
-        raise MixlensError(
-            f"{where} has '...', where a long array was cut short: save it again after .tolist()"
-        )
-    if is_number(word):
-        value = float({"true": "1", "false": "0"}.get(word.lower(), word))
-        if value.is_integer() and abs(value) < 2**53:
-            return int(value)
-    shown = repr(word[:40]) if word else "an empty cell"
-    raise MixlensError(f"{where} has {shown} where a whole number belongs: correct or remove it")
-
-
-def _two_readings(where: str, cell: str) -> MixlensError:
-    return MixlensError(
-        f"{where} has {cell[:40]!r}, which can be read in two ways: write a number in digits "
-        "alone, and a list in brackets"
+    return any(
+        all(str(value).strip() == str(n) for n, value in enumerate(values, start))
+        for start in starts
     )
 
 
-def _require_plain_thousands(rows: list[list[str]], where: Where) -> None:
-    """1.000 is one only where every number has three decimals."""
-    if not all(_THREE_ZEROS.fullmatch(word) for row in rows for word in row):
-        for index, row in enumerate(rows):
-            for word in filter(_THREE_ZEROS.fullmatch, row):
-                raise _two_readings(where(index), word)
+def _integer(value: Any, where: str) -> int:
+    value = as_list(value)
+    is_number = isinstance(value, int | float | np.integer | np.floating)
+    if is_number and abs(value) < _EXACT and value == int(value):
+        return value if isinstance(value, bool) else int(value)
+    shown = "an empty cell" if value in (None, "") else reprlib.repr(value)
+    if value == "...":
+        raise MixlensError(f"{where} has '...', an array cut short: save it after .tolist()")
+    raise MixlensError(f"{where} has {shown} where a whole number belongs: correct or remove it")
 
 
-def number_rows(rows: list[list[str]], where: Where, *, decimal_comma: bool) -> list[list[int]]:
-    """Rows with one number in each cell. Empty cells at the end make a row shorter."""
-    rows = [[tidy(cell) for cell in row] for row in rows]
-    _require_plain_thousands(rows, where)
-    numbers = []
-    for index, row in enumerate(rows):
-        while len(row) > 1 and not row[-1]:
-            row.pop()
-        words = [re.sub(r",0+$", "", cell) for cell in row] if decimal_comma else row
-        place = where(index)
-        numbers.append([_whole(word, place) for word in words])
-    return numbers
+def _parse_integer(word: str, where: str) -> int:
+    """A whole number, also as 12.0, 12,0, 1.2e1 or True."""
+    word = re.sub(r'^"(.*)"$', r"\1", word.strip())
+    if _ONE_OR_THOUSAND.fullmatch(word):
+        raise MixlensError(f"{where} has {word!r}, {_TWO_READINGS}")
+    try:
+        number = float({"true": "1", "false": "0"}.get(word.lower(), re.sub(r",0+$", "", word)))
+    except ValueError:
+        return _integer(word, where)
+    return _integer(number, where)
 
 
-def number_lists(
-    cells: Sequence[str], where: Where, *, decimal_comma: bool = False, labels: bool = False
-) -> list[list[int]]:
-    """One column in which each cell holds a number or a list of them."""
-    cells = [tidy(cell) for cell in cells]
+def parse_integers(words: list[str], where: str) -> list[int]:
+    """One number for each word. Empty words at the end make a row shorter."""
+    while len(words) > 1 and not words[-1].strip(' "'):
+        words.pop()
+    with suppress(ValueError):  # Plain digits are most common, and ten times as fast this way.
+        numbers = list(map(int, words))
+        if max(map(abs, numbers)) < _EXACT:
+            return numbers
+    return [_parse_integer(word, where) for word in words]
 
-    def may_be_one_number(cell: str) -> bool:
-        grouped = _THOUSANDS.fullmatch(cell) and (labels or " " not in cell)
-        return bool(grouped or _DECIMAL_COMMA.fullmatch(cell))
 
-    rows = [_words(cell) for cell in cells]
-    pairs = list(zip(cells, rows, strict=True))
-    has_lists = any(len(words) > 1 and not may_be_one_number(cell) for cell, words in pairs)
-    if decimal_comma and all(re.fullmatch(r"-?\d+,0+", cell) for cell in cells):
-        return number_rows([[cell] for cell in cells], where, decimal_comma=True)
-    for index, cell in enumerate(cells):
-        if _HARD_SPACE.search(cell) or (not has_lists and may_be_one_number(cell)):
-            raise _two_readings(where(index), cell)
-        unclosed = cell.count("[") != cell.count("]") or cell.count("(") != cell.count(")")
-        if unclosed or re.search(r"\][\s,]*\[|[,\[]\s*,", cell):
+def _parse_list(cell: str, where: str) -> list[int]:
+    cell = _unwrapped(cell)
+    if inside := _LIST.fullmatch(cell) or re.fullmatch(r'"([^"]*)"', cell):
+        cell = inside[1]
+    separator = next((mark for mark in SEPARATORS if mark in cell), ",")
+    words = cell.rstrip(f" {separator}").split(separator)
+    return parse_integers(words if words[1:] else re.split(r"[ \n]+", words[0].strip()), where)
+
+
+def parse_lists(cells: Sequence[str], where: Where, *, single: bool = False) -> list[list[int]]:
+    """Cells of one or more numbers. Where a `single` one is usual, 1,200 isn't taken for two."""
+    rows = [_parse_list(cell, where(row)) for row, cell in enumerate(cells)]
+    several = [row for row, numbers in enumerate(rows) if single and len(numbers) > 1]
+    if several and all(_NUMBER_OR_LIST.fullmatch(cells[row]) for row in several):
+        raise MixlensError(f"{where(several[0])} has {cells[several[0]]!r:.40}, {_TWO_READINGS}")
+    return rows
+
+
+def parse_words(cell: str, where: str) -> list[Any]:
+    """A list of words, as pandas writes one in a cell."""
+    # numpy prints no commas, and Python would join the words into one.
+    if cell.startswith("[") and not re.search(r"""[^\[, ]['"]\s+['"]""", cell):
+        errors = ValueError, TypeError, SyntaxError, MemoryError, RecursionError
+        with suppress(*errors), warnings.catch_warnings(action="ignore"):
+            return list(ast.literal_eval(cell))
+    raise MixlensError(f"{where} has {cell[:40]!r}: write a list of words as [' a', ' b']")
+
+
+def texts(cells: Sequence[Any], where: Where) -> list[str]:
+    for row, cell in enumerate(cells):
+        if not isinstance(cell, str) or not cell:
+            raise MixlensError(f"{where(row)} has no text: correct or remove it")
+        if SPREADSHEET_ERROR.fullmatch(cell):
             raise MixlensError(
-                f"{where(index)} has {cell[:40]!r}, which is not one list of whole numbers: "
-                "correct or remove it"
+                f"{where(row)} has a spreadsheet's date or error ({cell}): format the cell as text, "
+                "and type it again"
             )
-    return number_rows([row or [""] for row in rows], where, decimal_comma=False)
+    return list(cells)
+
+
+def is_row(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
+def as_list(value: Any) -> Any:
+    """An array or a tuple as a list. Anything else stays."""
+    if isinstance(value, np.ndarray | torch.Tensor):
+        require_size("an array", int(np.prod(value.shape, dtype=float)))
+        return value.tolist()
+    return list(value) if isinstance(value, tuple) else value
+
+
+def answer(value: Any, where: str) -> list[int | str]:
+    """The token ids or words that count as one answer."""
+    items = as_list(value) if is_row(value) and len(value) else [value]
+    return [item if isinstance(item, str) and item else _integer(item, where) for item in items]
+
+
+def checked(values: Any, where: Where, *, allow_text: bool) -> Any:
+    """Values with types of their own: texts, whole numbers, rows of those, or real-valued rows."""
+    if are_real(values):
+        return values
+    if isinstance(values, np.ndarray) and values.dtype.kind == "U":
+        values = values.tolist()
+    if isinstance(values, np.ndarray | torch.Tensor) and values.ndim and len(values):
+        return _whole_array(values, where)
+    values = [values] if isinstance(values, str) else values
+    if not isinstance(values, list | tuple) or not values:
+        raise MixlensError(f"{where(0)} is empty or no list: give one entry for each prompt")
+    if allow_text and any(isinstance(row, str) for row in values):
+        return texts(values, where)
+    require_size(where(0), sum(len(row) for row in values if isinstance(row, list | tuple)))
+    rows = [_whole_row(row, where(index)) for index, row in enumerate(values)]
+    for index, row in enumerate(rows):
+        if is_row(row) != is_row(rows[0]):
+            raise MixlensError(f"{where(index)} differs from the first: give each prompt a list")
+    return rows
+
+
+def _whole_row(row: Any, where: str) -> Any:
+    if isinstance(row, np.ndarray | torch.Tensor):
+        return _whole_array(row, lambda _: where)
+    if isinstance(row, list | tuple):
+        if set(map(type, row)) == {int} and max(map(abs, row)) < _EXACT:
+            return list(row)
+        return [_integer(item, where) for item in row]
+    return _integer(row, where)
+
+
+def _whole_array(array: Any, where: Where) -> Any:
+    """Whole numbers may be stored as floats, as far as the type holds every one exactly."""
+    require_size(where(0), int(np.prod(array.shape, dtype=float)))
+    if isinstance(array, torch.Tensor):
+        if not array.is_floating_point():
+            return array
+        limit, array = 2 / torch.finfo(array.dtype).eps, array.detach().double().numpy()
+    elif array.dtype.kind in "iub":
+        return array
+    elif array.dtype.kind == "f":
+        limit = 2 / float(np.finfo(array.dtype).eps)
+    else:
+        raise MixlensError(f"{where(0)} holds {array.dtype}: save whole numbers")
+    flat = np.atleast_1d(array)
+    if len(bad := np.argwhere((flat != flat.round()) | ~(abs(flat) < min(limit, _EXACT)))):
+        raise MixlensError(
+            f"{where(int(bad[0, 0]))} has {flat[tuple(bad[0])]}, which is no whole number or may "
+            "have been rounded: save integers"
+        )
+    return array.astype(np.int64)

@@ -32,15 +32,13 @@ def read_inputs(
         kind = _KINDS.get(key, "tokens")
         readings[key] = read_file(Path(path), kind, chosen.get(kind), trust)
         printing.note(f"read {_summary(readings[key], kind, path)}")
-    for key in {"counterfactuals", *["reference"] * paired} & files.keys():
+    for key in files.keys() & (["counterfactuals", "reference"] if paired else ["counterfactuals"]):
         same_file = "data" in files and Path(files[key]).samefile(files["data"])
         if same_file and readings[key].columns == readings["data"].columns:
-            if len(readings[key].columns) == 1 and "reference" not in chosen:
-                raise MixlensError(
-                    f"{files[key]} has no column called corrupted, so each prompt would be its own "
-                    "counterfactual: name their column with --column reference=NAME"
-                )
-            printing.note("warning: each prompt is its own counterfactual, so every effect is 0")
+            raise MixlensError(
+                f"{files[key]} would make each prompt its own counterfactual, and every effect 0: "
+                "add a column called corrupted, or name theirs with --column reference=NAME"
+            )
     return {key: reading.values for key, reading in readings.items()}
 
 
@@ -61,7 +59,7 @@ def _columns_by_kind(columns: Sequence[str], files: Mapping[str, str]) -> dict[K
 
 
 def _counted(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'s' * (n != 1)}"
+    return f"{n:,} {noun}" if n == 1 else f"{n:,} {noun}s"
 
 
 def _span(sizes: list[int], noun: str) -> str:
@@ -91,12 +89,13 @@ def _summary(reading: Reading, kind: Kind, path: str) -> str:
             what = _counted(len(values), "label")
         else:
             what = f"{_counted(len(sizes), 'row')} of {_span(sizes, 'label')}"
-    plural = "s" * (len(reading.columns) > 1)
-    columns = f"the column{plural} {brief(reading.columns)} of " if reading.columns else ""
-    padding = f", without {_counted(reading.padding, 'position')} of padding" * bool(
-        reading.padding
-    )
-    return f"{what} from {columns}{path}{padding}"
+    source = path
+    if reading.columns:
+        columns = "columns" if len(reading.columns) > 1 else "column"
+        source = f"the {columns} {brief(reading.columns)} of {path}"
+    if reading.padding:
+        source += f", without {_counted(reading.padding, 'position')} of padding"
+    return f"{what} from {source}"
 
 
 def for_model(inputs: dict[str, Any], source: Any) -> dict[str, Any]:

@@ -49,6 +49,7 @@ def test_one_file_serves_three_flags(cli, run, table):
     ("words", "message"),
     [
         (["--counterfactuals", "FILE"], "its own counterfactual"),
+        (["--counterfactuals", "FILE", "--column", "reference=clean"], "its own counterfactual"),
         (["--column", "fliped"], "did you mean flipped"),
         (["--column", "labels=y"], "give one with --labels"),
         (["--column", "lables=y"], "did you mean labels"),
