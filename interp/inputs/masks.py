@@ -53,11 +53,10 @@ def _mask_of(table: Table, name: str) -> str | None:
 
 def require_nothing_dropped(table: Table, prompts: Reading) -> None:
     """Refuse a column that would make other prompts of these, unless its values change nothing."""
-    applied = {_mask_of(table, name) for name in table.columns if not names.marks_tokens(name)}
+    exempt = {mask for name in table.columns for mask in names.masks_for(name)}
+    exempt |= {*prompts.columns, "special_tokens_mask"}
     for name in table.columns:
-        if name in (*applied, *prompts.columns, "special_tokens_mask"):
-            continue
-        if advice := _objection(table, name, prompts):
+        if name not in exempt and (advice := _objection(table, name, prompts)):
             raise MixlensError(
                 f"{table.path} has a column {name}, which may change what its prompts mean: "
                 f"{advice}. If it doesn't matter, rename or delete it"

@@ -145,7 +145,10 @@ class Table:
         return [cells.parse_integers(list(row), where(index)) for index, row in enumerate(rows)]
 
     def values(self, name: str, *, ids: bool, expect_text: bool, single: bool = False) -> Any:
-        """A column with its numbers parsed. `ids` says that it holds nothing else."""
+        """A column with its numbers parsed. `ids` says that it holds nothing else.
+
+        With `expect_text`, only numbers in brackets are ids. `single` is that of `parse_lists`.
+        """
         column, where = self.columns[name], self.where(name)
         ids = ids or not (name or self.typed)
         strings = isinstance(column, list) and column and all(isinstance(c, str) for c in column)
@@ -183,8 +186,9 @@ class Table:
         column = as_list(
             self.values(name, ids=ids, expect_text=words, single=name not in ("", "answers"))
         )
-        if not isinstance(column, list) or not column:
-            raise MixlensError(f"{where(0)} is empty or no list: give one answer for each prompt")
+        column = column if isinstance(column, list) else [column]
+        if not column:
+            raise MixlensError(f"{where(0)} is missing: give an answer for each prompt")
         if not self.typed and any(str(cell).startswith(("['", '["')) for cell in column):
             return [cells.parse_words(cell, where(row)) for row, cell in enumerate(column)]
         return column

@@ -263,6 +263,7 @@ def test_one_file_holds_prompts_partners_and_answers(tmp_path, name):
         ("a.txt", "7 2\n3 4\n", [[7, 2], [3, 4]]),
         ("a.json", '{"tokens": [[1], [2]], "answers": [[7, 2], [3, 4]]}', [[7, 2], [3, 4]]),
         ("a.json", '{"tokens": [[1], [2], [3]], "answers": [7, 2]}', [7, 2]),
+        ("a.json", '{"answer": " a", "wrong_answer": " b"}', [[" a", " b"]]),
         ("a.json", '[" a", " b"]', [" a", " b"]),
     ],
 )
@@ -334,6 +335,7 @@ def test_a_column_is_not_taken_for_lack_of_another(tmp_path, name, columns, kind
         (TWO, "mask", [[1, 1, 1]] * 2, [[1, 1, 0], [1, 1, 1]]),
         (TWO, "loss_mask", [[1, 1, 1]] * 2, [[0, 1, 1]] * 2),
         (TWO, "decoder_attention_mask", [[1]] * 2, [[1, 0]] * 2),
+        (TWO, "clean_attention_mask", [[1, 1, 1]] * 2, [[1, 1, 0]] * 2),
         (TWO, "token_type_ids", [[0, 0, 0]] * 2, [[0, 0, 1]] * 2),
         (TWO, "position_ids", [[0, 1, 2]] * 2, [[0, 1, 0]] * 2),
         (TWO, "length", [3, 3], [3, 2]),
