@@ -71,7 +71,7 @@ class Table:
             return Reading(self.answers(chosen), tuple(filter(None, chosen)))
         chosen = wanted or self.named(_NAMES[kind], kind) or self.unnamed(kind)
         if len(chosen) > 1:
-            values = self.positions(chosen, kind)
+            values: Any = self.positions(chosen, kind)
         elif kind == "groups":
             values = group_names(self.columns[chosen[0]], self.where(chosen[0]))
         else:
@@ -188,7 +188,7 @@ class Table:
         )
         column = column if isinstance(column, list) else [column]
         if not column:
-            raise MixlensError(f"{where(0)} is missing: give an answer for each prompt")
+            raise MixlensError(f"{where(0)} is empty: give an answer for each prompt")
         if not self.typed and any(str(cell).startswith(("['", '["')) for cell in column):
             return [cells.parse_words(cell, where(row)) for row, cell in enumerate(column)]
         return column

@@ -107,7 +107,8 @@ def _table(lines: list[str], start: int, separator: str, path: Path) -> Table:
     """The table in these lines, of which the first is its header and line `start` of the file."""
     heading, *parsed = _parse_csv(lines, start, separator, path)
     unit = "row" if path.suffix.lower() == ".xlsx" else "line"
-    rows, number = {}, start + 1
+    rows: dict[int, list[str]] = {}
+    number = start + 1
     for row in parsed:
         cells = [cell or "" for cell in row]
         content, is_short = "".join(cells), row[-1] is None

@@ -8,10 +8,8 @@ import numpy as np
 
 from mixlens.cli import printing
 from mixlens.errors import MixlensError, brief, require_choice
-from mixlens.interp.inputs.answers import as_given
 from mixlens.interp.inputs.column_names import Kind
 from mixlens.interp.inputs.tables import Reading
-from mixlens.interp.inputs.text import language_of
 from mixlens.interp.inputs.token_files import read_file
 
 _KINDS: dict[str, Kind] = {
@@ -99,10 +97,8 @@ def _summary(reading: Reading, kind: Kind, path: str) -> str:
 
 
 def for_model(inputs: dict[str, Any], source: Any) -> dict[str, Any]:
-    """Turn labels that are words into tokens, and show which words answers given as ids are."""
-    labels, prompts = inputs.get("labels"), inputs.get("data")
-    if isinstance(labels, list) and isinstance(labels[0], list) and str in map(type, labels[0]):
-        inputs = inputs | {"labels": as_given(labels, language_of(source))}
+    """Show which words answers given as ids are, and refuse the ids of another tokenizer."""
+    prompts = inputs.get("data")
     tokenizer = getattr(source, "tokenizer", None)
     if tokenizer is None or "answers" not in inputs or prompts is None:
         return inputs
