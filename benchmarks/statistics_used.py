@@ -72,7 +72,9 @@ def coins(*runs):
     for run in runs:
         series = ml.open_series(run)
         knockouts = ["indices", "all-but-one-index"]
-        read = read or StatisticsReader(series.task, knockouts=knockouts, n_sequences=400)
+        read = read or StatisticsReader(
+            series.task, knockouts=knockouts, ablation="noise", n_sequences=400
+        )
         used = read(series.load(series.steps[-1]))
         for part in used["part"].values[1:]:
             at = used.sel(part=part)

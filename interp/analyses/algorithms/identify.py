@@ -108,7 +108,7 @@ class Identifier:
         caller = Caller(predictor, onto=decomposer.device)
         predictions = [part.predictions(caller) for part in decomposer.parts]
         fit = decomposer.of_predictions(*predictions)
-        if "sharpness_low" in fit and fit["sharpness_low"].notnull().any():
+        if fit["sharpened"]:
             return fit, fit
         if fit["weight_free"].max() <= MOSTLY:
             return fit, None

@@ -25,6 +25,7 @@ from mixlens.interp.inputs.batches import Data, as_batch, describe_data, prompt_
 from mixlens.interp.inputs.options import Seed, SeveralSequences
 from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.interventions.ablated import Ablated
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.lifting.declaring import analysis
@@ -35,6 +36,7 @@ from mixlens.interp.predictors.scoring import log_probs, with_target_if_any
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Estimate
+from mixlens.interp.stats.groups import Statistic
 from mixlens.tasks.capabilities import Exchangeable
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Batch, Task, require_task
@@ -126,19 +128,30 @@ class StatisticsReader:
         ]
 
     def __call__(self, predictor: Any) -> xr.Dataset:
-        result, notes = self._knockouts.each(predictor, self.batch, lambda d: self._analyse(d[0]))
+        result, notes = self._knockouts.each(predictor, self.batch, self._analyse)
         return with_notes(result, notes)
 
-    def _analyse(self, predictor: Any) -> xr.Dataset:
-        caller, chosen = Caller(predictor), self.fitter.chosen
-        seen = _expected(caller, self.batch, chosen)
-        repeated = None
-        if self._is_noisy(caller, seen):
-            moved = torch.arange(len(seen)).roll(1)
-            repeated = _expected(caller, self.batch[moved], chosen[moved]).roll(-1, dims=0)
-        ceiling = self._ceiling(caller, seen, repeated)
-        bound = (self._sufficient, float(ceiling.value)) if self._sufficient else None
-        reading = self.fitter.read(seen, repeated=repeated, learn=self.learn, ceiling=bound)
+    def _draws(self, caller: Caller, seen: Tensor, noisy: bool) -> list[Tensor]:
+        """The predictions that were `seen`, and for a noisy predictor those under other noise."""
+        if not noisy:
+            return [seen]
+        moved = torch.arange(len(seen)).roll(1)
+        again = _expected(caller, self.batch[moved], self.fitter.chosen[moved])
+        return [seen, again.roll(-1, dims=0)]
+
+    def _analyse(self, ablated: Ablated) -> xr.Dataset:
+        callers = [Caller(predictor) for [predictor] in ablated.repeats]
+        seen = [_expected(caller, self.batch, self.fitter.chosen) for caller in callers]
+        noisy = self._is_noisy(callers[0], seen[0])
+        draws = [self._draws(*pair, noisy) for pair in zip(callers, seen, strict=True)]
+        ceiling = self._ceiling(ablated, callers, draws)
+        reading = self.fitter.read(
+            seen[0],
+            repeated=draws[0][1] if noisy else None,
+            learn=self.learn,
+            ceiling=(self._sufficient, float(ceiling.value)) if self._sufficient else None,
+            within_groups=(ablated, draws[1]) if len(draws) > 1 else None,
+        )
         variables = reading.r2.variables("r2", ["statistic"]) | reading.best_r2.variables("best_r2")
         variables |= {
             "reads": " or ".join(reading.possible),
@@ -168,24 +181,29 @@ class StatisticsReader:
         change = (self._at_ends(caller, self._same[:_REPEATED]) - before).square().sum()
         return bool(change > _ROUNDING * (before - self.fitter.null).square().sum() + 1e-10)
 
-    def _ceiling(self, caller: Caller, seen: Tensor, repeated: Tensor | None) -> Estimate:
+    def _ceiling(
+        self, ablated: Ablated, callers: list[Caller], draws: list[list[Tensor]]
+    ) -> Estimate:
         """1 − ½ E‖y − y′‖² / E‖y − uniform‖², where y′ is the prediction on a reordered prompt."""
         if not self._sufficient:
             return Estimate(*np.full(3, math.nan))
+        at_ends = [[x[self._rows, self._ends] for x in repeat] for repeat in draws]
+        if len(draws) > 1 and len(draws[1]) == 1:
+            # Means go by the row, so a prompt must be in the row that its reordering has.
+            at_ends[1] = [self._at_ends(callers[1], self._same)]
+        ratios = [self._kept_share(c, x[0], x[-1]) for c, x in zip(callers, at_ends, strict=True)]
+        return ablated.estimate(ratios, np.arange(len(self._rows))).mapped(lambda x: x.clip(0, 1))
+
+    def _kept_share(self, caller: Caller, first: Tensor, second: Tensor) -> Statistic:
+        """The share of the variance that reordering leaves, from counts of the prompts."""
         uniform, other = self.fitter.null, self._at_ends(caller, self._reordered)
-        first, second = (
-            x[self._rows, self._ends] for x in (seen, seen if repeated is None else repeated)
-        )
         # Both products leave out the noise, which the two draws don't share.
-        changes = ((first - other) * (second - other) - (first - second).square() / 2).sum(
-            dim=1
-        ) / 2
-        sizes = ((first - uniform) * (second - uniform)).sum(dim=1)
-        if sizes.sum() <= 1e-9:
-            return Estimate(*np.full(3, math.nan))
-        # A sequence of size 0 would be left out of the mean, though its change counts.
-        sizes = sizes.where(sizes != 0, 1e-20)
-        return bootstrap.mean(sizes - changes, sizes, seed=self.seed).mapped(lambda x: x.clip(0, 1))
+        products = (first - other) * (second - other) - (first - second).square() / 2
+        changes = products.sum(dim=1).double().numpy() / 2
+        sizes = ((first - uniform) * (second - uniform)).sum(dim=1).double().numpy()
+        return lambda counts: (
+            1 - counts @ changes / np.where(counts @ sizes > 1e-9, counts @ sizes, np.nan)
+        )
 
     def _warnings(self, reading: Reading, ceiling: Estimate) -> list[str]:
         warnings = self.few_held_out

@@ -29,6 +29,7 @@ from mixlens.interp.analyses.algorithms.statistics_regression import (
 from mixlens.interp.predictors.calling import no_autocast
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array, Estimate
+from mixlens.interp.stats.groups import Intervals
 from mixlens.interp.stats.verdicts import Verdict, above, below, until_supported
 from mixlens.seeds import derive_seed, stream
 from mixlens.tasks.statistics import Features, Statistic, joined
@@ -159,6 +160,7 @@ class StatisticsFitter:
         repeated: Float[Tensor, "batch pos scored"] | None = None,
         learn: bool = False,
         ceiling: tuple[str, float] | None = None,
+        within_groups: tuple[Intervals, Sequence[Tensor]] | None = None,
     ) -> Reading:
         """Fit probabilities or means at the `chosen` positions, and name the statistic that suffices.
 
@@ -167,6 +169,8 @@ class StatisticsFitter:
                 that of its mean over the noise.
             learn: where ridge regression falls short, go on with regressors that take seconds.
             ceiling: a statistic, and the R² that no function of it can pass.
+            within_groups: an ablation's intervals, and one or two draws of its probabilities with
+                each group's own means. The intervals then hold the error of the means.
         """
         seen = self.at_points(probabilities)
         first = seen - self.null
@@ -183,8 +187,15 @@ class StatisticsFitter:
             self._learn(fits, lambda fit: self._tuning_r2(fit, first, second), ceiling)
         singles = [name for name in self.names if name != COMBINED]
         fits.best[COMBINED] = self._blend([fits.best[name] for name in singles], fits.target)
-        statistic = self._held_out_r2([fits.best[name] for name in self.names], first, second)
+        named = [fits.best[name] for name in self.names]
+        statistic = self._held_out_r2(named, first, second)
         measured = bootstrap.estimate(statistic, len(self.held_out_rows), seed=self.seed)
+        if within_groups is not None and noise.value <= MAX_NOISE:
+            # The fits are at their optimum, so to first order other means don't change them.
+            intervals, draws = within_groups
+            moved = (self.at_points(draws[index]) - self.null for index in (0, -1))
+            both = statistic, self._held_out_r2(named, *moved)
+            measured = intervals.widened(measured, both, self.held_out_rows)
         n = len(self.names)
         r2 = measured.at(np.s_[: n + 1]).mapped(lambda x: x.clip(0, 1))
         margins, kl = measured.at(np.s_[n + 1 :]), self._kl_interval(seen, uniform_kl)

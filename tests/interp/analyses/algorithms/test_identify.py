@@ -19,9 +19,8 @@ def test_an_overconfident_learner_is_no_retrieval(identify):
     result = identify(PLANTED["sharpened BICL"][0])
     assert result["algorithm"] == "overconfident BICL"
     assert float(result["sharpness"].sel(mechanism="BICL")) == pytest.approx(1.5, abs=0.05)
-    assert result["weight"].sel(mechanism="BLBA") > 0.05
-    assert not result["survives"].sel(mechanism="BLBA")
-    for words in ("1.5 times", "Don't count the weight of BLBA", "memorised none of the 12"):
+    assert result["weight"].sel(mechanism="BLBA") < 0.005
+    for words in ("1.5 times", "memorised none of the 12"):
         assert words in result["answer"].item()
 
 

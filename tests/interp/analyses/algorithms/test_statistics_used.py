@@ -143,6 +143,19 @@ def test_knockouts_add_a_dimension(random_model):
     assert used["noise"].sel(part="intact") == 0 < used["noise"].sel(part="0.0")
 
 
+def test_a_knockouts_intervals_hold_the_error_of_its_means(random_model):
+    model = random_model(d_vocab=3, d_vocab_out=3, n_ctx=16)
+    task, options = ml.MarkovMixture(2, 3, length=12), {"statistics": ["token"], **QUICK}
+    used = ml.statistics_used(model, task, knockouts=["0.0"], **options).sel(part="0.0")
+    without = ml.Knockout("0.0").apply(model, task.sample(QUICK["n_sequences"]))
+    fixed = ml.statistics_used(without, task, **options)
+    for name in ("best_r2", "ceiling"):
+        assert used[name].item() == pytest.approx(fixed[name].item(), abs=1e-4)
+        assert used[f"{name}_low"] <= fixed[f"{name}_low"] + 1e-4
+        assert used[f"{name}_high"] >= fixed[f"{name}_high"] - 1e-4
+    assert used["best_r2_high"] - used["best_r2_low"] > fixed["best_r2_high"] - fixed["best_r2_low"]
+
+
 def parity(tokens):
     return (tokens == 0).cumsum(dim=1) % 2
 
