@@ -41,6 +41,10 @@ class OutputFolder:
     overwrite: bool = False
     earlier: Path | None = None
 
+    def __post_init__(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise MixlensError(f"{self.path} is a file: give a folder")
+
     def recorded(self, group: str) -> dict[str, list[str]] | None:
         """Each file of the group, with its digest. One that was being replaced has two."""
         try:
@@ -83,12 +87,8 @@ class OutputFolder:
             keep_earlier: first copy what is replaced or removed into `earlier`.
         """
         self.require_room(group, files)
-        record = self.recorded(group)
-        stale = [
-            name
-            for name in record or {}
-            if name not in files and self._is_unchanged(name, record or {})
-        ]
+        record = self.recorded(group) or {}
+        stale = [name for name in record if name not in files and self._is_unchanged(name, record)]
         replaced = {
             name: _digest(read_bytes(self.path / name))
             for name in [*files, *stale]
@@ -96,15 +96,15 @@ class OutputFolder:
         }
         digests = {name: [_digest(data)] for name, data in files.items()}
         differs = any([digest] != digests.get(name) for name, digest in replaced.items())
-        if differs and (keep_earlier or record is None) and not self.overwrite:
+        if differs and (keep_earlier or not record) and not self.overwrite:
             for name in replaced:
                 self.keep(name)
         # Both versions count as ours until all are written, so a kill leaves none in the way.
         both = {name: [digest, *digests.get(name, [])] for name, digest in replaced.items()}
         write_json(self._record_file(group), digests | both)
-        # The main file goes last: until then, what it holds is still known to the next attempt.
         for name in stale:
             (self.path / name).unlink()
+        # The main file goes last: until then, what it holds is still known to the next attempt.
         for name in reversed(list(files)):
             if [replaced.get(name)] != digests[name]:
                 write_bytes(self.path / name, files[name])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from mixlens.cli import options
-from mixlens.errors import MixlensError
+from mixlens.errors import MixlensError, joined
 
 if TYPE_CHECKING:
     from mixlens.studies.document import Document
@@ -39,7 +39,7 @@ def _plan(document: "Document", out: Path | None = None, overwrite: bool = False
     with working("checking the study"):
         plan = plan_in(out, document, overwrite=overwrite) if out else plan_document(document)
     if kept := kept_settings(plan, document):
-        note(f"Continuing the study in {out}, which has {'; '.join(kept)}.")
+        note(f"Continuing the study in {out}, which has {joined(kept)}.")
     return plan
 
 
@@ -77,7 +77,7 @@ def _carry_out(plan: "Study", out: Path, as_json: bool, **how: Any) -> None:
     except KeyboardInterrupt:
         raise _interrupted(out) from None
     if done.earlier:
-        printing.note(f"The files that this replaced are kept in {done.earlier}.")
+        printing.note(f"The results that were there are kept in {done.earlier}.")
     if as_json:
         for result in done.results.values():
             printing.warn(troubles(result))

@@ -31,14 +31,14 @@ def kept_settings(study: Study, given: Document) -> list[str]:
     """What `plan_in` added to the given study, in a few words each."""
     whole = study.document
     kept = [
-        f"{axis_name(whole, key)} = {brief(values)}"
+        f"{len(values)} values of {axis_name(whole, key)}"
         for key, values in whole["sweep"].items()
         if key != INIT and len(values) > len(given["sweep"].get(key, [None]))
     ]
     if _steps(whole) != _steps(given):
-        kept.append(f"steps = {_steps(whole)}")
+        kept.append(f"{_steps(whole):,} steps")
     others = [name for name in analysis_tables(whole) if name not in analysis_tables(given)]
-    return kept + [f"analyses.{name}" for name in others]
+    return kept + [f"the analysis {name}" for name in others]
 
 
 def stored_document(out: Path, given: Document) -> Document:

@@ -22,7 +22,7 @@ from mixlens.interp.results.timeline import finished_only
 from mixlens.models.lens import require_lens
 from mixlens.models.runs.lease import Lease, lease
 from mixlens.models.runs.run_folder import RunFolder
-from mixlens.models.runs.sweep import MANIFEST, Sweep, folder_name, open_sweep
+from mixlens.models.runs.sweep import MANIFEST, Sweep, folder_name, is_study, open_sweep
 from mixlens.models.training.loop import is_finished
 from mixlens.models.training.stack import Training
 from mixlens.report.page import FINDINGS_FILE, REPORT_FILE, report_into
@@ -133,8 +133,9 @@ def default_out(source: PathLike | Mapping[str, Any], document: Document) -> Pat
     """The study's own folder if `source` lies in one, and otherwise `out/NAME`."""
     if not isinstance(source, Mapping):
         file = locate(source)
-        begun = any((file.parent / name).is_dir() for name in (RECORDS, "runs"))
-        if (file.name == STUDY_FILE and begun) or (file.parent / MANIFEST).is_file():
+        # A study that was killed at its start, or has lost its manifest, is still in its folder.
+        begun = file.name == STUDY_FILE and OutputFolder(file.parent).recorded("study")
+        if begun or is_study(Path(source)) or (file.parent / MANIFEST).is_file():
             return file.parent
     return Path("out", folder_name({"": document["name"]}).lstrip("=.") or "study")
 
@@ -273,8 +274,6 @@ def _is_finished(run: Training) -> bool:
 
 def _require_room(study: Study, out: OutputFolder, *, analyse: bool) -> None:
     """Make sure, before any work, that nothing in `out` would be lost."""
-    if out.path.exists() and not out.path.is_dir():
-        raise MixlensError(f"{out.path} is a file: choose a folder with --out")
     models = set()
     for run in study.runs:
         settings = run.training(out.path).identity()

@@ -162,8 +162,9 @@ def manifest_text(folder: Path, runs: Iterable[tuple[Point, Path]]) -> str:
     return tomli_w.dumps({"format_version": FORMAT_VERSION, "run": entries})
 
 
-def _is_study(folder: Path) -> bool:
-    return (folder / "study.toml").is_file() and (folder / "runs").is_dir()
+def is_study(folder: Path) -> bool:
+    """Whether it is a study's folder with runs, whatever became of its manifest."""
+    return (folder / "study.toml").is_file() and any(folder.glob("runs/*/run.json"))
 
 
 def _written_again(folder: Path) -> str:
@@ -173,7 +174,7 @@ def _written_again(folder: Path) -> str:
 def is_sweep(path: Path) -> bool:
     if not path.is_dir():
         return path.suffix.lower() in STRUCTURED_SUFFIXES
-    if (path / MANIFEST).is_file() or _is_study(path):
+    if (path / MANIFEST).is_file() or is_study(path):
         return True
     return RunFolder(path).record() is None and bool(_named_folders(path))
 
@@ -221,7 +222,7 @@ def sweep_of(path: Path, reader: Reader, task: Task | None) -> Sweep:
         raise MixlensError(f"{path} doesn't exist")
     manifest = path if path.is_file() else path / MANIFEST
     entries = _read_manifest(manifest) if manifest.is_file() else _named_folders(path)
-    if not entries and _is_study(path):
+    if not entries and is_study(path):
         raise MixlensError(f"{manifest} is missing: {_written_again(path)}")
     if not entries:
         raise MixlensError(
@@ -250,7 +251,7 @@ def _aligned(points: list[Point]) -> list[Point]:
 
 
 def _read_manifest(path: Path) -> list[tuple[Point, _Run]]:
-    of_study = path.name == MANIFEST and _is_study(path.parent)
+    of_study = path.name == MANIFEST and is_study(path.parent)
     again = f"delete it and {_written_again(path.parent)}"
     try:
         content = read_table(path, default="toml")

@@ -71,14 +71,16 @@ def test_another_checkpoint(runs, run, cli, source, cause):
         data[-100] ^= 1
         (run / MIDDLE).write_bytes(data)
     assert cause in problems(cli, run)
-    result = ml.loss(ml.open_series(run), n_sequences=50)
+    with pytest.warns(ml.MixlensWarning, match=cause):
+        result = ml.loss(ml.open_series(run), n_sequences=50)
     assert np.isnan(result["loss"].values).tolist() == [False, True, False]
     assert cause in result["status"].sel(step=10).item()
     assert cause in cli("decompose", run / MIDDLE).err
-    (run / MIDDLE).unlink()
-    assert torch.equal(
-        ml.train(TASK, run, **SETTINGS).load(10).W_E, ml.load_checkpoint(runs / "own" / MIDDLE).W_E
-    )
+    bad = (run / MIDDLE).read_bytes()
+    with pytest.warns(ml.MixlensWarning, match=f"starts again from step 0.*{MIDDLE}"):
+        mended = ml.train(TASK, run, **SETTINGS).load(10)
+    assert torch.equal(mended.W_E, ml.load_checkpoint(runs / "own" / MIDDLE).W_E)
+    assert (run / "earlier/1" / MIDDLE).read_bytes() == bad
 
 
 def test_runs_of_the_first_release(root, cli, tmp_path):
@@ -120,9 +122,10 @@ def test_a_given_task_that_is_not_the_runs_own(run, cli, tmp_path):
         assert repr(TASK) in line
     series = ml.open_series(run)
     for source in (series, series.load(), ml.load_checkpoint(run / MIDDLE)):
-        for task in (TASK, OTHER):
-            said = str(ml.loss(source, task, n_sequences=50)["warnings"].values)
-            assert ("the given task" in said) == (task is OTHER)
+        assert "task" not in str(ml.loss(source, TASK, n_sequences=50)["warnings"].values)
+        with pytest.warns(ml.MixlensWarning, match="the given task"):
+            result = ml.loss(source, OTHER, n_sequences=50)
+        assert "the given task" in str(result["warnings"].values)
 
 
 def test_a_run_in_another_runs_place_of_a_study(runs, tmp_path):

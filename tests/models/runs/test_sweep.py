@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -42,6 +43,7 @@ def test_axes_from_folder_names(tmp_path, name, point):
 
 
 def test_manifest_with_configs_and_tasks(random_model, tmp_path):
+    warnings.filterwarnings("ignore", ".*poor fit")  # the models are random
     runs = {"few": (2, "relu", [1, 5]), "many": (16, "gelu", [5, 9])}
     for name, (n, act_fn, steps) in runs.items():
         (tmp_path / "runs" / name).mkdir(parents=True)

@@ -32,7 +32,7 @@ FIXTURE = Path(__file__).parents[2] / "fixtures" / "clamped-run-v2"
 CLAMP = ml.Clamp("0.0", pattern="previous_token", steps=(0, 3))
 MIXED = [
     ml.Clamp("0.0", pattern="induction", steps=(0, 2)),
-    ml.Knockout("0.1 mlp0", steps=(1, None)),
+    ml.Knockout("0.1 mlp0", ablation="noise", steps=(1, None)),
     ml.Freeze("0.0 embed", steps=(0, 2)),
 ]
 
@@ -146,13 +146,18 @@ def test_all_but_freezes_every_other_weight():
 
 @pytest.mark.parametrize("text", ["0.1, MLP1", "*.1", "1.* mlp*", "*.*", "all but 0.1 1.*"])
 def test_a_table_names_the_parts_that_an_analysis_would(text):
-    cfg, [stored] = ml.ModelConfig(n_layers=12, n_heads=2), interventions([{"knockout": text}])
+    cfg, [stored] = (
+        ml.ModelConfig(n_layers=12, n_heads=2),
+        interventions([{"knockout": text, "ablation": "zero"}]),
+    )
     assert stored.keys(cfg) == {(part.layer, part.head) for part in resolve(text, cfg)}
 
 
 def test_noise_is_standard_normal_and_keyed_by_run_step_and_row():
     cfg, ones = ml.build_model(TASK, SMALL).cfg, torch.ones(200, 10, 2, 4)
-    changes = ForwardChanges(interventions([ml.Knockout("0.1")]), cfg, [0, 1], "cpu")
+    changes = ForwardChanges(
+        interventions([ml.Knockout("0.1", ablation="noise")]), cfg, [0, 1], "cpu"
+    )
     tokens, rows, site = torch.zeros(200, 10).long(), torch.arange(100)[None], Site("z", 0)
     drawn = [changes.edits(tokens, rows, torch.tensor(step))[site](ones) for step in (1, 2)]
     assert drawn[0][:, :, 0].eq(1).all()
@@ -256,7 +261,7 @@ def test_a_plain_run_is_stored_as_ever_and_takes_no_interventions(tmp_path):
     ("value", "model", "message"),
     [
         (ml.Knockout("0.1", ablation="mean"), {}, "ablation 'mean'"),
-        (ml.Knockout("0.1", at=-1), {}, "leave out at"),
+        (ml.Knockout("0.1", ablation="zero", at=-1), {}, "leave out at"),
         (ml.Clamp("0.1", pattern=lambda tokens: tokens), {}, "pattern is a function"),
         (ml.Freeze("2.0"), {}, "can't take 2.0"),
         (ml.Freeze("embed"), {"tie_word_embeddings": True}, "share a matrix"),
@@ -301,8 +306,7 @@ def test_a_stored_clamped_run_is_analysed_with_its_clamp_while_that_was_on(tmp_p
     assert "the clamp of 0.0 to previous_token from step 0 to 3" in repr(run)
     clamped, bare = ml.loss(run, batch), ml.loss(run.bare(), batch)
     assert (clamped["loss"] == bare["loss"]).values.tolist() == [False, False, True]
-    assert clamped["warnings"].str.contains("with the clamp").values.tolist() == [True, True, False]
-    assert "without the clamp" in bare["warnings"].item(1)
+    assert [ml.provenance(each)["source"].get("bare") for each in (clamped, bare)] == [None, True]
     plain = run.bare().load(3)
     by_hook = partial(plain.run_with_hooks, fwd_hooks=[CLAMP_HOOK])
     expected = pytest.approx(ml.loss(by_hook, batch)["loss"].item(), abs=1e-6)
@@ -310,8 +314,8 @@ def test_a_stored_clamped_run_is_analysed_with_its_clamp_while_that_was_on(tmp_p
     with pytest.warns(ml.MixlensWarning, match="trained with the clamp"):
         model = ml.load_checkpoint(run.path / "step_000003.safetensors")
     assert ml.loss(model, batch)["loss"].item() == expected
-    grafts = ml.graft_sweep(run.thinned(2), parts="mlp0", n_sequences=20, draws=2)
-    assert "with the clamp" in grafts["warnings"].item(0)
+    grafts = ml.graft_sweep(run._at([0, 3]), parts="mlp0", n_sequences=20, draws=2)
+    assert "as_in_training" in str(ml.provenance(grafts)["settings"])
     assert ml.loss(ml.graft(model, plain, "mlp0"), batch)["loss"].item() == expected
     decode = partial(ml.decode, prompts=batch.tokens[:, :3], max_new_tokens=5, sample=True)
     assert decode(model).tokens.equal(decode(by_hook).tokens)
@@ -341,7 +345,6 @@ def test_a_study_has_interventions_and_an_init_as_named_axes(tmp_path):
     assert done.failures == []
     at_start = done.results["behaviour"].sel(step=0)
     assert not at_start["distance"][0].variable.equals(at_start["distance"][1].variable)
-    assert at_start["warnings"].str.contains("the clamp").values.tolist() == [False, True]
     first, again = plan_study(tmp_path / "own.toml"), plan_study(tmp_path / "out")
     assert [run.training(tmp_path).identity() for run in first.runs] == [
         run.training(tmp_path).identity() for run in again.runs
