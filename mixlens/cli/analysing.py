@@ -118,6 +118,7 @@ def analyse(
             options = Measurement.parse(entry, _command_options(table)).options
             if inputs or flags["task"] or options != measurement.options:
                 raise refusal(out, name, "is the study's result, which has other options")
+            measurement = measurement.in_study()
     inputs = for_model(inputs, source)
     if flags["device"] is not None and flags["scheduler"] is None:
         require_device(flags["device"])

@@ -15,6 +15,7 @@ from mixlens.memory import explaining_memory
 from mixlens.models.config import ModelConfig, TrainConfig, checkpoint_steps
 from mixlens.models.during import interventions
 from mixlens.models.lens import HookedTransformer
+from mixlens.models.precision import full_precision, using_precision
 from mixlens.models.runs.lease import lease
 from mixlens.models.runs.run_folder import RunFolder
 from mixlens.models.runs.series import Series, open_series
@@ -99,6 +100,8 @@ def is_finished(run: Training) -> bool:
 
 
 @torch.inference_mode(False)
+@using_precision("float32")  # only the recipe may ask for less
+@full_precision()
 def train_stack(
     runs: Sequence[Training], progress: Callable[[int], None]
 ) -> list[MixlensError | None]:

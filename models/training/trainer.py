@@ -1,8 +1,8 @@
 """A stack of runs in training: their weights, their optimiser, their data, and one step."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
 import torch
 from jaxtyping import Float, Int
@@ -15,6 +15,7 @@ from mixlens.models.during_edits import ForwardChanges
 from mixlens.models.forward.chaining import chained
 from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.kernels.native import kernel
+from mixlens.models.precision import matmul_precision
 from mixlens.models.training import pieces
 from mixlens.models.training.capture import Recorder, Step, captured, cuda_graph, is_capturing
 from mixlens.models.training.data import Examples, Feed
@@ -75,7 +76,8 @@ class Trainer:
         rates = self._optimiser.rates(step)
         inputs = examples.tokens, examples.wanted, examples.counted, rates, number
         self._dropout.begin(step)
-        with _tf32(self._recipe.precision != "float32" and self._device.type == "cuda"):
+        tf32 = self._recipe.precision != "float32" and self._device.type == "cuda"
+        with matmul_precision("high") if tf32 else nullcontext():
             if self._step is None:
                 state = [*self._optimiser.changing(), self._diverged]
                 self._step = captured(self._update, inputs, state, _RECORDERS[self._device.type])
@@ -222,17 +224,3 @@ def _compile(function: Step) -> Step:
             return compiled(*arguments)
 
     return call
-
-
-@contextmanager
-def _tf32(wanted: bool) -> Iterator[None]:
-    # Where it was switched on by the newer setting, torch refuses to read the older one.
-    if not wanted or getattr(torch.backends.cuda.matmul, "fp32_precision", None) == "tf32":
-        yield
-        return
-    before = torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = True
-    try:
-        yield
-    finally:
-        torch.backends.cuda.matmul.allow_tf32 = before

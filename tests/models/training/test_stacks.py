@@ -224,20 +224,22 @@ def test_bfloat16_follows_float32_and_keeps_float32_weights():
     assert weights[0]["embed.W_E"].dtype == torch.float32
 
 
-def test_tf32_is_on_in_a_step_and_then_as_the_user_left_it():
-    matmul = torch.backends.cuda.matmul
-    with trainer_module._tf32(True):
-        assert matmul.allow_tf32
-    assert not matmul.allow_tf32
-    newer = hasattr(matmul, "fp32_precision")
-    name, value = ("fp32_precision", "tf32") if newer else ("allow_tf32", True)
-    setattr(matmul, name, value)
+def test_a_run_in_float32_ignores_the_users_tf32_and_autocast(tmp_path):
+    task, seen = ml.MarkovMixture(2, 3, length=8), []
+    plain = ml.train(task, tmp_path / "plain", steps=2).load()
+    torch.set_float32_matmul_precision("high")
     try:
-        with trainer_module._tf32(True):
-            assert getattr(matmul, name) == value
-        assert getattr(matmul, name) == value
+        with torch.autocast("cpu", torch.bfloat16):
+            run = ml.train(
+                task,
+                tmp_path / "run",
+                steps=2,
+                progress=lambda _: seen.append(torch.get_float32_matmul_precision()),
+            )
+        assert (set(seen), torch.get_float32_matmul_precision()) == ({"highest"}, "high")
     finally:
-        matmul.allow_tf32 = False
+        torch.set_float32_matmul_precision("highest")
+    assert run.load().W_in.equal(plain.W_in)
 
 
 @pytest.mark.slow
