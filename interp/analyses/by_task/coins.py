@@ -52,8 +52,8 @@ class _Curve:
         self._task, self._biases, self._completion, self._seed = task, biases, completion, seed
         self.batch = task.prompts(n * len(biases), length, bias=np.tile(biases, n), seed=seed)
         self._candidates = Candidates.of(task, self.batch, length)
-        own_seed = derive_seed(seed, "reference")
-        self.reference = task.prompts(N_SEQUENCES, length + completion, seed=own_seed)
+        size, own_seed = max(N_SEQUENCES, n), derive_seed(seed, "reference")
+        self.reference = task.prompts(size, length + completion, seed=own_seed)
         self.units = torch.arange(len(self.batch)) // len(biases)
 
     @cached_property

@@ -15,11 +15,10 @@ from mixlens.interp.interventions.experiment import Experiment
 from mixlens.interp.interventions.knockout import require_parts
 from mixlens.interp.interventions.placed import placed_sets, text_of
 from mixlens.interp.interventions.prompts import AblationOptions
-from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift
 from mixlens.interp.predictors.calling import Caller
-from mixlens.interp.predictors.metrics import Metric, Scoring
+from mixlens.interp.predictors.metrics import Scoring
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.results.timeline import lasting_from
 from mixlens.interp.stats import bootstrap
@@ -34,8 +33,6 @@ def ablate(
     data: Data | None = None,
     parts: Parts = "all",
     *,
-    ablation: Ablation = "mean",
-    metric: Metric = "loss",
     at: Positions = None,
     by_position: ByPosition | None = None,
     groups: Tokens | None = None,
@@ -43,6 +40,8 @@ def ablate(
     **options: Any,
 ) -> xr.Dataset:
     """Knock out each set of heads and MLPs in turn: `effect[part]` = metric after − before.
+
+    The metric is by default "loss", and with `answers` "logit_diff".
 
     Args:
         positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all, and
@@ -68,11 +67,11 @@ def ablate(
         ('part',)
     """
     require_parts(parts)
-    setup = AblationOptions(ablation=ablation, metric=metric, **options).tokenised(model)
+    setup = AblationOptions(**options).tokenised(model)
     data = tokenised(data, model)
 
     def prepare(own: Task | None) -> Analysis:
-        prompts = setup.prompts(data, own, metric)
+        prompts = setup.prompts(data, own, "loss")
         batch, scored, settings = prompts.batch, prompts.scoring, prompts.settings
         select(at, batch.mask, "at")  # checks the positions
         breakdown = Breakdown(prompts, at, by_position, groups)
@@ -138,6 +137,8 @@ def _effects(
 @analysis(options_of=ablate)
 def knockout(model: Source, data: Data | None = None, **options: Any) -> xr.Dataset:
     """Knock out each attention head in turn, and measure how much the metric changes.
+
+    The metric is by default "loss", and with `answers` "logit_diff".
 
     Returns:
         `effect[layer, head]`, the metric after − before, with a 95% interval; `necessary[layer, head]`;

@@ -30,7 +30,16 @@ from mixlens.interp.interventions.placed import Member, bare, place_of, placed
 from mixlens.interp.interventions.prompts import Prompts
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array
-from mixlens.interp.stats.jackknife import Measured, dependence, exactly, imbalance, lead, weakest
+from mixlens.interp.stats.groups import Statistic
+from mixlens.interp.stats.jackknife import (
+    Measured,
+    dependence,
+    dependence_of,
+    exactly,
+    imbalance,
+    lead,
+    weakest,
+)
 from mixlens.interp.stats.verdicts import Criterion
 from mixlens.seeds import stream
 from mixlens.signatures import Count, Fraction, Positive, documented
@@ -151,8 +160,18 @@ class Independence(_AgainstTheModel):
         elif np.ptp(rest) <= self.tie:
             measured = exactly(0)
         else:
-            measured = dependence(model, rest)
+            measured = _dependence(trial, model, rest)
         yield Criterion("dependence", measured, below=self.dependence, note=note)
+
+
+def _dependence(trial: Trial, model: Array, rest: Array) -> Measured:
+    def statistic(scores: Array) -> Statistic:
+        of_first, n = dependence_of(model, scores)
+        return lambda counts: of_first(counts[:, :n])
+
+    statistics = [statistic(each) for (each,) in trial._repeats([rest])]
+    widened = trial._measured(statistics, dependence(model, rest))
+    return lambda alpha: widened(alpha).mapped(lambda ends: ends.clip(0, 1))
 
 
 def _apart(trial: Trial) -> Callable[[Sequence[Member], Sequence[Member]], list[Member]]:
