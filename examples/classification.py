@@ -87,7 +87,7 @@ def main(out):
         ml.testing.check_task(task)
         run = ml.train(task, name, **recipe)
         swapped = task.sample_ood(1000)
-        fit = ml.decompose(run, task, data=swapped, positions=-1, space="probability")
+        fit = ml.decompose(run, task, data=swapped, positions=-1)
         ml.save_result(fit, f"{name}.nc")
         print(f"\n{relabelled:.0%} relabelled in training: weights at the query, labels swapped")
         print(fit["weight"].to_pandas().assign(r2=fit["r2"]).round(2))

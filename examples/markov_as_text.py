@@ -60,8 +60,8 @@ def main(out, name="hf://distilbert/distilgpt2"):
     results["patterns"] = ml.pattern_scores(model, prompts, patterns=["induction"])
     top, others = induction_heads(results["patterns"]["score"].sel(pattern="induction", drop=True))
     for label, heads in {"induction": top, "others": others}.items():
-        predictor = ml.Knockout(heads, ablation="mean").apply(model, prompts)
-        fit = results[label] = ml.decompose(predictor, task, space="probability", **options)
+        predictor = ml.Knockout(heads).apply(model, prompts)
+        fit = results[label] = ml.decompose(predictor, task, **options)
         show(f"without {' '.join(heads)} ({label})", fit, "r2")
 
     for label, result in results.items():

@@ -56,7 +56,8 @@ def as_batch(
     knows its padding and its start token, and whether labels may be a collator's.
     """
     language = data.language if isinstance(data, Text | Ids) else language or Language()
-    needs_start = bos and pad_token is None and not isinstance(data, Text)
+    pads_with_start = pad_token is not None and language.start in (None, pad_token)
+    needs_start = bos and not pads_with_start and not isinstance(data, Text)
     if isinstance(data, Text):
         data, language = data.tokens(bos), replace(language, pad=None)
         bos = pad_token is not None and pad_token == language.start

@@ -55,7 +55,10 @@ class Language:
 
     def encode(self, text: str) -> list[int]:
         if self.tokenizer is None:
-            raise MixlensError("this model has no tokenizer, so it can't read text: give tokens")
+            raise MixlensError(
+                "this model has no tokenizer, so it can't read text: give tokens, or give it one, as in "
+                "mixlens.wrap(model, tokenizer=)"
+            )
         try:
             return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
         except Exception as error:  # the tokenizers library raises a bare Exception

@@ -38,17 +38,17 @@ def require_meaningful_targets(
     so that it keeps all of its steps or none.
     """
     has_own_task = isinstance(source, Sweep) or (isinstance(source, Series) and source.task)
-    if batch.output.real or (has_own_task and batch.task is not None):
+    if has_own_task and batch.task is not None:
         return
     if not callable(model := last_model(source)) or is_ours(model):
         return
     caller = Caller(model.model if isinstance(model, EditedModel) else model)
     if labels is None and _sees_its_target(caller, batch, chosen):
         raise MixlensError(
-            "this model is bidirectional, so it sees the next token that it would be scored on: give "
-            "labels, with -100 where there is none, or use the metric kl or answers"
+            "this predictor is bidirectional, so it sees the next token that it would be scored on: "
+            "make it causal, give labels, or use a metric without targets, such as kl"
         )
-    if positions is None and batch.task is None:
+    if positions is None and batch.task is None and not batch.output.real:
         _require_trained_everywhere(caller, batch, chosen)
 
 
@@ -57,17 +57,20 @@ def _sees_its_target(caller: Caller, batch: Batch, chosen: Mask) -> bool:
     if caller.model is not None and caller.backend.cfg.attention_dir == "causal":
         return False
     followed = chosen[:, :-1] & batch.mask[:, 1:]
-    if not followed.any() or (batch.targets[:, :-1] != batch.tokens[:, 1:])[followed].any():
+    targets, following = batch.targets[:, :-1][followed], batch.tokens[:, 1:][followed]
+    # A real-valued target fills the first entries of its token.
+    shown = following[:, : targets.shape[-1]] if following.ndim == 2 else following
+    if not len(targets) or not torch.equal(targets, shown.to(targets)):
         return False
     row, position = followed.nonzero()[0].tolist()
     prompt = batch.tokens[row, batch.mask[row]][None]
-    others = batch.targets[:, :-1][followed]
-    if not len(others := others[others != prompt[0, position + 1]]):
-        return False
-    changed = prompt.index_fill(1, torch.tensor(position + 1), others[0])
-    with suppress(
-        Exception
-    ):  # the analysis reports a failure, and a user's code may raise anything
+    changed, differing = (
+        prompt.clone(),
+        (targets != targets[0]).reshape(len(targets), -1).any(dim=1),
+    )
+    changed[0, position + 1] = following[differing.int().argmax()]
+    # The analysis itself reports a failure, and a user's code may raise anything.
+    with suppress(Exception):
         before, after = (caller(Chunk.whole(tokens))[position] for tokens in (prompt, changed))
         return not close(after, before, torch.float32)
     return False

@@ -69,6 +69,13 @@ def test_a_model_that_sees_the_next_token_needs_labels(random_model):
         ml.knockout(model, task, n_sequences=20)
 
 
+def test_a_predictor_that_reads_its_real_target_is_refused():
+    task = ml.RegressionMixture(n_tasks=4, dimension=3, n_pairs=4)
+    with pytest.raises(ml.MixlensError, match="make it causal"):
+        ml.loss(lambda tokens: tokens[..., :1].roll(-1, 1), task, n_sequences=20)
+    assert ml.loss(lambda tokens: task.bayes(tokens), task, n_sequences=20)["loss"] > 0
+
+
 def test_the_adder_is_scored_where_it_was_trained(real):
     folder = real / "arena-sum"
     model = ml.load_checkpoint(folder / "sum_model.pt", folder / "config.json")

@@ -107,7 +107,7 @@ def test_layers_without_attention_have_no_heads():
         ml.knockout(model, ROWS, ablation="zero")["effect"],
         ml.attention_maps(model, ROWS, length=4)["attention"],
         ml.pattern_scores(model, ROWS)["distance"],
-        ml.attribute(model, task, n_sequences=8)["ood_kl_change"],
+        ml.attribute(model, task, n_sequences=8, describe="none")["ood_kl_change"],
     ]
     for grid in grids:
         assert grid.sel(layer=0).isnull().all()
