@@ -47,14 +47,14 @@ def main(out, name="gpt2"):
     out, model = Path(out), ml.load_checkpoint(name)
 
     prompts, swapped, answers = pairs(200, seed=0)
-    direct = circuits.logit_attribution(model, prompts, answers=answers)
+    direct = circuits.logit_attribution(model, prompts, answers=answers, bos=True)
     by_logit = ranked(direct["attribution"])
     show("name movers", by_logit[:3])
     show("negative name movers", by_logit[-2:])
 
     # That took one forward pass. Patching takes one for each head, and so gets fewer prompts.
     prompts, swapped, answers = prompts[:12], swapped[:12], answers[:12]
-    patched = circuits.patch(model, prompts, swapped, answers=answers)
+    patched = circuits.patch(model, prompts, swapped, answers=answers, bos=True)
     shares = ranked(patched["share"])
     show("most lost by patching", shares[:10])
 
@@ -62,7 +62,7 @@ def main(out, name="gpt2"):
     found = shares.index[abs(shares) > 0.01].tolist()
     queries = " ".join(f"{head}.q" for head in by_logit.index[:3])
     paths = circuits.path_patch(
-        model, prompts, swapped, receivers=queries, parts=found, answers=answers
+        model, prompts, swapped, receivers=queries, parts=found, answers=answers, bos=True
     )
     show(f"most lost through {queries}", paths["share"].to_series().nlargest(4))
 
@@ -73,7 +73,7 @@ def main(out, name="gpt2"):
         circuits.Necessity(circuit, n_random=56),
         circuits.Equivalence(circuit),
     ]
-    options = {"ablation": "counterfactual", "reference": swapped, "keep": "mlps"}
+    options = {"ablation": "counterfactual", "reference": swapped, "keep": "mlps", "bos": True}
     tested = ml.check(claims, model, prompts, answers=answers, **options)
     print(f"the circuit of {len(circuit)} heads, with all MLPs: {circuit}")
     columns = ["value", "value_low", "value_high", "must_be", "margin", "outcome"]

@@ -21,6 +21,3 @@ class Ablated(Intervals):
     def draws(self) -> list[Predictor]:
         """The predictors that an estimate's value comes from."""
         return self.repeats[0]
-
-    def __getitem__(self, draw: int) -> Predictor:
-        return self.draws[draw]

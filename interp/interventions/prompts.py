@@ -10,7 +10,6 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError
-from mixlens.interp.inputs.answers import answer_pairs, as_given, as_tokens, warn_of_missing_spaces
 from mixlens.interp.inputs.batches import Data, Tokens, as_batch, describe_data, prompt_numbers
 from mixlens.interp.inputs.options import (
     DRAWS,
@@ -27,6 +26,7 @@ from mixlens.interp.inputs.text import Language, Text, language_if, tokenised
 from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.lifting.lift import task_or_default
 from mixlens.interp.predictors.metrics import Metric, Scoring, scoring
+from mixlens.interp.predictors.targets import require_meaningful_targets
 from mixlens.seeds import derive_seed, stream
 from mixlens.signatures import Checked, Count
 from mixlens.tasks.counterfactuals import counterfactuals
@@ -57,6 +57,7 @@ class AblationOptions(Checked):
     n_sequences: Sequences = N_SEQUENCES
     seed: Seed = 0
     _language: Language = field(default_factory=Language, repr=False, compare=False)
+    _source: Any = field(default=None, repr=False, compare=False)
 
     def tokenised(self, model: Any) -> Self:
         """With text turned into the tokens of `model`, unless it names a kind of counterfactual."""
@@ -66,7 +67,8 @@ class AblationOptions(Checked):
             self,
             reference=self.reference if named else tokenised(self.reference, model),
             keep=self.keep if self.keep is None or self.keep == "mlps" else as_text(self.keep),
-            _language=language_if(model, self.answers, self.labels, self.pad_token),
+            _language=language_if(model, self.answers, self.labels, self.pad_token, self.bos),
+            _source=model,
         )
 
     def batch(self, data: Any, **targets: Any) -> Batch:
@@ -101,10 +103,11 @@ class AblationOptions(Checked):
         batch = options.batch(source, labels=self.labels, positions=self.positions, task=own)
         reference = options.reference_for(batch)
         metric = self.metric or (metric if self.answers is None else "logit_diff")
-        words = None if self.answers is None else answer_pairs(self.answers, len(batch))
-        answers = None if words is None else as_tokens(words, self._language)
-        scored = scoring(metric, batch, self.positions, answers)
-        warn_of_missing_spaces(words or [], batch, scored.chosen, self._language)
+        scored = scoring(metric, batch, self.positions, self.answers, self._language)
+        if metric in ("loss", "accuracy"):
+            require_meaningful_targets(
+                self._source, batch, scored.chosen, self.positions, self.labels
+            )
         return Prompts(options, source, batch, reference, scored)
 
     def separate(self, data: Any, own: Task | None, metric: Metric) -> tuple["Prompts", "Prompts"]:
@@ -180,5 +183,5 @@ class Prompts:
             "data": describe_data(self.source, self.batch),
             "reference": describe_data(self.options.reference, self.reference),
             "metric": self.scoring.name,
-            "answers": as_given(self.options.answers, self.options._language),
+            "answers": self.scoring.answers,
         }

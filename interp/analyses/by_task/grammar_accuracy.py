@@ -33,7 +33,7 @@ class Examiner:
     def __init__(self, task: Task, n: int, seed: int) -> None:
         if not isinstance(require_task(task), Grammatical):
             raise MixlensError(f"a {type(task).__name__} has no grammars: give a Dyck mixture")
-        self.task = cast(Any, task)
+        self.task, self._seed = cast(Any, task), seed
         self.languages = [ID, *self.task.test_grammars]
         self.id, self.ood = (self.task.prompts(n, ood=ood, seed=seed) for ood in (False, True))
         self.validation = self.task.prompts(n, seed=derive_seed(seed, "validation"))
@@ -50,10 +50,12 @@ class Examiner:
         self, predictor: Predictor, prompts: Batch, grammars: list[Grammar], fixed: int | None
     ) -> np.ndarray:
         if fixed is None:
-            strings = completed(predictor, self.task, prompts, grammars)
+            strings = completed(predictor, self.task, prompts, grammars, self._seed)
         else:
             brackets = set(self.task.scored_tokens) - {self.task.stop_token}
-            strings = decode(predictor, prompts, max_new_tokens=fixed, allowed=brackets).tokens
+            strings = decode(
+                predictor, prompts, max_new_tokens=fixed, allowed=brackets, seed=self._seed
+            ).tokens
             strings = F.pad(strings, (0, 1), value=self.task.stop_token)
         return np.column_stack([grammar.accepts(strings) for grammar in grammars])
 

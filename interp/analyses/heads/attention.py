@@ -19,7 +19,7 @@ from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.inputs.text import Text, tokenised
 from mixlens.interp.lifting.declaring import analysis
 from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
-from mixlens.interp.predictors.calling import Caller, Chunk, no_autocast
+from mixlens.interp.predictors.calling import Caller, Chunk
 from mixlens.interp.results.provenance import make_result
 from mixlens.interp.stats import bootstrap
 from mixlens.models.forward.backend import heads_in
@@ -31,6 +31,7 @@ from mixlens.models.forward.patterns import (
     previous_token,
 )
 from mixlens.models.forward.sites import Site
+from mixlens.models.precision import full_precision
 from mixlens.signatures import Count
 from mixlens.tasks.capabilities import symbols_of
 from mixlens.tasks.task import Batch, Task, require_discrete
@@ -123,7 +124,7 @@ def _custom_mask(
     return masks
 
 
-@no_autocast()
+@full_precision()
 def pattern_sums(
     predictor: Any,
     batch: Batch,

@@ -33,11 +33,12 @@ def completed(
     task: Any,
     prompts: Batch,
     grammars: Sequence[Grammar],
+    seed: int,
     longest: int | None = None,
 ) -> torch.Tensor:
     """Greedy completions of a `Grammatical` task's prompts, of at most `longest` positions and EOS.
 
-    One that can no longer obey any of `grammars` may be left unfinished.
+    One that can no longer obey any of `grammars` may be left unfinished. `seed` breaks ties.
     """
     longest = longest or task.length
 
@@ -48,7 +49,9 @@ def completed(
         return torch.stack([grammar.hopeless(strings, room) for grammar in grammars]).all(dim=0)
 
     most = max(1, longest + 1 - prompts.tokens.shape[1])
-    return decode(predictor, prompts, max_new_tokens=most, stop=task.stop_token, until=lost).tokens
+    return decode(
+        predictor, prompts, max_new_tokens=most, stop=task.stop_token, until=lost, seed=seed
+    ).tokens
 
 
 class ComponentScores:
@@ -78,6 +81,7 @@ class ComponentScores:
         seed: int = 0,
     ) -> None:
         self._task: Any = require_task(task)
+        self._seed = seed
         require_integer("n_sequences", n_sequences, 2)
         self.score = score or ("grammar" if isinstance(task, Grammatical) else "kl")
         self.reference = task.sample(max(300, n_sequences), seed=derive_seed(seed, "reference"))
@@ -109,7 +113,7 @@ class ComponentScores:
         if self.score == "kl":
             return self._from_kl(log_probs(predictor, self._batch, self._chosen))
         grammars = [self._task.component_grammars[index] for index in self._indices]
-        strings = completed(predictor, self._task, self._batch, grammars, self.longest)
+        strings = completed(predictor, self._task, self._batch, grammars, self._seed, self.longest)
         obeyed = [grammar.accepts(strings, ignore_others=True) for grammar in grammars]
         return torch.stack(obeyed, dim=1).double().numpy()
 

@@ -81,7 +81,39 @@ def test_a_metric_of_ones_own_is_held_to_chance_too(planted):
     result = ml.check(
         c.Faithful("0.0 0.1"), planted, TOKENS, **COPYING | {"metric": log_probability}
     )
-    assert (result["verdict"], result["effect"] > 0.9) == ("refuted", True)
+    circuit, model, chance = map(loss_at, (0.5, 8.5, 0))
+    judged = pytest.approx((circuit - chance) / (model - chance), abs=1e-4)
+    assert (result["verdict"], result["effect_name"]) == (
+        "refuted",
+        "faithfulness measured from chance",
+    )
+    assert (result["effect"].item(), result["value"].item()) == (judged, judged)
+
+
+@pytest.mark.parametrize("metric", ["logit_diff", "loss"])
+def test_counterfactuals_that_flip_the_answer_are_not_held_to_chance(metric):
+    """The circuit has 0.87 of the logit difference's gap, which is 0.74 when measured from 0."""
+    model, others = copier([4.35, 0.65, 0.0], wrong=0.0), (TOKENS + 1) % 4
+    options = {"ablation": "counterfactual", "reference": others, "positions": -1, "metric": metric}
+    pairs = list(zip(TOKENS[:, -1].tolist(), others[:, -1].tolist(), strict=True))
+    options |= {"labels": TOKENS[:, -1]} if metric == "loss" else {"answers": pairs}
+    claims = [c.Faithful("0.0"), c.Sufficiency("0.0"), c.Necessity("0.0"), c.Faithful("0.1")]
+    result = ml.check(claims, model, TOKENS, **options)
+    assert result["verdict"].values.tolist() == ["supported"] * 3 + ["refuted"]
+    assert c.faithfulness("0.0", model, TOKENS, **options)["warnings"] == ""
+    if metric == "logit_diff":
+        assert result["effect"][0].item() == pytest.approx(0.87, abs=1e-4)
+
+
+def test_a_circuit_that_loses_to_a_guess_is_not_faithful_against_counterfactuals():
+    options = COPYING | {"ablation": "counterfactual", "reference": (TOKENS + 1) % 4}
+    result = ml.check(c.Faithful("0.0"), copier([14.0, 16.0], wrong=0.0), TOKENS, **options)
+    assert result["score"] > result["chance_score"]
+    assert result["verdict"] == "refuted"
+    assert (
+        c.faithfulness("0.0", copier([14.0, 16.0], wrong=0.0), TOKENS, **options)["faithfulness"]
+        > 0.9
+    )
 
 
 def test_a_model_that_is_no_better_than_chance_supports_nothing():
@@ -90,11 +122,11 @@ def test_a_model_that_is_no_better_than_chance_supports_nothing():
     assert "no better than chance" in result["reason"][0].item()
 
 
-def test_chance_leaves_no_error_out_of_an_interval(planted):
+def test_built_in_hypotheses_allow_for_chance_without_a_warning(planted):
     options = COPYING | {"ablation": "resample"}
     result = ml.check([kind("0.0 0.1 0.2") for kind in KINDS], planted, TOKENS, **options)
     assert set(result["against_chance"].values) != {""}
-    assert [note for note in result["warnings"].item().split("; ") if "chance" not in note] == []
+    assert result["warnings"] == ""
 
 
 def test_a_baseline_that_beats_chance_changes_nothing():

@@ -63,7 +63,7 @@ def test_counterfactuals_made_for_other_prompts_are_refused(model):
 
 @pytest.mark.parametrize("ablation", ["resample", "counterfactual"])
 def test_donors_of_a_noisy_model_do_not_depend_on_batching(model, ablation):
-    noisy, batch = ml.Knockout("0.0").apply(model), TASK.sample(12)
+    noisy, batch = ml.Knockout("0.0", ablation="noise").apply(model), TASK.sample(12)
     whole, pieces = (ablated_loss(noisy, batch, ablation=ablation, batch_size=n) for n in (12, 5))
     assert whole == pytest.approx(pieces, abs=1e-6)
 

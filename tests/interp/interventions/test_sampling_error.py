@@ -1,6 +1,7 @@
-"""The error of means and donors, positions that few prompts reach, few prompts, and noise's scale."""
+"""The error of means and donors, positions that few prompts reach, few prompts, and matched noise."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import mixlens as ml
 from mixlens.interp.inputs.parts import Part
 from mixlens.interp.interventions.experiment import Experiment
 from mixlens.interp.predictors.calling import Chunk
+from mixlens.interp.stats.groups import Groups, Intervals
 from mixlens.interp.stats.verdicts import Criterion
 
 TASK = ml.MarkovMixture(4, 4, length=10)
@@ -46,11 +48,10 @@ def test_intervals_cover_the_error_of_a_small_reference(model, ablation):
 def test_attribution_faithfulness_and_hypotheses_include_the_means(model, monkeypatch):
     def widths():
         small = {"reference": TASK.sample(8, seed=5), "n_sequences": 300}
-        fitted = ml.attribute(model, TASK, n_sequences=20)
+        fitted = ml.attribute(model, TASK, describe="none", n_sequences=20)
         kept = ml.circuits.faithfulness("0.* mlp0", model, TASK, **small)
         claims = [ml.circuits.Implements("mlp0", "BICL"), ml.circuits.Faithful("0.* mlp0")]
         checked = ml.circuits.check(claims, model, TASK, **small)
-        assert "leave out" not in said(kept) + said(checked)
         pairs = (fitted, "ood_kl_change"), (kept, "score"), (kept, "kl"), (checked, "value")
         return [
             (r[k].fillna(0).values, (r[f"{k}_high"] - r[f"{k}_low"]).clip(max=9).sum())
@@ -64,21 +65,90 @@ def test_attribution_faithfulness_and_hypotheses_include_the_means(model, monkey
         assert wide > narrow
 
 
-def test_what_holds_the_means_fixed_says_so(model):
-    @dataclass(frozen=True)
-    class Looped(ml.circuits.Hypothesis):
-        def criteria(self, circuit, trial):
-            yield Criterion("kl", trial.mean(np.array(trial.without(circuit).kl)), above=0)
+def measured_with_and_without(monkeypatch, analyse, names):
+    """The same values, in intervals that are wider for the error of the means."""
+    wide = analyse()
+    monkeypatch.setattr(Experiment, "repeats", (False,))
+    narrow = analyse()
+    for name in names:
+        np.testing.assert_allclose(wide[name], narrow[name])
+        low, high = (wide[name + end] - narrow[name + end] for end in ("_low", "_high"))
+        assert low.max() <= 0 <= high.min()
+        assert (high - low).sum() > 0
 
-    mean = {"ablation": "mean", "n_sequences": 20}
-    for result in (
-        ml.circuits.check(Looped("0.0"), model, TASK, **mean),
-        ml.circuits.check(ml.circuits.Specializes("0.0", 0, n_sequences=20), model, TASK, **mean),
-        ml.specialization(model, TASK, parts="0.0", components=[0, 1], **mean),
-        ml.causal_profile(model, TASK, knockouts="0.0", **mean),
-        ml.attention_span(model, TASK, length=6, knockouts="0.0", n_distances=0, **mean),
-    ):
-        assert said(result).count("leave out") == result["warnings"].size
+
+@pytest.mark.parametrize("ablation", ["mean", "resample"])
+@pytest.mark.parametrize(
+    ("analyse", "options", "names"),
+    [
+        (ml.specialization, {"parts": "mlp0", "components": [0, 1]}, ["score", "total"]),
+        (ml.causal_profile, {"knockouts": "mlp0", "length": 3}, ["influence"]),
+        (ml.attention_span, {"knockouts": "mlp0", "length": 4}, ["rmse_bayes", "influence"]),
+    ],
+)
+def test_analyses_under_knockouts_include_it(model, monkeypatch, analyse, options, names, ablation):
+    run = partial(analyse, model, TASK, ablation=ablation, draws=1, n_sequences=20, **options)
+    measured_with_and_without(monkeypatch, run, names)
+
+
+def test_response_curves_include_it(random_model, monkeypatch):
+    options = {"length": 4, "biases": [0.2, 0.9], "knockouts": "mlp0", "n_sequences": 20}
+    run = partial(ml.response_curve, random_model(d_vocab=5), ml.CoinMixture(), **options)
+    measured_with_and_without(monkeypatch, run, ["p_heads", "error", "advantage"])
+
+
+@pytest.mark.parametrize(
+    ("claim", "criterion"),
+    [
+        (ml.circuits.Independence("mlp1"), "dependence"),
+        (ml.circuits.Equivalence("*.* mlp0"), "imbalance of signs"),
+    ],
+)
+def test_dependence_and_signs_include_it(model, monkeypatch, claim, criterion):
+    def run():
+        result = ml.check(claim, model, TASK, reference=TASK.sample(8, seed=5), n_sequences=200)
+        return result.sel(criterion=criterion)
+
+    measured_with_and_without(monkeypatch, run, ["value"])
+
+
+def test_a_hypothesis_of_ones_own_includes_it_however_it_computes(model):
+    @dataclass(frozen=True)
+    class Harmful(ml.circuits.Hypothesis):
+        def criteria(self, circuit, trial):
+            scores = trial.without(circuit).score
+            yield Criterion("by operators", trial.mean(scores), above=0)
+            yield Criterion("in a loop", trial.mean(np.array([*map(float, scores)])), above=0)
+
+    result = ml.check(Harmful("mlp0"), model, TASK, reference=TASK.sample(8, seed=5))
+    for name in ("value", "value_low", "value_high"):
+        assert result[name][0].item() == pytest.approx(result[name][1].item())
+
+
+def test_a_choice_from_a_grid_covers_the_error_of_a_mean():
+    """Each prompt's best candidate is the mean of a reference, whose true value is 0."""
+    grid, covered = np.linspace(-1, 1, 201), []
+    for seed in range(100):
+        reference, groups = np.random.default_rng(seed).normal(size=64), Groups(8, seed)
+        labels, whole, groups = groups.of(range(64)), reference.mean(), groups.with_shrinking()
+        own = np.array([reference[labels == label].mean() for label in labels])
+        means = np.full(64, whole), whole + (own - whole) / groups.shrunk_by
+        errors = [(grid - each[:, None]) ** 2 for each in means]
+        best = Intervals(groups, seed).choice(lambda mean: grid[mean.argmin(axis=1)], errors)
+        assert best.high - best.low < 1.5
+        covered.append(best.low <= 0 <= best.high)
+    assert sum(covered) >= 90
+
+
+@pytest.mark.slow
+def test_specialization_covers_the_score_of_a_large_sample(model):
+    def score(n, seed):
+        options = {"parts": "mlp0", "components": [0, 1], "n_sequences": n, "seed": seed}
+        return ml.specialization(model, TASK, **options).sel(part="mlp0")
+
+    truth, results = score(6000, 99)["score"], [score(300, seed) for seed in range(20)]
+    covered = sum((each["score_low"] <= truth) & (truth <= each["score_high"]) for each in results)
+    assert covered.min() >= 17
 
 
 def test_the_longest_prompt_is_not_its_own_mean(model):
@@ -111,7 +181,7 @@ def test_few_prompts_are_warned_of_once(model, n):
         assert said(result).count(f"{n} sequences is too few") == (n < 20)
 
 
-def test_noise_off_the_scale_is_warned_of_and_matched_noise_ignores_the_scale(random_model):
+def test_matched_noise_ignores_the_scale(random_model):
     model, small = random_model(d_vocab=4), random_model(d_vocab=4)
     with torch.no_grad():  # the same function, with a z that is 100 times smaller
         attention = small.blocks[0].attn
@@ -119,10 +189,6 @@ def test_noise_off_the_scale_is_warned_of_and_matched_noise_ignores_the_scale(ra
         attention.b_V[1] /= 100
         attention.W_O[1] *= 100
     run = lambda m, **options: ml.ablate(m, TASK, "0.1", n_sequences=20, **options)  # noqa: E731
-    assert said(run(model)) == ""
-    assert "outputs of 0.1," in said(run(small))
-    with pytest.warns(ml.MixlensWarning, match="matched_noise"):
-        ml.Knockout("0.1").apply(small)
     first, second = (run(m, ablation="matched_noise")["effect"].item() for m in (model, small))
     assert first == pytest.approx(second, abs=1e-5)
 

@@ -48,7 +48,7 @@ def test_a_task_names_its_tokens(random_model):
     first, *brackets = maps["word"].values.tolist()
     assert (first, "".join(brackets)) == ("SOS", dyck.to_text(maps["token"].values[None])[0])
     assert maps["shared_word"].values.tolist()[:2] == ["SOS", ""]
-    heads = ml.attention_maps(model, ml.CoinMixture([1.0], max_flips=4), length=2)
+    heads = ml.attention_maps(model, ml.CoinMixture([1.0], max_flips=4), length=2, n_sequences=1)
     assert heads["word"].values.tolist() == ["SOS", "H"]
     assert "word" not in ml.attention_maps(model, ml.MarkovMixture(2, 3, length=8))
     with pytest.raises(ml.MixlensError, match="n_sequences above 1"):

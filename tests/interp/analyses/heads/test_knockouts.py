@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import mixlens as ml
 from mixlens.interp.results.timeline import ceased_at, lasting_from
+from tests.tiny_families import next_tokens
 
 TOKENS = torch.randint(6, (12, 9), generator=torch.Generator().manual_seed(0))
 RAGGED = [row[: 3 + index % 7].tolist() for index, row in enumerate(TOKENS)]
@@ -62,7 +63,7 @@ def assert_close(found, expected):
 )
 def test_equals_plain_hooks(random_model, fields, kind):
     model = random_model(**fields)
-    result = ml.knockout(model, TOKENS, ablation=kind)
+    result = ml.knockout(model, TOKENS, ablation=kind, labels=next_tokens(TOKENS.tolist()))
     assert result["effect"].dims == ("layer", "head")
     assert_close(result["effect"], effects_by_hand(model, kind))
     assert_close(result["baseline"], by_hand(model, TOKENS))
@@ -118,8 +119,9 @@ def test_metrics(random_model):
 def test_kl_to_the_truth_is_that_of_the_applied_knockout(random_model):
     model, task = random_model(d_vocab=4), ml.MarkovMixture(3, length=9)
     batch = task.sample(20)
-    result = ml.ablate(model, batch, "1.0", metric="kl_truth", draws=2)
-    draws = [ml.kl(ml.Knockout("1.0", draw=d).apply(model), batch)["kl"] for d in range(2)]
+    result = ml.ablate(model, batch, "1.0", ablation="noise", metric="kl_truth", draws=2)
+    knockouts = [ml.Knockout("1.0", ablation="noise", draw=draw) for draw in range(2)]
+    draws = [ml.kl(each.apply(model), batch)["kl"] for each in knockouts]
     assert_close(result["baseline"] + result["effect"], np.mean(draws))
     assert draws[0] != draws[1]
 
@@ -128,7 +130,7 @@ def test_noise_is_standard_normal_and_donors_are_other_sequences(random_model):
     model, seen = random_model(), []
     model.blocks[0].hook_attn_out.add_hook(lambda x, hook: seen.append(x.detach()))
     attn = model.blocks[0].attn
-    ml.Knockout("0.*").apply(model)(TOKENS.repeat(20, 1))
+    ml.Knockout("0.*", ablation="noise").apply(model)(TOKENS.repeat(20, 1))
     z = (torch.cat(seen) - attn.b_O) @ torch.linalg.pinv(attn.W_O.flatten(0, 1))
     assert (abs(z.mean()) < 0.03, abs(z.std() - 1) < 0.03) == (True, True)
     model(TOKENS)
@@ -238,7 +240,7 @@ def test_knockouts_are_values_and_compose(random_model):
     both = ml.Knockout("0.0", ablation="zero").apply(first.apply(model))
     hooks = [head_hook(0, 1, at=slice(1, 3)), head_hook(0, 0)]
     assert_close(ml.loss(both, TOKENS)["loss"], by_hand(model, TOKENS, hooks))
-    with pytest.warns(ml.MixlensWarning, match="only 2 sequences"):
+    with pytest.warns(ml.MixlensWarning, match="only 2 of the 8 sequences"):
         ml.Knockout("0.0", ablation="mean").apply(model, TOKENS[:2])
 
 

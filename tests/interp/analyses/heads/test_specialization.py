@@ -10,6 +10,7 @@ from mixlens.interp.analyses.heads.component_scores import ComponentScores
 from mixlens.interp.analyses.heads.specialization import _summary, specialization
 from mixlens.interp.plots.parts import components as plots
 from mixlens.interp.plots.ternary import interval_region, shares
+from mixlens.interp.stats.groups import Intervals
 from mixlens.models.lens import empty_model
 from mixlens.tasks.dyck.mixture import DyckMixture
 
@@ -140,9 +141,8 @@ def test_the_null_holds_its_level():
     rng, alarms = np.random.default_rng(0), 0
     for seed in range(20):
         scores = rng.random((24, 4, 3)) < np.array([0.95, 0.6, 0.5, 0.3])[:, None]
-        alarms += _summary(scores * 1.0, np.zeros(3), list("abc"), 0, seed)[0]["specialized"][
-            1
-        ].any()
+        variables, _ = _summary([scores * 1.0], np.zeros(3), list("abc"), 0, Intervals(None, seed))
+        alarms += variables["specialized"][1].any()
     assert alarms <= 3
 
 

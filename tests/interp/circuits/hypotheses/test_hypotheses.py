@@ -44,7 +44,7 @@ def test_false_hypotheses_are_refuted(model):
     claims += [c.Necessity(INERT), c.Independence(INERT), c.Attends("0.0 0.1", "previous_token")]
     claims += [
         c.Equivalence(c.Role("duplicate_token", threshold=0.9)),
-        c.Specializes(TRUE, 0, among=[1, 2]),
+        c.Specializes(TRUE, 0, among=[1, 2], n_sequences=300),
     ]
     assert verdicts(claims, model, n_sequences=100) == ["refuted"] * len(claims)
 
@@ -94,7 +94,7 @@ def test_too_little_data_is_inconclusive(model):
         c.Independence(TRUE),
         c.Minimality(EXTRA),
     ]
-    for n in (1, 10):
+    for n in (2, 10):
         assert set(verdicts(claims, model, n_sequences=n)) == {"inconclusive"}
     assert verdicts(c.Faithful(TRUE), model, TASK.sample(2).tokens.repeat(30, 1)) == "inconclusive"
     assert verdicts(c.Sufficiency(TRUE, n_random=5), model, n_sequences=30) == "inconclusive"
