@@ -19,6 +19,7 @@ from mixlens.models.loading.architecture import build, fill
 from mixlens.models.loading.configs import parse_config
 from mixlens.models.loading.hub import Revision
 from mixlens.models.loading.layouts import to_lens
+from mixlens.models.precision import full_precision
 
 _PROBE_LENGTH = 64
 # These have the same frequencies for prompts of any length.
@@ -127,6 +128,7 @@ def _same_frequencies(model: HookedTransformer, original: Any) -> bool:
     return True
 
 
+@full_precision()
 def _require_same_logits(model: HookedTransformer, original: Any) -> None:
     generator = torch.Generator().manual_seed(0)
     length = min(_PROBE_LENGTH, model.cfg.n_ctx)

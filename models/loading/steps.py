@@ -147,7 +147,8 @@ def _by_step(folder: Path, groups: list[list[str]]) -> dict[int, str]:
     for other in others:
         if len(other) > 1 or len(names) == 1 or set(steps) & set(steps_in_names(other) or ()):
             raise MixlensError(
-                f"{folder} holds two series, {names[0]} and {other[0]}, which may be two runs: {_CHOOSE}"
+                f"{folder} holds two series, {names[0]} and {other[0]}, which may be two runs: "
+                f"{_CHOOSE}"
             )
     chosen: dict[int, str] = {}
     pairs = zip(steps, names, strict=True)

@@ -120,6 +120,12 @@ def test_amplified_rounding_is_no_reason_to_refuse(write_hugging_face, tmp_path)
     assert model.cfg.dtype == model.W_E.dtype == torch.float32
 
 
+def test_the_users_autocast_does_not_decide_a_conversion(write_hugging_face, tmp_path):
+    write_hugging_face(tmp_path)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert is_hooked_transformer(ml.load_checkpoint(tmp_path))
+
+
 def test_as_itself_a_model_computes_in_float32(write_hugging_face, tmp_path):
     for dtype, stated in [(torch.bfloat16, "bfloat16"), (torch.float32, "bfloat16")]:
         original = write_hugging_face(tmp_path, "olmo2", dtype=dtype, **GROUPED).float()
