@@ -103,7 +103,8 @@ function attributionPanel(data, measured, index) {
     const [value, low, high] = ["", "_low", "_high"].map((end) => place.reduce((values, i) => values[i], measured[name + end][index]));
     // Grey, since every hue stands for a mechanism on this page.
     const style = name === "weight_change" ? `background:rgba(0,0,0,${0.3 * Math.max(0, -value)})` : "";
-    return make("td", { style }, write(value, digits), make("small", {}, interval(low, high, digits)));
+    const carries = name === "weight_change" && measured.carries?.[index][place[0]][place[1]];
+    return make("td", { style, class: carries ? "carries" : "" }, write(value, digits), make("small", {}, interval(low, high, digits)));
   };
   const intact = make("tr", {}, heading("intact weight", "row"), ...measured.mechanism.map((_, m) => estimate("weight", [m], number)));
   const rows = measured.part.map((part, p) => {
@@ -112,9 +113,9 @@ function attributionPanel(data, measured, index) {
     return make("tr", {}, heading(name, "row"), ...changes, estimate("ood_kl_change", [p], signed, 3));
   });
   const legend =
-    `The first row is the baseline of the others. It is a fit of its own, in ${measured.space} space on ${measured.n_sequences} sequences, ` +
-    `so it can differ from the weights above. The other rows are changes under ${measured.ablation} ablation, with 95% intervals. ` +
-    "A part carries the weight that falls without it: the darker, the more. * marks a poor fit afterwards.";
+    `The first row is the intact model, in ${measured.space} space on ${measured.n_sequences} sequences. ` +
+    `The other rows are changes under ${measured.ablation} ablation, with 95% intervals: the darker, the larger the fall. ` +
+    "A frame marks a part that carries the mechanism, and * a poor fit afterwards.";
   return [tableOf([headings(["part", ...measured.mechanism, "OOD KL"]), intact, ...rows]), hint(legend)];
 }
 

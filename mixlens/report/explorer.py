@@ -57,7 +57,8 @@ def _context(run: xr.Dataset) -> dict[str, Any]:
 
 def _attribution(run: xr.Dataset) -> dict[str, Any]:
     changes = [name + end for name in ("weight_change", "ood_kl_change") for end in _ENDS]
-    arrays = {name: by_part(run, name).rename(name) for name in (*changes, "poor_fit")}
+    flags = [name for name in ("poor_fit", "carries") if name in run]
+    arrays = {name: by_part(run, name).rename(name) for name in (*changes, *flags)}
     record = {name: _json(array.transpose("step", "part", ...)) for name, array in arrays.items()}
     record |= {name: _json(run[name]) for name in ("step", "mechanism", "space")}
     record |= {f"weight{end}": _json(run[f"weight{end}"].transpose("step", ...)) for end in _ENDS}

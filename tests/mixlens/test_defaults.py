@@ -10,6 +10,7 @@ import xarray as xr
 
 import mixlens as ml
 from mixlens.cli import flags
+from mixlens.report.explorer import explorer_data
 from mixlens.settings import plain
 from mixlens.studies.analyses.catalogue import ANALYSES
 from mixlens.studies.analyses.entry import settings_of
@@ -61,7 +62,7 @@ def test_one_model_has_one_decomposition_however_it_is_asked_for(tmp_path, cli):
     logits = ml.decompose(run, space="logit")["weight"]
     xr.testing.assert_allclose(of_study.sel(space="logit"), logits)
     assert {"weights_logit", "weights_probability"} <= {path.stem for path in done.figures}
-    assert "model&#39;s probabilities" in (done.out / "report.html").read_text()
+    assert explorer_data(done.results)["spaces"][-1] == "probability"  # where the page opens
 
 
 def test_neither_the_demos_decomposition_nor_the_readme_overrides_a_default(root):

@@ -149,18 +149,19 @@ def attribution(result: xr.Dataset) -> list[str]:
         if not run["r2"] >= MIN_R2:
             return f"no answer, as the mechanisms fit the model poorly (R² {run['r2'].item():.2f})"
         own = run.sel(mechanism=run["weight"].idxmax("mechanism").item())
-        change, poor = by_part(own, "weight_change"), by_part(own, "poor_fit")
-        sure = (by_part(own, "weight_change_high") < 0) & (change <= -_SMALL_WEIGHT)
-        falls = change.where(sure & ~poor).to_series().dropna().nsmallest(1)
-        broken, name = change.to_series()[poor.values].sort_values().index, own["mechanism"].item()
-        losses = [f"{name} loses most without {_part(p)} ({x:+.2f})" for p, x in falls.items()]
-        rest = losses[0] if losses else f"no part clearly costs {name} {_SMALL_WEIGHT} or more"
-        parts = "any of " * (broken.size > 1) + brief(map(_part, broken), 4)
-        return f"losing {parts} leaves a poor fit; otherwise {rest}" if broken.size else rest
+        name, carries = own["mechanism"].item(), by_part(own, "carries").to_series()
+        if by_part(own, "lost").isnull().all():
+            return "the model runs no mechanism"
+        if not carries.any():
+            return f"no part carries {name} alone"
+        parts = carries.index[carries].tolist()
+        named = [part for part in parts if part.startswith("mlp")]
+        if heads := [part for part in parts if part not in named]:
+            named.insert(0, f"{'head' if len(heads) == 1 else 'heads'} {brief(heads, 8)}")
+        return f"{name} is carried by {listed(named)}"
 
-    return of_each_run(
-        result, "r2", "What a knockout does to the mechanism with most weight", clause
-    )
+    heading = "The parts whose knockout removes a third or more of the leading mechanism"
+    return of_each_run(result, "r2", heading, clause)
 
 
 def knockout(result: xr.Dataset) -> list[str]:

@@ -23,7 +23,7 @@ def with_decomposition(result: xr.Dataset, others: Mapping[str, xr.Dataset]) -> 
     if "decomposition" not in others:
         return result
     fit = in_space(others["decomposition"], None)
-    return result.merge(fit[["ood_kl", "predicted_ood_kl", "weight"]], join="left")
+    return result.merge(fit[["ood_kl", "predicted_ood_kl", "weight", "explained"]], join="left")
 
 
 def pattern_figures(result: xr.Dataset) -> Figures:

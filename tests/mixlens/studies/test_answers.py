@@ -48,25 +48,17 @@ def test_each_seed_is_answered_at_its_own_last_checkpoint():
     assert titles == ["  n = 1, seed = 0", "  n = 2, seed = 0", "  and 8 more runs"]
 
 
-def test_a_poor_fit_credits_no_head():
-    def result(r2):
-        change = ("layer", "head", "mechanism"), [[[-0.9, 0.9], [-0.3, 0.3]]]
-        variables = {"weight": ("mechanism", [0.9, 0.1]), "r2": r2, "weight_change": change}
-        variables |= {
-            "weight_change_high": change,
-            "poor_fit": (("layer", "head"), [[True, False]]),
-        }
-        return xr.Dataset(
-            variables, {"layer": [0], "head": [0, 1], "mechanism": ["BICL", "uniform"]}
-        )
+def test_the_parts_that_carry_the_leader_are_named_unless_the_fit_is_poor():
+    def answer(r2, lost):
+        lost = xr.DataArray(np.outer(lost, [1, 0])[None], dims=("layer", "head", "mechanism"))
+        variables = {"weight": ("mechanism", [0.9, 0.1]), "r2": r2}
+        variables |= {"lost": lost, "carries": lost > 1 / 3}
+        coords = {"layer": [0], "head": [0, 1, 2], "mechanism": ["BICL", "uniform"]}
+        return answers.attribution(xr.Dataset(variables, coords))[0]
 
-    assert answers.attribution(result(0.9))[0].endswith(
-        "losing head 0.0 leaves a poor fit; otherwise "
-        "BICL (bigram in-context learning) loses most without head 0.1 (-0.30)."
-    )
-    assert (
-        "no answer, as the mechanisms fit the model poorly" in answers.attribution(result(0.5))[0]
-    )
+    assert answer(0.9, [0.9, 0.1, 0.5]).endswith("learning) is carried by heads 0.0, 0.2.")
+    assert "no part carries BICL" in answer(0.9, [0.1, 0.1, 0.1])
+    assert "no answer, as the mechanisms fit the model poorly" in answer(0.5, [0.9, 0.1, 0.5])
 
 
 def test_coins_leave_out_a_seed_that_did_not_finish():
