@@ -216,4 +216,4 @@ def test_text_needs_a_tokenizer_that_is_given_or_stored(tmp_path):
     loaded.tokenizer = tokenizer  # as `load_checkpoint` leaves it
     for each in (ml.wrap(model, tokenizer=tokenizer), stored, ml.wrap(loaded, n_ctx=99)):
         result = ml.ablate(each, ["a b b"], "0.0", ablation="zero")
-        assert result["baseline"] == pytest.approx(plain_loss(model, [[1, 2, 3, 3]]), abs=1e-5)
+        assert result["baseline"] == pytest.approx(plain_loss(model, [[2, 3, 3]]), abs=1e-5)
