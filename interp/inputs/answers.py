@@ -2,8 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence, Set
-from functools import cache, partial
+from collections.abc import Sequence, Set
+from functools import cache
 from typing import Any
 
 import torch
@@ -185,37 +185,6 @@ def label_tokens(
     return [[token(row, label)] for row, (label,) in enumerate(rows)]
 
 
-def _token(language: Language, answer: int | str) -> int:
-    return answer if isinstance(answer, int) else language.encode(answer)[0]
-
-
-def as_tokens(pairs: Sequence[Pair], language: Language) -> list[Pair]:
-    """Each word as its one token. A token that a set repeats counts once."""
-    token = cache(partial(_token, language))
-    result = [
-        (list(dict.fromkeys(map(token, right))), list(dict.fromkeys(map(token, wrong))))
-        for right, wrong in pairs
-    ]
-    if shared := sum(not set(right).isdisjoint(wrong) for right, wrong in result):
-        message = (
-            f"{shared} of {len(result)} pairs of answers have a token that is both right and "
-            "wrong, which shrinks the difference: check them"
-        )
-        warnings.warn(message, MixlensWarning, stacklevel=2)
-    return result
-
-
-def as_given(answers: Any, language: Language) -> Any:
-    """The answers in their own shape, with tokens for words: what a result records."""
-    token = cache(partial(_token, language))
-
-    def convert(value: Any) -> Any:
-        value = sorted(value, key=str) if isinstance(value, set) else value
-        return list(map(convert, value)) if _is_list(value) else token(value)
-
-    return None if answers is None else convert(_plain(answers))
-
-
 def padded(
     pairs: Sequence[Pair], n: int
 ) -> tuple[Int[Tensor, "batch 2 most"], Bool[Tensor, "batch 2 most"]]:
@@ -224,35 +193,3 @@ def padded(
     require_size("the answers", 2 * len(pairs) * (most := int(sizes.max())))
     tokens = torch.tensor([[side + side[:1] * (most - len(side)) for side in p] for p in pairs])
     return tokens.expand(n, -1, -1), (torch.arange(most) < sizes[..., None]).expand(n, -1, -1)
-
-
-def warn_of_missing_spaces(
-    pairs: Sequence[Pair], batch: Batch, chosen: Bool[Tensor, "batch pos"], language: Language
-) -> None:
-    """Warn of answers that would run into the word before them, as "to" and "Mary" do."""
-    if not any(isinstance(item, str) for right, wrong in pairs for item in right + wrong):
-        return
-
-    @cache
-    def changed_by_space(word: str) -> bool:
-        with_space = language.encode(f" {word}")
-        return with_space[-1:] != language.encode(word)
-
-    def run_together(row: int) -> Iterator[str]:
-        right, wrong = pairs[row % len(pairs)]
-        for token in batch.tokens[row, chosen[row]][-1:].tolist():
-            end = language.tokenizer.decode([token])[-1:]
-            for word in (word for word in right + wrong if isinstance(word, str)):
-                one_number = end.isdigit() and word[:1].isdigit()
-                needs_space = word[:1].isalnum() and (end.isalnum() or end in set(",.:;!?"))
-                if needs_space and not one_number and changed_by_space(word):
-                    yield word
-
-    words = [word for row in range(len(batch)) if (word := next(run_together(row), None))]
-    if words:
-        message = (
-            f"{len(words)} of {len(batch)} prompts have an answer without a leading space, which "
-            f"is another token than the word in a sentence: write {' ' + words[0]!r} for "
-            f"{words[0]!r}, or give the token's id if you mean it"
-        )
-        warnings.warn(message, MixlensWarning, stacklevel=2)
