@@ -31,6 +31,10 @@ class Estimate(NamedTuple):
     def mapped(self, increasing: Callable[[Array], Array]) -> "Estimate":
         return Estimate(*map(increasing, self))
 
+    def covering(self, other: "Estimate") -> "Estimate":
+        """The same value, with an interval that also holds the other's."""
+        return Estimate(self.value, np.fmin(self.low, other.low), np.fmax(self.high, other.high))
+
     def negated(self) -> "Estimate":
         return Estimate(-self.value, -self.high, -self.low)
 

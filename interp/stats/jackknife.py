@@ -19,6 +19,7 @@ Measured = Callable[[float], Estimate]
 
 MIN_SEQUENCES = bootstrap.MIN_SEQUENCES
 _GROUPS = 300
+_SMALL_SAMPLE = 100
 _MOST_FOR_KERNELS = 2000
 
 
@@ -57,6 +58,18 @@ def jackknife(statistic: Callable[[Array], Array], n: int) -> Measured:
     with np.errstate(invalid="ignore", divide="ignore"):
         values = statistic(counts.astype(np.float64))
         return student(values[0], groups * values[0] - (groups - 1) * values[1:])
+
+
+def cautious_estimate(statistic: Callable[[Array], Array], n: int, *, seed: int) -> Estimate:
+    """`bootstrap.estimate`, whose interval on a small sample also covers the jackknife's.
+
+    A few unusual sequences decide a small weight, and the bootstrap of a sample that lacks them is
+    too narrow.
+    """
+    estimate = bootstrap.estimate(statistic, n, seed=seed)
+    if not 2 < n < _SMALL_SAMPLE:
+        return estimate
+    return estimate.covering(jackknife(statistic, n)(1 - bootstrap.LEVEL))
 
 
 def weakest(measures: Measured) -> Measured:

@@ -13,11 +13,10 @@ from mixlens.interp.analyses.mechanisms.outputs import MechanismData
 from mixlens.interp.analyses.mechanisms.sharpness import Sharpened, SharpnessFit, sharpened
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array, Estimate
-from mixlens.interp.stats.jackknife import jackknife
+from mixlens.interp.stats.jackknife import cautious_estimate
 
 Scale = Literal["auto", "fixed", "free"]
 
-_SMALL_SAMPLE = 100
 _EPSILON_SHIFT = 0.05
 
 
@@ -47,9 +46,11 @@ class Blend:
     ) -> None:
         self._plain, self.fit, self._moments = fit, fit, fit.moments(predicted)
         self.free: Sharpened | None = None
-        if scale == "free" or (
-            scale == "auto" and fit.space != "logit" and fit.is_too_flat_for(self._moments)
-        ):
+        self._flatness: Callable[[Array], Array] | None = None
+        if scale == "auto" and fit.space != "logit":
+            self._flatness = fit.flatness(self._moments)
+            scale = "free" if self._flatness(np.ones((1, len(predicted))))[0] > 0 else "fixed"
+        if scale == "free":
             self.free = SharpnessFit.of(fit.data, fit.space, fit.epsilon)(predicted)
             self.fit = replace(fit, data=sharpened(fit.data, self.free.sharpness))
             self._moments = self.fit.moments(predicted)
@@ -68,13 +69,14 @@ class Blend:
         self, predicted: Float[Tensor, "batch pos scored"], names: list[str], seed: int
     ) -> Fitted:
         """With intervals. `predicted` is what the blend was made from."""
-        plain, sharpness = self._plain, None
-        if self.free is None:
-            solved = _with_intervals(self.solve, len(predicted), seed)
-            weight, r2 = solved.at(np.s_[:-1]), solved.at(-1)
-        else:
-            search = SharpnessFit.of(plain.data, plain.space, plain.epsilon)
-            weight, sharpness, r2 = search.intervals(self.free, predicted, seed)
+        plain, (weight, sharpness, r2) = self._plain, self._intervals(predicted, seed)
+        if self._flatness is not None:
+            flatness = bootstrap.estimate(self._flatness, len(predicted), seed=seed)
+            if flatness.low <= 0 < flatness.high:
+                # Another sample might choose the other fit, so the intervals cover both.
+                other = Blend(plain, predicted, "free" if self.free is None else "fixed")
+                other_weight, _, other_r2 = other._intervals(predicted, seed)
+                weight, r2 = weight.covering(other_weight), r2.covering(other_r2)
         weight = allowing_for_confounds(weight, plain)
         warnings = [
             f"{' and '.join(names[index] for index in group)} can't be told apart on this data, "
@@ -86,18 +88,16 @@ class Blend:
             warnings += of_floor
         return Fitted(weight, r2, sharpness, warnings)
 
-
-def _with_intervals(solve: Callable[[Array], Array], n: int, seed: int) -> Estimate:
-    """Weights and R² over `n` sequences.
-
-    A few unusual sequences decide a small weight, and the bootstrap of a small sample that lacks
-    them is too narrow. The jackknife's interval allows for that.
-    """
-    solved = bootstrap.estimate(solve, n, seed=seed)
-    if not 2 < n < _SMALL_SAMPLE:
-        return solved
-    _, low, high = jackknife(solve, n)(1 - bootstrap.LEVEL).mapped(lambda x: x.clip(0, 1))
-    return Estimate(solved.value, np.fmin(solved.low, low), np.fmax(solved.high, high))
+    def _intervals(
+        self, predicted: Float[Tensor, "batch pos scored"], seed: int
+    ) -> tuple[Estimate, Estimate | None, Estimate]:
+        """The weights, any sharpness, and R²."""
+        if self.free is not None:
+            search = SharpnessFit.of(self._plain.data, self._plain.space, self._plain.epsilon)
+            return search.intervals(self.free, predicted, seed)
+        solved = cautious_estimate(self.solve, len(predicted), seed=seed)
+        solved = solved.mapped(lambda share: share.clip(0, 1))
+        return solved.at(np.s_[:-1]), None, solved.at(-1)
 
 
 def _allowing_for_floor(

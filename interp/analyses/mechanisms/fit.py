@@ -1,5 +1,6 @@
 """The regression of predictions on the mechanisms' outputs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -16,7 +17,7 @@ _ALL = slice(None)
 # As good as no floor, while a probability of 0 still has a finite logarithm.
 _LOWEST_FLOOR = 1e-9
 # A blend is too flat if stretching it away from the null, by a factor above _LEAST_STRETCH, removes
-# _STRETCH_GAIN of its squared error. No checkpoint of the demo gains more than 0.03.
+# _STRETCH_GAIN of its squared error. The demo's checkpoints gain about 0.02 at most.
 _LEAST_STRETCH, _STRETCH_GAIN = 1.03, 0.1
 
 
@@ -81,15 +82,19 @@ class Fit:
         weights: Array = self.solve(moments, everything)[0, :-1]
         return weights
 
-    def is_too_flat_for(self, moments: tuple[Array, Array]) -> bool:
-        """Whether the predictor with these moments is more confident than its best blend can be."""
-        weights = self.weights(moments)
-        gram, cross, norm = (x.sum(axis=0) for x in (self.gram, *moments))
-        size, overlap = weights @ gram @ weights, weights @ cross
-        error = norm - 2 * overlap + size
-        # The best stretch is overlap / size, and it removes (overlap − size)² / size of the error.
-        gains = (overlap - size) ** 2 > _STRETCH_GAIN * size * error
-        return bool(size > 1e-12 and overlap > _LEAST_STRETCH * size and gains)
+    def flatness(self, moments: tuple[Array, Array]) -> Callable[[Array], Array]:
+        """A statistic of the sequences that is above 0 if the best blend is too flat for a predictor."""
+        weights, (cross, norm) = self.weights(moments), moments
+        by_sequence = np.column_stack([self.gram @ weights @ weights, cross @ weights, norm])
+
+        def statistic(counts: Array) -> Array:
+            size, overlap, total = (counts @ by_sequence).T
+            stretch = np.where(size > 1e-12, overlap / size.clip(min=1e-12), 1)
+            gain = (stretch - 1) ** 2 * size / (total - 2 * overlap + size).clip(min=1e-12)
+            margin: Array = np.minimum(stretch - _LEAST_STRETCH, gain - _STRETCH_GAIN)
+            return margin
+
+        return statistic
 
     def _flat(self, predicted: Tensor, rows: Tensor | slice = _ALL) -> Tensor:
         points = self.data.output.coordinates(predicted.double(), self.space, self.epsilon)

@@ -15,8 +15,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mixlens.interp.analyses.mechanisms.outputs import MechanismData
-from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array, Estimate
+from mixlens.interp.stats.jackknife import cautious_estimate
 from mixlens.interp.stats.simplex import nearest_blend
 
 LOWEST, HIGHEST = 1 / 8, 8.0
@@ -100,7 +100,9 @@ class SharpnessFit:
                 reach = np.exp(abs(np.log(sharpness / best.sharpness)).max() / 3)
         return best._replace(fixed_error=fixed_error)
 
-    def intervals(self, fit: Sharpened, predicted: Tensor, seed: int) -> tuple[Estimate, ...]:
+    def intervals(
+        self, fit: Sharpened, predicted: Tensor, seed: int
+    ) -> tuple[Estimate, Estimate, Estimate]:
         """The weights, sharpnesses and R². Each resample of sequences takes one step from `fit`."""
         columns = self._columns(fit.sharpness, self._target(predicted))
         sizes = torch.bincount(self.places[0].cpu(), minlength=len(predicted)).tolist()
@@ -112,15 +114,15 @@ class SharpnessFit:
             _, error = _blend(gram, np.eye(n, gram.shape[-1])[None])
             return np.column_stack([*self._step(gram, fit.sharpness, _RESAMPLE_REACH), 1 - error])
 
-        _, low, high = bootstrap.estimate(statistic, len(predicted), seed=seed)
+        _, low, high = cautious_estimate(statistic, len(predicted), seed=seed)
         value = np.array([*fit.weight, *fit.sharpness, 1 - fit.error])
         every = Estimate(value, np.minimum(low, value), np.maximum(high, value))
         sharpness = every.at(np.s_[n + 1 : -1])
         # An end that is as far as one step can go says only that the data don't bound it.
         sharpness.low[sharpness.low < 1.001 * fit.sharpness / _RESAMPLE_REACH] = LOWEST
         sharpness.high[sharpness.high > 0.999 * fit.sharpness * _RESAMPLE_REACH] = HIGHEST
-        r2 = every.at(-1).mapped(lambda end: end.clip(min=0))
-        return every.at(np.s_[: n + 1]), sharpness.mapped(fit.reported), r2
+        shares = every.mapped(lambda share: share.clip(0, 1))
+        return shares.at(np.s_[: n + 1]), sharpness.mapped(fit.reported), shares.at(-1)
 
     def _target(self, predicted: Tensor) -> Float[Tensor, "scored place"]:
         values = predicted[self.places].T.contiguous()

@@ -64,6 +64,20 @@ def test_overconfidence_gives_no_weight_to_another_mechanism(weights, factor):
     assert ml.residuals(predictor, TASK, n_sequences=40)["fit_kl_by_token"].max() < 1e-4
 
 
+def test_intervals_cover_both_fits_where_the_sample_could_choose_either():
+    def predictor(tokens):  # overconfident, with a quirk that no mechanism fits
+        return 1.3 * MECHANISMS["BICL"](tokens) + 1.1 * torch.nn.functional.one_hot(tokens, 4)
+
+    auto, *fits = (
+        ml.decompose(predictor, TASK, scale=scale, controls=False, n_sequences=20)
+        for scale in ("auto", "fixed", "free")
+    )
+    assert abs(fits[0]["weight"] - fits[1]["weight"]).max() > 0.05
+    for fit in fits:
+        assert (auto["weight_low"] <= fit["weight_low"]).all()
+        assert (auto["weight_high"] >= fit["weight_high"]).all()
+
+
 def test_an_amplified_regression_mechanism_is_itself():
     task = ml.RegressionMixture(n_tasks=16, dimension=3, n_pairs=8)
     result = ml.decompose(lambda x: 1.5 * task.mechanisms()["ridge"](x), task, n_sequences=40)
@@ -76,7 +90,8 @@ def test_a_predictor_that_is_not_overconfident_keeps_the_mechanisms_as_they_are(
         ml.decompose(blend("logit", weights), TASK, scale=scale, controls=False, **QUICK)
         for scale in ("auto", "fixed")
     )
-    assert auto.equals(fixed)
+    values = ["sharpened", "weight", "r2", "fit_kl", "predicted_ood_kl"]
+    assert auto[values].equals(fixed[values])
 
 
 def test_overconfidence_that_reads_as_retrieval_in_logit_space_is_marked():
