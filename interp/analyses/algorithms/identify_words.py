@@ -25,11 +25,10 @@ def _r2(value: xr.DataArray | float) -> str:
 
 
 def answer(evidence: Evidence) -> str:
-    first, *others = (each.words for each in evidence.descriptions)
-    named = f"The model {first}."
-    if others:
-        listed = "; or it ".join([first, *others])
-        named = f"These sequences leave the answer open. Either the model {listed}."
+    # The least exact description is the safest, so it comes first.
+    words = [each.words for each in reversed(evidence.descriptions)]
+    ending = ": these sequences can't tell which." if len(words) > 1 else "."
+    named = f"The model {', or it '.join(words)}{ending}"
     if evidence.reads == [NOTHING]:
         return named
     sentences = (

@@ -209,7 +209,7 @@ class StatisticsReader:
         warnings = self.few_held_out
         if reading.noise.value > MAX_NOISE:
             warnings.append(
-                "the predictor answers the same prompt differently each time, and this noise is "
+                "the predictor answers the same prompt differently in each row, and this noise is "
                 f"over {MAX_NOISE:.0%} of its variance: for a knockout, use mean ablation"
             )
         elif not reading.explained:

@@ -26,11 +26,11 @@ from mixlens.interp.analyses.algorithms.statistics_regression import (
     Target,
     inputs_of,
 )
-from mixlens.interp.predictors.calling import no_autocast
 from mixlens.interp.stats import bootstrap
 from mixlens.interp.stats.bootstrap import Array, Estimate
 from mixlens.interp.stats.groups import Intervals
 from mixlens.interp.stats.verdicts import Verdict, above, below, until_supported
+from mixlens.models.precision import full_precision
 from mixlens.seeds import derive_seed, stream
 from mixlens.tasks.statistics import Features, Statistic, joined
 from mixlens.tasks.task import Batch, Task, require_tokens
@@ -152,7 +152,7 @@ class StatisticsFitter:
             return self.output.divergence(expected, 0 * expected)
         return expected.xlogy(expected * expected.shape[-1]).sum(dim=-1)
 
-    @no_autocast()
+    @full_precision()
     def read(
         self,
         probabilities: Float[Tensor, "batch pos scored"],

@@ -11,7 +11,14 @@ from mixlens.interp.results.timeline import last_checkpoint
 from mixlens.interp.stats.verdicts import Rule
 from mixlens.studies.claims.conditions import conditions
 from mixlens.studies.claims.evidence import evidence, evidence_of
-from mixlens.studies.claims.finding import FINE_MARGIN, UNTRAINED, Finding, claim, untestable
+from mixlens.studies.claims.finding import (
+    FINE_MARGIN,
+    UNTRAINED,
+    Finding,
+    Obstacle,
+    claim,
+    untestable,
+)
 
 HEADLINE_LENGTH = 100
 _ADVANTAGE = "the model's advantage, which is Bayes's error minus its own,"
@@ -43,6 +50,7 @@ SHORTER = claim(
 
 def response_findings(result: xr.Dataset) -> Iterator[Finding]:
     for where, part in conditions(intact_of(last_checkpoint(result, "error"))):
+        untrained = _untrained(headline(part.sel(region="inside"), "error"))
         for region, stated in (("inside", INSIDE), ("outside", OUTSIDE)):
             in_region = part.sel(region=region)
             at = headline(in_region, "error")
@@ -56,10 +64,14 @@ def response_findings(result: xr.Dataset) -> Iterator[Finding]:
                 f"by length, {'; '.join(others)}"
             )
             floor = untestable("Bayes's error is at the floor", when=of_bayes <= FINE_MARGIN)
-            # A model that ignores its prompt is no better than Bayes either.
-            own, exact = (at[name].std("bias").mean() for name in ("p_heads", "bayes"))
-            untrained = untestable(UNTRAINED, when=own < exact / 4)
             yield stated.judge(gain, measured=measured, where=where, unless=untrained or floor)
+
+
+def _untrained(inside: xr.Dataset) -> Obstacle | None:
+    """A model that is far from Bayes and worse on the training biases is no better outside either."""
+    distance = ((inside["p_heads"] - inside["bayes"]) ** 2).mean("bias") ** 0.5
+    far = distance > inside["bayes"].std("bias") / 2
+    return untestable(UNTRAINED, when=(far & (inside["advantage"] < 0)).any())
 
 
 def markov_test_findings(result: xr.Dataset) -> Iterator[Finding]:

@@ -89,10 +89,11 @@ def test_uniform_and_unexplained_predictors():
 
 
 def test_noise_is_named_and_left_out():
-    generator, bicl = torch.Generator().manual_seed(0), TASK.mechanisms()["BICL"]
+    bicl = TASK.mechanisms()["BICL"]
 
     def noise(tokens):
-        return torch.randn(*tokens.shape, 3, generator=generator)
+        """Keyed by the row, as that of a knockout is."""
+        return torch.randn(*tokens.shape, 3, generator=torch.Generator().manual_seed(0))
 
     read = StatisticsReader(TASK, statistics=FOUR, **QUICK)
     pure = read(noise)
