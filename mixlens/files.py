@@ -1,6 +1,5 @@
 """Reading files as people save them, and writing files that are never seen half written."""
 
-import codecs
 import json
 import os
 import re
@@ -56,17 +55,17 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """Text in UTF-8, UTF-16 or Windows-1252, without its byte order mark, with Unix line ends."""
+    """Text in UTF-8 or UTF-16, without its byte order mark, with Unix line ends."""
     if os.path.isfile(path) and path.stat().st_size > MAX_TEXT_BYTES:
         raise MixlensError(f"{path} is past the limit of 256 MiB for a text file")
     raw = read_bytes(path)
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    advice = f"{path} is not text in UTF-8 or UTF-16: save it as UTF-8 ('CSV UTF-8' in Excel)"
     try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
+        raise MixlensError(advice) from None
     if "\0" in text:
-        raise MixlensError(f"{path} is not a text file in a known encoding: save it as UTF-8")
+        raise MixlensError(advice)
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 

@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 
 from mixlens.errors import MixlensError, brief, first_line
-from mixlens.files import MAX_TEXT_BYTES, parse_structured
+from mixlens.files import MAX_TEXT_BYTES, parse_structured, read_text
 from mixlens.interp.inputs.column_names import Kind, is_known, plain
 from mixlens.interp.inputs.tables import Table, by_name, require_cells
 from mixlens.interp.inputs.text_tables import parse_text
@@ -40,7 +40,7 @@ def open_table(path: Path, kind: Kind, wanted: list[str], trust: bool) -> Table:
                 raise MixlensError(
                     f"can't read {suffix}: save {path} as CSV, xlsx, Parquet or JSON"
                 )
-        return parse_text(_text(path), path, kind, wanted)
+        return parse_text(read_text(path), path, kind, wanted)
     except MixlensError:
         raise
     except Exception as error:  # A damaged file makes its library raise almost anything.
@@ -58,20 +58,8 @@ def _unpacked_size(path: Path) -> int:
         return sum(member.file_size for member in archive.infolist())
 
 
-def _text(path: Path) -> str:
-    _require_bytes(path, path.stat().st_size)
-    advice = f"{path} is not text in the encoding UTF-8: save it as that ('CSV UTF-8' in Excel)"
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise MixlensError(advice) from None
-    if "\0" in text:
-        raise MixlensError(advice)
-    return text
-
-
 def _json(path: Path, wanted: list[str]) -> Table:
-    text = _text(path)
+    text = read_text(path)
     try:
         if path.suffix.lower() == ".json":
             return _as_table(parse_structured(text, "json", path), path, wanted)

@@ -23,7 +23,7 @@ def read_tokens(
 
         `.npy`, `.npz` and `.pt` hold arrays, `.json` and `.jsonl` lists or records, and `.csv`, `.tsv`,
         `.xlsx` and `.parquet` a table. Any other file holds a text prompt or a row of token ids on each
-        line, or a table with a header. Text is UTF-8. Padding that an `attention_mask` marks is
+        line, or a table with a header. Text is Unicode. Padding that an `attention_mask` marks is
         removed. A file that could be read in two ways is refused.
         Floating-point numbers as `[prompt, position, width]` are real-valued prompts or labels.
 

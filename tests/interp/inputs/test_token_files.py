@@ -304,9 +304,11 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path, name, separator):
     assert ml.read_tokens(tmp_path / name, kind="labels") == [[1], [0]]
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
-def test_other_encodings_are_not_guessed(tmp_path, encoding):
-    (tmp_path / "a.csv").write_text("prompt\nThe café is\n", encoding=encoding)
+def test_unicode_is_read_and_a_code_page_is_not_guessed(tmp_path):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        (tmp_path / "a.csv").write_text("prompt\nThe café is\n", encoding=encoding)
+        assert ml.read_tokens(tmp_path / "a.csv") == ["The café is"]
+    (tmp_path / "a.csv").write_text("prompt\nThe café is\n", encoding="cp1252")
     with pytest.raises(ml.MixlensError, match="CSV UTF-8"):
         ml.read_tokens(tmp_path / "a.csv")
 
