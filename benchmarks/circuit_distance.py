@@ -50,7 +50,7 @@ def pairs(words: dict, n: int, seed: int) -> tuple[list[str], dict]:
         rows.append((*texts, (f" {receiver}", f" {giver}")))
     prompts, swapped, answers = map(list, zip(*rows, strict=True))
     options = {"ablation": "counterfactual", "reference": swapped, "answers": answers}
-    return prompts, options | {"batch_size": 16}
+    return prompts, options | {"batch_size": 16, "bos": True}
 
 
 def main(out: Path, name: str, method: str) -> None:

@@ -11,7 +11,9 @@ from mixlens.errors import MixlensError, brief, require_choice
 from mixlens.interp.analyses.heads.attention import Pattern, named_patterns, patterns_on
 from mixlens.interp.analyses.heads.component_scores import N_PROMPTS, Components, ComponentScores
 from mixlens.interp.analyses.heads.specialization import MARGIN, MIN_HEADROOM, selectivity
-from mixlens.interp.analyses.mechanisms.decomposition import EPSILON, Fit
+from mixlens.interp.analyses.mechanisms.blend import Blend
+from mixlens.interp.analyses.mechanisms.decomposition import EPSILON
+from mixlens.interp.analyses.mechanisms.fit import Fit
 from mixlens.interp.analyses.mechanisms.outputs import MechanismData, named_mechanisms
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.hypotheses.hypothesis import FIELDS, Hypothesis, pattern_table
@@ -69,7 +71,9 @@ class Implements(Hypothesis):
         (fit, index), rows = self._prepared(trial.prompts), trial.prompts.rows
         data, experiment = fit.data, trial.experiment
         without, alone = map(trial.removal, (trial.cut(circuit), trial.all_but(circuit)))
-        intact = fit.moments(data.predictions(Caller(trial.model)))
+        predicted = data.predictions(Caller(trial.model))
+        fit = Blend(fit, predicted).fit
+        intact = fit.moments(predicted)
 
         def predictions(removal: Removal, grouped: bool) -> Iterator[Any]:
             return map(

@@ -11,8 +11,7 @@ import mixlens as ml
 from mixlens.interp.inputs.text import language_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::mixlens.errors.MixlensWarning")
-ON = "analysed with the clamp of 0.0 to previous_token on"
-OFF = "analysed without the clamp of 0.0 to previous_token"
+CLAMP = "the clamp of 0.0 to previous_token"
 
 
 @pytest.fixture
@@ -34,7 +33,7 @@ def loss(source, task=None):
     return ml.loss(source, task, n_sequences=20)
 
 
-def test_a_users_loader_keeps_the_clamp_or_says_that_it_is_off(run):
+def test_a_users_loader_keeps_the_clamp_or_is_refused(run):
     def weights_alone(path):
         model = copy.deepcopy(run.load(4))
         model.load_state_dict(ml.load_checkpoint(path).state_dict())
@@ -42,17 +41,15 @@ def test_a_users_loader_keeps_the_clamp_or_says_that_it_is_off(run):
 
     clamped, free = (loss(each)["loss"].sel(step=3).item() for each in (run, run.bare()))
     assert abs(clamped - free) > 1e-4
-    for loader, expected, note in [
-        (ml.load_checkpoint, clamped, ON),
-        (weights_alone, clamped, ON),
-        (lambda path: Wrapper(ml.load_checkpoint(path)), free, OFF),
-        (lambda path: weights_alone(path).forward, free, OFF),
-    ]:
+    for loader in (ml.load_checkpoint, weights_alone):
         series = ml.open_series(run.path, loader=loader)
         for result in (loss(series).sel(step=3), loss(series.load(3), run.task)):
-            assert result["loss"].item() == pytest.approx(expected, abs=1e-6)
-            assert (ON in result["warnings"].item()) == (note == ON)
-        assert note in loss(series)["warnings"].sel(step=3).item()
+            assert result["loss"].item() == pytest.approx(clamped, abs=1e-6)
+        assert loss(series.bare())["loss"].sel(step=3).item() == pytest.approx(free, abs=1e-6)
+    for loader in (lambda p: Wrapper(ml.load_checkpoint(p)), lambda p: weights_alone(p).forward):
+        series = ml.open_series(run.path, loader=loader)
+        with pytest.raises(ml.MixlensError, match=CLAMP):
+            series.load(3)
         assert loss(series.bare())["loss"].sel(step=3).item() == pytest.approx(free, abs=1e-6)
 
 
@@ -61,9 +58,8 @@ def test_a_graft_runs_as_its_recipient_and_says_so(run):
     options = {"parts": "mlp0", "controls": False, "n_sequences": 20}
     into_free = ml.graft_sweep(run, **options)["warnings"].sel(step=3).item()
     assert lacks in into_free
-    assert ON not in into_free
     into_clamped = ml.graft_sweep(run, into=3, **options).sel(step=4)
-    assert ON in into_clamped["warnings"].item()
+    assert "as_in_training" in str(ml.provenance(into_clamped)["settings"])
     grafted = loss(ml.graft(run.load(3), run.load(4), "mlp0"), run.task)["loss"].item()
     after = into_clamped["loss"] + into_clamped["loss_change"].sel(part="mlp0")
     assert after.item() == pytest.approx(grafted, abs=1e-5)
@@ -75,9 +71,7 @@ def test_a_patch_records_its_donor_and_no_counterfactuals(run):
     settings = ml.provenance(result)["settings"]
     assert settings["counterfactuals"] is settings["reference"] is None
     assert settings["donor"]["step"] == 3
-    notes = result["warnings"].sel(step=4).item()
-    assert f"the donor was {ON}" in notes
-    assert notes.count(ON) == 1
+    assert settings["donor"]["as_in_training"] == [CLAMP]
 
 
 def test_a_sweep_can_be_bare(run, tmp_path):
@@ -90,7 +84,7 @@ def test_a_sweep_can_be_bare(run, tmp_path):
 
 def test_a_series_with_an_intervention_still_reads_text(run):
     class Tokenizer:
-        bos_token = eos_token = None
+        bos_token = eos_token = eos_token_id = pad_token_id = None
 
     def with_tokenizer(path):
         model = ml.load_checkpoint(path)
@@ -136,8 +130,8 @@ def test_the_command_line_reads_groups_and_keeps_the_clamp_of_a_single_file(run,
     flags = "--tokens", file, "--groups", file, "--ablation", "zero", "--out", tmp_path / "out"
     ran = cli("knockout", checkpoint, *flags)
     assert "read 2 groups for 6 prompts" in ran.out + ran.err
-    assert ON in ran.out + ran.err
     [saved] = (tmp_path / "out/results").glob("*.nc")
+    assert "as_in_training" in str(ml.provenance(ml.load_result(saved)))
     clamped = ml.Clamp("0.0", pattern="previous_token").apply(run.bare().load(3))
     expected = ml.knockout(clamped, tokens, ablation="zero", groups=groups)["effect_by_group"]
     assert expected["group"].values.tolist() == ["a", "01"]

@@ -170,7 +170,9 @@ def test_padding_is_in_no_mean_and_no_loss(random_model, direction, side):
     model = random_model(attention_dir=direction)
     pads = [[PAD] * (9 - len(row)) for row in RAGGED]
     padded = [p + row if side == "left" else row + p for row, p in zip(RAGGED, pads, strict=True)]
-    result = ml.ablate(model, torch.tensor(padded), "0.1", ablation="mean", pad_token=PAD)
+    labels = torch.tensor(next_tokens(padded))
+    labels = None if direction == "causal" else labels.where(labels != PAD, -100)
+    result = ml.ablate(model, torch.tensor(padded), "0.1", labels=labels, pad_token=PAD)
     zs = [model.run_with_cache(torch.tensor([row]))[1]["z", 0][0, :, 1] for row in RAGGED]
     # There are under 16 prompts, so one that has ended counts with its last position.
     means = torch.stack(
@@ -195,7 +197,7 @@ def test_classifier_labels(random_model):
     )
     with pytest.raises(ml.MixlensError, match="which one position"):
         ml.knockout(model, TOKENS, labels=labels)
-    with pytest.raises(ml.MixlensError, match="a classifier needs labels"):
+    with pytest.raises(ml.MixlensError, match="labels"):
         ml.knockout(model, TOKENS)
 
 
@@ -338,7 +340,7 @@ def test_one_index_for_each_prompt(random_model):
     model, ends = random_model(), 2 + torch.arange(12) % 5
     forms = ends[:, None].tolist(), ends[:, None]
     xr.testing.assert_equal(*(ml.knockout(model, TOKENS, at=x, positions=x) for x in forms))
-    with pytest.warns(ml.MixlensWarning, match="shared by all prompts"):
+    with pytest.raises(ml.MixlensError, match="as many entries as there are prompts"):
         ml.knockout(model, TOKENS[:3], positions=ends[:3])
 
 

@@ -34,6 +34,7 @@ def closers():
         attention.W_V[head, 3 + 2 * head], attention.W_V[head, 4 + 2 * head] = 1, -1
         attention.W_O[head, 0, 9 + 4 + 2 * head] = 100
     attention.b_V[3], attention.W_O[3, 0, 9 + 1] = 1, 1
+    model.b_U[0] = 0.01  # without any head's vote, a token that no grammar has, and no tie
     return model
 
 

@@ -44,7 +44,7 @@ def test_false_hypotheses_are_refuted(model):
     claims += [c.Necessity(INERT), c.Independence(INERT), c.Attends("0.0 0.1", "previous_token")]
     claims += [
         c.Equivalence(c.Role("duplicate_token", threshold=0.9)),
-        c.Specializes(TRUE, 0, among=[1, 2], n_sequences=300),
+        c.Specializes(TRUE, 0, among=[1, 2], n_sequences=1000),
     ]
     assert verdicts(claims, model, n_sequences=100) == ["refuted"] * len(claims)
 
