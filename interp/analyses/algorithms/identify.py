@@ -143,9 +143,8 @@ class Identifier:
 def identify(predictor: Source, task: Task | None = None, **options: Any) -> xr.Dataset:
     """Say in a few sentences which algorithm a predictor runs, and on what evidence.
 
-    It runs `statistics_used`, `decompose` with its controls, and `implicit_prior`.
-    A task without mechanisms or without such a prior gets a shorter answer, and
-    the result lacks those variables.
+    It runs `statistics_used`, `decompose` with its controls, and `implicit_prior`. A task without
+    mechanisms or without such a prior gets a shorter answer, and the result lacks those variables.
 
     Returns:
         `answer`, the sentences. `algorithm`, a short name: a mechanism's, perhaps "overconfident" or
@@ -156,8 +155,8 @@ def identify(predictor: Source, task: Task | None = None, **options: Any) -> xr.
         real-valued task a mechanism is "amplified" or "shrunken", and "zero" replaces "uniform".
 
         From `statistics_used`: `reads`, or the mechanism's name if that fits and no statistic does;
-        its `r2`, or the best R² where nothing suffices;
-        `statistic_r2[statistic]`; and `ceiling`. From `decompose`: `mechanisms_r2`; and for each
+        its `r2`, or the best R² where nothing suffices; `statistic_r2[statistic]`; and `ceiling`.
+        From `decompose`: `mechanisms_r2`; and for each
         `mechanism` its `weight`, whether it `survives` the controls, `failed_control` and
         `weight_placebo`; `weight_free`, `sharpness` and `r2_free`, of the fit with a free sharpness.
         From `implicit_prior`: `prior_r2`, `temperature`, `evidence`, `n_memorised` and

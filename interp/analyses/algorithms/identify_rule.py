@@ -213,12 +213,12 @@ class Evidence:
         if (fit := self.fit) is None:
             return
         verdicts = [self._suffices(fit)]
-        bayes = {verdict for _, verdict in self._as_bayes()}
-        if self.prior is not None and bayes - {"refuted"}:
+        bayes = next((verdict for _, verdict in self._as_bayes()), "refuted")
+        if self.prior is not None and bayes != "refuted":
+            # The blend gives way to Bayes only if that surely holds, and surely fits better.
             better = above(_less(estimate_of(fit, "r2"), estimate_of(self.prior, "r2")), 0)
-            verdicts.append(
-                "inconclusive" if better == "refuted" and "supported" not in bayes else better
-            )
+            doubtful = better == "refuted" and bayes == "inconclusive"
+            verdicts.append("inconclusive" if doubtful else better)
         possible, certain = (
             fit.sel(mechanism=fit[end] >= MIN_WEIGHT) for end in ("weight_high", "weight_low")
         )
@@ -256,29 +256,31 @@ class Evidence:
     def _as_function(self) -> Candidates:
         """What is left: the statistics that it may read, and the mechanism that it is nearest to."""
         statistics = [name for name in self.reads if name not in (NOTHING, NONE_OF_THESE)]
-        leader, function = self._clear_leader(), f"function of {' or '.join(statistics)}"
-        if leader is not None:
-            name = f"mostly {leader} ({function})" if statistics else f"mostly {leader}"
-            yield Description(name, f"mostly runs {with_meaning(leader)}"), "supported"
+        function = f"function of {' or '.join(statistics)}"
+        for leader, verdict in self._leader():
+            # "mostly" only adds to a statistic's name, so there it is left out unless it is sure.
+            if verdict == "supported" or not statistics:
+                name = f"mostly {leader} ({function})" if statistics else f"mostly {leader}"
+                yield Description(name, f"mostly runs {with_meaning(leader)}"), verdict
         if statistics:
             unnamed = Description(function, "runs no known algorithm exactly")
             yield unnamed, "inconclusive" if NONE_OF_THESE in self.reads else "supported"
         words = "could not be named" if self.ceiling_suffices else "fits none of these descriptions"
         yield Description(NONE_OF_THESE, words), "supported"
 
-    def _clear_leader(self) -> str | None:
-        """The mechanism that surely has over half of the weight, in a fit that is surely good."""
-        if (fit := self.fit) is None or not fit["r2_low"] >= decomposition.MIN_R2:
-            return None
+    def _leader(self) -> Iterator[tuple[str, Verdict]]:
+        """The heaviest mechanism, and whether it has over half of the weight of a good fit."""
+        if (fit := self.fit) is None:
+            return
         if (used := self.used) is not None:
             # A window or a lag says more of the model than a mechanism that has none.
             read = used["parameter"].where(used["statistic"].isin(self.reads))
             if np.isfinite(read).any():
-                return None
+                return
         top = fit.isel(mechanism=int(fit["weight"].values.argmax()))
-        name: str = top["mechanism"].item()
-        clear = top["weight_low"] > MOSTLY and top["survives"] and name != self.output.null_name
-        return name if clear else None
+        if top["survives"] and (name := top["mechanism"].item()) != self.output.null_name:
+            good = above(estimate_of(fit, "r2"), decomposition.MIN_R2)
+            yield name, all_of([good, above(estimate_of(top, "weight"), MOSTLY)])
 
 
 def _pool(prior: xr.Dataset) -> tuple[str, bool]:

@@ -108,7 +108,8 @@ def compare(
         _tests(changes.isel({axis: [i]}), before, poor.isel({axis: [i]}), seed, alpha, len(others))
         for i in range(len(others))
     )
-    tests = dict(xr.concat(list(each), axis, data_vars="all", coords="minimal", compat="override"))
+    joined = xr.concat(list(each), axis, data_vars="all", coords="minimal", compat="override")
+    tests = {str(name): array for name, array in joined.items()}
     warnings = _missing_pairs(after, before, seed)
     settings = {
         "axis": axis,

@@ -3,7 +3,7 @@ import torch
 
 import mixlens as ml
 from mixlens.interp.analyses.algorithms.identify import Identifier
-from tests.planted_algorithms import blend, counting, hashed, planted_algorithms
+from tests.planted_algorithms import blend, counting, hashed, lagged_row, planted_algorithms
 
 TASK = ml.MarkovMixture(12, 4, length=64)
 PLANTED = planted_algorithms(TASK)
@@ -142,6 +142,21 @@ def test_a_weight_at_the_threshold_gives_both_names(share, algorithms):
     options = {"statistics": ["successors"], "prior": False, "n_sequences": 80}
     result = ml.identify(model, TASK, mechanisms=mechanisms, **options)
     assert result["algorithm"].item().split(" or ") == algorithms
+
+
+def test_a_statistic_at_the_threshold_is_named_with_the_next_for_every_seed():
+    """Counts of states leave about 1% unexplained, which is where they cease to suffice."""
+    four, share = TASK.mechanisms(), 0.12
+    model, options = blend((share, four["BICL"]), (1 - share, four["UICL"])), {"prior": False}
+    options |= {"statistics": ["unigram", "successors"], "n_sequences": 80}
+    reads = {ml.identify(model, TASK, seed=seed, **options)["reads"].item() for seed in range(2)}
+    assert reads == {"unigram or successors"}
+
+
+def test_a_model_near_one_mechanism_mostly_runs_it():
+    model = blend((0.85, TASK.mechanisms()["BICL"]), (0.15, lagged_row(torch.eye(4) + 0.1, 0)))
+    result = ml.identify(model, TASK, statistics=FOUR, prior=False, n_sequences=200)
+    assert result["algorithm"].item() == "mostly BICL (function of successors)"
 
 
 def test_bad_positions_are_refused():
