@@ -30,6 +30,7 @@ FROM_MEANS = ("mean", "matched_noise")
 FROM_A_SAMPLE = (*FROM_MEANS, "resample")
 """The ablations whose replacements have a sampling error of their own."""
 FEW_SEQUENCES = 8
+_LARGE_SAMPLE = 100
 _FLOATS_FOR_GROUPS = 2**27
 _FLOATS_FOR_NOISE = 2**24
 
@@ -145,10 +146,8 @@ class Replacements:
         return self._of_donors(donors, length).__getitem__
 
     def _from_means(self, chunk: Chunk, draw: int, labels: Labels | None) -> Values:
-        # A task's sample may miss its few longest lengths, which get the last mean.
-        length, task = chunk.tokens.shape[1], self._reference.task
-        longest = int(self._lengths.max())
-        if length > longest and (task is None or not length <= task.length <= 1.1 * longest):
+        length, longest = chunk.tokens.shape[1], int(self._lengths.max())
+        if length > longest and length > self._reach():
             raise MixlensError(
                 f"a prompt has {length} tokens, but the reference's longest has {longest}, so "
                 "later positions have no mean: give a reference with longer sequences"
@@ -169,6 +168,14 @@ class Replacements:
             return mean.float() + spread * self._noise(chunk.rows.tolist(), length, draw, site)
 
         return cache(at)
+
+    def _reach(self) -> int:
+        """A task's sample may miss its rare longest lengths, which then get the last mean."""
+        task, longest = self._reference.task, int(self._lengths.max())
+        thins_out = len(self._lengths) >= _LARGE_SAMPLE and self._moments.borrowing_from < longest
+        if task is not None and (thins_out or task.length <= 1.1 * longest):
+            return task.length
+        return longest
 
     def _width(self, site: Site) -> tuple[int, ...]:
         return self._caller.backend.width(site)

@@ -114,3 +114,18 @@ def test_answers_are_scored_by_their_logit_difference(model):
     expected = (logits[:, 3] - logits[:, 4]).mean().item()
     assert result["baseline"].item() == pytest.approx(expected, abs=1e-5)
     assert ml.provenance(result)["settings"]["metric"] == "logit_diff"
+
+
+def test_a_string_may_outgrow_the_tasks_sample(random_model):
+    task = ml.DyckMixture(["()", "[]"], max_brackets=38, close=0.8, end=0.8)
+    model, tokens = random_model(d_vocab=task.d_vocab), torch.full((1, task.length), 3)
+    reference = task.sample(100)
+    assert reference.mask.sum(dim=1).max() < 0.8 * task.length
+    seen = []
+    model.blocks[1].hook_resid_pre.add_hook(lambda x, hook: seen.append(x[0]))
+    model.blocks[0].hook_resid_mid.add_hook(lambda x, hook: seen.append(x[0]))
+    ml.Knockout("mlp0").apply(model, reference)(tokens)
+    written = seen[-1] - seen[-2]
+    torch.testing.assert_close(written[-1], written[reference.mask.sum(dim=1).max() - 1])
+    with pytest.raises(ml.MixlensError, match="longer sequences"):
+        ml.Knockout("mlp0").apply(model, task.prompts(100))(tokens)

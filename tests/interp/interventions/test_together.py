@@ -49,7 +49,7 @@ def test_a_users_loader_keeps_the_clamp_or_is_refused(run):
     for loader in (lambda p: Wrapper(ml.load_checkpoint(p)), lambda p: weights_alone(p).forward):
         series = ml.open_series(run.path, loader=loader)
         with pytest.raises(ml.MixlensError, match=CLAMP):
-            series.load(3)
+            loss(series.load(3), run.task)
         assert loss(series.bare())["loss"].sel(step=3).item() == pytest.approx(free, abs=1e-6)
 
 
