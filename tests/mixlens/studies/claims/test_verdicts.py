@@ -13,6 +13,7 @@ from mixlens.studies.claims.evidence import evidence
 from mixlens.studies.claims.finding import Finding, claim
 from mixlens.studies.claims.specialization import specialization_findings
 from mixlens.studies.outputs import write_findings
+from mixlens.written import OutputFolder
 from tests import planted_results as p
 
 
@@ -220,7 +221,9 @@ def test_too_few_prompts_do_not_refute_specialization():
 
 def test_the_rule_is_shown_wherever_the_verdict_is(tmp_path):
     finding = of_phases(markov.TRANSIENT, p.phases().isel(seed=[0]))
-    write_findings(tmp_path, [finding, Finding("As released", "0.5", "reproduced", "here")])
+    write_findings(
+        OutputFolder(tmp_path), [finding, Finding("As released", "0.5", "reproduced", "here")]
+    )
     ml.save_result(p.probe(0.5, 0.9), tmp_path / "results" / "probe.nc")
     page = ml.write_report(tmp_path).read_text().replace("&gt;", ">").replace("&#39;", "'")
     for text in ((tmp_path / "results/findings.csv").read_text(), page):
