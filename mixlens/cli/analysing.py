@@ -33,7 +33,7 @@ from mixlens.studies.replacing import earlier_result, refusal, require_same_sour
 from mixlens.tasks.files.reading import open_task
 from mixlens.written import OutputFolder
 
-_WITHOUT_ANSWERS = (None, "loss", "kl", "kl_truth", "accuracy")
+_WITHOUT_ANSWERS = ("loss", "kl", "kl_truth", "accuracy")  # a study's metrics that give way
 _LABELS = ("part", "model", "variable")  # of summaries, which are no dimensions of the result
 _NOTES = ["warnings", "status", "run_status"]
 
@@ -96,11 +96,8 @@ def analyse(
             printing.warn([f"left out the study's own mechanisms, which are code: add {again}"])
     paired = {**stated, **values}.get("ablation") == "counterfactual"
     inputs = read_inputs(files, flags.get("column") or [], trust=flags["trust"], paired=paired)
-    # A metric that the study states gives way too, if it takes no answers.
-    no_metric = "metric" not in values and stated.get("metric") in _WITHOUT_ANSWERS
-    if "answers" in inputs and "metric" in options_of(entry) and no_metric:
-        values["metric"] = "logit_diff"
-        printing.note("scoring by logit_diff, since --answers is given and --metric is not")
+    if "answers" in inputs and stated.get("metric") in _WITHOUT_ANSWERS:
+        stated = {key: value for key, value in stated.items() if key != "metric"}
     for key, option in options_of(entry).items():
         if option.default is ... and key not in {**stated, **values}:
             raise MixlensError(f"give --{key.replace('_', '-')}: {option.description}")

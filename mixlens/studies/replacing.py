@@ -17,6 +17,8 @@ from mixlens.report.trained import model_key, models_of, sources_of
 from mixlens.studies.measuring import Measurement
 from mixlens.written import OutputFolder
 
+_OTHER_SOURCE = "holds the result of another model, run or sweep"
+
 
 def earlier_result(out: OutputFolder, name: str) -> xr.Dataset | None:
     """The result that would be replaced unasked. It refuses files that mixlens must leave alone."""
@@ -40,7 +42,7 @@ def require_same_models(
 ) -> None:
     """`models` are the keys of those that the new result will have, as `model_key` gives them."""
     if not provenance(earlier) or not models_of(earlier) <= set(models):
-        raise refusal(out, name, "holds the result of other models")
+        raise refusal(out, name, _OTHER_SOURCE)
 
 
 def require_same_source(
@@ -50,7 +52,7 @@ def require_same_source(
     if not isinstance(source, Series | Sweep):
         return require_same_models(out, name, earlier, [str(weights_digest(source))])
     if isinstance(source, Sweep) != ("runs" in (provenance(earlier).get("source") or {})):
-        raise refusal(out, name, "holds the result of other models")
+        raise refusal(out, name, _OTHER_SOURCE)
     runs = _runs_of(source)
     steps = {each["last"]["step"] for each in sources_of(earlier) if "last" in each}
     require_same_models(out, name, earlier, {key for run in runs for key in _keys(run, steps)})

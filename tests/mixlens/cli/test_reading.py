@@ -42,7 +42,6 @@ def test_one_file_serves_three_flags(cli, run, table):
     assert f"read 2 prompts of 3 to 4 tokens from the column clean of {table}\n" in ran.err
     assert "2 reference prompts of 3 to 4 tokens from the column flipped" in ran.err
     assert "first 2 against 0, from the columns correct_idx, incorrect_idx" in ran.err
-    assert "scoring by logit_diff" in ran.err
 
 
 @pytest.mark.parametrize(

@@ -56,8 +56,8 @@ def no_figures(monkeypatch):
 @pytest.mark.parametrize(
     ("source", "flags", "cause"),
     [
-        ("runs/seed=0", [], "the result of other models"),
-        (MIDDLE, [], "the result of other models"),
+        ("runs/seed=0", [], "another model, run or sweep"),
+        (MIDDLE, [], "another model, run or sweep"),
         (".", ["--checkpoints", 1], "has 3 checkpoints, and this command analyses 1"),
         (".", ["--seed", 1], "is the study's result"),
     ],
@@ -142,7 +142,7 @@ def test_another_study_is_refused_though_its_seeds_are_new(out, other, cause):
 
 def test_results_are_not_replaced_where_their_runs_were_deleted(out):
     shutil.rmtree(out / "runs")
-    with pytest.raises(ml.MixlensError, match="the result of other models"):
+    with pytest.raises(ml.MixlensError, match="another model, run or sweep"):
         run(out, lr=0.1)
 
 
