@@ -21,11 +21,9 @@ from mixlens.models.forward.modules.wrapping import require_one_sequence
 from mixlens.models.forward.sites import Edits, Site, Trace
 from mixlens.models.lens import HookedTransformer, has_real_input, is_hooked_transformer
 from mixlens.models.loading.origin import origin_of
-from mixlens.models.precision import full_precision
 from mixlens.tasks.state_tokens import OnTokens
 from mixlens.tasks.task import Batch, Predictor
 
-no_autocast = full_precision
 _MEMORY_BUDGET = 2**28
 # On a CPU a small model is fastest while a chunk's activations stay in the cache.
 _CPU_TOKENS = 2**12

@@ -194,7 +194,7 @@ def test_identify_names_each_mechanism_and_its_statistic(order, name, reads):
     result = ml.identify(task.mechanisms()[name], task, n_sequences=200)
     assert (result["algorithm"].item(), result["reads"].item()) == (name, reads)
     assert result["ceiling"].item() == pytest.approx(1, abs=1e-3)
-    assert "implicit_prior was left out" in result["warnings"].item()
+    assert "implicit_prior was left out" in result["answer"].item()
 
 
 @pytest.mark.parametrize("name", ["markov_probes", "implicit_prior", "swap_chains"])
