@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import xarray as xr
 from jaxtyping import Bool, Float, Int
+from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -152,7 +153,7 @@ class _Probe:
         )
 
 
-def _correct(probabilities: Array, truth: Array) -> Array:
+def _correct(probabilities: Array, truth: NDArray[np.intp]) -> Array:
     """A tie between m classes, the true one among them, counts as 1/m."""
     best = probabilities == probabilities.max(axis=-1, keepdims=True)
     shares = np.broadcast_to(best / best.sum(axis=-1, keepdims=True), (len(truth), best.shape[-1]))
