@@ -127,7 +127,7 @@ def test_study_refuses_a_folder_with_other_runs(cli, tiny_study):
 @pytest.mark.slow
 def test_commands_on_existing_folders(cli, tiny_study, tmp_path):
     rows = cli("phase-diagram", tiny_study.out, "--json").json()
-    expected = tiny_study.results["decomposition"]["weight"].values.ravel()
+    expected = tiny_study.results["decomposition"]["weight"].sel(space="probability").values.ravel()
     np.testing.assert_allclose([row["weight"] for row in rows], expected, atol=1e-4)
     assert (
         cli("train", "--out", tmp_path / "run", "--set", "steps=2", "--set", "length=8").status == 0
