@@ -99,6 +99,8 @@ def test_a_study_and_a_command_give_the_same_result(name, cli, tmp_path):
         assert not re.search(r"\bnan\b|\b0\.0000\b|no result", ran.out)
         ours = ml.load_result(tmp_path / "c/results" / f"{name}.nc")[ANALYSES[name].main]
         theirs = done.results[name][ours.name]
+        if name == "decomposition":  # a study fits logits too
+            theirs = theirs.sel(space="probability")
         if source != run and "step" in theirs.dims:
             theirs = theirs.sel(step=2, drop=True)
         if theirs.dtype.kind in "UO":
