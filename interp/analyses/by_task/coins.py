@@ -79,7 +79,7 @@ class _Curve:
         heads = [np.stack([self._by_bias(draw) for draw in draws]) for draws in seen]
         bayes = self._by_bias(self._bayes)
         p_heads = ablated.mean([each.mean(axis=0) for each in heads])
-        variables = p_heads.mapped(lambda ends: ends.clip(0, 1)).variables("p_heads", ["bias"])
+        variables = _bounded(p_heads, len(bayes), 0).variables("p_heads", ["bias"])
         variables["bayes"] = "bias", bayes.mean(axis=0)
         variables["tempered"] = "bias", self._by_bias(self._candidates.tempered[:, best]).mean(0)
         variables["temperature"] = self._candidates.temperatures[best]
@@ -92,13 +92,27 @@ class _Curve:
 
         def by_region(errors: list[np.ndarray], least: float) -> bootstrap.Estimate:
             mean = ablated.mean([each @ regions for each in errors], sizes)
-            return mean.mapped(lambda ends: ends.clip(least, 1))
+            return _bounded(mean, len(bayes), least)
 
         variables |= by_region(own, 0).variables("error", ["region"])
         variables |= by_region([theirs], 0).variables("bayes_error", ["region"])
         gains = [theirs - each for each in own]
         variables |= by_region(gains, -1).variables("advantage", ["region"])
         return xr.Dataset(variables, {"bias": self._biases, "region": ["inside", "outside"]})
+
+
+def _bounded(mean: bootstrap.Estimate, n: int, least: float) -> bootstrap.Estimate:
+    """The interval of a mean of `n` values between `least` and 1.
+
+    A response is often the same after most prompts and jumps after a few. A small sample may lack
+    those, so its interval leaves room for the share of prompts that it can miss, at any value.
+    """
+    value, low, high = mean.mapped(lambda ends: ends.clip(least, 1))
+    if n < bootstrap.MIN_SEQUENCES:
+        unseen = 1 - (1 - bootstrap.LEVEL) ** (1 / n)
+        low = np.minimum(low, value - unseen * (value - least))
+        high = np.maximum(high, value + unseen * (1 - value))
+    return bootstrap.Estimate(value, low, high)
 
 
 @analysis()

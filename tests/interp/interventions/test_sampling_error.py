@@ -200,3 +200,18 @@ def test_matched_noise_has_the_references_mean_and_spread(model):
     own = model.run_with_cache(batch.tokens)[1][MLP]
     assert ((noise.mean(dim=0) - own.mean(dim=0)).abs() < 0.12 * own.std(dim=0) + 1e-5).all()
     torch.testing.assert_close(noise.std(dim=0), own.std(dim=0), rtol=0.1, atol=1e-4)
+
+
+def test_a_response_on_few_prompts_allows_for_rare_ones():
+    def jumps_after_tails(tokens):  # P(heads) is ½ after heads, and 0.9 after tails
+        logits = torch.zeros(*tokens.shape, 5)
+        logits[..., 4] = np.log(9) * (tokens == 3)
+        return logits
+
+    options = {"length": 4, "biases": [0.85], "n_sequences": 10}
+    task, truth = ml.CoinMixture(max_flips=8), 0.85 * 0.5 + 0.15 * 0.9
+    results = [ml.response_curve(jumps_after_tails, task, seed=s, **options) for s in range(20)]
+    assert any(each["p_heads"].item() == 0.5 for each in results)
+    assert all(
+        each["p_heads_low"].item() <= truth <= each["p_heads_high"].item() for each in results
+    )
