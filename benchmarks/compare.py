@@ -12,8 +12,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mixlens.interp.stats.bootstrap import Array
-from mixlens.interp.stats.paired import paired_tests
+from mixlens.interp.analyses.comparison import paired_tests
+from mixlens.interp.bootstrap import Array
 
 ALPHA, STUDIES = 0.05, 1000
 SEEDS, CELLS = (3, 5, 6, 8, 10), (1, 200)

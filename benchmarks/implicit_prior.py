@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 import mixlens as ml
-from mixlens.interp.analyses.algorithms.implicit_prior import PriorFitter
+from mixlens.interp.analyses.implicit_prior import PriorFitter
 from tests.planted_algorithms import blend, planted_algorithms, third_of
 
 RECOVERED = 0.1

@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 import mixlens as ml
-from mixlens.interp.results.timeline import finished_only
-from mixlens.studies.analyses.catalogue import ANALYSES
-from mixlens.studies.analyses.entry import call
+from mixlens.catalogue.analyses import ANALYSES
+from mixlens.catalogue.entry import call
+from mixlens.interp.axes import finished_only
 from mixlens.studies.measuring import Measurement
 
 LATE = {"positions": "50%:"}

@@ -9,7 +9,7 @@ import torch
 
 import mixlens as ml
 from benchmarks.harness import observe
-from mixlens.models.training.cost import BLOCK_STEPS
+from mixlens.models.training.data import BLOCK_STEPS
 from mixlens.models.training.stack import Training
 from mixlens.models.training.trainer import Trainer
 

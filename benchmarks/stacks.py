@@ -19,9 +19,8 @@ import xarray as xr
 import mixlens as ml
 from benchmarks.training import stepper
 from mixlens.models.training.trainer import Trainer
-from mixlens.studies.placement import find_gpu
+from mixlens.studies.jobs import find_gpu, form_stacks
 from mixlens.studies.plan import plan_study
-from mixlens.studies.stacks import form_stacks
 
 GPU = find_gpu("cuda")
 ON_CPU = {} if GPU else {"device": "cpu", "compile": False}

@@ -11,7 +11,7 @@ import time
 from collections import Counter
 
 import mixlens as ml
-from mixlens.interp.analyses.algorithms.statistics import StatisticsReader
+from mixlens.interp.analyses.statistics import StatisticsReader
 from tests.planted_algorithms import planted_algorithms
 
 DEMO = {

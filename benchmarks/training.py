@@ -9,8 +9,7 @@ import torch.nn.functional as F
 import mixlens as ml
 from benchmarks.harness import race
 from benchmarks.plain import PlainModel
-from mixlens.models.training.cost import step_flops
-from mixlens.models.training.data import Feed
+from mixlens.models.training.data import Feed, step_flops
 from mixlens.models.training.stack import Training
 from mixlens.models.training.trainer import Trainer
 

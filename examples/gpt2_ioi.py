@@ -15,7 +15,7 @@ from matplotlib import pyplot
 
 import mixlens as ml
 from mixlens.interp import circuits
-from mixlens.interp.plots.parts import circuits as draw
+from mixlens.interp.plots import circuits as draw
 
 NAMES = "Mary John Tom James Dan Sid Martin Amy Paul Sarah Alice Mark Lisa David Kate Anna".split()  # noqa: SIM905
 PLACES = ["store", "park", "school", "office", "station", "garden"]

@@ -14,7 +14,7 @@ from matplotlib import pyplot
 
 import mixlens as ml
 from mixlens.interp import circuits
-from mixlens.interp.plots.parts import circuits as draw
+from mixlens.interp.plots import circuits as draw
 
 TRANSIENT, LARGE = 32, 512
 # Counting needs some context to count in.

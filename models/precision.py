@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -128,3 +129,14 @@ class Widening(TorchFunctionMode):
         kept = args[:1] if in_place else ()
         options = {key: value if key == "out" else widened(value) for key, value in kwargs.items()}
         return func(*kept, *widened(args[len(kept) :]), **options)
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        with threadpool_limits(count, user_api="blas"):
+            yield
+    finally:
+        torch.set_num_threads(before)

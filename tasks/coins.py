@@ -15,13 +15,25 @@ from torch import Tensor
 from mixlens.errors import MixlensError, require_integer
 from mixlens.seeds import stream
 from mixlens.signatures import Count
-from mixlens.tasks.built_in import BuiltInTask
-from mixlens.tasks.devices import checking, moved
-from mixlens.tasks.distributions import Array, as_array, component_prior
-from mixlens.tasks.drawing import pick, thresholds
 from mixlens.tasks.mixture import PosteriorPredictive
+from mixlens.tasks.sampling import (
+    Array,
+    as_array,
+    checking,
+    component_prior,
+    moved,
+    pick,
+    thresholds,
+)
 from mixlens.tasks.statistics import Pool, Statistic, generic_statistics
-from mixlens.tasks.task import IGNORE, Batch, Predictor, require_sample_size, with_common_args
+from mixlens.tasks.task import (
+    IGNORE,
+    Batch,
+    BuiltInTask,
+    Predictor,
+    require_sample_size,
+    with_common_args,
+)
 
 SOS, EOS, PAD, TAILS, HEADS = range(5)
 

@@ -14,14 +14,21 @@ from torch import Tensor
 from mixlens.errors import MixlensError
 from mixlens.seeds import stream
 from mixlens.signatures import AtLeastTwo
-from mixlens.tasks.built_in import BuiltInTask
-from mixlens.tasks.devices import in_chunks, moved, on_host
-from mixlens.tasks.distributions import Array, as_array, distributions, draw, long_run
-from mixlens.tasks.drawing import Walks
-from mixlens.tasks.markov.mechanisms import BigramICL, UnigramICL
+from mixlens.tasks.markov_mechanisms import BigramICL, UnigramICL
 from mixlens.tasks.mixture import Mixture, posterior
+from mixlens.tasks.sampling import (
+    Array,
+    Walks,
+    as_array,
+    distributions,
+    draw,
+    in_chunks,
+    long_run,
+    moved,
+    on_host,
+)
 from mixlens.tasks.state_tokens import OnTokens, StateTokens
-from mixlens.tasks.task import Batch, Predictor, with_common_args
+from mixlens.tasks.task import Batch, BuiltInTask, Predictor, with_common_args
 
 _FRESH_PROCESSES = 32
 

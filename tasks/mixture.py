@@ -12,17 +12,24 @@ from torch import Tensor
 from mixlens.errors import MixlensError, brief, require_integer
 from mixlens.seeds import stream
 from mixlens.tasks.capabilities import Mixed
-from mixlens.tasks.components.pools import (
+from mixlens.tasks.components import (
     MIN_LOG_WEIGHT,
     Component,
     ComponentPool,
     Components,
     Separate,
+    Table,
     checked_components,
+    tabulated,
 )
-from mixlens.tasks.components.tables import Table, tabulated
-from mixlens.tasks.devices import checking, in_chunks, moved, on_host
-from mixlens.tasks.distributions import component_prior, require_positive
+from mixlens.tasks.sampling import (
+    checking,
+    component_prior,
+    in_chunks,
+    moved,
+    on_host,
+    require_positive,
+)
 from mixlens.tasks.task import (
     Batch,
     Predictor,

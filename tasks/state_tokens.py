@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from mixlens.errors import MixlensError, brief, require_integer
-from mixlens.tasks.devices import checking, moved
+from mixlens.tasks.sampling import checking, moved
 
 _LARGE_VOCABULARY = 2**12
 _OF_THE_FORM = {

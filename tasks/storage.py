@@ -8,16 +8,15 @@ from typing import Any, TypeGuard
 
 from mixlens.errors import MixlensError
 from mixlens.files import check_format, read_table, write_json
-from mixlens.tasks.built_in import BuiltInTask
 from mixlens.tasks.coins import CoinMixture
-from mixlens.tasks.devices import rows_that_fit
 from mixlens.tasks.dyck.mixture import DyckMixture
 from mixlens.tasks.hidden_markov import HiddenMarkovMixture
-from mixlens.tasks.markov.mixture import MarkovMixture
+from mixlens.tasks.markov import MarkovMixture
 from mixlens.tasks.mixture import Mixture
-from mixlens.tasks.regression.mixture import RegressionMixture
-from mixlens.tasks.task import Task
-from mixlens.tasks.urns.mixture import UrnMixture
+from mixlens.tasks.regression import RegressionMixture
+from mixlens.tasks.sampling import rows_that_fit
+from mixlens.tasks.task import BuiltInTask, Task
+from mixlens.tasks.urns import UrnMixture
 
 FORMAT_VERSION = 1
 _PROMPT = 32

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError, require_integer
 from mixlens.signatures import documented
-from mixlens.tasks.devices import checking
 from mixlens.tasks.output import IGNORE as IGNORE
 from mixlens.tasks.output import Gaussian, Output, output_of
+from mixlens.tasks.sampling import checking
 
 Predictor = Callable[[Shaped[Tensor, "batch pos ..."]], Float[Tensor, "batch pos vocab"]]
 """Tokens to logits; position t predicts token t+1. One with a true attribute `causal` promises
@@ -178,3 +178,31 @@ def require_size(what: str, elements: int) -> None:
 def require_sample_size(n: int, length: int, width: int) -> None:
     require_integer("the number of sequences", n, 1)
     require_size(f"a sample of {n:,} sequences of length {length:,}", n * length * width)
+
+
+class BuiltInTask:
+    """The base of the tasks that `storage.BUILT_IN` lists.
+
+    The constructor's signature gives the keys, types and defaults of a study's table `[task]`. An
+    `ArrayLike` argument may there be a list, or the name of a file of numbers.
+
+    Attributes:
+        kind: the task's name in files.
+        default_analyses: what a study runs if its file names no analyses.
+    """
+
+    kind: ClassVar[str]
+    default_analyses: ClassVar[tuple[str, ...]] = ("decomposition", "context")
+
+    def to_dict(self) -> dict[str, Any]:
+        """All that defines the task, as JSON."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        """The task that `to_dict` described.
+
+        Args:
+            data: what `to_dict` returned.
+        """
+        return cls(**data)

@@ -3,8 +3,8 @@
 import numpy as np
 import xarray as xr
 
-from mixlens.interp.results.provenance import with_provenance
-from mixlens.tasks.markov.mechanisms import roles_at
+from mixlens.interp.results import with_provenance
+from mixlens.tasks.markov_mechanisms import roles_at
 
 SEEDS = xr.DataArray([-0.002, 0.0, 0.002], {"seed": [0, 1, 2]})
 """What each seed adds to a planted value."""

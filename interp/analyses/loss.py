@@ -11,25 +11,39 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mixlens.errors import MixlensError
-from mixlens.interp.analyses.prompts import load_prompts
-from mixlens.interp.inputs.batches import Data, Tokens
+from mixlens.interp import bootstrap
+from mixlens.interp.calling import Caller, Chunk
+from mixlens.interp.declaring import analysis
+from mixlens.interp.inputs.batches import Data, Tokens, as_batch, describe_data
 from mixlens.interp.inputs.options import N_SEQUENCES, Seed, Sequences, Token
 from mixlens.interp.inputs.positions import Positions, select
-from mixlens.interp.lifting.declaring import analysis
-from mixlens.interp.lifting.lift import Analysis, Source, lift, task_or_default
-from mixlens.interp.predictors.calling import Caller, Chunk
-from mixlens.interp.predictors.scoring import (
-    for_kl,
-    log_probs,
-    loss_at,
-    normalised,
-    truth_of,
-    with_target,
-)
-from mixlens.interp.predictors.targets import require_meaningful_targets
-from mixlens.interp.results.provenance import make_result
-from mixlens.interp.stats import bootstrap
+from mixlens.interp.inputs.text import language_if, tokenised
+from mixlens.interp.lift import Analysis, Source, lift, task_or_default
+from mixlens.interp.results import make_result
+from mixlens.interp.scoring import for_kl, log_probs, loss_at, normalised, truth_of, with_target
+from mixlens.interp.targets import require_meaningful_targets
 from mixlens.tasks.task import Batch, Predictor, Task
+
+
+def load_prompts(
+    data: Data | None,
+    predictor: Source,
+    own: Task | None,
+    sample: Callable[[Task], Batch] | None = None,
+    **options: Any,
+) -> tuple[Batch, dict[str, Any]]:
+    """The prompts as a batch, and the settings that a result records of them.
+
+    Text is tokenised, and without `data` the run's `own` task is used. `sample` draws a task's
+    prompts in place of its method `sample`. The `options` are those of `as_batch`.
+    """
+    source = task_or_default(tokenised(data, predictor), own, "data")
+    task = source if isinstance(source, Task) else own
+    prompts = sample(source) if sample and isinstance(source, Task) else source
+    language = language_if(predictor, *map(options.get, ("labels", "pad_token", "bos")))
+    batch = as_batch(prompts, task=task, language=language, **options)
+    return batch, {"data": describe_data(source, batch)}
+
 
 Score = Callable[[Float[Tensor, "selected vocab"], Chunk], Float[Tensor, "selected"]]
 

@@ -1,14 +1,12 @@
 """Circuits: running them, patching, finding them, and testing claims about them."""
 
+from mixlens.interp.circuits.checking import across_seeds, check
 from mixlens.interp.circuits.circuit import Circuit
-from mixlens.interp.circuits.direct import logit_attribution
-from mixlens.interp.circuits.discovery import discover, faithfulness
+from mixlens.interp.circuits.discovery import Discovered, discover, faithfulness
 from mixlens.interp.circuits.distance import circuit_model_distance
-from mixlens.interp.circuits.hypotheses.checking import check
-from mixlens.interp.circuits.hypotheses.function import Attends, Implements, Specializes
-from mixlens.interp.circuits.hypotheses.hypothesis import Hypothesis, Role
-from mixlens.interp.circuits.hypotheses.pooling import across_seeds
-from mixlens.interp.circuits.hypotheses.structure import (
+from mixlens.interp.circuits.hypotheses import Attends, Hypothesis, Implements, Role, Specializes
+from mixlens.interp.circuits.patching import logit_attribution, patch, path_patch
+from mixlens.interp.circuits.structure import (
     Equivalence,
     Faithful,
     Independence,
@@ -16,10 +14,8 @@ from mixlens.interp.circuits.hypotheses.structure import (
     Necessity,
     Sufficiency,
 )
-from mixlens.interp.circuits.patching import patch, path_patch
-from mixlens.interp.circuits.search import Discovered
 from mixlens.interp.circuits.trial import Scores, Trial
-from mixlens.interp.stats.verdicts import Criterion
+from mixlens.interp.verdicts import Criterion
 from mixlens.models.planted import Planted, induction_model, retrieval_model, unigram_model
 
 __all__ = [

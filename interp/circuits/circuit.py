@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from mixlens.errors import MixlensError, first_line
+from mixlens.interp.calling import Caller
 from mixlens.interp.inputs.batches import Data
 from mixlens.interp.inputs.options import DESCRIPTIONS
 from mixlens.interp.inputs.parts import Part, PartSet, as_text, require_no_neurons, resolve
@@ -18,22 +19,19 @@ from mixlens.interp.interventions.edges import (
     Edge,
     Element,
     Graph,
-    depth,
-    in_order,
-    inputs_named,
-)
-from mixlens.interp.interventions.experiment import applied
-from mixlens.interp.interventions.placed import (
     Member,
     Placed,
     bare,
+    depth,
+    in_order,
+    inputs_named,
     place_of,
     placed,
     words_by_place,
 )
+from mixlens.interp.interventions.experiment import applied
 from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.interventions.replacements import Ablation
-from mixlens.interp.predictors.calling import Caller
 from mixlens.signatures import documented
 from mixlens.tasks.task import Predictor
 

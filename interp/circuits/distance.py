@@ -10,16 +10,16 @@ import numpy as np
 import xarray as xr
 
 from mixlens.errors import MixlensError
+from mixlens.interp.axes import require
+from mixlens.interp.bootstrap import LEVEL
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.trial import Trial
+from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.batches import Data, tokenised
-from mixlens.interp.interventions.placed import Member
+from mixlens.interp.interventions.edges import Member
 from mixlens.interp.interventions.prompts import AblationOptions
-from mixlens.interp.lifting.declaring import analysis
-from mixlens.interp.lifting.lift import Analysis, Source, lift
-from mixlens.interp.results.axes import require
-from mixlens.interp.results.provenance import make_result
-from mixlens.interp.stats.bootstrap import LEVEL
+from mixlens.interp.lift import Analysis, Source, lift
+from mixlens.interp.results import make_result
 from mixlens.tasks.task import Task
 
 FRACTIONS = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1])

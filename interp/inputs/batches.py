@@ -1,7 +1,8 @@
-"""Whatever a user passes as data, as a checked `Batch` that is padded on the right."""
+"""Whatever a user passes as data, as a checked `Batch`."""
 
 import hashlib
 import inspect
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,22 +10,184 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from mixlens.errors import MixlensError
-from mixlens.interp.inputs.answers import label_tokens
+from mixlens.errors import MixlensError, MixlensWarning, require_integer
 from mixlens.interp.inputs.options import N_SEQUENCES
-from mixlens.interp.inputs.padding import unpadded
 from mixlens.interp.inputs.positions import Positions, select
-from mixlens.interp.inputs.real import are_real, checked_real, real_batch, real_labels
-from mixlens.interp.inputs.text import Ids, Language, Text, as_list
+from mixlens.interp.inputs.text import Ids, Language, Text, as_list, label_tokens
 from mixlens.interp.inputs.text import tokenised as tokenised
 from mixlens.signatures import alternatives
 from mixlens.tasks.output import output_of
+from mixlens.tasks.regression import in_layout
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import IGNORE, Batch, Task, require_size, require_tokens
+
+
+def are_real(values: Any) -> bool:
+    """Whether these are floating-point numbers as `[prompt, position, width]`."""
+    try:
+        first = values[0] if isinstance(values[0], Tensor) else np.asarray(values[0])
+    except (TypeError, ValueError, LookupError):
+        return False
+    floating = first.is_floating_point() if isinstance(first, Tensor) else first.dtype.kind == "f"
+    return first.ndim == 2 and floating
+
+
+def _floats(values: Any, name: str) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach().cpu().float()
+    try:
+        return torch.from_numpy(np.array(values, dtype=np.float32))
+    except (TypeError, ValueError):
+        raise MixlensError(f"real-valued {name} must be arrays of numbers") from None
+
+
+def are_pairs(tokens: Tensor) -> bool:
+    """Whether `(0, x)` and `(y, 0, …)` alternate, as in regression."""
+    return tokens.ndim == 3 and bool(tokens[:, ::2].any()) and in_layout(tokens)
+
+
+def real_batch(prompts: Any) -> Batch:
+    """Prompts of any lengths. Only those written as regression's pairs have targets."""
+    rows = [_floats(row, "prompts") for row in prompts]
+    for index, row in enumerate(rows):
+        if row.shape[1:] != rows[0].shape[1:] or not row.numel():
+            raise MixlensError(
+                f"prompt {index} has the shape {list(row.shape)}: give each as [position, width], "
+                "with at least one position, and all with the same width"
+            )
+    lengths = torch.tensor([len(row) for row in rows])
+    require_size("the prompts", len(rows) * int(lengths.max()) * rows[0].shape[1])
+    tokens = pad_sequence(rows, batch_first=True)
+    mask = torch.arange(tokens.shape[1]) < lengths[:, None]
+    targets = torch.full((*mask.shape, 1), torch.nan, dtype=torch.float32)
+    if are_pairs(tokens):
+        targets[:, :-1:2, 0] = tokens[:, 1::2, 0].where(mask[:, 1::2], torch.nan)
+    return Batch(tokens, targets, mask)
+
+
+def real_labels(
+    labels: Any, batch: Batch, chosen: Bool[Tensor, "batch pos"]
+) -> Float[Tensor, "batch pos out"]:
+    """One for each position, or for each prompt where one position of each is `chosen`."""
+    values, shape = _floats(labels, "labels"), batch.mask.shape
+    if (values == IGNORE).any():
+        raise MixlensError(
+            f"a real-valued label is {IGNORE}: write NaN for a position to ignore, or give a Batch with "
+            "these targets if that is its value"
+        )
+    if values.shape[:2] == shape and values.ndim <= 3:
+        return values.reshape(*shape, -1)
+    if values.shape[:1] == shape[:1] and values.ndim <= 2 and chosen.sum(dim=1).max() == 1:
+        return values.reshape(shape[0], 1, -1).where(chosen[..., None], torch.nan)
+    raise MixlensError(
+        f"the labels have the shape {list(values.shape)}: give {list(shape)}, with NaN where there is "
+        "none; or one for each prompt, with positions that name one position, such as -1"
+    )
+
+
+def checked_real(batch: Batch) -> Batch:
+    """A batch with real targets, scored on all of their outputs."""
+    targets, shape = batch.targets, list(batch.mask.shape)
+    if targets.ndim != 3 or not targets.is_floating_point() or list(targets.shape[:2]) != shape:
+        raise MixlensError(
+            f"real-valued targets must be floating-point numbers of the shape {[*shape, 1]}, or wider "
+            f"for several outputs, not {targets.dtype} of the shape {list(targets.shape)}"
+        )
+    if not batch.tokens.isfinite().all() or targets.isinf().any():
+        raise MixlensError("the prompts hold NaN or an infinity, or a target is infinite")
+    if batch.scored_tokens is not None and not batch.has_target.any():
+        return batch
+    scored = tuple(range(targets.shape[-1]))
+    if tuple(batch.scored_tokens or scored) != scored:
+        raise MixlensError(
+            f"the targets have {len(scored)} numbers at each position, so scored_tokens must be "
+            f"{scored}, not {batch.scored_tokens}"
+        )
+    return replace(batch, scored_tokens=scored)
+
+
+Mask = Bool[Tensor, "batch pos"]
+
+
+def unpadded(
+    tokens: Int[Tensor, "batch pos"],
+    given: Mask,
+    pad_token: int | None,
+    bos: bool | None,
+    language: Language,
+) -> Mask:
+    """Which of the `given` tokens are no padding. By default that is the tokenizer's own."""
+    if pad_token is None and (pad_token := _own_pad_token(tokens, given, language)) is None:
+        return given
+    require_integer("pad_token", pad_token, -(2**62))
+    before, inside, after = _places_of(pad_token, tokens, given)
+    real = given & ~before & ~after
+    # Between other tokens, a start or an end token divides documents or turns.
+    if inside.any() and pad_token not in (language.start, language.end):
+        real &= ~inside
+        warnings.warn(
+            f"{int(inside.any(dim=1).sum())} of {len(tokens)} prompts have the pad token {pad_token} "
+            "between other tokens, and it was removed there too: if it has a meaning there, give "
+            "unpadded prompts",
+            MixlensWarning,
+            stacklevel=3,
+        )
+    leading = before.sum(dim=1, keepdim=True) * real.any(dim=1, keepdim=True)
+    if bos is None and pad_token >= 0 and leading.min() > 0:
+        bos = _is_start(pad_token, int(leading.min()), language)
+    elif language.start not in (None, pad_token):
+        bos = False
+    return real | (torch.arange(tokens.shape[1]) == leading - 1) if bos else real
+
+
+def _places_of(token: int, tokens: Tensor, given: Mask) -> tuple[Mask, Mask, Mask]:
+    """Where a token stands before a prompt's other tokens, between them, and after them."""
+    same, other = given & (tokens == token), given & (tokens != token)
+    before, after = other.cumsum(dim=1) == 0, other.flip(1).cumsum(dim=1).flip(1) == 0
+    return same & before, same & ~before & ~after, same & after
+
+
+def _is_start(pad_token: int, fewest: int, language: Language) -> bool:
+    """Whether a pad token, of which every prompt begins with at least `fewest`, is a start token.
+
+    Padding to the longest prompt leaves that one without any, and padding to a fixed length doesn't.
+    """
+    if pad_token == language.start and fewest == 1:
+        return True
+    if pad_token == language.start or (language.start is None and fewest == 1):
+        raise MixlensError(
+            f"every prompt begins with the pad token {pad_token}, which may be the start token too: "
+            "set bos to true to keep one, or to false to remove them all"
+        )
+    return False
+
+
+def _own_pad_token(tokens: Tensor, given: Mask, language: Language) -> int | None:
+    """The model's pad token, if the prompts are padded with it. A doubt is refused."""
+    if (pad := language.pad) is None:
+        return None
+    before, inside, after = _places_of(pad, tokens, given)
+    counts = torch.stack([before.sum(dim=1), after.sum(dim=1)])
+    if counts.any() and not inside.any() and language.pad_only_pads:
+        return pad
+    repeated, uneven = counts.max() > 1, (counts.amin(dim=1) < counts.amax(dim=1)).any()
+    if language.tokenizer is None:  # a config often names a pad token that is an ordinary one
+        padded = repeated and not inside.any()
+    else:
+        padded = repeated or (uneven and not inside.any())
+    if padded and given.all():
+        raise MixlensError(
+            f"{int(counts.any(dim=0).sum())} of {len(tokens)} prompts begin or end with the model's "
+            f"pad token {pad}, which may have a meaning too: give pad_token={pad} to remove it, or "
+            "pad_token=-1 to read every token"
+        )
+    return None
+
 
 Tokens = Tensor | np.ndarray | Sequence[Any]
 Data = Task | Batch | Tokens

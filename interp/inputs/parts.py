@@ -10,8 +10,7 @@ import numpy as np
 
 from mixlens.errors import MixlensError
 from mixlens.models.during import ENDS
-from mixlens.models.forward.backend import has_mlp, heads_in
-from mixlens.models.forward.sites import Site
+from mixlens.models.forward.backend import Site, has_mlp, heads_in
 
 MAX_SETS = 20_000
 

@@ -9,15 +9,15 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError, first_line
+from mixlens.interp.calling import Caller, Chunk, LayeredModel
 from mixlens.interp.inputs.options import DESCRIPTIONS
 from mixlens.interp.inputs.parts import PartSet, as_text, resolve
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.replacements import acting_positions
 from mixlens.interp.interventions.values import apply_to, frozen_positions
-from mixlens.interp.predictors.calling import Caller, Chunk, LayeredModel
 from mixlens.models.during import STEPS, Steps, as_steps, require_no_steps
+from mixlens.models.forward.backend import Edits
 from mixlens.models.forward.patterns import Clamped, PatternName, named_pattern, pattern_edits
-from mixlens.models.forward.sites import Edits
 from mixlens.signatures import Checked, documented
 
 PatternFunction = Callable[[Int[Tensor, "batch pos"]], Float[Tensor, "#batch query key"]]

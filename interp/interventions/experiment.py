@@ -11,14 +11,15 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from mixlens.errors import MixlensError, MixlensWarning, brief, require_integer
+from mixlens.interp import bootstrap
+from mixlens.interp.calling import Caller, Chunk, EditedModel, LayeredModel
+from mixlens.interp.groups import Intervals
 from mixlens.interp.inputs.batches import tokenised
 from mixlens.interp.inputs.positions import select
-from mixlens.interp.interventions.ablated import Ablated
-from mixlens.interp.interventions.contrast import require_contrast
 from mixlens.interp.interventions.cutting import Places, Removal
 from mixlens.interp.interventions.edges import Graph
 from mixlens.interp.interventions.prompts import AblationOptions
@@ -28,16 +29,45 @@ from mixlens.interp.interventions.replacements import (
     Replacements,
     Values,
 )
-from mixlens.interp.predictors.calling import Caller, Chunk, EditedModel, LayeredModel
-from mixlens.interp.predictors.metrics import Scoring
-from mixlens.interp.predictors.scoring import normalised
-from mixlens.interp.stats import bootstrap
-from mixlens.interp.stats.groups import Intervals
-from mixlens.models.forward.backend import Shape
-from mixlens.models.forward.sites import Edits, Site, Trace
+from mixlens.interp.interventions.values import Ablated
+from mixlens.interp.scoring import Scoring, normalised
+from mixlens.models.forward.backend import Edits, Shape, Site, Trace
 from mixlens.models.loading.reader import callers_level
 from mixlens.seeds import derive_seed
 from mixlens.tasks.task import Batch, Predictor, require_size
+
+
+def require_contrast(
+    ablation: str, prompts: Batch | Chunk, reference: Batch, n_positions: int
+) -> None:
+    """The reference must differ from the prompts somewhere in their first `n_positions`."""
+    if n_positions > reference.mask.shape[1]:
+        return
+    own, others = (each.tokens[:, :n_positions] for each in (prompts, reference))
+    masks = [each.mask[:, :n_positions] for each in (prompts, reference)]
+    if ablation == "counterfactual":
+        if own.shape == others.shape and _equal(own, others, masks[0]):
+            raise MixlensError(
+                "each counterfactual equals its prompt in all that the scored positions can see, so "
+                "every effect would be 0: give a reference that differs from the prompts"
+            )
+        return
+    tokens, mask = torch.cat([own, others]), torch.cat(masks)
+    if _equal(tokens, tokens[mask.sum(dim=1).argmax()], mask):
+        raise MixlensError(
+            f"{ablation} ablation would replace each output by itself, and every effect would be 0, "
+            "since the prompts and the reference are one and the same sequence in all that the scored "
+            "positions can see: give several different prompts, or a reference of other prompts"
+        )
+
+
+def _equal(
+    first: Shaped[Tensor, "batch pos *width"],
+    second: Shaped[Tensor, "..."],
+    mask: Bool[Tensor, "batch pos"],
+) -> bool:
+    return bool((first == second)[mask].all())
+
 
 _CACHED_FLOATS = 2**27
 

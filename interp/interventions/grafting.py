@@ -11,12 +11,11 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError, brief
 from mixlens.interp.inputs.parts import PartSet, as_text, is_pair, named_sets, resolve, split_ends
-from mixlens.interp.lifting.lift import weights_digest
-from mixlens.models.during import ENDS
+from mixlens.interp.lift import weights_digest
+from mixlens.models.during import ENDS, PartKey, part_weights
 from mixlens.models.forward.dispatch import backend_for
 from mixlens.models.lens import HookedTransformer, is_hooked_transformer
 from mixlens.models.loading.origin import origin_of, remember
-from mixlens.models.part_weights import PartKey, part_weights
 
 # Fields of a config that don't change what given weights compute.
 _INCIDENTAL = re.compile(

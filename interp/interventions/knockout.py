@@ -11,19 +11,18 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError
+from mixlens.interp.calling import Caller
 from mixlens.interp.inputs.batches import Data
 from mixlens.interp.inputs.options import DESCRIPTIONS, Draws, Seed
 from mixlens.interp.inputs.parts import Parts, PartSet, named_sets
 from mixlens.interp.inputs.positions import Positions
-from mixlens.interp.interventions.ablated import Ablated
 from mixlens.interp.interventions.cutting import removal_of
+from mixlens.interp.interventions.edges import placed_sets, placed_text, resolve_placed
 from mixlens.interp.interventions.experiment import Experiment, applied
-from mixlens.interp.interventions.placed import placed_sets, placed_text, resolve_placed
 from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.interventions.replacements import Ablation, UnpairedAblation
-from mixlens.interp.interventions.values import apply_to, frozen_positions
-from mixlens.interp.predictors.calling import Caller
-from mixlens.interp.results.joining import stack
+from mixlens.interp.interventions.values import Ablated, apply_to, frozen_positions
+from mixlens.interp.results import stack
 from mixlens.models.during import STEPS, Steps, as_steps, require_no_steps
 from mixlens.signatures import Checked, documented
 from mixlens.tasks.task import Batch, Predictor, Task

@@ -24,12 +24,12 @@ from mixlens.interp.inputs.parts import PartSet, as_text
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.inputs.text import Language, Text, language_if, tokenised
 from mixlens.interp.interventions.replacements import Ablation
-from mixlens.interp.lifting.lift import task_or_default
-from mixlens.interp.predictors.metrics import Metric, Scoring, scoring
-from mixlens.interp.predictors.targets import require_meaningful_targets
+from mixlens.interp.lift import task_or_default
+from mixlens.interp.scoring import Metric, Scoring, scoring
+from mixlens.interp.targets import require_meaningful_targets
 from mixlens.seeds import derive_seed, stream
 from mixlens.signatures import Checked, Count
-from mixlens.tasks.counterfactuals import counterfactuals
+from mixlens.tasks.capabilities import counterfactuals
 from mixlens.tasks.task import Batch, Task
 
 T = TypeVar("T")

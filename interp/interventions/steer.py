@@ -13,15 +13,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mixlens.errors import MixlensError, first_line
+from mixlens.interp.calling import Caller, Chunk, LayeredModel
 from mixlens.interp.inputs.parts import Part, PartSet, as_text, resolve
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.edges import Graph, depth, require_additive
 from mixlens.interp.interventions.replacements import acting_positions
 from mixlens.interp.interventions.values import apply_to, frozen_positions
-from mixlens.interp.predictors.calling import Caller, Chunk, LayeredModel
-from mixlens.models.forward.backend import ends_with_heads, heads_in
-from mixlens.models.forward.chaining import Tap
-from mixlens.models.forward.sites import Edits, Site
+from mixlens.models.forward.backend import Edits, Site, ends_with_heads, heads_in
+from mixlens.models.forward.patterns import Tap
 from mixlens.signatures import Checked
 
 Vectors = Tensor | np.ndarray | xr.DataArray | tuple[Any, ...] | list[Any]

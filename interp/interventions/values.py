@@ -1,12 +1,16 @@
 """What the interventions share as values: they apply to a model, a series or a sweep."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
+from mixlens.errors import MixlensError
+from mixlens.interp.groups import Intervals
+from mixlens.interp.inputs.parts import PartSet, as_text, split_ends
 from mixlens.interp.inputs.positions import Positions, describe
-from mixlens.models.runs.series import Applied, Series
-from mixlens.models.runs.sweep import Sweep
+from mixlens.models.during import Steps, as_steps
+from mixlens.models.series import Applied, Series
+from mixlens.models.sweep import Sweep
 from mixlens.tasks.task import Predictor, Task
 
 
@@ -30,3 +34,63 @@ def apply_to(
     if isinstance(source, Series | Sweep):
         return replace(source, _applied=(*source._applied, Applied(edit, name, cacheable)))
     return edit(source, None)
+
+
+@dataclass(frozen=True)
+class Ablated(Intervals):
+    """Measure each of the `repeats` alike, and give all the measurements to `mean` or `estimate`.
+
+    Attributes:
+        repeats: a predictor for each draw; and, if means or donors have a sampling error, the same
+            again with each row's taken from its own group of the reference.
+    """
+
+    repeats: list[list[Predictor]]
+
+    @property
+    def draws(self) -> list[Predictor]:
+        """The predictors that an estimate's value comes from."""
+        return self.repeats[0]
+
+
+@dataclass(frozen=True)
+class Freeze:
+    """Hold the weights of some parts, bit for bit, in `train(during=...)`.
+
+    They get no update and no weight decay, and their gradients count neither in clipping nor in
+    Muon's orthogonalisation. Their moments and AdamW's count of their steps wait, as those of a
+    torch parameter without `requires_grad` do. Gradients still flow through them to earlier parts.
+
+    Attributes:
+        parts: heads and MLPs, such as "0.1 1.* mlp1"; "embed", with the positions; and "unembed".
+            "all but mlp1" is every other weight. A part comes with the norm that only it reads. A
+            layer's attention norm and `b_O` are held only while all its heads are.
+        steps: (start, stop): the weights stay from step `start` to step `stop` as they were at
+            `start`. A `stop` of None is never reached. By default they are always held.
+
+    Example:
+        >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10, during=[ml.Freeze("mlp1")])
+        >>> run.load(10).W_in[1].equal(run.load(0).W_in[1])
+        True
+    """
+
+    parts: PartSet
+    _: KW_ONLY
+    steps: Steps = None
+
+    def __post_init__(self) -> None:
+        ends, rest = split_ends(self.parts)
+        if isinstance(self.parts, str):
+            as_text(rest.removeprefix("all but"))  # checks the spelling
+            text = self.parts.lower().replace(",", " ")
+        else:
+            text = " ".join([as_text(rest), *ends])
+            if ends and text.startswith("all but"):
+                raise MixlensError(
+                    f'write "all but" and {ends[0]} in one text, or freeze each apart'
+                )
+        object.__setattr__(self, "parts", " ".join(text.split()))
+        object.__setattr__(self, "steps", as_steps(self.steps))
+
+    def _stored(self) -> dict[str, Any]:
+        return {"freeze": self.parts, "steps": self.steps}

@@ -4,12 +4,38 @@ Seeds are averaged, and a band shows their range; with one seed it shows the 95%
 one value of any other dimension that a plot has no room for, as in `result.sel(n_chains=64)`.
 """
 
-from mixlens.interp.plots.coins import (
+from mixlens.interp.plots.algorithms import (
+    memorisation,
+    recovered_matrices,
+    statistics_diagram,
+    statistics_used,
+)
+from mixlens.interp.plots.bayes import (
+    accuracy_over_training,
+    accuracy_table,
     causal_profile,
     markov_test,
     response_curve,
     response_error,
     span,
+)
+from mixlens.interp.plots.below_heads import (
+    composition,
+    logits_by_depth,
+    logits_by_part,
+    ov_table,
+    probe,
+    probe_simplex,
+    qk_table,
+)
+from mixlens.interp.plots.circuits import circuit, faithfulness_curve, patching_map, verdicts
+from mixlens.interp.plots.comparisons import comparison
+from mixlens.interp.plots.components import (
+    component_map,
+    specialization,
+    specialization_over_training,
+    specialization_paths,
+    ternary_axes,
 )
 from mixlens.interp.plots.curves import (
     by_position,
@@ -18,7 +44,15 @@ from mixlens.interp.plots.curves import (
     ood_prediction,
     weights,
 )
-from mixlens.interp.plots.grammar import accuracy_over_training, accuracy_table
+from mixlens.interp.plots.heads import (
+    effects,
+    effects_by_group,
+    effects_by_position,
+    effects_over_training,
+    grafts,
+    head_map,
+    task_vectors,
+)
 from mixlens.interp.plots.mechanisms import (
     attention_map,
     attribution,
@@ -27,35 +61,8 @@ from mixlens.interp.plots.mechanisms import (
     pattern_scores,
     residuals,
 )
-from mixlens.interp.plots.parts.causes import grafts, task_vectors
-from mixlens.interp.plots.parts.circuits import circuit, faithfulness_curve, patching_map, verdicts
-from mixlens.interp.plots.parts.comparisons import comparison
-from mixlens.interp.plots.parts.components import (
-    component_map,
-    specialization,
-    specialization_over_training,
-    specialization_paths,
-)
-from mixlens.interp.plots.parts.heads import (
-    effects,
-    effects_by_group,
-    effects_by_position,
-    effects_over_training,
-    head_map,
-)
-from mixlens.interp.plots.parts.probes import probe, probe_simplex
-from mixlens.interp.plots.parts.weights import (
-    composition,
-    logits_by_depth,
-    logits_by_part,
-    ov_table,
-    qk_table,
-)
 from mixlens.interp.plots.phases import ood_map, phase_diagram
-from mixlens.interp.plots.priors import memorisation, recovered_matrices
-from mixlens.interp.plots.statistics import statistics_diagram, statistics_used
 from mixlens.interp.plots.style import document as _document
-from mixlens.interp.plots.ternary import ternary_axes
 
 __all__ = [
     "accuracy_over_training",

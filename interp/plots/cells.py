@@ -12,11 +12,10 @@ from matplotlib.collections import LineCollection, PathCollection
 from numpy.typing import NDArray
 
 from mixlens.errors import MixlensError
-from mixlens.interp.analyses.mechanisms.boundaries import log_steps
-from mixlens.interp.plots.palette import INK
+from mixlens.interp.analyses.boundaries import log_steps
+from mixlens.interp.axes import is_seed
 from mixlens.interp.plots.spacing import OPTIONAL
-from mixlens.interp.plots.style import brief_text, label, short, text
-from mixlens.interp.results.axes import is_seed
+from mixlens.interp.plots.style import INK, brief_text, label, short, text
 
 FAILS = "fails a control"
 _LOGARITHMIC = ("step", "context")

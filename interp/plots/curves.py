@@ -8,10 +8,14 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from mixlens.errors import MixlensError, require_choice
+from mixlens.interp.axes import in_space, is_seed, last_checkpoint, require, slices
 from mixlens.interp.plots.cells import FAILS, failed_controls
-from mixlens.interp.plots.palette import DASHES, INK, PURPLE, colours
 from mixlens.interp.plots.style import (
+    DASHES,
+    INK,
+    PURPLE,
     axes,
+    colours,
     condition,
     curve,
     finish,
@@ -21,9 +25,7 @@ from mixlens.interp.plots.style import (
     step_axis,
     text,
 )
-from mixlens.interp.results.axes import in_space, is_seed, require, slices
-from mixlens.interp.results.provenance import loss_name
-from mixlens.interp.results.timeline import last_checkpoint
+from mixlens.interp.results import loss_name
 
 _OPEN: dict[str, Any] = {"ms": 5, "mfc": "white", "mec": INK, "clip_on": False, "zorder": 3}
 _CROSS: dict[str, Any] = {"marker": "X", "s": 36, "lw": 0.5, "zorder": 4}

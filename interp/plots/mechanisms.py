@@ -10,23 +10,26 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from mixlens.errors import MixlensError, require_choice
+from mixlens.interp.axes import diversity_names, last_checkpoint, require
+from mixlens.interp.plots.heads import effects_over_training, heat_map, weight_map
 from mixlens.interp.plots.keys import colour_bar
-from mixlens.interp.plots.palette import BLUE, GREY, INK, RED, line_style
-from mixlens.interp.plots.parts.heads import effects_over_training, heat_map, weight_map
 from mixlens.interp.plots.style import (
+    BLUE,
+    GREY,
+    INK,
+    RED,
     axes,
     brief_text,
     curve,
     finish,
     finish_over_training,
     label,
+    line_style,
     reduce,
     text,
     title_step,
 )
-from mixlens.interp.results.axes import diversity_names, require
-from mixlens.interp.results.joining import by_part
-from mixlens.interp.results.timeline import last_checkpoint
+from mixlens.interp.results import by_part
 
 _HEADING: dict[str, Any] = {"fontsize": 7, "fontstyle": "italic", "va": "bottom"}
 

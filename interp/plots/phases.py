@@ -12,15 +12,13 @@ from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
-from mixlens.interp.analyses.mechanisms.boundaries import leads, phase_boundaries
+from mixlens.interp.analyses.boundaries import leads, phase_boundaries
+from mixlens.interp.axes import in_space, is_seed, last_checkpoint, mechanism_in, require, seed_axes
 from mixlens.interp.plots import cells
 from mixlens.interp.plots.cells import FAILS
 from mixlens.interp.plots.keys import colour_bar
-from mixlens.interp.plots.palette import INK, colours
 from mixlens.interp.plots.spacing import legend_beside
-from mixlens.interp.plots.style import axes, reduce, text
-from mixlens.interp.results.axes import in_space, is_seed, mechanism_in, require, seed_axes
-from mixlens.interp.results.timeline import last_checkpoint
+from mixlens.interp.plots.style import INK, axes, colours, reduce, text
 
 UNEXPLAINED_R2 = 0.5
 """A poorly fitted cell below this R² loses its colour and its label."""

@@ -1,8 +1,8 @@
-"""What all plots share: escaped labels, axes, and averaging over seeds."""
+"""What all plots share: colours, escaped labels, axes, and curves with their bands."""
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,41 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
 
 from mixlens.errors import MixlensError
+from mixlens.interp.axes import is_seed
 from mixlens.interp.plots.spacing import SpacedLayout
-from mixlens.interp.results.axes import is_seed
 from mixlens.signatures import documented
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+BLUE, ORANGE, GREEN, RED = "#0072b2", "#e69f00", "#009e73", "#c8372d"
+PURPLE, SKY, OLIVE, GREY, INK = "#cc79a7", "#56b4e9", "#8c8a1f", "#c4c4c4", "#222222"
+WINE, PALE_BLUE = "#7a1445", "#7fd4f5"
+CYCLE = [BLUE, ORANGE, GREEN, RED, PURPLE, SKY, OLIVE, "#6b4c9a", "#8c564b", "#555555"]
+
+
+DASHES: list[Any] = ["-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1))]
+
+
+# Retrieval is warm, and in-context learning cool.
+_KNOWN = {
+    **{"ULBA": ORANGE, "BLBA": RED, "UICL": GREEN, "BICL": BLUE, "uniform": GREY},
+    **{"bayes": RED, "generalist": BLUE, "tempered": PURPLE, "zero": GREY},
+    **{"retrieval": RED, "in-weights": RED, "in-context": BLUE, "dMMSE": RED, "ridge": BLUE},
+    **{"TLBA": WINE, "4LBA": "#f0d030", "5LBA": "#8c564b", "6LBA": "#f4a08c"},
+    **{"TICL": PALE_BLUE, "4ICL": "#2b2b80", "5ICL": "#a6dba0", "6ICL": "#9e9ac8"},
+}
+
+
+def colours(names: Iterable[object]) -> dict[str, str]:
+    words = [str(name) for name in names]
+    used = {_KNOWN.get(name) for name in words}
+    spare = [colour for colour in CYCLE if colour not in used]
+    others = [name for name in words if name not in _KNOWN]
+    return {name: _KNOWN.get(name) or spare[others.index(name) % len(spare)] for name in words}
+
+
+def line_style(index: int) -> dict[str, Any]:
+    return {"color": CYCLE[index % len(CYCLE)], "linestyle": DASHES[index % len(DASHES)]}
+
 
 _LABELS = {
     "step": "training step",

@@ -12,25 +12,29 @@ import pydantic
 import xarray as xr
 
 from mixlens.bars import working
+from mixlens.catalogue.analyses import ANALYSES
+from mixlens.catalogue.entry import Option, call, options_of
 from mixlens.cli import printing
 from mixlens.cli.reading import for_model, read_inputs
 from mixlens.cli.tables import table_text
 from mixlens.errors import MixlensError
 from mixlens.files import read_table
-from mixlens.interp.lifting.computing import adjusted, computing
-from mixlens.interp.lifting.lengths import limits_of
-from mixlens.interp.results.tables import troubles
-from mixlens.models.runs.opening import open_any
-from mixlens.models.runs.series import Series
-from mixlens.models.runs.sweep import Sweep
+from mixlens.interp.computing import adjusted, computing
+from mixlens.interp.lengths import limits_of
+from mixlens.interp.tables import troubles
+from mixlens.models.series import Series
+from mixlens.models.sweep import Sweep, open_any
 from mixlens.models.training.trainer import require_device
-from mixlens.studies.analyses.catalogue import ANALYSES
-from mixlens.studies.analyses.entry import Option, call, options_of
 from mixlens.studies.document import STUDY_FILE
 from mixlens.studies.measuring import Measurement
-from mixlens.studies.outputs import draw_figures, write_result
-from mixlens.studies.replacing import earlier_result, refusal, require_same_source
-from mixlens.tasks.files.reading import open_task
+from mixlens.studies.outputs import (
+    draw_figures,
+    earlier_result,
+    refusal,
+    require_same_source,
+    write_result,
+)
+from mixlens.tasks.task_files import open_task
 from mixlens.written import OutputFolder
 
 _WITHOUT_ANSWERS = ("loss", "kl", "kl_truth", "accuracy")  # a study's metrics that give way

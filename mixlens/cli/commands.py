@@ -79,13 +79,13 @@ def _span(
 def _hypothesis(name: str, flags: Mapping[str, Any], *, file: _HypothesisFile) -> None:
     """The exit status is 0 if all are supported at the last checkpoint of each run, 1 if one is
     refuted there, 3 if none is refuted and one is inconclusive, and 2 for bad input."""
+    from mixlens.catalogue.hypotheses import final_verdicts, read_hypotheses
     from mixlens.cli.analysing import analyse
     from mixlens.cli.tables import table_text
+    from mixlens.interp.axes import seed_axes
     from mixlens.interp.circuits import across_seeds
-    from mixlens.interp.results.axes import seed_axes
-    from mixlens.interp.results.tables import table
-    from mixlens.interp.stats.verdicts import all_of
-    from mixlens.studies.analyses.hypotheses import final_verdicts, read_hypotheses
+    from mixlens.interp.tables import table
+    from mixlens.interp.verdicts import all_of
 
     done = analyse(name, flags, read_hypotheses(file))
     done.print_and_save(flags["as_json"])

@@ -50,12 +50,12 @@ def compare(
     Without AXIS, options default to those of the study's own comparison. The table has the 20
     clearest differences, and --json and --out have all.
     """
+    from mixlens.catalogue.comparing import COMPARISON, NAME, chosen_analysis, parse_options
     from mixlens.cli.analysing import Analysed, study_table
-    from mixlens.interp.results.files import load_result
+    from mixlens.interp.results import load_result
     from mixlens.report.trained import models_of
-    from mixlens.studies.analyses.comparing import COMPARISON, NAME, chosen_analysis, parse_options
     from mixlens.studies.measuring import Measurement
-    from mixlens.studies.replacing import earlier_result, refusal, require_same_models
+    from mixlens.studies.outputs import earlier_result, refusal, require_same_models
     from mixlens.written import OutputFolder
 
     stated: dict[str, Any] = {}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, get_args, get_origin
 from mixlens.signatures import alternatives
 
 if TYPE_CHECKING:
-    from mixlens.studies.analyses.entry import Option
+    from mixlens.catalogue.entry import Option
 
 SAVED = Path(__file__).with_name("commands.json")
 _SPELLINGS = {
@@ -44,8 +44,8 @@ def saved_commands() -> dict[str, Command]:
 
 
 def derived_commands() -> dict[str, Command]:
-    from mixlens.studies.analyses.catalogue import ANALYSES
-    from mixlens.studies.analyses.entry import about, options_of
+    from mixlens.catalogue.analyses import ANALYSES
+    from mixlens.catalogue.entry import about, options_of
 
     return {
         entry.command or name.replace("_", "-"): Command(

@@ -11,8 +11,8 @@ from mixlens.errors import MixlensError, MixlensWarning
 
 if TYPE_CHECKING:
     from mixlens.models.loading.reader import Loaded
-    from mixlens.models.runs.series import Series
-    from mixlens.models.runs.sweep import Sweep
+    from mixlens.models.series import Series
+    from mixlens.models.sweep import Sweep
     from mixlens.tasks.task import Task
 
 Record = dict[str, Any]
@@ -36,10 +36,9 @@ def inspect(
     """
     from mixlens.bars import working
     from mixlens.models.loading.reader import Reader
-    from mixlens.models.runs.opening import open_with_notes
-    from mixlens.models.runs.series import Series
-    from mixlens.models.runs.sweep import Sweep
-    from mixlens.tasks.files.reading import open_task
+    from mixlens.models.series import Series
+    from mixlens.models.sweep import Sweep, open_with_notes
+    from mixlens.tasks.task_files import open_task
 
     with warnings.catch_warnings(), working("reading the checkpoints"):
         warnings.simplefilter("ignore", MixlensWarning)  # The records say it all, and in full.
@@ -104,7 +103,7 @@ def _remarks(notes: Iterable[str], left_out: Iterable[str]) -> Record:
 
 
 def _of_series(series: "Series") -> Record:
-    from mixlens.interp.lifting.lift import weights_digest
+    from mixlens.interp.lift import weights_digest
 
     model: Record = {}
     notes, left_out = list(series._notes), list(series._left_out)
@@ -138,7 +137,7 @@ def _of_series(series: "Series") -> Record:
 
 
 def _of_sweep(sweep: "Sweep") -> list[Record]:
-    from mixlens.models.runs.sweep import folder_name
+    from mixlens.models.sweep import folder_name
 
     records, errors = [], []
     for point in sweep.points:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import pandas as pd
 
 from mixlens.cli.tables import WIDTH
-from mixlens.interp.results.tables import records
+from mixlens.interp.tables import records
 from mixlens.report.wording import wording
 
 

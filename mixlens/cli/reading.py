@@ -8,9 +8,9 @@ import numpy as np
 
 from mixlens.cli import printing
 from mixlens.errors import MixlensError, brief, require_choice
-from mixlens.interp.inputs.column_names import Kind
+from mixlens.interp.inputs.columns import Kind
+from mixlens.interp.inputs.prompt_files import read_file
 from mixlens.interp.inputs.tables import Reading
-from mixlens.interp.inputs.token_files import read_file
 
 _KINDS: dict[str, Kind] = {
     "labels": "labels",

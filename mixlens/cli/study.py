@@ -69,7 +69,7 @@ def _carry_out(plan: "Study", out: Path, as_json: bool, **how: Any) -> None:
 
     from mixlens.cli import printing
     from mixlens.cli.study_summary import print_summary
-    from mixlens.interp.results.tables import troubles
+    from mixlens.interp.tables import troubles
     from mixlens.studies.running import carry_out
 
     try:

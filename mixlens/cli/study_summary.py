@@ -1,10 +1,10 @@
 """The one screen that a study ends with: the finding, the parts that carry it, and the report."""
 
+from mixlens.catalogue.comparing import COMPARISON
+from mixlens.catalogue.entry import call
 from mixlens.cli import printing
-from mixlens.interp.results.tables import troubles
+from mixlens.interp.tables import troubles
 from mixlens.report.overview import main_finding, section_rank, verdicts_in_words
-from mixlens.studies.analyses.comparing import COMPARISON
-from mixlens.studies.analyses.entry import call
 from mixlens.studies.measuring import Measurement
 from mixlens.studies.plan import Study
 from mixlens.studies.running import StudyResult

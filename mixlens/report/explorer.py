@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from mixlens.interp.plots.palette import colours
+from mixlens.interp.axes import diversity_names, is_seed
 from mixlens.interp.plots.phases import UNEXPLAINED_R2
-from mixlens.interp.results.axes import diversity_names, is_seed
-from mixlens.interp.results.joining import by_part
-from mixlens.interp.results.provenance import provenance
-from mixlens.models.runs.sweep import Point
+from mixlens.interp.plots.style import colours
+from mixlens.interp.results import by_part, provenance
+from mixlens.models.sweep import Point
 from mixlens.report.trained import models_of
 from mixlens.report.wording import spelled_out
 

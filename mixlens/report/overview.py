@@ -6,9 +6,17 @@ from collections.abc import Mapping, Sequence
 
 import xarray as xr
 
-from mixlens.interp.results.axes import diversity_axis, in_space, mechanism_in, run_axes, slices
-from mixlens.interp.results.provenance import provenance
-from mixlens.interp.results.timeline import finished_only, last_checkpoint, last_step
+from mixlens.interp.axes import (
+    diversity_axis,
+    finished_only,
+    in_space,
+    last_checkpoint,
+    last_step,
+    mechanism_in,
+    run_axes,
+    slices,
+)
+from mixlens.interp.results import provenance
 from mixlens.report.wording import listed, spelled_out
 
 _MOST_CONDITIONS = 6

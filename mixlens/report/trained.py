@@ -7,11 +7,11 @@ from typing import Any
 
 import xarray as xr
 
-from mixlens.interp.results.axes import run_axes
-from mixlens.interp.results.provenance import provenance
+from mixlens.interp.axes import run_axes
+from mixlens.interp.results import provenance
 from mixlens.models.during import interventions
 from mixlens.models.loading.hub import is_hub_name
-from mixlens.models.runs.run_folder import with_defaults
+from mixlens.models.run_folder import with_defaults
 from mixlens.report.wording import listed, setting_text, wording
 
 Record = Mapping[str, Any]

@@ -1,18 +1,24 @@
 """Continuing the study that a folder holds: nothing of it is dropped, and no run is trained twice."""
 
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mixlens.catalogue import comparing
 from mixlens.errors import MixlensError, brief
 from mixlens.files import read_table
-from mixlens.models.config import TrainConfig
-from mixlens.models.runs.run_folder import RunFolder
-from mixlens.studies.analyses import comparing
+from mixlens.models.config import TrainConfig, lens_fields
+from mixlens.models.loading.stored import REAL_INPUT_VERSION, write_tensors
+from mixlens.models.run_folder import RunFolder
+from mixlens.models.sweep import MANIFEST, manifest_text
+from mixlens.models.training.stack import Given
 from mixlens.studies.document import STUDY_FILE, Document, analysis_tables, axis_name, read_document
 from mixlens.studies.plan import INIT, Run, Study, plan_document
-from mixlens.tasks.files.imports import IMPORT_PATH
+from mixlens.tasks.output import is_real
+from mixlens.tasks.task_files import IMPORT_PATH
+from mixlens.written import OutputFolder
 
 _SEED, _STEPS = "train.seed", "train.steps"
 _DEFAULTS = TrainConfig()
@@ -146,3 +152,38 @@ def _in_their_folders(runs: list[Run], out: Path) -> list[Run]:
 def _place(name: str, seed: int, init: str | None) -> tuple[frozenset[str], int, str | None]:
     pairs = (pair for pair in name.split(",") if "=" in pair)
     return frozenset(pair for pair in pairs if not pair.startswith(("seed=", "init="))), seed, init
+
+
+def require_study_files(study: Study, out: OutputFolder) -> None:
+    """Refuse to replace the user's own. Their `study.toml` can stay if it is this very study."""
+    out.require_room("sweep", [MANIFEST])
+    if out.in_the_way("study", [STUDY_FILE]) and not _is_stored(study, out):
+        out.require_room("study", [STUDY_FILE])
+
+
+def write_study_files(study: Study, out: OutputFolder) -> None:
+    """The study, its manifest, and a copy of the weights that `train.init` names."""
+    starts = {run.init.digest: (run, run.init) for run in study.runs if run.init}
+    for run, init in starts.values():
+        write_tensors(
+            out.path / _init_file(init),
+            init.weights,
+            config=json.dumps(lens_fields(run.model, run.task)),
+            format_version=REAL_INPUT_VERSION if is_real(run.task) else 1,
+        )
+    if not out.in_the_way("study", [STUDY_FILE]):
+        out.write("study", {STUDY_FILE: study.to_toml(_init_file).encode()})
+    runs = [(run.point, run.folder(out.path)) for run in study.runs]
+    out.write("sweep", {MANIFEST: manifest_text(out.path, runs).encode()})
+
+
+def _init_file(init: Given) -> str:
+    return f"init/{init.digest}.safetensors"
+
+
+def _is_stored(study: Study, out: OutputFolder) -> bool:
+    try:
+        stored = plan_document(stored_document(out.path, study.document))
+    except MixlensError:
+        return False
+    return stored.to_toml(_init_file) == study.to_toml(_init_file)

@@ -10,11 +10,9 @@ from typing import Any
 from mixlens.errors import MixlensError, suggest
 from mixlens.files import PathLike, check_format, read_table
 from mixlens.models.config import ModelConfig, TrainConfig
-from mixlens.models.runs.run_folder import RunFolder
+from mixlens.models.run_folder import RunFolder
 from mixlens.settings import plain
-from mixlens.tasks.files.imports import look_in
-from mixlens.tasks.files.reading import inline_array
-from mixlens.tasks.files.tables import names_a_class, spec_class
+from mixlens.tasks.task_files import inline_array, look_in, names_a_class, spec_class
 
 FORMAT_VERSION = 1
 STUDY_FILE = "study.toml"

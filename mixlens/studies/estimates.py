@@ -8,20 +8,17 @@ from pathlib import Path
 import torch
 
 from mixlens.errors import MixlensError
-from mixlens.interp.lifting.computing import adjusted
-from mixlens.interp.lifting.executors import default_jobs
+from mixlens.interp.computing import adjusted, default_jobs
 from mixlens.models.config import checkpoint_steps
 from mixlens.models.loading.reader import Reader
-from mixlens.models.runs.series import Series
-from mixlens.models.threads import threads
-from mixlens.models.training.cost import parameter_count, step_flops
-from mixlens.models.training.initial import build_model
-from mixlens.models.training.stack import Training
+from mixlens.models.precision import threads
+from mixlens.models.series import Series
+from mixlens.models.training.data import parameter_count, step_flops
+from mixlens.models.training.stack import Training, build_model
 from mixlens.models.training.trainer import Trainer
+from mixlens.studies.jobs import find_gpu, suitable_size
 from mixlens.studies.measuring import Measurement
-from mixlens.studies.placement import find_gpu
 from mixlens.studies.plan import Run, Study
-from mixlens.studies.stacks import suitable_size
 
 _TIMED_TOKENS = 2**13
 _TIMED_STEPS, _TIMED_GPU_STEPS = 8, 200

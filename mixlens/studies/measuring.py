@@ -7,26 +7,25 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from mixlens.catalogue.entry import Entry, settings_of
 from mixlens.errors import MixlensError
-from mixlens.interp.analyses.causes.grafts import graft_sweep
-from mixlens.interp.analyses.mechanisms.outputs import named_mechanisms
+from mixlens.interp.analyses.causes import graft_sweep
+from mixlens.interp.analyses.mechanisms import named_mechanisms
 from mixlens.interp.circuits.circuit import elements_of
+from mixlens.interp.computing import Cache, adjusted, current, on_device
+from mixlens.interp.declaring import collecting
 from mixlens.interp.inputs.parts import named_sets
+from mixlens.interp.interventions.edges import placed_sets
 from mixlens.interp.interventions.grafting import graft_sets
-from mixlens.interp.interventions.placed import placed_sets
-from mixlens.interp.lifting.cache import Cache
-from mixlens.interp.lifting.computing import adjusted, current, on_device
-from mixlens.interp.lifting.lengths import Limit, is_default, shortened
-from mixlens.interp.lifting.lift import rehearse
-from mixlens.interp.lifting.notes import collecting
-from mixlens.interp.predictors.endpoints import as_lengths, prompts_of
+from mixlens.interp.lengths import Limit, is_default, shortened
+from mixlens.interp.lift import rehearse
+from mixlens.interp.scoring import as_lengths, prompts_of
 from mixlens.models.config import ModelConfig, resolve
-from mixlens.models.runs.series import Series
-from mixlens.models.runs.sweep import Point, Sweep
+from mixlens.models.series import Series
+from mixlens.models.sweep import Point, Sweep
 from mixlens.signatures import parameters
-from mixlens.studies.analyses.entry import Entry, settings_of
-from mixlens.tasks.files.imports import imported
 from mixlens.tasks.task import Predictor, Task, require_sample_size
+from mixlens.tasks.task_files import imported
 
 _REHEARSED_SEQUENCES = 16
 _OF_PROMPTS = ("completion", "n_sequences", "seed")

@@ -13,21 +13,19 @@ from typing import Any
 import tomli_w
 import xarray as xr
 
+from mixlens.catalogue import comparing
+from mixlens.catalogue.analyses import ANALYSES
 from mixlens.errors import MixlensError, MixlensWarning, require_choice
 from mixlens.files import PathLike
-from mixlens.interp.analyses.conditions.comparison import pairing
-from mixlens.interp.lifting.lengths import Limit
+from mixlens.interp.analyses.comparison import pairing
+from mixlens.interp.lengths import Limit
 from mixlens.models.config import ModelConfig, TrainConfig, checkpoint_steps
 from mixlens.models.during import interventions
-from mixlens.models.runs.sweep import AxisValue, Point, axes_of, axis_value, folder_name
-from mixlens.models.training.cost import require_fits, step_flops
-from mixlens.models.training.data import require_stream
-from mixlens.models.training.freezing import require_parts
-from mixlens.models.training.given import Given, starting_point
-from mixlens.models.training.stack import Training
+from mixlens.models.sweep import AxisValue, Point, axes_of, axis_value, folder_name
+from mixlens.models.training.data import require_fits, require_stream, step_flops
+from mixlens.models.training.optimiser import require_parts
+from mixlens.models.training.stack import Given, Training, starting_point
 from mixlens.signatures import require_valid
-from mixlens.studies.analyses import comparing
-from mixlens.studies.analyses.catalogue import ANALYSES
 from mixlens.studies.document import (
     FORMAT_VERSION,
     RUN_TABLES,
@@ -37,8 +35,8 @@ from mixlens.studies.document import (
     read_document,
 )
 from mixlens.studies.measuring import LAST, STEP, Measurement
-from mixlens.tasks.files.tables import TaskSpec, build_task, parse_task
 from mixlens.tasks.task import Task
+from mixlens.tasks.task_files import TaskSpec, build_task, parse_task
 
 MAX_RUNS = 10_000
 INIT = "train.init"

@@ -13,34 +13,45 @@ from typing import Any
 import xarray as xr
 
 from mixlens.bars import working
+from mixlens.catalogue import comparing
+from mixlens.catalogue.entry import call
+from mixlens.claims.judging import Finding
 from mixlens.errors import MixlensError, require_integer
 from mixlens.files import PathLike, remove_partial_files
-from mixlens.interp.lifting.executors import Workers
-from mixlens.interp.lifting.notes import raise_warnings
-from mixlens.interp.results.joining import combine
-from mixlens.interp.results.timeline import finished_only
+from mixlens.interp.axes import finished_only
+from mixlens.interp.computing import Workers
+from mixlens.interp.declaring import raise_warnings
+from mixlens.interp.results import combine
+from mixlens.models.lease import Lease, lease
 from mixlens.models.lens import require_lens
-from mixlens.models.runs.lease import Lease, lease
-from mixlens.models.runs.run_folder import RunFolder
-from mixlens.models.runs.sweep import MANIFEST, Sweep, folder_name, is_study, open_sweep
+from mixlens.models.run_folder import RunFolder
+from mixlens.models.sweep import MANIFEST, Sweep, folder_name, is_study, open_sweep
 from mixlens.models.training.loop import is_finished
 from mixlens.models.training.stack import Training
 from mixlens.report.page import FINDINGS_FILE, REPORT_FILE, report_into
 from mixlens.report.trained import model_key
-from mixlens.studies.analyses import comparing
-from mixlens.studies.analyses.entry import call
-from mixlens.studies.claims.finding import Finding
-from mixlens.studies.continuing import plan_in
+from mixlens.studies.continuing import plan_in, require_study_files, write_study_files
 from mixlens.studies.document import STUDY_FILE, Document, locate, read_document
-from mixlens.studies.jobs import Outcome, analysis_job, train_job
+from mixlens.studies.jobs import (
+    MAX_STACK,
+    Outcome,
+    Placement,
+    analysis_job,
+    form_stacks,
+    place,
+    require_gpus,
+    train_job,
+    watch,
+)
 from mixlens.studies.measuring import Measurement
-from mixlens.studies.outputs import draw_figures, write_findings, write_result
-from mixlens.studies.placement import Placement, place, require_gpus
+from mixlens.studies.outputs import (
+    draw_figures,
+    earlier_result,
+    require_same_models,
+    write_findings,
+    write_result,
+)
 from mixlens.studies.plan import Run, Study
-from mixlens.studies.progress import watch
-from mixlens.studies.replacing import earlier_result, require_same_models
-from mixlens.studies.stacks import MAX_STACK, form_stacks
-from mixlens.studies.study_files import require_study_files, write_study_files
 from mixlens.written import RECORDS, OutputFolder
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from mixlens.errors import MixlensError
 from mixlens.models.forward.backend import Backend
-from mixlens.models.forward.lens_backend import LensBackend
+from mixlens.models.forward.hooked import LensBackend
 from mixlens.models.forward.modules.backend import ModuleBackend
 from mixlens.models.forward.modules.wrapping import Wrapped, before_compiling, needs_no_wrap
 from mixlens.models.lens import is_hooked_transformer

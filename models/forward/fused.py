@@ -14,11 +14,10 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mixlens.models.forward.kernels.attention import attend
-from mixlens.models.forward.kernels.cache import KeyValueCache
+from mixlens.models.forward.backend import Edits, FusedKind, Pointwise, Site, Trace
+from mixlens.models.forward.kernels.attention import KeyValueCache, attend
 from mixlens.models.forward.kernels.dense import ACTIVATIONS, NO_NORM, Linear, Norm, dense
 from mixlens.models.forward.patterns import FixedPatterns
-from mixlens.models.forward.sites import Edits, FusedKind, Pointwise, Site, Trace
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "act_fn": tuple(ACTIVATIONS),

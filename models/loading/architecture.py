@@ -11,9 +11,15 @@ from mixlens.errors import MixlensError, brief, first_line, require_choice
 from mixlens.models.lens import HookedTransformer, empty_model, transformer_lens
 from mixlens.models.loading.configs import is_complete
 from mixlens.models.loading.contents import Tensors
-from mixlens.models.loading.layouts import BUFFER, Converted, KeysError, key_error
-from mixlens.models.loading.masks import check_masks
-from mixlens.models.loading.rotary import check_rotary, read_rotary
+from mixlens.models.loading.layouts import (
+    BUFFER,
+    Converted,
+    KeysError,
+    check_masks,
+    check_rotary,
+    key_error,
+    read_rotary,
+)
 
 UNKNOWN = "?"
 _DIMENSIONS = {

@@ -17,8 +17,8 @@ from mixlens.errors import MixlensError, brief
 from mixlens.files import STRUCTURED_SUFFIXES, parse_structured, read_table
 from mixlens.models.lens import REAL_INPUT, transformer_lens
 from mixlens.models.loading import markov_runs
+from mixlens.models.loading.markov_runs import Doubt, all_keys, doubtful_keys, is_training_key
 from mixlens.models.loading.stored import WEIGHT_SUFFIXES, read_stored
-from mixlens.models.loading.unused_keys import Doubt, all_keys, doubtful_keys, is_training_key
 
 # With these the constructor would fetch and run code, reseed, or leave the CPU and its precision.
 _DROPPED = {

@@ -1,5 +1,6 @@
 """State dicts of other code bases, under the names and in the shapes of TransformerLens."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -7,9 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mixlens.errors import MixlensError, brief
+from mixlens.models.lens import HookedTransformer
 from mixlens.models.loading.contents import Tensors, refuse_adapter
 from mixlens.models.loading.stored import USE_A_LOADER
 
@@ -221,3 +224,101 @@ def _from_gpt(stored: Tensors, fields: Mapping[str, Any]) -> Converted:
     return Converted(
         layout, out, n_parameters, implied, bool(fields.keys() & {"n_heads", "d_head"})
     )
+
+
+def check_masks(model: HookedTransformer, tensors: Tensors) -> None:
+    cfg = model.cfg
+    stored = {layer: tensors.get(f"blocks.{layer}.attn.mask") for layer in range(cfg.n_layers)}
+    masks = {
+        layer: _visible(mask)
+        for layer, mask in stored.items()
+        if mask is not None and mask.ndim == 2 and mask.any()  # some versions store a placeholder
+    }
+    for layer, mask in masks.items():
+        local = cfg.use_local_attn and cfg.attn_types[layer] == "local"
+        # TransformerLens stores a causal mask for a bidirectional model too, and doesn't use it.
+        unused = cfg.attention_dir == "bidirectional" and mask.all()
+        if not unused and not mask.equal(_causal(mask, cfg.window_size if local else None)):
+            raise MixlensError(
+                f"the stored attention mask of layer {layer} is not the "
+                f"{'local' if local else cfg.attention_dir} one that the config gives: "
+                f"{_advice(masks, cfg.n_layers)}"
+            )
+
+
+def _visible(mask: Tensor) -> Bool[Tensor, "query key"]:
+    """A mask may mark the keys that are seen, or those that are hidden. A query sees itself."""
+    return (mask != 0) == (mask[0, 0] != 0)
+
+
+def _causal(like: Bool[Tensor, "query key"], window: int | None) -> Bool[Tensor, "query key"]:
+    return torch.ones_like(like).tril().triu(1 - (window or len(like)))
+
+
+def _advice(masks: dict[int, Bool[Tensor, "query key"]], n_layers: int) -> str:
+    """The fields that describe these masks, if any do."""
+    fields: dict[str, object]
+    windows = {layer: int(mask[-1].sum()) for layer, mask in masks.items()}
+    local = {layer: size for layer, size in windows.items() if size < len(masks[layer])}
+    banded = all(mask.equal(_causal(mask, windows[layer])) for layer, mask in masks.items())
+    if all(mask.all() for mask in masks.values()):
+        fields = {"attention_dir": "bidirectional"}
+    elif not banded or len(set(local.values())) > 1:
+        return USE_A_LOADER
+    elif local:
+        kinds = ["local" if layer in local else "global" for layer in range(n_layers)]
+        fields = {"use_local_attn": True, "window_size": min(local.values()), "attn_types": kinds}
+    else:
+        fields = {"use_local_attn": False}
+    return f"add {json.dumps(fields)} to the config (--config)"
+
+
+def _tolerance(table: Float[Tensor, "pos dim"]) -> float:
+    """Rounding, by the coarsest type that the table has been through, and that of the angles."""
+    halves = torch.bfloat16, torch.float16
+    exact = (dtype for dtype in halves if torch.equal(table.to(dtype).to(table), table))
+    return torch.finfo(next(exact, torch.float32)).eps + 1e-5 + 1e-6 * len(table)
+
+
+def read_rotary(tensors: Tensors) -> dict[str, Any]:
+    """The pairing and the base, as far as the tables show them."""
+    sin = tensors.get("blocks.0.attn.rotary_sin")
+    if sin is None or sin.ndim != 2 or len(sin) < 2 or sin.shape[1] < 2 or sin.shape[1] % 2:
+        return {}
+    dim, tolerance = sin.shape[1], _tolerance(sin)
+    if dim == 2:
+        return {"rotary_adjacent_pairs": False, "rotary_base": 10_000}  # neither has any effect
+    adjacent = bool(sin[1, 0] == sin[1, 1])
+    pairs = (sin[:, ::2] if adjacent else sin[:, : dim // 2]).double()
+    # Pair j turns by base^(-2j / dim) a position; the slowest pair gives the best estimate.
+    estimate = float(pairs[1, -1].asin() ** (-dim / (dim - 2)))
+    for digits in range(1, 8):
+        base = float(f"{estimate:.{digits}g}")
+        rates = torch.tensor(base, dtype=torch.float64) ** (-torch.arange(0, dim, 2) / dim)
+        table = (torch.arange(len(sin))[:, None] * rates).sin()
+        close = abs(base / estimate - 1) < 4 * tolerance if estimate > 0 else False
+        if close and (table - pairs).abs().max() <= tolerance:
+            whole = int(base) if base.is_integer() else base
+            return {"rotary_adjacent_pairs": adjacent, "rotary_base": whole}
+    return {"rotary_adjacent_pairs": adjacent}
+
+
+def check_rotary(model: HookedTransformer, tensors: Tensors) -> None:
+    """TransformerLens would prefer the stored tables to the config, until a prompt outgrows them."""
+    for key, own in model.named_buffers():
+        if ".rotary_" not in key or (stored := tensors.get(key)) is None:
+            continue
+        if stored.ndim == 2 and stored.shape[1] == own.shape[1]:
+            rows = min(len(own), len(stored))
+            if ((stored[:rows] - own[:rows]).abs() <= _tolerance(stored)).all():
+                continue
+        for name, value in read_rotary(tensors).items():
+            if (given := getattr(model.cfg, name)) != value:
+                raise MixlensError(
+                    f"the config has {name} = {given}, but the stored rotary_sin and rotary_cos "
+                    f"have {value}: correct the config"
+                )
+        raise MixlensError(
+            f"the stored {key} doesn't follow from rotary_base = {model.cfg.rotary_base} and the "
+            "config's other rotary fields: give the config that it was trained with"
+        )

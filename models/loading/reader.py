@@ -1,6 +1,7 @@
-"""From a path or a name to the model that was saved, or to an error that says what is open."""
+"""From a path or a name to the model that was saved, or a refusal that says what is missing."""
 
 import copy
+import json
 import os
 import sys
 import warnings
@@ -10,28 +11,56 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from mixlens.errors import MixlensError, MixlensWarning, brief, first_line
+from mixlens.errors import MixlensError, MixlensWarning, brief, first_line, joined
 from mixlens.files import PathLike
 from mixlens.models.during import Intervention
 from mixlens.models.lens import HookedTransformer, version
 from mixlens.models.loading import hub, huggingface, markov_runs
-from mixlens.models.loading.architecture import Built, build
+from mixlens.models.loading.architecture import UNKNOWN, Built, build
 from mixlens.models.loading.configs import (
     Config,
     config_beside,
     given_config,
     is_complete,
+    other_configs,
     parse_config,
 )
 from mixlens.models.loading.contents import Contents, Tensors, unpack
 from mixlens.models.loading.hub import Revision
 from mixlens.models.loading.layouts import Converted, KeysError, second_names, to_lens
 from mixlens.models.loading.origin import Origin, origin_of, remember
-from mixlens.models.loading.settling import require_settled
 from mixlens.models.loading.steps import weight_files
-from mixlens.models.loading.stored import read_stored
+from mixlens.models.loading.stored import USE_A_LOADER, read_stored
 from mixlens.signatures import documented
 from mixlens.tasks.task import Task
+
+
+def require_settled(file: Path, config: Config, given: Config, built: Built) -> None:
+    """`config` is all that was read. The printed one takes the place of the `given` one."""
+    normed = built.model.cfg.normalization_type is not None
+    doubts = [doubt for doubt in config.doubts if normed or doubt.field != "eps"]
+    if not doubts and not built.guessed:
+        return
+    settled = given.fields | dict.fromkeys(given.nulls()) | built.guessed
+    settled |= {doubt.field or doubt.name: doubt.likely for doubt in doubts}
+
+    causes = [f"its config's {d.name} = {d.value!r:.40} {d.reason}" for d in doubts if d.field]
+    if unshown := [name for name in built.guessed if all(d.field != name for d in doubts)]:
+        causes.append(f"neither its weights nor a config show {joined(unshown)}")
+    advice = []
+    if causes:
+        fill = f"Fill in each {UNKNOWN}, and check" if UNKNOWN in settled.values() else "Check"
+        advice.append(f"{fill} each value against the code that trained it")
+    if unknown := [f"{d.name} = {d.value!r:.40}" for d in doubts if not d.field]:
+        causes.append(f"its config has {joined(unknown)}, which may change the forward pass")
+        advice.append(f"Set a key to null only if it has no effect. Otherwise, {USE_A_LOADER}")
+    if not config.fields and (nearby := other_configs(file)):
+        advice.append(f"If its config is {joined(nearby[:3], 'or')}, give that file")
+    raise MixlensError(
+        f"{', and '.join(causes)}: settle that with config='{json.dumps(settled)}' (--config). "
+        f"{'. '.join(advice)}"
+    )
+
 
 Loader = Callable[[Path], Any]
 

@@ -1,24 +1,83 @@
-"""The batches of a stack of runs. Each run's depend on its own task, seed and batch size alone."""
+"""The batches of a stack of runs, what they cost, and the pieces that they are cut into."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from mixlens.errors import MixlensError
-from mixlens.models.config import TrainConfig
-from mixlens.models.counters import uniform
-from mixlens.models.training.cost import BLOCK_STEPS
+from mixlens.models.config import ModelConfig, TrainConfig, lens_fields
+from mixlens.models.during_edits import uniform
 from mixlens.models.training.stack import Training
 from mixlens.seeds import derive_seed
 from mixlens.tasks.capabilities import require_device_sampled
-from mixlens.tasks.devices import on_host, rows_that_fit, unchecked
 from mixlens.tasks.output import is_real, output_of
-from mixlens.tasks.task import IGNORE, Batch, Task, require_tokens
+from mixlens.tasks.sampling import on_host, rows_that_fit, unchecked
+from mixlens.tasks.task import IGNORE, Batch, Task, require_size, require_tokens
+
+MAX_PARAMETERS = 10**9
+MAX_LAYERS = 1024
+BLOCK_STEPS = 8
+"""The batches of at least this many steps are drawn at once."""
+
+
+def parameter_count(task: Task, model: ModelConfig) -> int:
+    """The entries of the matrices."""
+    cfg = lens_fields(model, task)
+    positions = 0 if model.positional_embedding_type == "rotary" else cfg["n_ctx"]
+    embeddings = model.d_model * (task.d_vocab + task.d_vocab_out + positions)
+    return int(model.n_layers * _block_parameters(task, model) + embeddings)
+
+
+def step_flops(task: Task, model: ModelConfig, recipe: TrainConfig) -> float:
+    """Floating-point operations of one step's matrix products, with attention counted in full."""
+    attention = 2 * task.length * model.n_heads * lens_fields(model, task)["d_head"]
+    per_token = model.n_layers * (_block_parameters(task, model) + attention)
+    per_token += model.d_model * task.d_vocab_out
+    return float(6 * recipe.batch_size * task.length * per_token)
+
+
+def training_bytes(task: Task, model: ModelConfig, recipe: TrainConfig) -> int:
+    """A rough estimate of the GPU memory that one run of a stack takes.
+
+    In compiled bfloat16 it gives what a prototype took on an H100: 0.4 GB at the Markov paper's
+    shape and 5 MB at the demo's. Without compilation and in single precision more is kept.
+    """
+    cfg = lens_fields(model, task)
+    width = max(model.d_model, model.n_heads * cfg["d_head"])
+    per_layer = 24 * width + (0 if model.attn_only else 6 * cfg["d_mlp"])
+    per_layer *= (1 if recipe.precision == "bfloat16" else 2) * (1 if recipe.compile else 2)
+    if cfg["d_head"] % 8:  # torch may then keep the attention patterns
+        per_layer += 8 * model.n_heads * task.length
+    per_token = model.n_layers * per_layer + 16 * task.d_vocab_out
+    # Weights, gradients and two moments, in single precision.
+    return int(recipe.batch_size * task.length * per_token + 16 * parameter_count(task, model))
+
+
+def _block_parameters(task: Task, model: ModelConfig) -> int:
+    cfg = lens_fields(model, task)
+    mlp = 0 if model.attn_only else 2 * cfg["d_mlp"]
+    return int(model.d_model * (4 * model.n_heads * cfg["d_head"] + mlp))
+
+
+def require_fits(task: Task, model: ModelConfig, recipe: TrainConfig) -> None:
+    if model.n_layers > MAX_LAYERS:
+        raise MixlensError(f"model.n_layers is past the limit of {MAX_LAYERS}: lower it")
+    if (count := parameter_count(task, model)) > MAX_PARAMETERS:
+        raise MixlensError(
+            f"the model has {count:,} parameters, past the limit of {MAX_PARAMETERS:,}: "
+            "lower model.d_model, d_mlp, n_ctx or n_layers"
+        )
+    width = max(task.d_vocab_out, task.d_vocab if is_real(task) else 0)
+    elements = BLOCK_STEPS * recipe.batch_size * task.length * width
+    require_size(f"{BLOCK_STEPS} batches of train.batch_size × task.length × vocabulary", elements)
+
 
 # The host draws this many tokens of a run at once. Its stream of sequences depends on the number.
 _BLOCK_TOKENS = 2**16
@@ -200,3 +259,53 @@ def _checked(task: Task, batch: Batch) -> Batch:
     require_tokens(batch.tokens * batch.mask, task.d_vocab)
     require_tokens(batch.targets * (batch.mask & (batch.targets != IGNORE)), task.d_vocab_out)
     return batch
+
+
+class Piece(NamedTuple):
+    """`rows` are places in the batch. `shapes` has each run's own numbers of rows and positions,
+    which are those that it would have alone: the rest is padding."""
+
+    tokens: Shaped[Tensor, "run row pos ..."]
+    wanted: Float[Tensor, "run row pos vocab"]
+    counted: Bool[Tensor, "run row pos"]
+    rows: Int[Tensor, "#run row"]
+    shapes: list[tuple[int, int]]
+
+
+def by_rows(examples: Examples, size: int) -> Iterator[Piece]:
+    """Pieces of about `size` tokens for each run, whose shapes don't depend on the data."""
+    runs, batch, length = examples.counted.shape
+    rows, count = torch.arange(batch, device=examples.tokens.device)[None], max(1, size // length)
+    whole = examples.tokens, examples.wanted, examples.counted, rows
+    for tokens, wanted, counted, places in zip(*(x.split(count, 1) for x in whole), strict=True):
+        yield Piece(tokens, wanted, counted, places, [(places.shape[1], length)] * runs)
+
+
+def by_length(examples: Examples, size: int) -> Iterator[Piece]:
+    """The same with rows of similar length together, so that little padding is computed."""
+    if examples.counted[..., -1].all():
+        yield from by_rows(examples, size)
+        return
+    (runs, batch, longest), device = examples.counted.shape, examples.tokens.device
+    ends = examples.counted * torch.arange(1, longest + 1, device=device)
+    lengths, order = ends.amax(dim=2).sort(descending=True, stable=True)
+    run = torch.arange(runs, device=device)[:, None]
+    each_run = (_cuts(own, size) for own in lengths.tolist())
+    for cuts in itertools.zip_longest(*each_run, fillvalue=(0, 0, 0)):
+        _, count, length = map(max, zip(*cuts, strict=True))
+        starts, counts, _ = torch.tensor(cuts, device=device).T[..., None]
+        places = torch.arange(count, device=device)
+        rows = order.gather(1, (starts + places).clamp(max=batch - 1))
+        chosen = run, rows, slice(length)
+        counted = examples.counted[chosen] & (places < counts)[..., None]
+        wanted = examples.wanted[chosen] * counted[..., None]
+        yield Piece(examples.tokens[chosen], wanted, counted, rows, [cut[1:] for cut in cuts])
+
+
+def _cuts(lengths: list[int], size: int) -> Iterator[tuple[int, int, int]]:
+    """The first row, the number of rows and the length of each piece of rows sorted by length."""
+    start = 0
+    while start < len(lengths) and (length := lengths[start]):
+        count = min(max(1, size // length), len(lengths) - start)
+        yield start, count, length
+        start += count

@@ -1,4 +1,8 @@
-"""Clipping, AdamW and Muon for a stack, with each run's parameters as one row of one matrix.
+"""Clipping, AdamW, Muon and frozen weights for a stack, with each run as one row of a matrix.
+
+`torch.optim.Muon` takes only two-dimensional parameters and iterates in bfloat16, which most CPUs
+emulate. This one joins the heads of an attention matrix, and iterates on all matrices of a size in
+all runs at once.
 
 torch's optimisers take one rate for a whole tensor, and here each row has its own. No operation
 mixes rows, so a run's numbers don't depend on the others', even if those are not finite.
@@ -6,14 +10,61 @@ mixes rows, so a run's numbers don't depend on the others', even if those are no
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mixlens.models.config import TrainConfig, rate_factor
-from mixlens.models.training.muon import Muon
+from mixlens.errors import MixlensError
+from mixlens.models.config import ModelConfig, TrainConfig, rate_factor
+from mixlens.models.during import Intervention, part_weights
+from mixlens.tasks.output import is_real
+from mixlens.tasks.task import Task
+
+_MOMENTUM = 0.95
+_QUINTIC = 3.4445, -4.7750, 2.0315
+
+
+def orthogonalise(x: Float[Tensor, "matrix short long"]) -> Float[Tensor, "matrix short long"]:
+    """Five Newton-Schulz steps, which move each singular value near 1."""
+    a, b, c = _QUINTIC
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Muon:
+    """For matrices of one size. `columns` says where each one's entries lie in a run's vector."""
+
+    def __init__(self, columns: Mapping[str, Int[Tensor, "..."]], runs: int) -> None:
+        input_first = [
+            index.movedim(-1 if name.endswith(("W_O", "W_out")) else -2, 0).flatten(1)
+            for name, index in columns.items()
+        ]
+        index = torch.stack(input_first)
+        self.columns = index.flatten()
+        self.momentum = torch.zeros(runs, *index.shape, device=index.device)
+
+    def update(
+        self, grads: Float[Tensor, "run parameter"], frozen: Bool[Tensor, "parameter"] | None = None
+    ) -> Float[Tensor, "run column"]:
+        """The step at a learning rate of 1, for `self.columns`.
+
+        Frozen heads are zeros in their matrix, so the others are orthogonalised as if alone.
+        """
+        x = grads.gather(1, self.columns.expand(len(grads), -1)).view_as(self.momentum)
+        x = x.lerp_(self.momentum.lerp_(x, 1 - _MOMENTUM), _MOMENTUM)
+        if frozen is not None:
+            x.masked_fill_(frozen[self.columns].view(x.shape[1:]), 0)
+        x = x.flatten(0, 1)
+        x = orthogonalise(x) if x.shape[1] <= x.shape[2] else orthogonalise(x.mT).mT
+        # This scale gives the update AdamW's usual size, 0.2 for each entry.
+        size: float = 0.2 * max(x.shape[1:]) ** 0.5
+        return x.reshape(len(grads), -1) * size
+
 
 _EPS = 1e-8
 # The rates of this many steps go to the device in one copy.
@@ -159,3 +210,49 @@ def _rates(recipe: TrainConfig, step: int) -> tuple[float, ...]:
         muon_rate,
         1 - muon_rate * recipe.weight_decay,
     )
+
+
+def require_parts(during: Iterable[Intervention], model: ModelConfig, task: Task) -> None:
+    """Refuse parts that the model lacks, and freezing only some of those that share a matrix."""
+    shared: dict[str, set[object]] = {}
+    if model.tie_word_embeddings:
+        shared["embed unembed"] = {"embed", "unembed"}
+    for layer in range(model.n_layers) if model.heads == "averaged" else ():
+        shared[f"{layer}.*"] = {(layer, head) for head in range(model.n_heads)}
+    for each in during:
+        if each.pattern == "induction" and is_real(task):
+            raise MixlensError(
+                f"{each.label()} looks for repeated tokens, but this task's are real: use "
+                '"uniform" or "previous_token"'
+            )
+        parts = each.keys(model)
+        for name, sharing in shared.items() if each.kind == "freeze" else ():
+            if parts & sharing and not sharing <= parts:
+                raise MixlensError(
+                    f"{each.label()} takes only some of the parts {name!r}, which share a matrix "
+                    "in this model: freeze them together"
+                )
+
+
+def frozen_in(
+    step: int, during: Iterable[Intervention], model: ModelConfig, optimiser: Optimiser
+) -> Bool[Tensor, "parameter"]:
+    """The entries that are held in the update that leads to `step`, on the CPU."""
+    active = (each for each in during if each.kind == "freeze" and each.acts_in(step))
+    parts = {part for each in active for part in each.keys(model)}
+    frozen = torch.zeros(optimiser.weights.shape[1], dtype=torch.bool)
+    views = optimiser.named(frozen)
+    for name, index in part_weights(parts, views, model).items():
+        views[name][index] = True
+    return frozen
+
+
+def missed_before(
+    ends: Iterable[int], during: Iterable[Intervention], model: ModelConfig, optimiser: Optimiser
+) -> Int[Tensor, "parameter"]:
+    """How many updates each entry was held for. `ends` are all steps so far where that changed."""
+    missed, start = torch.zeros(optimiser.weights.shape[1], dtype=torch.long), 0
+    for stop in ends:
+        missed += (stop - start) * frozen_in(stop, during, model, optimiser)
+        start = stop
+    return missed

@@ -1,8 +1,10 @@
-"""A stack of runs in training: their weights, their optimiser, their data, and one step."""
+"""A stack of runs in training: their weights, their optimiser, and one step."""
 
+import gc
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
 
 import torch
 from jaxtyping import Float, Int
@@ -11,20 +13,144 @@ from torch import Tensor
 from mixlens.errors import MixlensError, MixlensWarning, first_line
 from mixlens.memory import exhausted_memory
 from mixlens.models.during import forward_changes, interventions
-from mixlens.models.during_edits import ForwardChanges
-from mixlens.models.forward.chaining import chained
+from mixlens.models.during_edits import ForwardChanges, bits, uniform
+from mixlens.models.forward.backend import Edits, Site
 from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.kernels.native import kernel
+from mixlens.models.forward.patterns import chained
 from mixlens.models.precision import matmul_precision
-from mixlens.models.training import pieces
-from mixlens.models.training.capture import Recorder, Step, captured, cuda_graph, is_capturing
-from mixlens.models.training.data import Examples, Feed
-from mixlens.models.training.dropout import Dropout
-from mixlens.models.training.freezing import frozen_in, missed_before
-from mixlens.models.training.initial import build_model
-from mixlens.models.training.optimiser import Optimiser
-from mixlens.models.training.stack import Training, stack_key
+from mixlens.models.training import data
+from mixlens.models.training.data import Examples, Feed, Piece
+from mixlens.models.training.optimiser import Optimiser, frozen_in, missed_before
+from mixlens.models.training.stack import Training, build_model, stack_key
+from mixlens.seeds import derive_seed
 from mixlens.tasks.output import output_of
+
+Step = Callable[..., Tensor]
+Recorder = Callable[[Callable[[], object], torch.device], Callable[[], object]]
+"""Records the operations of a function, and returns what repeats them on the same memory."""
+
+_WARM_UP_STEPS = 3
+
+
+def free_gpu_memory() -> None:
+    """Give back what finished trainers took. Each refers to itself, so it must be collected."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        # After a failed capture, some versions of torch refuse this for the rest of the process.
+        with suppress(RuntimeError):
+            torch.cuda.empty_cache()
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def cuda_graph(function: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    free_gpu_memory()  # an earlier graph that is collected during this capture would break it
+    with torch.cuda.device(device):
+        # Compiling, and the libraries' set-up on first use, must be over before the capture.
+        current, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        side.wait_stream(current)
+        try:
+            with torch.cuda.stream(side):
+                for _ in range(_WARM_UP_STEPS):
+                    function()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                function()
+        finally:
+            # A capture that fails leaves its own stream current.
+            torch.cuda.set_stream(current)
+            current.wait_stream(side)
+    return graph.replay
+
+
+def captured(
+    step: Step, example: Sequence[Tensor], state: Sequence[Tensor], record: Recorder
+) -> Step:
+    """A replay of `step`, or with a warning `step` itself if it can't be recorded.
+
+    `step` takes tensors shaped as those of `example`, changes `state` in place, and returns each
+    run's loss. Recording leaves `state` as it was.
+    """
+    inputs, before = ([array.clone() for array in arrays] for arrays in (example, state))
+    losses = state[0].new_empty(len(state[0]))
+    try:
+        replay = record(lambda: losses.copy_(step(*inputs)), losses.device)
+    except RuntimeError as error:
+        warnings.warn(
+            f"The training step could not be captured as a CUDA graph ({first_line(error)}). "
+            "Training goes on with the plain step, which is slower and gives the same runs up to "
+            "rounding.",
+            MixlensWarning,
+            stacklevel=1,
+        )
+        return step
+    finally:
+        for array, old in zip(state, before, strict=True):
+            array.copy_(old)
+
+    def replayed(*arrays: Tensor) -> Tensor:
+        for own, array in zip(inputs, arrays, strict=True):
+            own.copy_(array)
+        replay()
+        return losses.clone()
+
+    return replayed
+
+
+class Dropout:
+    """On the embeddings and on each attention and MLP output.
+
+    The host stream draws from a generator that is seeded at each step. The device stream computes
+    each entry from its place and the step, and so can be compiled and captured.
+    """
+
+    def __init__(self, runs: Sequence[Training], device: torch.device) -> None:
+        recipe, layers = runs[0].recipe, range(runs[0].model.n_layers)
+        self.uses_generators = bool(recipe.dropout) and recipe.stream == "host"
+        self._rate, self._length, self._device = recipe.dropout, runs[0].task.length, device
+        self._seeds = [run.recipe.seed for run in runs]
+        self._keys = torch.tensor([derive_seed(s, "dropout") for s in self._seeds], device=device)
+        outputs = [Site(kind, layer) for layer in layers for kind in ("attn_out", "mlp_out")]
+        self._sites = [Site("resid_pre", 0), *outputs] if recipe.dropout else []
+        self._site_numbers = torch.arange(len(self._sites), device=device)[:, None]
+        self._generators: list[torch.Generator] = []
+
+    def begin(self, step: int) -> None:
+        if self.uses_generators:
+            seeds = (derive_seed(seed, "dropout", step) for seed in self._seeds)
+            self._generators = [torch.Generator(self._device).manual_seed(seed) for seed in seeds]
+
+    def edits(self, piece: Piece, step: Int[Tensor, ""]) -> Edits:
+        if self.uses_generators or not self._sites:
+            return dict.fromkeys(self._sites, partial(self._generated, piece.shapes))
+        keys = bits(bits(self._keys, step), self._site_numbers)
+        drops = [partial(self._computed, key, piece.rows) for key in keys.unbind()]
+        return dict(zip(self._sites, drops, strict=True))
+
+    def _generated(
+        self, shapes: list[tuple[int, int]], x: Float[Tensor, "rows pos d_model"]
+    ) -> Tensor:
+        drawn = torch.zeros(x.shape, device=x.device)
+        each_run = zip(drawn.chunk(len(shapes)), shapes, self._generators, strict=True)
+        for own, (count, length), generator in each_run:
+            shape = count, length, x.shape[-1]
+            own[:count, :length] = torch.rand(shape, generator=generator, device=x.device)
+        return x * drawn.ge_(self._rate).div_(1 - self._rate)
+
+    def _computed(
+        self,
+        key: Int[Tensor, "run"],
+        rows: Int[Tensor, "#run row"],
+        x: Float[Tensor, "rows pos d_model"],
+    ) -> Tensor:
+        _, length, width = x.shape
+        entries = torch.arange(length * width, device=x.device)
+        drawn = uniform(key[:, None, None], rows[..., None] * self._length * width + entries)
+        return x * (drawn.view(x.shape) >= self._rate) / (1 - self._rate)
+
 
 # A run's batch is cut into pieces of about this many tokens, which stay in the CPU's cache.
 _MICRO_TOKENS = 2**12
@@ -122,7 +248,7 @@ class Trainer:
         self, tokens: Tensor, wanted: Tensor, counted: Tensor, rates: Tensor, step: Tensor
     ) -> Float[Tensor, "run"]:
         """A step as tensor operations alone. With static pieces it never waits for the device."""
-        cut = pieces.by_rows if self._static else pieces.by_length
+        cut = data.by_rows if self._static else data.by_length
         size = _MICRO_TOKENS if self._device.type == "cpu" else _GPU_TOKENS
         count = counted.sum(dim=(1, 2)).clamp(min=1)
         total, grads = torch.zeros_like(rates[0, :, 0]), torch.zeros_like(self._optimiser.weights)
@@ -139,7 +265,7 @@ class Trainer:
 
     @torch.enable_grad()
     def _gradients(
-        self, piece: pieces.Piece, count: Int[Tensor, "run"], step: Int[Tensor, ""]
+        self, piece: data.Piece, count: Int[Tensor, "run"], step: Int[Tensor, ""]
     ) -> tuple[Float[Tensor, "run"], Float[Tensor, "run parameter"]]:
         try:
             losses = (self._compiled or self._losses)(piece, count, step)
@@ -160,7 +286,7 @@ class Trainer:
         return losses.detach(), torch.cat([grad.flatten(1) for grad in grads], dim=1)
 
     def _losses(
-        self, piece: pieces.Piece, count: Int[Tensor, "run"], step: Int[Tensor, ""]
+        self, piece: data.Piece, count: Int[Tensor, "run"], step: Int[Tensor, ""]
     ) -> Float[Tensor, "run"]:
         forward = FusedPass(self._frozen | self._tied(self._trained), self._cfg)
         tokens = piece.tokens.flatten(0, 1)

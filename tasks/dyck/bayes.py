@@ -10,10 +10,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError
-from mixlens.tasks.devices import checking, in_chunks, moved, on_host
-from mixlens.tasks.dyck.automaton import Reader, log_probability, read, read_on_device
-from mixlens.tasks.dyck.brackets import EOS, PAD, SOS, Alphabet
-from mixlens.tasks.dyck.rules import Rules
+from mixlens.tasks.dyck.automaton import Reader, Rules, log_probability, read, read_on_device
+from mixlens.tasks.dyck.strings import EOS, PAD, SOS, Alphabet
+from mixlens.tasks.sampling import checking, in_chunks, moved, on_host
 from mixlens.tasks.task import require_size, require_tokens
 
 Weighting = Literal["posterior", "tempered", "vote"]

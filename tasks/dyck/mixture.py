@@ -13,12 +13,19 @@ from torch import Tensor
 from mixlens.errors import MixlensError, require_choice, require_integer
 from mixlens.seeds import stream
 from mixlens.signatures import Count
-from mixlens.tasks.built_in import BuiltInTask
-from mixlens.tasks.devices import moved
-from mixlens.tasks.distributions import Array, component_prior, draw, require_positive
-from mixlens.tasks.drawing import pick, thresholds
-from mixlens.tasks.dyck import counting as dyck_counting
-from mixlens.tasks.dyck.automaton import Ints, generate, generate_on_device, uniforms_needed
+from mixlens.tasks.dyck import strings as dyck_counting
+from mixlens.tasks.dyck.automaton import (
+    NOISES,
+    Ints,
+    Noise,
+    Rules,
+    balanced_weights,
+    build_rules,
+    generate,
+    generate_on_device,
+    membership,
+    uniforms_needed,
+)
 from mixlens.tasks.dyck.bayes import (
     PAPER_TEMPERATURE,
     WEIGHTINGS,
@@ -27,21 +34,30 @@ from mixlens.tasks.dyck.bayes import (
     as_log_probs,
     read_all,
 )
-from mixlens.tasks.dyck.brackets import (
+from mixlens.tasks.dyck.strings import (
     BRACKETS,
     EOS,
     FIRST,
     PAD,
     SOS,
     Alphabet,
+    Grammar,
     padded,
     vocabulary_size,
 )
-from mixlens.tasks.dyck.grammars import Grammar
-from mixlens.tasks.dyck.rules import NOISES, Noise, Rules, balanced_weights, build_rules, membership
+from mixlens.tasks.sampling import (
+    Array,
+    component_prior,
+    draw,
+    moved,
+    pick,
+    require_positive,
+    thresholds,
+)
 from mixlens.tasks.task import (
     IGNORE,
     Batch,
+    BuiltInTask,
     Predictor,
     require_sample_size,
     require_size,

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import mixlens as ml
-from mixlens.studies.analyses.catalogue import ANALYSES
-from mixlens.studies.analyses.entry import call
+from mixlens.catalogue.analyses import ANALYSES
+from mixlens.catalogue.entry import call
 from mixlens.studies.measuring import Measurement
 from mixlens.studies.outputs import write_result
 from mixlens.written import OutputFolder

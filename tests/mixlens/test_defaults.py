@@ -9,11 +9,11 @@ import pytest
 import xarray as xr
 
 import mixlens as ml
+from mixlens.catalogue.analyses import ANALYSES
+from mixlens.catalogue.entry import settings_of
 from mixlens.cli import flags
 from mixlens.report.explorer import explorer_data
 from mixlens.settings import plain
-from mixlens.studies.analyses.catalogue import ANALYSES
-from mixlens.studies.analyses.entry import settings_of
 from mixlens.studies.plan import plan_study
 
 PUBLIC = [getattr(module, name) for module in (ml, ml.circuits) for name in module.__all__]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mixlens.studies.analyses.catalogue import ANALYSES
+from mixlens.catalogue.analyses import ANALYSES
 from mixlens.studies.plan import plan_study
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mixlens as ml
-from mixlens.tasks.files.reading import open_task
+from mixlens.tasks.task_files import open_task
 
 VERSIONS = sorted((Path(__file__).parent.parent / "fixtures").glob("v*"))
 

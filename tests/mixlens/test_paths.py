@@ -1,6 +1,6 @@
 import pytest
 
-from mixlens.paths import without_folders
+from mixlens.files import without_folders
 
 
 def test_folders_with_spaces(tmp_path):

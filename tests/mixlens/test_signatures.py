@@ -10,11 +10,11 @@ import torch
 from annotated_types import Ge, Gt, Le, Lt
 
 import mixlens as ml
+from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.batches import Data
 from mixlens.interp.inputs.options import DESCRIPTIONS, Seed
 from mixlens.interp.inputs.positions import Positions
-from mixlens.interp.lifting.declaring import analysis
-from mixlens.interp.results.provenance import make_result
+from mixlens.interp.results import make_result
 from mixlens.signatures import (
     Count,
     descriptions,

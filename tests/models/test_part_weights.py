@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 import mixlens as ml
-from mixlens.models.part_weights import part_weights
+from mixlens.models.during import part_weights
 
 
 def test_each_weight_belongs_to_one_group_of_parts():

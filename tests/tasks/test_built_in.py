@@ -5,8 +5,8 @@ import pickle
 import pytest
 
 import mixlens as ml
-from mixlens.tasks.files.tables import ARRAY_KEYS, KINDS, build_task, parse_task
 from mixlens.tasks.storage import BUILT_IN, task_digest
+from mixlens.tasks.task_files import ARRAY_KEYS, KINDS, build_task, parse_task
 
 TASKS = {
     "markov": ml.MarkovMixture,

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mixlens as ml
-from mixlens.tasks import devices
+from mixlens.tasks import sampling as devices
 from mixlens.tasks.storage import task_digest
 
 PRIOR = [0.5, 0.2, 0.3, 0.0]

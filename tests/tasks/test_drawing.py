@@ -11,9 +11,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mixlens as ml
-from mixlens.tasks import devices
+from mixlens.tasks import sampling as devices
 from mixlens.tasks.capabilities import require_device_sampled
-from mixlens.tasks.drawing import Walks, pick, thresholds
+from mixlens.tasks.sampling import Walks, pick, thresholds
 from mixlens.testing import check_task
 
 CYCLE = [[0, 1, 0], [0, 0, 1], [1, 0, 0]]

@@ -9,8 +9,8 @@ import scipy.stats
 import torch
 
 import mixlens as ml
-from mixlens.interp.analyses.algorithms.statistics_inputs import contexts_of
-from mixlens.tasks.markov.reordering import reordered_path
+from mixlens.interp.analyses.statistics_inputs import contexts_of
+from mixlens.tasks.markov import reordered_path
 
 
 def everywhere(task, n=4):

@@ -3,7 +3,7 @@
 import pytest
 
 import mixlens as ml
-from mixlens.tasks.files.reading import open_task
+from mixlens.tasks.task_files import open_task
 
 
 @pytest.mark.parametrize(

@@ -10,15 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from mixlens.errors import MixlensError, first_line
-from mixlens.models.forward.backend import Backend, Unembedding
-from mixlens.models.forward.modules import hooks, linear
-from mixlens.models.forward.modules.attention import Attentions
-from mixlens.models.forward.modules.hooks import Change
+from mixlens.models.forward.backend import Backend, Edits, Site, Trace, Unembedding
+from mixlens.models.forward.modules import hooks, inputs
+from mixlens.models.forward.modules.hooks import Attentions, Change, state_of
 from mixlens.models.forward.modules.inputs import INPUTS, Inputs
 from mixlens.models.forward.modules.probing import close, logits_of, require_positions, running
-from mixlens.models.forward.modules.state import state_of
 from mixlens.models.forward.modules.wrapping import layout_of, unwrapped
-from mixlens.models.forward.sites import Edits, Site, Trace
 from mixlens.models.precision import dtype_of
 
 _ORDER = ("resid_pre", "pattern", "z", "attn_out", "resid_mid", "post", "mlp_out", "resid_post")
@@ -323,7 +320,7 @@ class ModuleBackend(Backend):
         own = self.layout.layers[layer]
         state = state_of(module := self.submodule(str(own.heads)))
         if layer not in self._projections or self._projections[layer][0] != state:
-            weight, bias = linear.affine(module, own.n_heads * own.d_head, dtype_of(self.module))
+            weight, bias = inputs.affine(module, own.n_heads * own.d_head, dtype_of(self.module))
             self._projections[layer] = state, weight.unflatten(0, (own.n_heads, -1)), bias
         return self._projections[layer][1:]
 
@@ -334,7 +331,7 @@ class ModuleBackend(Backend):
         return self._projection(layer)[1]
 
     def unembedding(self) -> Unembedding:
-        self._unembedding = self._unembedding or linear.unembedding(self.module, self.layout)
+        self._unembedding = self._unembedding or inputs.unembedding(self.module, self.layout)
         return self._unembedding
 
 

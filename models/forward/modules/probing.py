@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from mixlens.errors import MixlensError, first_line
 from mixlens.models.forward.hooked import eval_mode, uncompiled
 from mixlens.models.forward.modules import hooks
-from mixlens.models.forward.modules.attention import Attentions
+from mixlens.models.forward.modules.hooks import Attentions
 from mixlens.models.precision import dtype_of, full_precision, in_float32, needs_widening
 
 # Lengths that few other axes have come first, so that an axis is known by its size.

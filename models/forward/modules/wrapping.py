@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from mixlens.errors import MixlensError, first_line, require_integer
+from mixlens.models.forward.modules.hooks import state_of
 from mixlens.models.forward.modules.layout import Layout, Naming, survey
 from mixlens.models.forward.modules.probing import logits_of
-from mixlens.models.forward.modules.state import state_of
 from mixlens.models.lens import is_hooked_transformer
 from mixlens.models.precision import dtype_of
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import mixlens as ml
 from mixlens import Circuit
+from mixlens.interp.calling import Caller, Chunk
 from mixlens.interp.interventions.cutting import edge_edits
 from mixlens.interp.interventions.edges import Graph
-from mixlens.interp.predictors.calling import Caller, Chunk
 
 TOKENS, OTHERS = torch.randint(7, (2, 9, 11), generator=torch.Generator().manual_seed(0))
 GROUPED = {"n_heads": 4, "n_key_value_heads": 2}

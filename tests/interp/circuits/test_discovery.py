@@ -8,7 +8,7 @@ import mixlens as ml
 from mixlens.interp import circuits
 from mixlens.interp.interventions.experiment import Experiment
 from mixlens.interp.interventions.prompts import AblationOptions
-from mixlens.interp.plots.parts import circuits as plots
+from mixlens.interp.plots import circuits as plots
 
 TASK = ml.MarkovMixture(64, length=32)
 

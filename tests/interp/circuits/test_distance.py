@@ -8,7 +8,7 @@ import torch
 
 import mixlens as ml
 from mixlens.interp import circuits
-from mixlens.interp.circuits.gradients import attributions
+from mixlens.interp.circuits.discovery import attributions
 from mixlens.interp.interventions.edges import Graph
 from mixlens.interp.interventions.prompts import AblationOptions
 

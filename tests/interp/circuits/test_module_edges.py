@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import mixlens as ml
+from mixlens.interp.calling import Caller, Chunk
 from mixlens.interp.interventions.cutting import edge_edits
 from mixlens.interp.interventions.edges import Graph
-from mixlens.interp.predictors.calling import Caller, Chunk
 from tests.tiny_families import VOCAB, tiny_model
 
 TOKENS, OTHERS = torch.randint(2, VOCAB, (2, 8, 12), generator=torch.Generator().manual_seed(0))

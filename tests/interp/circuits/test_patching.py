@@ -6,7 +6,7 @@ import torch
 
 import mixlens as ml
 from mixlens.interp import circuits
-from mixlens.interp.circuits.gradients import attributions
+from mixlens.interp.circuits.discovery import attributions
 from mixlens.interp.interventions.prompts import AblationOptions
 
 TOKENS, OTHERS = torch.randint(7, (2, 9, 6), generator=torch.Generator().manual_seed(0))

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import mixlens as ml
-from mixlens.interp.decoding import stepping
-from mixlens.interp.decoding.decode import decode
+from mixlens.interp import decoding as stepping
+from mixlens.interp.decoding import decode
 from mixlens.models.forward import fused
 
 PROMPTS = [[1, 2, 3, 4, 5], [6], [0, 3, 3], [2, 2, 1, 0, 6], [5, 4]]

@@ -7,9 +7,9 @@ import torch
 import xarray as xr
 
 import mixlens as ml
+from mixlens.interp.calling import Chunk
 from mixlens.interp.inputs.batches import as_batch
-from mixlens.interp.predictors.calling import Chunk
-from mixlens.interp.predictors.metrics import scoring
+from mixlens.interp.scoring import scoring
 
 TASK = ml.MarkovMixture(n_chains=2, n_states=7, length=8)
 TOKENS = TASK.sample(3).tokens

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import mixlens as ml
 from mixlens.models.lens import empty_model
-from mixlens.tasks.counterfactuals import counterfactuals
+from mixlens.tasks.capabilities import counterfactuals
 
 TASK = ml.MarkovMixture(n_states=4, length=12)
 REST = "0.* 1.* mlp1"

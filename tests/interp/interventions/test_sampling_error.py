@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 import mixlens as ml
+from mixlens.interp.calling import Chunk
+from mixlens.interp.groups import Groups, Intervals
 from mixlens.interp.inputs.parts import Part
 from mixlens.interp.interventions.experiment import Experiment
-from mixlens.interp.predictors.calling import Chunk
-from mixlens.interp.stats.groups import Groups, Intervals
-from mixlens.interp.stats.verdicts import Criterion
+from mixlens.interp.verdicts import Criterion
 
 TASK = ml.MarkovMixture(4, 4, length=10)
 MLP = "blocks.0.hook_mlp_out"

@@ -6,8 +6,7 @@ import xarray as xr
 from transformer_lens import HookedTransformer, HookedTransformerConfig
 
 import mixlens as ml
-from mixlens.interp.lifting.cache import Cache
-from mixlens.interp.lifting.computing import adjusted
+from mixlens.interp.computing import Cache, adjusted
 
 pytestmark = pytest.mark.filterwarnings("ignore::mixlens.errors.MixlensWarning")
 RANDOM = torch.Generator().manual_seed(0)

@@ -6,7 +6,7 @@ import pytest
 import xarray as xr
 
 import mixlens as ml
-from mixlens.interp.lifting.lift import lift
+from mixlens.interp.lift import lift
 
 SMALL = {"d_model": 8, "n_heads": 2}
 

@@ -6,9 +6,9 @@ import warnings
 import pytest
 
 import mixlens as ml
-from mixlens.interp.lifting.declaring import analysis
-from mixlens.interp.lifting.lift import lift
-from mixlens.interp.results.provenance import make_result
+from mixlens.interp.declaring import analysis
+from mixlens.interp.lift import lift
+from mixlens.interp.results import make_result
 
 
 @analysis()

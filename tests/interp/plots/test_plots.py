@@ -8,7 +8,7 @@ from matplotlib import pyplot
 from matplotlib.collections import PatchCollection
 
 import mixlens as ml
-from mixlens.interp.results.tables import csv_text
+from mixlens.interp.tables import csv_text
 
 
 def planted(names=("BLBA", "BICL")):

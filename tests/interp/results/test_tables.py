@@ -1,6 +1,6 @@
 import xarray as xr
 
-from mixlens.interp.results.tables import troubles
+from mixlens.interp.tables import troubles
 
 
 def test_troubles_say_what_they_count():

@@ -5,9 +5,8 @@ import pickle
 import numpy as np
 import pytest
 
-from mixlens.interp.stats import bootstrap
-from mixlens.interp.stats.groups import Groups
-from mixlens.interp.stats.twins import twin_of, twinned
+from mixlens.interp import bootstrap
+from mixlens.interp.groups import Groups, twin_of, twinned
 
 
 def test_groups_are_balanced_and_depend_only_on_the_row():

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.compare import RUNS
-from mixlens.interp.stats.paired import paired_tests
-from mixlens.interp.stats.verdicts import over_seeds
+from mixlens.interp.analyses.comparison import paired_tests
+from mixlens.interp.verdicts import over_seeds
 
 
 @pytest.mark.parametrize("seeds", [6, 8, 15])

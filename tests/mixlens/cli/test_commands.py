@@ -12,12 +12,12 @@ import tomli_w
 import xarray as xr
 
 import mixlens as ml
+from mixlens.catalogue.analyses import ANALYSES
+from mixlens.catalogue.entry import options_of
 from mixlens.cli import flags
 from mixlens.cli.analysing import Analysed
-from mixlens.interp.results.joining import combine
+from mixlens.interp.results import combine
 from mixlens.report.wording import caption_key, wording
-from mixlens.studies.analyses.catalogue import ANALYSES
-from mixlens.studies.analyses.entry import options_of
 from mixlens.studies.plan import plan_study
 
 TASKS = {

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import mixlens as ml
+from mixlens.catalogue.hypotheses import named_hypotheses, read_hypotheses
 from mixlens.interp import circuits as c
-from mixlens.models.loading.checkpoint import save_checkpoint
-from mixlens.studies.analyses.hypotheses import named_hypotheses, read_hypotheses
+from mixlens.models.loading.stored import save_checkpoint
 from mixlens.tasks.storage import save_task
 
 TASK = ml.MarkovMixture(64, length=48)

@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 
 import mixlens as ml
-from mixlens.interp.results.provenance import with_provenance
+from mixlens.interp.results import with_provenance
 from mixlens.report.explorer import _json, explorer_data
 from mixlens.report.overview import leaders_in_words, verdicts_in_words
 from mixlens.report.trained import what_was_trained

@@ -5,7 +5,7 @@ import pytest
 import xarray as xr
 
 import mixlens as ml
-from mixlens.studies.analyses import algorithms
+from mixlens.catalogue import algorithms
 
 
 def test_a_series_is_told_in_stretches():

@@ -5,10 +5,9 @@ import pytest
 import xarray as xr
 
 import mixlens as ml
+from mixlens.catalogue import answers
 from mixlens.errors import MixlensError
-from mixlens.interp.results.joining import combine, stack
-from mixlens.interp.results.provenance import make_result
-from mixlens.studies.analyses import answers
+from mixlens.interp.results import combine, make_result, stack
 
 
 def heads(*effects):

@@ -7,7 +7,7 @@ import tomli_w
 import torch
 
 import mixlens as ml
-from mixlens.models.loading.checkpoint import read_tensors
+from mixlens.models.loading.stored import read_tensors
 from mixlens.models.training.trainer import Trainer
 from mixlens.studies import running
 from mixlens.studies.measuring import Measurement

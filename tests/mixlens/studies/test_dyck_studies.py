@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 import mixlens as ml
-from mixlens.interp.analyses.by_task import best_specialization as best
+from mixlens.interp.analyses import specialization as best
 from mixlens.studies.plan import plan_study
 
 SMALL = {"train.steps": 3, "task.max_brackets": 12, "model.n_layers": 1, "model.n_heads": 2}

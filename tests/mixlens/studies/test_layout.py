@@ -8,9 +8,9 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import mixlens as ml
-from mixlens.interp.results.provenance import make_result, with_provenance
-from mixlens.studies.analyses.catalogue import ANALYSES
-from mixlens.studies.analyses.layout import panels
+from mixlens.catalogue.analyses import ANALYSES
+from mixlens.catalogue.layout import panels
+from mixlens.interp.results import make_result, with_provenance
 
 pytestmark = pytest.mark.filterwarnings("error:Glyph", "error:constrained_layout")
 MECHANISMS = ["ULBA", "BLBA", "TLBA", "UICL", "BICL", "TICL", "uniform"]

@@ -11,13 +11,15 @@ import torch
 import xarray as xr
 
 import mixlens as ml
-from mixlens.interp.lifting.executors import Workers
-from mixlens.models.loading.checkpoint import read_tensors
-from mixlens.models.runs import lease as leases
-from mixlens.models.training.cost import training_bytes
-from mixlens.studies import jobs, placement, progress
+from mixlens.interp.computing import Workers
+from mixlens.models import lease as leases
+from mixlens.models.loading.stored import read_tensors
+from mixlens.models.training.data import training_bytes
+from mixlens.studies import jobs
+from mixlens.studies import jobs as placement
+from mixlens.studies import jobs as progress
+from mixlens.studies.jobs import form_stacks
 from mixlens.studies.plan import plan_study
-from mixlens.studies.stacks import form_stacks
 
 H100 = 80 * 10**9
 STUDY = {

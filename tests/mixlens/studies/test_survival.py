@@ -18,11 +18,11 @@ import torch
 import xarray as xr
 
 import mixlens as ml
-from mixlens.interp.analyses.mechanisms import context
-from mixlens.interp.lifting import cache
-from mixlens.interp.lifting.executors import take_seat
-from mixlens.models.loading.checkpoint import read_tensors
-from mixlens.models.runs import lease as leases
+from mixlens.interp import computing as cache
+from mixlens.interp.analyses import context
+from mixlens.interp.computing import take_seat
+from mixlens.models import lease as leases
+from mixlens.models.loading.stored import read_tensors
 from mixlens.models.training.trainer import Trainer
 
 STUDY = {

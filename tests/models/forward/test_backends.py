@@ -10,9 +10,9 @@ from torch.testing import assert_close
 
 import mixlens as ml
 from mixlens.errors import MixlensError
-from mixlens.interp.predictors.calling import Caller, Chunk
+from mixlens.interp.calling import Caller, Chunk
+from mixlens.models.forward.backend import Site
 from mixlens.models.forward.dispatch import backend_for
-from mixlens.models.forward.sites import Site
 from mixlens.models.lens import transformer_lens
 from tests.own_models import GPT, NAMES
 from tests.tiny_families import (

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mixlens.errors import MixlensWarning
+from mixlens.models.forward.backend import Site
 from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.hooked import HookedPass, forward_pass
 from mixlens.models.forward.kernels import attention, dense, native
-from mixlens.models.forward.sites import Site
-from mixlens.models.threads import threads
+from mixlens.models.precision import threads
 
 needs_compiler = pytest.mark.skipif(
     not shutil.which((os.environ.get("CC") or "cc").split()[0])

@@ -2,12 +2,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from mixlens.models.forward.backend import Pointwise, Site
 from mixlens.models.forward.hooked import forward_pass
 from mixlens.models.forward.kernels import attention
-from mixlens.models.forward.kernels.attention import attend
-from mixlens.models.forward.kernels.cache import KeyValueCache
+from mixlens.models.forward.kernels.attention import KeyValueCache, attend
 from mixlens.models.forward.kernels.dense import Norm, dense
-from mixlens.models.forward.sites import Pointwise, Site
 
 
 def arrays_of(runs, rows, d=12, hidden=20):

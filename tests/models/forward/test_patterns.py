@@ -4,10 +4,10 @@ import pytest
 import torch
 from transformer_lens import HookedTransformer, HookedTransformerConfig
 
+from mixlens.models.forward.backend import Site
 from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.hooked import HookedPass
 from mixlens.models.forward.patterns import clamp_edits, named_pattern
-from mixlens.models.forward.sites import Site
 
 TOKENS = torch.randint(3, (4, 9), generator=torch.Generator().manual_seed(0))
 CLAMPS = [(0, [0, 1, 2], "previous_token"), (1, [2, 0], "induction"), (1, [0], "uniform")]

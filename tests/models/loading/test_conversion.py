@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import mixlens as ml
 from mixlens.models.lens import is_hooked_transformer
-from mixlens.models.runs.opening import open_any
+from mixlens.models.sweep import open_any
 
 pytestmark = pytest.mark.filterwarnings("error::mixlens.errors.MixlensWarning")
 

@@ -18,7 +18,7 @@ import mixlens as ml
 from mixlens.files import read_table
 from mixlens.models.lens import transformer_lens
 from mixlens.models.loading import load_checkpoint
-from mixlens.models.loading.checkpoint import save_checkpoint
+from mixlens.models.loading.stored import save_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("error::mixlens.errors.MixlensWarning")
 

@@ -12,7 +12,7 @@ import yaml
 
 import mixlens as ml
 from mixlens.models.loading import load_checkpoint
-from mixlens.models.runs.opening import open_any
+from mixlens.models.sweep import open_any
 
 pytestmark = pytest.mark.filterwarnings("error::mixlens.errors.MixlensWarning")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mixlens as ml
-from mixlens.models.loading.checkpoint import read_tensors
+from mixlens.models.loading.stored import read_tensors
 from mixlens.tasks.storage import load_task, save_task, stored_digest, task_digest
 
 pytestmark = pytest.mark.filterwarnings("error::mixlens.errors.MixlensWarning")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mixlens as ml
-from mixlens.models.runs.opening import open_any
+from mixlens.models.sweep import open_any
 
 pytestmark = pytest.mark.filterwarnings("error::mixlens.errors.MixlensWarning")
 

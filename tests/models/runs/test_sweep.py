@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mixlens as ml
-from mixlens.models.runs.sweep import folder_name, open_sweep
+from mixlens.models.sweep import folder_name, open_sweep
 
 pytestmark = pytest.mark.filterwarnings("error::mixlens.errors.MixlensWarning")
 

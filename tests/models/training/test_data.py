@@ -10,7 +10,7 @@ from mixlens.models.training import data
 from mixlens.models.training.data import Feed, require_stream
 from mixlens.models.training.stack import Training
 from mixlens.seeds import derive_seed
-from mixlens.tasks import devices
+from mixlens.tasks import sampling as devices
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 TASKS = {

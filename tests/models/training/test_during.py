@@ -16,11 +16,11 @@ import mixlens as ml
 from mixlens.interp.inputs.parts import resolve
 from mixlens.models.during import interventions
 from mixlens.models.during_edits import ForwardChanges
-from mixlens.models.forward.sites import Site
-from mixlens.models.loading.checkpoint import read_tensors
+from mixlens.models.forward.backend import Site
+from mixlens.models.loading.stored import read_tensors
 from mixlens.models.training import trainer as trainer_module
 from mixlens.models.training.data import Feed
-from mixlens.models.training.muon import orthogonalise
+from mixlens.models.training.optimiser import orthogonalise
 from mixlens.models.training.stack import Training, stack_key
 from mixlens.models.training.trainer import Trainer
 from mixlens.studies.document import parse_assignment, run_document

@@ -14,7 +14,7 @@ import mixlens as ml
 from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.hooked import forward_pass
 from mixlens.models.lens import empty_model
-from mixlens.models.loading.checkpoint import read_tensors
+from mixlens.models.loading.stored import read_tensors
 from mixlens.models.training.data import Feed
 from mixlens.models.training.stack import Training
 from mixlens.models.training.trainer import Trainer

@@ -14,17 +14,17 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import mixlens as ml
-from mixlens.models.counters import bits
+from mixlens.models.during_edits import bits
 from mixlens.models.forward import fused
-from mixlens.models.forward.sites import Site
-from mixlens.models.loading.checkpoint import read_tensors
-from mixlens.models.training import capture, loop
+from mixlens.models.forward.backend import Site
+from mixlens.models.loading.stored import read_tensors
+from mixlens.models.training import loop
+from mixlens.models.training import trainer as capture
 from mixlens.models.training import trainer as trainer_module
-from mixlens.models.training.dropout import Dropout
+from mixlens.models.training.data import Piece
 from mixlens.models.training.loop import train_stack
-from mixlens.models.training.pieces import Piece
 from mixlens.models.training.stack import Training, stack_key
-from mixlens.models.training.trainer import Trainer
+from mixlens.models.training.trainer import Dropout, Trainer
 
 TASKS = {
     "markov": [ml.MarkovMixture(n, 3, length=12) for n in (2, 5, 9)],

@@ -10,7 +10,7 @@ import mixlens as ml
 from mixlens.models.config import checkpoint_steps, rate_factor
 from mixlens.models.training import trainer as trainer_module
 from mixlens.models.training.data import Feed
-from mixlens.models.training.muon import orthogonalise
+from mixlens.models.training.optimiser import orthogonalise
 from mixlens.models.training.stack import Training
 from mixlens.models.training.trainer import Trainer
 

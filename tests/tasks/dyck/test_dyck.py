@@ -8,8 +8,8 @@ import scipy.stats
 import torch
 
 import mixlens as ml
-from mixlens.tasks.dyck.grammars import Grammar
 from mixlens.tasks.dyck.mixture import DyckMixture
+from mixlens.tasks.dyck.strings import Grammar
 from mixlens.tasks.storage import load_task, save_task, task_digest
 from mixlens.testing import check_task
 

@@ -7,9 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mixlens as ml
-from mixlens.tasks.dyck.counting import compositionality
-from mixlens.tasks.dyck.grammars import Grammar
 from mixlens.tasks.dyck.mixture import DyckMixture
+from mixlens.tasks.dyck.strings import Grammar, compositionality
 
 PAIRS = ["()", "[]", "{}"]
 TEXT = DyckMixture()

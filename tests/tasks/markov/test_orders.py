@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import mixlens as ml
-from mixlens.tasks import devices
-from mixlens.tasks.files.tables import build_task, parse_task
-from mixlens.tasks.markov.mechanisms import mechanism_names
+from mixlens.tasks import sampling as devices
+from mixlens.tasks.markov_mechanisms import mechanism_names
 from mixlens.tasks.storage import load_task, save_task, task_digest
+from mixlens.tasks.task_files import build_task, parse_task
 
 TASK = ml.MarkovMixture(4, 3, length=32, order=2, alpha=0.5)
 

@@ -6,8 +6,8 @@ import scipy.stats
 import torch
 
 import mixlens as ml
-from mixlens.tasks.devices import unchecked
-from mixlens.tasks.regression.mechanisms import gram, moment, pairs_of
+from mixlens.tasks.regression import gram, moment, pairs_of
+from mixlens.tasks.sampling import unchecked
 from mixlens.tasks.storage import load_task, save_task, task_digest
 
 TASK = ml.RegressionMixture(5, 2, 4, 0.3, 1)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import mixlens as ml
-from mixlens.interp.analyses.algorithms.identify import Identifier
+from mixlens.interp.analyses.identify import Identifier
 from tests.planted_algorithms import blend, counting, hashed, lagged_row, planted_algorithms
 
 TASK = ml.MarkovMixture(12, 4, length=64)

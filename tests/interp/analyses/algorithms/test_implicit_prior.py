@@ -4,13 +4,12 @@ import torch
 import xarray as xr
 
 import mixlens as ml
-from mixlens.interp.analyses.algorithms.implicit_prior import (
+from mixlens.interp.analyses.implicit_prior import (
     PriorFitter,
     memorisation_threshold,
     memorised_components,
 )
-from mixlens.interp.analyses.algorithms.prior_fit import Descent
-from mixlens.interp.analyses.algorithms.prior_prompts import draw_prompts, transition_counts
+from mixlens.interp.analyses.prior_fit import Descent, draw_prompts, transition_counts
 from tests.planted_algorithms import (
     blend,
     foreign_to,

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import mixlens as ml
-from mixlens.interp.analyses.algorithms.statistics import StatisticsReader
+from mixlens.interp.analyses.statistics import StatisticsReader
 from tests import planted_algorithms as planted
 
 TASK = ml.MarkovMixture(8, 3, length=32)

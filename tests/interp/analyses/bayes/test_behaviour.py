@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mixlens as ml
-from mixlens.interp.analyses.bayes.behaviour import behaviour
-from mixlens.interp.analyses.bayes.sharing import information_sharing, sharing_bound
+from mixlens.interp.analyses.behaviour import behaviour, information_sharing, sharing_bound
 from mixlens.tasks.dyck.mixture import DyckMixture
 
 COINS = ml.CoinMixture(min_flips=30, max_flips=60)

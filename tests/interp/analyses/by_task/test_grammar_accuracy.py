@@ -4,10 +4,9 @@ import torch
 import xarray as xr
 
 import mixlens as ml
-from mixlens.interp.analyses.by_task.grammar_accuracy import grammar_accuracy
-from mixlens.interp.analyses.by_task.selection import accuracy_table, select_runs
-from mixlens.interp.results.provenance import with_provenance
-from mixlens.studies.claims.dyck import accuracy_findings
+from mixlens.claims.bayes import accuracy_findings
+from mixlens.interp.analyses.grammar import accuracy_table, grammar_accuracy, select_runs
+from mixlens.interp.results import with_provenance
 from mixlens.tasks.dyck.mixture import DyckMixture
 
 TASK = DyckMixture(max_brackets=16)

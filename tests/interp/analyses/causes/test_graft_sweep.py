@@ -6,8 +6,8 @@ import torch
 import xarray as xr
 
 import mixlens as ml
-from mixlens.interp.analyses.causes.grafts import _random_change
-from mixlens.studies.analyses.catalogue import ANALYSES
+from mixlens.catalogue.analyses import ANALYSES
+from mixlens.interp.analyses.causes import _random_change
 from mixlens.studies.measuring import Measurement
 from mixlens.studies.plan import plan_study
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mixlens as ml
-from mixlens.interp.analyses.causes.swaps import A_ROW, B_ROW, DONOR_ROW, _prompts
+from mixlens.interp.analyses.task_vectors import A_ROW, B_ROW, DONOR_ROW, _prompts
 
 TASK = ml.MarkovMixture(n_chains=4, n_states=4, length=48)
 OPTIONS = {"positions": "50%:", "n_sequences": 30}

@@ -6,7 +6,7 @@ import scipy.stats
 import xarray as xr
 
 import mixlens as ml
-from mixlens.interp.results.provenance import with_provenance
+from mixlens.interp.results import with_provenance
 from mixlens.studies.plan import plan_study
 
 END = {"step": "last", "mechanism": "BICL"}

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mixlens as ml
-from mixlens.interp.results.timeline import ceased_at, lasting_from
+from mixlens.interp.axes import ceased_at, lasting_from
 from tests.tiny_families import next_tokens
 
 TOKENS = torch.randint(6, (12, 9), generator=torch.Generator().manual_seed(0))

@@ -6,11 +6,11 @@ import torch
 from matplotlib import pyplot
 
 import mixlens as ml
-from mixlens.interp.analyses.heads.component_scores import ComponentScores
-from mixlens.interp.analyses.heads.specialization import _summary, specialization
-from mixlens.interp.plots.parts import components as plots
-from mixlens.interp.plots.ternary import interval_region, shares
-from mixlens.interp.stats.groups import Intervals
+from mixlens.interp.analyses.component_scores import ComponentScores
+from mixlens.interp.analyses.specialization import _summary, specialization
+from mixlens.interp.groups import Intervals
+from mixlens.interp.plots import components as plots
+from mixlens.interp.plots.components import interval_region, shares
 from mixlens.models.lens import empty_model
 from mixlens.tasks.dyck.mixture import DyckMixture
 

@@ -7,12 +7,12 @@ import torch
 import xarray as xr
 
 import mixlens as ml
-from mixlens.interp.analyses.mechanisms import attribution
-from mixlens.interp.analyses.mechanisms.reads_after import describe_reading
-from mixlens.interp.results.joining import by_part
-from mixlens.interp.stats.bootstrap import Estimate
+from mixlens.catalogue.decomposition import attribution_summary
+from mixlens.interp.analyses import attribution
+from mixlens.interp.analyses.attribution import describe_reading
+from mixlens.interp.bootstrap import Estimate
+from mixlens.interp.results import by_part
 from mixlens.models.planted import induction_model
-from mixlens.studies.analyses.decomposition import attribution_summary
 
 TASK = ml.MarkovMixture(64, 3, length=40)
 PLANTED = {"BICL": ["0.0", "1.0", "mlp1"], "BLBA": ["0.0", "mlp0", "1.0", "mlp1"]}

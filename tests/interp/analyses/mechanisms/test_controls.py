@@ -8,8 +8,8 @@ from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 
 import mixlens as ml
-from mixlens.interp.results.joining import stack
-from mixlens.studies.analyses.decomposition import decomposition_summary
+from mixlens.catalogue.decomposition import decomposition_summary
+from mixlens.interp.results import stack
 
 TASK = ml.MarkovMixture(16, 4, length=48)
 MECHANISMS = TASK.mechanisms()

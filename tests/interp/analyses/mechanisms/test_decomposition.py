@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mixlens as ml
-from mixlens.interp.stats.simplex import nearest_blend
+from mixlens.interp.analyses.mechanisms import nearest_blend
 
 TASK = ml.MarkovMixture(16, 4, length=32)
 

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import mixlens as ml
-from mixlens.interp.analyses.mechanisms.decomposition import Decomposer
+from mixlens.interp.analyses.decomposition import Decomposer
 
 aten = torch.ops.aten
 TASK = ml.MarkovMixture(4, 3, length=40)

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import mixlens as ml
+from mixlens.catalogue import decomposition as figures
+from mixlens.claims.markov import prediction_findings
 from mixlens.report.explorer import explorer_data
-from mixlens.studies.analyses import decomposition as figures
-from mixlens.studies.claims.markov import prediction_findings
 
 MARKOV = ml.MarkovMixture(16, 4, length=16)
 FEW = {"n_sequences": 40}

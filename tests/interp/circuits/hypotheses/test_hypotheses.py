@@ -7,8 +7,8 @@ import torch
 
 import mixlens as ml
 from mixlens.interp import circuits as c
-from mixlens.interp.stats import jackknife as evidence
-from mixlens.interp.stats import verdicts as judge
+from mixlens.interp import verdicts as evidence
+from mixlens.interp import verdicts as judge
 
 TASK = ml.MarkovMixture(64, length=48)
 TRUE, MISSING, EXTRA, INERT = "0.0 1.0 mlp1", "1.0 mlp1", "0.0 0.1 1.0 mlp1", "0.1 1.1"

@@ -7,25 +7,20 @@ import re
 import pytest
 import xarray as xr
 
-from mixlens.interp.results.provenance import provenance, with_provenance
-from mixlens.interp.results.timeline import finished_only
-from mixlens.studies import claims
-from mixlens.studies.analyses.catalogue import ANALYSES
-from mixlens.studies.analyses.entry import call
-from mixlens.studies.claims import (
-    beliefs,
-    causes,
-    coins,
-    context,
-    diversity,
-    dyck,
-    induction,
-    markov,
-    orders,
-    specialization,
-    variants,
-)
-from mixlens.studies.claims.finding import Claim
+from mixlens import claims
+from mixlens.catalogue.analyses import ANALYSES
+from mixlens.catalogue.entry import call
+from mixlens.claims import bayes as coins
+from mixlens.claims import bayes as dyck
+from mixlens.claims import bayes as specialization
+from mixlens.claims import beliefs, causes, diversity, markov
+from mixlens.claims import diversity as orders
+from mixlens.claims import diversity as variants
+from mixlens.claims import markov as context
+from mixlens.claims import markov as induction
+from mixlens.claims.judging import Claim
+from mixlens.interp.axes import finished_only
+from mixlens.interp.results import provenance, with_provenance
 from tests import planted_results as p
 
 THREE, TWO, DYCK_1, TEN = (3, 2, 1.0), (2, 2, 2 / 3), (2, 1, 1 / 3), (10, 2, 1.0)

@@ -6,12 +6,14 @@ import scipy.stats
 import xarray as xr
 
 import mixlens as ml
-from mixlens.interp.results.timeline import finished_only
-from mixlens.interp.stats.verdicts import Rule
-from mixlens.studies.claims import coins, dyck, induction, markov
-from mixlens.studies.claims.evidence import evidence
-from mixlens.studies.claims.finding import Finding, claim
-from mixlens.studies.claims.specialization import specialization_findings
+from mixlens.claims import bayes as coins
+from mixlens.claims import bayes as dyck
+from mixlens.claims import markov
+from mixlens.claims import markov as induction
+from mixlens.claims.bayes import specialization_findings
+from mixlens.claims.judging import Finding, claim, evidence
+from mixlens.interp.axes import finished_only
+from mixlens.interp.verdicts import Rule
 from mixlens.studies.outputs import write_findings
 from mixlens.written import OutputFolder
 from tests import planted_results as p

@@ -7,10 +7,10 @@ from torch import nn
 
 import mixlens as ml
 from mixlens.errors import MixlensError
-from mixlens.interp.predictors.calling import Caller, Chunk
+from mixlens.interp.calling import Caller, Chunk
+from mixlens.models.forward.backend import Site
 from mixlens.models.forward.dispatch import backend_for
 from mixlens.models.forward.modules.backend import Shortcuts
-from mixlens.models.forward.sites import Site
 from tests.own_models import GPT, NAMES, Block
 from tests.tiny_families import (
     loss_without_head,

@@ -1,1 +1,0 @@
-"""Naming a predictor's algorithm without being given candidates."""

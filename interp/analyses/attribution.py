@@ -1,0 +1,457 @@
+"""Which heads carry which mechanism: knock each out, and decompose again."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+import xarray as xr
+from annotated_types import Ge, Le
+from jaxtyping import Float
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mixlens.errors import MixlensError
+from mixlens.interp import bootstrap
+from mixlens.interp.analyses.blend import Blend, Fitted, possible_change
+from mixlens.interp.analyses.decomposition import (
+    EPSILON,
+    MIN_R2,
+    POOR_FIT,
+    SPACE,
+    Decomposer,
+    Epsilon,
+    SingleSpace,
+)
+from mixlens.interp.analyses.mechanisms import Fit, Mechanisms, scored_positions
+from mixlens.interp.analyses.statistics_fitting import (
+    MAX_NOISE,
+    NONE_OF_THESE,
+    NOTHING,
+    UNIFORM_KL,
+    Reading,
+    StatisticsFitter,
+)
+from mixlens.interp.analyses.statistics_fitting import MIN_R2 as SUFFICIENT_R2
+from mixlens.interp.analyses.statistics_inputs import MAX_SYMBOLS, Statistics
+from mixlens.interp.bootstrap import Array, Estimate
+from mixlens.interp.calling import Chunk
+from mixlens.interp.declaring import analysis
+from mixlens.interp.inputs.batches import scored_by
+from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES, Draws, Seed, Sequences
+from mixlens.interp.inputs.parts import Part, heads, mlps, on_grid, without_gaps
+from mixlens.interp.inputs.positions import Positions
+from mixlens.interp.interventions.cutting import Removal
+from mixlens.interp.interventions.experiment import Experiment
+from mixlens.interp.interventions.prompts import AblationOptions
+from mixlens.interp.interventions.replacements import UnpairedAblation
+from mixlens.interp.lift import Analysis, Source, lift, task_or_default
+from mixlens.interp.results import make_result
+from mixlens.interp.scoring import normalised, scoring
+from mixlens.seeds import stream
+from mixlens.signatures import Positive
+from mixlens.tasks.task import Task, require_size
+
+# A large statistic is fitted worse than a small one on a small sample, so the small one would be
+# named. The sample has at least N_SEQUENCES sequences and this many scored positions.
+_FEWEST_POSITIONS = 2048
+# Two draws of a random ablation are enough to tell its noise from the rest.
+_DRAWS = 2
+# Short of sufficing, the smallest statistic is named whose R² is within _NEAR_BEST of the best,
+# unless the intervals leave room for another to be _FAR_BETTER.
+_NEAR_BEST, _FAR_BETTER = 0.02, 0.05
+
+UNKNOWN = "unknown"
+
+
+class Described(NamedTuple):
+    """A statistic's name, and its held-out R² with both ends of the interval."""
+
+    reads: str = ""
+    r2: Sequence[float] = (math.nan,) * 3
+
+
+class KnockoutReader:
+    """Keeps a few of each knocked-out model's predictions, and names the statistic behind them.
+
+    Attributes:
+        shares_sample: whether the sequences that the weights are fitted on are enough. Then `keep`
+            can take the predictions that are made for those. Otherwise `predictions` makes its own.
+    """
+
+    def __init__(self, base: Decomposer, statistics: Statistics) -> None:
+        task, batch, chosen = base.task, base.fitted.batch, base.fitted.chosen
+        n = max(N_SEQUENCES, math.ceil(_FEWEST_POSITIONS * len(batch) / int(chosen.sum())))
+        self.shares_sample = n <= len(batch)
+        if not self.shares_sample:
+            batch = scored_by(task, task.sample(n, seed=base.seed))
+            chosen = scored_positions(batch, base.positions)
+        self._batch, self._width = batch, len(task.scored_tokens)
+        self._fitter = StatisticsFitter(task, batch, chosen, statistics, seed=base.seed)
+        kept = self._fitter.chosen
+        self._point = kept.flatten().cumsum(0).view_as(kept) - 1
+
+    def empty(self, knockouts: int, draws: int) -> Float[Tensor, "knockout draw point scored"]:
+        shape = knockouts, min(draws, _DRAWS), int(self._fitter.chosen.sum()), self._width
+        require_size("the predictions of all knockouts", math.prod(shape))
+        return torch.zeros(shape, dtype=torch.float32)
+
+    def keep(
+        self,
+        into: Float[Tensor, "draw point scored"],
+        draw: int,
+        chunk: Chunk,
+        predicted: Float[Tensor, "selected scored"],
+    ) -> None:
+        if draw < len(into):
+            kept = chunk.take(self._fitter.chosen)
+            into[draw, chunk.take(self._point)[kept]] = self._batch.output.expected(predicted[kept])
+
+    def predictions(
+        self, model: Any, options: AblationOptions, removals: list[Removal]
+    ) -> Float[Tensor, "knockout draw point scored"]:
+        """After each removal, on the reader's own sample, which also gives the means and donors."""
+        options = replace(options, draws=min(options.draws, _DRAWS))
+        experiment = Experiment(model, options, self._batch, removals)
+        kept = self.empty(len(removals), len(experiment.draws))
+        for intact, ablated in experiment.run(self._batch, self._fitter.chosen, removals):
+            for index, draw, logits in ablated:
+                self.keep(kept[index], draw, intact.chunk, normalised(logits, self._batch).float())
+        return kept
+
+    def __call__(self, draws: Float[Tensor, "draw point scored"]) -> Described:
+        if self._fitter.kl_from_null(draws) < UNIFORM_KL:
+            return Described(NOTHING)
+        placed = draws.new_zeros(len(draws), *self._fitter.chosen.shape, self._width)
+        placed[:, self._fitter.chosen] = draws
+        reading = self._fitter.read(placed[0], repeated=placed[1] if len(draws) > 1 else None)
+        return describe_reading(reading)
+
+
+def describe_reading(reading: Reading) -> Described:
+    """The statistic that suffices, or else the one that mostly does, if the sample can tell."""
+    r2, reads = np.nan_to_num(reading.r2.value), reading.reads
+    if reads not in (*reading.names, NONE_OF_THESE):
+        return Described(reads)
+    index = int((r2 >= r2.max() - _NEAR_BEST).argmax())
+    # A large statistic that just passes the bar isn't named over a small one that just misses it.
+    if reads != NONE_OF_THESE and r2[index] >= SUFFICIENT_R2:
+        index = reading.names.index(reads)
+    elif (
+        r2[index] >= MIN_R2
+        and reading.best_r2.high <= r2[index] + _FAR_BETTER
+        and reading.noise.value <= MAX_NOISE
+    ):
+        reads = f"mostly {reading.names[index]}"
+    else:
+        # More sequences might yet fit it, so this is weaker than "none of these".
+        index, reads = int(r2.argmax()), UNKNOWN
+    return Described(reads, [float(x) for x in reading.r2.at(index)])
+
+
+def reads_variables(described: Sequence[Described], index: Any, dims: list[str]) -> dict[str, Any]:
+    r2 = Estimate(*np.array([each.r2 for each in described]).T).at(index)
+    reads = np.array([each.reads for each in described])[index]
+    return {"reads_after": (dims, reads), **r2.variables("reads_r2", dims)}
+
+
+MOST_EXACT_HEADS = 8
+# A part carries a mechanism of at least LEAST_WEIGHT if its knockout removes LEAST_LOST of it.
+LEAST_WEIGHT, LEAST_LOST = 0.1, 1 / 3
+Coalition = frozenset[Part]
+Describe = Literal["all", "poor_fits", "none"]
+
+
+def _shapley_terms(
+    players: list[Part], orders: int, seed: int
+) -> list[dict[tuple[Part, Coalition], float]]:
+    """The share of each (player, those gone before it): one exact table, or one for each order."""
+    n = len(players)
+    if n <= MOST_EXACT_HEADS:
+        subsets = (c for size in range(n) for c in itertools.combinations(players, size))
+        pairs = ((p, frozenset(gone)) for gone in subsets for p in players if p not in gone)
+        return [{(p, gone): 1 / (n * math.comb(n - 1, len(gone))) for p, gone in pairs}]
+    rng = stream(seed, "shapley")
+    drawn = [[players[index] for index in rng.permutation(n)] for _ in range(orders)]
+    return [{(p, frozenset(order[:i])): 1.0 for i, p in enumerate(order)} for order in drawn]
+
+
+class _Refits:
+    """The decomposition without each set of parts, as a function of the resampled sequences.
+
+    Attributes:
+        kept: what `reader` keeps of the predictions without each of the `n_singles` sets that follow
+            the first, which is empty.
+    """
+
+    def __init__(
+        self,
+        fit: Fit,
+        experiment: Experiment,
+        sets: list[Coalition],
+        reader: KnockoutReader | None,
+        n_singles: int,
+    ) -> None:
+        data, self._fit, self.index = fit.data, fit, {s: i for i, s in enumerate(sets)}
+        shape = len(experiment.repeats) * len(sets), len(experiment.draws), len(data.batch)
+        require_size("the fits of all knockouts", 2 * math.prod(shape) * len(data.outputs))
+        self._cross, self._norm = np.zeros((*shape, len(data.outputs))), np.zeros(shape)
+        self.kept = reader.empty(n_singles, len(experiment.draws)) if reader else torch.zeros(0, 0)
+        passes = experiment.run(data.batch, data.chosen, [*map(Removal, sets)], experiment.repeats)
+        for (chunk, *_), ablated in passes:
+            for index, draw, logits in ablated:
+                predicted = normalised(logits, data.batch).float()
+                placed = predicted.new_zeros(len(chunk.rows), *data.outputs.shape[2:])
+                placed[data.counted[chunk.rows]] = predicted
+                where = index, draw, chunk.rows.numpy()
+                self._cross[where], self._norm[where] = fit.moments(placed, chunk.rows)
+                if reader and 1 <= index <= n_singles:
+                    reader.keep(self.kept[index - 1], draw, chunk, predicted)
+
+    def __call__(self, counts: Array, grouped: bool = False) -> Array:
+        """Weights and then R², `[resample, set, mechanism + 1]`, averaged over draws."""
+        repeat = np.s_[len(self.index) :] if grouped else np.s_[: len(self.index)]
+        solved = [
+            np.mean([self._fit.solve(pair, counts) for pair in zip(*moments, strict=True)], axis=0)
+            for moments in zip(self._cross[repeat], self._norm[repeat], strict=True)
+        ]
+        return np.stack(solved, axis=1)
+
+
+class _Attributor:
+    def __init__(
+        self,
+        base: Decomposer,
+        options: AblationOptions,
+        shapley: bool,
+        orders: int,
+        describe: Describe,
+        statistics: Statistics,
+    ) -> None:
+        self._base, self._shapley, self._orders = base, shapley, orders
+        self._options, self._reference = options, base.fitted.batch
+        # Means come from in-distribution sequences, and exist only as far as those reach.
+        ood, longest = base.ood, int(self._reference.mask.sum(dim=1).max())
+        chosen = ood.chosen & (torch.arange(ood.chosen.shape[1]) < longest)
+        self._ood_kl = replace(scoring("kl_truth", ood.batch, None), chosen=chosen)
+        self._describe, self._reader, self._settings = describe, None, base.settings
+        try:
+            if describe != "none":
+                self._reader = KnockoutReader(base, statistics)
+        except MixlensError as error:
+            # The weights need no statistics, so the limits of those don't stop the analysis.
+            if statistics is not None and len(base.task.scored_tokens) <= MAX_SYMBOLS:
+                raise
+            self._settings = base.settings | {"no_statistics": str(error)}
+
+    def __call__(self, model: Any) -> xr.Dataset:
+        base, [fit] = self._base, self._base.fits
+        experiment = Experiment(model, self._options, self._reference)
+        predicted = base.fitted.predictions(experiment.caller)
+        blend = Blend(fit, predicted)
+        intact = blend.fitted(predicted, base.names, base.seed)
+        cfg = experiment.graph.cfg
+        players = heads(cfg)
+        singles = [frozenset([part]) for part in players + mlps(cfg)]
+        tables = _shapley_terms(players, self._orders, base.seed) if self._shapley else []
+        coalitions = [s for t in tables for player, gone in t for s in (gone, gone | {player})]
+        sets = list(dict.fromkeys([frozenset(), *singles, *coalitions]))
+        reader = self._reader if self._reader and self._reader.shares_sample else None
+        refits = _Refits(blend.fit, experiment, sets, reader, len(singles))
+        # Each Shapley value is a fixed linear function of the fits.
+        shares = np.zeros((len(tables), len(players), len(sets)))
+        for share, table in zip(shares, tables, strict=True):
+            for (player, gone), part in table.items():
+                share[players.index(player), refits.index[gone | {player}]] += part
+                share[players.index(player), refits.index[gone]] -= part
+        change, r2_after, lost, shapley = self._effects(experiment, refits, len(singles), shares)
+        lost, carries = _carried(lost, intact, fit)
+        estimates = {
+            "weight_change": possible_change(change, intact.weight, fit),
+            "lost": lost,
+            "r2_after": r2_after,
+            "ood_kl_change": self._ood_change(experiment, singles),
+        }
+        flags = {"carries": carries, "poor_fit": r2_after.value < MIN_R2}
+        described = self._described(model, singles, refits, flags["poor_fit"])
+        variables = intact.weight.variables("weight", ["mechanism"]) | intact.r2.variables("r2")
+        grid = on_grid(cfg, range(len(players)))
+        variables |= _of_parts(estimates, flags, described, grid)
+        if len(singles) > len(players):
+            of_mlps = on_grid(cfg, range(len(players), len(singles)), of_mlps=True)
+            own = _of_parts(estimates, flags, described, of_mlps)
+            variables |= {f"mlp_{name}": value for name, value in own.items()}
+        if tables:
+            dims = ["layer", "head", "mechanism"]
+            own = shapley.at(grid).variables("shapley", dims)
+            by_order = (shares @ refits(np.ones((1, len(self._reference))))[0])[:, grid, :-1]
+            own["shapley_error"] = dims, by_order.std(axis=0) / max(1, len(tables) - 1) ** 0.5
+            variables |= without_gaps(own, grid)
+        notes = [*intact.warnings, *experiment.replacements.warnings()]
+        if intact.r2.value < MIN_R2:
+            notes.append(
+                f"{POOR_FIT} before any knockout, so no part is said to carry one: go by each "
+                "part's effect on the OOD KL, and by what the model reads without it"
+            )
+        layers, indices = map(np.arange, grid.shape)
+        coords = {"layer": layers, "head": indices, "mechanism": base.names, "space": fit.space}
+        return make_result("attribute", variables, coords, settings=self._settings, warnings=notes)
+
+    def _effects(
+        self, experiment: Experiment, refits: _Refits, n_singles: int, shares: Array
+    ) -> tuple[Estimate, Estimate, Estimate, Estimate]:
+        """Each single part's change of weights, R² after and share lost; and the Shapley values."""
+        [fit], n = self._base.fits, len(self._reference)
+
+        def statistic(counts: Array, grouped: bool = False) -> Array:
+            """`[resample, row, mechanism + 1]`. The last column is R² in the rows of changes."""
+            solved = refits(counts, grouped)
+            before, after = solved[:, :1], solved[:, 1 : 1 + n_singles]
+            changes, lost = after - before, np.zeros_like(after)
+            changes[..., -1] = after[..., -1]
+            had, has = (x[..., :-1] @ fit.together * x[..., -1:] for x in (before, after))
+            with np.errstate(divide="ignore", invalid="ignore"):
+                lost[..., :-1] = np.where(has > 0, 1 - has / had, 1)
+            values = [shares.mean(axis=0) @ solved] if len(shares) else []
+            return np.concatenate([changes, lost, *values], axis=1)
+
+        fitted = bootstrap.estimate(statistic, n, seed=self._base.seed)
+        if (groups := experiment.replacements.groups) and len(experiment.repeats) > 1:
+            fitted = groups.widened(fitted, statistic, partial(statistic, grouped=True), range(n))
+        return (
+            fitted.at(np.s_[:n_singles, :-1]),
+            fitted.at(np.s_[:n_singles, -1]).mapped(lambda r2: r2.clip(0, 1)),
+            fitted.at(np.s_[n_singles : 2 * n_singles, :-1]).mapped(lambda x: x.clip(max=1)),
+            fitted.at(np.s_[2 * n_singles :, :-1]).mapped(lambda value: value.clip(-1, 1)),
+        )
+
+    def _ood_change(self, experiment: Experiment, singles: list[Coalition]) -> Estimate:
+        batch, removals = self._base.ood.batch, [*map(Removal, singles)]
+        sizes = self._ood_kl.chosen.sum(dim=1)
+        intact, sums = experiment.sums(batch, self._ood_kl, removals, repeats=experiment.repeats)
+        value, low, high = experiment.mean(sums.unflatten(1, (-1, len(singles))), sizes)
+        # A KL falls by no more than it is.
+        most = bootstrap.mean(intact, sizes, seed=self._base.seed).high
+        return Estimate(value, np.maximum(low, -most), high)
+
+    def _described(
+        self, model: Any, singles: list[Coalition], refits: _Refits, poor: NDArray[np.bool_]
+    ) -> list[Described]:
+        described = [Described()] * len(singles)
+        places = np.flatnonzero(poor | (self._describe == "all"))
+        if self._reader is None or not places.size:
+            return described
+        if self._reader.shares_sample:
+            kept = refits.kept[places]
+        else:
+            removals = [Removal(singles[place]) for place in places]
+            kept = self._reader.predictions(model, self._options, removals)
+        for place, draws in zip(places, kept, strict=True):
+            described[place] = self._reader(draws)
+        return described
+
+
+def _carried(lost: Estimate, intact: Fitted, fit: Fit) -> tuple[Estimate, NDArray[np.bool_]]:
+    """The shares lost of the mechanisms that the intact model runs, and which parts carry each."""
+    runs = (fit.together @ intact.weight.value >= LEAST_WEIGHT) & (intact.r2.value >= MIN_R2)
+    runs[-1] = False  # The null is the lack of a mechanism.
+    lost = lost.mapped(lambda share: np.where(runs, share, np.nan))
+    return lost, (lost.value >= LEAST_LOST) & (lost.low > 0)
+
+
+def _of_parts(
+    estimates: dict[str, Estimate],
+    flags: dict[str, NDArray[np.bool_]],
+    described: list[Described],
+    grid: NDArray[np.int64],
+) -> dict[str, Any]:
+    """Variables `[part]` or `[part, mechanism]`, with the heads or the MLPs laid out as in `grid`."""
+    dims = ["layer", "head"][: grid.ndim]
+    dims_by_rank = {1: dims, 2: [*dims, "mechanism"]}
+    variables: dict[str, Any] = {}
+    for name, estimate in estimates.items():
+        variables |= estimate.at(grid).variables(name, dims_by_rank[estimate.value.ndim])
+    variables |= {name: (dims_by_rank[flag.ndim], flag[grid]) for name, flag in flags.items()}
+    return without_gaps(variables | reads_variables(described, grid, dims), grid)
+
+
+@analysis()
+def attribute(
+    model: Source,
+    task: Task | None = None,
+    *,
+    ablation: UnpairedAblation = "mean",
+    space: SingleSpace = SPACE,
+    shapley: bool = False,
+    orders: Annotated[int, Ge(2), Le(10**5)] = 16,
+    describe: Describe = "all",
+    statistics: Statistics = None,
+    mechanisms: Mechanisms = None,
+    tempered: Positive | None = None,
+    positions: Positions = None,
+    epsilon: Epsilon = EPSILON,
+    draws: Draws = DRAWS,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
+) -> xr.Dataset:
+    """Knock out each head and MLP and `decompose` again, to find the parts that carry each mechanism.
+
+    A mechanism accounts for its weight × R² of the predictions, so a knockout removes it by taking
+    its weight, or by leaving a model that no blend fits. A part *carries* a mechanism if its knockout
+    removes a third of that or more, with an interval that excludes 0. This is judged for each
+    mechanism with a weight of 0.1 or more, in an intact fit with an R² of 0.8 or more. Parts that can
+    replace each other carry nothing alone: see `shapley`.
+
+    For neurons, `decompose` the model with and without a `Knockout` of them.
+
+    Args:
+        ablation: what replaces a part's output, as in `ablate`, but not a counterfactual.
+        orders: how many random orders estimate the Shapley values of a model with over 8 heads.
+        shapley: also average each head's effect over all orders of knocking heads out, which shares
+            the credit among redundant heads. Exact up to 8 heads, and else from `orders` orders.
+        describe: for which knockouts to find what the model still reads: "all", those after which
+            the mechanisms are "poor_fits", or "none".
+        statistics: the names of the statistics to try for that, or your own by name, as in
+            `statistics_used`. Fewer are faster.
+
+    Returns:
+        `carries[layer, head, mechanism]`, and `lost`, the share of the mechanism that the knockout
+        removes, which is NaN for one that isn't judged. `weight_change[layer, head, mechanism]`,
+        after − before; `r2_after[layer, head]`, with the flag `poor_fit` below 0.8, where the weights
+        that rise mean little; the measured `ood_kl_change[layer, head]`. The same for MLPs, as
+        `mlp_…[layer]`. The intact `weight` and `r2` are those of `decompose`, and any sharpness that
+        it fits is kept for the knockouts. `shapley[layer, head, mechanism]` sums to the change
+        without any head, and `shapley_error` is its standard error over sampled orders.
+
+        `reads_after[layer, head]`, the statistic of the context that the knocked-out model reads, as
+        in `statistics_used`, and its held-out `reads_r2`. It is "mostly …" if that R² is between 0.8
+        and 0.9; "unknown" below, or where the sample can't tell which statistic is best; and "" where
+        it wasn't asked for, or the task is past the limits of `statistics_used`. However small
+        `n_sequences` is, this is measured on at least 300 sequences and 2,048 scored positions.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
+        >>> result = ml.attribute(model, task, describe="none", n_sequences=30)
+        >>> result["carries"].sel(mechanism="BICL").values.tolist()  # [layer][head]
+        [[True], [True]]
+    """
+
+    def prepare(own: Task | None) -> Analysis:
+        base = Decomposer(
+            task_or_default(task, own),
+            space=space,
+            mechanisms=mechanisms,
+            tempered=tempered,
+            positions=positions,
+            epsilon=epsilon,
+            n_sequences=n_sequences,
+            seed=seed,
+        )
+        options = AblationOptions(ablation=ablation, draws=draws, seed=seed)
+        return _Attributor(base, options, shapley, orders, describe, statistics)
+
+    return lift(model, prepare)

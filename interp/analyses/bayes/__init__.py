@@ -1,1 +1,0 @@
-"""How a predictor departs from Bayesian inference."""

@@ -1,0 +1,323 @@
+"""Which of three behaviours a predictor shows out of distribution."""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from mixlens.errors import MixlensError, require_choice
+from mixlens.interp import bootstrap
+from mixlens.interp.analyses.decomposition import CLOSE_KL, EPSILON
+from mixlens.interp.declaring import analysis
+from mixlens.interp.inputs.batches import Tokens, as_batch, describe_data
+from mixlens.interp.inputs.options import Seed, Sequences
+from mixlens.interp.inputs.positions import Positions, select
+from mixlens.interp.lift import Analysis, Source, lift, task_or_default
+from mixlens.interp.results import make_result, with_source
+from mixlens.interp.scoring import log_probs, truth_of
+from mixlens.signatures import Positive
+from mixlens.tasks.capabilities import Mixed, roles_of
+from mixlens.tasks.mixture import posterior
+from mixlens.tasks.output import Categorical
+from mixlens.tasks.sampling import component_prior, distributions
+from mixlens.tasks.storage import describe_task
+from mixlens.tasks.task import Batch, Predictor, Task, require_discrete, require_size, require_task
+
+REWEIGHTED = "reweighted components"
+BEHAVIOURS = ("extrapolated Bayes", REWEIGHTED, "generalist")
+N_SEQUENCES = 100
+_GAP = 2e-4
+_MOST_ROUNDS = 3000
+_NOT_BAYES = (
+    "the model isn't Bayesian on its training data (id_distance is past the tolerance), as all three "
+    "behaviours assume, so train it further before you rely on the verdict"
+)
+
+
+def mixed_task(name: str, task: Task | None, own: Task | None = None) -> Any:
+    used = require_task(task_or_default(task, own))
+    require_discrete(name, used, "use decompose")
+    if not isinstance(used, Mixed):
+        raise MixlensError(
+            f"a {type(used).__name__} doesn't say what its components predict: give it "
+            "component_names, prior, component_log_probs and log_likelihoods"
+        )
+    return used
+
+
+def ood_batch(task: Task, data: Batch | Tokens | None, n: int, seed: int) -> Batch:
+    if isinstance(data, Task):
+        raise MixlensError("data must be a batch or tokens: draw one with sample or sample_ood")
+    batch = task.sample_ood(n, seed=seed) if data is None else as_batch(data)
+    return replace(batch, scored_tokens=tuple(task.scored_tokens))
+
+
+def components_at(
+    task: Any, batch: Batch, chosen: Bool[Tensor, "batch pos"]
+) -> tuple[Float[Tensor, "selected component scored"], Float[Tensor, "selected component"]]:
+    """Each component's log-probabilities, and the log of its prior times its likelihood."""
+    size = 4 * chosen.numel() * len(task.prior) * task.d_vocab_out
+    require_size("each component's predictions", size)
+    predicted = task.component_log_probs(batch.tokens)[chosen][..., list(task.scored_tokens)]
+    joint = task.log_likelihoods(batch.tokens)[chosen].double() + task.prior.log()
+    # A component that is ruled out may predict anything, NaN included.
+    predicted = predicted.double().nan_to_num(0, neginf=-np.inf).log_softmax(dim=-1)
+    return predicted.nan_to_num(-np.log(predicted.shape[-1]), neginf=-np.inf), joint
+
+
+@analysis()
+def behaviour(
+    predictor: Source,
+    task: Task | None = None,
+    *,
+    data: Batch | Tokens | None = None,
+    generalist: str | Predictor | None = None,
+    positions: Positions = None,
+    tolerance: Positive = CLOSE_KL,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
+) -> xr.Dataset:
+    """Test Definitions 2 to 4 of the Bayes paper: how far a predictor is from each behaviour.
+
+    A distance is KL(predictor ‖ behaviour) in nats, averaged over positions, with both sides blended
+    with a thousandth of the uniform distribution. "extrapolated Bayes" is the posterior predictive,
+    and NaN if some prompt is impossible. "reweighted components" is the nearest blend of the
+    components' predictions, fitted afresh at each position.
+
+    Args:
+        data: a `Batch` or tokens; by default the task's out-of-distribution (OOD) sequences.
+        generalist: the solution that knows no training component, as a predictor or a mechanism's
+            name; by default the task's own.
+        tolerance: the distance within which the predictor shows a behaviour.
+
+    Returns:
+        `distance[behaviour]`; `verdict`, the behaviours whose whole interval is within `tolerance`
+        ("reweighted components" only if no other is, since it can imitate them); `in_support`, the
+        share of sequences that the mixture can generate; `id_distance`, from Bayes on training data.
+
+    Example:
+        >>> task = ml.MarkovMixture(4, 3, length=16)
+        >>> ml.behaviour(task.bayes, task, n_sequences=5)["verdict"].item()
+        'extrapolated Bayes'
+    """
+
+    def prepare(own: Task | None) -> Analysis:
+        used = mixed_task("behaviour", task, own)
+        ood = _Candidates(used, ood_batch(used, data, n_sequences, seed), positions, seed)
+        trained = ood_batch(used, used.sample(n_sequences, seed=seed), 0, 0)
+        inside = _Candidates(used, trained, positions, seed)
+        rival = _generalist(used, generalist)
+        general = None if rival is None else ood.predictions(rival)
+        caveats = cache(lambda: _caveats(ood, general, tolerance))
+        drawn = {"task": describe_task(used), "data": describe_data(None, ood.batch)}
+        settings = drawn | {"generalist": f"{generalist or rival!s:.200}"}
+
+        def analyse(model: Any) -> xr.Dataset:
+            p = ood.predictions(model)
+            to_bayes = _kl(p, ood.bayes)
+            to_general = to_bayes * np.nan if general is None else _kl(p, general)
+            to_reweighted = ood.to_reweighting(p).fmin(to_bayes)
+            distance = ood.mean(torch.stack([to_bayes, to_reweighted, to_general], 1))
+            id_distance = inside.mean(_kl(inside.predictions(model), inside.bayes))
+            variables = distance.variables("distance", ["behaviour"])
+            variables |= id_distance.variables("id_distance")
+            variables |= {"verdict": _verdict(distance, tolerance), "in_support": ood.in_support}
+            warnings = caveats() + [_NOT_BAYES] * bool(id_distance.value > tolerance)
+            coords = {"behaviour": list(BEHAVIOURS)}
+            return make_result("behaviour", variables, coords, settings=settings, warnings=warnings)
+
+        return analyse
+
+    return lift(predictor, prepare)
+
+
+class _Candidates:
+    """The components and Bayes at the selected positions, as floored probabilities."""
+
+    def __init__(self, task: Any, batch: Batch, positions: Positions, seed: int) -> None:
+        self.batch, self._chosen, self._seed = batch, select(positions, batch.mask), seed
+        predicted, joint = components_at(task, batch, self._chosen)
+        self._components = _floored(predicted)
+        self.bayes = (joint.softmax(dim=-1)[:, None] @ self._components)[:, 0]
+        self._rows = self._chosen.nonzero()[:, 0]
+        impossible = self._rows[joint.isneginf().all(dim=-1)].unique()
+        self.in_support = 1 - len(impossible) / len(self._rows.unique())
+
+    def predictions(self, predictor: Predictor) -> Float[Tensor, "selected scored"]:
+        return _floored(log_probs(predictor, self.batch, self._chosen)[self._chosen])
+
+    def mean(self, values: Float[Tensor, "selected *more"]) -> bootstrap.Estimate:
+        sums = values.new_zeros(len(self.batch), *values.shape[1:])
+        sums.index_add_(0, self._rows, values)
+        return bootstrap.mean(sums, self._chosen.sum(dim=1), seed=self._seed)
+
+    def to_reweighting(self, p: Float[Tensor, "selected scored"]) -> Float[Tensor, "selected"]:
+        """min over the simplex of KL(p ‖ Σᵢ wᵢ qᵢ), by expectation maximisation."""
+        q, rows, distance = self._components, torch.arange(len(p)), p.new_empty(len(p))
+        weights = torch.full(q.shape[:2], 1 / q.shape[1], dtype=q.dtype)
+        for _ in range(_MOST_ROUNDS // 10):
+            for _ in range(10):
+                blend = (weights[:, None] @ q)[:, 0]
+                gain = (q * (p / blend)[:, None]).sum(dim=-1)
+                weights *= gain
+            distance[rows] = _kl(p, blend)
+            # The minimum is at least 0, and no more than log(max gain) below the present value.
+            unsettled = torch.minimum(gain.amax(dim=1).log(), distance[rows]) > _GAP
+            if not unsettled.any():
+                break
+            p, q, weights, rows = (x[unsettled] for x in (p, q, weights, rows))
+        return distance
+
+
+def _floored(log_probs: Float[Tensor, "*shape scored"]) -> Float[Tensor, "*shape scored"]:
+    return (1 - EPSILON) * log_probs.double().softmax(dim=-1) + EPSILON / log_probs.shape[-1]
+
+
+def _kl(p: Float[Tensor, "selected scored"], q: Float[Tensor, "selected scored"]) -> Tensor:
+    return (p * (p / q).log()).sum(dim=-1).clamp(min=0)
+
+
+def _generalist(task: Task, given: str | Predictor | None) -> Predictor | None:
+    if callable(given):
+        return given
+    mechanisms = task.mechanisms()
+    if given is None:
+        names = (name for name in roles_of(task).generalist if name in mechanisms)
+        return next((mechanisms[name] for name in names), None)
+    require_choice("generalist", given, mechanisms)
+    return mechanisms[given]
+
+
+def _caveats(ood: _Candidates, general: Tensor | None, tolerance: float) -> list[str]:
+    notes = []
+    if ood.in_support < 1:
+        notes.append(
+            f"{1 - ood.in_support:.0%} of the data fit no training component, so the distance to "
+            "Bayes is undefined: read the other distances, or give data that a component can make"
+        )
+    if general is None:
+        notes.append(
+            "the task has no mechanism that learns in context, so the distance to the generalist "
+            "is NaN: give a predictor as generalist"
+        )
+    elif ood.to_reweighting(general).mean() <= tolerance:
+        notes.append(
+            "reweighted components can pass for the generalist on this data, so use data further "
+            "from the training components to tell them apart"
+        )
+    return notes
+
+
+def _verdict(distance: bootstrap.Estimate, tolerance: float) -> str:
+    def among(flags: Any) -> list[str]:
+        return [name for name, flag in zip(BEHAVIOURS, flags, strict=True) if flag]
+
+    shown = among(distance.high <= tolerance)
+    if shown:
+        return " or ".join([name for name in shown if name != REWEIGHTED] or shown)
+    return "inconclusive" if among(np.fmin(distance.low, distance.value) <= tolerance) else "none"
+
+
+class SharingBound(NamedTuple):
+    """`kl` ≤ `bound` = `best` + `sharing`, in nats.
+
+    Attributes:
+        kl: KL(test ‖ Σᵢ wᵢ pᵢ).
+        bound: Σᵢ wᵢ KL(test ‖ pᵢ).
+        best: minᵢ KL(test ‖ pᵢ).
+        sharing: Σᵢ wᵢ E log(p_best / pᵢ), which is 0 when all the components agree.
+    """
+
+    kl: float
+    bound: float
+    best: float
+    sharing: float
+
+
+def _terms(
+    test: Float[Tensor, "n vocab"],
+    components: Float[Tensor, "n component vocab"],
+    weights: Float[Tensor, "n component"],
+) -> Float[Tensor, "n 4"]:
+    """The fields of `SharingBound`, from logarithms of probabilities."""
+    each = Categorical().divergence(test[:, None], components)
+    kl = Categorical().divergence(test, (weights[..., None] + components).logsumexp(dim=1))
+    weighted = torch.where(each.isinf(), each, weights.exp() * each)
+    bound = weighted.where(weights.isfinite(), 0).sum(1)
+    best = each.amin(dim=1)
+    return torch.stack([kl, bound, best, torch.where(best.isinf(), 0, bound - best)], dim=1)
+
+
+def sharing_bound(
+    test: ArrayLike, components: ArrayLike, weights: ArrayLike | None = None
+) -> SharingBound:
+    """Bound the KL of a blend of components from the truth (Observation 2 of the Bayes paper).
+
+    Args:
+        test: `[token]`, the true next-token probabilities.
+        components: `[component, token]`, those of each component.
+        weights: `[component]`, the weight of each in the blend; equal by default.
+
+    Returns:
+        A named tuple, in nats: `kl`, KL(test ‖ blend); its upper `bound`, the weighted mean of the
+        components' KLs; `best`, the least of those; and `sharing`, which is `bound` − `best`.
+
+    Example:
+        >>> terms = ml.sharing_bound([0.6, 0.4], [[0.9, 0.1], [0.1, 0.9]])
+        >>> round(terms.kl, 3), round(terms.bound, 3)
+        (0.02, 0.531)
+    """
+    p, q = distributions("test", test), distributions("components", components)
+    if p.ndim != 1 or q.shape[1:] != p.shape:
+        raise MixlensError(
+            f"test has shape {p.shape} and components {q.shape}: give [token] and [component, token]"
+        )
+    logs = (torch.tensor(array).log()[None] for array in (p, q, component_prior(weights, len(q))))
+    return SharingBound(*_terms(*logs)[0].tolist())
+
+
+@analysis()
+def information_sharing(
+    task: Task,
+    *,
+    data: Batch | None = None,
+    temperature: Positive = 1.0,
+    positions: Positions = None,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
+) -> xr.Dataset:
+    """`sharing_bound` for a task's own Bayes predictor, averaged over OOD positions.
+
+    A Dyck mixture needs noise for this: give `task.with_noise("informative")`.
+
+    Args:
+        task: a mixture that can say what each of its components predicts.
+        data: a batch with its truth; by default the task's out-of-distribution sequences.
+        temperature: the temperature of the posterior that weights the components.
+
+    Returns:
+        `kl`, `bound`, `best` and `sharing`, as in `sharing_bound`, with 95% intervals.
+
+    Example:
+        >>> terms = ml.information_sharing(ml.MarkovMixture(4, 3, length=16), n_sequences=10)
+        >>> bool(terms["kl"] <= terms["bound"])
+        True
+    """
+    used = mixed_task("information_sharing", task)
+    batch = ood_batch(used, data, n_sequences, seed)
+    chosen, truth = select(positions, batch.mask), truth_of(batch)
+    weights = posterior(used, batch.tokens, temperature)[chosen]
+    terms = _terms(truth[chosen].double(), components_at(used, batch, chosen)[0], weights)
+    sums = terms.new_zeros(len(batch), 4).index_add_(0, chosen.nonzero()[:, 0], terms)
+    means = bootstrap.mean(sums, chosen.sum(dim=1), seed=seed)
+    variables: dict[str, Any] = {}
+    for index, name in enumerate(SharingBound._fields):
+        variables |= means.at(index).variables(name)
+    settings = {"task": describe_task(used), "data": describe_data(None, batch)}
+    return with_source(make_result("information_sharing", variables, settings=settings), None)

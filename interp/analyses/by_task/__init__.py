@@ -1,1 +1,0 @@
-"""Analyses that need one kind of task: chains, coins or grammars."""

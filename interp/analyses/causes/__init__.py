@@ -1,1 +1,0 @@
-"""Why a model computes what it does: grafts between checkpoints, and task vectors."""

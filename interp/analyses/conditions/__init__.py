@@ -1,1 +1,0 @@
-"""Comparing the conditions of a sweep."""

@@ -1,0 +1,149 @@
+"""What changes with the length of the context: KL from the truth, and the mechanisms' weights."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mixlens.interp import bootstrap
+from mixlens.interp.analyses.decomposition import Decomposer, decompose
+from mixlens.interp.analyses.mechanisms import MechanismData, Mechanisms, named_mechanisms
+from mixlens.interp.bootstrap import Array
+from mixlens.interp.calling import Caller
+from mixlens.interp.computing import chosen_device
+from mixlens.interp.declaring import analysis
+from mixlens.interp.inputs.batches import Data
+from mixlens.interp.inputs.options import N_SEQUENCES, Seed, Sequences
+from mixlens.interp.inputs.positions import Positions
+from mixlens.interp.lift import Analysis, Source, lift, task_or_default
+from mixlens.interp.results import make_result, stack
+from mixlens.tasks.output import output_of
+from mixlens.tasks.storage import describe_task
+from mixlens.tasks.task import Task, require_task
+
+
+@analysis()
+def kl_by_context(
+    predictor: Source,
+    task: Task | None = None,
+    *,
+    mechanisms: Mechanisms = None,
+    positions: Positions = None,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
+) -> xr.Dataset:
+    """KL(truth ‖ predictor) after each number of tokens read, beside that of each mechanism.
+
+    Returns:
+        `kl[data, context]` and `mechanism_kl[data, context, mechanism]`; `data` is "id" or "ood".
+        `early_rise[data]`, the KL at contexts 5 to 16 less that at 1 to 4; `late_fall[data]`, that in
+        the second quarter of the context less that in the last, and `mechanism_late_fall`.
+
+    Example:
+        >>> task = ml.MarkovMixture(4, 3, length=16)
+        >>> ml.kl_by_context(task.bayes, task, n_sequences=20)["kl"].dims
+        ('data', 'context')
+    """
+
+    def prepare(own: Task | None) -> Analysis:
+        used = require_task(task_or_default(task, own))
+        predictors = named_mechanisms(used, mechanisms)
+        names = [*predictors, output_of(used).null_name]
+        settings = {"task": describe_task(used), "mechanisms": names}
+        curves, device = {}, chosen_device()
+        for name, sample in (("id", used.sample), ("ood", used.sample_ood)):
+            batch = sample(n_sequences, seed=seed)
+            data = MechanismData.of_sample(
+                predictors, used, batch, positions, ood=name == "ood", device=device
+            )
+            kl = data.kl_by_position(data.truth, data.outputs).cpu()
+            fixed = _summary(data, kl, seed, "mechanism")
+            curves[name] = data, {f"mechanism_{key}": fixed[key] for key in ("kl", "late_fall")}
+
+        def analyse(model: Any) -> xr.Dataset:
+            caller, results = Caller(model, onto=device), {}
+            for name, (data, of_mechanisms) in curves.items():
+                predicted = data.predictions(caller)
+                kl, notes = (
+                    data.kl_by_position(data.truth, predicted).cpu(),
+                    data.undefined(predicted),
+                )
+                variables = _summary(data, kl, seed) | of_mechanisms
+                coords = {"context": _contexts(data), "mechanism": names}
+                results[name] = make_result(
+                    "kl_by_context", variables, coords, settings=settings, warnings=notes
+                )
+            return stack(results, "data", list(results))
+
+        return analyse
+
+    return lift(predictor, prepare)
+
+
+def _contexts(data: MechanismData) -> NDArray[np.int64]:
+    return np.flatnonzero(data.chosen.any(dim=0).numpy()) + 1
+
+
+def _summary(data: MechanismData, kl: Tensor, seed: int, *more: str) -> dict[str, Any]:
+    contexts, length = _contexts(data), data.chosen.shape[1]
+    spans = (0, 4), (4, 16), (length / 4, length / 2), (3 * length / 4, length)
+    inside = [(contexts > low) & (contexts <= high) for low, high in spans]
+    sums, sizes = (
+        np.stack([x.numpy()[:, where].sum(axis=1, dtype=float) for where in inside], axis=1)
+        for x in (kl, data.counted)
+    )
+
+    def changes(counts: Array) -> Array:
+        totals = (counts @ sizes).reshape(len(counts), 4, *[1] * len(more))
+        with np.errstate(invalid="ignore"):
+            means = bootstrap.weighted_sums(counts, sums) / totals
+            return np.stack([means[:, 1] - means[:, 0], means[:, 2] - means[:, 3]], axis=1)
+
+    change = bootstrap.estimate(changes, len(sums), seed=seed)
+    variables = bootstrap.mean(kl, data.counted, seed=seed).variables("kl", ["context", *more])
+    variables |= change.at(0).variables("early_rise", more)
+    return variables | change.at(1).variables("late_fall", more)
+
+
+@analysis(options_of=decompose)
+def decompose_by_context(
+    predictor: Source, task: Task | None = None, data: Data | None = None, **options: Any
+) -> xr.Dataset:
+    """`decompose` on the contexts of 1-2, 3-4, 5-8, 9-16 tokens and so on, each separately.
+
+    Draw the result with `plots.phase_diagram(result, x="context")`.
+
+    Returns:
+        The variables of `decompose` with the dimension `context`, which is labelled by the longest
+        context of each range.
+
+    Example:
+        >>> task = ml.MarkovMixture(4, 3, length=8)
+        >>> ml.decompose_by_context(task.bayes, task, n_sequences=10)["context"].values.tolist()
+        [2, 4, 8]
+    """
+
+    def prepare(own: Task | None) -> Analysis:
+        whole = Decomposer(task_or_default(task, own), data, chosen_device(), **options)
+        longest = int(_contexts(whole.fitted)[-1])
+        edges = [0, *(2**power for power in range(1, (longest - 1).bit_length())), longest]
+        stretches = {}
+        for start, stop in itertools.pairwise(edges):
+            if stretch := whole.within(start, stop):
+                stretches[stop] = stretch
+
+        def analyse(model: Any) -> xr.Dataset:
+            caller = Caller(model, onto=whole.device)
+            predicted = [part.predictions(caller) for part in whole.parts]
+            results = {}
+            for stop, (part, columns) in stretches.items():
+                within = (p[:, kept] for p, kept in zip(predicted, columns, strict=True))
+                results[stop] = part.of_predictions(*within)
+            return stack(results, "context", list(results))
+
+        return analyse
+
+    return lift(predictor, prepare)

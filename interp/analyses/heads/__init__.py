@@ -1,1 +1,0 @@
-"""What each head attends to, and what is lost without it."""

@@ -1,0 +1,322 @@
+"""How much a metric changes when heads or MLPs are knocked out."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+import xarray as xr
+from annotated_types import Ge
+from jaxtyping import Bool
+from torch import Tensor
+
+from mixlens.errors import MixlensError, brief
+from mixlens.interp import bootstrap
+from mixlens.interp.axes import lasting_from
+from mixlens.interp.bootstrap import MIN_SEQUENCES, TOO_FEW, Array, Estimate
+from mixlens.interp.calling import Caller
+from mixlens.interp.declaring import analysis
+from mixlens.interp.inputs.batches import Data, Tokens, tokenised
+from mixlens.interp.inputs.parts import MAX_SETS, Parts
+from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.inputs.tables import group_names
+from mixlens.interp.interventions.cutting import Removal, removal_of
+from mixlens.interp.interventions.edges import placed_sets, text_of
+from mixlens.interp.interventions.experiment import Experiment
+from mixlens.interp.interventions.knockout import require_parts
+from mixlens.interp.interventions.prompts import AblationOptions, Prompts
+from mixlens.interp.lift import Analysis, Source, lift
+from mixlens.interp.results import make_result
+from mixlens.interp.scoring import Scoring
+from mixlens.tasks.task import Task
+
+ByPosition = Literal["scored", "ablated", "both"]
+MAX_GROUPS = 100
+
+
+class _Columns:
+    """The `chosen` positions, numbered from each prompt's end if `positions` counts from there.
+
+    Attributes:
+        labels: the distinct numbers.
+        index: each position's place among them.
+        present: which prompt has which, `[prompt, label]`.
+    """
+
+    def __init__(
+        self,
+        positions: Positions,
+        chosen: Bool[Tensor, "batch pos"],
+        mask: Bool[Tensor, "batch pos"],
+    ) -> None:
+        numbers = torch.arange(mask.shape[1]).expand(mask.shape)
+        if _from_the_end(describe(positions)):
+            numbers = numbers - mask.sum(dim=1, keepdim=True)
+        labels = numbers[chosen].unique()
+        self.chosen, self.labels = chosen, labels.tolist()
+        self.index = torch.searchsorted(labels, numbers.contiguous()).clamp(max=len(labels) - 1)
+        counts = torch.zeros(len(mask), len(labels)).scatter_add(1, self.index, chosen.float())
+        self.present = counts.double().numpy()
+
+
+def _from_the_end(spec: Any) -> bool:
+    if isinstance(spec, list):
+        return all(map(_from_the_end, spec))
+    return all(word.strip().startswith("-") for word in str(spec).split(","))
+
+
+class Breakdown:
+    """Runs an experiment's knockouts, and reduces it to the effects by position and by group."""
+
+    def __init__(
+        self, prompts: Prompts, at: Positions, by_position: ByPosition | None, groups: Any
+    ) -> None:
+        self._prompts, mask, chosen = prompts, prompts.batch.mask, prompts.scoring.chosen
+        self._sizes = chosen.sum(dim=1).double().numpy()
+        self.coords: dict[str, Any] = {}
+        self.settings: dict[str, Any] = {}
+        self._scored = self._ablated = self._members = None
+        if by_position in ("scored", "both"):
+            positions = prompts.options.positions
+            last = positions is None and prompts.options.answers is not None
+            self._scored = _Columns(-1 if last else positions, chosen, mask)
+            self.coords["position"] = self._scored.labels
+        if by_position in ("ablated", "both"):
+            self._ablated = _Columns(at, select(at, mask, "at"), mask)
+            self.coords["at"] = self._ablated.labels
+        if groups is not None:
+            labels = group_names(groups, lambda row: f"entry {row} of groups")
+            names = sorted(set(labels), key=lambda name: (len(name) * name.isdigit(), name))
+            if len(labels) != len(mask):
+                raise MixlensError(
+                    f"groups has {len(labels)} labels for {len(mask)} prompts: give one for each"
+                )
+            if len(names) > MAX_GROUPS:
+                raise MixlensError(
+                    f"there are {len(names):,} groups, past the limit of {MAX_GROUPS}: merge some, or "
+                    "read effect_by_prompt"
+                )
+            self._members = np.array([[label == name for label in labels] for name in names])
+            self.coords["group"] = names
+            self.settings["groups"] = hashlib.sha256(repr(labels).encode()).hexdigest()[:16]
+
+    @property
+    def warnings(self) -> list[str]:
+        """Name the groups and the positions whose intervals rest on few prompts."""
+        scored, sparse = self._sizes > 0, []
+        members = scored[None] if self._members is None else self._members & scored
+        enough = members.sum(axis=1) >= MIN_SEQUENCES
+        if self._members is not None:
+            sparse += [
+                f"group {name!r}" for name in np.array(self.coords["group"])[~enough].tolist()
+            ]
+        for columns in filter(None, (self._scored, self._ablated)):
+            few = (members[enough] @ columns.present < MIN_SEQUENCES).any(axis=0)
+            sparse += [f"position {label}" for label in np.array(columns.labels)[few]]
+        message = (
+            f"under {MIN_SEQUENCES} prompts count for {brief(dict.fromkeys(sparse))}, which is "
+            f"{TOO_FEW} there: give more prompts"
+        )
+        return [message] if sparse else []
+
+    def run(
+        self, experiment: Experiment, removals: Sequence[Removal], shown: list[int]
+    ) -> tuple[Array, Array, dict[str, Any]]:
+        """The intact sums `[prompt]`, their changes `[prompt, repeat, removal]`, and the variables
+        for the removals that are `shown`."""
+        variables: dict[str, Any] = {}
+        if self._ablated is not None:
+            singly = self._singly(experiment, [removals[index] for index in shown], self._ablated)
+            sizes = self._sizes[:, None] * self._ablated.present
+            variables |= self._effect(experiment, singly, sizes, "effect_by_ablated_position", "at")
+        before, change = self._sums(experiment, removals, self._scored)
+        if self._scored is not None:
+            sums, sizes = change[:, :, shown], self._scored.present
+            variables |= self._effect(experiment, sums, sizes, "effect_by_position", "position")
+        before, change = before.sum(axis=-1), change.sum(axis=-1)
+        if self._members is not None:
+            sums, seed = change[:, :, shown], experiment.options.seed
+            variables |= self._effect(experiment, sums, self._sizes, "effect_by_group")
+            each = [bootstrap.mean(before * m, self._sizes * m, seed=seed) for m in self._members]
+            variables |= _stacked(each, 0).variables("baseline_by_group", ["group"])
+            variables["n_prompts"] = "group", (self._members & (self._sizes > 0)).sum(axis=1)
+        return before, change, variables
+
+    def _sums(
+        self, experiment: Experiment, removals: Sequence[Removal], columns: _Columns | None
+    ) -> tuple[Array, Array]:
+        """`[prompt, column]` and `[prompt, repeat, removal, column]`, by default with one column."""
+        batch, metric, repeats = self._prompts.batch, self._prompts.scoring, experiment.repeats
+        width, index = (1, None) if columns is None else (len(columns.labels), columns.index)
+        before, change = experiment.sums(batch, metric, removals, repeats=repeats, columns=index)
+        change = change.reshape(len(batch), width, len(repeats), len(removals)).movedim(1, -1)
+        return before.view(len(batch), width).numpy(), change.numpy()
+
+    def _singly(self, experiment: Experiment, removals: list[Removal], columns: _Columns) -> Array:
+        """The changes `[prompt, repeat, removal, position]` from a knockout at one position."""
+        if (count := len(removals) * len(columns.labels)) > MAX_SETS:
+            raise MixlensError(
+                f"knocking out by position takes {count:,} knockouts, past the limit of "
+                f"{MAX_SETS:,}: name fewer parts, or fewer positions with at"
+            )
+        masks = [columns.chosen & (columns.index == i) for i in range(len(columns.labels))]
+        each = [replace(removal, at=mask) for removal in removals for mask in masks]
+        change = self._sums(experiment, each, None)[1]
+        return change.reshape(*change.shape[:2], len(removals), len(masks))
+
+    def _effect(
+        self, experiment: Experiment, sums: Array, sizes: Array, name: str, *dims: str
+    ) -> dict[str, Any]:
+        """From `sums[prompt, repeat, part, *dims]` and `sizes[prompt, *dims]`."""
+        if self._members is None:
+            return experiment.mean(sums, sizes[:, None]).variables(name, ["part", *dims])
+        each = [
+            experiment.mean(np.where(member, sums.T, 0).T, (sizes.T * member).T[:, None])
+            for member in self._members
+        ]
+        return _stacked(each, 1).variables(name, ["part", "group", *dims])
+
+
+def _stacked(estimates: list[Estimate], axis: int) -> Estimate:
+    return Estimate(*(np.stack(arrays, axis=axis) for arrays in zip(*estimates, strict=True)))
+
+
+TOLERANCE = 0.05
+
+
+@analysis(options_of=AblationOptions, without=["keep"])
+def ablate(
+    model: Source,
+    data: Data | None = None,
+    parts: Parts = "all",
+    *,
+    at: Positions = None,
+    by_position: ByPosition | None = None,
+    groups: Tokens | None = None,
+    tolerance: Annotated[float, Ge(0)] = TOLERANCE,
+    **options: Any,
+) -> xr.Dataset:
+    """Knock out each set of heads and MLPs in turn: `effect[part]` = metric after − before.
+
+    The metric is by default "loss", and with `answers` "logit_diff".
+
+    Args:
+        positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all, and
+            for "logit_diff" the last.
+        by_position: also give the effect on each "scored" position, which takes no further pass; or
+            the effect of a knockout at each single "ablated" position within `at`; or "both".
+            Positions count from each prompt's end if `positions`, or `at`, does.
+        groups: a label for each prompt, to give the effects within each group too.
+        tolerance: the harm, in the metric's units, that a part must be sure to do to be `necessary`.
+
+    Returns:
+        `effect[part]`, `baseline`, `effect_by_prompt[part, prompt]`, `baseline_by_prompt[prompt]` and
+        `necessary[part]`. Pairs have `interaction`, their effect less those of their two parts. A
+        series has `necessary_from[part]`, the step from which a part stays necessary. The options add
+        `effect_by_position[part, position]`, `effect_by_ablated_position[part, at]`, and
+        `effect_by_group[part, group]` with `baseline_by_group` and `n_prompts`. With `groups`, the
+        effects by position have the dimension `group` too.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
+        >>> result = ml.ablate(model, task, ["0.0", "0.0 1.0"], n_sequences=16)
+        >>> result["effect"].dims
+        ('part',)
+    """
+    require_parts(parts)
+    setup = AblationOptions(**options).tokenised(model)
+    data = tokenised(data, model)
+
+    def prepare(own: Task | None) -> Analysis:
+        prompts = setup.prompts(data, own, "loss")
+        batch, scored, settings = prompts.batch, prompts.scoring, prompts.settings
+        select(at, batch.mask, "at")  # checks the positions
+        breakdown = Breakdown(prompts, at, by_position, groups)
+
+        def analyse(predictor: Any) -> xr.Dataset:
+            sets = placed_sets(parts, Caller(predictor).backend.cfg)
+            singles = [frozenset([p]) for pair in sets.values() if len(pair) == 2 for p in pair]
+            every = list(dict.fromkeys([*sets.values(), *singles]))
+            removals = [removal_of(each, at) for each in every]
+            experiment = Experiment(predictor, setup, prompts.reference, removals)
+            places = {each: place for place, each in enumerate(every)}
+            shown = [places[each] for each in sets.values()]
+            before, change, more = breakdown.run(experiment, removals, shown)
+            changes = dict(zip(every, np.moveaxis(change, 2, 0), strict=True))
+            variables = _effects([*sets.values()], before, changes, scored, tolerance, experiment)
+            coords = {"part": list(sets), "prompt": np.arange(len(batch))} | breakdown.coords
+            record = (
+                settings
+                | breakdown.settings
+                | {"parts": {name: text_of(each) for name, each in sets.items()}}
+            )
+            notes = experiment.replacements.warnings() + breakdown.warnings
+            return make_result("ablate", variables | more, coords, settings=record, warnings=notes)
+
+        return analyse
+
+    result = lift(model, prepare)
+    if "step" in result.dims:
+        result["necessary_from"] = lasting_from(result["necessary"], result["effect"].notnull())
+    return result
+
+
+def _effects(
+    sets: list[frozenset[Any]],
+    before: bootstrap.Array,
+    changes: dict[frozenset[Any], bootstrap.Array],
+    metric: Scoring,
+    tolerance: float,
+    experiment: Experiment,
+) -> dict[str, Any]:
+    """Each of the `changes` is `[prompt, repeat]`."""
+    sizes, seed = metric.chosen.sum(dim=1).numpy(), experiment.options.seed
+    sums = np.stack([changes[parts] for parts in sets], axis=2)
+    effect = experiment.mean(sums, sizes)
+    variables = effect.variables("effect", ["part"])
+    variables |= bootstrap.mean(before, sizes, seed=seed).variables("baseline")
+    rises, falls = effect.low > tolerance, effect.high < -tolerance
+    variables["necessary"] = "part", {1: rises, -1: falls, 0: rises | falls}[metric.harm]
+    if any(len(parts) == 2 for parts in sets):
+        unpaired = sums[..., 0] * np.nan
+        alone = [
+            sum(changes[frozenset([part])] for part in parts) if len(parts) == 2 else unpaired
+            for parts in sets
+        ]
+        interaction = experiment.mean(sums - np.stack(alone, axis=2), sizes)
+        variables |= interaction.variables("interaction", ["part"])
+    per_position = np.where(sizes > 0, 1 / sizes.clip(min=1), np.nan)
+    variables["effect_by_prompt"] = ("part", "prompt"), sums[:, 0].T * per_position
+    variables["baseline_by_prompt"] = "prompt", before * per_position
+    return variables
+
+
+@analysis(options_of=ablate)
+def knockout(model: Source, data: Data | None = None, **options: Any) -> xr.Dataset:
+    """Knock out each attention head in turn, and measure how much the metric changes.
+
+    The metric is by default "loss", and with `answers` "logit_diff".
+
+    Returns:
+        `effect[layer, head]`, the metric after − before, with a 95% interval; `necessary[layer, head]`;
+        `baseline`; and the other variables of `ablate`, with `layer` and `head` in place of `part`.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
+        >>> ml.knockout(model, task, n_sequences=16)["effect"].dims
+        ('layer', 'head')
+    """
+    return by_head(ablate(model, data, "heads", **options))
+
+
+def by_head(result: xr.Dataset) -> xr.Dataset:
+    """The dimension `part` of single heads, as `layer` and `head` in its place."""
+    places = np.array([str(name).split(".") for name in result["part"].values], dtype=int)
+    layers, heads = (np.arange(column.max() + 1) for column in places.T)
+    names = [[f"{layer}.{head}" for head in heads] for layer in layers]
+    fill = {name: False for name, array in result.items() if array.dtype == bool}
+    result = result.reindex(part=np.ravel(names), fill_value=fill)
+    grid = xr.DataArray(names, {"layer": layers, "head": heads})
+    return result.sel(part=grid).drop_vars("part")

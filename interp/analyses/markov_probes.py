@@ -1,0 +1,79 @@
+"""Two signs of a mechanism on Markov mixtures that need no fit."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from mixlens.interp import bootstrap
+from mixlens.interp.calling import Caller
+from mixlens.interp.declaring import analysis
+from mixlens.interp.inputs.options import N_SEQUENCES, Seed, Sequences
+from mixlens.interp.lift import Analysis, Source, lift, task_or_default
+from mixlens.interp.results import make_result
+from mixlens.interp.scoring import final_probabilities
+from mixlens.seeds import stream
+from mixlens.tasks.capabilities import counterfactuals, require_chains
+from mixlens.tasks.storage import describe_task
+from mixlens.tasks.task import Task
+
+_LEAST_POOL = 2048
+
+
+@analysis()
+def markov_probes(
+    predictor: Source,
+    task: Task | None = None,
+    *,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
+) -> xr.Dataset:
+    """Bigram utilisation and retrieval proximity, at the end of OOD sequences.
+
+    Returns:
+        `bigram_utilisation`: the total variation by which the prediction moves when the context
+        before the last token is shuffled; 0 for a unigram mechanism. `retrieval_proximity`: how often
+        the matrix read off the predictor, by trying each state as the last, lies nearer (in squared
+        distance) to one of the n training matrices than to any of n fresh ones; chance is ½, on
+        average over sets of training matrices. A predictor that ignores its context can lie far off.
+
+    Example:
+        >>> task = ml.MarkovMixture(4, 3, length=16)
+        >>> signs = ml.markov_probes(task.mechanisms()["UICL"], task, n_sequences=20)
+        >>> round(signs["bigram_utilisation"].item(), 3)
+        0.0
+    """
+
+    def prepare(own: Task | None) -> Analysis:
+        used = require_chains(task_or_default(task, own), "markov_probes")
+        batch = used.sample_ood(n_sequences, seed=seed)
+        shuffled = counterfactuals(used, batch, "shuffled", seed=seed)
+        states = used.decode(batch.tokens)
+        trained, last = used.matrices.flatten(1), torch.tensor([states.shape[1] - 1])
+        endings = [
+            replace(batch, tokens=used.encode(states.index_fill(1, last, state)))
+            for state in range(used.matrices.shape[1])
+        ]
+        # Each sequence gets its own fresh matrices, or one lucky set would decide for all.
+        pool = used.fresh_matrices(max(_LEAST_POOL, 4 * len(trained)), seed=seed).flatten(1)
+        rng = stream(seed, "rivals")
+        rivals = np.stack([rng.choice(len(pool), len(trained), replace=False) for _ in states])
+        settings = {"task": describe_task(used)}
+
+        def analyse(model: Any) -> xr.Dataset:
+            caller = Caller(model)
+            rows = torch.stack([final_probabilities(caller, ending) for ending in endings], dim=1)
+            plain = rows[torch.arange(len(rows)), states[:, -1]]
+            moved = (final_probabilities(caller, shuffled) - plain).abs().sum(dim=1) / 2
+            to_trained, to_fresh = (torch.cdist(rows.flatten(1), x) for x in (trained, pool))
+            to_rivals = to_fresh.gather(1, torch.from_numpy(rivals))
+            nearer = to_trained.amin(dim=1) < to_rivals.amin(dim=1)
+            variables = bootstrap.mean(moved, seed=seed).variables("bigram_utilisation")
+            variables |= bootstrap.mean(nearer, seed=seed).variables("retrieval_proximity")
+            return make_result("markov_probes", variables, settings=settings)
+
+        return analyse
+
+    return lift(predictor, prepare)

@@ -1,1 +1,0 @@
-"""Which algorithm a predictor runs, and which parts carry it."""

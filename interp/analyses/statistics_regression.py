@@ -1,0 +1,234 @@
+"""Regressions of predictions on one statistic. Each is factorised once, and then fits any predictor."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from mixlens.tasks.statistics import Features
+
+Target = Float[Tensor, "point scored"]
+"""Probabilities less the uniform distribution's, or what a fit has left of them."""
+
+MAX_FEATURES = 512
+_PROJECTED = 256
+_SHARED_UNITS = 16
+_UNITS = 96
+_PENALTIES = torch.tensor([1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, torch.inf])
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """The points are in three runs of whole sequences: fitted, for choosing settings, held out."""
+
+    last: Int[Tensor, "point"]
+    fitted: slice
+    tuning: slice
+    held_out: slice
+
+    @cached_property
+    def by_last_symbol(self) -> list[tuple[Int[Tensor, "member"], int, int]]:
+        """For each last symbol its points, and where among them the first two runs end."""
+        groups = [(self.last == symbol).nonzero()[:, 0] for symbol in self.last.unique()]
+        ends = self.fitted.stop, self.tuning.stop
+        return [(g, int((g < ends[0]).sum()), int((g < ends[1]).sum())) for g in groups]
+
+
+def standardised(values: Float[Tensor, "point feature"]) -> Float[Tensor, "point varying"]:
+    centred = values - values.mean(dim=0)
+    spread = centred.square().mean(dim=0).sqrt()
+    varying: Bool[Tensor, "feature"] = spread > 1e-5 * values.abs().amax(dim=0)
+    return (centred / spread)[:, varying] if not varying.all() else centred.div_(spread)
+
+
+def inputs_of(features: Features, generator: torch.Generator) -> Float[Tensor, "point feature"]:
+    """Values and guesses side by side, standardised, and projected at random if they are many."""
+    inputs = standardised(torch.cat([features.values, *features.guesses], dim=1))
+    if (width := inputs.shape[1]) > MAX_FEATURES + _PROJECTED // 2:
+        return inputs @ torch.randn(width, _PROJECTED, generator=generator) / math.sqrt(width)
+    return inputs
+
+
+def _random_units(inputs: Tensor, units: int, generator: torch.Generator) -> Tensor:
+    weights = torch.randn(inputs.shape[-1], units, generator=generator)
+    weights *= 1.5 / max(1, inputs.shape[-1]) ** 0.5
+    return F.gelu(F.linear(inputs, weights.T, torch.randn(units, generator=generator)))
+
+
+class _Ridge:
+    """Ridge regression on the first `n` rows, for any penalty."""
+
+    def __init__(self, design: Float[Tensor, "row feature"], n: int) -> None:
+        self.design, self.n = design, n
+        spectrum, basis = torch.linalg.eigh((design[:n].T @ design[:n]).double() / max(n, 1))
+        self.spectrum, self.basis = spectrum.clamp(min=0).float(), basis.float()
+
+    def weights(self, target: Tensor, penalties: Tensor) -> Float[Tensor, "penalty feature out"]:
+        moments = self.basis.T @ (target[: self.n].T @ self.design[: self.n]).T / max(self.n, 1)
+        shrunk = moments.T / (self.spectrum + penalties[:, None])[:, None]
+        return torch.matmul(shrunk, self.basis.T).mT
+
+
+class Regression:
+    """Two ridge regressions, the second on what the first leaves.
+
+    The first treats all output symbols alike: it maps the guesses for a symbol to its probability,
+    so it needs few sequences, and holds every blend of the guesses. The second is separate for each
+    last symbol, on all features and on random nonlinear functions of them.
+    """
+
+    def __init__(
+        self, features: Features, split: Split, generator: torch.Generator, real: bool = False
+    ) -> None:
+        self._split = split
+        guesses = torch.stack(list(features.guesses), dim=-1)
+        k = guesses.shape[1]
+        if real:
+            scaled = guesses / guesses.square().mean(dim=(0, 1)).sqrt().clamp(min=1e-30)
+        else:
+            scaled = (guesses - 1 / k) * k**0.5
+        place = standardised(features.values[:, :2])[:, None].expand(-1, k, -1)
+        units = _random_units(torch.cat([scaled, place / 3], dim=-1), _SHARED_UNITS, generator)
+        shared = torch.cat([scaled, units], dim=-1)
+        if not real:  # probabilities sum to 1
+            shared -= shared.mean(dim=1, keepdim=True)
+        self._shared = _Ridge(shared.flatten(0, 1), split.fitted.stop * k)
+        inputs = inputs_of(features, generator)
+        units = _random_units(inputs, min(_UNITS, 8 * inputs.shape[1]), generator)
+        design = torch.cat([torch.full((len(inputs), 1), 3.0), inputs, units], dim=1)
+        self._blocks = [_Ridge(design[points], n) for points, n, _ in split.by_last_symbol]
+
+    @property
+    def size(self) -> int:
+        """How many numbers it holds."""
+        return sum(ridge.design.numel() for ridge in (self._shared, *self._blocks))
+
+    def __call__(self, target: Target) -> Target:
+        weights = self._shared.weights(target.reshape(-1, 1), torch.tensor([1e-5]))[0, :, 0]
+        fit = (self._shared.design @ weights).view(target.shape)
+        errors, candidates = torch.zeros(len(_PENALTIES)), []
+        blocks = list(zip(self._blocks, self._split.by_last_symbol, strict=True))
+        for ridge, (points, n, stop) in blocks:
+            left = target[points[:stop]] - fit[points[:stop]]
+            candidates.append(each := ridge.weights(left, _PENALTIES))
+            tuned = (ridge.design[n:stop] @ each.transpose(0, 1).flatten(1)).unflatten(
+                1, (len(each), -1)
+            )
+            errors += (tuned - left[n:, None]).square().sum(dim=(0, 2))
+        for (ridge, (points, _, _)), each in zip(blocks, candidates, strict=True):
+            fit[points] += ridge.design @ each[errors.argmin()]
+        return fit
+
+
+class Screen:
+    """A linear fit on few points, cheap enough to compare many windows or lags."""
+
+    def __init__(self, values: Float[Tensor, "point feature"], guesses: Tensor) -> None:
+        self._values = _orthonormal(values)
+        flat = guesses.flatten(1)
+        rest = (flat - self._values @ (self._values.T @ flat)).view(guesses.shape)
+        self._guesses = _orthonormal((rest - rest.mean(dim=1, keepdim=True)).flatten(0, 1))
+
+    def error(self, target: Target) -> float:
+        """The squared error to expect on new points, by generalised cross-validation."""
+        explained = (target.T @ self._values).square().sum()
+        explained += (target.flatten() @ self._guesses).square().sum()
+        used = self._values.shape[1] + self._guesses.shape[1] / (target.shape[1] - 1)
+        return float(target.square().sum() - explained) / max(1 - used / len(target), 1e-3) ** 2
+
+
+def _orthonormal(columns: Float[Tensor, "row column"]) -> Float[Tensor, "row rank"]:
+    spectrum, basis = torch.linalg.eigh((columns.T @ columns).double())
+    kept = spectrum > 1e-5 * spectrum[-1].clamp(min=1e-3)
+    return torch.matmul(columns, (basis[:, kept] / spectrum[kept].sqrt()).float())
+
+
+_BATCH = 256
+_ATOMS = 128
+_HIDDEN = 64
+_Model = Callable[[Tensor | slice], Target]
+
+
+def _trained(
+    model: _Model,
+    parameters: Sequence[Tensor],
+    target: Target,
+    split: Split,
+    generator: torch.Generator,
+    steps: int,
+    rate: float,
+) -> Target:
+    """The model's fit at all points, after Adam with a rate that falls to zero."""
+    optimiser = torch.optim.Adam(
+        [p.requires_grad_() for p in parameters], rate, (0.9, 0.99), fused=True
+    )
+    scale = target.square().mean()
+    with torch.enable_grad():
+        for step in range(steps):
+            points = torch.randint(split.fitted.stop, (_BATCH,), generator=generator)
+            optimiser.param_groups[0]["lr"] = rate * min(1, 2 * (1 - step / steps))
+            optimiser.zero_grad()
+            (F.mse_loss(model(points), target[points]) / scale).backward()
+            optimiser.step()
+    with torch.no_grad():
+        return torch.cat([model(points) for points in torch.arange(len(target)).split(4096)])
+
+
+def fit_network(
+    inputs: Float[Tensor, "point feature"],
+    start: Target,
+    target: Target,
+    split: Split,
+    generator: torch.Generator,
+    steps: int = 400,
+) -> Target:
+    """An MLP with two hidden layers, which corrects the fit `start`."""
+    inputs = torch.cat([inputs, standardised(start), 2.0 * F.one_hot(split.last)], dim=1)
+    sizes = [(_HIDDEN, inputs.shape[1]), (_HIDDEN, _HIDDEN)]
+    first, second = (torch.randn(size, generator=generator) / size[1] ** 0.5 for size in sizes)
+    out, biases = torch.zeros(target.shape[1], _HIDDEN), torch.zeros(2, _HIDDEN)
+    scale = target.std()
+
+    def model(points: Tensor | slice) -> Target:
+        hidden = F.linear(inputs[points], first, biases[0]).relu()
+        hidden = F.linear(hidden, second, biases[1]).relu()
+        return start[points] + scale * F.linear(hidden, out)
+
+    return _trained(model, [first, second, out, biases], target, split, generator, steps, 6e-3)
+
+
+def fit_atoms(
+    singles: Float[Tensor, "point symbol"],
+    transitions: Float[Tensor, "point from to"] | None,
+    target: Target,
+    split: Split,
+    generator: torch.Generator,
+    steps: int = 800,
+) -> Target:
+    """Bayes over a mixture of first-order chains that are fitted, with a fitted temperature."""
+    n, k = singles.shape[1], target.shape[1]
+    known = torch.zeros(len(singles), n, k) if transitions is None else transitions[..., :k]
+    rest = singles - F.pad(known.sum(dim=1), (0, n - k))
+    counts, last = torch.cat([known.flatten(1), rest], dim=1), split.last.clamp(max=n - 1)
+    # Each atom starts as the statistic of one context, and as the prediction made there.
+    seeds = torch.randint(split.fitted.stop, (_ATOMS,), generator=generator)
+    rows = (known[seeds] + 1).log() if transitions is not None else torch.zeros(_ATOMS, n, k)
+    rows[torch.arange(_ATOMS), last[seeds]] = (target[seeds] + 1 / k).clamp(min=0.01).log()
+    rows, shares = rows.permute(1, 2, 0).contiguous(), (singles[seeds] + 1).log().T.contiguous()
+    prior, sharpness = torch.zeros(_ATOMS), torch.tensor(-1.0)
+    current = F.one_hot(last, n).float()[..., None]
+
+    def model(points: Tensor | slice) -> Target:
+        logs = rows.log_softmax(dim=1).flatten(0, 1)
+        evidence = torch.cat([logs, shares.log_softmax(dim=0)]) * sharpness.exp()
+        scores = torch.addmm(prior, counts[points], evidence)
+        # The floor keeps the weights from becoming subnormal numbers, which are slow.
+        weights = (scores - scores.detach().amax(dim=1, keepdim=True)).clamp(min=-30).softmax(dim=1)
+        return ((weights @ logs.exp().T).view(-1, n, k) * current[points]).sum(dim=1) - 1 / k
+
+    return _trained(model, [rows, shares, prior, sharpness], target, split, generator, steps, 0.06)

@@ -1,0 +1,320 @@
+"""A vector in the residual stream for each component of a task (Yan et al. 2026)."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import xarray as xr
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from mixlens.errors import MixlensError
+from mixlens.interp import bootstrap
+from mixlens.interp.analyses.probes import probe_targets, residual_streams
+from mixlens.interp.bootstrap import Array
+from mixlens.interp.calling import Caller
+from mixlens.interp.declaring import analysis
+from mixlens.interp.inputs.options import N_SEQUENCES, Seed, Sequences, SeveralSequences
+from mixlens.interp.inputs.positions import Positions, select
+from mixlens.interp.interventions.knockout import Knockout
+from mixlens.interp.interventions.steer import Steer
+from mixlens.interp.lift import Analysis, Source, lift, task_or_default
+from mixlens.interp.results import make_result
+from mixlens.interp.scoring import log_probs
+from mixlens.models.forward.backend import Site, ends_with_heads
+from mixlens.seeds import derive_seed, stream
+from mixlens.signatures import NonNegative
+from mixlens.tasks.capabilities import Chains, Mixed, require_chains
+from mixlens.tasks.output import Categorical
+from mixlens.tasks.storage import describe_task
+from mixlens.tasks.task import Batch, Task, require_size, require_task
+
+_FEWEST_SEQUENCES = 3
+# A share of variance below this is rounding.
+_ROUNDING = 1e-9
+
+
+def _streams(model: Any, batch: Batch, chosen: Bool[Tensor, "batch pos"]) -> dict[str, Tensor]:
+    """The residual stream `[selected, d_model]` after the embedding, each layer's heads, each MLP."""
+    backend = Caller(model).backend
+    cfg, layers = backend.cfg, range(backend.cfg.n_layers)
+    # Where an MLP runs beside its layer's heads, the stream is never between them.
+    between = not (cfg.attn_only or cfg.parallel_attn_mlp)
+    between = between and not any(backend.lacks(Site("resid_mid", layer)) for layer in layers)
+    names = ["embed"]
+    for layer in layers:
+        names += [f"{layer}.*"] * between + [
+            f"{layer}.*" if ends_with_heads(cfg, layer) else f"mlp{layer}"
+        ]
+    return dict(zip(names, residual_streams(model, batch, chosen, between=between), strict=True))
+
+
+class _Regression:
+    """Least squares of the stream on position, token and posterior. Half of the sequences fit it.
+
+    Subtracting each position's mean from both sides equals fitting a vector for each position.
+
+    Attributes:
+        chosen: the positions that are used. A held-out one needs a fitted sequence that reaches it.
+        evidence: for each component, how many fitted sequences the posterior assigns to it.
+    """
+
+    def __init__(self, task: Task, batch: Batch, chosen: Tensor, seed: int) -> None:
+        order = torch.from_numpy(stream(seed, "task vectors").permutation(len(batch)))
+        fitted = order[::2]
+        self.chosen = chosen & chosen[fitted].any(dim=0)
+        self._rows, self._positions = self.chosen.nonzero(as_tuple=True)
+        self._fits = torch.isin(self._rows, fitted)
+        if min(len(self._rows[part].unique()) for part in (self._fits, ~self._fits)) < 2:
+            raise MixlensError("task vectors need more sequences: two to fit and two to score")
+        _, self.names, posterior = probe_targets(task, batch, "posterior")
+        if len(self.names) < 2:
+            raise MixlensError("task vectors tell components apart: give a task with at least two")
+        tokens, real = batch.tokens[self.chosen], batch.tokens.ndim == 3
+        tokens = tokens if real else tokens.unique(return_inverse=True)[1]
+        width = tokens.shape[1] if real else int(tokens.max())
+        require_size("the regression", 12 * len(tokens) * (width + len(self.names)))
+        last = batch.mask.sum(dim=1) - 1
+        self.evidence = posterior[fitted, last[fitted]].sum(dim=0)
+        # The control fits each sequence's stream to the posteriors of another sequence.
+        others = torch.arange(len(batch)).index_copy(0, fitted, fitted.roll(1))[self._rows]
+        shuffled = posterior[others, self._positions.minimum(last[others])]
+        token = (tokens if real else F.one_hot(tokens)).double()
+        designs = [torch.cat([token, beta], dim=1) for beta in (posterior[self.chosen], shuffled)]
+        self._designs = [self._centred(design) for design in (*designs, token)]
+        # Posteriors sum to 1, so only differences between vectors are determined. The solution of
+        # least norm is the one whose vectors sum to 0.
+        grams = (x[self._fits].T @ x[self._fits] for x in self._designs)
+        self._inverses = [torch.linalg.pinv(g, rtol=_ROUNDING, hermitian=True) for g in grams]
+
+    def _centred(self, values: Float[Tensor, "selected width"]) -> Float[Tensor, "selected width"]:
+        places, length = self._positions[self._fits], self.chosen.shape[1]
+        sums = values.new_zeros(length, values.shape[1]).index_add(0, places, values[self._fits])
+        return values - (sums / places.bincount(minlength=length)[:, None])[self._positions]
+
+    def __call__(self, resid: Float[Tensor, "selected d_model"]) -> tuple[Array, Array]:
+        """The task vectors, and squared errors `[held-out sequence, 4]`.
+
+        The errors are those of the full model, the control, the token alone and the position alone.
+        """
+        y, fits = self._centred(resid.double()), self._fits
+        pairs = zip(self._inverses, self._designs, strict=True)
+        solved = [inverse @ (x[fits].T @ y[fits]) for inverse, x in pairs]
+        errors = [y[~fits] - x[~fits] @ w for x, w in zip(self._designs, solved, strict=True)]
+        squares = torch.stack([error.square().sum(dim=1) for error in (*errors, y[~fits])], dim=1)
+        rows, index = self._rows[~fits].unique(return_inverse=True)
+        sums = squares.new_zeros(len(rows), 4).index_add(0, index, squares)
+        return solved[0][-len(self.names) :].numpy(), sums.numpy()
+
+
+def _shares(errors: Array, seed: int) -> dict[str, Any]:
+    """From squared errors `[sequence, after, 4]`. Of no variance at all, none is explained."""
+
+    def statistic(counts: Array) -> Array:
+        full, control, token, position = np.moveaxis(np.tensordot(counts, errors, axes=1), -1, 0)
+        pairs = (full, position), (full, token), (control, token)
+        shares = [np.where(b > _ROUNDING * position, 1 - a / b.clip(1e-300), 0) for a, b in pairs]
+        return np.stack(shares, axis=1)
+
+    shares, variables = bootstrap.estimate(statistic, len(errors), seed=seed), dict[str, Any]()
+    for index, name in enumerate(("r2", "task_r2", "task_r2_control")):
+        variables |= shares.at(index).variables(name, ["after"])
+    return variables
+
+
+@analysis()
+def task_vectors(
+    model: Source,
+    task: Task | None = None,
+    *,
+    positions: Positions = None,
+    n_sequences: Sequences = 1000,
+    seed: Seed = 0,
+) -> xr.Dataset:
+    """Find a vector in the residual stream for each component of the task, at each depth.
+
+    The stream is fitted as its position's mean + a vector for the current token + Σᵢ βᵢ θᵢ, where β
+    is the exact posterior over components and θᵢ is component i's task vector.
+
+    Args:
+        positions: the positions that are fitted and scored, such as "50%:". By default all.
+        n_sequences: how many sequences to sample. Half fit the vectors, and half score them.
+
+    Returns:
+        `vector[after, component, d_model]`, where `after` names the part that wrote last: "embed",
+        "0.*", "mlp0" and so on. The vectors sum to 0 over components, and `Steer` takes the
+        difference of two. On held-out sequences: `r2[after]`, the share of the variance around each
+        position's mean that is explained; `task_r2`, the share of what position and token leave
+        that the task vectors explain; and `task_r2_control`, the same for vectors fitted to the
+        posteriors of other sequences.
+
+    Example:
+        >>> task = ml.MarkovMixture(n_chains=3, length=32)
+        >>> result = ml.task_vectors(ml.circuits.retrieval_model(task), task, n_sequences=60)
+        >>> result["vector"].sel(after="1.*").dims
+        ('component', 'd_model')
+    """
+
+    def prepare(own: Task | None) -> Analysis:
+        used = require_task(task_or_default(task, own))
+        if not isinstance(used, Mixed):
+            raise MixlensError(
+                "task vectors need the posterior over components: give a task with log_likelihoods"
+            )
+        batch = used.sample(n_sequences, seed=seed)
+        regression = _Regression(used, batch, select(positions, batch.mask), seed)
+        rare = int((regression.evidence < _FEWEST_SEQUENCES).sum())
+        notes = []
+        if rare:
+            notes.append(
+                f"{rare} of {len(regression.names)} components have under {_FEWEST_SEQUENCES} fitted "
+                "sequences, so their task vectors are mostly noise: fit the vectors on more sequences"
+            )
+
+        def analyse(predictor: Any) -> xr.Dataset:
+            streams = _streams(predictor, batch, regression.chosen)
+            vectors, errors = zip(*map(regression, streams.values()), strict=True)
+            variables = _shares(np.stack(errors, axis=1), seed)
+            dims = "after", "component", "d_model"
+            variables["vector"] = dims, np.stack(vectors).astype(np.float32)
+            coords = {"after": list(streams), "component": regression.names}
+            coords["d_model"] = list(range(vectors[0].shape[1]))  # type: ignore[arg-type]
+            settings = {"task": describe_task(used)}
+            return make_result("task_vectors", variables, coords, settings=settings, warnings=notes)
+
+        return analyse
+
+    return lift(model, prepare)
+
+
+ROWS = A_ROW, B_ROW, DONOR_ROW = "A, current token", "B, current token", "B, donor's token"
+CONTROL = "control"
+_SWAPS = "patch", "steer"
+_INTERVENTIONS = "none", "patch", "patch control", "steer", "steer control"
+
+
+def _chains_of(batch: Batch) -> list[int]:
+    assert batch.component is not None
+    return batch.component.tolist()
+
+
+def _prompts(task: Chains, n: int, seed: int) -> tuple[Batch, Batch, Batch]:
+    """Prompts, and for each a donor of another chain and a donor of its own."""
+    # At most one sequence of each chain stays without a partner, so these hold n pairs.
+    size = 2 * n + len(task.matrices)
+    pool, others = (task.sample(size, seed=s) for s in (seed, derive_seed(seed, "donors")))
+    waiting: dict[int, int] = {}
+    pairs = []
+    for row, chain in enumerate(_chains_of(pool)):
+        if chain in waiting:
+            pairs.append((waiting.pop(chain), row))
+        else:
+            waiting[chain] = row
+    prompts, same = (pool[rows] for rows in torch.tensor(pairs[:n]).T)
+    chains, picked = np.array(_chains_of(others)), []
+    for row, chain in enumerate(_chains_of(prompts)):
+        if not len(fitting := np.flatnonzero(chains != chain)):
+            raise MixlensError("all sequences are of one chain: give a task with several to swap")
+        picked.append(fitting[fitting.searchsorted(2 * row) % len(fitting)])
+    return prompts, others[torch.tensor(picked)], same
+
+
+def _steered(
+    model: Any, heads: str, vectors: Float[Tensor, "batch d_model"], prompts: Batch
+) -> Float[Tensor, "batch pos state"]:
+    """Log-probabilities, with each prompt steered by its own vector."""
+    singles = (prompts[row : row + 1] for row in range(len(prompts)))
+    steered = (Steer(heads, vector).apply(model) for vector in vectors)
+    return torch.cat([log_probs(m, one, one.mask) for m, one in zip(steered, singles, strict=True)])
+
+
+@analysis()
+def swap_chains(
+    model: Source,
+    task: Task | None = None,
+    *,
+    layer: NonNegative | None = None,
+    positions: Positions = None,
+    n_sequences: SeveralSequences = N_SEQUENCES,
+    n_for_vectors: Sequences = 1000,
+    seed: Seed = 0,
+) -> xr.Dataset:
+    """On prompts of a Markov chain A, try to make the model predict by another chain B.
+
+    "patch" takes a layer's attention output from a prompt of B, the donor. Its control has a donor
+    of A. "steer" adds θ_B − θ_A of `task_vectors` to that output. Its control adds a random vector
+    of the same length. Each prompt has its own A, B and random vector. Only positions at which the
+    prompt and its donor of B have different states are scored.
+
+    Args:
+        layer: the layer whose heads are patched and steered; by default the last.
+        n_for_vectors: the `n_sequences` of `task_vectors`. They are other sequences than the prompts.
+
+    Returns:
+        `kl[intervention, row]`, KL(row ‖ prediction), for three rows of the transition matrices:
+        "A, current token", "B, current token" and "B, donor's token". `advantage[swap, rival]`, by
+        how much the swap's prediction is nearer to B's row for the current token than to a rival
+        row, or than the control's prediction is. Its intervals are paired by prompt.
+
+    Example:
+        >>> task = ml.MarkovMixture(n_chains=3, length=32)
+        >>> model = ml.circuits.retrieval_model(task)
+        >>> result = ml.swap_chains(model, task, n_sequences=20, n_for_vectors=60)
+        >>> result["kl"].sel(intervention="patch").idxmin("row").item()
+        'B, current token'
+    """
+
+    def prepare(own: Task | None) -> Analysis:
+        used = require_chains(task_or_default(task, own), "swap_chains")
+        prompts, donors, same = _prompts(used, n_sequences, seed)
+        a, b = (torch.tensor(_chains_of(batch)) for batch in (prompts, donors))
+        # A start token has no state. It is the same in both, so it is never scored.
+        states = (used.decode(batch.tokens) for batch in (prompts, donors))
+        current, donated = (F.pad(x, (prompts.tokens.shape[1] - x.shape[1], 0)) for x in states)
+        chosen = select(positions, prompts.mask) & (current != donated)
+        if not chosen.any():
+            raise MixlensError("no chosen position has a state unlike its donor's: choose more")
+        places = (a, current), (b, current), (b, donated)
+        rows = torch.stack([used.matrices[chain[:, None], at].log() for chain, at in places])
+        own_seed = derive_seed(seed, "task vectors")
+
+        def analyse(intact: Any) -> xr.Dataset:
+            index = Caller(intact).backend.cfg.n_layers - 1 if layer is None else layer
+            patch = Knockout(heads := f"{index}.*", ablation="counterfactual")
+            models = intact, patch.apply(intact, donors), patch.apply(intact, same)
+            predicted = [log_probs(each, prompts, chosen) for each in models]
+            fit = task_vectors(
+                intact, used, positions=positions, n_sequences=n_for_vectors, seed=own_seed
+            )
+            if heads not in fit["after"].values:
+                raise MixlensError(
+                    f"this needs the residual stream between the heads of layer {index} and its MLP, "
+                    "which can't be reached in this model: patch those heads instead"
+                )
+            theta = torch.tensor(fit["vector"].sel(after=heads).values)
+            towards = theta[b] - theta[a]
+            noise = torch.from_numpy(stream(seed, "directions").standard_normal(towards.shape))
+            random = F.normalize(noise) * towards.norm(dim=1, keepdim=True)
+            predicted += [
+                _steered(intact, heads, vectors, prompts) for vectors in (towards, random)
+            ]
+            kls = (Categorical().divergence(rows, each.cpu().to(rows)) for each in predicted)
+            sums = torch.stack([kl.where(chosen, 0).sum(dim=-1) for kl in kls]).permute(2, 0, 1)
+            swaps, controls = sums[:, 1::2], sums[:, 2::2]
+            rivals = torch.stack([swaps[..., 0], swaps[..., 2], controls[..., 1]], dim=-1)
+            kl, advantage = (
+                bootstrap.mean(each, chosen.sum(dim=1), seed=seed)
+                for each in (sums, rivals - swaps[..., 1:2])
+            )
+            variables = kl.variables("kl", ["intervention", "row"])
+            variables |= advantage.variables("advantage", ["swap", "rival"])
+            coords = {"intervention": [*_INTERVENTIONS], "row": [*ROWS], "layer": index}
+            coords |= {"swap": [*_SWAPS], "rival": [A_ROW, DONOR_ROW, CONTROL]}
+            notes = filter(None, fit["warnings"].item().split("; "))
+            settings = {"task": describe_task(used)}
+            return make_result("swap_chains", variables, coords, settings=settings, warnings=notes)
+
+        return analyse
+
+    return lift(model, prepare)

@@ -1,1 +1,0 @@
-"""Claims about a circuit, and their tests."""

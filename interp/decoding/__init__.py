@@ -1,1 +1,0 @@
-"""Generating tokens with any predictor."""

@@ -1,0 +1,89 @@
+"""A default length of prompts, shortened to fit the task's sequences and the model's context."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mixlens.errors import MixlensError
+from mixlens.interp.calling import Caller
+from mixlens.interp.computing import current
+from mixlens.interp.inputs.options import N_SEQUENCES
+from mixlens.models.series import Series
+from mixlens.models.sweep import Sweep
+from mixlens.tasks.capabilities import Grammatical, Prompted
+from mixlens.tasks.task import Task
+
+_SHORTEST = 2
+
+
+class DefaultLength(int):
+    """Marks a length that the user didn't give. One that they gave is refused if it is too long."""
+
+
+LENGTH = DefaultLength(100)
+
+
+class Limit(NamedTuple):
+    """What bounds the length of a prompt. None is unknown."""
+
+    task: Task | None
+    n_ctx: int | None
+
+
+def is_default(length: Any) -> bool:
+    last = length[-1] if isinstance(length, tuple) and length else length
+    return isinstance(last, DefaultLength)
+
+
+def fitted_length(length: Any, source: Any, task: Task | None, **sampling: Any) -> Any:
+    """A default as `shortened` for a predictor, a series or a sweep; any other length as it is."""
+    return shortened(length, limits_of(source, task), **sampling) if is_default(length) else length
+
+
+def limits_of(source: Any, task: Task | None) -> Iterator[Limit]:
+    """One for each run that can be read. The analysis itself reports the others."""
+    if isinstance(source, Sweep):
+        for point in source.points:
+            with suppress(MixlensError):
+                yield from limits_of(source.series(**point), task)
+    elif isinstance(source, Series):
+        for step in reversed(source.steps):
+            with suppress(MixlensError):
+                yield from limits_of(source._open(step).model, task or source.task)
+                break
+    else:
+        caller = Caller(source)
+        n_ctx = None if caller.model is None else caller.backend.cfg.n_ctx
+        yield Limit(current.get().task_of_model if task is None else task, n_ctx)
+
+
+def shortened(
+    length: Any,
+    limits: Iterable[Limit],
+    *,
+    completion: int = 0,
+    n_sequences: int = N_SEQUENCES,
+    seed: int = 0,
+) -> Any:
+    """One length or several, cut to what fits every run, so that a sweep's runs can be compared."""
+    wanted = int(np.max(length))
+    distinct = {(id(limit.task), limit.n_ctx): limit for limit in limits}.values()
+    rooms = (_room(wanted, limit, completion, n_sequences, seed) for limit in distinct)
+    if not _SHORTEST <= (room := min(rooms, default=wanted)) < wanted:
+        return np.array(length).tolist()
+    return np.unique(np.minimum(length, room)).tolist() if np.ndim(length) else room
+
+
+def _room(wanted: int, limit: Limit, completion: int, n: int, seed: int) -> int:
+    task, n_ctx = limit
+    if not isinstance(task, Task):
+        return wanted
+    added = completion
+    if isinstance(task, Prompted) and not isinstance(task, Grammatical):
+        added += task.prompts(1, _SHORTEST, seed=seed).tokens.shape[1] - _SHORTEST
+    elif (lengths := task.sample(n, seed=seed).mask.sum(dim=1)).max() < wanted:
+        # Shorter sequences are left out, so the median keeps at least half of them.
+        wanted = int(lengths.median())
+    return wanted if n_ctx is None else min(wanted, n_ctx - added)

@@ -1,1 +1,0 @@
-"""Running an analysis of one model over a series or a sweep."""

@@ -1,1 +1,0 @@
-"""Plots of what is inside a model: its heads, circuits and activations."""

@@ -1,1 +1,0 @@
-"""Calling a predictor, and scoring what it returns."""

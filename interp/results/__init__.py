@@ -1,1 +1,0 @@
-"""Results as `xarray.Dataset`s: making, joining, slicing and storing them."""

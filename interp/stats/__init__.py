@@ -1,1 +1,0 @@
-"""Intervals, fits and verdicts, on plain arrays."""

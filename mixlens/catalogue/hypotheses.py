@@ -1,0 +1,159 @@
+"""Circuit hypotheses as tables of a file, and how their verdicts are tabled and drawn."""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from mixlens.catalogue.entry import Figures
+from mixlens.catalogue.layout import panels
+from mixlens.errors import MixlensError, require_choice, suggest
+from mixlens.files import read_table
+from mixlens.interp import circuits
+from mixlens.interp.axes import finished_only, last_checkpoint, last_step, run_axes
+from mixlens.interp.circuits.circuit import source_of
+from mixlens.interp.declaring import analysis
+from mixlens.interp.inputs.batches import Data
+from mixlens.interp.lift import Source
+from mixlens.interp.plots import circuits as plots
+from mixlens.interp.plots.style import text
+from mixlens.interp.tables import table
+
+Table = dict[str, object]
+
+_SHOWN = ["verdict", "effect_name", "effect", "effect_low", "effect_high", "became_true", "ceased"]
+_RAW = ["score", "model_score", "empty_score", "chance_score"]
+KINDS = {
+    name.lower(): kind
+    for name, kind in vars(circuits).items()
+    if isinstance(kind, type) and circuits.Hypothesis in kind.__mro__[1:]
+}
+
+
+@analysis(options_of=circuits.check)
+def check_tables(
+    model: Source,
+    data: Data | None = None,
+    *,
+    hypothesis: list[Table] | Table,
+    circuit: str | list[object] | Table | None = None,
+    **options: Any,
+) -> xr.Dataset:
+    """Test circuit hypotheses.
+
+    Args:
+        hypothesis: tables, each with a `kind`, that kind's arguments, and optionally a `name`.
+        circuit: for the hypotheses that name none.
+    """
+    if isinstance(options["reference"], str):
+        require_choice("with a reference, ablation", options["ablation"], ["counterfactual"])
+    return circuits.check(named_hypotheses(hypothesis, circuit), model, data, **options)
+
+
+def hypothesis_summary(result: xr.Dataset) -> pd.DataFrame:
+    """The verdicts at each run's last checkpoint."""
+    rows = table(last := final_verdicts(result), "verdict")
+    shown = [*last["verdict"].dims, "step", *_SHOWN, *_RAW, "circuit", "reason"]
+    steps = {name: "Int64" for name in ("step", "became_true", "ceased") if name in rows}
+    summary = rows[[name for name in shown if name in rows]].astype(steps)
+    return summary.astype(dict.fromkeys(steps, object)).fillna(dict.fromkeys(steps, ""))
+
+
+def faithfulness_summary(result: xr.Dataset) -> pd.DataFrame:
+    """Both ratios with their intervals, and the raw scores without theirs."""
+    ends = [f"{name}_{end}" for name in (*_RAW, "kl") for end in ("low", "high")]
+    rows = table(result.drop_vars(ends, errors="ignore"), "faithfulness")
+    return rows.drop(columns=["warnings", "status", "run_status"], errors="ignore")
+
+
+def final_verdicts(result: xr.Dataset) -> xr.Dataset:
+    """Each run at its last checkpoint, even one that failed: an earlier verdict mustn't pass for it."""
+    last = last_checkpoint(finished_only(result), "status")
+    return last.assign_coords(step=last_step(result, "status")) if "step" in result.dims else last
+
+
+def hypothesis_figures(result: xr.Dataset) -> Figures:
+    names = [str(name) for name in result["hypothesis"].values]
+    if "step" in result.dims:
+        draws = [partial(_over_training, name) for name in names]
+        yield from panels("hypothesis_verdicts", result, run_axes(result), draws, size=(4.2, 2.9))
+    runs = run_axes(result) + run_axes(result, seeds=True)
+    last = last_checkpoint(result, "status")
+    # Hypotheses often share a circuit, which is then drawn once.
+    distinct = {str(last["circuit"].sel(hypothesis=name).values.tolist()): name for name in names}
+    drawings = [partial(_drawing, name) for name in distinct.values()]
+    longest = max(len(circuit.split()) for circuit in map(str, last["circuit"].values.flat))
+    size = (3.3, 2.7) if longest <= 10 else (5.8, 5.0) if longest <= 40 else (11, 7.8)
+    yield from panels("hypothesis_circuits", last, runs, drawings, size=size, share=False)
+
+
+def _over_training(name: str, result: xr.Dataset, ax: Any) -> Any:
+    ax.set_title(text(name), fontsize=10)
+    return plots.verdicts(result.sel(hypothesis=name), ax=ax)
+
+
+def _drawing(name: str, result: xr.Dataset, ax: Any) -> Any:
+    ax.set_title(text(name), fontsize=10)
+    circuit = circuits.Circuit(result["circuit"].sel(hypothesis=name).item())
+    # Of too many edges to draw, the parts that they leave.
+    shown = circuit if len(circuit) <= plots.MOST_EDGES else list(map(source_of, circuit))
+    return plots.circuit(shown, ax=ax)
+
+
+def read_hypotheses(path: Path) -> dict[str, Any]:
+    """The content of a file of hypotheses: the options of `check_tables`."""
+    content = read_table(path, default="toml")
+    tables = content.get("hypothesis")
+    tables = [tables] if isinstance(tables, dict) else tables
+    if not isinstance(tables, list) or not tables or not all(isinstance(t, dict) for t in tables):
+        raise MixlensError(f"{path} states no hypothesis: add a [[hypothesis]] table with a kind")
+    try:
+        named_hypotheses(tables, content.get("circuit"))
+    except MixlensError as error:
+        raise MixlensError(f"{path}, {error}") from None
+    return content
+
+
+def named_hypotheses(tables: Any, shared: object) -> dict[str, circuits.Hypothesis]:
+    claims: dict[str, circuits.Hypothesis] = {}
+    for number, stated in enumerate([tables] if isinstance(tables, dict) else tables, start=1):
+        keys = dict(stated)
+        try:
+            require_choice("kind", kind := keys.pop("kind", None), KINDS)
+            name = keys.pop("name", f"{kind} {number}" if kind in claims else kind)
+            if not isinstance(name, str) or name in claims:
+                raise MixlensError(f"name can't be {name!r}: give each a text of its own")
+            keys["circuit"] = _circuit(keys.get("circuit", shared))
+            claims[name] = _made(KINDS[kind], keys)
+        except MixlensError as error:
+            raise MixlensError(f"hypothesis {number}: {error}") from None
+    return claims
+
+
+def _circuit(spec: object) -> Any:
+    if isinstance(spec, str | list):
+        return spec
+    keys = dict(spec) if isinstance(spec, dict) else {}
+    if "role" in keys:
+        return _made(circuits.Role, {"patterns": keys.pop("role"), **keys})
+    if "discover" in keys:
+        require_choice("discover", level := keys.pop("discover"), ["heads", "edges"])
+        return _made(circuits.Discovered, keys | {"edges": level == "edges"})
+    raise MixlensError(
+        f"circuit {'is missing' if spec is None else f'is {spec!r:.60}'}: write it in quotes as "
+        '"0.1 1.2", or as {role = "induction"} or {discover = "heads"}'
+    )
+
+
+def _made(kind: Any, values: Mapping[str, Any]) -> Any:
+    name, fields = kind.__name__.lower(), {field.name: field for field in dataclasses.fields(kind)}
+    for key in (key for key in values if key not in fields):
+        raise MixlensError(f"{key} is not a setting of {name}: {suggest(key, fields)}")
+    for key, field in fields.items():
+        if field.default is dataclasses.MISSING and key not in values:
+            raise MixlensError(f"{key} is missing: add it")
+    return kind(**values)

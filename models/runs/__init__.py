@@ -1,1 +1,0 @@
-"""Runs on disk: one run's folder, a series of checkpoints, a sweep of runs."""

@@ -1,0 +1,420 @@
+"""The checkpoints of one training run, loaded one at a time."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mixlens.errors import MixlensError, brief, joined, require_integer
+from mixlens.files import PathLike
+from mixlens.models.during import Intervention, forward_changes, interventions
+from mixlens.models.lens import is_hooked_transformer
+from mixlens.models.loading import hub
+from mixlens.models.loading.hub import Revision
+from mixlens.models.loading.huggingface import folder_of
+from mixlens.models.loading.origin import origin_of, other_task_notes
+from mixlens.models.loading.reader import LOADING_OPTIONS, Entry, Loaded, Loader, Reader, naming
+from mixlens.models.loading.steps import scan, steps_in_names
+from mixlens.models.run_folder import RunFolder
+from mixlens.signatures import documented
+from mixlens.tasks.storage import describe_task
+from mixlens.tasks.task import Task, require_task
+
+SeriesSource = PathLike | Iterable[PathLike] | Mapping[int, PathLike]
+
+
+class Applied(NamedTuple):
+    """An intervention on every checkpoint: `edit` gets a model and the run's task.
+
+    Results are kept in the cache under its `name`, if that says all that it does.
+    """
+
+    edit: Callable[[Any, Task | None], Any]
+    name: str
+    cacheable: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Series:
+    """The checkpoints of one run, by step. Get one from `train` or `open_series`.
+
+    An analysis of a series has the further dimension `step`.
+
+    Attributes:
+        path: the folder or file that holds the checkpoints. For a repository on the hub, the folder
+            in which its results are cached.
+        task: what it was trained on, if known.
+        status: "finished", or else how far training got.
+        steps: the steps of the checkpoints, in ascending order.
+
+    Example:
+        >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
+        >>> ml.loss(run, n_sequences=20)["loss"].dims
+        ('step',)
+        >>> run.load(10).cfg.n_layers
+        2
+    """
+
+    path: Path
+    _sources: Mapping[int, Path | Entry | Revision]
+    _read: Reader
+    task: Task | None = None
+    status: str = "finished"
+    _record: Mapping[str, Any] = field(default_factory=dict)
+    _notes: tuple[str, ...] = ()
+    _left_out: tuple[str, ...] = ()
+    _trained_on: Mapping[str, str] | None = None
+    _problems: tuple[str, ...] = ()
+    _applied: tuple[Applied, ...] = ()
+    _bare: bool = False
+    _hub_name: str | None = None
+
+    @property
+    def _name(self) -> str:
+        """For messages and results, which are shared, and so without the folders above."""
+        return self._hub_name or Path(os.path.abspath(self.path)).name
+
+    @property
+    def steps(self) -> list[int]:
+        return sorted(self._sources)
+
+    def load(self, step: int | None = None) -> Any:
+        """The model at one step, read from its file at each call, with any interventions applied.
+
+        Args:
+            step: one of `steps`; by default the last.
+        """
+        step = self.steps[-1] if step is None else step
+        if step not in self._sources:
+            nearest = sorted(sorted(self.steps, key=lambda other: abs(other - step))[:4])
+            raise MixlensError(f"{self._name} has no step {step}: the nearest are {brief(nearest)}")
+        loaded = self._open(step)
+        self._read.warn(loaded.notes if self._applied else loaded.warnings())
+        model = replace(loaded, notes=self._all_notes() + loaded.notes).model_with_origin()
+        return self._edited(model)
+
+    def _revisions(self) -> dict[int, Revision]:
+        """The steps that come from the hub."""
+        return {step: r for step, r in sorted(self._sources.items()) if isinstance(r, Revision)}
+
+    def _edited(self, model: Any) -> Any:
+        for applied in self._applied:
+            model = applied.edit(model, self.task)
+        return model
+
+    def _open(self, step: int) -> Loaded:
+        source = self._sources[step]
+        loaded = self._read.open(source)
+        if isinstance(source, Path) and self._read.loader is None:
+            RunFolder(source.parent).require_own(source)
+        if self._read.loader is not None:
+            loaded = self._under_interventions(loaded, step)
+        if self._bare:
+            loaded = replace(loaded, active=(), released=loaded.active or loaded.released)
+        return replace(loaded, trained_on=self._trained_on or loaded.trained_on)
+
+    def _under_interventions(self, loaded: Loaded, step: int) -> Loaded:
+        """A user's loader may call `load_checkpoint`, or read weights that tell of no clamp."""
+        own, recorded = origin_of(loaded.model), forward_changes(self._during(), step)
+        if own.active or own.released:
+            return replace(loaded, active=own.active, released=own.released)
+        if recorded and not self._bare and not is_hooked_transformer(loaded.model):
+            raise MixlensError(
+                f"step {step} was trained with {joined(each.label() for each in recorded)}, which "
+                "only a HookedTransformer can run under: let the loader return one, or analyse the "
+                "series' bare()"
+            )
+        return replace(loaded, active=recorded)
+
+    def _all_notes(self) -> tuple[str, ...]:
+        """What the user should know of the series as a whole."""
+        if not self._left_out:
+            return (*self._problems, *self._notes)
+        left_out = (
+            f"the series leaves out {brief(self._left_out)}, for want of a step that fits the "
+            "others: to choose the checkpoints yourself, give a mapping from step to name"
+        )
+        return (*self._problems, *self._notes, left_out)
+
+    def thinned(self, count: int) -> "Series":
+        """A series with fewer checkpoints, evenly spread among these and ending with the last.
+
+        Args:
+            count: the most checkpoints to keep.
+        """
+        require_integer("count", count, 1)
+        places = np.linspace(len(self) - 1, 0, min(count, len(self))).round().astype(int)
+        return self._at(self.steps[place] for place in places)
+
+    def _at(self, steps: Iterable[int]) -> "Series":
+        kept = set(steps)
+        for step in kept - set(self._sources):
+            raise MixlensError(f"{self._name} has no step {step}: choose from {brief(self.steps)}")
+        return replace(self, _sources={step: self._sources[step] for step in sorted(kept)})
+
+    def bare(self) -> "Series":
+        """The same checkpoints without the clamps and knockouts that were on in their training."""
+        return replace(self, _bare=True)
+
+    def _during(self) -> list[Intervention]:
+        return interventions(
+            self._record["settings"]["train"].get("during") if self._record else ()
+        )
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+    def __repr__(self) -> str:
+        span = f"{len(self)} checkpoints, steps {self.steps[0]} to {self.steps[-1]}"
+        names = "".join(f"{applied.name} on " for applied in reversed(self._applied))
+        during = " and ".join(map(str, self._during()))
+        trained = f", trained with {during}" * bool(during) + ", bare" * self._bare
+        return f"{names}Series({self._name!r}, {span}, task={self.task!r}{trained})"
+
+
+@documented(LOADING_OPTIONS)
+def open_series(
+    source: SeriesSource,
+    config: Any = None,
+    task: Task | None = None,
+    loader: Loader | None = None,
+    *,
+    trust: bool = False,
+    convert: bool | None = None,
+) -> Series:
+    """The checkpoints of a run, in order of step. No model is built before `load` asks for it.
+
+    Each model is read as by `load_checkpoint`. A folder that may hold several runs is refused.
+
+    Args:
+        source: a folder with a number in each checkpoint's name, a list of files, a mapping from
+            step to file, or one file that holds a list of state dicts. Or "hf://OWNER/NAME", for
+            the branches and tags with a step in their name, each downloaded when it is loaded.
+            "hf://OWNER/NAME@stage1-*" chooses among them, and so does a list or a mapping of names
+            such as "hf://OWNER/NAME@step1000".
+
+    Returns:
+        A `Series`, which any analysis takes in place of a model.
+
+    Example:
+        >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
+        >>> ml.open_series("run").steps
+        [0, 10]
+    """
+    return series_of(source, Reader(config, loader, trust=trust, convert=convert), task)
+
+
+def series_of(source: SeriesSource, reader: Reader, task: Task | None) -> Series:
+    if not isinstance(source, str | os.PathLike):
+        return _of_files(source, reader, task)
+    if hub.is_hub_name(source):
+        return _of_repository(str(source), reader, task)
+    path = Path(source).expanduser()
+    if not os.path.exists(path):
+        raise MixlensError(f"{path} doesn't exist")
+    if (series := find_series(path, reader, task)) is not None:
+        return series
+    if path.is_dir() and not folder_of(path):
+        others = scan(path, reader.holds_model)[1]
+        held = f", only {brief(others)}" if others else ""
+        raise MixlensError(
+            f"{path} holds no checkpoints with a step in their name{held}: "
+            "give a list of files, or a mapping from step to file"
+        )
+    own = reader.contents(path).step if reader.loader is None and path.is_file() else None
+    return _of_files([path] if own is None else {own: path}, reader, task)
+
+
+def find_series(path: Path, reader: Reader, task: Task | None) -> Series | None:
+    """The series in a folder or a file; None where there is at most a single model."""
+    if path.is_dir():
+        if (record := RunFolder(path).record()) is not None:
+            return _own_run(RunFolder(path), record, reader, task)
+        files, left_out = scan(path, None if reader.loader else reader.holds_model)
+        return _series(path, files, reader, task, left_out=left_out) if files else None
+    if reader.loader or folder_of(path) or not (contents := reader.contents(path)).history:
+        return None
+    notes = _numbered_in_order(len(contents.history)) if contents.numbered_by_place else []
+    entries = {step: Entry(path, step) for step in contents.history}
+    apart = ["the state dict outside the file's list"] if contents.weights else []
+    return _series(path, entries, reader, task, notes, left_out=apart)
+
+
+def _numbered_in_order(count: int) -> list[str]:
+    return [
+        f"the training steps aren't known, so the checkpoints ({count}) are numbered from 0 in "
+        "their order: for the true steps, give a mapping from step to checkpoint"
+    ]
+
+
+def _own_run(
+    folder: RunFolder, record: Mapping[str, Any], reader: Reader, task: Task | None
+) -> Series:
+    if not folder.checkpoints():
+        raise MixlensError(f"{folder.path} holds no checkpoints")
+    status = {"finished": "finished", "failed": f"failed: diverged at step {record['step']}"}.get(
+        record["status"], f"unfinished: {record['steps']} steps were planned"
+    )
+    files = folder.checkpoints()
+    series = _series(folder.path, files, reader, task)
+    problems = series._problems
+    if (step := folder.resume_conflict()) in files:
+        problems += (
+            f"the checkpoint of step {step} and resume.safetensors have different weights, so one "
+            "of them belongs to another run: delete both, and train again",
+        )
+    reader.warn(problems)
+    return replace(series, status=status, _record=record, _problems=problems)
+
+
+def _of_repository(name: str, reader: Reader, task: Task | None) -> Series:
+    repository, wanted = hub.split_name(name)
+    if wanted is not None and not hub.is_pattern(name):
+        return _of_files([name], reader, task)
+    with naming(name):
+        revisions, left_out = hub.step_revisions(repository, wanted)
+    if not revisions:
+        return _of_revisions([name], None, reader, task)
+    return _hub_series(name, revisions, reader, task, left_out=left_out)
+
+
+def _of_revisions(
+    names: list[str], steps: list[int] | None, reader: Reader, task: Task | None
+) -> Series:
+    revisions, notes = [], []
+    for name in names:
+        repository, revision = hub.split_name(name)
+        with naming(name):
+            revisions.append(hub.resolve(repository, revision))
+    if steps is None:
+        numbered = [pair for revision in revisions if (pair := hub.step_in(revision.name))]
+        steps = [step for _, step in numbered]
+        if len(set(steps)) < len(names) or len({pattern for pattern, _ in numbered}) > 1:
+            steps, notes = list(range(len(names))), _numbered_in_order(len(names))
+    name = f"{hub.SCHEME}{revisions[-1].repository}"
+    return _hub_series(name, dict(zip(steps, revisions, strict=True)), reader, task, notes)
+
+
+def _hub_series(
+    name: str,
+    revisions: dict[int, Revision],
+    reader: Reader,
+    task: Task | None,
+    notes: Sequence[str] = (),
+    *,
+    left_out: Sequence[str] = (),
+) -> Series:
+    folder = hub.own_folder(hub.split_name(name)[0])
+    task = None if task is None else require_task(task)
+    notes = (*notes, *hub.stale_notes(revisions.values()))
+    series = Series(
+        folder, revisions, reader, task, _notes=notes, _left_out=tuple(left_out), _hub_name=name
+    )
+    reader.warn(series._all_notes())
+    return series
+
+
+def _absolute(sources: Mapping[int, Path | Entry]) -> dict[int, Path | Entry]:
+    """Absolute paths stay valid on a worker, and after the working folder changes."""
+    return {
+        step: Entry(file.path.absolute(), file.step) if isinstance(file, Entry) else file.absolute()
+        for step, file in sources.items()
+    }
+
+
+def _of_files(source: Any, reader: Reader, task: Task | None) -> Series:
+    listed = source.values() if isinstance(source, Mapping) else source
+    names = list(listed) if isinstance(listed, Iterable) else []
+    if not names or not all(isinstance(name, str | os.PathLike) for name in names):
+        raise MixlensError(
+            f"expected a folder, a list of files or a mapping from step to file, not {source!r:.60}"
+        )
+    steps = None
+    if isinstance(source, Mapping):
+        for step in source:
+            require_integer("each step", step, 0)
+        steps = [int(step) for step in source]
+    if any(map(hub.is_hub_name, names)):
+        if not all(map(hub.is_hub_name, names)):
+            raise MixlensError(
+                "this series mixes files and names on the hub: give one or the other"
+            )
+        return _of_revisions(names, steps, reader, task)
+    files = [Path(name).expanduser().absolute() for name in names]
+    if absent := [file for file in files if not os.path.exists(file)]:
+        raise MixlensError(f"{brief(absent, 3)} doesn't exist")
+    root = Path(os.path.commonpath([file.parent for file in files]))
+    notes = []
+    if steps is None:
+        steps = _listed_steps([file.relative_to(root).as_posix() for file in files])
+        if len(set(steps)) < len(files):
+            steps, notes = list(range(len(files))), _numbered_in_order(len(files))
+    return _series(root, dict(zip(steps, files, strict=True)), reader, task, notes)
+
+
+def _listed_steps(names: list[str]) -> list[int]:
+    """By the names' common pattern, or else by each name alone; too few if some name has none."""
+    each_alone = (step for name in names for step in steps_in_names([name]) or ())
+    return steps_in_names(names) or list(each_alone)
+
+
+def _series(
+    path: Path,
+    sources: Mapping[int, Path | Entry],
+    reader: Reader,
+    task: Task | None,
+    notes: Sequence[str] = (),
+    *,
+    left_out: Sequence[str] = (),
+) -> Series:
+    last = sources[max(sources)]
+    known = task_beside(last.path if isinstance(last, Entry) else last, reader, task)
+    series = Series(
+        path,
+        _absolute(sources),
+        reader,
+        known.task,
+        _notes=(*notes, *known.notes),
+        _left_out=tuple(left_out),
+        _trained_on=known.trained_on,
+        _problems=known.problems,
+    )
+    reader.warn(series._all_notes())
+    return series
+
+
+@dataclass(frozen=True)
+class KnownTask:
+    """The `task` to use, a description of the one that the run records, and what is amiss."""
+
+    task: Task | None
+    trained_on: Mapping[str, str] | None = None
+    problems: tuple[str, ...] = ()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        if self.task is None or self.trained_on is None:
+            return ()
+        return other_task_notes(self.trained_on, describe_task(self.task))
+
+
+def task_beside(file: Path, reader: Reader, given: Task | None) -> KnownTask:
+    """The given task, or else the one that the run of a checkpoint records."""
+    given = None if given is None else require_task(given)
+    run, own = RunFolder(file.parent), None
+    problems: tuple[str, ...] = ()
+    record = run.record()
+    try:
+        own = run.task(record) if record else reader.task_of(file)
+    except MixlensError as error:
+        if given is None and not (record and reader.inspecting):
+            raise
+        problems = (str(error),) if record else ()
+    trained_on = None if own is None else describe_task(own)
+    if record:
+        name = trained_on["name"] if trained_on else "the task that run.json records"
+        trained_on = {"name": name, "digest": record["settings"]["task"]["digest"]}
+    return KnownTask(own if given is None else given, trained_on, problems)

@@ -1,1 +1,0 @@
-"""Mixtures of Markov chains, and their mechanisms."""
