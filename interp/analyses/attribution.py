@@ -409,14 +409,27 @@ def attribute(
     For neurons, `decompose` the model with and without a `Knockout` of them.
 
     Args:
+        model: a transformer; or a `Series` or a `Sweep`, which add the dimension `step` and the
+            sweep's axes to the result.
+        task: the task that the model was trained on. A series or a sweep knows its own.
         ablation: what replaces a part's output, as in `ablate`, but not a counterfactual.
-        orders: how many random orders estimate the Shapley values of a model with over 8 heads.
+        space: whether probabilities or logits are blended, as in `decompose`.
         shapley: also average each head's effect over all orders of knocking heads out, which shares
             the credit among redundant heads. Exact up to 8 heads, and else from `orders` orders.
+        orders: how many random orders estimate the Shapley values of a model with over 8 heads.
         describe: for which knockouts to find what the model still reads: "all", those after which
             the mechanisms are "poor_fits", or "none".
         statistics: the names of the statistics to try for that, or your own by name, as in
             `statistics_used`. Fewer are faster.
+        mechanisms: the candidate algorithms: the names of some of the task's, predictors by name,
+            or a function from a run's task to those. By default all of the task's.
+        tempered: add Bayes at this temperature as the mechanism "tempered". It is a control, since
+            tempered retrieval can pass for in-context learning.
+        positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all.
+        epsilon: the floor under probabilities before their logarithm is taken.
+        draws: how many draws of noise or of resampled outputs the result is averaged over.
+        n_sequences: how many sequences to sample.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `carries[layer, head, mechanism]`, and `lost`, the share of the mechanism that the knockout

@@ -78,7 +78,16 @@ def clamp_layers(
     """Clamp the attention of each layer in turn, and `decompose` again.
 
     Args:
+        model: a transformer; or a `Series` or a `Sweep`, which add the dimension `step` and the
+            sweep's axes to the result.
+        task: the task that the model was trained on. A series or a sweep knows its own.
         pattern: how all of the layer's heads attend, as in `Clamp`.
+        space: whether probabilities or logits are blended, as in `decompose`.
+        mechanisms: the candidate algorithms: the names of some of the task's, predictors by name,
+            or a function from a run's task to those. By default all of the task's.
+        positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all.
+        n_sequences: how many sequences to sample.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         The intact `weight[mechanism]` and `r2`. Under each clamp, `weight_after[layer, mechanism]`
@@ -285,11 +294,21 @@ def graft_sweep(
         model: the donors: a `Series`, whose `step` in the result is the donor's; a `Sweep`, whose
             runs are each grafted into themselves; or one `HookedTransformer`. Interventions on a
             run, and those that were on when the recipient was trained, act on each grafted model.
+        task: the task that the model was trained on. A series or a sweep knows its own.
         parts: the sets that are grafted in turn, as in `ablate`. They may hold "embed" and
             "unembed". By default those two, each layer's heads together, and each MLP.
         into: the step that receives the parts, by default the run's last. In Python, also a model.
         controls: also move each part's weights as far as the graft does, in random directions.
         draws: how many random directions the control averages.
+        space: whether probabilities or logits are blended, as in `decompose`.
+        mechanisms: the candidate algorithms: the names of some of the task's, predictors by name,
+            or a function from a run's task to those. By default all of the task's.
+        tempered: add Bayes at this temperature as the mechanism "tempered". It is a control, since
+            tempered retrieval can pass for in-context learning.
+        positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all.
+        epsilon: the floor under probabilities before their logarithm is taken.
+        n_sequences: how many sequences to sample.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `weight_change[part, mechanism]`, after − before, with intervals paired by sequence;

@@ -9,17 +9,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mixlens.interp import bootstrap
-from mixlens.interp.analyses.decomposition import Decomposer, decompose
+from mixlens.interp.analyses.blend import Scale
+from mixlens.interp.analyses.decomposition import EPSILON, SPACE, Decomposer, Epsilon, Space
 from mixlens.interp.analyses.mechanisms import MechanismData, Mechanisms, named_mechanisms
 from mixlens.interp.bootstrap import Array
 from mixlens.interp.calling import Caller
 from mixlens.interp.computing import chosen_device
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.batches import Data
-from mixlens.interp.inputs.options import N_SEQUENCES, Seed, Sequences
+from mixlens.interp.inputs.options import N_SEQUENCES, Seed, Sequences, SeveralSequences
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result, stack
+from mixlens.signatures import Positive
 from mixlens.tasks.output import output_of
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Task, require_task
@@ -27,7 +29,7 @@ from mixlens.tasks.task import Task, require_task
 
 @analysis()
 def kl_by_context(
-    predictor: Source,
+    model: Source,
     task: Task | None = None,
     *,
     mechanisms: Mechanisms = None,
@@ -36,6 +38,16 @@ def kl_by_context(
     seed: Seed = 0,
 ) -> xr.Dataset:
     """KL(truth ‖ predictor) after each number of tokens read, beside that of each mechanism.
+
+    Args:
+        model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
+            the dimension `step` and the sweep's axes to the result.
+        task: the task that the model was trained on. A series or a sweep knows its own.
+        mechanisms: the candidate algorithms: the names of some of the task's, predictors by name,
+            or a function from a run's task to those. By default all of the task's.
+        positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all.
+        n_sequences: how many sequences to sample.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `kl[data, context]` and `mechanism_kl[data, context, mechanism]`; `data` is "id" or "ood".
@@ -63,8 +75,8 @@ def kl_by_context(
             fixed = _summary(data, kl, seed, "mechanism")
             curves[name] = data, {f"mechanism_{key}": fixed[key] for key in ("kl", "late_fall")}
 
-        def analyse(model: Any) -> xr.Dataset:
-            caller, results = Caller(model, onto=device), {}
+        def analyse(predictor: Any) -> xr.Dataset:
+            caller, results = Caller(predictor, onto=device), {}
             for name, (data, of_mechanisms) in curves.items():
                 predicted = data.predictions(caller)
                 kl, notes = (
@@ -80,7 +92,7 @@ def kl_by_context(
 
         return analyse
 
-    return lift(predictor, prepare)
+    return lift(model, prepare)
 
 
 def _contexts(data: MechanismData) -> NDArray[np.int64]:
@@ -108,13 +120,48 @@ def _summary(data: MechanismData, kl: Tensor, seed: int, *more: str) -> dict[str
     return variables | change.at(1).variables("late_fall", more)
 
 
-@analysis(options_of=decompose)
+@analysis()
 def decompose_by_context(
-    predictor: Source, task: Task | None = None, data: Data | None = None, **options: Any
+    model: Source,
+    task: Task | None = None,
+    data: Data | None = None,
+    *,
+    space: Space = SPACE,
+    mechanisms: Mechanisms = None,
+    tempered: Positive | None = None,
+    positions: Positions = None,
+    epsilon: Epsilon = EPSILON,
+    reverse: bool = False,
+    scale: Scale = "auto",
+    controls: bool = True,
+    n_sequences: SeveralSequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """`decompose` on the contexts of 1-2, 3-4, 5-8, 9-16 tokens and so on, each separately.
 
     Draw the result with `plots.phase_diagram(result, x="context")`.
+
+    Args:
+        model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
+            the dimension `step` and the sweep's axes to the result.
+        task: the task that the model was trained on. A series or a sweep knows its own.
+        data: the prompts to fit on in place of the task's own, as in `decompose`.
+        space: blend in "probability" space; in "logit" space, as the Markov paper does; or in
+            "both", which adds the dimension `space`.
+        mechanisms: the candidate algorithms: the names of some of the task's, predictors by name,
+            or a function from a run's task to those. By default all of the task's.
+        tempered: add Bayes at this temperature as the mechanism "tempered". It is a control, since
+            tempered retrieval can pass for in-context learning.
+        positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all.
+        epsilon: the floor under probabilities before their logarithm is taken.
+        reverse: report KL(model ‖ truth) instead of KL(truth ‖ model).
+        scale: "fixed" takes the mechanisms as they are, "free" also fits their sharpness, and
+            "auto" does so only for a model that is more confident than any blend.
+        controls: also fit with a free sharpness and with a placebo pool, and mark each weight that
+            doesn't survive them.
+        n_sequences: the size of each of the three samples: fitted, held-out and
+            out-of-distribution.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         The variables of `decompose` with the dimension `context`, which is labelled by the longest
@@ -127,7 +174,21 @@ def decompose_by_context(
     """
 
     def prepare(own: Task | None) -> Analysis:
-        whole = Decomposer(task_or_default(task, own), data, chosen_device(), **options)
+        whole = Decomposer(
+            task_or_default(task, own),
+            data,
+            chosen_device(),
+            space=space,
+            mechanisms=mechanisms,
+            tempered=tempered,
+            positions=positions,
+            epsilon=epsilon,
+            reverse=reverse,
+            scale=scale,
+            controls=controls,
+            n_sequences=n_sequences,
+            seed=seed,
+        )
         longest = int(_contexts(whole.fitted)[-1])
         edges = [0, *(2**power for power in range(1, (longest - 1).bit_length())), longest]
         stretches = {}
@@ -135,8 +196,8 @@ def decompose_by_context(
             if stretch := whole.within(start, stop):
                 stretches[stop] = stretch
 
-        def analyse(model: Any) -> xr.Dataset:
-            caller = Caller(model, onto=whole.device)
+        def analyse(predictor: Any) -> xr.Dataset:
+            caller = Caller(predictor, onto=whole.device)
             predicted = [part.predictions(caller) for part in whole.parts]
             results = {}
             for stop, (part, columns) in stretches.items():
@@ -146,4 +207,4 @@ def decompose_by_context(
 
         return analyse
 
-    return lift(predictor, prepare)
+    return lift(model, prepare)

@@ -58,25 +58,10 @@ _NO_OOD = "the task's out-of-distribution prompts lack these positions, so the O
 
 @dataclass(eq=False)
 class Decomposer:
-    """The options of `decompose`, and all its work that needs no predictor. Call it with one.
+    """The work of `decompose` that is the same for every model. Call it with a model.
 
-    Args:
-        data: the prompts to fit on, in place of the task's own: another task to sample; or a `Batch`
-            or tokens, of which a random half is fitted and the rest held out. `id_kl` is then
-            measured on those held out, and is NaN for plain tokens, whose true distribution is
-            unknown. Out-of-distribution prompts still come from `task`.
-        scale: "fixed" takes the mechanisms as they are. "free" also fits their sharpness, a factor
-            on the logits between 1/8 and 8: one for each in probability space, and one for all in
-            logit space, where only the product of a weight and a sharpness can be measured. Real-valued
-            predictions share one factor too. "auto" is "free" for a predictor that is more confident
-            than any blend can be, and else "fixed". In logit space it is always "fixed".
-        controls: also fit with a free sharpness and with a placebo pool, and mark each weight
-            that doesn't survive them.
-        space: blend in "probability" space; in "logit" space, as the Markov paper does; or in
-            "both", which adds the dimension `space`. A real-valued task has the one space
-            "prediction", whichever is asked for.
-        reverse: report KL(predictor ‖ truth) instead of KL(truth ‖ predictor).
-        n_sequences: the size of each of the three samples: fitted, held-out and out-of-distribution.
+    It samples the fitted, held-out and out-of-distribution sequences, and computes the mechanisms'
+    predictions on them. The options are those of `decompose`.
     """
 
     task: Task
@@ -224,9 +209,22 @@ class Decomposer:
         return " or ".join(self.names[index] for index in np.flatnonzero(group))
 
 
-@analysis(options_of=Decomposer)
+@analysis()
 def decompose(
-    predictor: Source, task: Task | None = None, data: Data | None = None, **options: Any
+    model: Source,
+    task: Task | None = None,
+    data: Data | None = None,
+    *,
+    space: Space = SPACE,
+    mechanisms: Mechanisms = None,
+    tempered: Positive | None = None,
+    positions: Positions = None,
+    epsilon: Epsilon = EPSILON,
+    reverse: bool = False,
+    scale: Scale = "auto",
+    controls: bool = True,
+    n_sequences: SeveralSequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Fit a predictor as a blend of the task's mechanisms and the uniform distribution.
 
@@ -237,6 +235,36 @@ def decompose(
 
     On a real-valued task the predictions themselves are blended, the mechanism "zero" takes the
     place of the uniform distribution, and a KL is a squared difference over twice the noise variance.
+
+    Args:
+        model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
+            the dimension `step` and the sweep's axes to the result.
+        task: the task that the model was trained on. A series or a sweep knows its own.
+        data: the prompts to fit on, in place of the task's own: another task to sample; or a
+            `Batch` or tokens, of which a random half is fitted and the rest held out. `id_kl` is
+            then measured on those held out, and is NaN for plain tokens, whose true distribution is
+            unknown. Out-of-distribution prompts still come from `task`.
+        space: blend in "probability" space; in "logit" space, as the Markov paper does; or in
+            "both", which adds the dimension `space`. A real-valued task has the one space
+            "prediction", whichever is asked for.
+        mechanisms: the candidate algorithms: the names of some of the task's, predictors by name,
+            or a function from a run's task to those. By default all of the task's.
+        tempered: add Bayes at this temperature as the mechanism "tempered". It is a control, since
+            tempered retrieval can pass for in-context learning.
+        positions: the positions that are fitted and scored, such as "9:13", -1, "3,5" or "50%:"; or
+            a list of indices for each prompt, as [[4], [6]]. By default all.
+        epsilon: the floor under probabilities before their logarithm is taken.
+        reverse: report KL(model ‖ truth) instead of KL(truth ‖ model).
+        scale: "fixed" takes the mechanisms as they are. "free" also fits their sharpness, a factor
+            on the logits between 1/8 and 8: one for each in probability space, and one for all in
+            logit space, where only the product of a weight and a sharpness can be measured.
+            Real-valued predictions share one factor too. "auto" is "free" for a model that is more
+            confident than any blend can be, and else "fixed". In logit space it is always "fixed".
+        controls: also fit with a free sharpness and with a placebo pool, and mark each weight that
+            doesn't survive them.
+        n_sequences: the size of each of the three samples: fitted, held-out and
+            out-of-distribution.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `weight[mechanism]`; `r2` against the uniform distribution; `fit_kl`, KL(predictor ‖ fit) on
@@ -269,20 +297,66 @@ def decompose(
         >>> round(fit["weight"].item(), 2), round(fit["sharpness"].item(), 1)
         (1.0, 1.5)
     """
-    return lift(
-        predictor,
-        lambda own: Decomposer(task_or_default(task, own), data, chosen_device(), **options),
-    )
+
+    def prepare(own: Task | None) -> Analysis:
+        return Decomposer(
+            task_or_default(task, own),
+            data,
+            chosen_device(),
+            space=space,
+            mechanisms=mechanisms,
+            tempered=tempered,
+            positions=positions,
+            epsilon=epsilon,
+            reverse=reverse,
+            scale=scale,
+            controls=controls,
+            n_sequences=n_sequences,
+            seed=seed,
+        )
+
+    return lift(model, prepare)
 
 
-@analysis(options_of=decompose)
+@analysis()
 def phase_diagram(
-    sweep: Sweep | Series, task: Task | None = None, data: Data | None = None, **options: Any
+    sweep: Sweep | Series,
+    task: Task | None = None,
+    data: Data | None = None,
+    *,
+    space: Space = SPACE,
+    mechanisms: Mechanisms = None,
+    tempered: Positive | None = None,
+    positions: Positions = None,
+    epsilon: Epsilon = EPSILON,
+    reverse: bool = False,
+    scale: Scale = "auto",
+    controls: bool = True,
+    n_sequences: SeveralSequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """`decompose` at each checkpoint of each run. `plots.phase_diagram` draws the result.
 
     Args:
         sweep: a `Sweep` of runs, or the `Series` of one run's checkpoints.
+        task: the task that the model was trained on. A series or a sweep knows its own.
+        data: the prompts to fit on in place of the task's own, as in `decompose`.
+        space: blend in "probability" space; in "logit" space, as the Markov paper does; or in
+            "both", which adds the dimension `space`.
+        mechanisms: the candidate algorithms: the names of some of the task's, predictors by name,
+            or a function from a run's task to those. By default all of the task's.
+        tempered: add Bayes at this temperature as the mechanism "tempered". It is a control, since
+            tempered retrieval can pass for in-context learning.
+        positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all.
+        epsilon: the floor under probabilities before their logarithm is taken.
+        reverse: report KL(model ‖ truth) instead of KL(truth ‖ model).
+        scale: "fixed" takes the mechanisms as they are, "free" also fits their sharpness, and
+            "auto" does so only for a model that is more confident than any blend.
+        controls: also fit with a free sharpness and with a placebo pool, and mark each weight that
+            doesn't survive them.
+        n_sequences: the size of each of the three samples: fitted, held-out and
+            out-of-distribution.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         The variables of `decompose` along the sweep's axes and `step`, such as
@@ -296,7 +370,21 @@ def phase_diagram(
     """
     if not isinstance(sweep, Sweep | Series):
         raise MixlensError("a phase diagram needs a Sweep or a Series: use decompose for one model")
-    return decompose(sweep, task, data, **options)
+    return decompose(
+        sweep,
+        task,
+        data,
+        space=space,
+        mechanisms=mechanisms,
+        tempered=tempered,
+        positions=positions,
+        epsilon=epsilon,
+        reverse=reverse,
+        scale=scale,
+        controls=controls,
+        n_sequences=n_sequences,
+        seed=seed,
+    )
 
 
 _Grouped = tuple[dict[str, Any], dict[str, Any]]
@@ -328,7 +416,7 @@ def _by_decile(data: MechanismData, predicted: Tensor, blend: Tensor, seed: int)
 
 @analysis()
 def residuals(
-    predictor: Source,
+    model: Source,
     task: Task | None = None,
     *,
     space: SingleSpace = SPACE,
@@ -338,6 +426,17 @@ def residuals(
     seed: Seed = 0,
 ) -> xr.Dataset:
     """What is left of a predictor after its fit by `decompose`, on held-out sequences.
+
+    Args:
+        model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
+            the dimension `step` and the sweep's axes to the result.
+        task: the task that the model was trained on. A series or a sweep knows its own.
+        space: whether probabilities or logits are blended, as in `decompose`.
+        mechanisms: the candidate algorithms: the names of some of the task's, predictors by name,
+            or a function from a run's task to those. By default all of the task's.
+        positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all.
+        n_sequences: how many sequences to sample.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `fit_kl_by_position[position]`, KL(predictor ‖ fit); `fit_kl_by_token[token]`, the same by the
@@ -365,8 +464,8 @@ def residuals(
         scored = np.flatnonzero(data.chosen.any(dim=0).numpy())
         grouped = _by_decile if data.output.real or data.batch.tokens.ndim == 3 else _by_token
 
-        def analyse(model: Any) -> xr.Dataset:
-            caller = Caller(model)
+        def analyse(predictor: Any) -> xr.Dataset:
+            caller = Caller(predictor)
             blend = Blend(fit, base.fitted.predictions(caller)).on(data)
             predicted = data.predictions(caller)
             variables, coords = grouped(data, predicted, blend, seed)
@@ -377,4 +476,4 @@ def residuals(
 
         return analyse
 
-    return lift(predictor, prepare)
+    return lift(model, prepare)

@@ -25,7 +25,7 @@ from mixlens.interp.calling import Caller
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.options import Seed
 from mixlens.interp.inputs.positions import Positions, describe
-from mixlens.interp.lift import Source, lift, task_or_default
+from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result
 from mixlens.tasks.output import output_of
 from mixlens.tasks.storage import describe_task
@@ -173,17 +173,7 @@ _KEPT = {
 
 @dataclass(eq=False)
 class Identifier:
-    """The options of `identify`, and all its work that needs no predictor. Call it with one.
-
-    Args:
-        statistics: statistics of your own by name, or the names of those to try, as in
-            `statistics_used`.
-        positions: where the statistics and the mechanisms are fitted, such as "50%:". By default
-            everywhere. The prior is always fitted over the whole prompt.
-        prior: also fit the implicit prior, if the task is a mixture of chains, coins or urns.
-        n_sequences: how many sequences each analysis samples; the prior takes at least 200. By
-            default each has its own default.
-    """
+    """The work of `identify` that is the same for every model. Call it with a model."""
 
     task: Task
     _: KW_ONLY
@@ -264,12 +254,37 @@ class Identifier:
         return make_result("identify", variables, settings=self._settings, warnings=warnings)
 
 
-@analysis(options_of=Identifier)
-def identify(predictor: Source, task: Task | None = None, **options: Any) -> xr.Dataset:
+@analysis()
+def identify(
+    model: Source,
+    task: Task | None = None,
+    *,
+    statistics: Statistics = None,
+    mechanisms: Mechanisms = None,
+    positions: Positions = None,
+    prior: bool = True,
+    n_sequences: Annotated[int, Ge(8), Le(10**6)] | None = None,
+    seed: Seed = 0,
+) -> xr.Dataset:
     """Say in a few sentences which algorithm a predictor runs, and on what evidence.
 
     It runs `statistics_used`, `decompose` with its controls, and `implicit_prior`. A task without
     mechanisms or without such a prior gets a shorter answer, and the result lacks those variables.
+
+    Args:
+        model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
+            the dimension `step` and the sweep's axes to the result.
+        task: the task that the model was trained on. A series or a sweep knows its own.
+        statistics: statistics of your own by name, or the names of those to try, as in
+            `statistics_used`.
+        mechanisms: the candidate algorithms: the names of some of the task's, predictors by name,
+            or a function from a run's task to those. By default all of the task's.
+        positions: where the statistics and the mechanisms are fitted, such as "50%:". By default
+            everywhere. The prior is always fitted over the whole prompt.
+        prior: also fit the implicit prior, if the task is a mixture of chains, coins or urns.
+        n_sequences: how many sequences each analysis samples; the prior takes at least 200. By
+            default each has its own default.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `answer`, the sentences. `algorithm`, a short name: a mechanism's, perhaps "overconfident" or
@@ -295,4 +310,16 @@ def identify(predictor: Source, task: Task | None = None, **options: Any) -> xr.
         >>> result["algorithm"].item(), result["reads"].item()
         ('overconfident BICL', 'successors')
     """
-    return lift(predictor, lambda own: Identifier(task_or_default(task, own), **options))
+
+    def prepare(own: Task | None) -> Analysis:
+        return Identifier(
+            task_or_default(task, own),
+            statistics=statistics,
+            mechanisms=mechanisms,
+            positions=positions,
+            prior=prior,
+            n_sequences=n_sequences,
+            seed=seed,
+        )
+
+    return lift(model, prepare)

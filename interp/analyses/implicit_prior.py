@@ -40,7 +40,7 @@ from mixlens.interp.axes import lasting_from, require
 from mixlens.interp.bootstrap import Array, Estimate
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.options import Seed
-from mixlens.interp.lift import Source, lift, task_or_default
+from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result, provenance
 from mixlens.interp.scoring import log_probs
 from mixlens.seeds import derive_seed, stream
@@ -115,21 +115,7 @@ def memorised_components(
 
 @dataclass(eq=False)
 class PriorFitter:
-    """The options of `implicit_prior`, and all its work that needs no predictor. Call it with one.
-
-    Args:
-        prompts: "training" takes prompts from the training components, and as many each from 16 to
-            32 placebo components. "fresh" takes out-of-distribution prompts alone, so that nothing
-            of the training pool enters the fit.
-        evidence: what the posterior over atoms is computed from: "transitions", as in BLBA;
-            "unigram", the counts of states, as in ULBA; or the "best" of both. Coins and
-            urns have only "unigram".
-        n_atoms: the number of matrices, urns or biases in the prior. By default one for each training
-            and placebo component and at least 48, or 64 on fresh prompts.
-        n_sequences: about how many prompts are drawn, of which 15% are held out. By default 8 for
-            each training and placebo component and at least 1,000, or 2,000 fresh ones.
-        fit_steps: the number of steps of gradient descent, each on 256 positions.
-    """
+    """The work of `implicit_prior` that is the same for every model. Call it with a model."""
 
     task: Task
     _: KW_ONLY
@@ -331,8 +317,18 @@ def _heaviest_first(prior: Prior) -> Prior:
     return Prior(prior.evidence, *arrays, prior.temperature)
 
 
-@analysis(options_of=PriorFitter)
-def implicit_prior(predictor: Source, task: Task | None = None, **options: Any) -> xr.Dataset:
+@analysis()
+def implicit_prior(
+    model: Source,
+    task: Task | None = None,
+    *,
+    prompts: Literal["training", "fresh"] = "training",
+    evidence: Literal["best", "transitions", "unigram"] = "best",
+    n_atoms: Annotated[int, Ge(1), Le(_MOST_ATOMS)] | None = None,
+    n_sequences: Annotated[int, Ge(200), Le(10**6)] | None = None,
+    fit_steps: Annotated[int, Ge(100), Le(10**6)] = 600,
+    seed: Seed = 0,
+) -> xr.Dataset:
     """Fit the prior under which a predictor is Bayesian, and say which components it has memorised.
 
     The prior is a set of weighted atoms, each a transition matrix, an urn or a coin's bias, and
@@ -345,7 +341,21 @@ def implicit_prior(predictor: Source, task: Task | None = None, **options: Any) 
     components pass all that, so if no more pass than chance allows, only very close matches count.
 
     Args:
+        model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
+            the dimension `step` and the sweep's axes to the result.
         task: a mixture of Markov chains, coins or urns. A series or a sweep knows its own.
+        prompts: "training" takes prompts from the training components, and as many each from 16 to
+            32 placebo components. "fresh" takes out-of-distribution prompts alone, so that nothing
+            of the training pool enters the fit.
+        evidence: what the posterior over atoms is computed from: "transitions", as in BLBA;
+            "unigram", the counts of states, as in ULBA; or the "best" of both. Coins and urns have
+            only "unigram".
+        n_atoms: the number of matrices, urns or biases in the prior. By default one for each
+            training and placebo component and at least 48, or 64 on fresh prompts.
+        n_sequences: about how many prompts are drawn, of which 15% are held out. By default 8 for
+            each training and placebo component and at least 1,000, or 2,000 fresh ones.
+        fit_steps: the number of steps of gradient descent, each on 256 positions.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         The prior, heaviest atom first: `matrices[atom, state, next_state]` (for coins,
@@ -372,7 +382,19 @@ def implicit_prior(predictor: Source, task: Task | None = None, **options: Any) 
         >>> int(ml.implicit_prior(task.bayes, task)["n_memorised"])
         4
     """
-    result = lift(predictor, lambda own: PriorFitter(task_or_default(task, own), **options))
+
+    def prepare(own: Task | None) -> Analysis:
+        return PriorFitter(
+            task_or_default(task, own),
+            prompts=prompts,
+            evidence=evidence,
+            n_atoms=n_atoms,
+            n_sequences=n_sequences,
+            fit_steps=fit_steps,
+            seed=seed,
+        )
+
+    result = lift(model, prepare)
     if "step" not in result.dims:
         return result
     return result.assign(memorised_from=lasting_from(result["memorised"], result["r2"].notnull()))

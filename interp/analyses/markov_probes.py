@@ -24,13 +24,20 @@ _LEAST_POOL = 2048
 
 @analysis()
 def markov_probes(
-    predictor: Source,
+    model: Source,
     task: Task | None = None,
     *,
     n_sequences: Sequences = N_SEQUENCES,
     seed: Seed = 0,
 ) -> xr.Dataset:
     """Bigram utilisation and retrieval proximity, at the end of OOD sequences.
+
+    Args:
+        model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
+            the dimension `step` and the sweep's axes to the result.
+        task: the task that the model was trained on. A series or a sweep knows its own.
+        n_sequences: how many sequences to sample.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `bigram_utilisation`: the total variation by which the prediction moves when the context
@@ -62,8 +69,8 @@ def markov_probes(
         rivals = np.stack([rng.choice(len(pool), len(trained), replace=False) for _ in states])
         settings = {"task": describe_task(used)}
 
-        def analyse(model: Any) -> xr.Dataset:
-            caller = Caller(model)
+        def analyse(predictor: Any) -> xr.Dataset:
+            caller = Caller(predictor)
             rows = torch.stack([final_probabilities(caller, ending) for ending in endings], dim=1)
             plain = rows[torch.arange(len(rows)), states[:, -1]]
             moved = (final_probabilities(caller, shuffled) - plain).abs().sum(dim=1) / 2
@@ -76,4 +83,4 @@ def markov_probes(
 
         return analyse
 
-    return lift(predictor, prepare)
+    return lift(model, prepare)

@@ -28,7 +28,7 @@ from mixlens.interp.inputs.positions import Positions, describe, select
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.interventions.values import Ablated
-from mixlens.interp.lift import Source, lift, task_or_default
+from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result
 from mixlens.interp.scoring import log_probs, with_target_if_any
 from mixlens.tasks.capabilities import Exchangeable
@@ -53,18 +53,7 @@ def _expected(caller: Caller, batch: Batch, chosen: Tensor) -> Float[Tensor, "ba
 
 @dataclass(eq=False)
 class StatisticsReader:
-    """The options of `statistics_used`, and all its work that needs no predictor. Call it with one.
-
-    Args:
-        statistics: your own statistics by name, which are added to the task's: each a function from
-            tokens `[batch, pos]` to features `[batch, pos, feature]` that doesn't look ahead. Or a
-            list of names, to try only those. By default all of the task's.
-        data: the prompts: a task to sample, a `Batch`, or tokens as `[prompt, position]` or as lists
-            of unequal length. One that is repeated counts once. By default a sample of `task`.
-        learn: where ridge regression stays well below the ceiling, also fit a mixture of chains and
-            a small MLP, which takes a few seconds.
-        n_sequences: how many sequences to sample. A quarter of them are held out.
-    """
+    """The work of `statistics_used` that is the same for every model. Call it with a model."""
 
     task: Task
     _: KW_ONLY
@@ -216,8 +205,20 @@ class StatisticsReader:
         return warnings
 
 
-@analysis(options_of=StatisticsReader)
-def statistics_used(predictor: Source, task: Task | None = None, **options: Any) -> xr.Dataset:
+@analysis()
+def statistics_used(
+    model: Source,
+    task: Task | None = None,
+    *,
+    statistics: Statistics = None,
+    data: Data | None = None,
+    positions: Positions = None,
+    learn: bool = True,
+    knockouts: Parts | None = None,
+    ablation: UnpairedAblation = "mean",
+    n_sequences: SeveralSequences = 1000,
+    seed: Seed = 0,
+) -> xr.Dataset:
     """Find what a predictor reads of its context, by regressing its output on statistics of it.
 
     Every statistic comes with the last token and the position. "token" is no more than those;
@@ -228,6 +229,26 @@ def statistics_used(predictor: Source, task: Task | None = None, **options: Any)
 
     Real tokens have "token" and the statistics that their task offers. R² is then measured between
     the predictions themselves and against 0, and `zero_kl` takes the place of `uniform_kl`.
+
+    Args:
+        model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
+            the dimension `step` and the sweep's axes to the result.
+        task: the task that the model was trained on. A series or a sweep knows its own.
+        statistics: your own statistics by name, which are added to the task's: each a function from
+            tokens `[batch, pos]` to features `[batch, pos, feature]` that doesn't look ahead. Or a
+            list of names, to try only those. By default all of the task's.
+        data: the prompts: a task to sample, a `Batch`, or tokens as `[prompt, position]` or as
+            lists of unequal length. One that is repeated counts once. By default a sample of
+            `task`.
+        positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all.
+        learn: where ridge regression stays well below the ceiling, also fit a mixture of chains and
+            a small MLP, which takes a few seconds.
+        knockouts: repeat the analysis without each of these sets of parts, such as "0.1 mlp1" or
+            "heads". It adds the dimension `part`, with "intact" first.
+        ablation: what replaces a knocked-out part's output, as in `ablate`, but not a
+            counterfactual.
+        n_sequences: how many sequences to sample. A quarter of them are held out.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `r2[statistic]`, on held-out sequences, between probabilities and against the uniform
@@ -248,4 +269,18 @@ def statistics_used(predictor: Source, task: Task | None = None, **options: Any)
         >>> used["reads"].item(), round(used["best_r2"].item(), 2)
         ('successors', 1.0)
     """
-    return lift(predictor, lambda own: StatisticsReader(task_or_default(task, own), **options))
+
+    def prepare(own: Task | None) -> Analysis:
+        return StatisticsReader(
+            task_or_default(task, own),
+            statistics=statistics,
+            data=data,
+            positions=positions,
+            learn=learn,
+            knockouts=knockouts,
+            ablation=ablation,
+            n_sequences=n_sequences,
+            seed=seed,
+        )
+
+    return lift(model, prepare)

@@ -138,8 +138,12 @@ def task_vectors(
     is the exact posterior over components and θᵢ is component i's task vector.
 
     Args:
+        model: a transformer; or a `Series` or a `Sweep`, which add the dimension `step` and the
+            sweep's axes to the result.
+        task: the task that the model was trained on. A series or a sweep knows its own.
         positions: the positions that are fitted and scored, such as "50%:". By default all.
         n_sequences: how many sequences to sample. Half fit the vectors, and half score them.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `vector[after, component, d_model]`, where `after` names the part that wrote last: "embed",
@@ -248,8 +252,15 @@ def swap_chains(
     prompt and its donor of B have different states are scored.
 
     Args:
+        model: a transformer; or a `Series` or a `Sweep`, which add the dimension `step` and the
+            sweep's axes to the result.
+        task: the task that the model was trained on. A series or a sweep knows its own.
         layer: the layer whose heads are patched and steered; by default the last.
-        n_for_vectors: the `n_sequences` of `task_vectors`. They are other sequences than the prompts.
+        positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all.
+        n_sequences: how many prompts are patched and steered.
+        n_for_vectors: the `n_sequences` of `task_vectors`. They are other sequences than the
+            prompts.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `kl[intervention, row]`, KL(row ‖ prediction), for three rows of the transition matrices:
