@@ -1,6 +1,10 @@
 """Every analysis that a study file can name. Each is a command too."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
+
+import xarray as xr
 
 import mixlens as ml
 from mixlens.catalogue import (
@@ -274,3 +278,22 @@ ANALYSES = {
         words=answers.hypothesis,
     ),
 }
+
+_READING = {
+    "grammar": dyck.with_selection,
+    "context": decomposition.with_claims,
+    "grafts": causes.with_early,
+}
+ANALYSES = {
+    name: replace(
+        entry, name=name, defaults={"checkpoints": entry.checkpoints}, reading=_READING.get(name)
+    )
+    for name, entry in ANALYSES.items()
+}
+
+
+def with_borrowed(results: Mapping[str, xr.Dataset]) -> dict[str, xr.Dataset]:
+    return {
+        name: complete(result, results) if (complete := ANALYSES[name].completed) else result
+        for name, result in results.items()
+    }

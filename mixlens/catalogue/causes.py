@@ -30,7 +30,9 @@ from mixlens.interp.plots.style import (
     finish_over_training,
     text,
 )
+from mixlens.interp.results import with_settings
 from mixlens.models.sweep import folder_name
+from mixlens.signatures import NonNegative
 
 _ROWS = {
     A_ROW: ("A's row", ORANGE),
@@ -196,3 +198,12 @@ def cause_figures(result: xr.Dataset, *, others: Mapping[str, xr.Dataset]) -> Fi
         if all(value in r[axis] for r in others.values() for axis, value in point.items()):
             beside = {k: finished_only(r).sel({**point, AXIS: PLAIN}) for k, r in others.items()}
             yield "circuits" + f"_{folder_name(point)}" * (len(each) > 1), _story(runs, beside)
+
+
+def with_early(result: xr.Dataset, *, early: NonNegative | None = None) -> xr.Dataset:
+    """Record the step at which the claim about grafts is to be judged.
+
+    Args:
+        early: in a study, judge whether the last MLP of this step brings BICL back.
+    """
+    return with_settings(result, {"early": early})

@@ -59,6 +59,7 @@ COMPARISON = Entry(
     more_tables=lambda _: iter(()),
     summary=_shown,
     words=_words,
+    name=NAME,
 )
 
 

@@ -22,7 +22,7 @@ from mixlens.interp.axes import (
     mechanism_in,
     run_axes,
 )
-from mixlens.interp.results import by_part
+from mixlens.interp.results import by_part, with_settings
 from mixlens.interp.tables import table
 
 LARGE: dict[str, Any] = {"size": (5.4, 3.9), "share": False}
@@ -160,3 +160,12 @@ def attribution_summary(result: xr.Dataset) -> pd.DataFrame:
     frame = table(columns.transpose(..., "part"), "r2_after").dropna(subset="r2_after")
     runs = [dim for dim in columns["r2_after"].dims if dim != "part"]
     return frame[[*dict.fromkeys([*runs, *first, *columns.data_vars])]]
+
+
+def with_claims(result: xr.Dataset, *, claims: bool = False) -> xr.Dataset:
+    """Record whether the claims about context length are to be judged.
+
+    Args:
+        claims: in a study, judge early ascent and bounded efficacy, which need thousands of sequences.
+    """
+    return with_settings(result, {"claims": claims})

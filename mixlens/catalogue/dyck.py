@@ -20,6 +20,7 @@ from mixlens.interp.declaring import analysis
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.plots import bayes, components
 from mixlens.interp.plots.keys import Page
+from mixlens.interp.results import with_settings
 from mixlens.models.config import BelowOne
 from mixlens.signatures import descriptions, documented
 from mixlens.tasks.task import Task
@@ -115,3 +116,16 @@ def sharing_of_run(model: Source, **options: Any) -> xr.Dataset:
         return lambda _: result
 
     return lift(model, prepare)
+
+
+def with_selection(
+    result: xr.Dataset, *, rule: Rule = "id", threshold: BelowOne = THRESHOLD
+) -> xr.Dataset:
+    """Record which checkpoint of each run the summary, the figures and the claims are about.
+
+    Args:
+        rule: "id" takes the best ID validation accuracy, and of equals the latest. "ood" is the
+            paper's: the best nested OOD accuracy, which is then an overestimate. Or "last".
+        threshold: a run is `kept` if that checkpoint's ID validation accuracy is above this.
+    """
+    return with_settings(result, {"rule": rule, "threshold": threshold})

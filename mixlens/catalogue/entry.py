@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -13,7 +13,9 @@ from matplotlib.figure import Figure
 
 from mixlens.claims.judging import Finding
 from mixlens.interp import tables
+from mixlens.interp.axes import finished_only
 from mixlens.interp.inputs.batches import is_data
+from mixlens.interp.results import provenance
 from mixlens.settings import Settings, plain
 from mixlens.signatures import Count, descriptions, parameters, plain_type
 
@@ -77,10 +79,20 @@ class Entry:
     draws_logits_too: bool = False
     command: str | None = None
     about: str | None = None
+    name: str = ""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    reading: Callable[..., xr.Dataset] | None = None
+
+    def judge(self, result: xr.Dataset) -> list[Finding]:
+        return list(call(self.findings, finished_only(result), recorded(result)))
 
     def main_table(self, result: xr.Dataset, options: Mapping[str, Any]) -> pd.DataFrame:
         frame = call(self.table, result, options) if self.table else tables.table(result, self.main)
         return frame
+
+
+def recorded(result: xr.Dataset) -> dict[str, Any]:
+    return {"rule": "id", "threshold": 0.8, **provenance(result).get("settings", {})}
 
 
 def call(hook: Callable[..., Any] | None, result: xr.Dataset, options: Mapping[str, Any]) -> Any:

@@ -7,9 +7,11 @@ import textwrap
 from collections.abc import Iterable
 
 import pandas as pd
+import xarray as xr
 
-from mixlens.cli.tables import WIDTH
-from mixlens.interp.tables import records
+from mixlens.catalogue.entry import Entry, call, recorded
+from mixlens.cli.tables import WIDTH, table_text
+from mixlens.interp.tables import records, table
 from mixlens.report.wording import wording
 
 
@@ -61,3 +63,24 @@ def warn(texts: Iterable[str]) -> None:
     for text in texts:
         line = f"warning: {text}"
         note(wrapped(line, "    ") if sys.stderr.isatty() else line)
+
+
+def print_result(
+    entry: Entry, result: xr.Dataset, *, as_json: bool, rows: pd.DataFrame | None = None
+) -> None:
+    options = recorded(result)
+    if as_json:
+        return print_json(entry.main_table(result, options) if rows is None else rows)
+    print_words(words := list(call(entry.words, result, options)))
+    frame = entry.summary(result) if rows is None and entry.summary else rows
+    if frame is None:
+        notes = ["warnings", "status", "run_status"]
+        frame = entry.main_table(result, options).drop(columns=notes, errors="ignore")
+    labels = {*result.coords, *result.dims, "part", "model", "variable"}
+    text = table_text(frame, labels, all_rows=rows is not None)
+    print_terms(words, [text])
+    print(text)
+
+
+def print_table(result: xr.Dataset, variable: str) -> None:
+    print(table_text(table(result, variable), list(result.coords)))

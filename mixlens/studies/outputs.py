@@ -1,9 +1,10 @@
 """Writing an analysis's result, tables and figures, without losing another's."""
 
 import io
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
-from mixlens.catalogue.entry import call
+from mixlens.catalogue.entry import Entry, call, recorded
 from mixlens.claims.judging import Finding
 from mixlens.errors import MixlensError
 from mixlens.interp.lift import weights_digest
@@ -171,3 +172,18 @@ def write_findings(out: OutputFolder, findings: Sequence[Finding]) -> None:
     columns = ["claim", "where", "measured", "verdict", "rule", "note"]
     frame = pd.DataFrame(map(asdict, findings), columns=columns)
     out.write("findings", {FINDINGS_FILE: csv_text(frame).encode()}, keep_earlier=bool(out.earlier))
+
+
+def figure_files(entry: Entry, result: xr.Dataset, others: Mapping[str, xr.Dataset]) -> Files:
+    return draw_figures(entry.name, Measurement(entry, recorded(result)), result, **others)
+
+
+def figure_job(entry: Entry, results: Mapping[str, xr.Dataset]) -> Callable[[], Files]:
+    others = {key: results[key] for key in entry.beside if key in results}
+    return partial(figure_files, entry, results[entry.name], others)
+
+
+def write_analysis(
+    out: OutputFolder, entry: Entry, result: xr.Dataset, figures: Files
+) -> list[Path]:
+    return write_result(out, entry.name, Measurement(entry, recorded(result)), result, figures)
