@@ -15,7 +15,6 @@ from torch import Tensor
 from mixlens.errors import MixlensError, require_integer
 from mixlens.models.lens import HookedTransformer, empty_model
 from mixlens.seeds import derive_seed
-from mixlens.signatures import documented
 from mixlens.tasks.capabilities import Mixed, require_chains
 from mixlens.tasks.task import Task, require_size
 
@@ -27,13 +26,6 @@ _SCRATCH = 4
 _LOWEST_PROBABILITY = 1e-6
 # A large constant in the residual stream makes RMS normalisation the identity, to a part in 10⁵.
 _OFFSET = 2.0**10
-_OPTIONS = {
-    "n_states": "the number of tokens, which are the states of the task's chains.",
-    "length": "the longest prompt.",
-    "inert": "the number of heads added to each layer. They attend at random, and write to "
-    "directions that nothing reads.",
-    "seed": "draws the weights of the inert heads.",
-}
 
 
 @dataclass(frozen=True)
@@ -60,7 +52,6 @@ class Planted:
     inert: str
 
 
-@documented(_OPTIONS)
 def induction_model(
     n_states: int = 4, *, length: int = 96, inert: int = 0, redundant: bool = False, seed: int = 0
 ) -> HookedTransformer:
@@ -71,8 +62,13 @@ def induction_model(
     pseudocounts. Its token is lost to that, so the first transition isn't counted.
 
     Args:
+        n_states: the number of tokens, which are the states of the task's chains.
+        length: the longest prompt.
+        inert: the number of heads added to each layer. They attend at random, and write to
+            directions that nothing reads.
         redundant: add 0.1 as a copy of 0.0. MLP 0 then joins the circuit, and passes on a token
             that either head reports.
+        seed: draws the weights of the inert heads.
 
     Returns:
         A `HookedTransformer`, whose attribute `planted` is the `Planted` answer.
@@ -96,7 +92,6 @@ def induction_model(
     return layout.finish("BICL", reads="k")
 
 
-@documented(_OPTIONS)
 def unigram_model(
     n_states: int = 4, *, length: int = 96, inert: int = 0, redundant: bool = False, seed: int = 0
 ) -> HookedTransformer:
@@ -106,8 +101,13 @@ def unigram_model(
     1)) at position t.
 
     Args:
+        n_states: the number of tokens, which are the states of the task's chains.
+        length: the longest prompt.
+        inert: the number of heads added to each layer. They attend at random, and write to
+            directions that nothing reads.
         redundant: make head 1.0 count a copy of the tokens, which either of 0.0 and 0.1 supplies
             through MLP 0.
+        seed: draws the weights of the inert heads.
 
     Returns:
         A `HookedTransformer`, whose attribute `planted` is the `Planted` answer.
@@ -122,7 +122,6 @@ def unigram_model(
     return layout.finish("UICL", reads="v" if redundant else None)
 
 
-@documented(_OPTIONS)
 def retrieval_model(task: Task, *, inert: int = 1, seed: int = 0) -> HookedTransformer:
     """Bigram retrieval (BLBA) of a task's own chains, by the circuit "0.0 mlp0 1.0 mlp1".
 
@@ -137,6 +136,9 @@ def retrieval_model(task: Task, *, inert: int = 1, seed: int = 0) -> HookedTrans
 
     Args:
         task: a `MarkovMixture` whose tokens are its states.
+        inert: the number of heads added to each layer. They attend at random, and write to
+            directions that nothing reads.
+        seed: draws the weights of the inert heads.
 
     Returns:
         A `HookedTransformer`, whose attribute `planted` is the `Planted` answer.

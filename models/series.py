@@ -16,10 +16,9 @@ from mixlens.models.loading import hub
 from mixlens.models.loading.hub import Revision
 from mixlens.models.loading.huggingface import folder_of
 from mixlens.models.loading.origin import origin_of, other_task_notes
-from mixlens.models.loading.reader import LOADING_OPTIONS, Entry, Loaded, Loader, Reader, naming
+from mixlens.models.loading.reader import Entry, Loaded, Loader, Reader, naming
 from mixlens.models.loading.steps import scan, steps_in_names
 from mixlens.models.run_folder import RunFolder
-from mixlens.signatures import documented
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Task, require_task
 
@@ -175,7 +174,6 @@ class Series:
         return f"{names}Series({self._name!r}, {span}, task={self.task!r}{trained})"
 
 
-@documented(LOADING_OPTIONS)
 def open_series(
     source: SeriesSource,
     config: Any = None,
@@ -195,6 +193,12 @@ def open_series(
             the branches and tags with a step in their name, each downloaded when it is loaded.
             "hf://OWNER/NAME@stage1-*" chooses among them, and so does a list or a mapping of names
             such as "hf://OWNER/NAME@step1000".
+        config: the configuration of checkpoints that don't store one, as in `load_checkpoint`.
+        task: what it was trained on. Runs of mixlens and of the Markov paper's authors know theirs.
+        loader: your own function from a `Path` to a predictor, for any other format.
+        trust: also open pickles that can run code. Only for files whose author you trust.
+        convert: for Hugging Face models. By default one becomes a `HookedTransformer` if that is
+            exact, and otherwise runs as itself. False never converts, and True converts or refuses.
 
     Returns:
         A `Series`, which any analysis takes in place of a model.

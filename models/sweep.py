@@ -16,10 +16,9 @@ from mixlens.files import STRUCTURED_SUFFIXES, PathLike, check_format, read_tabl
 from mixlens.models.loading import hub
 from mixlens.models.loading.hub import is_hub_name
 from mixlens.models.loading.origin import other_task_notes
-from mixlens.models.loading.reader import LOADING_OPTIONS, Loaded, Loader, Reader
+from mixlens.models.loading.reader import Loaded, Loader, Reader
 from mixlens.models.run_folder import RunFolder
 from mixlens.models.series import Applied, KnownTask, Series, find_series, series_of, task_beside
-from mixlens.signatures import documented
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Task
 from mixlens.tasks.task_files import open_task
@@ -181,7 +180,6 @@ def is_sweep(path: Path) -> bool:
     return RunFolder(path).record() is None and bool(_named_folders(path))
 
 
-@documented(LOADING_OPTIONS)
 def open_sweep(
     folder: PathLike,
     config: Any = None,
@@ -201,9 +199,13 @@ def open_sweep(
 
     Args:
         folder: the folder, or the manifest's file.
-        config: the configuration of checkpoints that don't store one, as in `open_series`. It
+        config: the configuration of checkpoints that don't store one, as in `load_checkpoint`. It
             applies to every run, and replaces the manifest's.
         task: the task of every run. It replaces the manifest's.
+        loader: your own function from a `Path` to a predictor, for any other format.
+        trust: also open pickles that can run code. Only for files whose author you trust.
+        convert: for Hugging Face models. By default one becomes a `HookedTransformer` if that is
+            exact, and otherwise runs as itself. False never converts, and True converts or refuses.
 
     Returns:
         A `Sweep`, which every analysis takes in place of a model.

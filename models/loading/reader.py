@@ -31,7 +31,6 @@ from mixlens.models.loading.layouts import Converted, KeysError, second_names, t
 from mixlens.models.loading.origin import Origin, origin_of, remember
 from mixlens.models.loading.steps import weight_files
 from mixlens.models.loading.stored import USE_A_LOADER, read_stored
-from mixlens.signatures import documented
 from mixlens.tasks.task import Task
 
 
@@ -63,18 +62,6 @@ def require_settled(file: Path, config: Config, given: Config, built: Built) -> 
 
 
 Loader = Callable[[Path], Any]
-
-LOADING_OPTIONS = {
-    "config": "a JSON, YAML, TOML or pickle file, a dict or its JSON, or a "
-    "`HookedTransformerConfig`. By default the one in the checkpoint, else the one beside it. "
-    "Sizes are read from the tensors. A few fields alone correct that config, and a key that is "
-    "null says that the same key there has no effect.",
-    "task": "what it was trained on. Runs of mixlens and of the Markov paper's authors know theirs.",
-    "loader": "your own function from a `Path` to a predictor, for any other format.",
-    "trust": "also open pickles that can run code. Only for files whose author you trust.",
-    "convert": "for Hugging Face models. By default one becomes a `HookedTransformer` if that is "
-    "exact, and otherwise runs as itself. False never converts, and True converts or refuses.",
-}
 
 
 @dataclass(frozen=True)
@@ -340,7 +327,6 @@ def callers_level() -> int:
     return level
 
 
-@documented(LOADING_OPTIONS)
 def load_checkpoint(
     path: PathLike, config: Any = None, *, trust: bool = False, convert: bool | None = None
 ) -> HookedTransformer:
@@ -352,6 +338,13 @@ def load_checkpoint(
     Args:
         path: a TransformerLens or nanoGPT checkpoint, a Hugging Face folder, or a pretrained name
             such as "gpt2", "hf://OWNER/NAME" or "hf://OWNER/NAME@REVISION".
+        config: a JSON, YAML, TOML or pickle file, a dict or its JSON, or a
+            `HookedTransformerConfig`. By default the one in the checkpoint, else the one beside it.
+            Sizes are read from the tensors. A few fields alone correct that config, and a key that
+            is null says that the same key there has no effect.
+        trust: also open pickles that can run code. Only for files whose author you trust.
+        convert: for Hugging Face models. By default one becomes a `HookedTransformer` if that is
+            exact, and otherwise runs as itself. False never converts, and True converts or refuses.
 
     Returns:
         A `HookedTransformer`, or the Hugging Face model itself where it has no exact conversion.
