@@ -13,7 +13,7 @@ from typing import Any, ParamSpec
 import numpy as np
 import xarray as xr
 
-from mixlens.errors import MixlensWarning, require_choice
+from mixlens.errors import MixlensWarning, join_warnings, require_choice, split_warnings
 from mixlens.files import without_folders
 from mixlens.interp.bootstrap import TOO_FEW, few_sequences
 from mixlens.interp.inputs.batches import is_data
@@ -69,13 +69,10 @@ def raise_warnings(result: xr.Dataset) -> None:
 
 def with_notes(result: xr.Dataset, notes: Iterable[str]) -> xr.Dataset:
     """Put these before the result's own `warnings`, each once, wherever something was measured."""
-    if not (first := [without_folders(note).replace("; ", ", ") for note in notes]):
+    if not (first := [without_folders(note) for note in notes]):
         return result
     own = result.get("warnings", xr.DataArray(""))
-    texts = [
-        "; ".join(dict.fromkeys(filter(None, [*first, *str(text).split("; ")])))
-        for text in own.values.ravel()
-    ]
+    texts = [join_warnings([*first, *split_warnings(cell)]) for cell in own.values.ravel()]
     joined = own.copy(data=np.array(texts).reshape(own.shape))
     if "status" in result and set(result["status"].dims) <= set(own.dims):
         joined = joined.where(~result["status"].str.match("failed|missing"), own)

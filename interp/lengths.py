@@ -15,6 +15,12 @@ from mixlens.models.sweep import Sweep
 from mixlens.tasks.capabilities import Grammatical, Prompted
 from mixlens.tasks.task import Task
 
+DEFAULT_LENGTHS: dict[str, int | tuple[int, ...]] = {
+    "response_curve": (10, 100),
+    "markov_test": 100,
+    "attention_span": 100,
+}
+"""What these analyses take for `length=None`, where the task and the model have room for it."""
 _SHORTEST = 2
 
 
@@ -40,6 +46,11 @@ def is_default(length: Any) -> bool:
 def fitted_length(length: Any, source: Any, task: Task | None, **sampling: Any) -> Any:
     """A default as `shortened` for a predictor, a series or a sweep; any other length as it is."""
     return shortened(length, limits_of(source, task), **sampling) if is_default(length) else length
+
+
+def default_length(analysis: str, source: Any, task: Task | None, **sampling: int) -> Any:
+    """The analysis's default, as `shortened` for a model, a series or a sweep."""
+    return shortened(DEFAULT_LENGTHS[analysis], limits_of(source, task), **sampling)
 
 
 def limits_of(source: Any, task: Task | None) -> Iterator[Limit]:

@@ -12,8 +12,23 @@ class DivergedError(MixlensError):
     """Training produced a loss or a weight that is not finite."""
 
 
+class NoCheckpointsError(MixlensError):
+    """An analysis was given a run that hasn't been trained yet."""
+
+
 class MixlensWarning(UserWarning):
     """Something that was assumed or left out, and that could change a result."""
+
+
+def join_warnings(warnings: Iterable[str]) -> str:
+    """One cell of a result's variable `warnings`: each warning once, in readable text."""
+    distinct = dict.fromkeys(text.replace("; ", ", ") for text in warnings if text)
+    return "; ".join(distinct)
+
+
+def split_warnings(cell: object) -> list[str]:
+    """The warnings in one cell of a result's variable `warnings`."""
+    return [text for text in str(cell).split("; ") if text]
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
-from mixlens.catalogue.entry import Entry, settings_of
+from mixlens.catalogue.entry import Entry
+from mixlens.catalogue.options import options_model
 from mixlens.errors import MixlensError
 from mixlens.interp.analyses.causes import graft_sweep
 from mixlens.interp.analyses.mechanisms import named_mechanisms
@@ -17,7 +17,7 @@ from mixlens.interp.declaring import collecting
 from mixlens.interp.inputs.parts import named_sets
 from mixlens.interp.interventions.edges import placed_sets
 from mixlens.interp.interventions.grafting import graft_sets
-from mixlens.interp.lengths import Limit, is_default, shortened
+from mixlens.interp.lengths import DEFAULT_LENGTHS, Limit, shortened
 from mixlens.interp.lift import rehearse
 from mixlens.interp.scoring import as_lengths, prompts_of
 from mixlens.models.config import ModelConfig, resolve
@@ -38,34 +38,31 @@ class Measurement:
 
     Attributes:
         only: the values of a study's axes, and of `step`, to which the analysis is limited.
-        default_length: whether the option `length` is a default that `fitted` may shorten.
     """
 
     entry: Entry
     options: Mapping[str, Any]
     optional: bool = False
     only: Mapping[str, list[Any]] = field(default_factory=dict)
-    default_length: bool = False
 
     @classmethod
     def parse(cls, entry: Entry, values: Any, table: str | None = None) -> "Measurement":
         """Errors name `table.key`, or the key alone."""
-        settings: Any = settings_of(entry)
+        settings: Any = options_model(entry)
         checked = settings(**values) if table is None else settings.parse(values, table)
-        length = parameters(entry.function).get("length")
-        default = length is not None and is_default(length.default) and "length" not in values
         options = checked.model_dump()
-        if default:  # as plain numbers, which the function leaves alone
-            options["length"] = np.array(options["length"]).tolist()
-        return cls(entry, options, default_length=default)
+        if entry.function.__name__ in DEFAULT_LENGTHS and "length" not in values:
+            options["length"] = None
+        return cls(entry, options)
 
     def fitted(self, limits: Iterable[Limit]) -> "Measurement":
-        """With a default length shortened to fit all these tasks and models."""
-        if not self.default_length:
+        """With a default length chosen now, as one that fits all these tasks and models."""
+        default = DEFAULT_LENGTHS.get(self.entry.function.__name__)
+        if default is None or self.options["length"] is not None:
             return self
         sampling = {k: v for k, v in self.options.items() if k in _OF_PROMPTS}
-        length = shortened(self.options["length"], limits, **sampling)
-        return replace(self, options={**self.options, "length": length}, default_length=False)
+        length = shortened(default, limits, **sampling)
+        return replace(self, options={**self.options, "length": length})
 
     def in_study(self) -> "Measurement":
         """A study draws the fit of logits beside that of probabilities, which leads."""

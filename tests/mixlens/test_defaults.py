@@ -10,7 +10,7 @@ import xarray as xr
 
 import mixlens as ml
 from mixlens.catalogue.analyses import ANALYSES
-from mixlens.catalogue.entry import settings_of
+from mixlens.catalogue.options import options_model
 from mixlens.cli import flags
 from mixlens.report.explorer import explorer_data
 from mixlens.settings import plain
@@ -28,7 +28,7 @@ def defaults_of(function):
 def test_a_study_and_a_command_have_the_functions_defaults(name):
     entry = ANALYSES[name]
     [command] = [each for each in flags.saved_commands().values() if each["analysis"] == name]
-    fields = settings_of(entry).model_fields
+    fields = options_model(entry).model_fields
     for option, default in defaults_of(entry.function).items():
         if option in fields:
             assert fields[option].default == plain(default), option
