@@ -177,12 +177,21 @@ def pattern_scores(
     attention puts there. So uniform attention scores 0 and a perfect head 1.
 
     Args:
-        patterns: some of "previous_token", "induction", "duplicate_token" and "current_token", or by
-            name functions from tokens `[batch, pos]` to a mask `[batch, query, key]`. A function
+        model: a model with heads, perhaps with interventions applied; or a `Series` or a `Sweep`,
+            which add the dimension `step` and the sweep's axes.
+        data: a task to sample, a `Batch`, tokens, real-valued prompts, or text for a model with a
+            tokenizer. By default a series' own task.
+        patterns: some of "previous_token", "induction", "duplicate_token" and "current_token", or
+            by name functions from tokens `[batch, pos]` to a mask `[batch, query, key]`. A function
             gets whole prompts without padding, a few of equal length at a time. Where a task
             encodes its symbols, as with transition tokens, it gets the symbols. Real-valued tokens
             never recur, so they have no "induction" and no "duplicate_token".
         positions: the queries that are scored, such as "9:13", -1 or "50%:". By default all.
+        pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
+        bos: whether text gets the tokenizer's start token, and whether padded tokens keep one. By
+            default as the tokenizer or the model does.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `score[pattern, layer, head]`, and the attention-weighted `distance[layer, head]` in tokens.
@@ -253,9 +262,17 @@ def attention_maps(
     """Each head's attention weights on the start of one prompt, and their mean over several.
 
     Args:
+        model: a model with heads, perhaps with interventions applied; or a `Series` or a `Sweep`,
+            which add the dimension `step` and the sweep's axes.
+        data: a task to sample, a `Batch`, tokens, real-valued prompts, or text for a model with a
+            tokenizer. By default a series' own task.
         length: how many tokens are shown, or all of the first prompt's if it is shorter.
-        n_sequences: with more than one, also average over this many prompts: a task's, or the
-            first of yours.
+        pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
+        bos: whether text gets the tokenizer's start token, and whether padded tokens keep one. By
+            default as the tokenizer or the model does.
+        n_sequences: with more than one, also average over this many prompts: a task's, or the first
+            of yours.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `attention[layer, head, query, key]` on the first prompt, whose tokens, if discrete, are

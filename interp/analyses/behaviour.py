@@ -73,7 +73,7 @@ def components_at(
 
 @analysis()
 def behaviour(
-    predictor: Source,
+    model: Source,
     task: Task | None = None,
     *,
     data: Batch | Tokens | None = None,
@@ -91,10 +91,17 @@ def behaviour(
     components' predictions, fitted afresh at each position.
 
     Args:
+        model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
+            the dimension `step` and the sweep's axes.
+        task: the task that the model was trained on. A series or a sweep knows its own.
         data: a `Batch` or tokens; by default the task's out-of-distribution (OOD) sequences.
         generalist: the solution that knows no training component, as a predictor or a mechanism's
             name; by default the task's own.
+        positions: the positions that are scored, such as "9:13", -1, "3,5" or "50%:", or a list for
+            each prompt, as [[4], [6]]. By default all.
         tolerance: the distance within which the predictor shows a behaviour.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `distance[behaviour]`; `verdict`, the behaviours whose whole interval is within `tolerance`
@@ -118,13 +125,13 @@ def behaviour(
         drawn = {"task": describe_task(used), "data": describe_data(None, ood.batch)}
         settings = drawn | {"generalist": f"{generalist or rival!s:.200}"}
 
-        def analyse(model: Any) -> xr.Dataset:
-            p = ood.predictions(model)
+        def analyse(predictor: Any) -> xr.Dataset:
+            p = ood.predictions(predictor)
             to_bayes = _kl(p, ood.bayes)
             to_general = to_bayes * np.nan if general is None else _kl(p, general)
             to_reweighted = ood.to_reweighting(p).fmin(to_bayes)
             distance = ood.mean(torch.stack([to_bayes, to_reweighted, to_general], 1))
-            id_distance = inside.mean(_kl(inside.predictions(model), inside.bayes))
+            id_distance = inside.mean(_kl(inside.predictions(predictor), inside.bayes))
             variables = distance.variables("distance", ["behaviour"])
             variables |= id_distance.variables("id_distance")
             variables |= {"verdict": _verdict(distance, tolerance), "in_support": ood.in_support}
@@ -134,7 +141,7 @@ def behaviour(
 
         return analyse
 
-    return lift(predictor, prepare)
+    return lift(model, prepare)
 
 
 class _Candidates:
@@ -300,6 +307,10 @@ def information_sharing(
         task: a mixture that can say what each of its components predicts.
         data: a batch with its truth; by default the task's out-of-distribution sequences.
         temperature: the temperature of the posterior that weights the components.
+        positions: the positions that are scored, such as "9:13", -1, "3,5" or "50%:", or a list for
+            each prompt, as [[4], [6]]. By default all.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `kl`, `bound`, `best` and `sharing`, as in `sharing_bound`, with 95% intervals.

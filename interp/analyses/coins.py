@@ -115,7 +115,7 @@ def _bounded(mean: bootstrap.Estimate, n: int, least: float) -> bootstrap.Estima
 
 @analysis()
 def response_curve(
-    predictor: Source,
+    model: Source,
     task: Task | None = None,
     *,
     length: Lengths = (10, LENGTH),
@@ -130,12 +130,21 @@ def response_curve(
     """P(heads) at the end of a prompt, against the bias of the coin that wrote the prompt.
 
     Args:
+        model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
+            the dimension `step` and the sweep's axes.
+        task: the task that the model was trained on. A series or a sweep knows its own.
         length: the flips in a prompt; one number or several. The default is shortened to fit the
             model.
         biases: the biases of the coins that write prompts; by default 0, 0.05, …, 1.
         completion: above 0, average P(heads) over this many flips that the predictor samples after
             the prompt.
+        knockouts: repeat the analysis without each of these sets of parts, written as in `ablate`.
+            It adds the dimension `part`, with "intact" first.
+        ablation: what replaces a part's output: "mean", "resample", "matched_noise", "noise" or
+            "zero", as in `knockout`.
+        draws: how many draws of noise or of resampled outputs are averaged.
         n_sequences: how many prompts each bias gets at each length.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `p_heads[length, bias]`, with `bayes`, and `tempered` at the best `temperature[length]`;
@@ -148,7 +157,7 @@ def response_curve(
         >>> curve["p_heads"].round(2).values.tolist()  # no further than the training coins
         [[0.1, 0.6]]
     """
-    length = fitted_length(length, predictor, task, completion=completion)
+    length = fitted_length(length, model, task, completion=completion)
     lengths, over = as_lengths(length), KnockoutOptions(knockouts, ablation, draws, seed)
     grid = np.unique(np.arange(21) / 20 if biases is None else biases)
 
@@ -159,9 +168,9 @@ def response_curve(
         settings["length"] = length
         beyond = "length", [n + completion >= (own or used).length for n in lengths]
 
-        def analyse(model: Any) -> xr.Dataset:
+        def analyse(predictor: Any) -> xr.Dataset:
             done = {
-                n: over.each(model, curve.reference, curve, curve.units)
+                n: over.each(predictor, curve.reference, curve, curve.units)
                 for n, curve in reversed(curves.items())
             }
             results, notes = {n: result for n, (result, _) in done.items()}, done[lengths[-1]][1]
@@ -171,12 +180,12 @@ def response_curve(
 
         return analyse
 
-    return lift(predictor, prepare)
+    return lift(model, prepare)
 
 
 @analysis()
 def markov_test(
-    predictor: Source,
+    model: Source,
     task: Task | None = None,
     *,
     length: Count = LENGTH,
@@ -187,8 +196,13 @@ def markov_test(
     """Prompt with a two-state chain, and read a transition matrix off the next prediction.
 
     Args:
+        model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
+            the dimension `step` and the sweep's axes.
+        task: the task that the model was trained on. A series or a sweep knows its own.
         length: the flips in a prompt. The default is shortened to fit the model.
         stay: the chain's probabilities of tails after tails, and of heads after heads.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         For each `predictor` (the "model", the task's mechanisms, and the "chain" itself):
@@ -202,7 +216,7 @@ def markov_test(
         >>> round(result["dependence"].sel(predictor="chain").item(), 2)  # 0.8 − (1 − 0.7)
         0.5
     """
-    length = fitted_length(length, predictor, task)
+    length = fitted_length(length, model, task)
 
     def prepare(own: Task | None) -> Analysis:
         used = require_flips(task_or_default(task, own))
@@ -227,10 +241,10 @@ def markov_test(
         settings, beyond = {"task": describe_task(used), "length": length}, length >= used.length
         shell = make_result("markov_test", {"beyond_training": beyond}, settings=settings)
 
-        def analyse(model: Any) -> xr.Dataset:
-            results = {"model": read(final_probabilities(model, batch)), **fixed}
+        def analyse(predictor: Any) -> xr.Dataset:
+            results = {"model": read(final_probabilities(predictor, batch)), **fixed}
             return shell.merge(stack(results, "predictor", list(results)))
 
         return analyse
 
-    return lift(predictor, prepare)
+    return lift(model, prepare)

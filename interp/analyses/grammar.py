@@ -64,7 +64,7 @@ class Examiner:
 
 @analysis()
 def grammar_accuracy(
-    predictor: Source,
+    model: Source,
     task: Task | None = None,
     *,
     baselines: bool = True,
@@ -78,10 +78,14 @@ def grammar_accuracy(
     "nested" mark the same completions of OOD prompts. A completion without EOS is wrong.
 
     Args:
+        model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
+            the dimension `step` and the sweep's axes.
+        task: the task that the model was trained on. A series or a sweep knows its own.
         baselines: also score the generalized Bayes models on these prompts.
         bayes_tokens: score the Bayes models after exactly this many brackets, without EOS. The
             paper has 5.
         n_sequences: the size of each of the ID, the OOD and the validation prompts.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `accuracy[language]`; `validation`, the accuracy on other ID prompts, for `select_runs`;
@@ -112,15 +116,15 @@ def grammar_accuracy(
             of_bayes = _of_bayes(examiner, bayes_tokens, seed) if baselines else {}
             return _of_the_task(examiner) | of_bayes
 
-        def analyse(model: Any) -> xr.Dataset:
-            accuracy = bootstrap.mean(examiner.marks(model), seed=seed)
+        def analyse(predictor: Any) -> xr.Dataset:
+            accuracy = bootstrap.mean(examiner.marks(predictor), seed=seed)
             variables = accuracy.variables("accuracy", ["language"])
-            variables["validation"] = examiner.in_training(model, examiner.validation).mean()
+            variables["validation"] = examiner.in_training(predictor, examiner.validation).mean()
             return make_result("grammar_accuracy", variables | fixed(), coords, settings=settings)
 
         return analyse
 
-    return lift(predictor, prepare)
+    return lift(model, prepare)
 
 
 def _of_the_task(examiner: Examiner) -> dict[str, Any]:
@@ -198,11 +202,22 @@ def select_runs(
     return with_provenance(chosen, selection={"rule": rule, "threshold": threshold})
 
 
-@analysis(options_of=select_runs)
-def accuracy_table(result: xr.Dataset, **options: Any) -> xr.Dataset:
+@analysis()
+def accuracy_table(
+    result: xr.Dataset,
+    *,
+    rule: Rule = "id",
+    threshold: Threshold = THRESHOLD,
+) -> xr.Dataset:
     """Figures 5 and 10 of the Bayes paper, from a result of `grammar_accuracy`.
 
     Checkpoints are chosen by `select_runs`. A sweep's axis `noise` becomes a kind of transformer.
+
+    Args:
+        result: a result of `grammar_accuracy`.
+        rule: "id" takes the best ID validation accuracy, and of equals the latest. "ood" is the
+            paper's: the best nested OOD accuracy, which is then an overestimate. Or "last".
+        threshold: a run is `kept` if that checkpoint's ID validation accuracy is above this.
 
     Returns:
         `accuracy[model, <axes>, language]`, the mean over the seeds that are kept, and `spread`,
@@ -215,7 +230,7 @@ def accuracy_table(result: xr.Dataset, **options: Any) -> xr.Dataset:
         >>> ml.accuracy_table(result)["accuracy"].dims
         ('model', 'language')
     """
-    runs = select_runs(result, **options)
+    runs = select_runs(result, rule=rule, threshold=threshold)
     runs = runs if seed_axes(runs) else runs.expand_dims(seed=[0])
     seeds, kept = seed_axes(runs), runs["accuracy"].where(runs["kept"])
     count = runs["kept"].sum(seeds)

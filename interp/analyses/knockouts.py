@@ -19,6 +19,15 @@ from mixlens.interp.bootstrap import MIN_SEQUENCES, TOO_FEW, Array, Estimate
 from mixlens.interp.calling import Caller
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.batches import Data, Tokens, tokenised
+from mixlens.interp.inputs.options import (
+    DRAWS,
+    N_SEQUENCES,
+    Counterfactual,
+    Draws,
+    Seed,
+    Sequences,
+    Token,
+)
 from mixlens.interp.inputs.parts import MAX_SETS, Parts
 from mixlens.interp.inputs.positions import Positions, describe, select
 from mixlens.interp.inputs.tables import group_names
@@ -27,9 +36,11 @@ from mixlens.interp.interventions.edges import placed_sets, text_of
 from mixlens.interp.interventions.experiment import Experiment
 from mixlens.interp.interventions.knockout import require_parts
 from mixlens.interp.interventions.prompts import AblationOptions, Prompts
+from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.lift import Analysis, Source, lift
 from mixlens.interp.results import make_result
-from mixlens.interp.scoring import Scoring
+from mixlens.interp.scoring import Metric, Scoring
+from mixlens.signatures import Count
 from mixlens.tasks.task import Task
 
 ByPosition = Literal["scored", "ablated", "both"]
@@ -186,7 +197,7 @@ def _stacked(estimates: list[Estimate], axis: int) -> Estimate:
 TOLERANCE = 0.05
 
 
-@analysis(options_of=AblationOptions, without=["keep"])
+@analysis()
 def ablate(
     model: Source,
     data: Data | None = None,
@@ -196,20 +207,65 @@ def ablate(
     by_position: ByPosition | None = None,
     groups: Tokens | None = None,
     tolerance: Annotated[float, Ge(0)] = TOLERANCE,
-    **options: Any,
+    ablation: Ablation = "mean",
+    metric: Metric | None = None,
+    positions: Positions = None,
+    labels: Tokens | None = None,
+    answers: Tokens | None = None,
+    reference: Data | Counterfactual | None = None,
+    pad_token: Token | None = None,
+    bos: bool | None = None,
+    batch_size: Count | None = None,
+    draws: Draws = DRAWS,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Knock out each set of heads and MLPs in turn: `effect[part]` = metric after − before.
 
     The metric is by default "loss", and with `answers` "logit_diff".
 
     Args:
-        positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all, and
-            for "logit_diff" the last.
+        model: a model with heads, perhaps with interventions applied; or a `Series` or a `Sweep`,
+            which add the dimension `step` and the sweep's axes.
+        data: a task to sample, a `Batch`, tokens, real-valued prompts, or text for a model with a
+            tokenizer. By default a series' own task.
+        parts: the sets of heads and MLPs, each knocked out in turn: one, a list, or a mapping from
+            names. A set is text such as "0.1 mlp1", "*.3" (head 3 of every layer), "all but 0.1" or
+            "0.1@9:13" (at those positions only). A list may hold the families "heads", "mlps",
+            "all" (both), "layers", "indices" (each head index in every layer), "all-but-one",
+            "all-but-one-index" and "pairs".
+        at: the positions that are knocked out, written as `positions` are. By default all.
         by_position: also give the effect on each "scored" position, which takes no further pass; or
             the effect of a knockout at each single "ablated" position within `at`; or "both".
             Positions count from each prompt's end if `positions`, or `at`, does.
         groups: a label for each prompt, to give the effects within each group too.
-        tolerance: the harm, in the metric's units, that a part must be sure to do to be `necessary`.
+        tolerance: the harm, in the metric's units, that a part must be sure to do to be
+            `necessary`.
+        ablation: what replaces the output. "mean" is its mean at that position over the reference,
+            "resample" its output on another sequence of the reference, "counterfactual" its output
+            on the prompt's counterfactual, "matched_noise" Gaussian noise with its own mean and
+            variance, and "zero" 0. "noise" is N(0, 1), as in the Bayes paper, so its effect depends
+            on the output's scale.
+        metric: "loss"; "kl" from the intact model; "kl_truth" from the generating component;
+            "accuracy"; "logit_diff" or "prob_diff", the right `answers` less the wrong ones; or a
+            function from logits `[n, vocab]` and targets `[n]` to `[n]`.
+        positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all, and
+            for "logit_diff" the last.
+        labels: targets in place of the next tokens: `[prompt, position]` with -100 (if real-valued,
+            NaN) for none, or one for each prompt where `positions` names a single position.
+        answers: the pair (right, wrong) for "logit_diff" and "prob_diff", or a pair for each
+            prompt. Each side is a token, a word, or a list of them.
+        reference: the data that means and resampled outputs come from; by default `data`. For
+            counterfactual ablation, one prompt for each prompt, or the task's "component" or
+            "shuffled".
+        pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
+        bos: whether text gets the tokenizer's start token, and whether padded tokens keep one. By
+            default as the tokenizer or the model does.
+        batch_size: prompts in one forward pass; by default what fits the memory. It changes no
+            result.
+        draws: how many draws of noise or of resampled outputs are averaged.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `effect[part]`, `baseline`, `effect_by_prompt[part, prompt]`, `baseline_by_prompt[prompt]` and
@@ -226,7 +282,20 @@ def ablate(
         ('part',)
     """
     require_parts(parts)
-    setup = AblationOptions(**options).tokenised(model)
+    setup = AblationOptions(
+        ablation=ablation,
+        metric=metric,
+        positions=positions,
+        labels=labels,
+        answers=answers,
+        reference=reference,
+        pad_token=pad_token,
+        bos=bos,
+        batch_size=batch_size,
+        draws=draws,
+        n_sequences=n_sequences,
+        seed=seed,
+    ).tokenised(model)
     data = tokenised(data, model)
 
     def prepare(own: Task | None) -> Analysis:
@@ -293,11 +362,69 @@ def _effects(
     return variables
 
 
-@analysis(options_of=ablate)
-def knockout(model: Source, data: Data | None = None, **options: Any) -> xr.Dataset:
+@analysis()
+def knockout(
+    model: Source,
+    data: Data | None = None,
+    *,
+    at: Positions = None,
+    by_position: ByPosition | None = None,
+    groups: Tokens | None = None,
+    tolerance: Annotated[float, Ge(0)] = TOLERANCE,
+    ablation: Ablation = "mean",
+    metric: Metric | None = None,
+    positions: Positions = None,
+    labels: Tokens | None = None,
+    answers: Tokens | None = None,
+    reference: Data | Counterfactual | None = None,
+    pad_token: Token | None = None,
+    bos: bool | None = None,
+    batch_size: Count | None = None,
+    draws: Draws = DRAWS,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
+) -> xr.Dataset:
     """Knock out each attention head in turn, and measure how much the metric changes.
 
     The metric is by default "loss", and with `answers` "logit_diff".
+
+    Args:
+        model: a model with heads, perhaps with interventions applied; or a `Series` or a `Sweep`,
+            which add the dimension `step` and the sweep's axes.
+        data: a task to sample, a `Batch`, tokens, real-valued prompts, or text for a model with a
+            tokenizer. By default a series' own task.
+        at: the positions that are knocked out, written as `positions` are. By default all.
+        by_position: also give the effect on each "scored" position, which takes no further pass; or
+            the effect of a knockout at each single "ablated" position within `at`; or "both".
+            Positions count from each prompt's end if `positions`, or `at`, does.
+        groups: a label for each prompt, to give the effects within each group too.
+        tolerance: the harm, in the metric's units, that a part must be sure to do to be
+            `necessary`.
+        ablation: what replaces the output. "mean" is its mean at that position over the reference,
+            "resample" its output on another sequence of the reference, "counterfactual" its output
+            on the prompt's counterfactual, "matched_noise" Gaussian noise with its own mean and
+            variance, and "zero" 0. "noise" is N(0, 1), as in the Bayes paper, so its effect depends
+            on the output's scale.
+        metric: "loss"; "kl" from the intact model; "kl_truth" from the generating component;
+            "accuracy"; "logit_diff" or "prob_diff", the right `answers` less the wrong ones; or a
+            function from logits `[n, vocab]` and targets `[n]` to `[n]`.
+        positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all, and
+            for "logit_diff" the last.
+        labels: targets in place of the next tokens: `[prompt, position]` with -100 (if real-valued,
+            NaN) for none, or one for each prompt where `positions` names a single position.
+        answers: the pair (right, wrong) for "logit_diff" and "prob_diff", or a pair for each
+            prompt. Each side is a token, a word, or a list of them.
+        reference: the data that means and resampled outputs come from; by default `data`. For
+            counterfactual ablation, one prompt for each prompt, or the task's "component" or
+            "shuffled".
+        pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
+        bos: whether text gets the tokenizer's start token, and whether padded tokens keep one. By
+            default as the tokenizer or the model does.
+        batch_size: prompts in one forward pass; by default what fits the memory. It changes no
+            result.
+        draws: how many draws of noise or of resampled outputs are averaged.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `effect[layer, head]`, the metric after − before, with a 95% interval; `necessary[layer, head]`;
@@ -308,7 +435,29 @@ def knockout(model: Source, data: Data | None = None, **options: Any) -> xr.Data
         >>> ml.knockout(model, task, n_sequences=16)["effect"].dims
         ('layer', 'head')
     """
-    return by_head(ablate(model, data, "heads", **options))
+    return by_head(
+        ablate(
+            model,
+            data,
+            "heads",
+            at=at,
+            by_position=by_position,
+            groups=groups,
+            tolerance=tolerance,
+            ablation=ablation,
+            metric=metric,
+            positions=positions,
+            labels=labels,
+            answers=answers,
+            reference=reference,
+            pad_token=pad_token,
+            bos=bos,
+            batch_size=batch_size,
+            draws=draws,
+            n_sequences=n_sequences,
+            seed=seed,
+        )
+    )
 
 
 def by_head(result: xr.Dataset) -> xr.Dataset:

@@ -247,8 +247,17 @@ def decompose_logits(
     gets 0 here, and `attribute` finds it.
 
     Args:
+        model: a model with heads, perhaps with interventions applied; or a `Series` or a `Sweep`,
+            which add the dimension `step` and the sweep's axes.
+        task: the task that the model was trained on. A series or a sweep knows its own.
         data: the prompts to fit on, in place of the task's own.
+        mechanisms: the candidate algorithms: names of the task's, predictors by name, or a function
+            from a run's task to those. By default all of the task's.
+        positions: the positions that are scored, such as "9:13", -1, "3,5" or "50%:", or a list for
+            each prompt, as [[4], [6]]. By default all.
         epsilon: the floor under the mechanisms' probabilities. The model's logits have none.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `coefficient[part, mechanism]`, which sums over parts to `total[mechanism]`, the fit to the

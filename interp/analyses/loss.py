@@ -50,7 +50,7 @@ Score = Callable[[Float[Tensor, "selected vocab"], Chunk], Float[Tensor, "select
 
 @analysis()
 def loss(
-    predictor: Source,
+    model: Source,
     data: Data | None = None,
     *,
     positions: Positions = None,
@@ -63,6 +63,21 @@ def loss(
     """Cross-entropy of the targets, in nats; for real-valued targets, the squared error.
 
     On a task's data, predictions are renormalised over the tokens that the task scores.
+
+    Args:
+        model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
+            the dimension `step` and the sweep's axes.
+        data: a task to sample, a `Batch`, tokens, real-valued prompts, or text for a model with a
+            tokenizer. By default a series' own task.
+        positions: the positions that are scored, such as "9:13", -1, "3,5" or "50%:", or a list for
+            each prompt, as [[4], [6]]. By default all.
+        labels: targets in place of the next tokens: `[prompt, position]` with -100 (if real-valued,
+            NaN) for none, or one for each prompt where `positions` names a single position.
+        pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
+        bos: whether text gets the tokenizer's start token, and whether padded tokens keep one. By
+            default as the tokenizer or the model does.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `loss`, the mean over scored positions, and `loss_by_position[position]`. The variables that
@@ -77,7 +92,7 @@ def loss(
     def prepare(own: Task | None) -> Analysis:
         batch, record = load_prompts(
             data,
-            predictor,
+            model,
             own,
             n_sequences=n_sequences,
             seed=seed,
@@ -87,15 +102,15 @@ def loss(
             positions=positions,
         )
         chosen = with_target(batch, select(positions, batch.mask))
-        require_meaningful_targets(predictor, batch, chosen, positions, labels)
+        require_meaningful_targets(model, batch, chosen, positions, labels)
         return partial(_summary, "loss", partial(loss_at, batch), batch, chosen, record, seed)
 
-    return lift(predictor, prepare)
+    return lift(model, prepare)
 
 
 @analysis()
 def kl(
-    predictor: Source,
+    model: Source,
     data: Data | None = None,
     *,
     reference: Literal["truth", "bayes"] | Predictor = "truth",
@@ -113,10 +128,21 @@ def kl(
     or over 2 where no task is known, at the positions that have a target.
 
     Args:
+        model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
+            the dimension `step` and the sweep's axes.
+        data: a task to sample, a `Batch`, tokens, real-valued prompts, or text for a model with a
+            tokenizer. By default a series' own task.
         reference: "truth" is the component that generated each sequence, "bayes" the task's
             posterior predictive; or any predictor.
         reverse: KL(predictor ‖ reference) instead.
         ood: draw the task's out-of-distribution sequences.
+        positions: the positions that are scored, such as "9:13", -1, "3,5" or "50%:", or a list for
+            each prompt, as [[4], [6]]. By default all.
+        pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
+        bos: whether text gets the tokenizer's start token, and whether padded tokens keep one. By
+            default as the tokenizer or the model does.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `kl`, the mean over scored positions, and `kl_by_position[position]`, with 95% intervals.
@@ -133,7 +159,7 @@ def kl(
     def prepare(own: Task | None) -> Analysis:
         batch, settings = load_prompts(
             data,
-            predictor,
+            model,
             own,
             sample,
             n_sequences=n_sequences,
@@ -155,7 +181,7 @@ def kl(
 
         return partial(_summary, "kl", score, batch, chosen, settings, seed)
 
-    return lift(predictor, prepare)
+    return lift(model, prepare)
 
 
 def reference_log_probs(

@@ -268,6 +268,9 @@ def probe(
     """Read the task's posterior, its belief state or your own labels off the residual stream.
 
     Args:
+        model: a model with heads, perhaps with interventions applied; or a `Series` or a `Sweep`,
+            which add the dimension `step` and the sweep's axes.
+        task: the task that the model was trained on. A series or a sweep knows its own.
         data: prompts of your own in place of the task's.
         target: the "posterior" over components or the "belief" over hidden states. "auto" is the
             belief where the task has one.
@@ -277,7 +280,13 @@ def probe(
             position]` to such an array doesn't, and gets prompts of equal length.
         label_type: "classes" are fitted by logistic regression, and "values" by ridge regression.
             "auto" takes floats as values, and integers, booleans and text as classes.
+        positions: the positions that are scored, such as "9:13", -1, "3,5" or "50%:", or a list for
+            each prompt, as [[4], [6]]. By default all.
+        pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
+        bos: whether text gets the tokenizer's start token, and whether padded tokens keep one. By
+            default as the tokenizer or the model does.
         n_sequences: how many sequences to sample. Half fit the probe, and half score it.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `r2[depth]` on held-out sequences, where depth counts the blocks passed; `r2_control`, of a

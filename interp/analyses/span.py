@@ -154,7 +154,7 @@ class Profiler:
 
 @analysis()
 def causal_profile(
-    predictor: Source,
+    model: Source,
     data: Data | None = None,
     *,
     length: Length | None = None,
@@ -173,8 +173,22 @@ def causal_profile(
     that occur in `data`.
 
     Args:
+        model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
+            the dimension `step` and the sweep's axes.
+        data: a task to sample, a `Batch`, tokens, real-valued prompts, or text for a model with a
+            tokenizer. By default a series' own task.
         length: the length of the prompts drawn from a task; by default its own sequences are used.
+        knockouts: repeat the analysis without each of these sets of parts, written as in `ablate`.
+            It adds the dimension `part`, with "intact" first.
+        ablation: what replaces a part's output: "mean", "resample", "matched_noise", "noise" or
+            "zero", as in `knockout`.
+        draws: how many draws of noise or of resampled outputs are averaged.
         n_distances: the most distances to try. In a longer prompt they are spaced logarithmically.
+        pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
+        bos: whether text gets the tokenizer's start token, and whether padded tokens keep one. By
+            default as the tokenizer or the model does.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `influence[distance]`, the total variation distance, where distance 0 is the last token;
@@ -195,7 +209,7 @@ def causal_profile(
     def prepare(own: Task | None) -> Analysis:
         batch, settings = load_prompts(
             data,
-            predictor,
+            model,
             own,
             sample,
             n_sequences=n_sequences,
@@ -208,13 +222,13 @@ def causal_profile(
         beyond = task is not None and batch.tokens.shape[1] > task.length
         shell = make_result("causal_profile", {"beyond_training": beyond}, settings=settings)
 
-        def analyse(model: Any) -> xr.Dataset:
-            result, notes = over.each(model, batch, profiler)
+        def analyse(predictor: Any) -> xr.Dataset:
+            result, notes = over.each(predictor, batch, profiler)
             return with_notes(shell.merge(result), notes)
 
         return analyse
 
-    return lift(predictor, prepare)
+    return lift(model, prepare)
 
 
 MIN_R2 = 0.9
@@ -354,7 +368,7 @@ def _best(errors: Array) -> np.ndarray:
 
 @analysis()
 def attention_span(
-    predictor: Source,
+    model: Source,
     task: Task | None = None,
     *,
     length: Lengths = LENGTH,
@@ -368,10 +382,20 @@ def attention_span(
     """Fit the prediction after each prompt with tempered Bayes, and with Bayes on the last tokens.
 
     Args:
+        model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
+            the dimension `step` and the sweep's axes.
+        task: the task that the model was trained on. A series or a sweep knows its own.
         length: the tokens in a prompt; for coins, the flips. Several add the dimension `length`.
             The default is shortened to fit the task and the model.
+        knockouts: repeat the analysis without each of these sets of parts, written as in `ablate`.
+            It adds the dimension `part`, with "intact" first.
+        ablation: what replaces a part's output: "mean", "resample", "matched_noise", "noise" or
+            "zero", as in `knockout`.
+        draws: how many draws of noise or of resampled outputs are averaged.
         n_distances: the most distances at which `causal_profile` changes a token; 0 leaves the
             profile out.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `temperature` and `span`, the best window, with `span_is_lower_bound` where its interval
@@ -389,7 +413,7 @@ def attention_span(
         >>> fit["explanation"].item(), fit["temperature"].item()
         ('tempered', 4.0)
     """
-    length = fitted_length(length, predictor, task, n_sequences=n_sequences, seed=seed)
+    length = fitted_length(length, model, task, n_sequences=n_sequences, seed=seed)
     lengths, over = as_lengths(length), KnockoutOptions(knockouts, ablation, draws, seed)
     if n_distances == 1:
         raise MixlensError("n_distances must be at least 2, or 0 to leave the profile out")
@@ -400,21 +424,21 @@ def attention_span(
         fitters = {n: _Fitter(used, n, n_sequences, n_distances, seed) for n in lengths}
         settings = {"task": describe_task(used), "length": lengths}
 
-        def at_length(model: Any, fitter: _Fitter) -> xr.Dataset:
+        def at_length(predictor: Any, fitter: _Fitter) -> xr.Dataset:
             beyond = {"beyond_training": fitter.batch.tokens.shape[1] > (own or used).length}
-            result, notes = over.each(model, fitter.batch, fitter)
-            variables = beyond | fitter.head_distances(model)
+            result, notes = over.each(predictor, fitter.batch, fitter)
+            variables = beyond | fitter.head_distances(predictor)
             shell = make_result("attention_span", variables, settings=settings, warnings=notes)
             heads = {dim: np.arange(size) for dim, size in shell.sizes.items()}
             return shell.assign_coords(heads).merge(result)
 
-        def analyse(model: Any) -> xr.Dataset:
+        def analyse(predictor: Any) -> xr.Dataset:
             # The longest goes first, so that one past the model's context is refused at once.
-            results = {n: at_length(model, fitters[n]) for n in reversed(lengths)}
+            results = {n: at_length(predictor, fitters[n]) for n in reversed(lengths)}
             if np.ndim(length) == 0:
                 return results[lengths[0]].assign_coords(length=lengths[0])
             return stack(results, "length", lengths)
 
         return analyse
 
-    return lift(predictor, prepare)
+    return lift(model, prepare)

@@ -62,15 +62,22 @@ def specialization(
     serves all alike, and 1 for one without which a single component is lost.
 
     Args:
+        model: a model with heads, perhaps with interventions applied; or a `Series` or a `Sweep`,
+            which add the dimension `step` and the sweep's axes.
+        task: the task that the model was trained on. A series or a sweep knows its own.
+        parts: the sets of heads and MLPs, as in `ablate`. "indices" is the paper's: each head index
+            in every layer.
         ablation: what replaces a part's output, as in `ablate`, but not a counterfactual.
-        parts: the sets of heads and MLPs, as in `ablate`.
-            "indices" is the paper's: each head index in every layer.
         score: "grammar" is the share of OOD prompts whose greedy completion obeys a component's
             rules. "kl", the default for a task without grammars, is exp(−KL(truth ‖ model)) on each
             component's own sequences, with KL averaged over `positions`.
         components: some of the task's, by name or index; by default all.
+        positions: the positions that are scored, such as "9:13", -1, "3,5" or "50%:", or a list for
+            each prompt, as [[4], [6]]. By default all.
+        draws: how many draws of noise or of resampled outputs are averaged.
         margin: the least harm and selectivity of a part that is called specialized.
         n_sequences: the OOD prompts, or the sequences of each component.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         By `[part, component]`, with the part "intact" first: `score`; `barycentric`, the scores
@@ -87,11 +94,17 @@ def specialization(
     if parts is None:
         raise MixlensError('there are no parts to knock out: name some, such as "heads"')
     knockouts = KnockoutOptions(parts, ablation, draws, seed)
-    options: Any = {"score": score, "components": components, "positions": positions}
-    options |= {"ablation": ablation, "n_sequences": n_sequences, "seed": seed}
 
     def prepare(own: Task | None) -> Analysis:
-        scoring = ComponentScores(task_or_default(task, own), **options)
+        scoring = ComponentScores(
+            task_or_default(task, own),
+            score=score,
+            components=components,
+            positions=positions,
+            ablation=ablation,
+            n_sequences=n_sequences,
+            seed=seed,
+        )
         if len(names := scoring.names) < 2:
             raise MixlensError(f"specialization compares components, but there is only {names[0]}")
 
@@ -191,7 +204,7 @@ ABLATIONS: Final = ("noise", "mean")
 _OF_THE_RUN = ("selected_step", "kept", "rule", "run_status")
 
 
-@analysis(options_of=specialization, without=["ablation", "score", "positions"])
+@analysis()
 def best_specialization(
     model: Source,
     task: Task | None = None,
@@ -199,30 +212,53 @@ def best_specialization(
     rule: Rule = "ood",
     threshold: Threshold = THRESHOLD,
     parts: Parts = "indices",
-    **options: Any,
+    components: Components = None,
+    draws: Draws = DRAWS,
+    margin: Share = MARGIN,
+    n_sequences: SeveralSequences = N_PROMPTS,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Knock out the heads of each Dyck run's best checkpoint, with noise and with their means.
 
     Args:
+        model: a model with heads, perhaps with interventions applied; or a `Series` or a `Sweep`,
+            which add the dimension `step` and the sweep's axes.
+        task: the task that the model was trained on. A series or a sweep knows its own.
         rule: how `select_runs` chooses the checkpoint. "ood" is the paper's: the best nested
             accuracy on the OOD prompts.
         threshold: a run is `kept` if that checkpoint's ID validation accuracy is above this.
+        parts: the sets of heads and MLPs, as in `ablate`. "indices" is the paper's: each head index
+            in every layer.
+        components: some of the task's, by name or index; by default all.
+        draws: how many draws of noise or of resampled outputs are averaged.
+        margin: the least harm and selectivity of a part that is called specialized.
+        n_sequences: the OOD prompts, or the sequences of each component.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         The variables of `specialization` with the dimension `ablation` in place of `step`, and the
         `selected_step`, `kept` and `rule` of `select_runs`.
     """
-    prompts = {name: options[name] for name in ("n_sequences", "seed")}
 
     def of_run(run: Any) -> xr.Dataset:
-        accuracy = grammar_accuracy(run, task, baselines=False, **prompts)
+        accuracy = grammar_accuracy(run, task, baselines=False, n_sequences=n_sequences, seed=seed)
         chosen = select_runs(accuracy, rule=rule, threshold=threshold)
         if isinstance(run, Series):
             step = int(chosen["selected_step"])
             run = replace(run, _sources={step: run._sources[step]})
         results = {}
         for ablation in ABLATIONS:
-            result = specialization(run, task, parts=parts, ablation=ablation, **options)
+            result = specialization(
+                run,
+                task,
+                parts=parts,
+                ablation=ablation,
+                components=components,
+                draws=draws,
+                margin=margin,
+                n_sequences=n_sequences,
+                seed=seed,
+            )
             result = result.drop_vars(["specialized_from", "status"], errors="ignore")
             results[ablation] = (
                 result.squeeze("step", drop=True) if "step" in result.dims else result

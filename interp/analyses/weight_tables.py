@@ -1,6 +1,7 @@
 """A head's QK and OV circuits as tables over tokens."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -35,46 +36,27 @@ _CAPS = ("attn_scores_soft_cap", "output_logits_soft_cap")
 
 
 class _Paths:
-    """The paths from some tokens into a model's heads, and the options that both tables share.
-
-    Args:
-        heads: the heads, such as "1.0 1.2" or "1.*". By default all, or all after `through`.
-        vocabulary: the ids of the tokens to tabulate. By default all.
-        through: an earlier head, or several, such as "0.1". The key and the value then hold what
-            those heads write when they attend wholly to a token, in place of a token's embedding.
-        back: how many positions before the key that token stands: 1 for a previous-token head. It
-            matters only with learned positions.
-        mlps: run the earlier MLPs, through which a trained head often reads. They aren't linear, so
-            the other earlier heads write their means over `data`, and each norm has its own scale.
-            With `through`, a position holds both its own token and the one passed on. A query is
-            then averaged over the latter, and a key or a value over the former, all equally likely.
-            If false, a head reads only the embedding or what `through` writes, and each norm's
-            scale is fixed at its median over `data`.
-        position: that of the query in a QK table, and of the attended token in an OV table. By
-            default the last of the longest prompt.
-        data: prompts, on which only scales and means are measured: a task to sample, a `Batch`,
-            tokens or text. By default a series' own task.
-        seed: seeds the sample of a task.
-    """
+    """The paths from some tokens into a model's heads. `qk_table` describes the options."""
 
     def __init__(
         self,
         predictor: Any,
         batch: Batch,
         *,
-        heads: str | Sequence[str] | None = None,
-        vocabulary: Sequence[int] | None = None,
-        through: str | Sequence[str] | None = None,
-        back: NonNegative = 1,
-        mlps: bool = True,
-        position: NonNegative | None = None,
+        heads: str | Sequence[str] | None,
+        vocabulary: Sequence[int] | None,
+        through: str | Sequence[str] | None,
+        back: int,
+        mlps: bool,
+        position: int | None,
     ) -> None:
         self.model = model = unedited(predictor, "QK and OV tables")
         self.batch, self.back, cfg = batch, back, model.cfg
         self.mlps = mlps and not cfg.attn_only
         unusual = [name for name in _NONLINEAR if getattr(cfg, name, None)]
         unusual += [name for name in _CAPS if getattr(cfg, name) > 0]
-        unusual += ["q_norm"] * (getattr(model.blocks[0].attn, "q_norm", None) is not None)
+        if getattr(model.blocks[0].attn, "q_norm", None) is not None:
+            unusual.append("q_norm")
         if cfg.positional_embedding_type not in ("standard", "rotary"):
             unusual.append(f"{cfg.positional_embedding_type} positions")
         if unusual:
@@ -213,18 +195,18 @@ def _tabulated(
     name: str,
     model: Source,
     data: Data | None,
-    options: dict[str, Any],
+    paths_in: Callable[[Any, Batch], _Paths],
     table: Callable[[_Paths], xr.DataArray],
+    n_sequences: int,
+    seed: int,
 ) -> xr.Dataset:
-    sampling = {key: options.pop(key) for key in ("n_sequences", "seed")}
-
     def prepare(own: Task | None) -> Analysis:
-        batch, settings = load_prompts(data, model, own, **sampling)
+        batch, settings = load_prompts(data, model, own, n_sequences=n_sequences, seed=seed)
         require_discrete(name, batch, "use attention_maps or decompose_logits")
 
         @torch.no_grad()
         def analyse(predictor: Any) -> xr.Dataset:
-            paths = _Paths(predictor, batch, **options)
+            paths = paths_in(predictor, batch)
             with in_float32(paths.model):
                 values = table(paths)
             variables = {str(values.name): values, "norm_scale": ("depth", paths.scales.numpy())}
@@ -240,7 +222,7 @@ def _tabulated(
     return lift(model, prepare)
 
 
-@analysis(options_of=_Paths)
+@analysis()
 def qk_table(
     model: Source,
     data: Data | None = None,
@@ -248,7 +230,12 @@ def qk_table(
     offsets: int | Sequence[int] = 1,
     n_sequences: Sequences = 32,
     seed: Seed = 0,
-    **options: Any,
+    heads: str | Sequence[str] | None = None,
+    vocabulary: Sequence[int] | None = None,
+    through: str | Sequence[str] | None = None,
+    back: NonNegative = 1,
+    mlps: bool = True,
+    position: NonNegative | None = None,
 ) -> xr.Dataset:
     """Each head's attention score, before the softmax, of a query token on a key token.
 
@@ -259,7 +246,24 @@ def qk_table(
 
     Args:
         model: a `HookedTransformer` without edits or hooks, or a `Series` or a `Sweep` of them.
+        data: prompts, on which only scales and means are measured: a task to sample, a `Batch`,
+            tokens or text. By default a series' own task.
         offsets: how many positions the key stands before the query. One, or a list.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sample of a task.
+        heads: the heads, such as "1.0 1.2" or "1.*". By default all, or all after `through`.
+        vocabulary: the ids of the tokens to tabulate. By default all.
+        through: an earlier head, or several, such as "0.1". The key and the value then hold what
+            those heads write when they attend wholly to a token, in place of a token's embedding.
+        back: how many positions before the key that token stands: 1 for a previous-token head. It
+            matters only with learned positions.
+        mlps: run the earlier MLPs, through which a trained head often reads. They aren't linear, so
+            the other earlier heads write their means over `data`, and each norm has its own scale.
+            With `through`, a position holds both its own token and the one passed on. A query is
+            then averaged over the latter, and a key or a value over the former, all equally likely.
+            If false, a head reads only the embedding or what `through` writes, and each norm's
+            scale is fixed at its median over `data`.
+        position: that of the query. By default the last of the longest prompt.
 
     Returns:
         `score[part, offset, query, key]`, where `part` names the head. A constant added to all of a
@@ -291,11 +295,19 @@ def qk_table(
         coords = {"offset": distances, "query": paths.tokens, "key": paths.tokens}
         return xr.DataArray(torch.stack(scores).numpy(), coords, ["part", *coords], "score")
 
-    options |= {"n_sequences": n_sequences, "seed": seed}
-    return _tabulated("qk_table", model, data, options, table)
+    paths_in = partial(
+        _Paths,
+        heads=heads,
+        vocabulary=vocabulary,
+        through=through,
+        back=back,
+        mlps=mlps,
+        position=position,
+    )
+    return _tabulated("qk_table", model, data, paths_in, table, n_sequences, seed)
 
 
-@analysis(options_of=_Paths)
+@analysis()
 def ov_table(
     model: Source,
     data: Data | None = None,
@@ -303,7 +315,12 @@ def ov_table(
     outputs: Sequence[int] | None = None,
     n_sequences: Sequences = 32,
     seed: Seed = 0,
-    **options: Any,
+    heads: str | Sequence[str] | None = None,
+    vocabulary: Sequence[int] | None = None,
+    through: str | Sequence[str] | None = None,
+    back: NonNegative = 1,
+    mlps: bool = True,
+    position: NonNegative | None = None,
 ) -> xr.Dataset:
     """The logits that each head adds directly when it attends wholly to one token.
 
@@ -313,8 +330,18 @@ def ov_table(
 
     Args:
         model: a `HookedTransformer` without edits or hooks, or a `Series` or a `Sweep` of them.
+        data: prompts, on which only scales and means are measured: a task to sample, a `Batch`,
+            tokens or text. By default a series' own task.
         outputs: the ids of the tokens whose logits are tabulated. By default those of `vocabulary`
             if input and output tokens are the same, and else all that the task scores.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sample of a task.
+        heads: the heads, such as "1.0 1.2" or "1.*". By default all, or all after `through`.
+        vocabulary: the ids of the tokens to tabulate. By default all.
+        through: earlier heads, such as "0.1", whose output the value holds, as in `qk_table`.
+        back: how many positions before the attended one the token that they pass on stands.
+        mlps: run the earlier MLPs, with the other earlier heads at their means, as in `qk_table`.
+        position: that of the attended token. By default the last of the longest prompt.
 
     Returns:
         `logit[part, token, output]`, where `part` names the head, less the mean over all scored
@@ -329,7 +356,7 @@ def ov_table(
     def table(paths: _Paths) -> xr.DataArray:
         model, size = paths.model, paths.model.cfg.d_vocab_out
         scored = _tokens("the task", paths.batch.scored_tokens, size)
-        same = options["vocabulary"] is not None and size == model.cfg.d_vocab
+        same = vocabulary is not None and size == model.cfg.d_vocab
         default = paths.tokens if same else scored
         shown = default if outputs is None else _tokens("outputs", outputs, size)
         paths.measure(len(shown), [paths.position])
@@ -339,5 +366,13 @@ def ov_table(
         coords = {"token": paths.tokens, "output": shown}
         return xr.DataArray(torch.stack(logits).numpy(), coords, ["part", *coords], "logit")
 
-    options |= {"n_sequences": n_sequences, "seed": seed}
-    return _tabulated("ov_table", model, data, options, table)
+    paths_in = partial(
+        _Paths,
+        heads=heads,
+        vocabulary=vocabulary,
+        through=through,
+        back=back,
+        mlps=mlps,
+        position=position,
+    )
+    return _tabulated("ov_table", model, data, paths_in, table, n_sequences, seed)

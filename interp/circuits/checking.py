@@ -19,10 +19,23 @@ from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.hypotheses import Hypothesis, Role
 from mixlens.interp.circuits.trial import Ratio, Scale, Trial, baseline_warnings, raw_scores
 from mixlens.interp.declaring import analysis
-from mixlens.interp.inputs.batches import Data, tokenised
+from mixlens.interp.inputs.batches import Data, Tokens, tokenised
+from mixlens.interp.inputs.options import (
+    DRAWS,
+    N_SEQUENCES,
+    Counterfactual,
+    Draws,
+    Seed,
+    Sequences,
+    Token,
+)
+from mixlens.interp.inputs.parts import PartSet
+from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.prompts import AblationOptions
+from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.lift import Analysis, Source, lift
 from mixlens.interp.results import make_result, provenance, stack, with_provenance
+from mixlens.interp.scoring import Metric
 from mixlens.interp.verdicts import (
     MIN_SEQUENCES,
     Criterion,
@@ -35,6 +48,7 @@ from mixlens.interp.verdicts import (
 )
 from mixlens.models.series import Series
 from mixlens.models.sweep import Sweep
+from mixlens.signatures import Count
 from mixlens.tasks.task import Task
 
 ALPHA = 0.05
@@ -47,7 +61,7 @@ _ADVICE = "read the effect of your own hypothesis together with the raw scores"
 Hypotheses = Hypothesis | Sequence[Hypothesis] | Mapping[str, Hypothesis]
 
 
-@analysis(options_of=AblationOptions)
+@analysis()
 def check(
     hypothesis: Hypotheses,
     model: Source,
@@ -55,7 +69,19 @@ def check(
     *,
     alpha: Annotated[float, Gt(0), Lt(0.5)] = ALPHA,
     held_out: bool = False,
-    **options: Any,
+    ablation: Ablation = "mean",
+    keep: PartSet | Sequence[str] | None = None,
+    metric: Metric | None = None,
+    positions: Positions = None,
+    labels: Tokens | None = None,
+    answers: Tokens | None = None,
+    reference: Data | Counterfactual | None = None,
+    pad_token: Token | None = None,
+    bos: bool | None = None,
+    batch_size: Count | None = None,
+    draws: Draws = DRAWS,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Test a hypothesis: its `verdict` is "supported", "refuted" or "inconclusive".
 
@@ -68,10 +94,36 @@ def check(
 
     Args:
         hypothesis: one; or a list or a mapping from names, which adds the dimension `hypothesis`.
+        model: a model with heads, perhaps with interventions applied; or a `Series` or a `Sweep`,
+            which add the dimension `step` and the sweep's axes.
+        data: a task to sample, a `Batch`, tokens, real-valued prompts, or text for a model with a
+            tokenizer. By default a series' own task.
         alpha: the chance that any interval of a run misses. Bonferroni's rule shares it out among
             the hypotheses, their criteria and the checkpoints.
-        held_out: of given prompts, test only the half that `discover` with this seed doesn't search.
-            A `Role` or `Discovered` implies it. A task always gives a sample of its own.
+        held_out: of given prompts, test only the half that `discover` with this seed doesn't
+            search. A `Role` or `Discovered` implies it. A task always gives a sample of its own.
+        ablation: what replaces a part's output: "mean", "resample", "counterfactual",
+            "matched_noise", "noise" or "zero", as in `knockout`.
+        keep: parts that are never ablated; "mlps" is all MLPs.
+        metric: "loss", "kl", "kl_truth", "accuracy", "logit_diff", "prob_diff" or a function, as in
+            `knockout`.
+        positions: the positions that are scored, such as "9:13", -1, "3,5" or "50%:", or a list for
+            each prompt, as [[4], [6]]. By default all.
+        labels: targets in place of the next tokens: `[prompt, position]` with -100 (if real-valued,
+            NaN) for none, or one for each prompt where `positions` names a single position.
+        answers: the pair (right, wrong) for "logit_diff" and "prob_diff", or a pair for each
+            prompt. Each side is a token, a word, or a list of them.
+        reference: the data that means and resampled outputs come from; by default `data`. For
+            counterfactual ablation, one prompt for each prompt, or the task's "component" or
+            "shuffled".
+        pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
+        bos: whether text gets the tokenizer's start token, and whether padded tokens keep one. By
+            default as the tokenizer or the model does.
+        batch_size: prompts in one forward pass; by default what fits the memory. It changes no
+            result.
+        draws: how many draws of noise or of resampled outputs are averaged.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `verdict`, with the `reason` for a lack of support; `effect`, the first criterion's value, or
@@ -90,7 +142,24 @@ def check(
         'supported'
     """
     claims = _named(hypothesis)
-    setup, data = AblationOptions(**options).tokenised(model), tokenised(data, model)
+    setup, data = (
+        AblationOptions(
+            ablation=ablation,
+            keep=keep,
+            metric=metric,
+            positions=positions,
+            labels=labels,
+            answers=answers,
+            reference=reference,
+            pad_token=pad_token,
+            bos=bos,
+            batch_size=batch_size,
+            draws=draws,
+            n_sequences=n_sequences,
+            seed=seed,
+        ).tokenised(model),
+        tokenised(data, model),
+    )
     finds = any(callable(claim.circuit) for claim in claims.values())
     each = alpha / (len(claims) * _most_checkpoints(model))
 

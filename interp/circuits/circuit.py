@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 from mixlens.errors import MixlensError, first_line
 from mixlens.interp.calling import Caller
 from mixlens.interp.inputs.batches import Data
-from mixlens.interp.inputs.options import DESCRIPTIONS
 from mixlens.interp.inputs.parts import Part, PartSet, as_text, require_no_neurons, resolve
 from mixlens.interp.inputs.positions import fixed_indices
 from mixlens.interp.interventions.cutting import removal_of
@@ -32,7 +31,6 @@ from mixlens.interp.interventions.edges import (
 from mixlens.interp.interventions.experiment import applied
 from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.interventions.replacements import Ablation
-from mixlens.signatures import documented
 from mixlens.tasks.task import Predictor
 
 _PART = re.compile(r"(\d+)\.(\d+)|mlp(\d+)")
@@ -114,7 +112,6 @@ class Circuit:
         """The heads whose output it uses."""
         return sorted(part for part in set(map(source_of, self)) if part.head is not None)
 
-    @documented(DESCRIPTIONS)
     def apply(
         self,
         model: Any,
@@ -132,8 +129,19 @@ class Circuit:
 
         Args:
             model: a model with heads, perhaps with a knockout applied.
-            data: a task, a batch, tokens or text: the default reference. For counterfactual ablation,
-                the prompts that the predictor will be given. A task gives those that analyses sample.
+            data: a task, a batch, tokens or text: the default reference. For counterfactual
+                ablation, the prompts that the predictor will be given. A task gives those that
+                analyses sample.
+            ablation: what replaces a part's output: "mean", "resample", "counterfactual",
+                "matched_noise", "noise" or "zero", as in `knockout`.
+            keep: parts that are never ablated; "mlps" is all MLPs.
+            reference: the data that means and resampled outputs come from; by default `data`. For
+                counterfactual ablation, one prompt for each prompt, or the task's "component" or
+                "shuffled".
+            pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's
+                own.
+            bos: whether text gets the tokenizer's start token, and whether padded tokens keep one.
+                By default as the tokenizer or the model does.
             seed: keys noise and donors, together with `draw`, the sequence's row and the position.
             draw: which draw this is. Average metrics over draws, never logits.
         """

@@ -25,17 +25,28 @@ from mixlens.interp.circuits.trial import (
     raw_scores,
 )
 from mixlens.interp.declaring import analysis
-from mixlens.interp.inputs.batches import Data, tokenised
-from mixlens.interp.inputs.positions import describe, select, written
+from mixlens.interp.inputs.batches import Data, Tokens, tokenised
+from mixlens.interp.inputs.options import (
+    DRAWS,
+    N_SEQUENCES,
+    Counterfactual,
+    Draws,
+    Seed,
+    Sequences,
+    Token,
+)
+from mixlens.interp.inputs.parts import PartSet
+from mixlens.interp.inputs.positions import Positions, describe, select, written
 from mixlens.interp.interventions.cutting import edge_edits
 from mixlens.interp.interventions.edges import EMBED, Member
 from mixlens.interp.interventions.prompts import AblationOptions
-from mixlens.interp.interventions.replacements import Values
+from mixlens.interp.interventions.replacements import Ablation, Values
 from mixlens.interp.lift import Analysis, Source, lift
 from mixlens.interp.results import make_result
+from mixlens.interp.scoring import Metric
 from mixlens.models.forward.backend import Edits, Site, Trace
 from mixlens.models.forward.patterns import chained
-from mixlens.signatures import Checked, Count, Fraction, descriptions, documented
+from mixlens.signatures import Checked, Count, Fraction
 from mixlens.tasks.task import Task
 
 
@@ -309,9 +320,25 @@ def _measured(trial: Trial, circuit: Circuit) -> dict[str, Any]:
     return variables | {"faithfulness_spread": ("quantile", spread)}
 
 
-@analysis(options_of=AblationOptions)
+@analysis()
 def faithfulness(
-    circuit: Circuit | str | Iterable[Any], model: Source, data: Data | None = None, **options: Any
+    circuit: Circuit | str | Iterable[Any],
+    model: Source,
+    data: Data | None = None,
+    *,
+    ablation: Ablation = "mean",
+    keep: PartSet | Sequence[str] | None = None,
+    metric: Metric | None = None,
+    positions: Positions = None,
+    labels: Tokens | None = None,
+    answers: Tokens | None = None,
+    reference: Data | Counterfactual | None = None,
+    pad_token: Token | None = None,
+    bos: bool | None = None,
+    batch_size: Count | None = None,
+    draws: Draws = DRAWS,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """How much of the model's score a circuit keeps when all else is ablated.
 
@@ -321,8 +348,34 @@ def faithfulness(
     leaves out counterfactuals that flip the answer, which are meant to be worse.
 
     Args:
-        circuit: a `Circuit` or its text, such as "0.1 1.2 mlp1" or "0.1->1.2.k 1.2@-1". If it
-            names the embedding, the empty circuit has the embedding ablated too.
+        circuit: a `Circuit` or its text, such as "0.1 1.2 mlp1" or "0.1->1.2.k 1.2@-1". If it names
+            the embedding, the empty circuit has the embedding ablated too.
+        model: a model with heads, perhaps with interventions applied; or a `Series` or a `Sweep`,
+            which add the dimension `step` and the sweep's axes.
+        data: a task to sample, a `Batch`, tokens, real-valued prompts, or text for a model with a
+            tokenizer. By default a series' own task.
+        ablation: what replaces a part's output: "mean", "resample", "counterfactual",
+            "matched_noise", "noise" or "zero", as in `knockout`.
+        keep: parts that are never ablated; "mlps" is all MLPs.
+        metric: "loss", "kl", "kl_truth", "accuracy", "logit_diff", "prob_diff" or a function, as in
+            `knockout`.
+        positions: the positions that are scored, such as "9:13", -1, "3,5" or "50%:", or a list for
+            each prompt, as [[4], [6]]. By default all.
+        labels: targets in place of the next tokens: `[prompt, position]` with -100 (if real-valued,
+            NaN) for none, or one for each prompt where `positions` names a single position.
+        answers: the pair (right, wrong) for "logit_diff" and "prob_diff", or a pair for each
+            prompt. Each side is a token, a word, or a list of them.
+        reference: the data that means and resampled outputs come from; by default `data`. For
+            counterfactual ablation, one prompt for each prompt, or the task's "component" or
+            "shuffled".
+        pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
+        bos: whether text gets the tokenizer's start token, and whether padded tokens keep one. By
+            default as the tokenizer or the model does.
+        batch_size: prompts in one forward pass; by default what fits the memory. It changes no
+            result.
+        draws: how many draws of noise or of resampled outputs are averaged.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `faithfulness`; `faithfulness_spread[quantile]`, of the same ratio for single prompts;
@@ -337,7 +390,24 @@ def faithfulness(
         1.0
     """
     require_circuit(circuit)
-    setup, data = AblationOptions(**options).tokenised(model), tokenised(data, model)
+    setup, data = (
+        AblationOptions(
+            ablation=ablation,
+            keep=keep,
+            metric=metric,
+            positions=positions,
+            labels=labels,
+            answers=answers,
+            reference=reference,
+            pad_token=pad_token,
+            bos=bos,
+            batch_size=batch_size,
+            draws=draws,
+            n_sequences=n_sequences,
+            seed=seed,
+        ).tokenised(model),
+        tokenised(data, model),
+    )
 
     def prepare(own: Task | None) -> Analysis:
         prompts = setup.prompts(data, own, "kl")
@@ -355,8 +425,7 @@ def faithfulness(
     return lift(model, prepare)
 
 
-@analysis(options_of=AblationOptions)
-@documented(descriptions(Discovered))
+@analysis()
 def discover(
     model: Source,
     data: Data | None = None,
@@ -368,7 +437,19 @@ def discover(
     method: Method = "auto",
     steps: Count = Discovered.steps,
     budget: Count = Discovered.budget,
-    **options: Any,
+    ablation: Ablation = "mean",
+    keep: PartSet | Sequence[str] | None = None,
+    metric: Metric | None = None,
+    positions: Positions = None,
+    labels: Tokens | None = None,
+    answers: Tokens | None = None,
+    reference: Data | Counterfactual | None = None,
+    pad_token: Token | None = None,
+    bos: bool | None = None,
+    batch_size: Count | None = None,
+    draws: Draws = DRAWS,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Find a small circuit whose faithfulness is within `tolerance` of 1.
 
@@ -376,6 +457,47 @@ def discover(
     unless that is the design of counterfactuals, as in `check`.
     The search and the reported numbers use separate data: two samples of a task, or two halves of
     given prompts. The metric is by default "kl", and with `answers` "logit_diff".
+
+    Args:
+        model: a model with heads, perhaps with interventions applied; or a `Series` or a `Sweep`,
+            which add the dimension `step` and the sweep's axes.
+        data: a task to sample, a `Batch`, tokens, real-valued prompts, or text for a model with a
+            tokenizer. By default a series' own task.
+        edges: search among edges instead of heads and MLPs.
+        by_position: keep or ablate each candidate at each position separately. Or give spans that
+            hold each position once, such as `["0:-1", "-1"]`, as prompts of unequal length need.
+        embedding: make the embedding, or its edges, candidates too.
+        tolerance: how far from 1 the circuit's faithfulness may be, measured from chance if an
+            empty circuit that is worse than chance inflates it.
+        method: "exhaustive" tries all sets in order of size, and so finds a smallest. "gradients"
+            ranks by integrated gradients, then drops one element after another, running each
+            circuit, until none can go. "eap-ig" does the same, but integrates along the inputs,
+            from each prompt to its counterfactual. "auto" is exhaustive for up to 12 candidates,
+            and otherwise "gradients".
+        steps: the points at which the gradient is taken.
+        budget: the most circuits that pruning runs.
+        ablation: what replaces a part's output: "mean", "resample", "counterfactual",
+            "matched_noise", "noise" or "zero", as in `knockout`.
+        keep: parts that are never ablated; "mlps" is all MLPs.
+        metric: "loss", "kl", "kl_truth", "accuracy", "logit_diff", "prob_diff" or a function, as in
+            `knockout`.
+        positions: the positions that are scored, such as "9:13", -1, "3,5" or "50%:", or a list for
+            each prompt, as [[4], [6]]. By default all.
+        labels: targets in place of the next tokens: `[prompt, position]` with -100 (if real-valued,
+            NaN) for none, or one for each prompt where `positions` names a single position.
+        answers: the pair (right, wrong) for "logit_diff" and "prob_diff", or a pair for each
+            prompt. Each side is a token, a word, or a list of them.
+        reference: the data that means and resampled outputs come from; by default `data`. For
+            counterfactual ablation, one prompt for each prompt, or the task's "component" or
+            "shuffled".
+        pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
+        bos: whether text gets the tokenizer's start token, and whether padded tokens keep one. By
+            default as the tokenizer or the model does.
+        batch_size: prompts in one forward pass; by default what fits the memory. It changes no
+            result.
+        draws: how many draws of noise or of resampled outputs are averaged.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         All that `faithfulness` does, for the best `circuit`; `circuit_size`; the `method` used; the
@@ -398,7 +520,24 @@ def discover(
         steps=steps,
         budget=budget,
     )
-    setup, data = AblationOptions(**options).tokenised(model), tokenised(data, model)
+    setup, data = (
+        AblationOptions(
+            ablation=ablation,
+            keep=keep,
+            metric=metric,
+            positions=positions,
+            labels=labels,
+            answers=answers,
+            reference=reference,
+            pad_token=pad_token,
+            bos=bos,
+            batch_size=batch_size,
+            draws=draws,
+            n_sequences=n_sequences,
+            seed=seed,
+        ).tokenised(model),
+        tokenised(data, model),
+    )
 
     def prepare(own: Task | None) -> Analysis:
         seen, held_out = setup.separate(data, own, "kl")

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -15,11 +15,25 @@ from mixlens.interp.bootstrap import LEVEL
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.trial import Trial
 from mixlens.interp.declaring import analysis
-from mixlens.interp.inputs.batches import Data, tokenised
+from mixlens.interp.inputs.batches import Data, Tokens, tokenised
+from mixlens.interp.inputs.options import (
+    DRAWS,
+    N_SEQUENCES,
+    Counterfactual,
+    Draws,
+    Seed,
+    Sequences,
+    Token,
+)
+from mixlens.interp.inputs.parts import PartSet
+from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.edges import Member
 from mixlens.interp.interventions.prompts import AblationOptions
+from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.lift import Analysis, Source, lift
 from mixlens.interp.results import make_result
+from mixlens.interp.scoring import Metric
+from mixlens.signatures import Count
 from mixlens.tasks.task import Task
 
 FRACTIONS = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1])
@@ -45,9 +59,25 @@ def distance_variables(trial: Trial, scores: Mapping[Member, float]) -> dict[str
     }
 
 
-@analysis(options_of=AblationOptions)
+@analysis()
 def circuit_model_distance(
-    scores: xr.Dataset | Mapping[str, Any], model: Source, data: Data | None = None, **options: Any
+    scores: xr.Dataset | Mapping[str, Any],
+    model: Source,
+    data: Data | None = None,
+    *,
+    ablation: Ablation = "mean",
+    keep: PartSet | Sequence[str] | None = None,
+    metric: Metric | None = None,
+    positions: Positions = None,
+    labels: Tokens | None = None,
+    answers: Tokens | None = None,
+    reference: Data | Counterfactual | None = None,
+    pad_token: Token | None = None,
+    bos: bool | None = None,
+    batch_size: Count | None = None,
+    draws: Draws = DRAWS,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """How well a ranking of edges finds faithful circuits of every size; 0 is best.
 
@@ -60,6 +90,32 @@ def circuit_model_distance(
         scores: a result of `discover(edges=True)`, or a score by edge, as in {"0.1->1.2.k": 0.3}.
             Edges that it leaves out come last, in the order of the forward pass. Those of the
             embedding stay intact unless it names one.
+        model: a model with heads, perhaps with interventions applied; or a `Series` or a `Sweep`,
+            which add the dimension `step` and the sweep's axes.
+        data: a task to sample, a `Batch`, tokens, real-valued prompts, or text for a model with a
+            tokenizer. By default a series' own task.
+        ablation: what replaces a part's output: "mean", "resample", "counterfactual",
+            "matched_noise", "noise" or "zero", as in `knockout`.
+        keep: parts that are never ablated; "mlps" is all MLPs.
+        metric: "loss", "kl", "kl_truth", "accuracy", "logit_diff", "prob_diff" or a function, as in
+            `knockout`.
+        positions: the positions that are scored, such as "9:13", -1, "3,5" or "50%:", or a list for
+            each prompt, as [[4], [6]]. By default all.
+        labels: targets in place of the next tokens: `[prompt, position]` with -100 (if real-valued,
+            NaN) for none, or one for each prompt where `positions` names a single position.
+        answers: the pair (right, wrong) for "logit_diff" and "prob_diff", or a pair for each
+            prompt. Each side is a token, a word, or a list of them.
+        reference: the data that means and resampled outputs come from; by default `data`. For
+            counterfactual ablation, one prompt for each prompt, or the task's "component" or
+            "shuffled".
+        pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
+        bos: whether text gets the tokenizer's start token, and whether padded tokens keep one. By
+            default as the tokenizer or the model does.
+        batch_size: prompts in one forward pass; by default what fits the memory. It changes no
+            result.
+        draws: how many draws of noise or of resampled outputs are averaged.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `circuit_model_distance`; the curve `faithfulness_by_fraction[fraction]`, with the size of
@@ -74,7 +130,24 @@ def circuit_model_distance(
     """
     named = _by_name(scores)
     digest = hashlib.sha256(repr(sorted(named.items())).encode()).hexdigest()[:16]
-    setup, data = AblationOptions(**options).tokenised(model), tokenised(data, model)
+    setup, data = (
+        AblationOptions(
+            ablation=ablation,
+            keep=keep,
+            metric=metric,
+            positions=positions,
+            labels=labels,
+            answers=answers,
+            reference=reference,
+            pad_token=pad_token,
+            bos=bos,
+            batch_size=batch_size,
+            draws=draws,
+            n_sequences=n_sequences,
+            seed=seed,
+        ).tokenised(model),
+        tokenised(data, model),
+    )
 
     def prepare(own: Task | None) -> Analysis:
         prompts = setup.prompts(data, own, "kl")

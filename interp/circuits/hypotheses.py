@@ -27,27 +27,19 @@ from mixlens.interp.interventions.experiment import Experiment
 from mixlens.interp.interventions.prompts import Prompts
 from mixlens.interp.lift import task_or_default
 from mixlens.interp.verdicts import MIN_SEQUENCES, Criterion, Measured, exactly, jackknife, weakest
-from mixlens.signatures import Checked, Fraction, Positive, documented
+from mixlens.signatures import Checked, Fraction, Positive
 
 Finder = Callable[[Trial], Circuit]
 """Names a circuit from a trial on the discovery data, as `Role` and `Discovered` do."""
 
-FIELDS = {
-    "circuit": "a `Circuit` or its text, which may hold wildcards; or a `Role` or `Discovered`, which "
-    "name it anew for each checkpoint, from data that the test doesn't use.",
-    "faithfulness": "the least faithfulness of the circuit alone.",
-    "quantile": "the share of the rival circuits that it must lead.",
-    "lead": "the least lead, as a share of the empty circuit's distance from the model.",
-    "size": "the number of parts or edges in each rival; by default the circuit's own.",
-    "n_random": "how many rivals are drawn. If there are no more than this, all are run.",
-}
-"""The descriptions of the fields that several hypotheses share."""
 
-
-@documented(FIELDS)
 @dataclass(frozen=True)
 class Hypothesis(Checked):
     """A claim about a circuit. For a kind of your own, subclass this and write `criteria`.
+
+    Attributes:
+        circuit: a `Circuit` or its text; or a `Role` or `Discovered`, which name it anew for each
+            checkpoint, from data that the test doesn't use.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
@@ -131,12 +123,13 @@ class Role(Checked):
         return Circuit([heads, self.plus if heads else ""], model=trial.model)
 
 
-@documented(FIELDS)
 @dataclass(frozen=True)
 class Implements(Hypothesis):
     """The circuit alone matches one of the task's mechanisms, and without it that mechanism is gone.
 
     Attributes:
+        circuit: a `Circuit` or its text; or a `Role` or `Discovered`, which name it anew for each
+            checkpoint, from data that the test doesn't use.
         mechanism: its name.
         drop: the least fall in its weight, as `decompose` fits it, when the circuit is knocked out.
         kl: the bound on KL(mechanism ‖ circuit alone), in nats.
@@ -210,12 +203,13 @@ class Implements(Hypothesis):
         yield Criterion("KL from the mechanism", trial.mean(distance), below=self.kl)
 
 
-@documented(FIELDS)
 @dataclass(frozen=True)
 class Attends(Hypothesis):
     """Each head of the circuit follows an attention pattern, in the intact model.
 
     Attributes:
+        circuit: a `Circuit` or its text; or a `Role` or `Discovered`, which name it anew for each
+            checkpoint, from data that the test doesn't use.
         pattern: a name or a function, as in `pattern_scores`.
         score: the least chance-corrected score. The effect is that of the weakest head.
 
@@ -258,7 +252,6 @@ class Attends(Hypothesis):
         yield Criterion(name, weakest(each), above=self.score, note=note)
 
 
-@documented(FIELDS)
 @dataclass(frozen=True)
 class Specializes(Hypothesis):
     """Knocking the circuit out harms one component of the task, and harms it more than the others.
@@ -266,6 +259,8 @@ class Specializes(Hypothesis):
     Harm and selectivity are those of `specialization`, on sequences drawn for this test.
 
     Attributes:
+        circuit: a `Circuit` or its text; or a `Role` or `Discovered`, which name it anew for each
+            checkpoint, from data that the test doesn't use.
         component: its name or index.
         selectivity: the least harm to it, less the mean harm to the others.
         harm: the least harm to it, as a share of the model's lead over knowing nothing.

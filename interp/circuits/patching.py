@@ -17,9 +17,22 @@ from mixlens.interp.analyses.linear_paths import direct_terms
 from mixlens.interp.calling import Caller, Chunk
 from mixlens.interp.circuits.trial import Scale, chance_sums
 from mixlens.interp.declaring import analysis
-from mixlens.interp.inputs.batches import Data, tokenised
-from mixlens.interp.inputs.options import Counterfactual
-from mixlens.interp.inputs.parts import Parts, heads, mlps, named_sets, on_grid, without_gaps
+from mixlens.interp.inputs.batches import Data, Tokens, tokenised
+from mixlens.interp.inputs.options import (
+    N_SEQUENCES,
+    Counterfactual,
+    Seed,
+    Sequences,
+    Token,
+)
+from mixlens.interp.inputs.parts import (
+    Parts,
+    heads,
+    mlps,
+    named_sets,
+    on_grid,
+    without_gaps,
+)
 from mixlens.interp.inputs.positions import Positions, describe, select
 from mixlens.interp.interventions.cutting import Removal
 from mixlens.interp.interventions.edges import Graph, inputs_named, require_additive
@@ -29,8 +42,8 @@ from mixlens.interp.interventions.knockout import require_parts
 from mixlens.interp.interventions.prompts import AblationOptions, Prompts
 from mixlens.interp.lift import Analysis, Paired, Partner, Source, lift
 from mixlens.interp.results import make_result
-from mixlens.interp.scoring import Scorer, target_columns
-from mixlens.signatures import NonNegative
+from mixlens.interp.scoring import Metric, Scorer, target_columns
+from mixlens.signatures import Count, NonNegative
 from mixlens.tasks.task import Predictor, Task, require_discrete
 
 Direction = Literal["noising", "denoising", "both"]
@@ -38,10 +51,9 @@ At = Positions | Mapping[str, Positions]
 _DIRECTIONS = ["noising", "denoising"]
 _KEPT_LOGITS = 2**24
 _EMBED = "embed"
-_FIXED = ("ablation", "keep", "reference", "draws")
 
 
-@analysis(options_of=AblationOptions, without=_FIXED)
+@analysis()
 def patch(
     model: Source,
     data: Data | None = None,
@@ -52,7 +64,15 @@ def patch(
     at: At = None,
     by_position: bool = False,
     donor: NonNegative | Predictor | None = None,
-    **options: Any,
+    metric: Metric | None = None,
+    positions: Positions = None,
+    labels: Tokens | None = None,
+    answers: Tokens | None = None,
+    pad_token: Token | None = None,
+    bos: bool | None = None,
+    batch_size: Count | None = None,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Give each part, in turn, the output that it has on the other prompt of a pair.
 
@@ -60,6 +80,10 @@ def patch(
     The metric is by default "kl", and with `answers` "logit_diff".
 
     Args:
+        model: a model with heads, perhaps with interventions applied; or a `Series` or a `Sweep`,
+            which add the dimension `step` and the sweep's axes.
+        data: a task to sample, a `Batch`, tokens, real-valued prompts, or text for a model with a
+            tokenizer. By default a series' own task.
         counterfactuals: one prompt for each prompt, of its length; or the task's "component" or
             "shuffled".
         parts: as in `ablate`, and "embed". "heads" gives `layer` and `head` in place of `part`.
@@ -72,6 +96,21 @@ def patch(
             of the same run, or in Python a model of the same architecture. The donor then has the
             counterfactual's role, so denoising runs the donor with a part of the model. A head's
             output is its `z`, which goes through the receiving model's `W_O`.
+        metric: "loss", "kl", "kl_truth", "accuracy", "logit_diff", "prob_diff" or a function, as in
+            `knockout`.
+        positions: the positions that are scored, such as "9:13", -1, "3,5" or "50%:", or a list for
+            each prompt, as [[4], [6]]. By default all.
+        labels: targets in place of the next tokens: `[prompt, position]` with -100 (if real-valued,
+            NaN) for none, or one for each prompt where `positions` names a single position.
+        answers: the pair (right, wrong) for "logit_diff" and "prob_diff", or a pair for each
+            prompt. Each side is a token, a word, or a list of them.
+        pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
+        bos: whether text gets the tokenizer's start token, and whether padded tokens keep one. By
+            default as the tokenizer or the model does.
+        batch_size: prompts in one forward pass; by default what fits the memory. It changes no
+            result.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `effect`, the metric after − before; `share`, that as a part of the gap between the two
@@ -84,18 +123,43 @@ def patch(
         >>> ml.circuits.patch(model, task, "shuffled", n_sequences=16)["share"].dims
         ('layer', 'head')
     """
-    how = parts, direction, at, by_position, donor
-    return _patched(model, data, counterfactuals, None, *how, **options)
+    options = AblationOptions(
+        ablation="counterfactual",
+        reference=counterfactuals,
+        metric=metric,
+        positions=positions,
+        labels=labels,
+        answers=answers,
+        pad_token=pad_token,
+        bos=bos,
+        batch_size=batch_size,
+        n_sequences=n_sequences,
+        seed=seed,
+    )
+    return _patched(model, data, options, parts, direction, at, by_position, donor, receivers=None)
 
 
-@analysis(options_of=patch)
+@analysis()
 def path_patch(
     model: Source,
     data: Data | None = None,
     counterfactuals: Data | Counterfactual = "component",
     *,
     receivers: str = "logits",
-    **options: Any,
+    parts: Parts = "heads",
+    direction: Direction = "noising",
+    at: At = None,
+    by_position: bool = False,
+    donor: NonNegative | Predictor | None = None,
+    metric: Metric | None = None,
+    positions: Positions = None,
+    labels: Tokens | None = None,
+    answers: Tokens | None = None,
+    pad_token: Token | None = None,
+    bos: bool | None = None,
+    batch_size: Count | None = None,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """`patch`, but only the `receivers` see a part's other output, and only directly.
 
@@ -103,8 +167,39 @@ def path_patch(
     of them has no effect.
 
     Args:
-        receivers: inputs such as "9.9.q 9.6.q", "1.2" for its q, k and v, "mlp1" or "logits".
-            Keys and values that a group of heads shares are one input each: "1.kv0.k", "1.kv0.v".
+        model: a model with heads, perhaps with interventions applied; or a `Series` or a `Sweep`,
+            which add the dimension `step` and the sweep's axes.
+        data: a task to sample, a `Batch`, tokens, real-valued prompts, or text for a model with a
+            tokenizer. By default a series' own task.
+        counterfactuals: one prompt for each prompt, of its length; or the task's "component" or
+            "shuffled".
+        receivers: inputs such as "9.9.q 9.6.q", "1.2" for its q, k and v, "mlp1" or "logits". Keys
+            and values that a group of heads shares are one input each: "1.kv0.k", "1.kv0.v".
+        parts: as in `ablate`, and "embed". "heads" gives `layer` and `head` in place of `part`.
+        direction: "noising" runs the prompt with a part of the counterfactual, and shows what is
+            necessary. "denoising" runs the counterfactual with a part of the prompt, and shows what
+            suffices. "both" adds the dimension `direction`.
+        at: the positions that are patched. Several by name add the dimension `position`.
+        by_position: patch each position of `at` by itself, as the dimension `position`.
+        donor: patch from another model on the same prompts, in place of `counterfactuals`: a step
+            of the same run, or in Python a model of the same architecture. The donor then has the
+            counterfactual's role, so denoising runs the donor with a part of the model. A head's
+            output is its `z`, which goes through the receiving model's `W_O`.
+        metric: "loss", "kl", "kl_truth", "accuracy", "logit_diff", "prob_diff" or a function, as in
+            `knockout`.
+        positions: the positions that are scored, such as "9:13", -1, "3,5" or "50%:", or a list for
+            each prompt, as [[4], [6]]. By default all.
+        labels: targets in place of the next tokens: `[prompt, position]` with -100 (if real-valued,
+            NaN) for none, or one for each prompt where `positions` names a single position.
+        answers: the pair (right, wrong) for "logit_diff" and "prob_diff", or a pair for each
+            prompt. Each side is a token, a word, or a list of them.
+        pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
+        bos: whether text gets the tokenizer's start token, and whether padded tokens keep one. By
+            default as the tokenizer or the model does.
+        batch_size: prompts in one forward pass; by default what fits the memory. It changes no
+            result.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `effect`, `share`, `baseline`, `counterfactual` and `chance`, as `patch` does.
@@ -118,32 +213,43 @@ def path_patch(
     words = receivers.lower().replace(",", " ").split() if isinstance(receivers, str) else []
     if not words:
         raise MixlensError(f'receivers can\'t be {receivers!r}: write text such as "1.2.k logits"')
-    return _patched(model, data, counterfactuals, words, **options)
+    options = AblationOptions(
+        ablation="counterfactual",
+        reference=counterfactuals,
+        metric=metric,
+        positions=positions,
+        labels=labels,
+        answers=answers,
+        pad_token=pad_token,
+        bos=bos,
+        batch_size=batch_size,
+        n_sequences=n_sequences,
+        seed=seed,
+    )
+    return _patched(model, data, options, parts, direction, at, by_position, donor, receivers=words)
 
 
 def _patched(
     model: Source,
     data: Any,
-    counterfactuals: Any,
-    receivers: list[str] | None,
+    options: AblationOptions,
     parts: Any,
-    direction: str,
+    direction: Direction,
     at: At,
     by_position: bool,
     donor: Any,
-    **options: Any,
+    receivers: list[str] | None,
 ) -> xr.Dataset:
     name = "path_patch" if receivers else "patch"
     listed = [parts] if isinstance(parts, str) else parts
-    if embed := isinstance(listed, list) and _EMBED in listed:
+    embed = isinstance(listed, list) and _EMBED in listed
+    if embed:
         listed = [spec for spec in listed if spec != _EMBED]
     require_parts(listed)
-    if donor is not None and not (
-        isinstance(counterfactuals, str) and counterfactuals == "component"
-    ):
+    by_default = isinstance(options.reference, str) and options.reference == "component"
+    if donor is not None and not by_default:
         raise MixlensError("a donor runs on the prompts themselves: leave out counterfactuals")
-    options |= {"ablation": "counterfactual", "reference": counterfactuals}
-    setup = AblationOptions(**options).tokenised(model)
+    setup = options.tokenised(model)
     data, directions = tokenised(data, model), _DIRECTIONS if direction == "both" else [direction]
     targets = [target for word in receivers or [] for target in inputs_named(word)]
 
@@ -237,7 +343,7 @@ def _sums(
         own = replace(chunk, tokens=batch.tokens[chunk.rows, : chunk.tokens.shape[1]])
         return metric.for_chunk(own, noising.caller(own))
 
-    forward, backward = (removals * (way in directions) for way in _DIRECTIONS)
+    forward, backward = (removals if way in directions else [] for way in _DIRECTIONS)
     columns = torch.arange(batch.mask.shape[1]).clamp(max=others.mask.shape[1] - 1)
     swapped = replace(batch, tokens=others.tokens[:, columns])
     before, lost = noising.sums(batch, replace(metric, for_chunk=noting), forward)
@@ -289,13 +395,44 @@ def _effects(
 _ROUNDING = 1e-2
 
 
-@analysis(options_of=AblationOptions, without=["ablation", "keep", "metric", "reference", "draws"])
-def logit_attribution(model: Source, data: Data | None = None, **options: Any) -> xr.Dataset:
+@analysis()
+def logit_attribution(
+    model: Source,
+    data: Data | None = None,
+    *,
+    positions: Positions = None,
+    labels: Tokens | None = None,
+    answers: Tokens | None = None,
+    pad_token: Token | None = None,
+    bos: bool | None = None,
+    batch_size: Count | None = None,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
+) -> xr.Dataset:
     """Split a logit difference into what each head and MLP adds to it directly.
 
     With `answers` it is the mean logit of the right tokens less that of the wrong ones; without, the
     target's less the mean over the scored tokens. The final normalisation keeps the scale that it
     has on each prompt, which makes the split exact.
+
+    Args:
+        model: a model with heads, perhaps with interventions applied; or a `Series` or a `Sweep`,
+            which add the dimension `step` and the sweep's axes.
+        data: a task to sample, a `Batch`, tokens, real-valued prompts, or text for a model with a
+            tokenizer. By default a series' own task.
+        positions: the positions that are scored, such as "9:13", -1, "3,5" or "50%:", or a list for
+            each prompt, as [[4], [6]]. By default all.
+        labels: targets in place of the next tokens: `[prompt, position]` with -100 (if real-valued,
+            NaN) for none, or one for each prompt where `positions` names a single position.
+        answers: the pair (right, wrong) for "logit_diff" and "prob_diff", or a pair for each
+            prompt. Each side is a token, a word, or a list of them.
+        pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
+        bos: whether text gets the tokenizer's start token, and whether padded tokens keep one. By
+            default as the tokenizer or the model does.
+        batch_size: prompts in one forward pass; by default what fits the memory. It changes no
+            result.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
         `attribution[layer, head]`, `mlp_attribution[layer]`, `embed_attribution` and
@@ -306,7 +443,19 @@ def logit_attribution(model: Source, data: Data | None = None, **options: Any) -
         >>> ml.circuits.logit_attribution(model, task, n_sequences=16)["attribution"].dims
         ('layer', 'head')
     """
-    setup, data = AblationOptions(**options).tokenised(model), tokenised(data, model)
+    setup, data = (
+        AblationOptions(
+            positions=positions,
+            labels=labels,
+            answers=answers,
+            pad_token=pad_token,
+            bos=bos,
+            batch_size=batch_size,
+            n_sequences=n_sequences,
+            seed=seed,
+        ).tokenised(model),
+        tokenised(data, model),
+    )
 
     def prepare(own: Task | None) -> Analysis:
         prompts = setup.prompts(data, own, "loss")

@@ -15,7 +15,7 @@ from mixlens.errors import MixlensError, brief
 from mixlens.interp import bootstrap
 from mixlens.interp.bootstrap import Array
 from mixlens.interp.circuits.circuit import Circuit
-from mixlens.interp.circuits.hypotheses import FIELDS, Hypothesis
+from mixlens.interp.circuits.hypotheses import Hypothesis
 from mixlens.interp.circuits.trial import (
     Ratio,
     Scale,
@@ -41,7 +41,7 @@ from mixlens.interp.verdicts import (
     weakest,
 )
 from mixlens.seeds import stream
-from mixlens.signatures import Count, Fraction, Positive, documented
+from mixlens.signatures import Count, Fraction, Positive
 from mixlens.tasks.task import require_size
 
 # Where a knockout is worse than chance, its rivals must leave this much of the lead over chance.
@@ -60,13 +60,17 @@ def _faithful(trial: Trial, score: Array, least: float) -> Ratio:
     return Ratio("faithfulness", ratio, above=least, from_chance=from_chance, refutes=True)
 
 
-@documented(FIELDS)
 @dataclass(frozen=True)
 class Faithful(Hypothesis):
     """The circuit alone has a faithfulness above `faithfulness`.
 
     If the empty circuit is worse than chance, that must also hold when measured from chance.
     Counterfactuals are meant to be worse, so against them the circuit need only beat a guess.
+
+    Attributes:
+        circuit: a `Circuit` or its text; or a `Role` or `Discovered`, which name it anew for each
+            checkpoint, from data that the test doesn't use.
+        faithfulness: the least faithfulness of the circuit alone.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
@@ -91,12 +95,13 @@ class _AgainstTheModel(Hypothesis):
             )
 
 
-@documented(FIELDS)
 @dataclass(frozen=True)
 class Equivalence(_AgainstTheModel):
     """The circuit alone behaves as the model does.
 
     Attributes:
+        circuit: a `Circuit` or its text; or a `Role` or `Discovered`, which name it anew for each
+            checkpoint, from data that the test doesn't use.
         kl: the bound on KL(model ‖ circuit), in nats.
         tolerance: the bound on |P(the circuit outscores the model on a prompt) − ½|.
         tie: scores that differ by no more agree, and count as half a win.
@@ -129,12 +134,13 @@ class Equivalence(_AgainstTheModel):
         return lambda alpha: widened(alpha).mapped(lambda ends: ends.clip(0, 0.5))
 
 
-@documented(FIELDS)
 @dataclass(frozen=True)
 class Independence(_AgainstTheModel):
     """With the circuit knocked out, a prompt's score says nothing of the model's score on it.
 
     Attributes:
+        circuit: a `Circuit` or its text; or a `Role` or `Discovered`, which name it anew for each
+            checkpoint, from data that the test doesn't use.
         dependence: the bound on HSIC, normalised to lie between 0 and 1.
         tie: scores with no wider a range are constant, and so depend on nothing.
 
@@ -261,12 +267,20 @@ def _rivals_note(sets: Sequence[Sequence[Member]], sampled: bool) -> str:
     return f"against {len(sets)} {'random ' * sampled}of size {len(sets[0])}"
 
 
-@documented(FIELDS)
 @dataclass(frozen=True)
 class Sufficiency(_Sized):
     """The circuit alone is faithful, and is nearer to the model than most other circuits are.
 
     Both are needed, since half of the true circuit already beats random ones.
+
+    Attributes:
+        circuit: a `Circuit` or its text; or a `Role` or `Discovered`, which name it anew for each
+            checkpoint, from data that the test doesn't use.
+        quantile: the share of the rival circuits that it must lead.
+        lead: the least lead, as a share of the empty circuit's distance from the model.
+        n_random: how many rivals are drawn. If there are no more than this, all are run.
+        size: the number of parts or edges in each rival; by default the circuit's own.
+        faithfulness: the least faithfulness of the circuit alone.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
@@ -291,7 +305,6 @@ class Sufficiency(_Sized):
             yield Criterion("lead over other circuits", measured, above=self.lead, note=note)
 
 
-@documented(FIELDS)
 @dataclass(frozen=True)
 class Necessity(_Sized):
     """Knocking the circuit out does more harm than knocking out most sets from the rest of the model.
@@ -299,6 +312,14 @@ class Necessity(_Sized):
     Harm is the distance from the model. Harm beyond chance shows only that an ablation breaks the
     model. So if this knockout and the empty circuit are both worse than chance, the other knockouts
     must also leave over half of the model's lead over chance.
+
+    Attributes:
+        circuit: a `Circuit` or its text; or a `Role` or `Discovered`, which name it anew for each
+            checkpoint, from data that the test doesn't use.
+        quantile: the share of the rival circuits that it must lead.
+        lead: the least lead, as a share of the empty circuit's distance from the model.
+        n_random: how many rivals are drawn. If there are no more than this, all are run.
+        size: the number of parts or edges in each rival; by default the circuit's own.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
@@ -341,7 +362,6 @@ class Necessity(_Sized):
         )
 
 
-@documented(FIELDS)
 @dataclass(frozen=True)
 class Minimality(_AgainstRivals):
     """Each part or edge of the circuit matters more than a redundant one would.
@@ -349,6 +369,13 @@ class Minimality(_AgainstRivals):
     Taking it out must move the circuit away from the model by more than adding one from outside
     moves it. The effect is that of the weakest. If the empty circuit is worse than chance, that must
     also hold when no distance counts for more than that of chance.
+
+    Attributes:
+        circuit: a `Circuit` or its text; or a `Role` or `Discovered`, which name it anew for each
+            checkpoint, from data that the test doesn't use.
+        quantile: the share of the rival circuits that it must lead.
+        lead: the least lead, as a share of the empty circuit's distance from the model.
+        n_random: how many rivals are drawn. If there are no more than this, all are run.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)

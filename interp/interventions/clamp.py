@@ -10,21 +10,19 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError, first_line
 from mixlens.interp.calling import Caller, Chunk, LayeredModel
-from mixlens.interp.inputs.options import DESCRIPTIONS
 from mixlens.interp.inputs.parts import PartSet, as_text, resolve
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.replacements import acting_positions
 from mixlens.interp.interventions.values import apply_to, frozen_positions
-from mixlens.models.during import STEPS, Steps, as_steps, require_no_steps
+from mixlens.models.during import Steps, as_steps, require_no_steps
 from mixlens.models.forward.backend import Edits
 from mixlens.models.forward.patterns import Clamped, PatternName, named_pattern, pattern_edits
-from mixlens.signatures import Checked, documented
+from mixlens.signatures import Checked
 
 PatternFunction = Callable[[Int[Tensor, "batch pos"]], Float[Tensor, "#batch query key"]]
 _TOLERANCE = 1e-4
 
 
-@documented(DESCRIPTIONS | STEPS)
 @dataclass(frozen=True)
 class Clamp(Checked):
     """Replace the attention patterns of some heads. Their values and `W_O` stay as they are.
@@ -33,11 +31,13 @@ class Clamp(Checked):
         parts: heads, such as "1.2", "1.*" for a whole layer, or "all but 0.1".
         pattern: "uniform" spreads attention evenly over the query and all positions before it.
             "previous_token" puts it one position back. "induction" spreads it evenly over the
-            positions that follow earlier occurrences of the query's token. A query that has no
-            such position attends as in "uniform". Or give a function from tokens `[batch, pos]` to
+            positions that follow earlier occurrences of the query's token. A query that has no such
+            position attends as in "uniform". Or give a function from tokens `[batch, pos]` to
             weights `[batch, query, key]` or `[query, key]`, whose rows sum to 1. For a causal
             model, a row may depend only on the tokens up to its query.
         at: the queries whose attention is replaced, such as "9:13" or -1. By default all.
+        steps: (start, stop), for `train(during=...)`: it acts in the updates from step `start` to
+            step `stop`. A `stop` of None is never reached. By default it acts in all.
 
     Example:
         >>> model, tokens = ml.circuits.induction_model(), torch.tensor([[0, 1, 2, 0]])

@@ -13,7 +13,7 @@ from torch import Tensor
 from mixlens.errors import MixlensError
 from mixlens.interp.calling import Caller
 from mixlens.interp.inputs.batches import Data
-from mixlens.interp.inputs.options import DESCRIPTIONS, Draws, Seed
+from mixlens.interp.inputs.options import Draws, Seed
 from mixlens.interp.inputs.parts import Parts, PartSet, named_sets
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.cutting import removal_of
@@ -23,26 +23,28 @@ from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.interventions.replacements import Ablation, UnpairedAblation
 from mixlens.interp.interventions.values import Ablated, apply_to, frozen_positions
 from mixlens.interp.results import stack
-from mixlens.models.during import STEPS, Steps, as_steps, require_no_steps
-from mixlens.signatures import Checked, documented
+from mixlens.models.during import Steps, as_steps, require_no_steps
+from mixlens.signatures import Checked
 from mixlens.tasks.task import Batch, Predictor, Task
 
 INTACT = "intact"
 
 
-@documented(DESCRIPTIONS | STEPS)
 @dataclass(frozen=True)
 class Knockout(Checked):
     """Replace the output of some heads (`z`, before `W_O`), MLPs and neurons. Attention's biases stay.
 
     Attributes:
         parts: such as "0.1 1.2 mlp1", "*.3" for that index in every layer, or "all but 0.1" for
-            every other head. "0.1@9:13" is knocked out at those positions only. Neurons, after their
-            activation function, are "mlp1.17" or "mlp1.0:16".
+            every other head. "0.1@9:13" is knocked out at those positions only. Neurons, after
+            their activation function, are "mlp1.17" or "mlp1.0:16".
         ablation: what replaces the output, as in `ablate`. In training there is no fixed model to
             take a mean from, so `train(during=...)` needs "zero" or "noise".
+        at: the positions that are knocked out, written as `positions` are. By default all.
         seed: keys noise and donors, together with `draw`, the sequence's row and the position.
         draw: which draw this is. Average metrics over draws, never logits.
+        steps: (start, stop), for `train(during=...)`: it acts in the updates from step `start` to
+            step `stop`. A `stop` of None is never reached. By default it acts in all.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
@@ -69,7 +71,6 @@ class Knockout(Checked):
         options = "ablation", "at", "seed", "draw", "steps"
         return {"knockout": self.parts, **{name: getattr(self, name) for name in options}}
 
-    @documented(DESCRIPTIONS)
     def apply(
         self,
         model: Any,
@@ -81,13 +82,17 @@ class Knockout(Checked):
         """A new predictor without these parts.
 
         Args:
-            model: a model with heads, perhaps with interventions applied. It is left as it is.
-                A `Series` or a `Sweep` gives another, which knocks out the parts of each checkpoint
+            model: a model with heads, perhaps with interventions applied. It is left as it is. A
+                `Series` or a `Sweep` gives another, which knocks out the parts of each checkpoint
                 as it loads it, by default with the run's task as the reference.
             reference: the task, tokens or text that means and resampled outputs come from. Only
                 "zero" and "noise" need none. For counterfactual ablation, the counterfactuals
                 themselves, one for each prompt that the predictor will be given; or a task, which
                 makes them for the prompts that analyses sample with `seed`.
+            pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's
+                own.
+            bos: whether text gets the tokenizer's start token, and whether padded tokens keep one.
+                By default as the tokenizer or the model does.
         """
         require_no_steps(self.steps)
         options = AblationOptions(

@@ -41,7 +41,7 @@ def _reads_text(model: Any) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class AblationOptions(Checked):
-    """How parts are ablated, on which prompts, and what is scored. See `DESCRIPTIONS`."""
+    """How parts are ablated, on which prompts, and what is scored. `knockout` describes each."""
 
     ablation: Ablation = "mean"
     keep: PartSet | Sequence[str] | None = None
