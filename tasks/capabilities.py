@@ -295,6 +295,23 @@ def require_flips(task: object) -> Flips:
 
 
 @runtime_checkable
+class Draws(Task, Protocol):
+    """A mixture in which each component draws its symbols independently, as a coin or an urn does."""
+
+    @property
+    def distributions(self) -> Float[Tensor, "component symbol"]:
+        """Each component's probability of each of the `scored_tokens`."""
+
+    def fresh_distributions(self, n: int, *, seed: int = 0) -> Float[Tensor, "component symbol"]:
+        """Those of `n` components outside the mixture."""
+
+    def draws(
+        self, n: int, distributions: Float[Tensor, "batch symbol"] | None = None, *, seed: int = 0
+    ) -> Int[Tensor, "batch pos"]:
+        """`n` prompts of the full length, one from each distribution; by default from fresh ones."""
+
+
+@runtime_checkable
 class Urns(Task, Protocol):
     """A mixture of distributions over the tokens, drawn from independently, that can draw more."""
 

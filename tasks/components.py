@@ -16,11 +16,8 @@ from torch import Tensor
 from mixlens.errors import MixlensError
 from mixlens.seeds import stream
 from mixlens.tasks.markov_mechanisms import Retrieval, ngram_index
-from mixlens.tasks.sampling import in_chunks, moved, rows_that_fit
-from mixlens.tasks.task import Predictor, require_size, require_tokens, with_common_args
-
-MIN_LOG_WEIGHT = -60.0
-"""The floor on a posterior weight, relative to the largest."""
+from mixlens.tasks.sampling import MIN_LOG_WEIGHT, in_chunks, moved, rows_that_fit
+from mixlens.tasks.task import Predictor, require_size, require_tokens
 
 
 class Component(Protocol):
@@ -41,20 +38,22 @@ class Component(Protocol):
         Batch(3 sequences of up to 8 tokens)
     """
 
-    @with_common_args
     def sample(self, n: int, length: int, rng: np.random.Generator) -> ArrayLike:
         """Draw tokens, `[n, length]`.
 
         Args:
+            n: the number of sequences.
             length: the number of tokens in each sequence.
             rng: the numpy generator to draw from. Use no other source of randomness.
         """
 
-    @with_common_args
     def log_probs(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos+1 vocab"]:
         """Entry t is the distribution of token t, given those before it.
 
         The first entry is that of the first token, and the last that of the token to come.
+
+        Args:
+            tokens: `[batch, pos]`, the prompts.
         """
 
 
@@ -95,7 +94,6 @@ class ComponentPool(Protocol):
             rng: the numpy generator to draw from. Use no other source of randomness.
         """
 
-    @with_common_args
     def log_probs(
         self, components: Int[Tensor, "batch"], tokens: Int[Tensor, "batch pos"]
     ) -> Float[Tensor, "batch pos+1 vocab"]:
@@ -105,6 +103,7 @@ class ComponentPool(Protocol):
 
         Args:
             components: a tensor `[batch]` of indices, which may repeat.
+            tokens: `[batch, pos]`, the prompts.
         """
 
 

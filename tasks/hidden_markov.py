@@ -15,7 +15,7 @@ from mixlens.errors import MixlensError
 from mixlens.seeds import stream
 from mixlens.signatures import AtLeastTwo
 from mixlens.tasks.markov_mechanisms import BigramICL, UnigramICL
-from mixlens.tasks.mixture import Mixture, posterior
+from mixlens.tasks.mixture import BuiltInMixture, Mixture, posterior
 from mixlens.tasks.sampling import (
     Array,
     Walks,
@@ -28,9 +28,151 @@ from mixlens.tasks.sampling import (
     on_host,
 )
 from mixlens.tasks.state_tokens import OnTokens, StateTokens
-from mixlens.tasks.task import Batch, BuiltInTask, Predictor, with_common_args
+from mixlens.tasks.task import Batch, Predictor
 
 _FRESH_PROCESSES = 32
+
+
+class HiddenMarkovMixture(Mixture, BuiltInMixture):
+    """Each sequence is what one of several hidden Markov processes emits. There is no start token.
+
+    Args:
+        processes: `[process, token, from, to]`: the probability of a move together with the token
+            that it emits. Over tokens and `to` it sums to 1.
+        prior: the probability of each process; uniform by default.
+        length: the number of positions in a sequence.
+        initial: the distribution of the state before the first token; by default the stationary one.
+        ood: the processes of OOD sequences; by default 32 random ones.
+
+    Example:
+        >>> task = ml.HiddenMarkovMixture.mess3(alpha=0.8)
+        >>> task.belief(torch.tensor([[0]]))[0, -1].numpy().round(2)
+        array([0.8, 0.1, 0.1])
+    """
+
+    kind = "hmm"
+    stored = ("processes", "prior", "length", "initial", "ood")
+    component_noun = "process"
+    about = (
+        "Each sequence comes from a process whose state is hidden. To predict the next token, the "
+        "model has to keep track of which state is likely."
+    )
+    papers = ("Shai et al. 2024 (arXiv 2405.15943)",)
+    default_analyses = ("probe", "decomposition")
+
+    def __init__(
+        self,
+        processes: ArrayLike,
+        prior: ArrayLike | None = None,
+        *,
+        length: AtLeastTwo = 32,
+        initial: ArrayLike | None = None,
+        ood: ArrayLike | None = None,
+    ) -> None:
+        moves = _process_array("processes", processes)
+        _, vocab, k, _ = moves.shape
+        if ood is None:
+            drawn = stream(0, "processes").dirichlet(np.full(vocab * k, 0.5), (_FRESH_PROCESSES, k))
+            ood = drawn.reshape(-1, k, vocab, k).transpose(0, 2, 1, 3)
+        if (others := _process_array("ood", ood)).shape[1] != vocab:
+            raise MixlensError(f"ood has {others.shape[1]} tokens: give processes with {vocab}")
+        start = None if initial is None else distributions("initial", initial)
+        if start is not None and start.shape != (k,):
+            raise MixlensError(f"initial has shape {start.shape}: give one number for each of {k}")
+        starts = long_run(moves.sum(axis=1), None) if start is None else [start] * len(moves)
+        even = np.full(others.shape[2], 1 / others.shape[2])
+        self._processes = list(map(_Process, moves, starts))
+        outside = map(_Process, others, long_run(others.sum(axis=1), even))
+        super().__init__(
+            {f"process {index}": process for index, process in enumerate(self._processes)},
+            d_vocab=vocab,
+            length=length,
+            prior=prior,
+            ood={str(index): process for index, process in enumerate(outside)},
+        )
+        self.processes, self.initial, self.ood = torch.tensor(moves), start, others
+
+    @classmethod
+    def mess3(
+        cls,
+        x: float | Sequence[float] = 0.05,
+        alpha: float | Sequence[float] = 0.85,
+        *,
+        prior: ArrayLike | None = None,
+        length: AtLeastTwo = 32,
+        initial: ArrayLike | None = None,
+        ood: ArrayLike | None = None,
+    ) -> Self:
+        """The Mess3 process, of three hidden states and three tokens. Lists give a mixture.
+
+        Args:
+            x: the probability of moving to each of the two other states; above 0, at most 0.5.
+            alpha: the probability that the new state emits its own token.
+            prior: the probability of each process; uniform by default.
+            length: the number of positions in a sequence.
+            initial: the distribution of the first hidden state; by default the stationary one.
+            ood: the processes of OOD sequences; by default 32 random ones.
+        """
+        rates = as_array("x", x).reshape(-1, 1, 1)
+        fidelities = as_array("alpha", alpha).reshape(-1, 1, 1)
+        if len({len(rates), len(fidelities)} - {1}) > 1:
+            raise MixlensError(f"x has {len(rates)} values and alpha {len(fidelities)}: match them")
+        if not ((rates > 0) & (rates <= 0.5) & (fidelities >= 0) & (fidelities <= 1)).all():
+            raise MixlensError("x must lie above 0 and up to 0.5, and alpha between 0 and 1")
+        same = np.eye(3, dtype=bool)
+        moves = np.where(same, 1 - 2 * rates, rates)
+        emits = np.where(same, fidelities, (1 - fidelities) / 2)
+        return cls(
+            moves[:, None] * emits[:, :, None], prior, length=length, initial=initial, ood=ood
+        )
+
+    @property
+    def n_uniforms(self) -> int:
+        """How many uniform numbers `sample_from` takes for one sequence."""
+        return 3 + self.length
+
+    def sample_from(self, uniforms: Float[Tensor, "batch uniform"]) -> Batch:
+        """Training sequences as a function of random numbers, on their device, without `truth`.
+
+        Args:
+            uniforms: `[batch, n_uniforms]`, independent and uniform in [0, 1).
+        """
+        process, _, options = self._walks(uniforms)
+        tokens = options // self.processes.shape[-1]
+        return self._make_batch(tokens[:, :-1], tokens[:, 1:], component=process)
+
+    @cached_property
+    def _walks(self) -> Walks:
+        starts, options = zip(*((p.initial, p.options) for p in self._processes), strict=True)
+        return Walks(self.prior, starts, options)
+
+    @property
+    def belief_names(self) -> list[str]:
+        states = [f"state {index}" for index in range(self.processes.shape[-1])]
+        if len(self.component_names) == 1:
+            return states
+        return [f"{name}, {state}" for name in self.component_names for state in states]
+
+    def belief(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos belief"]:
+        """The posterior over process and hidden state after each token, as in `belief_names`.
+
+        Args:
+            tokens: the prompts, as in `batch.tokens`.
+
+        Returns:
+            Probabilities, `[batch, pos, belief]`.
+        """
+        weights = posterior(self, tokens.cpu()).exp()
+        beliefs = torch.stack([p.beliefs(tokens.cpu())[:, 1:] for p in self._processes], dim=2)
+        return (weights[..., None] * beliefs).flatten(2)
+
+    def mechanisms(self) -> dict[str, Predictor]:
+        """Bayes, and counting the context's unigrams (UICL) or bigrams (BICL)."""
+        state_tokens, first = StateTokens(self.scored_tokens), torch.zeros(self.d_vocab)
+        return super().mechanisms() | {
+            "UICL": OnTokens(UnigramICL(self.d_vocab), state_tokens, first),
+            "BICL": OnTokens(BigramICL(self.d_vocab), state_tokens, first),
+        }
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,134 +228,3 @@ def _process_array(name: str, values: ArrayLike) -> Array:
     by_state = array.transpose(0, 2, 1, 3)
     flat = distributions(f"{name} by [process, from]", by_state.reshape(*by_state.shape[:2], -1))
     return flat.reshape(by_state.shape).transpose(0, 2, 1, 3)
-
-
-class HiddenMarkovMixture(Mixture, BuiltInTask):
-    """Each sequence is what one of several hidden Markov processes emits. There is no start token.
-
-    Args:
-        processes: `[process, token, from, to]`: the probability of a move together with the token
-            that it emits. Over tokens and `to` it sums to 1.
-        prior: the probability of each process; uniform by default.
-        length: the number of positions in a sequence.
-        initial: the distribution of the state before the first token; by default the stationary one.
-        ood: the processes of OOD sequences; by default 32 random ones.
-
-    Example:
-        >>> task = ml.HiddenMarkovMixture.mess3(alpha=0.8)
-        >>> task.belief(torch.tensor([[0]]))[0, -1].numpy().round(2)
-        array([0.8, 0.1, 0.1])
-    """
-
-    kind = "hmm"
-    default_analyses = ("probe", "decomposition")
-
-    def __init__(
-        self,
-        processes: ArrayLike,
-        prior: ArrayLike | None = None,
-        *,
-        length: AtLeastTwo = 32,
-        initial: ArrayLike | None = None,
-        ood: ArrayLike | None = None,
-    ) -> None:
-        moves = _process_array("processes", processes)
-        _, vocab, k, _ = moves.shape
-        if ood is None:
-            drawn = stream(0, "processes").dirichlet(np.full(vocab * k, 0.5), (_FRESH_PROCESSES, k))
-            ood = drawn.reshape(-1, k, vocab, k).transpose(0, 2, 1, 3)
-        if (others := _process_array("ood", ood)).shape[1] != vocab:
-            raise MixlensError(f"ood has {others.shape[1]} tokens: give processes with {vocab}")
-        start = None if initial is None else distributions("initial", initial)
-        if start is not None and start.shape != (k,):
-            raise MixlensError(f"initial has shape {start.shape}: give one number for each of {k}")
-        starts = long_run(moves.sum(axis=1), None) if start is None else [start] * len(moves)
-        even = np.full(others.shape[2], 1 / others.shape[2])
-        self._processes = list(map(_Process, moves, starts))
-        outside = map(_Process, others, long_run(others.sum(axis=1), even))
-        super().__init__(
-            {f"process {index}": process for index, process in enumerate(self._processes)},
-            d_vocab=vocab,
-            length=length,
-            prior=prior,
-            ood={str(index): process for index, process in enumerate(outside)},
-        )
-        self.processes = torch.tensor(moves)
-        self._initial, self._ood_moves = start if start is None else start.tolist(), others.tolist()
-
-    @classmethod
-    def mess3(
-        cls,
-        x: float | Sequence[float] = 0.05,
-        alpha: float | Sequence[float] = 0.85,
-        **options: Any,
-    ) -> Self:
-        """The Mess3 process, of three hidden states and three tokens. Lists give a mixture.
-
-        Args:
-            x: the probability of moving to each of the two other states; above 0, at most 0.5.
-            alpha: the probability that the new state emits its own token.
-            options: `prior`, `length`, `initial` and `ood`, as in `HiddenMarkovMixture`.
-        """
-        rates = as_array("x", x).reshape(-1, 1, 1)
-        fidelities = as_array("alpha", alpha).reshape(-1, 1, 1)
-        if len({len(rates), len(fidelities)} - {1}) > 1:
-            raise MixlensError(f"x has {len(rates)} values and alpha {len(fidelities)}: match them")
-        if not ((rates > 0) & (rates <= 0.5) & (fidelities >= 0) & (fidelities <= 1)).all():
-            raise MixlensError("x must lie above 0 and up to 0.5, and alpha between 0 and 1")
-        same = np.eye(3, dtype=bool)
-        moves = np.where(same, 1 - 2 * rates, rates)
-        emits = np.where(same, fidelities, (1 - fidelities) / 2)
-        return cls(moves[:, None] * emits[:, :, None], **options)
-
-    @property
-    def n_uniforms(self) -> int:
-        """How many uniform numbers `sample_from` takes for one sequence."""
-        return 3 + self.length
-
-    @with_common_args
-    def sample_from(self, uniforms: Float[Tensor, "batch uniform"]) -> Batch:
-        """Training sequences as a function of random numbers, on their device.
-
-        Returns:
-            A `Batch` without `truth`.
-        """
-        process, _, options = self._walks(uniforms)
-        tokens = options // self.processes.shape[-1]
-        mask = torch.ones_like(tokens[:, 1:], dtype=torch.bool)
-        return Batch(tokens[:, :-1], tokens[:, 1:], mask, process, None, self.scored_tokens, self)
-
-    @cached_property
-    def _walks(self) -> Walks:
-        starts, options = zip(*((p.initial, p.options) for p in self._processes), strict=True)
-        return Walks(self.prior, starts, options)
-
-    @property
-    def belief_names(self) -> list[str]:
-        states = [f"state {index}" for index in range(self.processes.shape[-1])]
-        several = len(self.component_names) > 1
-        return [f"{name}, " * several + state for name in self.component_names for state in states]
-
-    @with_common_args
-    def belief(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos belief"]:
-        """The posterior over process and hidden state after each token, as in `belief_names`.
-
-        Returns:
-            Probabilities, `[batch, pos, belief]`.
-        """
-        weights = posterior(self, tokens.cpu()).exp()
-        beliefs = torch.stack([p.beliefs(tokens.cpu())[:, 1:] for p in self._processes], dim=2)
-        return (weights[..., None] * beliefs).flatten(2)
-
-    def mechanisms(self) -> dict[str, Predictor]:
-        """Bayes, and counting the context's unigrams (UICL) or bigrams (BICL)."""
-        state_tokens, first = StateTokens(self.scored_tokens), torch.zeros(self.d_vocab)
-        return super().mechanisms() | {
-            "UICL": OnTokens(UnigramICL(self.d_vocab), state_tokens, first),
-            "BICL": OnTokens(BigramICL(self.d_vocab), state_tokens, first),
-        }
-
-    def to_dict(self) -> dict[str, Any]:
-        """All that defines the task, as JSON."""
-        arrays = {"processes": self.processes.tolist(), "prior": self.prior.tolist()}
-        return arrays | {"length": self.length, "initial": self._initial, "ood": self._ood_moves}

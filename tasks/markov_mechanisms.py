@@ -1,4 +1,4 @@
-"""The algorithms that a transformer may run on a Markov mixture, for chains of any order.
+"""Markov chains of any order as tables, and the algorithms that a transformer may run on them.
 
 A context is numbered in base k, the oldest state first. A sequence's first states have shorter
 contexts. Tables list those after the full ones, from the longest down to the empty context.
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError, require_integer
 from mixlens.tasks.sampling import (
+    MIN_LOG_WEIGHT,
     Array,
     as_array,
     distributions,
@@ -30,7 +31,10 @@ from mixlens.tasks.sampling import (
 from mixlens.tasks.task import require_size
 
 MAX_ORDER, MAX_CONTEXTS = 7, 256
-_TABLE_ELEMENTS = 2**20
+_TABLE_ELEMENTS, _CHUNK_ELEMENTS = 2**20, 2**17
+
+GENERALIST = "BICL"
+"""The mechanism that is right for a first-order chain outside the mixture."""
 
 
 def require_order(order: int, n_states: int, n_chains: int) -> None:
@@ -44,11 +48,6 @@ def require_order(order: int, n_states: int, n_chains: int) -> None:
                 f"{MAX_CONTEXTS}: lower the order, or use fewer states"
             )
         require_size("n_chains × contexts² (eight times over)", 8 * n_chains * size**2)
-
-
-def dirichlet(rng: np.random.Generator, n: int, k: int, order: int, alpha: float) -> Array:
-    # A small alpha underflows to exact zeros, which could split a chain in two.
-    return np.maximum(rng.dirichlet(np.full(k, alpha), size=(n, k**order)), 1e-12)
 
 
 def transition_matrices(name: str, values: ArrayLike, order: int) -> Array:
@@ -142,14 +141,6 @@ def walk(
         else:
             following = rows[chains, context]
     return states, truth
-
-
-GENERALIST = "BICL"
-"""The mechanism that is right for a first-order chain outside the mixture."""
-
-_CHUNK_ELEMENTS = 2**17
-# Posterior weights are kept above e^-60, where exp is fast and products stay normal numbers.
-_MIN_LOG_WEIGHT = -60.0
 
 
 def mechanism_names(order: int) -> tuple[str, str]:
@@ -254,7 +245,7 @@ class Retrieval:
                 for gain in bits:
                     running = gain.add_(running)
                 running = bits.sub_(bits.amax(dim=-1, keepdim=True))[-1].clone()
-                averaged = bits.clamp_(min=_MIN_LOG_WEIGHT / math.log(2)).exp2_() @ matrices
+                averaged = bits.clamp_(min=MIN_LOG_WEIGHT / math.log(2)).exp2_() @ matrices
                 out[tile] = _row_of(averaged.transpose(0, 1), contexts[tile], k)
         return out
 
@@ -262,7 +253,7 @@ class Retrieval:
         """For a GPU: in few launches, and few passes over the weights."""
         gains, matrices = (moved(table, contexts.device) for table in (self._gains, self.matrices))
         weights = F.embedding(events, gains).cumsum_(dim=1).softmax(dim=-1)
-        floor = math.exp(_MIN_LOG_WEIGHT) * matrices.sum(dim=0).flatten()
+        floor = math.exp(MIN_LOG_WEIGHT) * matrices.sum(dim=0).flatten()
         return _row_of(F.linear(weights, matrices.flatten(1).T, floor), contexts, matrices.shape[2])
 
 

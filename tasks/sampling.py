@@ -19,6 +19,13 @@ from mixlens.errors import MixlensError
 HOST = "cpu"
 _HOST_ELEMENTS, _DEVICE_ELEMENTS = 2**21, 2**27
 
+MIN_LOG_WEIGHT = -60.0
+"""The floor on a posterior weight's logarithm, relative to the largest.
+
+Smaller weights would be denormal numbers, which are slow, or zero, which would rule out a token
+that only an improbable component allows.
+"""
+
 _copies: Any = WeakIdKeyDictionary()
 _checking = ContextVar("checking", default=True)
 
@@ -111,6 +118,13 @@ def component_prior(prior: ArrayLike | None, n: int) -> Array:
 def require_positive(name: str, value: object) -> None:
     if not isinstance(value, int | float | np.number) or not 0 < float(value) < math.inf:
         raise MixlensError(f"{name} must be a number above 0, not {value!r}")
+
+
+def dirichlet(rng: np.random.Generator, alpha: float, shape: tuple[int, ...]) -> Array:
+    """Distributions along the last axis, each from the symmetric Dirichlet(`alpha`)."""
+    # A small alpha underflows to exact zeros, which could split a chain in two, or leave Bayes
+    # undefined on the sequences of a fresh component.
+    return np.maximum(rng.dirichlet(np.full(shape[-1], alpha), size=shape[:-1]), 1e-12)
 
 
 def draw(probabilities: Array, rng: np.random.Generator) -> NDArray[np.int64]:

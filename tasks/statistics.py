@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -118,6 +117,14 @@ class Pool:
     stationary: Float[Tensor, "component symbol"]
     start: Float[Tensor, "component symbol"]
     prior: Float[Tensor, "component"]
+
+    @classmethod
+    def of_draws(
+        cls, distributions: Float[Tensor, "component symbol"], prior: Float[Tensor, "component"]
+    ) -> "Pool":
+        """Independent draws are a chain whose rows are all the same."""
+        matrices = distributions[:, None].expand(-1, distributions.shape[1], -1)
+        return cls(matrices, distributions, distributions, prior)
 
     def guesses(
         self, last: Int[Tensor, "point"], singles: Tensor, transitions: Tensor | None, whole: bool
@@ -272,17 +279,17 @@ def generic_statistics(
     """
 
     def counting(level: str, counted: str, smaller: str) -> dict[str, Statistic]:
-        features: Any = partial(partial, _counted, level, pool)
+        counted_by = partial(_counted, level, pool)
         return {
-            level: Statistic(features(None), counted, (smaller,)),
+            level: Statistic(partial(counted_by, None), counted, (smaller,)),
             f"windowed {level}": Statistic(
-                features(_window),
+                partial(counted_by, _window),
                 f"{counted}, among the last {{}} tokens",
                 parameters=lambda contexts: range(2, contexts.longest),
                 limit=level,
             ),
             f"recency-weighted {level}": Statistic(
-                features(_decay),
+                partial(counted_by, _decay),
                 f"{counted}, fading with a half-life of {{}} tokens",
                 parameters=_half_lives,
                 limit=level,

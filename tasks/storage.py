@@ -1,6 +1,10 @@
-"""A task as a file: its kind and its data. A user's class is stored as a label, never as code."""
+"""The list of built-in tasks, and a task as a file: its kind and its data.
+
+A user's class is stored as a label, never as code.
+"""
 
 import hashlib
+import inspect
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,15 +16,15 @@ from mixlens.tasks.coins import CoinMixture
 from mixlens.tasks.dyck.mixture import DyckMixture
 from mixlens.tasks.hidden_markov import HiddenMarkovMixture
 from mixlens.tasks.markov import MarkovMixture
-from mixlens.tasks.mixture import Mixture
+from mixlens.tasks.mixture import BuiltInMixture, Mixture
 from mixlens.tasks.regression import RegressionMixture
 from mixlens.tasks.sampling import rows_that_fit
-from mixlens.tasks.task import BuiltInTask, Task
+from mixlens.tasks.task import Task
 from mixlens.tasks.urns import UrnMixture
 
 FORMAT_VERSION = 1
 _PROMPT = 32
-BUILT_IN: dict[str, Any] = {
+BUILT_IN: dict[str, type[BuiltInMixture]] = {
     cls.kind: cls
     for cls in (
         MarkovMixture,
@@ -31,11 +35,29 @@ BUILT_IN: dict[str, Any] = {
         UrnMixture,
     )
 }
-"""The built-in tasks by kind. An entry here makes a task storable, and a kind of `[task]`."""
+"""The built-in tasks by kind. An entry here makes a task known to files, studies and reports."""
 
 
-def is_built_in(task: object) -> TypeGuard[BuiltInTask]:
+def is_built_in(task: object) -> TypeGuard[BuiltInMixture]:
     return type(task) in BUILT_IN.values()
+
+
+def built_in_named(class_name: str) -> type[BuiltInMixture] | None:
+    return next((cls for cls in BUILT_IN.values() if cls.__name__ == class_name), None)
+
+
+def task_terms() -> dict[str, str]:
+    """The built-in tasks' definitions of their own words."""
+    return {term: meaning for cls in BUILT_IN.values() for term, meaning in cls.terms.items()}
+
+
+def counted_components() -> dict[str, str]:
+    """The arguments that count a built-in task's components, as `{"n_chains": "chain", …}`."""
+    return {
+        name: cls.component_noun
+        for cls in BUILT_IN.values()
+        if (name := f"n_{cls.component_noun}s") in inspect.signature(cls).parameters
+    }
 
 
 def _record(task: Task) -> dict[str, Any]:

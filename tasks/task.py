@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Protocol, Self, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from mixlens.errors import MixlensError, require_integer
-from mixlens.signatures import documented
 from mixlens.tasks.output import IGNORE as IGNORE
 from mixlens.tasks.output import Gaussian, Output, output_of
 from mixlens.tasks.sampling import checking
@@ -21,17 +20,6 @@ means instead of logits."""
 
 MAX_ELEMENTS = 2**29
 """The most numbers in one array of a task: 2 GiB in single precision."""
-
-with_common_args = documented(
-    {
-        "n": "the number of sequences.",
-        "seed": "the random seed. The same seed gives the same result.",
-        "tokens": "`[batch, pos]`, the input tokens of the prompts.",
-        "uniforms": "`[batch, n_uniforms]`, independent and uniform in [0, 1).",
-        "temperature": "above 0. 1 is exact Bayes, and more makes each token count for less.",
-    }
-)
-"""Describes, in a method's docstring, the parameters that all tasks share."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -126,17 +114,23 @@ class Task(Protocol):
     def mechanisms(self) -> Mapping[str, Predictor]:
         """The candidate algorithms, by name."""
 
-    @with_common_args
     def sample(self, n: int, *, seed: int = 0) -> Batch:
         """Sequences from the training distribution.
+
+        Args:
+            n: the number of sequences.
+            seed: the random seed. The same seed gives the same sequences.
 
         Returns:
             A `Batch`, with the component and the true next-token distribution of each sequence.
         """
 
-    @with_common_args
     def sample_ood(self, n: int, *, seed: int = 0) -> Batch:
         """Sequences from components outside the mixture.
+
+        Args:
+            n: the number of sequences.
+            seed: the random seed.
 
         Returns:
             A `Batch` whose `component` is -1.
@@ -156,9 +150,8 @@ def require_tokens(tokens: Tensor, d_vocab: int) -> None:
     if tokens.is_floating_point() and tokens.ndim > 1:
         if (width := tokens.shape[-1]) != d_vocab:
             raise MixlensError(f"a token has {width} numbers, but this task's have {d_vocab}")
-        return
-    for token in tokens[(tokens < 0) | (tokens >= d_vocab)][:1] if checking() else ():
-        raise MixlensError(f"token {int(token)} is not this task's: use 0 to {d_vocab - 1}")
+    elif checking() and len(unknown := tokens[(tokens < 0) | (tokens >= d_vocab)]):
+        raise MixlensError(f"token {int(unknown[0])} is not this task's: use 0 to {d_vocab - 1}")
 
 
 def require_discrete(what: str, data: "Task | Batch", advice: str) -> None:
@@ -178,31 +171,3 @@ def require_size(what: str, elements: int) -> None:
 def require_sample_size(n: int, length: int, width: int) -> None:
     require_integer("the number of sequences", n, 1)
     require_size(f"a sample of {n:,} sequences of length {length:,}", n * length * width)
-
-
-class BuiltInTask:
-    """The base of the tasks that `storage.BUILT_IN` lists.
-
-    The constructor's signature gives the keys, types and defaults of a study's table `[task]`. An
-    `ArrayLike` argument may there be a list, or the name of a file of numbers.
-
-    Attributes:
-        kind: the task's name in files.
-        default_analyses: what a study runs if its file names no analyses.
-    """
-
-    kind: ClassVar[str]
-    default_analyses: ClassVar[tuple[str, ...]] = ("decomposition", "context")
-
-    def to_dict(self) -> dict[str, Any]:
-        """All that defines the task, as JSON."""
-        raise NotImplementedError
-
-    @classmethod
-    def from_dict(cls, data: dict[str, Any]) -> Self:
-        """The task that `to_dict` described.
-
-        Args:
-            data: what `to_dict` returned.
-        """
-        return cls(**data)

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -21,8 +21,9 @@ from mixlens.signatures import alternatives, parameters, plain_type
 from mixlens.tasks.conformance import check_task
 from mixlens.tasks.hidden_markov import HiddenMarkovMixture
 from mixlens.tasks.markov import MarkovMixture
+from mixlens.tasks.mixture import BuiltInMixture
 from mixlens.tasks.storage import BUILT_IN, load_task
-from mixlens.tasks.task import BuiltInTask, Task, require_task
+from mixlens.tasks.task import Task, require_task
 
 IMPORT_PATH = r"^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$"
 
@@ -54,7 +55,7 @@ ArrayOrFile = list[Any] | str
 class TaskSpec(Settings):
     """The arguments of one kind of task."""
 
-    default_analyses: ClassVar[tuple[str, ...]] = BuiltInTask.default_analyses
+    default_analyses: ClassVar[tuple[str, ...]] = BuiltInMixture.default_analyses
     constructor: ClassVar[Callable[..., Task]]
 
     @classmethod
@@ -77,6 +78,8 @@ class _MarkovSpec(TaskSpec):
     """The matrices are drawn at random, unless the table gives them."""
 
     _FOR_DRAWING: ClassVar[set[str]] = {"n_chains", "n_states", "seed"}
+
+    matrices: ArrayOrFile | None = None
 
     def build(self) -> Task:
         table = self.model_dump(exclude={"kind"})
@@ -128,8 +131,6 @@ def _keys(function: Callable[..., Any]) -> dict[str, Any]:
     """The type and the default of each named parameter, as a table holds them."""
     keys = {}
     for name, parameter in parameters(function).items():
-        if parameter.kind is parameter.VAR_KEYWORD:
-            continue
         held = plain_type(parameter.annotation)
         if dict(alternatives(ArrayLike)).keys() <= dict(alternatives(parameter.annotation)).keys():
             held = ArrayOrFile | None if parameter.default is None else ArrayOrFile
@@ -138,33 +139,29 @@ def _keys(function: Callable[..., Any]) -> dict[str, Any]:
     return keys
 
 
-def _spec(
-    task: Any, method: str | None = None, base: type[TaskSpec] = TaskSpec, **extra_keys: Any
-) -> type[TaskSpec]:
+@cache
+def _spec(task: type[BuiltInMixture], method: str | None = None) -> type[TaskSpec]:
     """The table of a task's constructor, or of the class method whose name is the table's kind."""
     kind, constructor = (method, getattr(task, method)) if method else (task.kind, task)
-    keys: dict[str, Any] = {"kind": (Literal[kind], kind)} | _keys(constructor) | extra_keys
-    spec = create_model(kind, __base__=base, **keys)
+    keys: dict[str, Any] = {"kind": (Literal[kind], kind)} | _keys(constructor)
+    spec = create_model(kind, __base__=_MarkovSpec if task is MarkovMixture else TaskSpec, **keys)
     spec.constructor, spec.default_analyses = constructor, task.default_analyses
     return spec
 
 
-# `MarkovMixture` and `mess3` pass their `**options` on, so their tables have those keys too.
-_CHAIN_KEYS = _keys(MarkovMixture.from_matrices) | {"matrices": (ArrayOrFile | None, None)}
-_PROCESS_KEYS = {k: v for k, v in _keys(HiddenMarkovMixture).items() if k != "processes"}
-_ProcessSpec = create_model("processes", __base__=TaskSpec, **_PROCESS_KEYS)
+def specs_by_kind() -> dict[str, type[TaskSpec]]:
+    specs = {kind: _spec(task) for kind, task in BUILT_IN.items()}
+    return specs | {"mess3": _spec(HiddenMarkovMixture, "mess3")}
 
-KINDS = {kind: _spec(task) for kind, task in BUILT_IN.items()} | {
-    "markov": _spec(MarkovMixture, None, _MarkovSpec, **_CHAIN_KEYS),
-    "hmm": _spec(HiddenMarkovMixture, base=_ProcessSpec),
-    "mess3": _spec(HiddenMarkovMixture, "mess3", base=_ProcessSpec),
-}
-ARRAY_KEYS = {
-    key
-    for spec in KINDS.values()
-    for key, field in spec.model_fields.items()
-    if field.annotation in (ArrayOrFile, ArrayOrFile | None)
-}
+
+def array_keys() -> set[str]:
+    """The keys of `[task]` that hold an array, or the name of a file of numbers."""
+    return {
+        key
+        for spec in specs_by_kind().values()
+        for key, field in spec.model_fields.items()
+        if field.annotation in (ArrayOrFile, ArrayOrFile | None)
+    }
 
 
 def names_a_class(table: object) -> bool:
@@ -174,9 +171,9 @@ def names_a_class(table: object) -> bool:
 def spec_class(table: Mapping[str, Any]) -> type[TaskSpec]:
     if names_a_class(table):
         return OwnSpec
-    kind = table.get("kind", "markov")
-    require_choice("task.kind", kind, KINDS)
-    return KINDS[kind]
+    kind, specs = table.get("kind", "markov"), specs_by_kind()
+    require_choice("task.kind", kind, specs)
+    return specs[kind]
 
 
 def parse_task(table: Mapping[str, Any]) -> TaskSpec:
@@ -193,7 +190,7 @@ def build_task(spec: TaskSpec) -> Task:
 
 def inline_array(key: str, value: Any, folder: Path) -> Any:
     """Replace a file name under an array's key by the file's numbers, so the study needs no file."""
-    if not isinstance(value, str) or key not in ARRAY_KEYS:
+    if not isinstance(value, str) or key not in array_keys():
         return value
     path = folder / value.replace("\\", "/")
     if path.suffix.lower() != ".npy":

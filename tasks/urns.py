@@ -1,8 +1,7 @@
 """A mixture of urns: the balls-and-urns task of Wurgaft et al. (2025)."""
 
-from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -14,59 +13,36 @@ from mixlens.errors import MixlensError, require_choice, require_integer
 from mixlens.seeds import stream
 from mixlens.signatures import AtLeastTwo, Count, NonNegative, Positive
 from mixlens.tasks.capabilities import shuffled_tokens, with_tokens
-from mixlens.tasks.components import Batched, Table
+from mixlens.tasks.components import Table
 from mixlens.tasks.markov_mechanisms import UnigramICL
-from mixlens.tasks.mixture import Mixture
-from mixlens.tasks.sampling import distributions, moved, pick, require_positive, thresholds
+from mixlens.tasks.mixture import BuiltInMixture, CheckedBayes
+from mixlens.tasks.sampling import (
+    component_prior,
+    dirichlet,
+    distributions,
+    moved,
+    pick,
+    require_positive,
+    thresholds,
+)
 from mixlens.tasks.state_tokens import OnTokens, StateTokens
 from mixlens.tasks.statistics import Pool, Statistic, generic_statistics
 from mixlens.tasks.task import (
     Batch,
-    BuiltInTask,
     Predictor,
     require_sample_size,
     require_size,
-    with_common_args,
+    require_tokens,
 )
 
 _N_URNS, _N_COLOURS = 64, 8
 _PAPER = "Wurgaft et al. 2025"
 
 
-@dataclass(frozen=True, eq=False)
-class _Urns:
-    urns: Float[Tensor, "urn colour"]
-    any_device: ClassVar[bool] = True
-
-    def __len__(self) -> int:
-        return len(self.urns)
-
-    @cached_property
-    def _thresholds(self) -> Float[Tensor, "urn colour"]:
-        return thresholds(self.urns)
-
-    def balls(
-        self, components: Int[Tensor, "batch"], uniforms: Float[Tensor, "batch pos"]
-    ) -> Int[Tensor, "batch pos"]:
-        return pick(moved(self._thresholds, uniforms.device)[components], uniforms)
-
-    def sample(
-        self, components: NDArray[np.int64], length: int, rng: np.random.Generator
-    ) -> ArrayLike:
-        uniforms = rng.random((len(components), length), dtype=np.float32)
-        return self.balls(torch.from_numpy(components), torch.from_numpy(uniforms))
-
-    def log_probs(
-        self, components: Int[Tensor, "batch"], tokens: Int[Tensor, "batch pos"]
-    ) -> Float[Tensor, "batch pos+1 colour"]:
-        logs = moved(self.urns, tokens.device)[components].log().float()
-        return logs[:, None].expand(-1, tokens.shape[1] + 1, -1)
-
-
-class UrnMixture(Mixture, BuiltInTask):
+class UrnMixture(BuiltInMixture):
     """Each sequence is independent draws from one of `n_urns` distributions over colours.
 
-    Token i is colour i, and there is no start token.
+    Token i is colour i, and there is no start token. Each OOD sequence has a fresh urn.
 
     Args:
         n_urns: the number of urns; 64 by default. With one seed, a larger mixture extends a
@@ -90,6 +66,15 @@ class UrnMixture(Mixture, BuiltInTask):
     """
 
     kind = "urns"
+    stored = ("urns", "prior", "length", "alpha")
+    component_noun = "urn"
+    about = (
+        "Each sequence is independent draws of colours from one of a fixed pool of urns. The model "
+        "isn't told which, and predicts the next colour. It can recognise an urn that it has "
+        "memorised, or count the colours in the prompt."
+    )
+    papers = ("Wurgaft et al. 2025 (arXiv 2506.17859)",)
+    terms: ClassVar = {"n_urns": "the number of urns in the training pool."}
     roles: ClassVar = {
         "generalist": "generalist",
         "retrieval": "retrieval",
@@ -112,14 +97,14 @@ class UrnMixture(Mixture, BuiltInTask):
         prior: ArrayLike | None = None,
     ) -> None:
         require_positive("alpha", alpha)
-        self._alpha = float(alpha)
+        self.alpha = float(alpha)
         if urns is None:
             n = _N_URNS if n_urns is None else n_urns
             m = _N_COLOURS if n_colours is None else n_colours
             require_integer("n_urns", n, 1)
             require_integer("n_colours", m, 2)
             require_size("n_urns × n_colours (32 times over)", 32 * n * m)
-            urns = _dirichlet(stream(seed, "urns"), n, m, alpha)
+            urns = dirichlet(stream(seed, "urns"), alpha, (n, m))
         array = distributions("urns", urns)
         if array.ndim != 2 or array.shape[1] < 2:
             raise MixlensError(
@@ -130,23 +115,31 @@ class UrnMixture(Mixture, BuiltInTask):
                 raise MixlensError(
                     f"{name} is {size}, but urns has {array.shape[axis]}: leave it out"
                 )
-        self.urns = torch.tensor(array)
-        self._pool = _Urns(self.urns)
-        super().__init__(self._pool, d_vocab=array.shape[1], length=length, prior=prior)
-        self._prior_thresholds = thresholds(self.prior)
-        self._order_table = Table(0, self.urns.log().float()[:, None])
-        self.component_names = [f"urn {index}" for index in range(len(array))]
-
-    @property
-    def n_urns(self) -> int:
-        return len(self.urns)
-
-    @property
-    def n_colours(self) -> int:
-        return self.d_vocab
+        require_integer("length", length, 2)
+        self.urns, (self.n_urns, self.n_colours) = torch.tensor(array), array.shape
+        self.prior = torch.tensor(component_prior(prior, self.n_urns))
+        self.d_vocab = self.d_vocab_out = self.n_colours
+        self.length, self.scored_tokens = int(length), tuple(range(self.n_colours))
+        self._log_urns = self.urns.log().float()
 
     def __repr__(self) -> str:
         return f"UrnMixture(n_urns={self.n_urns}, n_colours={self.n_colours}, length={self.length})"
+
+    @property
+    def distributions(self) -> Float[Tensor, "urn colour"]:
+        """The urns."""
+        return self.urns
+
+    def component_log_probs(
+        self, tokens: Int[Tensor, "batch pos"]
+    ) -> Float[Tensor, "batch pos urn colour"]:
+        require_tokens(tokens, self.d_vocab)
+        require_size("each component's predictions", tokens.numel() * self.urns.numel())
+        return self._log_urns.to(tokens.device, copy=True).expand(*tokens.shape, -1, -1)
+
+    def log_likelihoods(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos urn"]:
+        require_tokens(tokens, self.d_vocab)
+        return moved(self._log_urns, tokens.device).T[tokens.long()].double().cumsum(dim=1)
 
     def mechanisms(self) -> dict[str, Predictor]:
         """The two candidate algorithms, by name.
@@ -154,24 +147,24 @@ class UrnMixture(Mixture, BuiltInTask):
         "retrieval" is `bayes`, the posterior mean over the training urns. "generalist" is that over
         all urns: (count + alpha) / (t + m · alpha) after t draws.
         """
-        counting, first = UnigramICL(self.d_vocab, self._alpha), torch.zeros(self.d_vocab)
+        counting, first = UnigramICL(self.d_vocab, self.alpha), torch.zeros(self.d_vocab)
         generalist = OnTokens(counting, StateTokens(self.scored_tokens), first)
         return {"retrieval": self.bayes, "generalist": generalist}
 
     def statistics(self) -> dict[str, Statistic]:
         """What `statistics_used` tries, by name. "unigram" is the count of each colour."""
-        urns, prior = self.urns[self.prior > 0], self.prior[self.prior > 0]
-        pool = Pool(urns[:, None].expand(-1, self.d_vocab, -1), urns, urns, prior)
-        return generic_statistics(self.d_vocab, pool)
+        used = self.prior > 0
+        return generic_statistics(self.d_vocab, Pool.of_draws(self.urns[used], self.prior[used]))
 
-    @with_common_args
     def reordered(
         self, tokens: Int[Tensor, "batch pos"], ends: Int[Tensor, "batch"], *, seed: int = 0
     ) -> Int[Tensor, "batch pos"]:
         """Prompts with their draws in a uniformly random order.
 
         Args:
+            tokens: the prompts, as in `batch.tokens`.
             ends: `[batch]`, the position in each prompt from which on the draws stay in place.
+            seed: the random seed.
         """
         mask = torch.arange(tokens.shape[1]) <= ends[:, None]
         return shuffled_tokens(self, Batch(tokens, tokens, mask), seed)
@@ -181,53 +174,62 @@ class UrnMixture(Mixture, BuiltInTask):
         """How many uniform numbers `sample_from` takes for one sequence."""
         return 2 + self.length
 
-    @with_common_args
     def sample_from(self, uniforms: Float[Tensor, "batch uniform"]) -> Batch:
-        """Training sequences as a function of random numbers, on their device.
+        """Training sequences as a function of random numbers, on their device, without `truth`.
 
-        Returns:
-            A `Batch` without `truth`.
+        Args:
+            uniforms: `[batch, n_uniforms]`, independent and uniform in [0, 1).
         """
-        urn = pick(moved(self._prior_thresholds, uniforms.device), uniforms[:, 0])
-        balls = self._pool.balls(urn, uniforms[:, 1:])
-        mask = torch.ones_like(balls[:, 1:], dtype=torch.bool)
-        return Batch(balls[:, :-1], balls[:, 1:], mask, urn, None, self.scored_tokens, self)
+        urn = self._pick_components(uniforms[:, 0])
+        balls = pick(moved(self._urn_thresholds, uniforms.device)[urn], uniforms[:, 1:])
+        return self._make_batch(balls[:, :-1], balls[:, 1:], component=urn)
 
-    @with_common_args
-    def sample_ood(self, n: int, *, seed: int = 0) -> Batch:
-        """Sequences that each have a fresh urn, from Dirichlet(`alpha`).
-
-        Returns:
-            A `Batch` whose `component` is -1.
-        """
-        return self._of_fresh_urns(n, self.length, stream(seed, "sample_ood"))
-
-    @with_common_args
     def prompts(self, n: int, length: int, *, seed: int = 0) -> Batch:
         """Prompts of any length that each have a fresh urn.
 
         Args:
+            n: the number of prompts.
             length: the number of draws.
+            seed: the random seed.
         """
         require_integer("length", length, 1)
-        return self._of_fresh_urns(n, length, stream(seed, "prompts"))
+        require_sample_size(n, length, self.d_vocab)
+        rng = stream(seed, "prompts")
+        return self._draw_from(self._draw_urns(n, rng), length, rng)
 
-    @with_common_args
     def fresh_urns(self, n: int, *, seed: int = 0) -> Float[Tensor, "urn colour"]:
         """Urns outside the mixture, from Dirichlet(`alpha`): `[urn, colour]`.
 
         Args:
             n: the number of urns.
+            seed: the random seed.
         """
-        return torch.tensor(_dirichlet(stream(seed, "fresh"), n, self.d_vocab, self._alpha))
+        return self._draw_urns(n, stream(seed, "fresh"))
 
-    @with_common_args
+    fresh_distributions = fresh_urns
+
+    def draws(
+        self, n: int, distributions: Float[Tensor, "batch colour"] | None = None, *, seed: int = 0
+    ) -> Int[Tensor, "batch pos"]:
+        """The tokens of prompts of the full length.
+
+        Args:
+            n: the number of prompts.
+            distributions: `[n, colour]`, what each is drawn from; by default a fresh urn.
+            seed: the random seed.
+        """
+        if distributions is None:
+            return self.sample_ood(n, seed=seed).tokens
+        return _balls(distributions, self.length, stream(seed, "prior_pool"))
+
     def with_fresh_components(self, *, seed: int = 0) -> Self:
-        """The same task with as many other urns, from Dirichlet(`alpha`)."""
-        urns = _dirichlet(stream(seed, "placebo"), self.n_urns, self.d_vocab, self._alpha)
-        return self.from_dict(self.to_dict() | {"urns": urns})
+        """The same task with as many other urns, from Dirichlet(`alpha`).
 
-    @with_common_args
+        Args:
+            seed: the random seed.
+        """
+        return self._replace(urns=self._draw_urns(self.n_urns, stream(seed, "placebo")))
+
     def counterfactuals(self, batch: Batch, kind: str = "component", *, seed: int = 0) -> Batch:
         """For each prompt, another of the same length, as in `ml.counterfactuals`.
 
@@ -236,6 +238,7 @@ class UrnMixture(Mixture, BuiltInTask):
             kind: "component" draws it from another training urn, chosen by the prior. The counts
                 are not matched, since they are all that tells urns apart. "shuffled" permutes the
                 draws before the last, which changes neither mechanism's last prediction.
+            seed: the random seed.
         """
         require_choice("the kind of counterfactual", kind, ["component", "shuffled"])
         if kind == "shuffled":
@@ -246,22 +249,36 @@ class UrnMixture(Mixture, BuiltInTask):
         for urn in batch.component.tolist():
             if not (weights := self.prior.numpy() * (np.arange(self.n_urns) != urn)).any():
                 raise MixlensError('this task has no other urn: use "shuffled"')
-            others.append(rng.choice(self.n_urns, p=weights / weights.sum()))
-        tokens = self._checked_components.sample(torch.tensor(others), batch.tokens.shape[1], rng)
-        return with_tokens(batch, tokens)
+            others.append(int(rng.choice(self.n_urns, p=weights / weights.sum())))
+        return with_tokens(batch, _balls(self.urns[others], batch.tokens.shape[1], rng))
 
-    def to_dict(self) -> dict[str, Any]:
-        """All that defines the task, as JSON."""
-        arrays = {"urns": self.urns.tolist(), "prior": self.prior.tolist()}
-        return arrays | {"length": self.length, "alpha": self._alpha}
+    def _make_bayes(self, temperature: float) -> Predictor:
+        table = Table(0, self._log_urns[:, None])
+        return CheckedBayes(self, temperature, table.bayes(self.prior, temperature))
 
-    def _of_fresh_urns(self, n: int, length: int, rng: np.random.Generator) -> Batch:
-        require_sample_size(n, length, self.d_vocab)
-        urns = _Urns(torch.from_numpy(_dirichlet(rng, n, self.d_vocab, self._alpha)))
-        batch = self._batch_from(Batched("urns", urns, self.d_vocab), torch.arange(n), length, rng)
-        return replace(batch, component=torch.full((n,), -1))
+    def _draw_sequences(self, component: NDArray[np.int64], rng: np.random.Generator) -> Batch:
+        return self._draw_from(self.urns[component], self.length, rng)
+
+    def _draw_ood(self, n: int, rng: np.random.Generator) -> Batch:
+        return self._draw_from(self._draw_urns(n, rng), self.length, rng)
+
+    def _draw_urns(self, n: int, rng: np.random.Generator) -> Float[Tensor, "urn colour"]:
+        return torch.from_numpy(dirichlet(rng, self.alpha, (n, self.n_colours)))
+
+    def _draw_from(
+        self, urns: Float[Tensor, "batch colour"], length: int, rng: np.random.Generator
+    ) -> Batch:
+        balls = _balls(urns, length + 1, rng)
+        truth = urns.log().float()[:, None].repeat(1, length, 1)
+        return self._make_batch(balls[:, :-1], balls[:, 1:], truth=truth)
+
+    @cached_property
+    def _urn_thresholds(self) -> Float[Tensor, "urn colour"]:
+        return thresholds(self.urns)
 
 
-def _dirichlet(rng: np.random.Generator, n: int, m: int, alpha: float) -> NDArray[np.float64]:
-    # A small alpha underflows to exact zeros, which would leave Bayes undefined on fresh urns.
-    return np.maximum(rng.dirichlet(np.full(m, alpha), size=n), 1e-12)
+def _balls(
+    urns: Float[Tensor, "batch colour"], count: int, rng: np.random.Generator
+) -> Int[Tensor, "batch count"]:
+    uniforms = rng.random((len(urns), count), dtype=np.float32)
+    return pick(thresholds(urns), torch.from_numpy(uniforms))

@@ -13,7 +13,6 @@ from torch import Tensor
 from mixlens.errors import MixlensError, require_choice, require_integer
 from mixlens.seeds import stream
 from mixlens.signatures import Count
-from mixlens.tasks.dyck import strings as dyck_counting
 from mixlens.tasks.dyck.automaton import (
     NOISES,
     Ints,
@@ -38,41 +37,40 @@ from mixlens.tasks.dyck.strings import (
     BRACKETS,
     EOS,
     FIRST,
+    OPENERS,
     PAD,
     SOS,
     Alphabet,
     Grammar,
+    chance,
+    compositionality,
     padded,
     vocabulary_size,
 )
+from mixlens.tasks.mixture import BuiltInMixture
 from mixlens.tasks.sampling import (
     Array,
     component_prior,
     draw,
-    moved,
-    pick,
-    require_positive,
-    thresholds,
 )
 from mixlens.tasks.task import (
     IGNORE,
     Batch,
-    BuiltInTask,
     Predictor,
     require_sample_size,
     require_size,
-    with_common_args,
 )
 
 MAX_BRACKETS = 2048
 _BALANCED_LENGTH = 6
 
 
-class DyckMixture(BuiltInTask):
+class DyckMixture(BuiltInMixture):
     """Each sequence is SOS (0), a nested string over one component's brackets, and EOS (1).
 
     PAD is 2, and `( ) [ ] { } < >` are 3 to 10. Within a component, types are weighted so that all
-    are about equally frequent in the mixture.
+    are about equally frequent in the mixture. OOD sequences are whole strings of the nested test
+    language, without noise. On a prompt that no component can give, `bayes` raises an error.
 
     Args:
         components: each one's bracket types, as `["()[]", "(){}", "[]{}"]`.
@@ -98,6 +96,16 @@ class DyckMixture(BuiltInTask):
     """
 
     kind = "dyck"
+    component_noun = "language"
+    about = (
+        "Each sequence is a string of balanced brackets from one of several languages, each with "
+        "its own selection of the kinds of bracket. The model is then asked to complete strings "
+        "that mix brackets which it never saw together."
+    )
+    papers = (
+        "Ujváry et al., “Implicit Bayesian Inference is an Insufficient Explanation of Language "
+        "Model Behavior in Compositional Tasks”",
+    )
     default_analyses = ("grammar", "specialization")
     stop_token = EOS
 
@@ -120,9 +128,10 @@ class DyckMixture(BuiltInTask):
         if max_brackets > MAX_BRACKETS:
             raise MixlensError(f"max_brackets is past the limit of {MAX_BRACKETS}: lower it")
         require_choice("noise", noise, NOISES)
-        for name, value in {"close": close, "end": end, "noise_rate": noise_rate}.items():
-            if value is not None or name != "noise_rate":
-                _require_fraction(name, value)
+        _require_fraction("close", close)
+        _require_fraction("end", end)
+        if noise_rate is not None:
+            _require_fraction("noise_rate", noise_rate)
         trained = tuple(sorted(set().union(*languages)))
         self._test = trained if test is None else alphabet.types(test, "test")
         self._types = tuple(sorted({*trained, *self._test}))
@@ -137,14 +146,10 @@ class DyckMixture(BuiltInTask):
         self.prior = torch.tensor(component_prior(prior, len(languages)))
         self.max_brackets, self.noise = int(max_brackets), noise
         self._noise_rate = None if noise_rate is None else float(noise_rate)
-        self._moves: Any = {"close": float(close), "end": float(end)}
+        self._close, self._end, self.length = float(close), float(end), self.max_brackets + 1
         own = membership(languages, self.d_vocab)
         self.type_weights = balanced_weights(own, self.prior.numpy())
-        self._rules, self._prior_thresholds = self._rules_with_noise(noise), thresholds(self.prior)
-
-    @property
-    def length(self) -> int:
-        return self.max_brackets + 1
+        self._rules = self._build_rules(self.type_weights, noise)
 
     def __repr__(self) -> str:
         noise = "" if self.noise == "none" else f", noise={self.noise!r}"
@@ -169,18 +174,6 @@ class DyckMixture(BuiltInTask):
         rows = torch.atleast_2d(torch.as_tensor(strings)).tolist()
         return [self._alphabet.write(row) for row in rows]
 
-    @property
-    def bayes(self) -> Predictor:
-        """The posterior predictive. On a prompt that no component can give, it raises."""
-        return self.tempered(1.0)
-
-    @with_common_args
-    def tempered(self, temperature: float) -> Predictor:
-        """Bayes with its likelihoods raised to 1 / temperature."""
-        require_positive("temperature", temperature)
-        name = f"Bayes(temperature={temperature})"
-        return WeightedComponents(name, self._rules, self.prior, self._alphabet, temperature)
-
     def generalized(self, noise: str = "uninformative", weighting: str = "posterior") -> Predictor:
         """Bayes over the components with observation `noise`, which is defined on OOD prompts.
 
@@ -193,7 +186,7 @@ class DyckMixture(BuiltInTask):
         require_choice("weighting", weighting, WEIGHTINGS)
         temperature = {"posterior": 1.0, "tempered": PAPER_TEMPERATURE, "vote": np.inf}[weighting]
         name = f"GeneralizedBayes({noise!r}, {weighting!r})"
-        rules = self._rules_with_noise(noise)
+        rules = self._build_rules(self.type_weights, noise)
         return WeightedComponents(name, rules, self.prior, self._alphabet, temperature)
 
     def with_noise(self, noise: Noise) -> Self:
@@ -202,7 +195,7 @@ class DyckMixture(BuiltInTask):
         Args:
             noise: "none", "uninformative" or "informative", as in `DyckMixture`.
         """
-        return self.from_dict(self.to_dict() | {"noise": noise})
+        return self._replace(noise=noise)
 
     def mechanisms(self) -> dict[str, Predictor]:
         """Bayes, the equal vote and the generalist.
@@ -216,53 +209,31 @@ class DyckMixture(BuiltInTask):
             "generalist": Generalist(self._build_rules(self._equal_weights(self._types))),
         }
 
-    @with_common_args
-    def sample(self, n: int, *, seed: int = 0) -> Batch:
-        """Whole strings of the components. EOS is the last target.
-
-        Returns:
-            A `Batch`, with the component and the true next-token distribution of each sequence.
-        """
-        require_sample_size(n, self.length, self.d_vocab)
-        rng = stream(seed, "sample")
-        return self._draw(self._rules, rng.choice(len(self.prior), n, p=self.prior.numpy()), rng)
-
     @property
     def n_uniforms(self) -> int:
         """How many uniform numbers `sample_from` takes for one sequence."""
         return 1 + uniforms_needed(self._rules)
 
-    @with_common_args
     def sample_from(self, uniforms: Float[Tensor, "batch uniform"]) -> Batch:
-        """Training sequences as a function of random numbers, on their device.
+        """Training sequences as a function of random numbers, on their device, without `truth`.
 
-        Returns:
-            A `Batch` without `truth`.
+        Args:
+            uniforms: `[batch, n_uniforms]`, independent and uniform in [0, 1).
         """
-        component = pick(moved(self._prior_thresholds, uniforms.device), uniforms[:, 0])
-        return self._batch(generate_on_device(self._rules, component, uniforms[:, 1:]), component)
+        component = self._pick_components(uniforms[:, 0])
+        strings = generate_on_device(self._rules, component, uniforms[:, 1:])
+        return self._batch_of(strings, component=component)
 
-    @with_common_args
-    def sample_ood(self, n: int, *, seed: int = 0) -> Batch:
-        """Whole strings of the nested test language, without noise.
-
-        Returns:
-            A `Batch` whose `component` is -1.
-        """
-        require_sample_size(n, self.length, self.d_vocab)
-        rules, rng = self._build_rules(self._equal_weights(self._test)), stream(seed, "sample_ood")
-        batch = self._draw(rules, np.zeros(n, dtype=np.int64), rng)
-        return replace(batch, component=torch.full((n,), -1))
-
-    @with_common_args
     def prompts(self, n: int = 64, *, ood: bool = False, seed: int = 0) -> Batch:
         """Unfinished strings: SOS, three openers and six balanced brackets, without noise.
 
         Args:
+            n: the number of prompts.
             ood: use the test language instead of a training component. The openers then cover its
                 types, so there are more than three if it has more.
+            seed: the random seed.
         """
-        count = max(dyck_counting.OPENERS, len(self._test) * ood)
+        count = max(OPENERS, len(self._test)) if ood else OPENERS
         require_sample_size(n, count + _BALANCED_LENGTH, self.d_vocab)
         if self.max_brackets < 2 * count + _BALANCED_LENGTH:
             raise MixlensError(
@@ -279,8 +250,8 @@ class DyckMixture(BuiltInTask):
         inner, _ = generate(rules, component, rng)
         parts = np.full((n, 1), SOS), FIRST + 2 * rng.permuted(kinds, axis=1), inner[:, 1:-1]
         batch = padded(torch.from_numpy(np.concatenate(parts, axis=1)))
-        component_or_none = torch.from_numpy(component - ood)
-        return replace(batch, component=component_or_none, scored_tokens=self.scored_tokens)
+        source = torch.full((n,), -1) if ood else torch.from_numpy(component)
+        return replace(batch, component=source, scored_tokens=self.scored_tokens)
 
     def chance(self, *, nested: bool = True) -> float:
         """The probability that uniform tokens other than PAD complete an OOD prompt correctly.
@@ -289,7 +260,7 @@ class DyckMixture(BuiltInTask):
             nested: whether the test language is nested. If not, each type need only balance.
         """
         most = self.max_brackets - (self.prompts(1, ood=True).tokens.shape[1] - 1)
-        return dyck_counting.chance(self._test, nested=nested, choices=self.d_vocab - 1, most=most)
+        return chance(self._test, nested=nested, choices=self.d_vocab - 1, most=most)
 
     def compositionality(self, *, nested: bool = True) -> float:
         """`mixlens.compositionality` of the components and the test language.
@@ -299,56 +270,69 @@ class DyckMixture(BuiltInTask):
         """
         names, test = self.component_names, self._alphabet.name(self._test)
         brackets = self._alphabet.pairs
-        return dyck_counting.compositionality(names, test, nested=nested, brackets=brackets)
+        return compositionality(names, test, nested=nested, brackets=brackets)
 
-    @with_common_args
     def component_log_probs(
         self, tokens: Int[Tensor, "batch pos"]
     ) -> Float[Tensor, "batch pos component vocab"]:
-        """What each component predicts after each token. It skips the tokens that it rules out.
-
-        Returns:
-            Log-probabilities, `[batch, pos, component, vocab]`.
-        """
+        # A component skips the tokens that it rules out.
         return as_log_probs(read_all(self._rules, tokens)[0]).transpose(1, 2)
 
-    @with_common_args
     def log_likelihoods(
         self, tokens: Int[Tensor, "batch pos"]
     ) -> Float[Tensor, "batch pos component"]:
-        """log p(x₀…xₜ | component), summed over the stacks that noise hides.
-
-        Returns:
-            `[batch, pos, component]`.
-        """
+        # These are summed over the stacks that noise hides.
         return read_all(self._rules, tokens, stop_if_impossible=True)[1].transpose(1, 2)
 
     def to_dict(self) -> dict[str, Any]:
-        """All that defines the task, as JSON."""
         rate = {} if self._noise_rate is None else {"noise_rate": self._noise_rate}
-        languages = {"components": self.component_names, "prior": self.prior.tolist()}
-        test = {"test": self._alphabet.name(self._test), "max_brackets": self.max_brackets}
-        moves = {**self._moves, "noise": self.noise, **rate}
-        return {**languages, **test, **moves, "brackets": self._alphabet.pairs}
+        return {
+            "components": self.component_names,
+            "prior": self.prior.tolist(),
+            "test": self._alphabet.name(self._test),
+            "max_brackets": self.max_brackets,
+            "close": self._close,
+            "end": self._end,
+            "noise": self.noise,
+            **rate,
+            "brackets": self._alphabet.pairs,
+        }
 
-    def _rules_with_noise(self, noise: str) -> Rules:
-        options = {"noise": noise, "rate": self._noise_rate, "noisy_types": self._types}
-        return self._build_rules(self.type_weights, **options)
+    def _make_bayes(self, temperature: float) -> Predictor:
+        name = f"Bayes(temperature={temperature})"
+        return WeightedComponents(name, self._rules, self.prior, self._alphabet, temperature)
 
-    def _build_rules(self, weights: Array, **noise: Any) -> Rules:
-        return build_rules(weights, limit=self.max_brackets, **self._moves, **noise)
+    def _build_rules(self, weights: Array, noise: str = "none") -> Rules:
+        return build_rules(
+            weights,
+            limit=self.max_brackets,
+            close=self._close,
+            end=self._end,
+            noise=noise,
+            rate=self._noise_rate,
+            noisy_types=self._types,
+        )
 
     def _equal_weights(self, types: tuple[int, ...]) -> Array:
         return membership([types], self.d_vocab) / len(types)
 
-    def _draw(self, rules: Rules, component: Ints, rng: np.random.Generator) -> Batch:
-        strings, following = map(torch.as_tensor, generate(rules, component, rng))
-        return self._batch(strings, torch.from_numpy(component), as_log_probs(following))
+    def _draw_sequences(self, component: Ints, rng: np.random.Generator) -> Batch:
+        return self._draw_from(self._rules, component, rng)
 
-    def _batch(self, strings: Tensor, component: Tensor, truth: Tensor | None = None) -> Batch:
+    def _draw_ood(self, n: int, rng: np.random.Generator) -> Batch:
+        rules = self._build_rules(self._equal_weights(self._test))
+        return self._draw_from(rules, np.zeros(n, dtype=np.int64), rng)
+
+    def _draw_from(self, rules: Rules, component: Ints, rng: np.random.Generator) -> Batch:
+        strings, following = map(torch.as_tensor, generate(rules, component, rng))
+        return self._batch_of(strings, truth=as_log_probs(following))
+
+    def _batch_of(
+        self, strings: Tensor, *, component: Tensor | None = None, truth: Tensor | None = None
+    ) -> Batch:
         mask = strings[:, 1:] != PAD
         tokens, targets = strings[:, :-1].where(mask, PAD), strings[:, 1:].where(mask, IGNORE)
-        return Batch(tokens, targets, mask, component, truth, self.scored_tokens, self)
+        return self._make_batch(tokens, targets, mask=mask, component=component, truth=truth)
 
 
 def _require_fraction(name: str, value: object) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 import mixlens as ml
 from mixlens.tasks.storage import BUILT_IN, task_digest
-from mixlens.tasks.task_files import ARRAY_KEYS, KINDS, build_task, parse_task
+from mixlens.tasks.task_files import array_keys, build_task, parse_task, specs_by_kind
 
 TASKS = {
     "markov": ml.MarkovMixture,
@@ -34,8 +34,8 @@ def test_a_table_can_be_sent_to_a_worker(table):
 
 
 def test_every_built_in_task_has_a_table_and_its_arrays_may_be_files():
-    assert set(BUILT_IN) <= set(KINDS)
-    assert {"matrices", "processes", "prior", "initial", "ood", "weights", "urns"} == ARRAY_KEYS
+    assert set(BUILT_IN) <= set(specs_by_kind())
+    assert {"matrices", "processes", "prior", "initial", "ood", "weights", "urns"} == array_keys()
 
 
 @pytest.mark.parametrize(
