@@ -149,6 +149,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", help="the folder of the run")
     parser.add_argument("--only", nargs="+", default=[""], help="rows whose name has such a text")
+    parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="numbers of prompts")
     parser.add_argument("--repeats", type=int, default=REPEATS, help="at each size")
     parser.add_argument("--seed", type=int, default=50_000, help="of the first repeat")
     parser.add_argument("--length", type=int, default=24, help="of the prompts")
@@ -157,15 +158,15 @@ def main() -> None:
     series = ml.open_series(arguments.run)
     model = series.load()
     task = ml.MarkovMixture.from_matrices(series.task.matrices, length=arguments.length)
-    print("| | quantities |", " | ".join(f"{n} prompts" for n in SIZES), "| seconds |")
-    print("|---" * (len(SIZES) + 3) + "|")
+    print("| | quantities |", " | ".join(f"{n} prompts" for n in arguments.sizes), "| seconds |")
+    print("|---" * (len(arguments.sizes) + 3) + "|")
     for name, measure in MEASURES.items():
         if not any(text in name for text in arguments.only):
             continue
         start, cells = time.process_time(), []
         seeds = iter(range(arguments.seed, arguments.seed + 10**6))
         truth = measure(model, task, n_sequences=LARGE_SIZE, seed=next(seeds))
-        for n in SIZES:
+        for n in arguments.sizes:
             repeats = range(arguments.repeats)
             runs = [measure(model, task, n_sequences=n, seed=next(seeds)) for _ in repeats]
             cells.append(_coverage(np.array(runs), truth))

@@ -26,7 +26,7 @@ from mixlens.interp.lengths import LENGTH, fitted_length
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result, stack
 from mixlens.interp.scoring import Lengths, as_lengths, final_probabilities, log_probs
-from mixlens.seeds import derive_seed
+from mixlens.seeds import derive_seed, stream
 from mixlens.signatures import Count
 from mixlens.tasks.capabilities import Flips, require_flips
 from mixlens.tasks.storage import describe_task
@@ -51,7 +51,8 @@ class _Curve:
         self.batch = task.prompts(n * len(biases), length, bias=np.tile(biases, n), seed=seed)
         self._candidates = Candidates.of(task, self.batch, length)
         size, own_seed = max(N_SEQUENCES, n), derive_seed(seed, "reference")
-        self.reference = task.prompts(size, length + completion, seed=own_seed)
+        uniform = stream(own_seed, "biases").random(size)
+        self.reference = task.prompts(size, length + completion, bias=uniform, seed=own_seed)
         self.units = torch.arange(len(self.batch)) // len(biases)
 
     @cached_property
