@@ -8,8 +8,9 @@ import pandas as pd
 import pydantic
 import xarray as xr
 
-from mixlens.catalogue.entry import Entry, Figures, options_of
+from mixlens.catalogue.entry import Entry, Figures
 from mixlens.catalogue.layout import panels
+from mixlens.catalogue.options import options_model
 from mixlens.errors import MixlensError, require_choice
 from mixlens.interp import plots
 from mixlens.interp.analyses.comparison import clearest_first, compare, comparison_table
@@ -65,8 +66,10 @@ COMPARISON = Entry(
 
 def parse_options(table: Any) -> dict[str, Any]:
     """The options of `compare`, and `of`: the analysis whose result is compared."""
-    own = {k: (o.type, o.default) for k, o in options_of(COMPARISON).items() if k != "checkpoints"}
-    fields: Any = {"of": (str | None, None), **own}
+    fields: dict[str, Any] = {"of": (str | None, None)}
+    for name, field in options_model(COMPARISON).model_fields.items():
+        if name != "checkpoints":
+            fields[name] = field.annotation, field
     settings: type[Settings] = pydantic.create_model("Options", __base__=Settings, **fields)
     return settings.parse(table, f"analyses.{NAME}").model_dump(exclude_none=True)
 

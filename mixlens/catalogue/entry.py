@@ -1,43 +1,22 @@
 """An analysis as studies and commands know it. Its options come from its function's signature."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import pandas as pd
-import pydantic
 import xarray as xr
 from matplotlib.figure import Figure
 
 from mixlens.claims.judging import Finding
 from mixlens.interp import tables
 from mixlens.interp.axes import finished_only
-from mixlens.interp.inputs.batches import is_data
 from mixlens.interp.results import provenance
-from mixlens.settings import Settings, plain
-from mixlens.signatures import Count, descriptions, parameters, plain_type
+from mixlens.signatures import parameters
 
 Figures = Iterator[tuple[str, Figure]]
 """Figures, each with the name of its file."""
 Tables = Iterator[tuple[str, pd.DataFrame]]
-
-_CHECKPOINTS = "analyse only this many checkpoints of a run, evenly spread; 1 is the last."
-_EXTRA = "add a mechanism, as NAME=MODULE:FUNCTION: your function from the task to a predictor."
-
-
-@dataclass(frozen=True)
-class Option:
-    """One key of an analysis's table, and one flag of its command.
-
-    `type` is None where only a file can give the value. `default` is `...` where there is none.
-    """
-
-    type: Any
-    default: Any
-    description: str
-    takes_file: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,31 +79,3 @@ def call(hook: Callable[..., Any] | None, result: xr.Dataset, options: Mapping[s
     if hook is None:
         return ()
     return hook(result, **{name: options[name] for name in parameters(hook) if name in options})
-
-
-@cache
-def options_of(entry: Entry) -> dict[str, Option]:
-    options = {}
-    for function in filter(None, (entry.function, entry.findings, entry.table)):
-        texts = descriptions(function)
-        for name, p in parameters(function).items():
-            if (kind := plain_type(p.annotation)) or is_data(p):
-                default = ... if p.default is p.empty else p.default
-                options[name] = Option(kind, plain(default), texts.get(name, ""), is_data(p))
-    if "mechanisms" in options:
-        options["extra"] = Option(dict[str, str] | None, None, _EXTRA)
-    options["checkpoints"] = Option(Count | None, entry.checkpoints, _CHECKPOINTS)
-    return options
-
-
-@cache
-def settings_of(entry: Entry) -> type[Settings]:
-    """The class that checks the entry's table."""
-    fields: Any = {name: (o.type, o.default) for name, o in options_of(entry).items() if o.type}
-    model: type[Settings] = pydantic.create_model("Options", __base__=Settings, **fields)
-    return model
-
-
-def about(entry: Entry) -> str:
-    text = entry.about or (inspect.getdoc(entry.function) or "").partition("\n\n")[0]
-    return " ".join(text.split())

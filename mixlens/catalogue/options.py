@@ -25,19 +25,17 @@ def options_model(entry: Entry) -> type[Settings]:
     An analysis that takes `mechanisms` also gets `extra`, which names the user's own.
     """
     fields: dict[str, Any] = {}
-    for function in filter(None, (entry.function, entry.findings, entry.table)):
+    for function in filter(None, (entry.function, entry.reading)):
         described = descriptions(function)
         for name, parameter in parameters(function).items():
             if kind := plain_type(parameter.annotation):
-                required = parameter.default is inspect.Parameter.empty
-                default = ... if required else plain(parameter.default)
+                default = entry.defaults.get(name, parameter.default)
+                default = ... if default is inspect.Parameter.empty else plain(default)
                 fields[name] = kind, pydantic.Field(default, description=described.get(name))
     if "mechanisms" in fields:
         fields["extra"] = dict[str, str] | None, pydantic.Field(None, description=_EXTRA)
-    fields["checkpoints"] = (
-        Count | None,
-        pydantic.Field(entry.checkpoints, description=_CHECKPOINTS),
-    )
+    checkpoints = pydantic.Field(entry.defaults.get("checkpoints"), description=_CHECKPOINTS)
+    fields["checkpoints"] = Count | None, checkpoints
     model: type[Settings] = pydantic.create_model("Options", __base__=Settings, **fields)
     return model
 

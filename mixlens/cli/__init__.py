@@ -1,64 +1,140 @@
-"""The command line. Commands import what they need when they run, so `--help` needs no torch."""
+"""The command line: which commands there are, what `--help` says, and how errors are printed.
+
+`study` and `train` are in study.py, `inspect` in inspect.py, and `report` and `compare` in
+results.py. Every other command is an entry of the catalogue, which commands.py turns into one.
+Whatever would load torch is imported only when a command needs it, so that `--help` is quick.
+"""
 
 import os
 import sys
 import warnings
 
-import typer
+import click
 
-from mixlens.cli import commands, compare, flags, inspect, overview, report, study
-from mixlens.errors import MixlensError, MixlensWarning
+from mixlens.cli.inspect import inspect
+from mixlens.cli.results import compare, report
+from mixlens.cli.study import study, train
+from mixlens.errors import MixlensError, MixlensWarning, require_choice
 from mixlens.memory import explaining_memory
 
-_HELP = ["-h", "--help"]
-_FIXED = (study.study, study.train, inspect.inspect, report.report, compare.compare)
-_PHASE_DIAGRAM = (
-    "Decompose every checkpoint of a sweep or a series; with --out, draw the phase diagram."
-)
+_HELP = """\
+Which algorithm does a transformer run, when did it take it up, and which heads carry it?
+
+\b
+Start here:
+  mixlens study markov       train six small models and analyse them, in minutes
+  mixlens identify RUN       then ask which algorithm one of them runs, with
+                             out/markov/runs/n_chains=32,seed=0 as RUN
+  mixlens inspect model.pt   see how a checkpoint of your own is read
+  mixlens COMMAND --help     list a command's options
+  mixlens commands           list all commands, by the question that they answer
+"""
+MAIN_COMMANDS = {
+    "study": "Train a sweep, analyse it, draw the figures and print the findings",
+    "train": "Train without analysing",
+    "inspect": "Show a checkpoint's architecture, steps and task",
+    "report": "Write one offline page with a folder's findings, figures and data",
+    "identify": "Say which algorithm a model runs, and on what evidence",
+    "decompose": "Fit a model as a blend of the task's mechanisms",
+    "knockout": "Knock out each head, and report how the metric changes",
+    "hypothesis": "Test circuit hypotheses",
+    "compare": "Test how a result differs between the values of an axis",
+}
+QUESTIONS = {
+    "Train, and report": "study train report compare inspect",
+    "Which algorithm, and when in training": (
+        "identify decompose phase-diagram statistics-used implicit-prior context context-phases "
+        "control residuals markov-probes"
+    ),
+    "How well it predicts": "loss kl grammar",
+    "Which heads matter": "knockout attribute specialization best-specialization",
+    "Circuits": "hypothesis discover faithfulness patch path-patch logit-attribution",
+    "Causal tests": "graft-sweep clamp-layers swap-chains causes",
+    "Inside the model": (
+        "attention patterns probe task-vectors qk-table ov-table composition decompose-logits"
+    ),
+    "Whether it is Bayesian": "response span profile markov-test behaviour sharing",
+}
+"""The headings of `mixlens commands`. A command that isn't named here is listed under "Others"."""
+_FIXED = {"study": study, "train": train, "inspect": inspect, "report": report, "compare": compare}
 _LESS_MEMORY = "give fewer prompts or --n-sequences, a smaller --batch-size, or fewer --jobs"
-
-
-def _app(arguments: list[str]) -> typer.Typer:
-    app = typer.Typer(
-        cls=overview.GroupedCommands,
-        help=overview.START,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": _HELP, "max_content_width": 100},
-    )
-    for function in _FIXED:
-        app.command()(function)
-    quick = set(arguments) & set(_HELP) or arguments[0] in [f.__name__ for f in _FIXED]
-    analyses = flags.saved_commands() if quick else flags.derived_commands()
-    analyses["phase-diagram"] = analyses["decompose"] | {"about": _PHASE_DIAGRAM}
-    for name, command in analyses.items():
-        app.command(name)(commands.as_function(command))
-    return app
-
-
-def run(arguments: list[str]) -> int:
-    """Run a command and return its exit status."""
-    try:
-        with warnings.catch_warnings(), explaining_memory("this command", _LESS_MEMORY):
-            warnings.simplefilter("default", MixlensWarning)
-            warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
-            arguments = arguments or ["--help"]
-            status = _app(arguments)(arguments, prog_name="mixlens", standalone_mode=False)
-        return int(status or 0)
-    except MixlensError as error:
-        message = str(error)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
-    except Exception as error:
-        # Where usage errors come from depends on typer's version; all have this method.
-        if not hasattr(error, "format_message"):
-            raise
-        message = f"{error.format_message().rstrip('.')}: see --help"
-    print("error:", " ".join(message.split()), file=sys.stderr)
-    return 2
 
 
 def main() -> None:
     sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command and return its exit status. An error is one line on stderr, and status 2."""
+    try:
+        with warnings.catch_warnings(), explaining_memory("this command", _LESS_MEMORY):
+            warnings.simplefilter("default", MixlensWarning)
+            warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
+            with _MIXLENS.make_context("mixlens", list(arguments) or ["--help"]) as context:
+                return int(_MIXLENS.invoke(context) or 0)
+    except click.exceptions.Exit as done:  # after --help
+        return done.exit_code
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except click.ClickException as error:
+        message = f"{error.format_message().rstrip('.')}: see --help"
+    except MixlensError as error:
+        message = str(error)
+    print("error:", " ".join(message.split()), file=sys.stderr)
+    return 2
+
+
+def all_commands() -> dict[str, click.Command]:
+    """By name. This imports the catalogue, and so torch."""
+    from mixlens.cli.commands import analysis_command, command_entries
+
+    analyses = {name: analysis_command(name, entry) for name, entry in command_entries().items()}
+    return _FIXED | analyses
+
+
+@click.command("commands")
+def list_commands() -> None:
+    """List all commands, by the question that they answer."""
+    commands, page = all_commands(), click.HelpFormatter(max_width=100)
+    groups = {question: names.split() for question, names in QUESTIONS.items()}
+    grouped = {name for names in groups.values() for name in names}
+    groups["Others"] = [name for name in commands if name not in grouped]
+    width = max(map(len, commands))
+    for question, names in groups.items():
+        if names:
+            with page.section(question):
+                page.write_dl([(n.ljust(width), _first_sentence(commands[n])) for n in names])
+    print(page.getvalue(), end="")
+
+
+def _first_sentence(command: click.Command) -> str:
+    paragraph = " ".join((command.help or "").partition("\n\n")[0].split())
+    return paragraph.partition(". ")[0].removesuffix(".").replace("`", "")
+
+
+class _Mixlens(click.Group):
+    """Builds an analysis's command only when it is asked for, and lists only the main commands."""
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in self.commands or cmd_name.startswith("-"):
+            return self.commands.get(cmd_name)
+        from mixlens.cli.commands import analysis_command, command_entries
+
+        entries = command_entries()
+        require_choice("the command", cmd_name, [*self.commands, *entries])
+        return analysis_command(cmd_name, entries[cmd_name])
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Main commands"):
+            formatter.write_dl(list(MAIN_COMMANDS.items()))
+
+
+_MIXLENS = _Mixlens(
+    "mixlens",
+    commands=[*_FIXED.values(), list_commands],
+    help=_HELP,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)

@@ -2,7 +2,7 @@
 
 import contextlib
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,13 @@ from typing import Any
 import pandas as pd
 import pydantic
 import xarray as xr
+from pydantic.fields import FieldInfo
 
 from mixlens.bars import working
-from mixlens.catalogue.analyses import ANALYSES
-from mixlens.catalogue.entry import Option, call, options_of
+from mixlens.catalogue.entry import Entry
+from mixlens.catalogue.options import file_options, options_model
 from mixlens.cli import printing
-from mixlens.cli.reading import for_model, read_inputs
-from mixlens.cli.tables import table_text
+from mixlens.cli.reading import check_answer_ids, read_inputs
 from mixlens.errors import MixlensError
 from mixlens.files import read_table
 from mixlens.interp.computing import adjusted, computing
@@ -28,84 +28,69 @@ from mixlens.models.training.trainer import require_device
 from mixlens.studies.document import STUDY_FILE
 from mixlens.studies.measuring import Measurement
 from mixlens.studies.outputs import (
-    draw_figures,
     earlier_result,
+    figure_files,
     refusal,
     require_same_source,
-    write_result,
+    write_analysis,
 )
 from mixlens.tasks.task_files import open_task
 from mixlens.written import OutputFolder
 
-_WITHOUT_ANSWERS = ("loss", "kl", "kl_truth", "accuracy")  # a study's metrics that give way
-_LABELS = ("part", "model", "variable")  # of summaries, which are no dimensions of the result
-_NOTES = ["warnings", "status", "run_status"]
+# A study's metrics that ignore answers, and so give way to the default when --answers is given.
+_WITHOUT_ANSWERS = ("loss", "kl", "kl_truth", "accuracy")
 
 
 @dataclass(frozen=True)
 class Analysed:
-    name: str
-    measurement: Measurement
+    entry: Entry
     result: xr.Dataset
     out: OutputFolder | None = None
 
     def print_and_save(self, as_json: bool, rows: pd.DataFrame | None = None) -> None:
         """Print the result, or `rows` in its place, and write it into `out`."""
-        entry, result, options = self.measurement.entry, self.result, self.measurement.options
-        if as_json:
-            printing.print_json(entry.main_table(result, options) if rows is None else rows)
-        else:
-            self._print(rows)
+        entry, result, out = self.entry, self.result, self.out
+        printing.print_result(entry, result, as_json=as_json, rows=rows)
         printing.warn(troubles(result))
-        if (out := self.out) is not None:
-            with working("writing the tables and figures"):
-                drawn = draw_figures(self.name, self.measurement, result)
-                figures = write_result(out, self.name, self.measurement, result, drawn)
-            for path in figures:
-                printing.note(f"wrote {path}")
-            printing.note(f"wrote {out.path / 'results' / self.name}.nc and .csv")
-            if out.earlier:
-                printing.note(f"kept the result that was there in {out.earlier}")
-
-    def _print(self, rows: pd.DataFrame | None) -> None:
-        """The answer in words, and then the table. Rows that were asked for are all shown."""
-        entry, result, options = self.measurement.entry, self.result, self.measurement.options
-        printing.print_words(words := list(call(entry.words, result, options)))
-        frame = entry.summary(result) if rows is None and entry.summary else rows
-        if frame is None:
-            frame = entry.main_table(result, options).drop(columns=_NOTES, errors="ignore")
-        labels = {*result.coords, *result.dims, *_LABELS}
-        text = table_text(frame, labels, all_rows=rows is not None)
-        printing.print_terms(words, [text])
-        print(text)
+        if out is None:
+            return
+        with working("writing the tables and figures"):
+            figures = write_analysis(out, entry, result, figure_files(entry, result, {}))
+        for path in figures:
+            printing.note(f"wrote {path}")
+        printing.note(f"wrote {out.path / 'results' / entry.name}.nc and .csv")
+        if out.earlier:
+            printing.note(f"kept the result that was there in {out.earlier}")
 
 
 def analyse(
-    name: str, flags: Mapping[str, Any], stated: Mapping[str, Any] | None = None
+    entry: Entry, flags: Mapping[str, Any], stated: Mapping[str, Any] | None = None
 ) -> Analysed:
-    """Run an analysis with these flags, over the options `stated` or else those of the study at PATH."""
-    entry, path, values, files = ANALYSES[name], flags["path"], {}, {}
-    for key, option in options_of(entry).items():
-        if (given := flags.get(key)) is None or given == []:
-            continue
-        values[key] = _named_imports(given) if key == "extra" else _value(option, given)
-        if option.takes_file and not _accepts(option, values[key]):
-            del values[key]
-            files[key] = given[-1]
+    """Run an analysis on the model, the series or the sweep at PATH.
+
+    Args:
+        entry: the analysis.
+        flags: the command's arguments and flags, by name.
+        stated: options that hold where no flag is given; by default those of the study at PATH.
+    """
+    name, path = entry.name, flags["path"]
+    values, files = _values_and_files(entry, flags)
     if stated is None:
         stated = _command_options(study_table(Path(path), name) or {})
         # Opening a folder must not run code that a file in it names.
-        if (own := stated.pop("extra", None)) and "extra" not in values:
-            again = " ".join(f"--mechanism {key}={function}" for key, function in own.items())
+        own_mechanisms = stated.pop("extra", None)
+        if own_mechanisms and "extra" not in values:
+            again = " ".join(f"--mechanism {key}={code}" for key, code in own_mechanisms.items())
             printing.warn([f"left out the study's own mechanisms, which are code: add {again}"])
     paired = {**stated, **values}.get("ablation") == "counterfactual"
-    inputs = read_inputs(files, flags.get("column") or [], trust=flags["trust"], paired=paired)
+    inputs = read_inputs(files, flags.get("column", ()), trust=flags["trust"], paired=paired)
     if "answers" in inputs and stated.get("metric") in _WITHOUT_ANSWERS:
         stated = {key: value for key, value in stated.items() if key != "metric"}
-    for key, option in options_of(entry).items():
-        if option.default is ... and key not in {**stated, **values}:
-            raise MixlensError(f"give --{key.replace('_', '-')}: {option.description}")
+    for key, field in options_model(entry).model_fields.items():
+        if field.is_required() and key not in {**stated, **values}:
+            raise MixlensError(f"give --{key.replace('_', '-')}: {field.description or key}")
     measurement = Measurement.parse(entry, {**stated, **values})
+
     out = None if flags["out"] is None else OutputFolder(flags["out"], flags["overwrite"])
     earlier = None if out is None else earlier_result(out, name)
     task = flags["task"] and open_task(flags["task"], imports=True)
@@ -120,15 +105,16 @@ def analyse(
             if inputs or flags["task"] or options != measurement.options:
                 raise refusal(out, name, "is the study's result, which has other options")
             measurement = measurement.in_study()
-    inputs = for_model(inputs, source)
+    check_answer_ids(inputs, source)
+
     if flags["device"] is not None and flags["scheduler"] is None:
         require_device(flags["device"])
     where = computing(client=flags["scheduler"], device=flags["device"], jobs=flags["jobs"])
-    advice = " (a smaller --n-sequences is quicker)" * ("n_sequences" in measurement.options)
+    advice = " (a smaller --n-sequences is quicker)" if "n_sequences" in measurement.options else ""
     alone = working(f"analysing the model{advice}", show=not isinstance(source, Series | Sweep))
     with adjusted(show_progress=True, task_of_model=task), where, alone:
         result = measurement.run(source, **inputs)
-    return Analysed(name, measurement, result, out)
+    return Analysed(entry, result, out)
 
 
 def study_table(folder: Path, name: str) -> dict[str, Any] | None:
@@ -141,23 +127,57 @@ def study_table(folder: Path, name: str) -> dict[str, Any] | None:
 
 
 def _command_options(table: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a study's table. A command analyses all that it is given, so `only` is left out."""
+    """A study's table without `only` and `optional`: a command analyses all that it is given."""
     return {key: value for key, value in table.items() if key not in ("only", "optional")}
 
 
-def _named_imports(words: list[str]) -> dict[str, str]:
+def _values_and_files(
+    entry: Entry, flags: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The options that the flags set, and the files that they name.
+
+    A flag that takes either, as --reference does, names a file unless its word is a valid value.
+    """
+    fields, takes_file = options_model(entry).model_fields, file_options(entry)
+    values: dict[str, Any] = {}
+    files: dict[str, str] = {}
+    for key in dict.fromkeys([*takes_file, *fields]):
+        given = flags.get(key)
+        if isinstance(given, bool):
+            values[key] = given
+        elif not given:
+            continue
+        elif key == "extra":
+            values[key] = _named_imports(given)
+        elif key in fields and (forms := _valid_forms(fields[key], given)):
+            values[key] = forms[0]
+        elif key in takes_file:
+            files[key] = given[-1]
+        else:
+            values[key] = _parsed(given[-1])  # for the options' model to refuse by name
+    return values, files
+
+
+def _named_imports(words: Sequence[str]) -> dict[str, str]:
     """`NAME=module:function`; without a name, the function's own serves."""
     pairs = [word.rpartition("=") for word in words]
     return {name or path.rpartition(":")[2]: path for name, _, path in pairs}
 
 
-def _value(option: Option, given: bool | list[str]) -> Any:
-    """A flag's words in the first form that the option takes. Text comes first: 0.1 is a head."""
-    if isinstance(given, bool):
-        return given
-    parsed = list(map(_parsed, given))
-    forms = given, *[given[0]] * (len(given) == 1), parsed, given[-1], parsed[-1]
-    return next((form for form in forms if _accepts(option, form)), parsed[-1])
+def _valid_forms(field: FieldInfo, words: Sequence[str]) -> list[Any]:
+    """The readings of a flag's words that the option takes. Text comes first: 0.1 is a head."""
+    parsed = [_parsed(word) for word in words]
+    if len(words) == 1:
+        forms = [list(words), words[0], parsed, parsed[0]]
+    else:
+        forms = [list(words), parsed, words[-1], parsed[-1]]
+    adapter = pydantic.TypeAdapter[Any](field.rebuild_annotation())
+    valid = []
+    for form in forms:
+        with contextlib.suppress(pydantic.ValidationError):
+            adapter.validate_python(form, strict=True)
+            valid.append(form)
+    return valid
 
 
 def _parsed(word: str) -> Any:
@@ -169,11 +189,3 @@ def _parsed(word: str) -> Any:
         with contextlib.suppress(tomllib.TOMLDecodeError):
             return tomllib.loads(f"value = {text}")["value"]
     return word
-
-
-def _accepts(option: Option, value: Any) -> bool:
-    try:
-        pydantic.TypeAdapter(option.type).validate_python(value, strict=True)
-    except pydantic.ValidationError:
-        return False
-    return True

@@ -1,55 +1,159 @@
-"""A command for each analysis. Three of them do a little more than run it."""
+"""Each entry of the catalogue as a command, with a flag for each field of its options' model.
+
+Three commands do a little more than run their analysis: `knockout`, `span` and `hypothesis`.
+"""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, Literal, get_args, get_origin
 
-from typer import Argument, Exit, Option
+from click import Argument, Command, IntRange, Option, Parameter
+from pydantic.fields import FieldInfo
 
-from mixlens.cli import options
-from mixlens.cli.flags import Command
+from mixlens.catalogue.analyses import ANALYSES
+from mixlens.catalogue.entry import Entry
+from mixlens.catalogue.hypotheses import final_verdicts, read_hypotheses
+from mixlens.catalogue.options import file_options, options_model
+from mixlens.cli import printing
+from mixlens.cli.analysing import analyse
+from mixlens.cli.flags import (
+    CONFIG,
+    DEVICE,
+    JSON,
+    OUT,
+    OVERWRITE,
+    PATH_HELP,
+    SCHEDULER,
+    TASK,
+    TRUST,
+)
 from mixlens.errors import MixlensError
-from mixlens.signatures import parameters
+from mixlens.interp.axes import seed_axes
+from mixlens.interp.circuits import across_seeds
+from mixlens.interp.tables import table
+from mixlens.interp.verdicts import all_of
+from mixlens.signatures import alternatives, descriptions, parameters
 
-_EXIT_STATUS = {"supported": 0, "refuted": 1, "inconclusive": 3}
-_IN_THE_FILE = ("hypothesis", "circuit")
-_HypothesisFile = Annotated[Path, Argument(metavar="FILE.toml", help="The hypotheses.")]
-_TopPrompts = Annotated[
-    int, Option(metavar="N", min=0, help="List instead the N prompts that each part moves most.")
-]
-
-
-def _common(
-    *,
-    path: options.Source,
-    task: options.TaskFile = None,
-    config: options.Config = None,
-    trust: options.Trust = False,
-    device: options.Device = None,
-    jobs: options.Workers = None,
-    scheduler: options.Scheduler = None,
-    out: options.Out = None,
-    overwrite: options.Overwrite = False,
-    as_json: options.Json = False,
-) -> None:
-    """The flags that every analysis has."""
+_PHASE_DIAGRAM = (
+    "Decompose every checkpoint of a sweep or a series; with --out, draw the phase diagram."
+)
+_STUDY_DEFAULTS = "In a study's folder, options default to the study's own."
+_JOBS = Option(["--jobs"], type=int, metavar="N", help="Processes that share the checkpoints.")
+_COLUMN = Option(
+    ["--column"],
+    multiple=True,
+    metavar="[FLAG=]NAME",
+    help="The column of --tokens to read. For another file, as labels=NAME, reference=NAME, "
+    "groups=NAME or answers=RIGHT,WRONG. May be repeated.",
+)
 
 
-def _reading(*, column: options.Column = None) -> None:
-    """The flag of every analysis that reads a file of prompts."""
+def command_entries() -> dict[str, Entry]:
+    """The catalogue, by the names of its commands."""
+    entries = {entry.command or name.replace("_", "-"): entry for name, entry in ANALYSES.items()}
+    return entries | {"phase-diagram": entries["decompose"]}
 
 
-def _plain(name: str, flags: Mapping[str, Any]) -> None:
-    from mixlens.cli.analysing import analyse
+def analysis_command(name: str, entry: Entry) -> Command:
+    flags, details = _option_flags(entry), _STUDY_DEFAULTS
+    body: Callable[..., int | None] = _run
+    if name == "knockout":
+        body, flags = _knockout, [*flags, _TOP_PROMPTS]
+    elif name == "span":
+        body, flags = _span, [*flags, *_PROFILE]
+    elif name == "hypothesis":
+        flags = [flag for flag in flags if flag.name not in ("hypothesis", "circuit")]
+        body, flags, details = _hypothesis, [_HYPOTHESES, *flags], _EXIT_STATUS_HELP
+    if any("--tokens" in flag.opts for flag in flags):
+        flags.append(_COLUMN)
+    flags += [TASK, CONFIG, TRUST, DEVICE, _JOBS, SCHEDULER, OUT, OVERWRITE, JSON]
+    about = _PHASE_DIAGRAM if name == "phase-diagram" else _about(entry)
+    return Command(
+        name,
+        callback=partial(body, entry),
+        params=[Argument(["path"]), *flags],
+        help=f"{about}\n\n{PATH_HELP}\n\n{details}",
+    )
 
-    analyse(name, flags).print_and_save(flags["as_json"])
+
+def _about(entry: Entry) -> str:
+    return entry.about or (inspect.getdoc(entry.function) or "").partition("\n\n")[0]
 
 
-def _knockout(name: str, flags: Mapping[str, Any], *, top_prompts: _TopPrompts = 0) -> None:
-    from mixlens.cli.analysing import analyse
+def _run(entry: Entry, **flags: Any) -> None:
+    analyse(entry, flags).print_and_save(flags["as_json"])
 
-    done, rows = analyse(name, flags), None
+
+# The flags of an analysis's options
+
+_SPELLINGS = {
+    "data": ["--tokens"],
+    "extra": ["--mechanism"],
+    "components": ["--component", "--components"],
+    "knockouts": ["--parts", "--knockouts"],
+}
+_TOKENS_HELP = "prompts, as .npy, .pt, JSON, CSV or text; by default the task is sampled."
+_METAVARS = {int: "N", float: "X", str: "TEXT"}
+
+
+def _option_flags(entry: Entry) -> list[Parameter]:
+    """In the order of the signature. Their values stay text until `analyse` checks them."""
+    fields, files = options_model(entry).model_fields, file_options(entry)
+    described = descriptions(entry.function) | {"data": _TOKENS_HELP}
+    flags: list[Parameter] = []
+    for name in dict.fromkeys([*parameters(entry.function), *fields]):
+        if name in files:
+            field = fields.get(name, FieldInfo())
+            flags.append(_flag(name, field, described.get(name, ""), takes_file=True))
+        elif name in fields:
+            flags.append(_flag(name, fields[name], fields[name].description or ""))
+    return flags
+
+
+def _flag(name: str, field: FieldInfo, description: str, *, takes_file: bool = False) -> Option:
+    word, text = name.replace("_", "-"), description[:1].upper() + description[1:]
+    if not field.is_required() and field.default is not None and field.default is not False:
+        text += f" Default: {field.default}."
+    if field.annotation in (bool, bool | None):
+        return Option([f"--{word}/--no-{word}", name], default=None, help=text)
+    kinds = [kind for kind, _ in alternatives(field.annotation)]
+    if any(get_origin(kind) is list for kind in kinds) and name not in ("positions", "at"):
+        text += " May be repeated."
+    forms = _forms(field.annotation)
+    if takes_file:
+        forms.insert(0, "FILE")
+    metavar = "TEXT" if "TEXT" in forms or not forms else "|".join(dict.fromkeys(forms))
+    spellings = _SPELLINGS.get(name, [f"--{word}"])
+    return Option([*spellings, name], multiple=True, metavar=metavar, help=text)
+
+
+def _forms(annotation: Any) -> list[str]:
+    """What `--help` shows as a flag's value: its choices, or N, X or TEXT."""
+    forms = []
+    for kind, _ in alternatives(annotation):
+        if get_origin(kind) is list:
+            forms += _forms(get_args(kind)[0])
+        elif get_origin(kind) is Literal:
+            forms += map(str, get_args(kind))
+        elif kind in _METAVARS:
+            forms.append(_METAVARS[kind])
+    return forms
+
+
+# The three commands that do more
+
+_TOP_PROMPTS = Option(
+    ["--top-prompts"],
+    type=IntRange(min=0),
+    metavar="N",
+    help="List instead the N prompts that each part moves most.",
+)
+
+
+def _knockout(entry: Entry, top_prompts: int | None, **flags: Any) -> None:
+    done, rows = analyse(entry, flags), None
     if top_prompts:
         parts = list(done.result["effect"].dims)
         rows = done.result["effect_by_prompt"].to_dataframe().dropna().reset_index()
@@ -58,80 +162,41 @@ def _knockout(name: str, flags: Mapping[str, Any], *, top_prompts: _TopPrompts =
     done.print_and_save(flags["as_json"], rows)
 
 
-def _span(
-    name: str,
-    flags: Mapping[str, Any],
-    *,
-    profile: Annotated[
-        bool, Option("--profile", help="Run the command profile instead. --tokens implies it.")
-    ] = False,
-    tokens: Annotated[str | None, Option(metavar="FILE", help="Prompts for the profile.")] = None,
-    pad_token: Annotated[str | None, Option(metavar="N", help="Their padding token.")] = None,
-) -> None:
-    if not (tokens or profile):
-        return _plain(name, flags)
-    if len(flags["length"] or []) > 1:
-        raise MixlensError("the causal profile alone takes one --length")
-    prompts = {"data": tokens and [tokens], "pad_token": pad_token and [pad_token]}
-    _plain("profile", {**flags, **prompts})
+_PROFILE = [
+    Option(
+        ["--profile"], is_flag=True, help="Run the command profile instead. --tokens implies it."
+    ),
+    Option(["--tokens", "data"], multiple=True, metavar="FILE", help="Prompts for the profile."),
+    Option(["--pad-token"], multiple=True, metavar="N", help="Their padding token."),
+]
 
 
-def _hypothesis(name: str, flags: Mapping[str, Any], *, file: _HypothesisFile) -> None:
-    """The exit status is 0 if all are supported at the last checkpoint of each run, 1 if one is
-    refuted there, 3 if none is refuted and one is inconclusive, and 2 for bad input."""
-    from mixlens.catalogue.hypotheses import final_verdicts, read_hypotheses
-    from mixlens.cli.analysing import analyse
-    from mixlens.cli.tables import table_text
-    from mixlens.interp.axes import seed_axes
-    from mixlens.interp.circuits import across_seeds
-    from mixlens.interp.tables import table
-    from mixlens.interp.verdicts import all_of
+def _span(entry: Entry, profile: bool, **flags: Any) -> None:
+    if profile or flags["data"]:
+        if len(flags["length"]) > 1:
+            raise MixlensError("the causal profile alone takes one --length")
+        entry = ANALYSES["profile"]
+    _run(entry, **flags)
 
-    done = analyse(name, flags, read_hypotheses(file))
+
+_HYPOTHESES = Argument(["file"], type=Path, metavar="FILE.toml")
+_EXIT_STATUS = {"supported": 0, "refuted": 1, "inconclusive": 3}
+_EXIT_STATUS_HELP = (
+    "FILE.toml holds the hypotheses. The exit status is 0 if all are supported at the last "
+    "checkpoint of each run, 1 if one is refuted there, 3 if none is refuted and one is "
+    "inconclusive, and 2 for bad input."
+)
+
+
+def _hypothesis(entry: Entry, file: Path, **flags: Any) -> int:
+    done = analyse(entry, flags, read_hypotheses(file))
     done.print_and_save(flags["as_json"])
     result, last = done.result, final_verdicts(done.result).drop_vars("step", errors="ignore")
     if not flags["as_json"] and any(last.sizes[axis] > 1 for axis in seed_axes(last["verdict"])):
         print("\nAcross seeds:")
-        together = across_seeds(last)
-        print(table_text(table(together, "verdict"), list(together.coords)))
+        printing.print_table(across_seeds(last), "verdict")
+    verdicts = list(table(last, "verdict")["verdict"])
     # A run that failed or stopped short has no verdict, and mustn't pass for support.
-    failed = "run_status" in result and not result["run_status"].isin(["finished", "missing"]).all()
-    verdicts = [*table(last, "verdict")["verdict"], *["inconclusive"] * bool(failed)]
-    raise Exit(_EXIT_STATUS[all_of(verdicts)])
-
-
-_BODIES: dict[str, Callable[..., None]] = {
-    "knockout": _knockout,
-    "span": _span,
-    "hypothesis": _hypothesis,
-}
-
-
-def as_function(command: Command) -> Callable[..., None]:
-    """The command as a function whose signature and docstring typer reads."""
-    body: Callable[..., None] = _BODIES.get(command["analysis"], _plain)
-    own = {name: p for name, p in parameters(body).items() if p.kind is p.KEYWORD_ONLY}
-
-    def run(**flags: Any) -> None:
-        body(command["analysis"], flags, **{name: flags[name] for name in own})
-
-    path, *common = parameters(_common).values()
-    derived = [p for p in _parameters(command) if not ("file" in own and p.name in _IN_THE_FILE)]
-    reads_files = "data" in command["flags"] or "tokens" in own
-    reading = parameters(_reading).values() if reads_files else []
-    declared = [path, *derived, *own.values(), *reading, *common]
-    run.__signature__ = inspect.Signature(declared)  # type: ignore[attr-defined]
-    run.__annotations__ = {p.name: p.annotation for p in declared}
-    more = inspect.getdoc(body) or "In a study's folder, options default to the study's own."
-    run.__doc__ = f"{command['about']}\n\n{more}"
-    return run
-
-
-def _parameters(command: Command) -> Iterator[inspect.Parameter]:
-    """Values stay text here. The analysis's own settings check them."""
-    for name, flag in command["flags"].items():
-        kind = list[str] | None if flag["metavar"] else bool | None
-        option = Option(*flag["spellings"], metavar=flag["metavar"] or None, help=flag["help"])
-        yield inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]
-        )
+    if "run_status" in result and not result["run_status"].isin(["finished", "missing"]).all():
+        verdicts.append("inconclusive")
+    return _EXIT_STATUS[all_of(verdicts)]

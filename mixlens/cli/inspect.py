@@ -4,9 +4,12 @@ import json
 import textwrap
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mixlens.cli import options
+import click
+
+from mixlens.cli.flags import CONFIG, JSON, PATH_HELP, TASK, TRUST
 from mixlens.errors import MixlensError, MixlensWarning
 
 if TYPE_CHECKING:
@@ -22,13 +25,8 @@ _KINDS = ("d_vocab", "d_vocab_out", "attn_only", "act_fn", "normalization_type",
 _ROTARY = ("rotary_dim", "rotary_base", "rotary_adjacent_pairs")
 
 
-def inspect(
-    path: options.Source,
-    config: options.Config = None,
-    task: options.TaskFile = None,
-    trust: options.Trust = False,
-    as_json: options.Json = False,
-) -> None:
+@click.command(params=[click.Argument(["path"]), CONFIG, TASK, TRUST, JSON], epilog=PATH_HELP)
+def inspect(path: str, config: Path | None, task: Path | None, trust: bool, as_json: bool) -> None:
     """Show the architecture, the steps and the task, and what was left out.
 
     Reads every checkpoint, and names those that are damaged, repeat another or belong to

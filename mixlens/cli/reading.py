@@ -96,12 +96,12 @@ def _summary(reading: Reading, kind: Kind, path: str) -> str:
     return f"{what} from {source}"
 
 
-def for_model(inputs: dict[str, Any], source: Any) -> dict[str, Any]:
+def check_answer_ids(inputs: Mapping[str, Any], source: Any) -> None:
     """Show which words answers given as ids are, and refuse the ids of another tokenizer."""
     prompts = inputs.get("data")
     tokenizer = getattr(source, "tokenizer", None)
     if tokenizer is None or "answers" not in inputs or prompts is None:
-        return inputs
+        return
     ids = [answer for answer in _flat(inputs["answers"]) if not isinstance(answer, str)]
     if ids and isinstance(prompts[0], str):
         if outside := [token for token in ids if not 0 <= token < len(tokenizer)]:
@@ -112,7 +112,6 @@ def for_model(inputs: dict[str, Any], source: Any) -> dict[str, Any]:
             )
         words = brief((f"{token} is {tokenizer.decode([token])!r}" for token in ids[:4]), 4)
         printing.note(f"check that the answer ids are this tokenizer's: {words}")
-    return inputs
 
 
 def _flat(values: Any) -> list[Any]:

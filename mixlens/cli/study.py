@@ -1,32 +1,150 @@
-"""The commands that train."""
+"""The commands that train: `study` and `train`.
+
+A study goes from its file (`read_document`) to a checked plan (`plan_in`) to its results
+(`carry_out`). Each command returns its exit status.
+"""
 
 import json
 import textwrap
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from typer import Argument, Exit, Option
+import click
+from click import Argument, Option
 
-from mixlens.cli import options
+from mixlens.cli.flags import DEVICE, JSON, OVERWRITE, SCHEDULER
 from mixlens.errors import MixlensError, joined
 
 if TYPE_CHECKING:
     from mixlens.studies.document import Document
     from mixlens.studies.plan import Study
 
-
-Stack = Annotated[
-    int | None,
-    Option(metavar="N", help="Runs trained as one; by default as many as suit the device."),
+_TRAINING_FLAGS = [
+    Option(
+        ["--set", "assignments"],
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="Override a setting, as train.steps=500.",
+    ),
+    Option(["--jobs"], type=int, metavar="N", help="Runs side by side; one a core by default."),
+    Option(
+        ["--stack"],
+        type=int,
+        metavar="N",
+        help="Runs trained as one; by default as many as suit the device.",
+    ),
+    DEVICE,
+    SCHEDULER,
+    OVERWRITE,
+    JSON,
 ]
 
 
-def _read(source: Any, assignments: list[str] | None, device: str | None) -> "Document":
+@click.command(
+    params=[
+        Argument(["name"], metavar="NAME|FILE.toml"),
+        Option(["--out"], type=Path, metavar="DIR", help="By default out/NAME."),
+        *_TRAINING_FLAGS,
+        Option(
+            ["--dry-run"],
+            is_flag=True,
+            help="Print the study as a file to edit, and estimate its cost.",
+        ),
+    ]
+)
+def study(
+    name: str,
+    out: Path | None,
+    assignments: tuple[str, ...],
+    jobs: int | None,
+    stack: int | None,
+    device: str | None,
+    scheduler: str | None,
+    overwrite: bool,
+    as_json: bool,
+    dry_run: bool,
+) -> int:
+    """Train a sweep, analyse it, draw the figures and print the findings.
+
+    Give the name of a built-in study, a study file or a study's folder.
+
+    The same command continues a study that was interrupted. The study in DIR keeps its seeds, steps
+    and analyses, unless you add --overwrite. Exit status 1: a run failed.
+    """
+    from mixlens.studies.running import default_out, require_counts
+
+    require_counts(jobs, stack)
+    document = _read(name, assignments, device)
+    if dry_run:
+        plan = _plan(document)
+        print(plan.to_toml(), end="", flush=True)
+        _print_estimate(plan, jobs, stack)
+        return 0
+    out = out or default_out(name, document)
+    plan = _plan(document, out, overwrite)
+    return _carry_out(plan, out, jobs, stack, scheduler, overwrite, as_json, analyse=True)
+
+
+@click.command(
+    params=[
+        Argument(["name"], required=False, metavar="[NAME|FILE.toml|DIR]"),
+        Option(["--out"], type=Path, metavar="DIR", help="The folder to train into."),
+        *_TRAINING_FLAGS,
+    ]
+)
+def train(
+    name: str | None,
+    out: Path | None,
+    assignments: tuple[str, ...],
+    jobs: int | None,
+    stack: int | None,
+    device: str | None,
+    scheduler: str | None,
+    overwrite: bool,
+    as_json: bool,
+) -> int:
+    """Train without analysing. Without a sweep or a scheduler, DIR itself becomes the series.
+
+    Give a study, or the folder of a run to extend.
+    """
+    from mixlens.bars import bar
+    from mixlens.models.training import loop as training
+    from mixlens.studies.document import run_document
+    from mixlens.studies.running import default_out, require_counts
+
+    require_counts(jobs, stack)
+    stored = run_document(Path(name)) if name else None
+    document = _read(stored or name or {"analyses": {}}, assignments, device)
+    sweep = bool(document["sweep"] or scheduler)
+    if out is None and name and (stored or sweep):
+        out = Path(name) if stored else default_out(name, document)
+    if out is None:
+        raise MixlensError("say where to train with --out DIR")
+    if stored and scheduler:
+        raise MixlensError(f"{name} is a single run, which trains here: drop --scheduler")
+    if sweep:
+        plan = _plan(document, out, overwrite)
+        return _carry_out(plan, out, jobs, stack, scheduler, overwrite, as_json, analyse=False)
+    run = _plan(document).runs[0]
+    try:
+        with bar("training", run.recipe.steps) as progress:
+            recipe = run.recipe.model_dump()
+            series = training.train(run.task, out, model=run.model, progress=progress, **recipe)
+    except KeyboardInterrupt:
+        _say_how_to_continue(out)
+        raise
+    print(json.dumps([{"step": step} for step in series.steps]) if as_json else _wrapped(series))
+    return 0
+
+
+def _read(source: Any, assignments: tuple[str, ...], device: str | None) -> "Document":
     from mixlens.studies.document import parse_assignment, read_document
 
-    overrides = dict(map(parse_assignment, assignments or []))
-    return read_document(source, overrides | ({"train.device": device} if device else {}))
+    overrides = dict(map(parse_assignment, assignments))
+    if device:
+        overrides["train.device"] = device
+    return read_document(source, overrides)
 
 
 def _plan(document: "Document", out: Path | None = None, overwrite: bool = False) -> "Study":
@@ -43,28 +161,17 @@ def _plan(document: "Document", out: Path | None = None, overwrite: bool = False
     return plan
 
 
-def _wrapped(runs: object) -> str:
-    return textwrap.fill(repr(runs), 100, break_long_words=False, break_on_hyphens=False)
-
-
-def _interrupted(out: Path) -> Exit:
-    from mixlens.cli.printing import note
-
-    note(f"Stopped. What is done is kept in {out}: run the same command again to continue.")
-    return Exit(130)
-
-
-def _print_estimate(plan: "Study", jobs: int | None, stack: int | None) -> None:
-    from mixlens.cli.printing import note
-    from mixlens.studies.estimates import estimate_cost
-
-    try:
-        note(estimate_cost(plan, jobs, stack))
-    except MixlensError as error:
-        note(f"No estimate: {error}")
-
-
-def _carry_out(plan: "Study", out: Path, as_json: bool, **how: Any) -> None:
+def _carry_out(
+    plan: "Study",
+    out: Path,
+    jobs: int | None,
+    stack: int | None,
+    scheduler: str | None,
+    overwrite: bool,
+    as_json: bool,
+    *,
+    analyse: bool,
+) -> int:
     import pandas as pd
 
     from mixlens.cli import printing
@@ -73,9 +180,18 @@ def _carry_out(plan: "Study", out: Path, as_json: bool, **how: Any) -> None:
     from mixlens.studies.running import carry_out
 
     try:
-        done = carry_out(plan, out, **how)
+        done = carry_out(
+            plan,
+            out,
+            analyse=analyse,
+            jobs=jobs,
+            stack=stack,
+            client=scheduler,
+            overwrite=overwrite,
+        )
     except KeyboardInterrupt:
-        raise _interrupted(out) from None
+        _say_how_to_continue(out)
+        raise
     if done.earlier:
         printing.note(f"The results that were there are kept in {done.earlier}.")
     if as_json:
@@ -89,83 +205,24 @@ def _carry_out(plan: "Study", out: Path, as_json: bool, **how: Any) -> None:
         print(_wrapped(done.sweep))
     for failure in done.failures:
         printing.note(f"failed: {failure}")
-    raise Exit(1 if done.failures else 0)
+    return 1 if done.failures else 0
 
 
-def study(
-    name: Annotated[
-        str,
-        Argument(metavar="NAME|FILE.toml", help="A built-in study, a file or a study's folder."),
-    ],
-    out: Annotated[Path | None, Option(metavar="DIR", help="By default out/NAME.")] = None,
-    assignments: options.Assignments = None,
-    jobs: options.Jobs = None,
-    device: options.Device = None,
-    scheduler: options.Scheduler = None,
-    as_json: options.Json = False,
-    stack: Stack = None,
-    overwrite: options.Overwrite = False,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Print the study as a file to edit, and estimate its cost.")
-    ] = False,
-) -> None:
-    """Train a sweep, analyse it, draw the figures and print the findings.
+def _print_estimate(plan: "Study", jobs: int | None, stack: int | None) -> None:
+    from mixlens.cli.printing import note
+    from mixlens.studies.estimates import estimate_cost
 
-    The same command continues a study that was interrupted. The study in DIR keeps its seeds, steps
-    and analyses, unless you add --overwrite. Exit status 1: a run failed.
-    """
-    from mixlens.studies.running import default_out, require_counts
-
-    require_counts(jobs, stack)
-    document = _read(name, assignments, device)
-    if dry_run:
-        plan = _plan(document)
-        print(plan.to_toml(), end="", flush=True)
-        return _print_estimate(plan, jobs, stack)
-    out = out or default_out(name, document)
-    plan = _plan(document, out, overwrite)
-    _carry_out(plan, out, as_json, jobs=jobs, stack=stack, client=scheduler, overwrite=overwrite)
-
-
-def train(
-    name: Annotated[
-        str | None,
-        Argument(metavar="[NAME|FILE.toml|DIR]", help="A study, or the folder of a run to extend."),
-    ] = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="The folder to train into.")] = None,
-    assignments: options.Assignments = None,
-    jobs: options.Jobs = None,
-    device: options.Device = None,
-    scheduler: options.Scheduler = None,
-    as_json: options.Json = False,
-    stack: Stack = None,
-    overwrite: options.Overwrite = False,
-) -> None:
-    """Train without analysing. Without a sweep or a scheduler, DIR itself becomes the series."""
-    from mixlens.bars import bar
-    from mixlens.models.training import loop as training
-    from mixlens.studies.document import run_document
-    from mixlens.studies.running import default_out, require_counts
-
-    require_counts(jobs, stack)
-    stored = run_document(Path(name)) if name else None
-    source = (stored or name) or {"analyses": {}}
-    document = _read(source, assignments, device)
-    sweep = bool(document["sweep"] or scheduler)
-    if out is None and name and (stored or sweep):
-        out = Path(name) if stored else default_out(name, document)
-    if out is None:
-        raise MixlensError("say where to train with --out DIR")
-    if stored and scheduler:
-        raise MixlensError(f"{name} is a single run, which trains here: drop --scheduler")
-    if sweep:
-        how = {"jobs": jobs, "stack": stack, "client": scheduler, "overwrite": overwrite}
-        return _carry_out(_plan(document, out, overwrite), out, as_json, analyse=False, **how)
-    run = _plan(document).runs[0]
     try:
-        with bar("training", run.recipe.steps) as progress:
-            recipe = run.recipe.model_dump()
-            series = training.train(run.task, out, model=run.model, progress=progress, **recipe)
-    except KeyboardInterrupt:
-        raise _interrupted(out) from None
-    print(json.dumps([{"step": step} for step in series.steps]) if as_json else _wrapped(series))
+        note(estimate_cost(plan, jobs, stack))
+    except MixlensError as error:
+        note(f"No estimate: {error}")
+
+
+def _say_how_to_continue(out: Path) -> None:
+    from mixlens.cli.printing import note
+
+    note(f"Stopped. What is done is kept in {out}: run the same command again to continue.")
+
+
+def _wrapped(runs: object) -> str:
+    return textwrap.fill(repr(runs), 100, break_long_words=False, break_on_hyphens=False)

@@ -1,6 +1,6 @@
 """An analysis with its options chosen: checking it before training, and running it afterwards."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -66,7 +66,7 @@ class Measurement:
 
     def in_study(self) -> "Measurement":
         """A study draws the fit of logits beside that of probabilities, which leads."""
-        if self.entry.draws_logits_too and self.options["space"] == "probability":
+        if self.entry.name == "decomposition" and self.options["space"] == "probability":
             return replace(self, options={**self.options, "space": "both"})
         return self
 
@@ -85,6 +85,12 @@ class Measurement:
 
     def run(self, source: Any, **inputs: Any) -> xr.Dataset:
         """Analyse a model, a series or a sweep. `inputs` are what was read from a user's files."""
+        result = self._measure(source, inputs)
+        if reading := self.entry.reading:
+            return reading(result, **self._options_for(reading))
+        return result
+
+    def _measure(self, source: Any, inputs: Mapping[str, Any]) -> xr.Dataset:
         if not isinstance(source, Series | Sweep):
             return self._call(on_device(source, current.get().device), inputs)
         if STEP in self.only and isinstance(source, Series):
@@ -92,9 +98,10 @@ class Measurement:
         if (count := self.options["checkpoints"]) is not None:
             source = source.thinned(count)
         # A cached result is keyed by its options and by our own code, and knows of nothing else.
-        ours = self.entry.function.__module__.startswith("mixlens.")
+        function = self.entry.function
+        ours = function.__module__.startswith("mixlens.")
         cached = ours and not inputs and not self.options.get("extra")
-        key = self.entry.function.__module__, self.entry.function.__name__, self._arguments()
+        key = function.__module__, function.__name__, self._options_for(function)
         with adjusted(cache=Cache(*key) if cached else None):
             return self._call(source, inputs)
 
@@ -122,11 +129,12 @@ class Measurement:
                     f"a prompt has {needed} tokens, but model.n_ctx is {shape.n_ctx}: raise that"
                 )
 
-    def _arguments(self) -> dict[str, Any]:
-        return {k: v for k, v in self.options.items() if k in parameters(self.entry.function)}
+    def _options_for(self, function: Callable[..., xr.Dataset]) -> dict[str, Any]:
+        taken = parameters(function)
+        return {name: value for name, value in self.options.items() if name in taken}
 
     def _call(self, source: Any, inputs: Mapping[str, Any] | None = None) -> xr.Dataset:
-        arguments = self._arguments() | dict(inputs or {})
+        arguments = self._options_for(self.entry.function) | dict(inputs or {})
         if self.options.get("extra"):
             arguments["mechanisms"] = self._with_extra
         name = "model" if "model" in parameters(self.entry.function) else "predictor"

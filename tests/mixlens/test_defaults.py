@@ -11,7 +11,7 @@ import xarray as xr
 import mixlens as ml
 from mixlens.catalogue.analyses import ANALYSES
 from mixlens.catalogue.options import options_model
-from mixlens.cli import flags
+from mixlens.cli.commands import analysis_command
 from mixlens.report.explorer import explorer_data
 from mixlens.settings import plain
 from mixlens.studies.plan import plan_study
@@ -27,12 +27,12 @@ def defaults_of(function):
 @pytest.mark.parametrize("name", ANALYSES)
 def test_a_study_and_a_command_have_the_functions_defaults(name):
     entry = ANALYSES[name]
-    [command] = [each for each in flags.saved_commands().values() if each["analysis"] == name]
+    helps = {flag.name: flag.help for flag in analysis_command("any", entry).params[1:]}
     fields = options_model(entry).model_fields
-    for option, default in defaults_of(entry.function).items():
+    for option, default in (defaults_of(entry.function) | dict(entry.defaults)).items():
         if option in fields:
             assert fields[option].default == plain(default), option
-            stated = command["flags"][option]["help"].partition(" Default: ")[2]
+            stated = helps[option].partition(" Default: ")[2]
             assert stated.removesuffix(" May be repeated.") in ("", f"{plain(default)}."), option
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import io
-import json
 import re
 
 import numpy as np
@@ -13,9 +12,9 @@ import xarray as xr
 
 import mixlens as ml
 from mixlens.catalogue.analyses import ANALYSES
-from mixlens.catalogue.entry import options_of
-from mixlens.cli import flags
+from mixlens.catalogue.options import file_options, options_model
 from mixlens.cli.analysing import Analysed
+from mixlens.cli.commands import command_entries
 from mixlens.interp.results import combine
 from mixlens.report.wording import caption_key, wording
 from mixlens.studies.plan import plan_study
@@ -42,7 +41,9 @@ NEEDS = {
     "kl": ("markov", {"reference": "bayes", "ood": True}),
     "hypothesis": ("markov", {"hypothesis": [{"kind": "faithful", "circuit": "0.1"}]}),
 }
-COMMANDS = {command["analysis"]: name for name, command in flags.derived_commands().items()}
+COMMANDS = {entry.name: name for name, entry in command_entries().items()} | {
+    "decomposition": "decompose"
+}
 
 
 def study(kind, **analyses):
@@ -64,7 +65,7 @@ def assert_prints_with_a_failed_run(name, measurement, result):
     points = [{"a_long_name_for_an_axis": x * 30, "seed": seed} for x in "ab" for seed in (0, 1)]
     sweep = combine(points, [result, result, result, ml.MixlensError("diverged")])
     with contextlib.redirect_stdout(io.StringIO()) as out:
-        Analysed(name, measurement, sweep).print_and_save(as_json=False)
+        Analysed(measurement.entry, sweep).print_and_save(as_json=False)
     assert max(map(len, out.getvalue().splitlines())) <= 100
     assert not re.search(r"\bnan\b", out.getvalue())
 
@@ -74,7 +75,9 @@ def assert_prints_with_a_failed_run(name, measurement, result):
 @pytest.mark.parametrize("name", ANALYSES)
 def test_a_study_and_a_command_give_the_same_result(name, cli, tmp_path):
     kind, options = NEEDS.get(name, ("markov", {}))
-    sample = {"n_sequences": 8} if "n_sequences" in options_of(ANALYSES[name]) else {}
+    sample = (
+        {"n_sequences": 8} if "n_sequences" in options_model(ANALYSES[name]).model_fields else {}
+    )
     options = sample | {"seed": 1} | options
     planned = study(kind, **{name: options})
     planned["model"]["n_layers"] += name == "composition"
@@ -121,16 +124,11 @@ def test_every_public_analysis_is_in_the_catalogue():
 
 @pytest.mark.parametrize("name", ANALYSES)
 def test_every_keyword_is_an_option_with_a_description(name):
-    options = options_of(ANALYSES[name])
-    given = set(inspect.signature(ANALYSES[name].function).parameters)
-    assert given - set(options) <= {"model", "predictor", "task"}
-    assert [key for key, option in options.items() if not option.description] == []
-
-
-def test_help_is_current():
-    assert flags.saved_commands() == json.loads(json.dumps(flags.derived_commands())), (
-        "run `make reference`"
-    )
+    entry = ANALYSES[name]
+    fields = options_model(entry).model_fields
+    given = set(inspect.signature(entry.function).parameters)
+    assert given - {*fields, *file_options(entry)} <= {"model", "predictor", "task"}
+    assert [key for key, field in fields.items() if not field.description] == []
 
 
 @pytest.mark.parametrize(

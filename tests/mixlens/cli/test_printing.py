@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from mixlens import bars
-from mixlens.cli import flags, overview
 from mixlens.cli.study_summary import print_summary
 from mixlens.cli.tables import table_text
 from mixlens.studies.plan import plan_study
@@ -84,14 +83,6 @@ def test_a_study_prints_failures_and_counts_the_warnings_of_its_report(tiny_stud
     out, err = capsys.readouterr()
     assert re.findall("damaged|early|late", err) == ["damaged"]
     assert "2 warnings" in out
-
-
-def test_help_groups_every_command(cli):
-    page = cli().out
-    assert page.index("mixlens study markov") < page.index("Which heads matter:")
-    grouped = " ".join(overview.GROUPS.values()).split()
-    assert re.findall(r"^  ([a-z][a-z-]*)  ", page, re.M) == grouped
-    assert set(flags.derived_commands()) <= set(grouped)
 
 
 def test_a_line_of_progress_holds_whole_states():

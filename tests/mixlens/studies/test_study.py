@@ -1,5 +1,3 @@
-import subprocess
-import sys
 import tomllib
 
 import numpy as np
@@ -151,15 +149,6 @@ def test_study_and_train_print_json(cli, tmp_path):
     assert rows == pd.read_csv(tmp_path / "b/results/findings.csv", keep_default_na=False).to_dict(
         "records"
     )
-
-
-def test_help_needs_no_torch():
-    commands = ["study", "train", "inspect", "report", "compare", "knockout", "hypothesis", "span"]
-    pages = [["--help"], *([command, "--help"] for command in commands)]
-    code = f"import sys, mixlens.cli as c; [*map(c.run, {pages})]; sys.exit('torch' in sys.modules)"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert (done.returncode, "phase-diagram" in done.stdout) == (0, True)
-    assert all(f"mixlens {command}" in done.stdout for command in commands)
 
 
 @pytest.mark.slow
