@@ -11,9 +11,7 @@ import warnings
 
 import click
 
-from mixlens.cli.inspect import inspect
-from mixlens.cli.results import compare, report
-from mixlens.cli.study import study, train
+from mixlens.cli import inspect, results, study
 from mixlens.errors import MixlensError, MixlensWarning, require_choice
 from mixlens.memory import explaining_memory
 
@@ -56,7 +54,13 @@ QUESTIONS = {
     "Whether it is Bayesian": "response span profile markov-test behaviour sharing",
 }
 """The headings of `mixlens commands`. A command that isn't named here is listed under "Others"."""
-_FIXED = {"study": study, "train": train, "inspect": inspect, "report": report, "compare": compare}
+_FIXED = {
+    "study": study.study,
+    "train": study.train,
+    "inspect": inspect.inspect,
+    "report": results.report,
+    "compare": results.compare,
+}
 _LESS_MEMORY = "give fewer prompts or --n-sequences, a smaller --batch-size, or fewer --jobs"
 
 
