@@ -20,10 +20,24 @@ TOO_FEW = "too few for reliable intervals"
 _BATCH_ELEMENTS = 2**21
 
 
+def critical_t(alpha: ArrayLike, degrees: ArrayLike) -> Array:
+    """How many standard errors Student's interval of level 1 − `alpha` reaches to each side."""
+    t: Array = -scipy.special.stdtrit(degrees, np.divide(alpha, 2))
+    return t
+
+
 class Estimate(NamedTuple):
+    """A value with the two ends of its interval. The three arrays have one shape."""
+
     value: Array
     low: Array
     high: Array
+
+    @classmethod
+    def around(cls, value: ArrayLike, reach: ArrayLike = 0.0) -> "Estimate":
+        """A symmetric interval. By default it has no width."""
+        centre = np.asarray(value, dtype=np.float64)
+        return cls(centre, np.subtract(centre, reach), np.add(centre, reach))
 
     def at(self, index: Any) -> "Estimate":
         return Estimate(*(array[index] for array in self))
@@ -37,6 +51,13 @@ class Estimate(NamedTuple):
 
     def negated(self) -> "Estimate":
         return Estimate(-self.value, -self.high, -self.low)
+
+    def minus(self, other: "Estimate") -> "Estimate":
+        """The difference from an independent estimate. The errors on each side add in quadrature."""
+        gap = self.value - other.value
+        down = np.hypot(self.value - self.low, other.high - other.value)
+        up = np.hypot(self.high - self.value, other.value - other.low)
+        return Estimate(gap, gap - down, gap + up)
 
     def __format__(self, spec: str) -> str:
         """A single estimate as "0.42 [0.39, 0.45]"."""
@@ -80,7 +101,7 @@ def _resamples(n: int, width: int, seed: int) -> Iterable[Array]:
 
 @lru_cache(maxsize=4, typed=True)
 def _in_one_batch(n: int, seed: int) -> Array:
-    """Kept, since each interval at each checkpoint of an analysis uses the same resamples."""
+    """Cached, since each interval at each checkpoint of an analysis uses the same resamples."""
     return next(_drawn(n, RESAMPLES, seed))
 
 
@@ -95,9 +116,9 @@ def _drawn(n: int, batch: int, seed: int) -> Iterator[Array]:
 def _tail(n: int) -> float:
     """The share of resamples beyond each end, so that a normal mean gets Student's interval.
 
-    Skew costs coverage in proportion to 1/n, and the last factor leaves room for that.
+    Skew lowers the coverage in proportion to 1/n, which the factor 1 + 3/n makes up for.
     """
-    reach = np.sqrt(n / (n - 1)) * scipy.special.stdtrit(n - 1, (1 + LEVEL) / 2) * (1 + 3 / n)
+    reach = np.sqrt(n / (n - 1)) * critical_t(1 - LEVEL, n - 1) * (1 + 3 / n)
     return float(scipy.special.ndtr(-reach))
 
 

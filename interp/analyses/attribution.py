@@ -17,7 +17,6 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.interp import bootstrap
-from mixlens.interp.analyses.blend import Blend, Fitted, possible_change
 from mixlens.interp.analyses.decomposition import (
     EPSILON,
     MIN_R2,
@@ -28,6 +27,7 @@ from mixlens.interp.analyses.decomposition import (
     SingleSpace,
 )
 from mixlens.interp.analyses.mechanisms import Fit, Mechanisms, scored_positions
+from mixlens.interp.analyses.refitting import IntactFit, Solver
 from mixlens.interp.analyses.statistics_fitting import (
     MAX_NOISE,
     NONE_OF_THESE,
@@ -55,6 +55,12 @@ from mixlens.interp.scoring import normalised, scoring
 from mixlens.seeds import stream
 from mixlens.signatures import Positive
 from mixlens.tasks.task import Task, require_size
+
+MOST_EXACT_HEADS = 8
+# A part carries a mechanism of at least LEAST_WEIGHT if its knockout removes LEAST_LOST of it.
+LEAST_WEIGHT, LEAST_LOST = 0.1, 1 / 3
+Coalition = frozenset[Part]
+Describe = Literal["all", "poor_fits", "none"]
 
 # A large statistic is fitted worse than a small one on a small sample, so the small one would be
 # named. The sample has at least N_SEQUENCES sequences and this many scored positions.
@@ -153,76 +159,77 @@ def describe_reading(reading: Reading) -> Described:
     return Described(reads, [float(x) for x in reading.r2.at(index)])
 
 
-def reads_variables(described: Sequence[Described], index: Any, dims: list[str]) -> dict[str, Any]:
-    r2 = Estimate(*np.array([each.r2 for each in described]).T).at(index)
-    reads = np.array([each.reads for each in described])[index]
-    return {"reads_after": (dims, reads), **r2.variables("reads_r2", dims)}
+def _shapley_shares(
+    players: list[Part], sets: list[Coalition], orders: int, seed: int
+) -> tuple[list[Coalition], Array]:
+    """`sets` and the further sets to knock out, and each one's coefficient in each Shapley value.
 
-
-MOST_EXACT_HEADS = 8
-# A part carries a mechanism of at least LEAST_WEIGHT if its knockout removes LEAST_LOST of it.
-LEAST_WEIGHT, LEAST_LOST = 0.1, 1 / 3
-Coalition = frozenset[Part]
-Describe = Literal["all", "poor_fits", "none"]
-
-
-def _shapley_terms(
-    players: list[Part], orders: int, seed: int
-) -> list[dict[tuple[Part, Coalition], float]]:
-    """The share of each (player, those gone before it): one exact table, or one for each order."""
+    A Shapley value is a fixed linear function of the fits. The coefficients are `[order, player, set]`:
+    exact ones, as a single order, for few players, and otherwise those of each random order.
+    """
     n = len(players)
+    # Each table gives the share of (a player, those knocked out before it).
+    tables: list[dict[tuple[Part, Coalition], float]]
     if n <= MOST_EXACT_HEADS:
         subsets = (c for size in range(n) for c in itertools.combinations(players, size))
         pairs = ((p, frozenset(gone)) for gone in subsets for p in players if p not in gone)
-        return [{(p, gone): 1 / (n * math.comb(n - 1, len(gone))) for p, gone in pairs}]
-    rng = stream(seed, "shapley")
-    drawn = [[players[index] for index in rng.permutation(n)] for _ in range(orders)]
-    return [{(p, frozenset(order[:i])): 1.0 for i, p in enumerate(order)} for order in drawn]
+        tables = [{(p, gone): 1 / (n * math.comb(n - 1, len(gone))) for p, gone in pairs}]
+    else:
+        rng = stream(seed, "shapley")
+        drawn = [[players[index] for index in rng.permutation(n)] for _ in range(orders)]
+        tables = [{(p, frozenset(order[:i])): 1.0 for i, p in enumerate(order)} for order in drawn]
+    needed = [s for table in tables for player, gone in table for s in (gone, gone | {player})]
+    index = {each: i for i, each in enumerate(dict.fromkeys([*sets, *needed]))}
+    shares = np.zeros((len(tables), n, len(index)))
+    for row, table in zip(shares, tables, strict=True):
+        for (player, gone), share in table.items():
+            row[players.index(player), index[gone | {player}]] += share
+            row[players.index(player), index[gone]] -= share
+    return list(index), shares
 
 
-class _Refits:
-    """The decomposition without each set of parts, as a function of the resampled sequences.
+def _knock_out(
+    fit: Fit,
+    experiment: Experiment,
+    sets: list[Coalition],
+    reader: KnockoutReader | None,
+    n_singles: int,
+) -> tuple[list[Solver], Float[Tensor, "knockout draw point scored"] | None]:
+    """Run the model without each set of parts. The first set is empty, and the single parts follow.
 
-    Attributes:
-        kept: what `reader` keeps of the predictions without each of the `n_singles` sets that follow
-            the first, which is empty.
+    Returns:
+        For each of the experiment's repeats, a solver that averages the fits over the draws; and
+        the predictions that `reader` keeps of the single knockouts.
     """
+    data, n_draws = fit.data, len(experiment.draws)
+    shape = len(experiment.repeats) * len(sets), n_draws, len(data.batch)
+    require_size("the fits of all knockouts", 2 * math.prod(shape) * len(data.outputs))
+    cross, norm = np.zeros((*shape, len(data.outputs))), np.zeros(shape)
+    kept = reader.empty(n_singles, n_draws) if reader else None
+    passes = experiment.run(data.batch, data.chosen, [*map(Removal, sets)], experiment.repeats)
+    for (chunk, *_), ablated in passes:
+        for index, draw, logits in ablated:
+            predicted = normalised(logits, data.batch).float()
+            placed = predicted.new_zeros(len(chunk.rows), *data.outputs.shape[2:])
+            placed[data.counted[chunk.rows]] = predicted
+            where = index, draw, chunk.rows.numpy()
+            cross[where], norm[where] = fit.moments(placed, chunk.rows)
+            if reader and kept is not None and 1 <= index <= n_singles:
+                reader.keep(kept[index - 1], draw, chunk, predicted)
 
-    def __init__(
-        self,
-        fit: Fit,
-        experiment: Experiment,
-        sets: list[Coalition],
-        reader: KnockoutReader | None,
-        n_singles: int,
-    ) -> None:
-        data, self._fit, self.index = fit.data, fit, {s: i for i, s in enumerate(sets)}
-        shape = len(experiment.repeats) * len(sets), len(experiment.draws), len(data.batch)
-        require_size("the fits of all knockouts", 2 * math.prod(shape) * len(data.outputs))
-        self._cross, self._norm = np.zeros((*shape, len(data.outputs))), np.zeros(shape)
-        self.kept = reader.empty(n_singles, len(experiment.draws)) if reader else torch.zeros(0, 0)
-        passes = experiment.run(data.batch, data.chosen, [*map(Removal, sets)], experiment.repeats)
-        for (chunk, *_), ablated in passes:
-            for index, draw, logits in ablated:
-                predicted = normalised(logits, data.batch).float()
-                placed = predicted.new_zeros(len(chunk.rows), *data.outputs.shape[2:])
-                placed[data.counted[chunk.rows]] = predicted
-                where = index, draw, chunk.rows.numpy()
-                self._cross[where], self._norm[where] = fit.moments(placed, chunk.rows)
-                if reader and 1 <= index <= n_singles:
-                    reader.keep(self.kept[index - 1], draw, chunk, predicted)
-
-    def __call__(self, counts: Array, grouped: bool = False) -> Array:
-        """Weights and then R², `[resample, set, mechanism + 1]`, averaged over draws."""
-        repeat = np.s_[len(self.index) :] if grouped else np.s_[: len(self.index)]
+    def solve(first: int, counts: Array) -> Array:
         solved = [
-            np.mean([self._fit.solve(pair, counts) for pair in zip(*moments, strict=True)], axis=0)
-            for moments in zip(self._cross[repeat], self._norm[repeat], strict=True)
+            [fit.solve((cross[index, draw], norm[index, draw]), counts) for draw in range(n_draws)]
+            for index in range(first, first + len(sets))
         ]
-        return np.stack(solved, axis=1)
+        return np.stack([np.mean(draws, axis=0) for draws in solved], axis=1)
+
+    return [partial(solve, first) for first in range(0, len(cross), len(sets))], kept
 
 
 class _Attributor:
+    """The work of `attribute` that is the same for every model. Call it with a model."""
+
     def __init__(
         self,
         base: Decomposer,
@@ -249,48 +256,47 @@ class _Attributor:
             self._settings = base.settings | {"no_statistics": str(error)}
 
     def __call__(self, model: Any) -> xr.Dataset:
-        base, [fit] = self._base, self._base.fits
+        base = self._base
         experiment = Experiment(model, self._options, self._reference)
-        predicted = base.fitted.predictions(experiment.caller)
-        blend = Blend(fit, predicted)
-        intact = blend.fitted(predicted, base.names, base.seed)
+        intact = IntactFit(base, base.fitted.predictions(experiment.caller))
         cfg = experiment.graph.cfg
         players = heads(cfg)
         singles = [frozenset([part]) for part in players + mlps(cfg)]
-        tables = _shapley_terms(players, self._orders, base.seed) if self._shapley else []
-        coalitions = [s for t in tables for player, gone in t for s in (gone, gone | {player})]
-        sets = list(dict.fromkeys([frozenset(), *singles, *coalitions]))
+        sets, n = [frozenset[Part](), *singles], len(singles)
+        if self._shapley:
+            sets, shares = _shapley_shares(players, sets, self._orders, base.seed)
         reader = self._reader if self._reader and self._reader.shares_sample else None
-        refits = _Refits(blend.fit, experiment, sets, reader, len(singles))
-        # Each Shapley value is a fixed linear function of the fits.
-        shares = np.zeros((len(tables), len(players), len(sets)))
-        for share, table in zip(shares, tables, strict=True):
-            for (player, gone), part in table.items():
-                share[players.index(player), refits.index[gone | {player}]] += part
-                share[players.index(player), refits.index[gone]] -= part
-        change, r2_after, lost, shapley = self._effects(experiment, refits, len(singles), shares)
-        lost, carries = _carried(lost, intact, fit)
+        solvers, kept = _knock_out(intact.blend.fit, experiment, sets, reader, n)
+
+        def lost_and_shapley(weights: Array, r2: Array) -> Array:
+            accounted = weights @ intact.fit.together * r2
+            before, after = accounted[:, :1], accounted[:, 1 : 1 + n]
+            with np.errstate(divide="ignore", invalid="ignore"):
+                lost = np.where(after > 0, 1 - after / before, 1)
+            if not self._shapley:
+                return lost
+            return np.concatenate([lost, shares.mean(axis=0) @ weights], axis=1)
+
+        refit = intact.refit(solvers, n, lost_and_shapley, experiment.replacements.groups)
+        lost, carries = _carried(refit.derived.at(np.s_[:n]), intact)
         estimates = {
-            "weight_change": possible_change(change, intact.weight, fit),
+            "weight_change": refit.change,
             "lost": lost,
-            "r2_after": r2_after,
+            "r2_after": refit.r2,
             "ood_kl_change": self._ood_change(experiment, singles),
         }
-        flags = {"carries": carries, "poor_fit": r2_after.value < MIN_R2}
-        described = self._described(model, singles, refits, flags["poor_fit"])
-        variables = intact.weight.variables("weight", ["mechanism"]) | intact.r2.variables("r2")
+        flags = {"carries": carries, "poor_fit": refit.r2.value < MIN_R2}
+        described = self._described(model, singles, kept, flags["poor_fit"])
+
         grid = on_grid(cfg, range(len(players)))
-        variables |= _of_parts(estimates, flags, described, grid)
-        if len(singles) > len(players):
-            of_mlps = on_grid(cfg, range(len(players), len(singles)), of_mlps=True)
-            own = _of_parts(estimates, flags, described, of_mlps)
-            variables |= {f"mlp_{name}": value for name, value in own.items()}
-        if tables:
-            dims = ["layer", "head", "mechanism"]
-            own = shapley.at(grid).variables("shapley", dims)
-            by_order = (shares @ refits(np.ones((1, len(self._reference))))[0])[:, grid, :-1]
-            own["shapley_error"] = dims, by_order.std(axis=0) / max(1, len(tables) - 1) ** 0.5
-            variables |= without_gaps(own, grid)
+        variables = intact.variables() | _of_parts(estimates, flags, described, grid)
+        if n > len(players):
+            mlp_grid = on_grid(cfg, range(len(players), n), of_mlps=True)
+            of_mlps = _of_parts(estimates, flags, described, mlp_grid)
+            variables |= {f"mlp_{name}": value for name, value in of_mlps.items()}
+        if self._shapley:
+            weights = solvers[0](np.ones((1, len(self._reference))))[0, :, :-1]
+            variables |= _shapley_variables(refit.derived.at(np.s_[n:]), shares @ weights, grid)
         notes = [*intact.warnings, *experiment.replacements.warnings()]
         if intact.r2.value < MIN_R2:
             notes.append(
@@ -298,69 +304,56 @@ class _Attributor:
                 "part's effect on the OOD KL, and by what the model reads without it"
             )
         layers, indices = map(np.arange, grid.shape)
-        coords = {"layer": layers, "head": indices, "mechanism": base.names, "space": fit.space}
+        coords = {
+            "layer": layers,
+            "head": indices,
+            "mechanism": base.names,
+            "space": intact.fit.space,
+        }
         return make_result("attribute", variables, coords, settings=self._settings, warnings=notes)
-
-    def _effects(
-        self, experiment: Experiment, refits: _Refits, n_singles: int, shares: Array
-    ) -> tuple[Estimate, Estimate, Estimate, Estimate]:
-        """Each single part's change of weights, R² after and share lost; and the Shapley values."""
-        [fit], n = self._base.fits, len(self._reference)
-
-        def statistic(counts: Array, grouped: bool = False) -> Array:
-            """`[resample, row, mechanism + 1]`. The last column is R² in the rows of changes."""
-            solved = refits(counts, grouped)
-            before, after = solved[:, :1], solved[:, 1 : 1 + n_singles]
-            changes, lost = after - before, np.zeros_like(after)
-            changes[..., -1] = after[..., -1]
-            had, has = (x[..., :-1] @ fit.together * x[..., -1:] for x in (before, after))
-            with np.errstate(divide="ignore", invalid="ignore"):
-                lost[..., :-1] = np.where(has > 0, 1 - has / had, 1)
-            values = [shares.mean(axis=0) @ solved] if len(shares) else []
-            return np.concatenate([changes, lost, *values], axis=1)
-
-        fitted = bootstrap.estimate(statistic, n, seed=self._base.seed)
-        if (groups := experiment.replacements.groups) and len(experiment.repeats) > 1:
-            fitted = groups.widened(fitted, statistic, partial(statistic, grouped=True), range(n))
-        return (
-            fitted.at(np.s_[:n_singles, :-1]),
-            fitted.at(np.s_[:n_singles, -1]).mapped(lambda r2: r2.clip(0, 1)),
-            fitted.at(np.s_[n_singles : 2 * n_singles, :-1]).mapped(lambda x: x.clip(max=1)),
-            fitted.at(np.s_[2 * n_singles :, :-1]).mapped(lambda value: value.clip(-1, 1)),
-        )
 
     def _ood_change(self, experiment: Experiment, singles: list[Coalition]) -> Estimate:
         batch, removals = self._base.ood.batch, [*map(Removal, singles)]
         sizes = self._ood_kl.chosen.sum(dim=1)
         intact, sums = experiment.sums(batch, self._ood_kl, removals, repeats=experiment.repeats)
         value, low, high = experiment.mean(sums.unflatten(1, (-1, len(singles))), sizes)
-        # A KL falls by no more than it is.
+        # A KL can't fall below 0.
         most = bootstrap.mean(intact, sizes, seed=self._base.seed).high
         return Estimate(value, np.maximum(low, -most), high)
 
     def _described(
-        self, model: Any, singles: list[Coalition], refits: _Refits, poor: NDArray[np.bool_]
+        self, model: Any, singles: list[Coalition], kept: Tensor | None, poor: NDArray[np.bool_]
     ) -> list[Described]:
+        """What the model reads without each part. Without `kept` predictions it is run again."""
         described = [Described()] * len(singles)
         places = np.flatnonzero(poor | (self._describe == "all"))
         if self._reader is None or not places.size:
             return described
-        if self._reader.shares_sample:
-            kept = refits.kept[places]
-        else:
+        if kept is None:
             removals = [Removal(singles[place]) for place in places]
-            kept = self._reader.predictions(model, self._options, removals)
-        for place, draws in zip(places, kept, strict=True):
+            predictions = self._reader.predictions(model, self._options, removals)
+        else:
+            predictions = kept[places]
+        for place, draws in zip(places, predictions, strict=True):
             described[place] = self._reader(draws)
         return described
 
 
-def _carried(lost: Estimate, intact: Fitted, fit: Fit) -> tuple[Estimate, NDArray[np.bool_]]:
+def _carried(lost: Estimate, intact: IntactFit) -> tuple[Estimate, NDArray[np.bool_]]:
     """The shares lost of the mechanisms that the intact model runs, and which parts carry each."""
-    runs = (fit.together @ intact.weight.value >= LEAST_WEIGHT) & (intact.r2.value >= MIN_R2)
+    runs = (intact.fit.together @ intact.weight.value >= LEAST_WEIGHT) & (intact.r2.value >= MIN_R2)
     runs[-1] = False  # The null is the lack of a mechanism.
-    lost = lost.mapped(lambda share: np.where(runs, share, np.nan))
+    lost = lost.mapped(lambda share: np.where(runs, share.clip(max=1), np.nan))
     return lost, (lost.value >= LEAST_LOST) & (lost.low > 0)
+
+
+def _shapley_variables(
+    values: Estimate, by_order: Array, grid: NDArray[np.int64]
+) -> dict[str, Any]:
+    dims = ["layer", "head", "mechanism"]
+    variables = values.mapped(lambda value: value.clip(-1, 1)).at(grid).variables("shapley", dims)
+    error = by_order[:, grid].std(axis=0) / max(1, len(by_order) - 1) ** 0.5
+    return without_gaps(variables | {"shapley_error": (dims, error)}, grid)
 
 
 def _of_parts(
@@ -376,7 +369,9 @@ def _of_parts(
     for name, estimate in estimates.items():
         variables |= estimate.at(grid).variables(name, dims_by_rank[estimate.value.ndim])
     variables |= {name: (dims_by_rank[flag.ndim], flag[grid]) for name, flag in flags.items()}
-    return without_gaps(variables | reads_variables(described, grid, dims), grid)
+    variables["reads_after"] = dims, np.array([each.reads for each in described])[grid]
+    reads_r2 = Estimate(*np.array([each.r2 for each in described]).T).at(grid)
+    return without_gaps(variables | reads_r2.variables("reads_r2", dims), grid)
 
 
 @analysis()

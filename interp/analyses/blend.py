@@ -319,21 +319,6 @@ def allowing_for_confounds(weight: Estimate, fit: Fit) -> Estimate:
     return Estimate(weight.value, low, high)
 
 
-def possible_change(change: Estimate, before: Estimate, fit: Fit) -> Estimate:
-    """Changes `[..., mechanism]` of the weights `before`, with intervals within what is possible.
-
-    A weight falls by no more than it is, and rises to no more than 1. It is itself known only to
-    within its interval, so the ends of that interval set these limits.
-    """
-    low, high = change.low.copy(), change.high.copy()
-    for group in fit.confounded:
-        rise = change.high[..., group].sum(axis=-1, keepdims=True)
-        low[..., group], high[..., group] = -1, before.high[..., group] + rise
-    lowest = np.minimum(-before.high, change.value)
-    highest = np.maximum(1 - before.low, change.value)
-    return Estimate(change.value, low.clip(lowest, highest), high.clip(lowest, highest))
-
-
 # Smaller weights are not judged.
 MIN_WEIGHT = 0.05
 # A weight fails the sharpness control if the free fit leaves it less than FREE_SHARE of itself, and

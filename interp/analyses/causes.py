@@ -4,25 +4,25 @@ from functools import cached_property, partial
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-import scipy.special
 import torch
 import xarray as xr
 from annotated_types import Ge, Le
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mixlens.interp import bootstrap
-from mixlens.interp.analyses.blend import Blend, Fitted, allowing_for_confounds, possible_change
+from mixlens.interp.analyses.blend import Blend
 from mixlens.interp.analyses.decomposition import (
     EPSILON,
-    MIN_R2,
     POOR_FIT,
     SPACE,
     Decomposer,
     Epsilon,
     SingleSpace,
 )
-from mixlens.interp.analyses.mechanisms import Fit, Mechanisms
-from mixlens.interp.bootstrap import Array, Estimate
+from mixlens.interp.analyses.mechanisms import Mechanisms
+from mixlens.interp.analyses.refitting import IntactFit, solver_of
+from mixlens.interp.bootstrap import LEVEL, Array, Estimate, critical_t
 from mixlens.interp.calling import Caller, LayeredModel
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES, Seed, SeveralSequences
@@ -42,25 +42,8 @@ from mixlens.seeds import stream
 from mixlens.signatures import NonNegative, Positive
 from mixlens.tasks.task import Predictor, Task, require_discrete
 
-# Of a smaller weight, the share that is kept is noise.
+# Below this weight, the share that a clamp keeps is a ratio of noise, and is reported as NaN.
 _LEAST_WEIGHT = 0.05
-
-
-def _after_clamps(
-    fit: Fit, intact: Blend, clamped: list[Blend], seed: int
-) -> tuple[Estimate, Estimate, Estimate]:
-    """The weights `[layer, mechanism]`, R² `[layer]`, and the share of each weight that is kept."""
-
-    def statistic(counts: Array) -> Array:
-        after = np.stack([blend.solve(counts) for blend in clamped], axis=1)
-        before = intact.solve(counts)[:, None, :-1]
-        with np.errstate(divide="ignore", invalid="ignore"):
-            kept = (after[..., :-1] @ fit.together) / (before @ fit.together)
-        return np.concatenate([after, kept], axis=-1)
-
-    fits, n = bootstrap.estimate(statistic, len(fit.gram), seed=seed), len(fit.together)
-    weight = allowing_for_confounds(fits.at(np.s_[:, :n]), fit)
-    return weight, fits.at(np.s_[:, n]), fits.at(np.s_[:, n + 1 :])
 
 
 @analysis()
@@ -117,22 +100,24 @@ def clamp_layers(
                 "the pattern induction", fit.data.batch, "use uniform or previous_token"
             )
 
-        def analyse(intact: Any) -> xr.Dataset:
-            layers = sorted({head.layer for head in heads(Caller(intact).backend.cfg)})
-            clamped = [Clamp(f"{layer}.*", pattern=pattern).apply(intact) for layer in layers]
-            predicted = base.fitted.predictions(Caller(intact))
-            blend = Blend(fit, predicted)
-            weight, r2, _, notes = blend.fitted(predicted, base.names, seed)
+        def share_kept(weights: Array, r2: Array) -> Array:
+            summed = weights @ fit.together
+            with np.errstate(divide="ignore", invalid="ignore"):
+                return summed[:, 1:] / summed[:, :1]
+
+        def analyse(unedited: Any) -> xr.Dataset:
+            layers = sorted({head.layer for head in heads(Caller(unedited).backend.cfg)})
+            clamped = [Clamp(f"{layer}.*", pattern=pattern).apply(unedited) for layer in layers]
+            intact = IntactFit(base, base.fitted.predictions(Caller(unedited)))
             blends = [Blend(fit, base.fitted.predictions(Caller(each))) for each in clamped]
-            after, r2_after, kept = _after_clamps(fit, blend, blends, seed)
-            known = np.where(fit.together @ weight.value >= _LEAST_WEIGHT, 1, np.nan)
-            dims, poor = ["layer", "mechanism"], np.minimum(r2_after.value, r2.value) < MIN_R2
-            variables = after.variables("weight_after", dims)
-            variables |= kept.mapped(lambda share: share * known).variables("kept", dims)
-            variables |= weight.variables("weight", ["mechanism"])
-            variables |= r2.variables("r2") | r2_after.variables("r2_after", ["layer"])
-            variables["poor_fit"] = "layer", poor
-            if poor.any():
+            refit = intact.refit([solver_of([intact.blend, *blends])], len(layers), share_kept)
+            judged = fit.together @ intact.weight.value >= _LEAST_WEIGHT
+            kept = refit.derived.mapped(lambda share: np.where(judged, share, np.nan))
+            variables = refit.weight.variables("weight_after", ["layer", "mechanism"])
+            variables |= kept.variables("kept", ["layer", "mechanism"])
+            variables |= intact.fit_variables(refit, "layer")
+            notes = list(intact.warnings)
+            if variables["poor_fit"][1].any():
                 notes.append(
                     f"before or after some clamps {POOR_FIT}: don't take the weights that are "
                     "marked as poor fits for mechanisms that the model runs"
@@ -151,14 +136,6 @@ def clamp_layers(
     return lift(model, prepare)
 
 
-class _Measured(NamedTuple):
-    """One model's blend, its summed loss for each sequence, and its OOD KL."""
-
-    blend: Blend
-    loss: Array
-    ood_kl: Estimate | None
-
-
 def _random_change(seed: int, draw: int, name: str, own: Tensor, donated: Tensor) -> Tensor:
     """Weights as far from the model's as the donor's are, in a random direction."""
     noise = torch.from_numpy(stream(seed, f"graft {name}", draw).standard_normal(own.shape))
@@ -166,54 +143,48 @@ def _random_change(seed: int, draw: int, name: str, own: Tensor, donated: Tensor
     return own + (noise * distance / noise.square().sum().sqrt()).to(own)
 
 
+class _Scores(NamedTuple):
+    """Whether a model still works: its summed loss on each fitted sequence, and its OOD KL."""
+
+    loss: Array
+    ood_kl: Estimate
+
+
 class _Grafter:
-    """Grafts each donor's parts into one recipient, and decomposes on one prepared fit."""
+    """The work of `graft_sweep` on one recipient. Call it with each donor."""
 
-    def __init__(self, base: Decomposer, parts: Any, draws: int) -> None:
+    def __init__(self, base: Decomposer, parts: Parts | None, draws: int) -> None:
         self._base, [self._fit], self._parts, self._draws = base, base.fits, parts, draws
-        self._intact: tuple[_Measured, Fitted] | None = None
-
-    @cached_property
-    def _targets(self) -> tuple[Tensor, Tensor]:
-        """Real targets or the columns of tokens, and which counted positions have one."""
-        data = self._fit.data
-        used = data.chosen.any(dim=0)
-        targets, known = data.batch.targets[:, used], data.batch.has_target[:, used]
-        if not data.output.real:
-            matches = targets[..., None] == torch.tensor(data.batch.scored_tokens)
-            targets, known = matches.int().argmax(dim=-1), matches.any(dim=-1)
-        return targets, known & data.counted
-
-    def _measure(self, model: Any, *, ood: bool = True) -> tuple[_Measured, Tensor]:
-        """And the model's predictions on the fitted sequences."""
-        base, caller = self._base, Caller(model, onto=self._fit.data.device)
-        predicted = base.fitted.predictions(caller)
-        targets, known = self._targets
-        losses = base.fitted.output.loss(predicted.cpu(), targets)
-        loss = losses.where(known, 0).double().sum(dim=1).numpy()
-        ood_kl = base.kl(base.ood, base.ood.predictions(caller)) if ood else None
-        return _Measured(Blend(self._fit, predicted), loss, ood_kl), predicted
+        self._recipient: tuple[IntactFit, _Scores] | None = None
 
     def __call__(self, donor: Any, into: Partner) -> xr.Dataset:
-        base, seed = self._base, self._base.seed
+        base = self._base
         # A run's interventions act on the grafted model. Those on a mere donor are refused.
         if into.step is not None or not isinstance(donor, LayeredModel):
             donor = Caller(donor).backend.model
         require_graftable(into.model, donor)
         sets = graft_sets(self._parts, into.model.cfg)
-        if self._intact is None:
-            intact, predicted = self._measure(into.edit(into.model))
-            self._intact = intact, intact.blend.fitted(predicted, base.names, seed)
-        intact, before = self._intact
-        changes = [partial(_random_change, seed, draw) for draw in range(self._draws)]
-        rows = []  # for each set of parts, the graft and then its controls
+        if self._recipient is None:
+            predicted, scores = self._measure(into.edit(into.model))
+            self._recipient = IntactFit(base, predicted), scores
+        intact, scores_before = self._recipient
+
+        grafts, controls, scores_after = [], [], []
         for parts in sets.values():
-            changed = partial(with_weights, into.model, donor, parts)
-            controls = [self._measure(into.edit(changed(new)), ood=False)[0] for new in changes]
-            rows.append([self._measure(into.edit(changed()))[0], *controls])
-        variables = self._fits(intact, before, rows)
-        variables |= self._losses(intact, [row[0] for row in rows])
-        notes = [*donor_notes(into.model, donor), *before.warnings]
+            predicted, scores = self._measure(into.edit(with_weights(into.model, donor, parts)))
+            grafts.append(Blend(self._fit, predicted))
+            scores_after.append(scores)
+            for draw in range(self._draws):
+                moved = with_weights(
+                    into.model, donor, parts, partial(_random_change, base.seed, draw)
+                )
+                caller = Caller(into.edit(moved), onto=base.device)
+                controls.append(Blend(self._fit, base.fitted.predictions(caller)))
+
+        variables = self._weights(intact, grafts, controls) | self._losses(
+            scores_before, scores_after
+        )
+        notes = [*donor_notes(into.model, donor), *intact.warnings]
         if variables["poor_fit"][1].any():
             notes.append(
                 f"before or after some grafts {POOR_FIT}: don't take the changes that are marked "
@@ -222,53 +193,66 @@ class _Grafter:
         coords = {"part": list(sets), "mechanism": base.names, "space": self._fit.space}
         return make_result("graft_sweep", variables, coords, settings=base.settings, warnings=notes)
 
-    def _fits(
-        self, intact: _Measured, fitted: Fitted, rows: list[list[_Measured]]
+    def _weights(
+        self, intact: IntactFit, grafts: list[Blend], controls: list[Blend]
     ) -> dict[str, Any]:
-        def statistic(counts: Array) -> Array:
-            """`[resample, quantity, part, mechanism + 1]`, where the last entry is R²."""
-            solved = np.array([[each.blend.solve(counts) for each in row] for row in rows])
-            after, *controls = solved.transpose(1, 2, 0, 3)
-            before = intact.blend.solve(counts)[:, None]
-            quantities = [after, after - before]
-            if controls:
-                mean, spread = np.mean(controls, axis=0), np.std(controls, axis=0, ddof=1)
-                quantities += [mean - before, after - mean, spread]
-            return np.stack(quantities, axis=1)
+        """`controls` are the random moves of the first set of parts, then those of the next."""
+        n, dims = len(grafts), ["part", "mechanism"]
 
-        fits = bootstrap.estimate(statistic, len(intact.loss), seed=self._base.seed)
-        after, change, *of_controls = (fits.at(np.s_[i, :, :-1]) for i in range(len(fits.value)))
-        fit, dims, r2 = self._fit, ["part", "mechanism"], fits.at(np.s_[0, :, -1])
-        after = allowing_for_confounds(after, fit)
-        variables = possible_change(change, fitted.weight, fit).variables("weight_change", dims)
-        variables |= after.variables("weight_after", dims)
-        variables |= fitted.weight.variables("weight", ["mechanism"])
-        variables |= fitted.r2.variables("r2") | r2.variables("r2_after", ["part"])
-        variables["poor_fit"] = "part", np.minimum(r2.value, fitted.r2.value) < MIN_R2
-        if of_controls:
-            control, excess, spread = of_controls
-            control, excess = (self._with_draws(each, spread.value) for each in (control, excess))
-            control = possible_change(control, fitted.weight, fit)
-            # The excess is minus the change from the grafted model to the mean control.
-            excess = possible_change(excess.negated(), after, fit).negated()
-            variables |= control.variables("control_change", dims)
-            variables |= excess.variables("excess", dims)
-        return variables
+        def against_controls(weights: Array, r2: Array) -> Array:
+            """`n` rows each of the controls' mean change, the graft's excess, and their spread."""
+            before, grafted, moved = np.split(weights, [1, 1 + n], axis=1)
+            if not controls:
+                return moved  # no rows
+            by_draw = moved.reshape(len(weights), n, self._draws, -1)
+            mean, spread = by_draw.mean(axis=2), by_draw.std(axis=2, ddof=1)
+            return np.concatenate([mean - before, grafted - mean, spread], axis=1)
 
-    def _with_draws(self, estimate: Estimate, spread: Array) -> Estimate:
-        """The mean of a few random directions has an error of its own, which Student's t adds."""
-        t = scipy.special.stdtrit(self._draws - 1, (1 + bootstrap.LEVEL) / 2)
-        (value, low, high), error = estimate, t * spread / self._draws**0.5
-        below, above = np.hypot(value - low, error), np.hypot(high - value, error)
-        return Estimate(value, value - below, value + above)
+        refit = intact.refit([solver_of([intact.blend, *grafts, *controls])], n, against_controls)
+        variables = refit.change.variables("weight_change", dims)
+        variables |= refit.weight.variables("weight_after", dims) | intact.fit_variables(
+            refit, "part"
+        )
+        if not controls:
+            return variables
+        control, excess, spread = (refit.derived.at(np.s_[i * n : (i + 1) * n]) for i in range(3))
+        # The mean of a few random directions has an error of its own.
+        reach = critical_t(1 - LEVEL, self._draws - 1) * spread.value / self._draws**0.5
+        control, excess = (each.minus(Estimate.around(0, reach)) for each in (control, excess))
+        control = intact.possible_change(control, intact.weight)
+        # The excess is minus the change from the grafted model to the mean control.
+        excess = intact.possible_change(excess.negated(), refit.weight).negated()
+        return (
+            variables | control.variables("control_change", dims) | excess.variables("excess", dims)
+        )
 
-    def _losses(self, intact: _Measured, grafts: list[_Measured]) -> dict[str, Any]:
+    def _measure(self, model: Any) -> tuple[Float[Tensor, "batch pos scored"], _Scores]:
+        """A model's predictions on the fitted sequences, and its scores."""
+        base, caller = self._base, Caller(model, onto=self._base.device)
+        predicted = base.fitted.predictions(caller)
+        targets, known = self._targets
+        losses = base.fitted.output.loss(predicted.cpu(), targets)
+        loss = losses.where(known, 0).double().sum(dim=1).numpy()
+        return predicted, _Scores(loss, base.kl(base.ood, base.ood.predictions(caller)))
+
+    @cached_property
+    def _targets(self) -> tuple[Tensor, Bool[Tensor, "batch pos"]]:
+        """Each target, as a real value or an index among the scored tokens; and where there is one."""
+        data = self._fit.data
+        used = data.chosen.any(dim=0)
+        targets, known = data.batch.targets[:, used], data.batch.has_target[:, used]
+        if not data.output.real:
+            matches = targets[..., None] == torch.tensor(data.batch.scored_tokens)
+            targets, known = matches.int().argmax(dim=-1), matches.any(dim=-1)
+        return targets, known & data.counted
+
+    def _losses(self, before: _Scores, after: list[_Scores]) -> dict[str, Any]:
         mean = partial(bootstrap.mean, sizes=self._targets[1].sum(dim=1), seed=self._base.seed)
-        changes = np.stack([each.loss - intact.loss for each in grafts], axis=1)
-        ood = Estimate(*np.array([each.ood_kl for each in (intact, *grafts)]).T)
-        variables = mean(intact.loss).variables("loss") | ood.at(0).variables("ood_kl")
+        changes = np.stack([each.loss - before.loss for each in after], axis=1)
+        ood_kl_after = Estimate(*np.array([each.ood_kl for each in after]).T)
+        variables = mean(before.loss).variables("loss") | before.ood_kl.variables("ood_kl")
         variables |= mean(changes).variables("loss_change", ["part"])
-        return variables | ood.at(np.s_[1:]).variables("ood_kl_after", ["part"])
+        return variables | ood_kl_after.variables("ood_kl_after", ["part"])
 
 
 @analysis()
