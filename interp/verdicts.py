@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from mixlens.errors import MixlensError
 from mixlens.interp import bootstrap
-from mixlens.interp.bootstrap import LEVEL, Array, Estimate
+from mixlens.interp.bootstrap import LEVEL, Array, Estimate, critical_t
 
 Measured = Callable[[float], Estimate]
 """From an error rate α to an estimate and its two-sided interval of level 1 − α."""
@@ -27,7 +27,7 @@ _MOST_FOR_KERNELS = 2000
 
 
 def exactly(value: float) -> Measured:
-    return lambda alpha: Estimate(*[np.array(float(value))] * 3)
+    return lambda alpha: Estimate.around(value)
 
 
 def student(value: Array, pseudovalues: Array, *, skewed: bool = True) -> Measured:
@@ -41,11 +41,11 @@ def student(value: Array, pseudovalues: Array, *, skewed: bool = True) -> Measur
         skew = np.nan_to_num(((centred / spread) ** 3).mean(axis=0), posinf=0, neginf=0)
 
     def at(alpha: float) -> Estimate:
-        t = scipy.stats.t.isf(alpha / 2, n - 1)
+        t = critical_t(alpha, n - 1)
         low, high, error = t, t, spread / np.sqrt(n)
         if skewed:
-            # A sample that misses a long tail also looks narrower and less skewed than its source.
-            # KLs have such tails: without room for both, false support exceeds the level.
+            # A sample that misses a long tail underestimates both the spread and the skew. KLs have
+            # such tails, and unless both are inflated, false support exceeds the level.
             bend, doubt = (2 * t**2 + 1) / (6 * np.sqrt(n)), 3 * np.sqrt(6 / n)
             low, high = (t + bend * np.maximum(side * skew + doubt, 0) for side in (-1, 1))
             error = error * (1 + 2 / np.sqrt(n))
@@ -165,16 +165,21 @@ Verdict = Literal["supported", "refuted", "inconclusive"]
 T = TypeVar("T")
 
 
+def _unmeasured(alpha: float) -> Estimate:
+    raise MixlensError("a hypothesis's criterion needs a measurement: give measured")
+
+
 @dataclass(frozen=True)
 class Criterion:
-    """One thing that a hypothesis demands: that `measured` is `above` a margin, or `below` it.
+    """One thing that a hypothesis or a paper's claim demands: a quantity `above` or `below` a margin.
 
     It is met when the whole interval is on that side, and failed when none of it is.
 
     Attributes:
         name: what is measured, as the result shows it.
         measured: a function from an error rate α to a value with the low and the high end of its
-            interval of level 1 − α. `Trial.mean` and `Trial.share` make one.
+            interval of level 1 − α. `Trial.mean` and `Trial.share` make one. A paper's claim
+            has none, since it is stated before any study has run.
         above: the margin that it must exceed.
         below: the margin that it must stay under. Give one of the two.
         note: a remark for the result.
@@ -186,7 +191,7 @@ class Criterion:
     """
 
     name: str
-    measured: Measured
+    measured: Measured = _unmeasured
     _: KW_ONLY
     above: float | None = None
     below: float | None = None
@@ -196,56 +201,45 @@ class Criterion:
         if (self.above is None) == (self.below is None):
             raise MixlensError(f"the criterion {self.name} needs one margin: give above or below")
 
+    @property
+    def must_be(self) -> str:
+        return "below" if self.above is None else "above"
 
-@dataclass(frozen=True)
-class Rule:
-    """What a paper's claim demands of a quantity: to be `above` a margin, `below` one, or both.
-
-    The interval that is judged is that of the mean over seeds, or with `each_seed` their range.
-    """
-
-    quantity: str
-    _: KW_ONLY
-    above: float | None = None
-    below: float | None = None
-    each_seed: bool = False
-
-    def __post_init__(self) -> None:
-        if self.above is None and self.below is None:
-            raise MixlensError(f"the rule on {self.quantity} needs a margin: give above or below")
-
-    def __str__(self) -> str:
-        margins = (("above", self.above), ("below", self.below))
-        sides = " and ".join(f"{side} {at:g}" for side, at in margins if at is not None)
-        return f"{self.quantity} must be {sides}" + " in each seed" * self.each_seed
+    @property
+    def margin(self) -> float:
+        return float(self.above or self.below or 0)
 
     def judge(self, estimate: Estimate) -> Verdict:
-        margins = ((above, self.above), (below, self.below))
-        return all_of(side(estimate, at) for side, at in margins if at is not None)
+        side = below if self.above is None else above
+        return side(estimate, self.margin)
 
 
 def verdict_of(holds: bool | None) -> Verdict:
-    """The verdict of a rule that needs no interval. None is a rule that couldn't be measured."""
+    """The verdict of a condition that is true, false, or None where that can't be told."""
     return "inconclusive" if holds is None else "supported" if holds else "refuted"
 
 
 def above(estimate: Estimate, margin: float) -> Verdict:
     """Supported if the whole interval is above the margin, and refuted if none of it is."""
-    return verdict_of(True if estimate.low > margin else False if estimate.high <= margin else None)
+    if estimate.low > margin:
+        return "supported"
+    return "refuted" if estimate.high <= margin else "inconclusive"
 
 
 def below(estimate: Estimate, margin: float) -> Verdict:
-    return above(Estimate(-estimate.value, -estimate.high, -estimate.low), -margin)
+    return above(estimate.negated(), -margin)
 
 
 def all_of(verdicts: Iterable[str]) -> Verdict:
     """The verdict of a claim with several parts: one failure refutes it, and support takes all."""
     given = set(verdicts)
-    return verdict_of(False if "refuted" in given else True if given == {"supported"} else None)
+    if "refuted" in given:
+        return "refuted"
+    return "supported" if given == {"supported"} else "inconclusive"
 
 
 def until_supported(candidates: Iterable[tuple[T, Verdict]]) -> list[T]:
-    """Which may be the first to hold: the first that is supported, and the open ones before it."""
+    """The first candidate that is supported, together with the inconclusive ones before it."""
     possible = []
     for candidate, verdict in candidates:
         if verdict != "refuted":

@@ -19,11 +19,11 @@ import pandas as pd
 import xarray as xr
 from annotated_types import Ge, Lt
 from numpy.typing import NDArray
-from scipy.special import stdtr, stdtrit
+from scipy.special import stdtr
 
 from mixlens.errors import MixlensError, brief, joined, require_choice
 from mixlens.interp.axes import finished_only, last_checkpoint, run_axes, seed_axes
-from mixlens.interp.bootstrap import Array, Estimate
+from mixlens.interp.bootstrap import Array, Estimate, critical_t
 from mixlens.interp.declaring import analysis
 from mixlens.interp.results import make_result, provenance, with_provenance, with_source
 from mixlens.seeds import stream
@@ -32,7 +32,7 @@ _SWAPS = 1024
 _ROUNDING = 1e-6
 
 
-class Paired(NamedTuple):
+class PairedTests(NamedTuple):
     """For each cell: its mean, its corrected p-value, and how many seeds have a difference.
 
     A cell with fewer than `seeds_needed`, or with nothing but zeros, has no interval and no p-value.
@@ -48,7 +48,7 @@ def seeds_needed(alpha: float) -> int:
     return math.ceil(1 - math.log2(alpha))
 
 
-def paired_tests(differences: Array, alpha: float) -> Paired:
+def paired_tests(differences: Array, alpha: float) -> PairedTests:
     """Test whether each cell of `differences[seed, cell]` has mean 0. NaN is a missing pair.
 
     Args:
@@ -71,16 +71,16 @@ def paired_tests(differences: Array, alpha: float) -> Paired:
         p_value[tested] = np.maximum(count * raw, (beaten + 1) / orders).clip(max=1)
         # Where the swaps deny a difference that Student's test finds, the interval widens to hold 0.
         levels = np.array([[alpha / count], [min(alpha / count, swapped[int(alpha * orders) - 1])]])
-        narrow, wide = -stdtrit(np.arange(1, n.max()), levels / 2)[:, n - 2]
+        narrow, wide = critical_t(levels, np.arange(1, n.max()))[:, n - 2]
         reach[tested] = error * np.where(p_value[tested] <= alpha, narrow, wide)
-    return Paired(Estimate(mean, mean - reach, mean + reach), p_value, pairs)
+    return PairedTests(Estimate.around(mean, reach), p_value, pairs)
 
 
 def _standard_error(mean: Array, squares: Array, n: NDArray[np.int64]) -> Array:
     """Of the mean of `n` values. If all are equal, the error that gives the sign test's p-value."""
     spread = np.sqrt((squares - n * mean**2).clip(min=0) / (n - 1))
     counts = np.arange(2, n.max() + 1)
-    t_of_signs = -stdtrit(counts - 1, 0.5 ** counts.clip(max=200))[n - 2]
+    t_of_signs = critical_t(2 * 0.5 ** counts.clip(max=200), counts - 1)[n - 2]
     equal = spread <= _ROUNDING * abs(mean)
     error: Array = np.where(equal, abs(mean) / t_of_signs, spread / np.sqrt(n))
     return error
@@ -126,8 +126,8 @@ _NO_TEST = {
 def comparison_table(comparison: xr.Dataset) -> pd.DataFrame:
     """A row for each entry that has a pair. Labels are empty where a variable lacks a dimension."""
     frames = []
-    for taken in sorted({"variable", *_COLUMNS} & set(map(str, comparison.coords)))[:1]:
-        raise MixlensError(f"a comparison has its own column {taken}: rename that coordinate")
+    if taken := {"variable", *_COLUMNS} & set(map(str, comparison.coords)):
+        raise MixlensError(f"a comparison has its own column {min(taken)}: rename that coordinate")
     for name in provenance(comparison)["settings"]["variables"]:
         columns = {
             key: comparison[f"{name}_{key}" if key != "difference" else name] for key in _COLUMNS
@@ -333,8 +333,8 @@ def compare(
         _tests(changes.isel({axis: [i]}), before, poor.isel({axis: [i]}), seed, alpha, len(others))
         for i in range(len(others))
     )
-    joined = xr.concat(list(each), axis, data_vars="all", coords="minimal", compat="override")
-    tests = {str(name): array for name, array in joined.items()}
+    conditions = xr.concat(list(each), axis, data_vars="all", coords="minimal", compat="override")
+    tests = {str(name): array for name, array in conditions.items()}
     warnings = _missing_pairs(after, before, seed)
     settings = {
         "axis": axis,

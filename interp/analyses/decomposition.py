@@ -169,7 +169,7 @@ class Decomposer:
 
     def kl(self, part: MechanismData, predicted: Tensor) -> Estimate:
         if part.batch.truth is None or not part.counted.any():
-            return Estimate(*[np.full(predicted.shape[:-3], np.nan)] * 3)
+            return Estimate.around(np.full(predicted.shape[:-3], np.nan))
         pair = (predicted, part.truth) if self.reverse else (part.truth, predicted)
         return part.mean_kl(*pair, self.seed)
 

@@ -76,14 +76,6 @@ def estimate_of(result: xr.Dataset, name: str) -> Estimate:
     return Estimate(*(result[name + end].values for end in ("", "_low", "_high")))
 
 
-def _less(first: Estimate, second: Estimate) -> Estimate:
-    """The difference of two estimates from independent samples."""
-    gap = first.value - second.value
-    down = np.hypot(first.value - first.low, second.high - second.value)
-    up = np.hypot(first.high - first.value, second.value - second.low)
-    return Estimate(gap, gap - down, gap + up)
-
-
 def _provided(
     verdicts: Iterable[Verdict], variants: Iterable[tuple[Description, Verdict]]
 ) -> Candidates:
@@ -152,7 +144,7 @@ class Evidence:
         if self.used is None or self.used["best_r2"].isnull():
             return above(r2, MIN_R2)
         needed = estimate_of(self.used, "best_r2").mapped(lowest_sufficient)
-        return above(_less(r2, needed), 0)
+        return above(r2.minus(needed), 0)
 
     def _as_null(self) -> Candidates:
         if NOTHING in self.reads:
@@ -216,7 +208,7 @@ class Evidence:
         bayes = next((verdict for _, verdict in self._as_bayes()), "refuted")
         if self.prior is not None and bayes != "refuted":
             # The blend gives way to Bayes only if that surely holds, and surely fits better.
-            better = above(_less(estimate_of(fit, "r2"), estimate_of(self.prior, "r2")), 0)
+            better = above(estimate_of(fit, "r2").minus(estimate_of(self.prior, "r2")), 0)
             doubtful = better == "refuted" and bayes == "inconclusive"
             verdicts.append("inconclusive" if doubtful else better)
         possible, certain = (

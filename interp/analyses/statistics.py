@@ -145,7 +145,7 @@ class StatisticsReader:
             "ceiling_of": self._sufficient,
         }
         if reading.noise.value > MAX_NOISE:
-            ceiling = Estimate(*np.full(3, math.nan))
+            ceiling = Estimate.around(math.nan)
         variables |= ceiling.variables("ceiling") | reading.noise.variables("noise")
         return make_result(
             "statistics_used",
@@ -169,7 +169,7 @@ class StatisticsReader:
     ) -> Estimate:
         """1 − ½ E‖y − y′‖² / E‖y − uniform‖², where y′ is the prediction on a reordered prompt."""
         if not self._sufficient:
-            return Estimate(*np.full(3, math.nan))
+            return Estimate.around(math.nan)
         at_ends = [[x[self._rows, self._ends] for x in repeat] for repeat in draws]
         if len(draws) > 1 and len(draws[1]) == 1:
             # Means go by the row, so a prompt must be in the row that its reordering has.

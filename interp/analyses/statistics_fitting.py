@@ -200,7 +200,8 @@ class StatisticsFitter:
         n = len(self.names)
         r2 = measured.at(np.s_[: n + 1]).mapped(lambda x: x.clip(0, 1))
         margins, kl = measured.at(np.s_[n + 1 :]), self._kl_interval(seen, uniform_kl)
-        [reads] = until_supported(self._answers(*map(_point, (kl, noise, margins))))
+        without_intervals = (Estimate.around(each.value) for each in (kl, noise, margins))
+        [reads] = until_supported(self._answers(*without_intervals))
         possible = self._distinct(until_supported(self._answers(kl, noise, margins)), r2, reads)
         meanings = (self._described(name, r2.value[:-1], fits, noise) for name in possible)
         description = ", or else ".join(meanings)
@@ -215,7 +216,7 @@ class StatisticsFitter:
     def _kl_interval(self, seen: Target, mean: float) -> Estimate:
         """Far from the threshold, an interval would change nothing."""
         if not UNIFORM_KL / 4 < mean < 4 * UNIFORM_KL:
-            return Estimate(*np.full(3, mean))
+            return Estimate.around(mean)
         kl = self._kl_at_points(seen)
         sums, sizes = (self._by_sequence(x) for x in (kl, torch.ones_like(kl)))
         return bootstrap.mean(sums, sizes, seed=self.seed)
@@ -387,7 +388,7 @@ class StatisticsFitter:
 
     def _mean_ratio(self, above: Target, below: Target) -> Estimate:
         if not above.any():
-            return Estimate(*np.zeros(3))
+            return Estimate.around(0.0)
         sums = (self._by_sequence(values.sum(dim=1)) for values in (above, below))
         return bootstrap.mean(*sums, seed=self.seed).mapped(lambda share: share.clip(max=1))
 
@@ -411,10 +412,6 @@ class StatisticsFitter:
             return np.hstack([r2, best, r2 - lowest_sufficient(best)])
 
         return statistic
-
-
-def _point(estimate: Estimate) -> Estimate:
-    return Estimate(estimate.value, estimate.value, estimate.value)
 
 
 def _coarse_to_fine(

@@ -31,19 +31,21 @@ from mixlens.interp.analyses.specialization import MARGIN
 from mixlens.interp.axes import last_checkpoint, run_axes, slices
 from mixlens.interp.interventions.knockout import INTACT
 from mixlens.interp.results import provenance
-from mixlens.interp.verdicts import Rule
+from mixlens.interp.verdicts import Criterion
 
 HEADLINE_LENGTH = 100
 _ADVANTAGE = "the model's advantage, which is Bayes's error minus its own,"
 
-INSIDE = claim("Inside the training biases it beats Bayes", Rule(_ADVANTAGE, above=FINE_MARGIN))
+INSIDE = claim(
+    "Inside the training biases it beats Bayes", Criterion(_ADVANTAGE, above=FINE_MARGIN)
+)
 OUTSIDE = claim(
     f"Outside them it is no better than Bayes, to {FINE_MARGIN}",
-    Rule(_ADVANTAGE, below=FINE_MARGIN),
+    Criterion(_ADVANTAGE, below=FINE_MARGIN),
 )
 LITTLE_LEARNT = claim(
     "Little is learnt of a Markov chain: under 0.25 of its dependence",
-    Rule(
+    Criterion(
         "the predicted P(heads) after heads minus that after tails, as a share of the chain's,",
         below=0.25,
     ),
@@ -51,13 +53,13 @@ LITTLE_LEARNT = claim(
 # Bayes is one of the tempered candidates, so the gain needs a margin to be able to fail.
 TEMPERED = claim(
     "Tempered Bayes fits better than Bayes",
-    Rule("the gain, which is the fall in RMSE when Bayes is tempered,", above=FINE_MARGIN),
+    Criterion("the gain, which is the fall in RMSE when Bayes is tempered,", above=FINE_MARGIN),
 )
 # A best window always exists. It is a span only where a window explains the predictor.
 SHORTER = claim(
     "Knockouts shorten the attention span at length {length}",
-    Rule("the best window after a knockout, as a share of that before,", below=0.9),
-    Rule("the share of knockouts that a window explains", above=0.5),
+    Criterion("the best window after a knockout, as a share of that before,", below=0.9),
+    Criterion("the share of knockouts that a window explains", above=0.5),
 )
 
 
@@ -133,7 +135,7 @@ def span_findings(result: xr.Dataset) -> Iterator[Finding]:
         poor = (at["explanation"] == "neither").any()
         yield TEMPERED.judge(gain, measured=measured, where=where, poor_fit=poor)
         if "part" in part.dims:
-            for _, one in slices(part, ["length"] * ("length" in part.dims)):
+            for _, one in slices(part, ["length"] if "length" in part.dims else []):
                 yield _shortening(one, where)
 
 
@@ -166,29 +168,32 @@ def _shortening(result: xr.Dataset, where: str) -> Finding:
 NOISE = "noise"
 CHANGE, UNCHANGED = "change", "none"
 _FACTS = ["n_components", "types_per_component", "compositionality"]
-_AHEAD = Rule("the transformers' accuracy minus Bayes's", above=SHARE_MARGIN)
-_BEHIND = Rule(_AHEAD.quantity, below=-SHARE_MARGIN)
-_HIGHER = Rule(
+_NESTED = "the mean nested OOD accuracy"
+_AHEAD = Criterion("the transformers' accuracy minus Bayes's", above=SHARE_MARGIN)
+_BEHIND = Criterion(_AHEAD.name, below=-SHARE_MARGIN)
+_HIGHER = Criterion(
     "the nested OOD accuracy of the first setup minus that of the second", above=SHARE_MARGIN
 )
 
 TRAINED = claim(
     "Transformers complete the prompts of their training languages",
-    Rule("the mean ID accuracy of all runs", above=THRESHOLD),
+    Criterion("the mean ID accuracy of all runs", above=THRESHOLD),
 )
 THREE = claim(
     "Three Dyck-2 components give a nested OOD accuracy within the paper's 0.42 ± 0.24",
-    Rule("the mean nested OOD accuracy", above=0.18, below=0.66),
+    Criterion(_NESTED, above=0.18),
+    Criterion(_NESTED, below=0.66),
 )
 TEN = claim(
     "Ten Dyck-2 components give a nested OOD accuracy within the paper's 0.181 ± 0.123",
-    Rule("the mean nested OOD accuracy", above=0.058, below=0.304),
+    Criterion(_NESTED, above=0.058),
+    Criterion(_NESTED, below=0.304),
 )
 # The margins are the paper's mean plus its standard deviation, and its mean.
 INCONSISTENT = claim(
     "Very good extrapolation is possible, but not consistently learnt",
-    Rule("the best seed's nested OOD accuracy", above=0.66),
-    Rule("that of the worst seed", below=0.42),
+    Criterion("the best seed's nested OOD accuracy", above=0.66),
+    Criterion("that of the worst seed", below=0.42),
 )
 BEAT_BAYES = claim("Figure 5: transformers beat Bayes with uninformative noise", _AHEAD)
 VOTING = claim(
@@ -209,7 +214,7 @@ NOISE_HELPS = claim(
 )
 DECIDES = claim(
     "A change of the {factor} decides whether a model composes",
-    Rule("the size of its effect on nested OOD accuracy", above=2 * SHARE_MARGIN),
+    Criterion("the size of its effect on nested OOD accuracy", above=2 * SHARE_MARGIN),
 )
 _VOTES = {"vote": "an equal vote", "tempered": "tempering at 0.01"}
 
@@ -279,12 +284,12 @@ def accuracy_findings(selected: xr.Dataset) -> Iterator[Finding]:
             yield from _of_one(setup)
     for first, second in permutations(setups, 2):
         if first.noise == second.noise == "none" and first.differs_only_in(second, *mixture):
-            yield from (_higher(stated, first, second) for stated in _on_mixtures(first, second))
+            yield from (_compared(stated, first, second) for stated in _on_mixtures(first, second))
         noises = first.noise, second.noise
         if noises == ("informative", "none") and first.differs_only_in(second, NOISE):
-            yield _higher(NOISE_HELPS, first, second)
+            yield _compared(NOISE_HELPS, first, second)
         if second.point.get(CHANGE) == UNCHANGED and first.differs_only_in(second, CHANGE):
-            yield _decides(first, second)
+            yield _compared(DECIDES, first, second, either_way=True)
 
 
 def _trained(setup: _Setup) -> Finding:
@@ -314,14 +319,17 @@ def _of_one(setup: _Setup) -> Iterator[Finding]:
 def _against_the_paper(setup: _Setup) -> Iterator[Finding]:
     accuracy, each = setup.accuracy(), setup.kept()["accuracy"].values.reshape(-1)
     each = each[np.isfinite(each)]
-    spread = f", with a standard deviation of {each.std(ddof=1):.2f}" if len(each) > 1 else ""
-    by_seed = ", ".join(f"{value:.2f}" for value in each)
-    measured = f"{accuracy:.2f}{spread}" + f"; by seed: {by_seed}" * bool(by_seed)
-    about: Any = {"measured": measured, "where": setup.where, "unless": setup.obstacle}
-    yield (THREE if setup.components == 3 else TEN).judge(accuracy, **about)
+    measured = f"{accuracy:.2f}"
+    if len(each) > 1:
+        measured += f", with a standard deviation of {each.std(ddof=1):.2f}"
+    if len(each):
+        measured += "; by seed: " + ", ".join(f"{value:.2f}" for value in each)
+    where, unless = setup.where, setup.obstacle
+    stated = THREE if setup.components == 3 else TEN
+    yield stated.judge(accuracy, accuracy, measured=measured, where=where, unless=unless)
     if setup.components == 3 and len(each) != 1:
         ends = (of_all_seeds(end, len(each)) for end in (each.max(initial=0), each.min(initial=1)))
-        yield INCONSISTENT.judge(*ends, **about)
+        yield INCONSISTENT.judge(*ends, measured=measured, where=where, unless=unless)
 
 
 def _against_bayes(stated: Claim, setup: _Setup, noise: str, weighting: str) -> Iterator[Finding]:
@@ -349,48 +357,44 @@ def _on_mixtures(first: _Setup, second: _Setup) -> Iterator[Claim]:
         yield TEN_DROP
 
 
-def _compared(first: _Setup, second: _Setup, sides: int = 1) -> tuple[Evidence, dict[str, Any]]:
-    """The difference in nested accuracy, and the other arguments of `Claim.judge`."""
-    gap = difference(first.kept()["accuracy"], second.kept()["accuracy"], sides=sides).within(-1)
+def _compared(stated: Claim, first: _Setup, second: _Setup, *, either_way: bool = False) -> Finding:
+    """Judge the nested accuracy of `first` less that of `second`, or the size of that difference."""
+    accuracies = first.kept()["accuracy"], second.kept()["accuracy"]
+    gap = difference(*accuracies, sides=2 if either_way else 1).within(-1)
     a, b = first.accuracy(), second.accuracy()
+    measured = f"{a:.2f} against {b:.2f}"
+    if gap.seeds:
+        measured += f": {gap:+.2f}"
     rival = {axis: at for axis, at in second.point.items() if at != first.point[axis]}
-    return gap, {
-        "measured": f"{a:.2f} against {b:.2f}" + f": {gap:+.2f}" * bool(gap.seeds),
-        "where": f"{first.where} against {_title(rival)}",
-        "unless": second.not_run
-        or first.obstacle
-        or second.obstacle
-        or at_a_limit(a.value, b.value),
-    }
-
-
-def _higher(stated: Claim, first: _Setup, second: _Setup) -> Finding:
-    gap, about = _compared(first, second)
-    return stated.judge(gap, **about)
-
-
-def _decides(changed: _Setup, unchanged: _Setup) -> Finding:
-    gap, about = _compared(changed, unchanged, sides=2)
-    return DECIDES.judge(magnitude(gap), factor=changed.point[CHANGE], **about)
+    return stated.judge(
+        magnitude(gap) if either_way else gap,
+        measured=measured,
+        where=f"{first.where} against {_title(rival)}",
+        unless=second.not_run or first.obstacle or second.obstacle or at_a_limit(a.value, b.value),
+        factor=first.point.get(CHANGE),
+    )
 
 
 SPECIALIZED = claim(
     "Figure 6: some heads are specialized for a component",
-    Rule("the number of specialized parts", above=0, each_seed=True),
+    Criterion("the number of specialized parts", above=0),
+    each_seed=True,
 )
 # Blind completions are right now and then, so a score just above 0 is no sign of knowledge.
 SHARED = claim(
     "Figure 6: after any single knockout, each component keeps a tenth of its score",
-    Rule("the smallest share of its score that a component keeps", above=0.1, each_seed=True),
+    Criterion("the smallest share of its score that a component keeps", above=0.1),
+    each_seed=True,
 )
 
 
 def specialization_findings(result: xr.Dataset) -> Iterator[Finding]:
     """Each run at its last checkpoint. One that scores nothing, or wasn't kept, is left out."""
     margin = provenance(result).get("settings", {}).get("margin", MARGIN)
-    for where, part in slices(
-        result, run_axes(result) + ["ablation"] * ("ablation" in result.dims)
-    ):
+    axes = run_axes(result)
+    if "ablation" in result.dims:
+        axes = [*axes, "ablation"]
+    for where, part in slices(result, axes):
         ends = {name: last_checkpoint(run, "score") for name, run in each_seed(part)}
         runs = {
             name: run.drop_sel(part=INTACT)
@@ -399,8 +403,9 @@ def specialization_findings(result: xr.Dataset) -> Iterator[Finding]:
         }
         finished = sum(bool(run["score"].count()) for run in ends.values())
         floor = untestable("the intact models are at the floor", when=finished and not runs)
-        left_out = [f"{finished - len(runs)} of {finished} runs learnt too little to be judged"]
-        left_out *= len(runs) < finished
+        left_out = []
+        if len(runs) < finished:
+            left_out = [f"{finished - len(runs)} of {finished} runs learnt too little to be judged"]
         # Too few prompts to show a specialist don't show that there is none.
         possible = [(run["specialization_high"] >= margin).sum() for run in runs.values()]
         counts = evidence([run["specialized"].sum() for run in runs.values()], high=possible)
@@ -411,7 +416,7 @@ def specialization_findings(result: xr.Dataset) -> Iterator[Finding]:
             for name in ("harm", "harm_high", "harm_low")
         )
         by_run = ", ".join(f"{share:.2f}" for share in least)
-        lines = [f"the least that is kept, by run: {by_run}"] * bool(runs) + left_out
+        lines = [f"the least that is kept, by run: {by_run}", *left_out] if runs else left_out
         kept = evidence(least, low, high)
         yield SHARED.judge(kept, measured="\n".join(lines), where=where, unless=floor)
 

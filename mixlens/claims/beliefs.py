@@ -15,15 +15,15 @@ from mixlens.claims.judging import (
     untestable,
 )
 from mixlens.interp.axes import last_checkpoint
-from mixlens.interp.verdicts import Rule
+from mixlens.interp.verdicts import Criterion
 
 LINEAR = claim(
     "The last residual stream holds the posterior linearly, with R² above 0.9",
-    Rule("the probe's R² on held-out sequences", above=0.9),
+    Criterion("the probe's R² on held-out sequences", above=0.9),
 )
 LEARNT = claim(
     "Training at least halves that probe's error",
-    Rule(
+    Criterion(
         "the probe's error (1 − R²) at the last checkpoint, as a share of that at the first,",
         below=0.5,
     ),

@@ -27,7 +27,7 @@ from mixlens.interp.analyses.boundaries import leads
 from mixlens.interp.analyses.decomposition import MIN_R2
 from mixlens.interp.analyses.task_vectors import A_ROW, B_ROW, CONTROL, DONOR_ROW
 from mixlens.interp.axes import first_step, in_space, last_checkpoint, last_step
-from mixlens.interp.verdicts import Rule
+from mixlens.interp.verdicts import Criterion
 from mixlens.signatures import NonNegative
 
 AXIS, PLAIN = "training", "plain"
@@ -36,48 +36,52 @@ CLAMPED, FROZEN = ("previous-token", "uniform"), ("last-mlp-frozen", "first-mlp-
 
 SURVIVES = claim(
     "With the last layer's attention made uniform, BLBA survives",
-    Rule("the share of its final weight that BLBA keeps", above=0.67),
-    Rule("the R² of that fit", above=MIN_R2),
-    Rule("the share kept minus that with the first layer uniform", above=SHARE_MARGIN),
+    Criterion("the share of its final weight that BLBA keeps", above=0.67),
+    Criterion("the R² of that fit", above=MIN_R2),
+    Criterion("the share kept minus that with the first layer uniform", above=SHARE_MARGIN),
 )
 DIES = claim(
     "With the last layer's attention made uniform, BICL dies",
-    Rule("the share of its weight that BICL keeps, where it leads most,", below=0.33),
-    Rule("the share that BLBA keeps minus BICL's", above=SHARE_MARGIN),
+    Criterion("the share of its weight that BICL keeps, where it leads most,", below=0.33),
+    Criterion("the share that BLBA keeps minus BICL's", above=SHARE_MARGIN),
 )
 PATCHED = claim(
     "With layer {layer}'s attention output from chain B, the model predicts B's row for the "
     "current token",
-    Rule("the KL from A's row minus that from B's", above=FINE_MARGIN),
-    Rule(
+    Criterion("the KL from A's row minus that from B's", above=FINE_MARGIN),
+    Criterion(
         "the KL from B's row for the donor's token minus that for the current token",
         above=FINE_MARGIN,
     ),
-    Rule("the KL from B's row with a donor of chain A minus that with one of B", above=FINE_MARGIN),
+    Criterion(
+        "the KL from B's row with a donor of chain A minus that with one of B", above=FINE_MARGIN
+    ),
 )
 STEERED = claim(
     "Steering with task vectors moves the prediction from chain A to chain B",
-    Rule("the KL from A's row minus that from B's", above=FINE_MARGIN),
-    Rule(
+    Criterion("the KL from A's row minus that from B's", above=FINE_MARGIN),
+    Criterion(
         "the KL from B's row under random directions minus that under steering", above=FINE_MARGIN
     ),
 )
 GRAFTED = claim(
     "Grafting an early {part} into the final model brings BICL back",
-    Rule("BICL's lead after the graft", above=SHARE_MARGIN),
-    Rule("its gain in weight minus that under random changes", above=SHARE_MARGIN),
-    Rule("its gain minus the largest from another part", above=SHARE_MARGIN),
+    Criterion("BICL's lead after the graft", above=SHARE_MARGIN),
+    Criterion("its gain in weight minus that under random changes", above=SHARE_MARGIN),
+    Criterion("its gain minus the largest from another part", above=SHARE_MARGIN),
 )
 SOONER = claim(
     "Training with a previous-token head clamped makes BICL come sooner",
-    Rule("the step at which BICL first leads, as a share of that in plain training,", below=0.9),
-    Rule("the same step, as a share of that with the head clamped to uniform,", below=0.9),
+    Criterion(
+        "the step at which BICL first leads, as a share of that in plain training,", below=0.9
+    ),
+    Criterion("the same step, as a share of that with the head clamped to uniform,", below=0.9),
 )
 LASTS = claim(
     "Training with the last MLP frozen keeps in-context learning from fading",
-    Rule("the fall of BICL's weight from its peak to the end", below=0.25),
-    Rule("its final weight minus that in plain training", above=SHARE_MARGIN),
-    Rule("its final weight minus that with the first MLP frozen", above=SHARE_MARGIN),
+    Criterion("the fall of BICL's weight from its peak to the end", below=0.25),
+    Criterion("its final weight minus that in plain training", above=SHARE_MARGIN),
+    Criterion("its final weight minus that with the first MLP frozen", above=SHARE_MARGIN),
 )
 
 

@@ -41,31 +41,28 @@ from mixlens.interp.axes import (
     mechanism_in,
     roles_in,
 )
-from mixlens.interp.verdicts import Rule
+from mixlens.interp.verdicts import Criterion
 from mixlens.tasks.markov_mechanisms import MAX_ORDER, mechanism_names
 from mixlens.tasks.statistics import ngram_name
 
 AXIS, BASE = "variant", "base"
 _CHANGE = "the change from the base in BLBA's final weight, averaged over the numbers of chains,"
 
-BLBA_LEADS = Rule(
-    "BLBA's final lead in weight with the fewest chains", above=SHARE_MARGIN, each_seed=True
-)
-BICL_LEADS = Rule(
-    "BICL's final lead in weight with the most chains", above=SHARE_MARGIN, each_seed=True
-)
+BLBA_LEADS = Criterion("BLBA's final lead in weight with the fewest chains", above=SHARE_MARGIN)
+BICL_LEADS = Criterion("BICL's final lead in weight with the most chains", above=SHARE_MARGIN)
 SAME_SHAPE = claim(
     "The diagram keeps its shape with {variant}: BLBA wins with few chains, BICL with many",
     BLBA_LEADS,
     BICL_LEADS,
+    each_seed=True,
 )
-SUPPRESSED = claim("A narrow MLP suppresses BLBA", Rule(_CHANGE, below=-SHARE_MARGIN))
+SUPPRESSED = claim("A narrow MLP suppresses BLBA", Criterion(_CHANGE, below=-SHARE_MARGIN))
 FURTHER = claim(
-    "With transition tokens BLBA reaches to more chains", Rule(_CHANGE, above=SHARE_MARGIN)
+    "With transition tokens BLBA reaches to more chains", Criterion(_CHANGE, above=SHARE_MARGIN)
 )
 SOONER = claim(
     "With transition tokens BLBA comes sooner",
-    Rule("the step at which BLBA first leads, as a share of that in the base,", below=0.9),
+    Criterion("the step at which BLBA first leads, as a share of that in the base,", below=0.9),
 )
 _OF_RETRIEVAL = {"narrow-mlp": SUPPRESSED, "transition-tokens": FURTHER}
 
@@ -123,36 +120,32 @@ LABELLED_R2 = 0.5  # from here on the phase diagram names a cell's leader
 TRANSIENT = claim(
     "In-context learning is transient{paper}: {generalist} leads, then falls by "
     f"{FALL} or more while OOD KL rises",
-    Rule(
-        "in some run, the fall of {generalist}'s weight from its peak to the end",
-        above=FALL,
-        each_seed=True,
+    Criterion(
+        "in some run, the fall of {generalist}'s weight from its peak to the end", above=FALL
     ),
-    Rule("the rise of OOD KL over those steps", above=FINE_MARGIN, each_seed=True),
+    Criterion("the rise of OOD KL over those steps", above=FINE_MARGIN),
+    each_seed=True,
 )
 THRESHOLD = claim(
     "A threshold in diversity{paper}: {retrieval} leads at the end below it, and {generalist} above",
-    Rule(
-        "{retrieval}'s final lead in weight with the fewest components",
-        above=SHARE_MARGIN,
-        each_seed=True,
-    ),
-    Rule("{generalist}'s final lead with the most components", above=SHARE_MARGIN, each_seed=True),
-    Rule(
+    Criterion("{retrieval}'s final lead in weight with the fewest components", above=SHARE_MARGIN),
+    Criterion("{generalist}'s final lead with the most components", above=SHARE_MARGIN),
+    Criterion(
         "the number of runs that {generalist} doesn't lead at the end, though it leads one "
         "with fewer components,",
         below=1,
-        each_seed=True,
     ),
+    each_seed=True,
 )
 OVERTAKES_LATER = claim(
     "With more diversity{paper}, {retrieval} overtakes {generalist} later",
-    Rule("the runs in which it does so no later than with less", below=1, each_seed=True),
+    Criterion("the runs in which it does so no later than with less", below=1),
+    each_seed=True,
 )
 
 
 class Outcome(NamedTuple):
-    """One seed's value for each rule.
+    """One seed's value for each criterion of a claim.
 
     `most` and `least` bound the values where they are uncertain: a run is missing, a step lies
     between two checkpoints, or a weight has an interval. A seed that can't test the claim has no
@@ -227,12 +220,13 @@ def _trusted(result: xr.Dataset, controls: Sequence[str]) -> xr.Dataset:
 def _tested(test: Callable[[Runs], Outcome], runs: Runs) -> Outcome:
     absent = [title or "the run" for title, run in runs.items() if not run.sizes["step"]]
     outcome = test(runs) if len(absent) < len(runs) else Outcome("no result")
-    remark = f" (unfinished: {', '.join(absent)})" * bool(absent)
-    return outcome._replace(text=outcome.text + remark)
+    if not absent:
+        return outcome
+    return outcome._replace(text=f"{outcome.text} (unfinished: {', '.join(absent)})")
 
 
 def _over_seeds(stated: Claim, outcomes: dict[str, Outcome], where: str) -> Finding:
-    tested, shape = [each for each in outcomes.values() if each.values], (-1, len(stated.rules))
+    tested, shape = [each for each in outcomes.values() if each.values], (-1, len(stated.criteria))
     values = np.reshape([each.values for each in tested], shape).T
     most = np.reshape([each.most or each.values for each in tested], shape).T
     least = np.reshape([each.least or each.values for each in tested], shape).T
@@ -295,7 +289,8 @@ def enough_components(runs: Runs, generalist: str, components: str) -> Outcome:
     fewer = lasting.index(True)
     exceptions = lasting[fewer:].count(False)
     text = f"{generalist} leads at the end from {list(leading)[fewer]}"
-    text += f", but not in {exceptions} of the runs with more {components}" * bool(exceptions)
+    if exceptions:
+        text += f", but not in {exceptions} of the runs with more {components}"
     for title, flag in leading.items():
         if (steps := steps_of(flag)) and not flag[-1]:
             text += f"; from step {steps[0]} to {steps[-1]} at {title}"
@@ -337,15 +332,13 @@ def _overtaking(runs: Runs, retrieval: str, generalist: str) -> Outcome:
 
 LOWER_FIRST = claim(
     "Lower orders come first (Edelman et al. 2024), with the most chains",
-    Rule(
-        "the checkpoints that a lower order leads before the highest",
-        above=1,
-        each_seed=True,
-    ),
+    Criterion("the checkpoints that a lower order leads before the highest", above=1),
+    each_seed=True,
 )
 IN_TURN = claim(
     "Each order leads in turn (Edelman et al. 2024), with the most chains",
-    Rule("the orders that don't begin to lead before the next one does", below=1, each_seed=True),
+    Criterion("the orders that don't begin to lead before the next one does", below=1),
+    each_seed=True,
 )
 
 

@@ -1,19 +1,18 @@
-"""A paper's claim with its rules, and the one way of judging it over the seeds of a condition."""
+"""A paper's claim with its criteria, and the one way of judging it over the seeds of a condition."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import scipy.stats
 import xarray as xr
 from numpy.typing import ArrayLike
 
 from mixlens.interp.axes import diversity_names, in_space, roles_in, run_axes, slices
-from mixlens.interp.bootstrap import LEVEL, Array, Estimate
+from mixlens.interp.bootstrap import LEVEL, Array, Estimate, critical_t
 from mixlens.interp.results import provenance, with_provenance
-from mixlens.interp.verdicts import Rule, Verdict, all_of, over_seeds
+from mixlens.interp.verdicts import Criterion, Verdict, all_of, over_seeds
 from mixlens.models.sweep import folder_name
 
 Runs = dict[str, xr.Dataset]
@@ -73,7 +72,7 @@ def along_diversity(result: xr.Dataset) -> Iterator[tuple[str, Runs]]:
 def each_seed(result: xr.Dataset) -> list[tuple[str, xr.Dataset]]:
     """Each seed, with a prefix for its line of text where there are several."""
     seeds = slices(result, run_axes(result, seeds=True))
-    return [(f"{name}: " * (len(seeds) > 1), run) for name, run in seeds]
+    return [(f"{name}: " if len(seeds) > 1 else "", run) for name, run in seeds]
 
 
 def at(title: str) -> str:
@@ -118,7 +117,7 @@ def evidence(
     each = np.asarray(values, dtype=np.float64).reshape(-1)
     known = np.isfinite(each)
     if not known.any():
-        return _summarised(Estimate(*np.full(3, np.nan)), 0)
+        return _summarised(Estimate.around(np.nan), 0)
     lows, highs = (
         pick(each, each if end is None else np.ravel(end))[known]
         for pick, end in ((np.fmin, low), (np.fmax, high))
@@ -143,15 +142,16 @@ def difference(first: xr.DataArray, second: xr.DataArray, *, sides: int = 1) -> 
         sides: 2 if a difference in either direction would bear the claim out.
     """
     a, b = (x.values[np.isfinite(x.values)].reshape(-1) for x in (first, second))
-    gap, seeds = np.array(evidence(a).value - evidence(b).value), min(len(a), len(b))
+    gap, seeds = evidence(a).value - evidence(b).value, min(len(a), len(b))
     if seeds > 1 and sides * 0.5 ** (len(a) + len(b)) > 1 - LEVEL:
-        return _summarised(Estimate(gap, gap - np.inf, gap + np.inf), seeds)
+        return _summarised(Estimate.around(gap, np.inf), seeds)
     if seeds < 2 or not (np.ptp(a) or np.ptp(b)):
-        return _summarised(Estimate(gap, gap, gap), seeds)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # one side may be constant
-        welch = scipy.stats.ttest_ind(a, b, equal_var=False)
-        return _summarised(Estimate(gap, *welch.confidence_interval(LEVEL)), seeds)
+        return _summarised(Estimate.around(gap), seeds)
+    sizes = np.array([len(a), len(b)])
+    variances = np.array([a.var(ddof=1), b.var(ddof=1)]) / sizes
+    degrees = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum()
+    reach = critical_t(1 - LEVEL, degrees) * np.sqrt(variances.sum())
+    return _summarised(Estimate.around(gap, reach), seeds)
 
 
 def magnitude(signed: Evidence) -> Evidence:
@@ -163,7 +163,7 @@ def magnitude(signed: Evidence) -> Evidence:
 
 def of_all_seeds(value: float, seeds: int) -> Evidence:
     """A fact about the seeds together, such as their best score. It has no interval."""
-    return _summarised(Estimate(*np.full(3, value)), seeds)
+    return _summarised(Estimate.around(value), seeds)
 
 
 def _summarised(estimate: Estimate, seeds: int) -> Evidence:
@@ -246,29 +246,37 @@ def at_a_limit(*shares: float) -> Obstacle | None:
 
 @dataclass(frozen=True)
 class Claim:
-    """A statement of a paper, which is reproduced if all of its rules are met.
+    """A statement of a paper, which is reproduced if all of its criteria are met.
 
     One seed says nothing of how runs vary, so it is inconclusive, as in `across_seeds`. The
     finding's note then says whether the claim holds in that seed.
+
+    Attributes:
+        each_seed: judge the range of the seeds' values, in place of the interval of their mean.
     """
 
     text: str
-    rules: tuple[Rule, ...]
+    criteria: tuple[Criterion, ...]
+    each_seed: bool = False
 
     @property
     def rule(self) -> str:
-        """The rules in words. What holds of them all is said once."""
-        if len(self.rules) > 1 and all(rule.each_seed for rule in self.rules):
-            each = (str(replace(rule, each_seed=False)) for rule in self.rules)
-            return f"in each seed, {'; '.join(each)}"
-        return "; ".join(map(str, self.rules))
+        """The criteria in words."""
+        demands = [
+            f"{name} must be " + " and ".join(f"{each.must_be} {each.margin:g}" for each in same)
+            for name, same in groupby(self.criteria, lambda criterion: criterion.name)
+        ]
+        words = "; ".join(demands)
+        if not self.each_seed:
+            return words
+        return f"in each seed, {words}" if len(demands) > 1 else f"{words} in each seed"
 
     def worded(self, **names: object) -> "Claim":
-        """The claim with the gaps in its text and in its rules filled."""
-        rules = (replace(rule, quantity=rule.quantity.format(**names)) for rule in self.rules)
+        """The claim with the gaps in its text and in its criteria filled."""
+        criteria = tuple(replace(each, name=each.name.format(**names)) for each in self.criteria)
         # `judge` formats the text again, and a user's name may hold braces.
         text = self.text.format(**names).replace("{", "{{").replace("}", "}}")
-        return Claim(text, tuple(rules))
+        return replace(self, text=text, criteria=criteria)
 
     def judge(
         self,
@@ -279,12 +287,13 @@ class Claim:
         poor_fit: object = False,
         **names: object,
     ) -> Finding:
-        """`evidence` is for each rule in turn, and `names` fill the gaps in the text.
+        """`evidence` is for each criterion in turn, and `names` fill the gaps in the text.
 
         Evidence that comes from a `poor_fit` supports nothing.
         """
-        pairs = zip(self.rules, evidence, strict=True)
-        verdict = all_of(rule.judge(e.range if rule.each_seed else e.mean) for rule, e in pairs)
+        estimates = [each.range if self.each_seed else each.mean for each in evidence]
+        pairs = zip(self.criteria, estimates, strict=True)
+        verdict = all_of(criterion.judge(estimate) for criterion, estimate in pairs)
         wording, note = WORDING[verdict], ""
         if unless is not None:
             wording, note = unless
@@ -296,5 +305,5 @@ class Claim:
         return Finding(self.text.format(**names), measured, wording, where, self.rule, note)
 
 
-def claim(text: str, *rules: Rule) -> Claim:
-    return Claim(text, rules)
+def claim(text: str, *criteria: Criterion, each_seed: bool = False) -> Claim:
+    return Claim(text, criteria, each_seed)

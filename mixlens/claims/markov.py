@@ -43,51 +43,54 @@ from mixlens.claims.judging import (
 from mixlens.interp.analyses.boundaries import leads
 from mixlens.interp.analyses.decomposition import MIN_R2
 from mixlens.interp.axes import in_space, last_checkpoint, roles_in, run_axes
-from mixlens.interp.verdicts import Rule
+from mixlens.interp.verdicts import Criterion
 from mixlens.tasks.output import Categorical, Gaussian
 
 _FALLS = f"BICL leads, then falls by {diversity.FALL} or more while OOD KL rises"
 
 UNIGRAM_FIRST = claim(
     "A unigram phase comes first",
-    Rule(
+    Criterion(
         "the share of runs in which ULBA or UICL leads at two checkpoints before BLBA or BICL does",
         above=0.5,
-        each_seed=True,
     ),
+    each_seed=True,
 )
 TRANSIENT = diversity.TRANSIENT.worded(paper="", generalist="BICL")
-RETRIEVAL_WINS = claim("With few chains, BLBA leads at the end", BLBA_LEADS)
+RETRIEVAL_WINS = claim("With few chains, BLBA leads at the end", BLBA_LEADS, each_seed=True)
 LEARNING_WINS = claim(
     "With many chains, BICL ends above 0.85",
     BICL_LEADS,
-    Rule("its final weight", above=0.85, each_seed=True),
+    Criterion("its final weight", above=0.85),
+    each_seed=True,
 )
 NEEDS_STEPS = claim(
     "In-context learning needs enough steps",
     # A tenth of the paper's 600, since smaller tasks are learnt sooner.
-    Rule("the earliest step at which BICL leads in any run", above=60, each_seed=True),
+    Criterion("the earliest step at which BICL leads in any run", above=60),
+    each_seed=True,
 )
 NEEDS_CHAINS = claim(
     "In-context learning needs enough chains",
-    Rule(
+    Criterion(
         "the number of runs with fewer chains than the smallest run that BICL leads at the end",
         above=0,
-        each_seed=True,
     ),
-    Rule("the number of larger runs that it doesn't lead at the end", below=1, each_seed=True),
+    Criterion("the number of larger runs that it doesn't lead at the end", below=1),
+    each_seed=True,
 )
 PREDICTS = claim(
     "The weights predict OOD KL to within 0.05, on average",
-    Rule(
-        "the mean gap between predicted and measured OOD KL, over the good fits,",
-        below=0.05,
-        each_seed=True,
+    Criterion(
+        "the mean gap between predicted and measured OOD KL, over the good fits,", below=0.05
     ),
+    each_seed=True,
 )
-TRANSIENT_WITH_RIVAL = claim(f"With tempered retrieval as a rival, {_FALLS}", *TRANSIENT.rules)
+TRANSIENT_WITH_RIVAL = claim(
+    f"With tempered retrieval as a rival, {_FALLS}", *TRANSIENT.criteria, each_seed=True
+)
 LEARNING_WINS_WITH_RIVAL = claim(
-    "With that rival and many chains, BICL ends above 0.85", *LEARNING_WINS.rules
+    "With that rival and many chains, BICL ends above 0.85", *LEARNING_WINS.criteria, each_seed=True
 )
 
 
@@ -168,7 +171,9 @@ def _enough_steps(runs: Runs) -> Outcome:
     if not starts:
         return Outcome("BICL never leads", why_not="BICL is at the floor")
     first, before = min(step for step, _ in starts), min(step for _, step in starts)
-    text = f"BICL first leads at step {first}" + f", and not yet at {before}" * bool(before)
+    text = f"BICL first leads at step {first}"
+    if before:
+        text += f", and not yet at {before}"
     return Outcome(text, (before,), (first,))
 
 
@@ -191,18 +196,18 @@ def prediction_findings(result: xr.Dataset) -> Iterator[Finding]:
 
 EARLY_ASCENT = claim(
     "Early ascent: with few chains, OOD KL first grows with the context",
-    Rule("the rise of OOD KL from contexts of 1-4 tokens to those of 5-16", above=FINE_MARGIN),
+    Criterion("the rise of OOD KL from contexts of 1-4 tokens to those of 5-16", above=FINE_MARGIN),
 )
 BOUNDED = claim(
     "Bounded efficacy: with few chains, late gains are under 0.25 of BICL's",
-    Rule(
+    Criterion(
         "the fall of OOD KL from the context's second quarter to its last, as a share of BICL's,",
         below=0.25,
     ),
 )
 MORE_LEARNING = claim(
     "Retrieval against learning: a longer context moves weight to in-context learning",
-    Rule(
+    Criterion(
         "the rise in the weight of UICL and BICL from contexts of 5-8 tokens to the longest",
         above=SHARE_MARGIN,
     ),
@@ -250,7 +255,7 @@ def _bounded_efficacy(runs: Runs, where: str, untrained: Obstacle | None) -> Fin
 
 def _by_n(runs: Runs, name: str) -> str:
     means = ", ".join(f"{run[name].mean():+.3f}" for run in runs.values())
-    return f"; by n: {means}" * (len(runs) > 1)
+    return f"; by n: {means}" if len(runs) > 1 else ""
 
 
 def context_phase_findings(result: xr.Dataset) -> Iterator[Finding]:
@@ -277,10 +282,9 @@ def _more_learning(result: xr.Dataset) -> Iterator[Finding]:
         uneven = {name: abs(run["longest"].mean().fillna(2) - 0.5) for name, run in runs.items()}
         title = min(runs, key=lambda name: uneven[name].item())
         shift = evidence(runs[title]["shift"]).within(-1)
-        measured = (
-            f"UICL + BICL from contexts 5-8 to the longest: {shift:+.2f}{at(title)}"
-            f"{', the most even mix' * (len(runs) > 1)}{_by_n(runs, 'shift')}"
-        )
+        measured = f"UICL + BICL from contexts 5-8 to the longest: {shift:+.2f}{at(title)}"
+        if len(runs) > 1:
+            measured += f", the most even mix{_by_n(runs, 'shift')}"
         limit = at_a_limit(*(runs[title][name].mean().item() for name in ("short", "longest")))
         poor = any_poor(runs[title])
         yield MORE_LEARNING.judge(
@@ -293,25 +297,22 @@ _FEWEST_CHECKPOINTS = 4  # with fewer, any two changes are next to each other
 
 EMERGENCE = claim(
     "OOD KL falls as an induction head forms, with many chains",
-    Rule("the highest induction score", above=INDUCTION, each_seed=True),
-    Rule("the largest fall of OOD KL between two checkpoints", above=FINE_MARGIN, each_seed=True),
-    Rule(
-        "the number of checkpoints from that fall to the score's largest rise",
-        below=2,
-        each_seed=True,
-    ),
+    Criterion("the highest induction score", above=INDUCTION),
+    Criterion("the largest fall of OOD KL between two checkpoints", above=FINE_MARGIN),
+    Criterion("the number of checkpoints from that fall to the score's largest rise", below=2),
+    each_seed=True,
 )
 DIAGONAL = claim(
     "BLBA adds diagonal attention to the induction head",
-    Rule(
+    Criterion(
         "the rise of that head's score on its own position, from the BICL phase to the BLBA phase,",
         above=SHARE_MARGIN,
     ),
-    Rule("its induction score in the BLBA phase", above=INDUCTION),
+    Criterion("its induction score in the BLBA phase", above=INDUCTION),
 )
 RETRIEVES = claim(
     "Without a fit: with few chains the model retrieves a training matrix",
-    Rule("retrieval proximity, where chance is 0.5,", above=0.5 + SHARE_MARGIN),
+    Criterion("retrieval proximity, where chance is 0.5,", above=0.5 + SHARE_MARGIN),
 )
 
 

@@ -10,14 +10,7 @@ import xarray as xr
 from mixlens import claims
 from mixlens.catalogue.analyses import ANALYSES
 from mixlens.catalogue.entry import call
-from mixlens.claims import bayes as coins
-from mixlens.claims import bayes as dyck
-from mixlens.claims import bayes as specialization
-from mixlens.claims import beliefs, causes, diversity, markov
-from mixlens.claims import diversity as orders
-from mixlens.claims import diversity as variants
-from mixlens.claims import markov as context
-from mixlens.claims import markov as induction
+from mixlens.claims import bayes, beliefs, causes, diversity, markov
 from mixlens.claims.judging import Claim
 from mixlens.interp.axes import finished_only
 from mixlens.interp.results import provenance, with_provenance
@@ -60,12 +53,12 @@ PLANTED = {
     markov.LEARNING_WINS_WITH_RIVAL: ("control", p.phases, p.PAPER, NO_BICL),
     diversity.TRANSIENT: ("decomposition", p.of_regression, p.PAPER, LASTING),
     diversity.THRESHOLD: ("decomposition", p.of_regression, p.PAPER, NO_BICL),
-    orders.LOWER_FIRST: (
+    diversity.LOWER_FIRST: (
         "decomposition",
         lambda x: p.of_order_2({512: x}),
         *(".cuLLL", ".cLbbL", ".cbbbb"),
     ),
-    orders.IN_TURN: (
+    diversity.IN_TURN: (
         "decomposition",
         lambda x: p.of_order_2({512: x}),
         *(".cbbLL", ".ccLLL", ".cbbbb"),
@@ -75,36 +68,41 @@ PLANTED = {
         lambda x: with_roles(p.of_regression(x), overtaking_paper=["C 2025"]),
         *(p.PAPER | {4: ".uLRRR"}, p.PAPER | {4: ".uLLLR", 32: ".uLRRR"}, p.PAPER),
     ),
-    variants.SAME_SHAPE: ("decomposition", lambda x: p.variants("any", x), LASTING, NO_BLBA),
-    variants.SUPPRESSED: ("decomposition", lambda x: p.variants("narrow-mlp", x), LASTING, p.PAPER),
-    variants.FURTHER: (
+    diversity.SAME_SHAPE: ("decomposition", lambda x: p.variants("any", x), LASTING, NO_BLBA),
+    diversity.SUPPRESSED: (
+        "decomposition",
+        lambda x: p.variants("narrow-mlp", x),
+        LASTING,
+        p.PAPER,
+    ),
+    diversity.FURTHER: (
         "decomposition",
         lambda x: p.variants("transition-tokens", x),
         *(NO_BICL, p.PAPER),
     ),
-    variants.SOONER: (
+    diversity.SOONER: (
         "decomposition",
         lambda x: p.variants("transition-tokens", x),
         *(NO_BICL, p.PAPER, NO_BLBA),
     ),
-    context.EARLY_ASCENT: ("context", lambda x: p.context(rise=x), 0.03, 0.0),
-    context.BOUNDED: (
+    markov.EARLY_ASCENT: ("context", lambda x: p.context(rise=x), 0.03, 0.0),
+    markov.BOUNDED: (
         "context",
         lambda x: p.context(fall=x[0], possible=x[1]),
         *((0.0, 0.05), (0.03, 0.05), (0.0, 0.0)),
     ),
-    context.MORE_LEARNING: (
+    markov.MORE_LEARNING: (
         "context_phases",
         lambda x: p.context_phases(*x),
         *((0.3, 0.6), (0.5, 0.5), (0.98, 0.98)),
     ),
-    induction.EMERGENCE: ("patterns", lambda x: p.patterns(induction=x), 0.9, 0.1),
-    induction.DIAGONAL: (
+    markov.EMERGENCE: ("patterns", lambda x: p.patterns(induction=x), 0.9, 0.1),
+    markov.DIAGONAL: (
         "patterns",
         lambda x: p.patterns(x[0], diagonal=x[1]),
         *((p.PAPER, 0.3), (p.PAPER, 0.0), (NO_BLBA, 0.3)),
     ),
-    induction.RETRIEVES: ("probes", p.proximity, 0.9, 0.48),
+    markov.RETRIEVES: ("probes", p.proximity, 0.9, 0.48),
     causes.SURVIVES: ("clamps", lambda x: p.clamps(**x), {}, {"blba": 0.5}, {"leaders": "LL"}),
     causes.DIES: ("clamps", lambda x: p.clamps(**x), {}, {"bicl": 0.5}, {"leaders": "RR"}),
     causes.PATCHED: ("swaps", lambda x: p.swaps(donor=x), 0.3, -0.3),
@@ -122,51 +120,51 @@ PLANTED = {
     ),
     beliefs.LINEAR: ("probe", lambda x: p.probe(0.5, x), 0.95, 0.8),
     beliefs.LEARNT: ("probe", lambda x: p.probe(x, 0.96), 0.5, 0.95, 0.995),
-    coins.INSIDE: (
+    bayes.INSIDE: (
         "response",
         lambda x: p.response(*x),
         *((0.03, 0.0), (0.0, 0.0), (0.0, 0.0, 0.0)),
     ),
-    coins.OUTSIDE: ("response", lambda x: p.response(0.0, x), 0.0, 0.03),
-    coins.LITTLE_LEARNT: ("markov_test", lambda x: p.markov_test(*x), (0.1,), (0.5, -0.5), (0, 0)),
-    coins.TEMPERED: ("span", lambda x: p.span(gain=x), 0.03, 0.003),
-    coins.SHORTER: ("span", lambda x: p.span(**x), {}, {"after": 50.0}, {"before": 1.0}),
-    dyck.TRAINED: ("grammar", lambda x: p.dyck(0.5, training=x), 0.95, 0.6),
-    dyck.THREE: ("grammar", p.dyck, [0.4, 0.42, 0.44], 1.0),
-    dyck.TEN: (
+    bayes.OUTSIDE: ("response", lambda x: p.response(0.0, x), 0.0, 0.03),
+    bayes.LITTLE_LEARNT: ("markov_test", lambda x: p.markov_test(*x), (0.1,), (0.5, -0.5), (0, 0)),
+    bayes.TEMPERED: ("span", lambda x: p.span(gain=x), 0.03, 0.003),
+    bayes.SHORTER: ("span", lambda x: p.span(**x), {}, {"after": 50.0}, {"before": 1.0}),
+    bayes.TRAINED: ("grammar", lambda x: p.dyck(0.5, training=x), 0.95, 0.6),
+    bayes.THREE: ("grammar", p.dyck, [0.4, 0.42, 0.44], 1.0),
+    bayes.TEN: (
         "grammar",
         lambda x: p.dyck(x[0], training=x[1], mixture=TEN),
         *((0.2, 1.0), (0.6, 1.0), (0.2, 0.5)),
     ),
-    dyck.INCONSISTENT: ("grammar", p.dyck, [0.1, 0.5, 0.9], 1.0),
-    dyck.BEAT_BAYES: ("grammar", lambda x: p.dyck(x[0], bayes=x[1]), (0.5, 0), (0.5, 0.5), (0, 0)),
-    dyck.VOTING: ("grammar", lambda x: p.dyck(x[0], bayes=x[1]), (0.5, 1), (1.0, 0), (1.0, 1)),
-    dyck.INFORMED_BAYES: (
+    bayes.INCONSISTENT: ("grammar", p.dyck, [0.1, 0.5, 0.9], 1.0),
+    bayes.BEAT_BAYES: ("grammar", lambda x: p.dyck(x[0], bayes=x[1]), (0.5, 0), (0.5, 0.5), (0, 0)),
+    bayes.VOTING: ("grammar", lambda x: p.dyck(x[0], bayes=x[1]), (0.5, 1), (1.0, 0), (1.0, 1)),
+    bayes.INFORMED_BAYES: (
         "grammar",
         lambda x: p.dyck(x[0], bayes=x[1], noise="informative"),
         *((0.5, 1), (0.5, 0.5), (1.0, 1)),
     ),
-    dyck.EASIER: ("grammar", lambda x: mixtures(*x, DYCK_1), (0.5, 0.1), (0.1, 0.5), (0.0, 0.0)),
-    dyck.COMPOSITIONAL: ("grammar", lambda x: mixtures(*x, TWO), (0.5, 0.1), (0.5, 0.5), (1, 1)),
-    dyck.TEN_DROP: ("grammar", lambda x: mixtures(*x, TEN), (0.42, 0.18), (0.4, 0.9), (1, 1)),
-    dyck.NOISE_HELPS: ("grammar", lambda x: noises(*x), (0.4, 0.9), (1.0, 0.5), (1, 1)),
-    dyck.DECIDES: ("grammar", lambda x: changes(*x), (0.9, 0.2), (0.4, 0.45), (1, 1)),
-    specialization.SPECIALIZED: (
+    bayes.EASIER: ("grammar", lambda x: mixtures(*x, DYCK_1), (0.5, 0.1), (0.1, 0.5), (0.0, 0.0)),
+    bayes.COMPOSITIONAL: ("grammar", lambda x: mixtures(*x, TWO), (0.5, 0.1), (0.5, 0.5), (1, 1)),
+    bayes.TEN_DROP: ("grammar", lambda x: mixtures(*x, TEN), (0.42, 0.18), (0.4, 0.9), (1, 1)),
+    bayes.NOISE_HELPS: ("grammar", lambda x: noises(*x), (0.4, 0.9), (1.0, 0.5), (1, 1)),
+    bayes.DECIDES: ("grammar", lambda x: changes(*x), (0.9, 0.2), (0.4, 0.45), (1, 1)),
+    bayes.SPECIALIZED: (
         "specialization",
         lambda x: p.knockouts(specialized=x),
         *(True, False),
     ),
-    specialization.SHARED: ("best_specialization", lambda x: p.knockouts(harm=x), 0.5, 0.99),
+    bayes.SHARED: ("best_specialization", lambda x: p.knockouts(harm=x), 0.5, 0.99),
 }
 FITTED = ("decomposition", "control", "context_phases", "clamps", "grafts", "causes")
-OF_WEIGHTS = [induction.DIAGONAL, *(claim for claim, case in PLANTED.items() if case[0] in FITTED)]
+OF_WEIGHTS = [markov.DIAGONAL, *(claim for claim, case in PLANTED.items() if case[0] in FITTED)]
 # What a model that has learnt nothing gives, where that meets a claim's rules.
 UNTRAINED = {
-    context.BOUNDED: lambda: p.context(kl=0.3),
-    induction.RETRIEVES: lambda: p.proximity(0.9).assign(bigram_utilisation=0.01 + p.SEEDS),
-    coins.OUTSIDE: lambda: p.response(-0.1, -0.1, slope=0.0),
-    coins.LITTLE_LEARNT: lambda: p.markov_test(0.0, nll=0.69),
-    coins.TEMPERED: lambda: p.span(explanation="neither"),
+    markov.BOUNDED: lambda: p.context(kl=0.3),
+    markov.RETRIEVES: lambda: p.proximity(0.9).assign(bigram_utilisation=0.01 + p.SEEDS),
+    bayes.OUTSIDE: lambda: p.response(-0.1, -0.1, slope=0.0),
+    bayes.LITTLE_LEARNT: lambda: p.markov_test(0.0, nll=0.69),
+    bayes.TEMPERED: lambda: p.span(explanation="neither"),
 }
 VERDICTS = ["reproduced", "not reproduced", "untestable here"]
 each_claim = pytest.mark.parametrize("claim", PLANTED, ids=lambda claim: claim.text)
@@ -223,7 +221,7 @@ def test_poor_fits_support_no_claim(claim):
 def test_conditions_are_judged_apart_and_one_seed_decides_nothing(claim):
     analysis, plant, true, false, *_ = PLANTED[claim]
     both = p.along("weight_decay", {0.0: plant(true), 0.1: plant(false)})
-    if claim is dyck.INCONSISTENT:  # it is about the seeds' spread, so it isn't stated of one
+    if claim is bayes.INCONSISTENT:  # it is about the seeds' spread, so it isn't stated of one
         labels = VERDICTS
     else:
         both = both.isel(seed=[1])

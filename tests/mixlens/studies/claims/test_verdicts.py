@@ -6,14 +6,11 @@ import scipy.stats
 import xarray as xr
 
 import mixlens as ml
-from mixlens.claims import bayes as coins
-from mixlens.claims import bayes as dyck
-from mixlens.claims import markov
-from mixlens.claims import markov as induction
+from mixlens.claims import bayes, markov
 from mixlens.claims.bayes import specialization_findings
 from mixlens.claims.judging import Finding, claim, evidence
 from mixlens.interp.axes import finished_only
-from mixlens.interp.verdicts import Rule
+from mixlens.interp.verdicts import Criterion
 from mixlens.studies.outputs import write_findings
 from mixlens.written import OutputFolder
 from tests import planted_results as p
@@ -29,7 +26,7 @@ def of_phases(stated, result):
 
 
 def of_dyck(result):
-    return list(dyck.accuracy_findings(ml.select_runs(finished_only(result))))
+    return list(bayes.accuracy_findings(ml.select_runs(finished_only(result))))
 
 
 def without(result, **point):
@@ -50,14 +47,15 @@ def without(result, **point):
 )
 def test_a_rule_judges_the_mean_or_each_seed(values, of_mean, of_each):
     for each_seed, verdict in ((False, of_mean), (True, of_each)):
-        stated = claim("It is large", Rule("x", above=0.5, each_seed=each_seed))
+        stated = claim("It is large", Criterion("x", above=0.5), each_seed=each_seed)
         assert stated.judge(evidence(values), measured="", where="").verdict == verdict
 
 
 def test_a_rule_needs_a_margin():
-    assert str(Rule("x", above=0.1, below=2)) == "x must be above 0.1 and below 2"
-    with pytest.raises(ml.MixlensError, match="needs a margin"):
-        Rule("x")
+    between = claim("It is middling", Criterion("x", above=0.1), Criterion("x", below=2))
+    assert between.rule == "x must be above 0.1 and below 2"
+    with pytest.raises(ml.MixlensError, match="needs one margin"):
+        Criterion("x")
 
 
 def test_the_interval_is_students_and_no_narrower_than_each_seeds_own():
@@ -162,25 +160,23 @@ def test_a_missing_run_refutes_nothing():
 def test_without_transience_the_diagonal_is_compared_across_runs():
     result = p.patterns({4: ".uuRRR", 512: ".ccLLL"})
     result["score"].loc[{"n_chains": 4}] = result["score"].sel(n_chains=4).values[..., ::-1]
-    finding = only(induction.DIAGONAL, induction.pattern_findings(result))
+    finding = only(markov.DIAGONAL, markov.pattern_findings(result))
     assert (finding.verdict, "changes by +0.300" in finding.measured) == ("reproduced", True)
 
 
 @pytest.mark.parametrize("gain", [0.003, 0.03])
 def test_inside_and_outside_have_one_margin(gain):
-    verdicts = [finding.verdict for finding in coins.response_findings(p.response(gain, gain))]
+    verdicts = [finding.verdict for finding in bayes.response_findings(p.response(gain, gain))]
     assert sorted(verdicts) == ["not reproduced", "reproduced"]
 
 
 def test_a_shorter_window_that_explains_nothing_is_no_span():
-    *_, finding = coins.span_findings(p.span(explanation="neither"))
+    *_, finding = bayes.span_findings(p.span(explanation="neither"))
     assert finding.verdict == "not reproduced"
 
 
 def test_intervals_of_accuracies_stay_between_0_and_1():
-    made = of_dyck(p.dyck([1.0, 1.0, 0.1])) + list(
-        induction.markov_probe_findings(p.proximity(0.98))
-    )
+    made = of_dyck(p.dyck([1.0, 1.0, 0.1])) + list(markov.markov_probe_findings(p.proximity(0.98)))
     intervals = re.findall(r"\[(\S+), (\S+)\]", " ".join(finding.measured for finding in made))
     assert len(intervals) > 5
     assert all(0 <= float(low) <= float(high) <= 1 for low, high in intervals)
@@ -188,7 +184,7 @@ def test_intervals_of_accuracies_stay_between_0_and_1():
 
 def test_a_near_tie_at_the_ceiling_is_untestable_like_an_exact_one():
     for nested in (1.0, [1.0, 0.97, 0.95]):
-        finding = only(dyck.INFORMED_BAYES, of_dyck(p.dyck(nested, bayes=1, noise="informative")))
+        finding = only(bayes.INFORMED_BAYES, of_dyck(p.dyck(nested, bayes=1, noise="informative")))
         assert finding.label == "untestable here: at the ceiling"
 
 
