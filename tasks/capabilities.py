@@ -1,4 +1,7 @@
-"""What only some tasks offer. An analysis asks for these protocols, never for a class."""
+"""What only some tasks offer. An analysis asks for these protocols, never for a class.
+
+The file ends with `counterfactuals`, which serves the tasks that don't make their own.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +20,8 @@ from mixlens.seeds import derive_seed, stream
 from mixlens.tasks.dyck.strings import Grammar
 from mixlens.tasks.statistics import Statistic
 from mixlens.tasks.task import IGNORE, Batch, Predictor, Task, require_discrete
+
+_CANDIDATES = 1024  # sequences among which a counterfactual is chosen
 
 
 @runtime_checkable
@@ -295,7 +300,7 @@ def require_flips(task: object) -> Flips:
 
 
 @runtime_checkable
-class Draws(Task, Protocol):
+class IndependentDraws(Task, Protocol):
     """A mixture in which each component draws its symbols independently, as a coin or an urn does."""
 
     @property
@@ -318,9 +323,6 @@ class Urns(Task, Protocol):
     urns: Float[Tensor, "urn colour"]
 
     def fresh_urns(self, n: int, *, seed: int = 0) -> Float[Tensor, "urn colour"]: ...
-
-
-_POOL = 1024
 
 
 def counterfactuals(task: Task, batch: Batch, kind: str = "component", *, seed: int = 0) -> Batch:
@@ -377,7 +379,7 @@ def shuffled_tokens(task: Task, batch: Batch, seed: int) -> torch.Tensor:
 def _of_another_component(task: Task, batch: Batch, seed: int) -> torch.Tensor:
     if batch.component is None:
         raise MixlensError("plain tokens have no known component: give a task, or your own pairs")
-    pool = task.sample(_POOL, seed=derive_seed(seed, "counterfactuals"))
+    pool = task.sample(_CANDIDATES, seed=derive_seed(seed, "counterfactuals"))
     assert pool.component is not None
     pool_symbols, symbols = (symbols_of(task, part.tokens)[0].numpy() for part in (pool, batch))
     width = int(max(pool_symbols.max(), symbols.max())) + 1

@@ -1,4 +1,9 @@
-"""The two forms in which a user gives components, and the checks on what they return."""
+"""The components of an `ml.Mixture`.
+
+A user gives them as `Component`s or as one `ComponentPool`. `Separate` and `Batched` wrap those two
+forms in one interface, and check what they return. A `Table` holds their predictions, where these
+depend on only the last few tokens.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -18,6 +23,12 @@ from mixlens.seeds import stream
 from mixlens.tasks.markov_mechanisms import Retrieval, ngram_index
 from mixlens.tasks.sampling import MIN_LOG_WEIGHT, in_chunks, moved, rows_that_fit
 from mixlens.tasks.task import Predictor, require_size, require_tokens
+
+_FEWEST_CHECKED = 64
+_UNIFORM_PROMPTS = 256  # for each component, as far as they fit one array
+_LOWEST_LOG_PROB, _ROUNDING = -60.0, 1e-4
+# With two tokens, the contexts of this order are already past the limit on an array.
+_MAX_ORDER = 30
 
 
 class Component(Protocol):
@@ -277,13 +288,6 @@ def _same_at_every_position(log_probs: Float[Tensor, "*rows pos vocab"]) -> bool
     return log_probs.stride(-2) == 0
 
 
-_FEWEST_CHECKED = 64
-_UNIFORM_PROMPTS = 256  # for each component, as far as they fit one array
-_LOWEST_LOG_PROB, _ROUNDING = -60.0, 1e-4
-# With two tokens, the contexts of this order are already past the limit on an array.
-_MAX_ORDER = 30
-
-
 @dataclass(frozen=True, eq=False)
 class Table:
     """What each component predicts after each context of up to `order` tokens, the empty one last."""
@@ -312,7 +316,8 @@ class Table:
         # A component that has ruled a prompt out may predict anything after it.
         impossible = stated[:, :-1].gather(2, tokens[..., None])[..., 0].isneginf()
         wrong = ~(gaps.abs() <= _ROUNDING).all(dim=-1) & (F.pad(impossible, (1, 0)).cumsum(1) == 0)
-        for row, position in wrong.nonzero()[:1].tolist():
+        if wrong.any():
+            row, position = wrong.nonzero()[0].tolist()
             raise MixlensError(
                 f"order is {self.order}, but what {components.names[chosen[row]]} predicts for token "
                 f"{position} depends on its position or on more than the last {self.order} tokens: "

@@ -38,11 +38,9 @@ def check_task(task: Task, *, n_sequences: int = 1000, seed: int = 0) -> None:
         sample = getattr(task, name)
         batch = sample(n_sequences, seed=seed)
         _check_shapes(task, batch, n_sequences, name)
-        actual, expected = (
-            getattr(batch.truth, "shape", None),
-            (*batch.mask.shape, task.d_vocab_out),
-        )
-        _require(actual == expected, f"{name} needs a truth of shape {expected}")
+        expected = (*batch.mask.shape, task.d_vocab_out)
+        has_truth = getattr(batch.truth, "shape", None) == expected
+        _require(has_truth, f"{name} needs a truth of shape {expected}")
         again, other = sample(n_sequences, seed=seed), sample(n_sequences, seed=seed + 1)
         _require(torch.equal(batch.tokens, again.tokens), f"{name} differs under the same seed")
         _require(not torch.equal(batch.tokens, other.tokens), f"{name} ignores its seed")
@@ -64,7 +62,8 @@ def _check_shapes(task: Task, batch: Batch, n: int, name: str) -> None:
     _require(isinstance(batch, Batch), f"{name} must return a Batch")
     tokens, targets, mask = batch.tokens, batch.targets, batch.mask
     real, shape = tokens.is_floating_point() and tokens.ndim == 3, tokens.shape[:2]
-    fits = len(shape) == 2 and tokens.shape == (n, shape[1], *[task.d_vocab] * real)
+    token_shape = (task.d_vocab,) if real else ()
+    fits = len(shape) == 2 and tokens.shape == (n, shape[1], *token_shape)
     _require(fits, f"{name}({n}) has tokens of shape {list(tokens.shape)}")
     _require(shape[1] <= task.length, f"{name} has {shape[1]} positions, past length")
     if output_of(task).real:

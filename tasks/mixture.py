@@ -47,7 +47,8 @@ class BaseMixture(ABC):
     """A task in which each sequence comes from one of several components.
 
     A subclass sets the attributes, and says how sequences are drawn and what each component
-    predicts. It may replace `_make_bayes` by a faster form of the same formula.
+    predicts. It may replace `_make_bayes` by a faster form of the same formula. That is also the
+    target of training, so a change in its rounding changes how a stored run continues.
 
     Attributes:
         prior: `[component]`, the probability of each component.

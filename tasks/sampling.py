@@ -1,4 +1,10 @@
-"""Probability tables: checking them, keeping them on a device, and drawing from them."""
+"""Probability tables: keeping them on a device, checking them, and drawing from them.
+
+A task draws in two ways. `sample` uses a numpy generator on the host (`draw`), and also gives the
+true distributions. `sample_from` is a function of uniform numbers on any device (`thresholds` and
+`pick`). They use their random numbers differently, and a stored run continues on the one that it
+began with, so neither may change what it returns for a seed.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,8 +22,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from mixlens.errors import MixlensError
 
+Array = NDArray[np.float64]
+
 HOST = "cpu"
 _HOST_ELEMENTS, _DEVICE_ELEMENTS = 2**21, 2**27
+# Wide enough for a row typed with four decimals, or saved in single precision.
+_SUM_TOLERANCE = 1e-3
 
 MIN_LOG_WEIGHT = -60.0
 """The floor on a posterior weight's logarithm, relative to the largest.
@@ -70,13 +80,8 @@ def unchecked() -> Iterator[None]:
 
 
 def checking() -> bool:
+    """Whether prompts are to be checked, which they are outside `unchecked`."""
     return _checking.get()
-
-
-Array = NDArray[np.float64]
-
-# Wide enough for a row typed with four decimals, or saved in single precision.
-_SUM_TOLERANCE = 1e-3
 
 
 def as_array(name: str, values: ArrayLike) -> Array:
@@ -93,11 +98,13 @@ def distributions(name: str, values: ArrayLike) -> Array:
     array = as_array(name, values)
     if array.ndim == 0 or array.size == 0:
         raise MixlensError(f"{name} must be a list of probabilities, not {values!r}")
-    for index in np.argwhere(~np.isfinite(array) | (array < 0))[:1]:
+    if len(invalid := np.argwhere(~np.isfinite(array) | (array < 0))):
+        index = invalid[0]
         where = f"{name}{index.tolist()}"
         raise MixlensError(f"{where} is {array[tuple(index)]}: a probability lies between 0 and 1")
     sums = array.sum(axis=-1, keepdims=True)
-    for index in np.argwhere(abs(sums - 1) > _SUM_TOLERANCE)[:1]:
+    if len(unnormalised := np.argwhere(abs(sums - 1) > _SUM_TOLERANCE)):
+        index = unnormalised[0]
         where = f"{name}{index[:-1].tolist() or ''}"
         transposed = array.ndim > 2 and np.allclose(array.sum(axis=-2), 1, atol=_SUM_TOLERANCE)
         fix = "the columns do, so transpose it" if transposed else "divide it by its sum"
@@ -149,10 +156,10 @@ def long_run(matrices: Array, initial: Array | None, *, stop_early: bool = False
             break
     if initial is not None:
         return (initial[..., None, :] @ limit)[:, 0]
-    for chain in np.flatnonzero(np.ptp(limit, axis=1).max(axis=-1) > 1e-6)[:1]:
+    if len(reducible := np.flatnonzero(np.ptp(limit, axis=1).max(axis=-1) > 1e-6)):
         raise MixlensError(
-            f"matrices[{chain}] is reducible and has no single stationary distribution to start "
-            "from: give initial"
+            f"matrices[{reducible[0]}] is reducible and has no single stationary distribution to "
+            "start from: give initial"
         )
     return limit[:, 0]
 

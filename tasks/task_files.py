@@ -117,8 +117,9 @@ class OwnSpec(TaskSpec):
     def build(self) -> Task:
         table = self.model_dump()
         names = self.field_names(table)
-        for key in (key for key in table if key not in names):
-            raise MixlensError(f"{self.kind} takes no {key}: {suggest(key, names)}")
+        for key in table:
+            if key not in names:
+                raise MixlensError(f"{self.kind} takes no {key}: {suggest(key, names)}")
         try:
             task = require_task(imported(table.pop("kind"))(**table))
         except (TypeError, ValueError) as error:

@@ -35,6 +35,14 @@ UNSEEN_ACCURACY = 0.9
 _MIN_WEIGHT = 0.05
 _MAX_NOISE = 0.5
 
+Ints = NDArray[np.int64]
+Values: TypeAlias = Any
+"""A numpy array or a torch tensor, with an entry for each row."""
+Rows = Ints | slice
+
+ALL = slice(None)
+_BELIEF_ELEMENTS = 2**23
+
 
 @dataclass(frozen=True, eq=False)
 class Rules:
@@ -107,18 +115,21 @@ def build_rules(
     clean[:, START, :, FIRST::2] = weights[:, None]
     clean[:, FREE] = leaving * leave + (1 - leaving) * clean[:, START]
     clean[:, CLOSING] = clean[:, FORCED] = leave
-    stray = np.zeros_like(clean)
-    for index in range(n if noise != "none" else 0):
+    if noise == "none":
+        return Rules(clean, own, 0.0, limit)
+
+    push, stray = PUSH if informative else 0.0, np.zeros_like(clean)
+    for index in range(n):
         unseen = np.array([kind for kind in noisy_types if not own[index, kind]], dtype=int)
         each = rate or UNINFORMATIVE_RATE
         if informative and rate is None and len(unseen):
             each = _calibrated_rate(limit, close, end) / len(unseen)
         stray[index, : CLOSING if informative else FORCED, :, FIRST + 2 * unseen] = each
-        stray[index, :FORCED, :, FIRST + 2 * unseen + 1] = each * (1 - PUSH * informative)
+        stray[index, :FORCED, :, FIRST + 2 * unseen + 1] = each * (1 - push)
     stray *= 1 - leave  # the closer of the bracket on top is no noise
     if (total := stray.sum(axis=-1, keepdims=True)).max() >= 1:
         raise MixlensError(f"noise_rate leaves no probability for a component's own: lower {each}")
-    return Rules(stray + (1 - total) * clean, own, PUSH * informative, limit)
+    return Rules(stray + (1 - total) * clean, own, push, limit)
 
 
 @cache
@@ -144,15 +155,6 @@ def _calibrated_rate(limit: int, close: float, end: float) -> float:
     if excess_accuracy(_MAX_NOISE) > 0:
         return _MAX_NOISE
     return round(float(scipy.optimize.brentq(excess_accuracy, 0, _MAX_NOISE, xtol=1e-8)), 6)
-
-
-Ints = NDArray[np.int64]
-Values: TypeAlias = Any
-"""A numpy array or a torch tensor, with an entry for each row."""
-Rows = Ints | slice
-
-ALL = slice(None)
-_BELIEF_ELEMENTS = 2**23
 
 
 class _Library:

@@ -114,9 +114,9 @@ class WeightedComponents:
         joint = likelihood / self.temperature + moved(self.prior, likelihood.device).log()[:, None]
         if self.temperature == np.inf:
             joint = likelihood.where(likelihood.isneginf(), 0)
-        undefined = (joint.amax(dim=1) == -np.inf).nonzero()[:1].tolist() if checking() else []
-        for row, position in undefined:
-            end = position + 1 - joint.shape[2] or None
+        if checking() and len(undefined := joint.amax(dim=1).isneginf().nonzero()):
+            row, position = undefined[0].tolist()
+            end = tokens.shape[1] - joint.shape[2] + position + 1
             prompt = self.alphabet.write(tokens[row].tolist()[:end])
             raise MixlensError(
                 f"Bayes is undefined on the prompt {prompt!r:.80}: every component gives it "

@@ -23,6 +23,8 @@ BRACKETS = "()[]{}<>" + "".join(letter + letter.upper() for letter in string.asc
 END, STRAY = ".", "?"
 # The paper's models have a token for each of ( ) [ ] { }, whichever they are trained on.
 _FEWEST_TYPES = 3
+OPENERS = 3  # the open brackets with which a prompt begins
+MAX_TEST_TYPES = 8
 
 Types = tuple[int, ...]
 """Bracket types, by their place in the alphabet."""
@@ -78,12 +80,13 @@ class Alphabet:
         if not isinstance(texts, Sequence) or {type(text) for text in texts} != {str}:
             raise MixlensError(f'expected text such as "([{{", or a list of it, not {texts!r:.60}')
         known = Alphabet(self.pairs[: d_vocab - FIRST])
-        rows = [
-            [SOS, *known._tokens(text.removesuffix(END), "the text"), *[EOS] * text.endswith(END)]
-            for text in texts
-        ]
+        rows = [known.encode(text) for text in texts]
         width = max(map(len, rows))
         return padded(torch.tensor([row + [PAD] * (width - len(row)) for row in rows]))
+
+    def encode(self, text: str) -> list[int]:
+        tokens = [SOS, *self._tokens(text.removesuffix(END), "the text")]
+        return [*tokens, EOS] if text.endswith(END) else tokens
 
     def write(self, tokens: Sequence[int]) -> str:
         """The text up to the first EOS. A token that is no bracket is a question mark."""
@@ -95,9 +98,11 @@ class Alphabet:
         return "".join(symbols.get(token, STRAY) for token in tokens)
 
     def _tokens(self, text: str, name: str) -> list[int]:
-        for char in (char for char in text if char not in self.pairs and not char.isspace()):
+        if unknown := [char for char in text if char not in self.pairs and not char.isspace()]:
             shown = self.pairs if len(self.pairs) <= 12 else f"{self.pairs[:12]}…"
-            raise MixlensError(f"{name} has the unknown bracket {char!r}: choose from {shown}")
+            raise MixlensError(
+                f"{name} has the unknown bracket {unknown[0]!r}: choose from {shown}"
+            )
         return [FIRST + self.pairs.index(char) for char in text if not char.isspace()]
 
 
@@ -148,10 +153,6 @@ def _matched(step: Int[Tensor, "batch pos"], kind: Int[Tensor, "batch pos"]) -> 
     level = (depth + (step < 0)).masked_fill(step == 0, step.shape[1] + 1)
     kinds = kind.masked_fill(step == 0, -1).gather(1, level.argsort(dim=1, stable=True))
     return balanced & (kinds[:, :-1:2] == kinds[:, 1::2]).all(dim=1)
-
-
-OPENERS = 3
-MAX_TEST_TYPES = 8
 
 
 def openings(types: Types) -> list[Types]:
