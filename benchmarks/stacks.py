@@ -19,7 +19,7 @@ import xarray as xr
 import mixlens as ml
 from benchmarks.training import stepper
 from mixlens.models.training.trainer import Trainer
-from mixlens.studies.jobs import find_gpu, form_stacks
+from mixlens.studies.placement import find_gpu, form_stacks
 from mixlens.studies.plan import plan_study
 
 GPU = find_gpu("cuda")

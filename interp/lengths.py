@@ -8,8 +8,8 @@ import numpy as np
 
 from mixlens.errors import MixlensError
 from mixlens.interp.calling import Caller
-from mixlens.interp.computing import current
 from mixlens.interp.inputs.options import N_SEQUENCES
+from mixlens.models.loading.origin import origin_of
 from mixlens.models.series import Series
 from mixlens.models.sweep import Sweep
 from mixlens.tasks.capabilities import Grammatical, Prompted
@@ -62,12 +62,12 @@ def limits_of(source: Any, task: Task | None) -> Iterator[Limit]:
     elif isinstance(source, Series):
         for step in reversed(source.steps):
             with suppress(MixlensError):
-                yield from limits_of(source._open(step).model, task or source.task)
+                yield from limits_of(source.read(step).model, task or source.task)
                 break
     else:
         caller = Caller(source)
         n_ctx = None if caller.model is None else caller.backend.cfg.n_ctx
-        yield Limit(current.get().task_of_model if task is None else task, n_ctx)
+        yield Limit(origin_of(source).own_task if task is None else task, n_ctx)
 
 
 def shortened(

@@ -1,11 +1,13 @@
-"""Run an analysis of one predictor over a `Series` or a `Sweep`, one checkpoint at a time."""
+"""Run an analysis of one model over a `Series` or a `Sweep`, one checkpoint at a time.
+
+An analysis gives `lift` a function `prepare`. That takes a run's task, does the work that no
+checkpoint changes, such as sampling prompts, and returns the function that analyses one model.
+"""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext, suppress
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,100 +15,236 @@ import torch
 import xarray as xr
 
 from mixlens.bars import bar, in_notebook
-from mixlens.errors import MixlensError, joined
+from mixlens.errors import MixlensError, NoCheckpointsError, joined
 from mixlens.files import without_folders
+from mixlens.interp.cache import cache_file, read_cached, write_cached
 from mixlens.interp.calling import Caller, EditedModel, as_trained
-from mixlens.interp.computing import Computing, adjusted, cached_result, current, on_device
+from mixlens.interp.computing import Computing, adjusted, current, on_device
 from mixlens.interp.declaring import collecting, task_notes, with_notes
 from mixlens.interp.results import combine, provenance, stack, with_provenance, with_source
 from mixlens.models.forward.modules.wrapping import Wrapped
 from mixlens.models.lens import is_hooked_transformer
-from mixlens.models.loading.hub import ADAPTER_CONFIG, Revision
 from mixlens.models.loading.origin import Origin, origin_of
-from mixlens.models.precision import full_precision, using_precision
+from mixlens.models.precision import full_precision
 from mixlens.models.series import Series
 from mixlens.models.sweep import Sweep
 from mixlens.models.training.trainer import require_device
 from mixlens.tasks.capabilities import roles_of
-from mixlens.tasks.storage import is_built_in, task_digest
 from mixlens.tasks.task import Predictor, Task
 
 Source = Predictor | Series | Sweep
 Analysis = Callable[[Any], xr.Dataset]
 Prepare = Callable[[Task | None], Analysis]
-"""Does once, given a run's own task, all the work that doesn't depend on the checkpoint."""
+Outcome = xr.Dataset | MixlensError
+"""A checkpoint or a run that fails doesn't stop the others, so its error is kept as a value."""
 
 
-class NeedsRun:
-    """A `Prepare` that also depends on a checkpoint of the run."""
-
-    weights_only: bool
-    """Whether the analysed checkpoints only give their weights to that one, and never run."""
-
-    def in_run(self, series: Series, device: str | None) -> tuple[Prepare, str | None]:
-        """The `Prepare` for this run, and the digest of that checkpoint."""
-        raise NotImplementedError
-
-
-class _Checkpoint(NamedTuple):
-    """A checkpoint's result, and the digest of its weights."""
-
-    result: xr.Dataset
-    digest: str | None
-
-
-_Measured = _Checkpoint | MixlensError
-
-
-@dataclass(eq=False)
-class _Rehearsal(Exception):
-    """Given to an analysis in place of a model, and raised once it has prepared for `task`."""
+@dataclass(frozen=True)
+class UntrainedRun:
+    """A run that is only planned: an analysis prepares for its task, and finds no checkpoints."""
 
     task: Task
-
-
-def rehearse(analyse: Callable[[Any], object], task: Task) -> None:
-    """Let an analysis prepare for a task, to raise whatever it can without a model."""
-    with suppress(_Rehearsal):
-        analyse(_Rehearsal(task))
 
 
 @torch.inference_mode(False)
 @full_precision()
 def lift(source: Source, prepare: Prepare) -> xr.Dataset:
     """A series adds the dimension `step` and the variable `status`; a sweep adds its axes too."""
-    if isinstance(source, _Rehearsal):
+    if isinstance(source, UntrainedRun):
         with adjusted(device=None):
             prepare(source.task)
-        raise source
+        raise NoCheckpointsError("this run isn't trained yet")
     if isinstance(source, Sweep):
-        return _over_sweep(source, prepare)
+        return _analyse_sweep(source, prepare)
     if isinstance(source, Series):
-        with _counted([source]) as how:
-            [wait] = _start([source], prepare, how)
-            return _joined(source, wait())
+        outcome = _analyse_runs([source], prepare)[source]
+        if isinstance(outcome, MixlensError):
+            raise outcome
+        return outcome
+    return _analyse_model(source, prepare)
+
+
+def _analyse_model(model: Predictor, prepare: Prepare) -> xr.Dataset:
+    origin = origin_of(model)
     # A single model stays where it is, so the analysis is prepared for that device.
-    weight = next(source.parameters(), None) if isinstance(source, torch.nn.Module) else None
+    weight = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
     with adjusted(device=str(weight.device) if weight is not None and weight.is_cuda else None):
-        analyse = prepare(current.get().task_of_model)
-    _require_interventions(source, prepare)
-    result, origin = analyse(as_trained(source)), origin_of(source)
+        analyse = prepare(origin.own_task)
+    _require_interventions(model, prepare)
+    result = analyse(as_trained(model))
     result = with_notes(result, [*origin.notes, *task_notes(result, origin)])
-    by_class = isinstance(source, torch.nn.Module) and not isinstance(source, Wrapped)
-    name = type(source).__name__ if by_class else without_folders(f"{source!r:.2000}")
-    record = {"predictor": name, "weights_digest": weights_digest(source)}
-    grafts = {"grafts": origin.grafts} if origin.grafts else {}
-    return with_source(
-        result, record | grafts | _precision() | of_training(origin) | dict(origin.revision or {})
+    by_class = isinstance(model, torch.nn.Module) and not isinstance(model, Wrapped)
+    name = type(model).__name__ if by_class else without_folders(f"{model!r:.2000}")
+    source: dict[str, Any] = {"predictor": name, "weights_digest": weights_digest(model)}
+    if origin.grafts:
+        source["grafts"] = origin.grafts
+    source |= _precision_record() | _training_record(origin) | dict(origin.revision or {})
+    return with_source(result, source)
+
+
+def _analyse_sweep(sweep: Sweep, prepare: Prepare) -> xr.Dataset:
+    opened: list[Series | MixlensError] = []
+    for point in sweep.points:
+        try:
+            opened.append(sweep.series(**point))
+        except MixlensError as error:
+            opened.append(error)
+    outcomes = _analyse_runs([run for run in opened if isinstance(run, Series)], prepare)
+    return combine(
+        sweep.points, [outcomes[run] if isinstance(run, Series) else run for run in opened]
     )
 
 
-def _precision() -> dict[str, Any]:
+def _analyse_runs(runs: Sequence[Series], prepare: Prepare) -> dict[Series, Outcome]:
+    """Share the checkpoints among the workers, and join each run's results along `step`."""
+    how, workers = current.get(), current.get().workers
+    workers.require_shared(run.path for run in runs if not run.hub_name)
+    key = None if how.cache is None else how.cache.next_key()
+    jobs = []
+    for run in runs:
+        shares = min(math.ceil(workers.count / len(runs)), len(run))
+        jobs += [_Job(run, run.steps[i::shares], run.path.absolute()) for i in range(shares)]
+
+    by_step: dict[Series, dict[int, Outcome]] = {run: {} for run in runs}
+    show = how.on_checkpoint is None and (how.show_progress or in_notebook())
+    with bar("checkpoints", sum(map(len, runs)), show=show) as advance_bar:
+        advance = how.on_checkpoint or advance_bar
+        # Another process can't reach the bar, so its checkpoints count when its job returns.
+        here = workers.executor is None
+        for_jobs = Computing(
+            device=how.device, precision=how.precision, on_checkpoint=advance if here else None
+        )
+        for job, outcomes in workers.map(_analyse_steps, jobs, prepare, for_jobs, key):
+            by_step[job.series] |= outcomes
+            if not here:
+                for _ in outcomes:
+                    advance()
+    return {run: _join_steps(run, by_step.pop(run)) for run in runs}
+
+
+class _Job(NamedTuple):
+    """Some checkpoints of one run. `folder` is absolute, since a worker may work in another."""
+
+    series: Series
+    steps: list[int]
+    folder: Path
+
+
+def _analyse_steps(
+    job: _Job, prepare: Prepare, how: Computing, key: str | None
+) -> dict[int, Outcome]:
+    """The work of one worker. Each result has the digest of its weights as the attribute `digest`."""
+    outcomes: dict[int, Outcome] = {}
+    with adjusted(device=how.device, precision=how.precision), full_precision():
+        try:
+            analyser = _Analyser(job, prepare, how, key)
+        except MixlensError as error:
+            return dict.fromkeys(job.steps, error)
+        for step in job.steps:
+            try:
+                outcomes[step] = with_notes(analyser.result_at(step), job.series.warnings)
+            except MixlensError as error:
+                outcomes[step] = error.with_traceback(None)  # which would keep the model
+            if how.on_checkpoint is not None:
+                how.on_checkpoint()
+    return outcomes
+
+
+class _Analyser:
+    """Gives the result for each checkpoint of a run, from the cache if it is there.
+
+    `key` identifies the analysis and its options. With None, nothing is cached.
+    """
+
+    def __init__(self, job: _Job, prepare: Prepare, how: Computing, key: str | None) -> None:
+        if how.device is not None:
+            require_device(how.device)
+        partner_digest = None
+        if isinstance(prepare, Paired):
+            prepare, partner_digest = prepare.in_run(job.series, how.device)
+        self.series, self.folder = job.series, job.folder
+        self.prepare, self.device = prepare, how.device
+        self._prepared: tuple[Analysis, list[str]] | None = None
+        self.key = None
+        if key is not None and (series_key := job.series.cache_key()) is not None:
+            hardware = how.device or "cpu", how.precision, torch.get_num_threads()
+            self.key = key, partner_digest, series_key, hardware
+        else:
+            self._prepare_once()  # so that a bad option is refused before a checkpoint is read
+
+    def _prepare_once(self) -> tuple[Analysis, list[str]]:
+        """The analysis and the warnings of preparing it. Cached checkpoints don't need either."""
+        if self._prepared is None:
+            with collecting() as notes:
+                self._prepared = self.prepare(self.series.task), notes
+        return self._prepared
+
+    def result_at(self, step: int) -> xr.Dataset:
+        """A model on the hub is cached by its commit, so that it needn't be downloaded again."""
+        if self.key is None or (commit := self.series.commit_key(step)) is None:
+            return self._read_and_analyse(step)
+        file = cache_file(self.folder, self.key, commit)
+        if (result := read_cached(file)) is None:
+            result = self._read_and_analyse(step)
+            write_cached(file, result)
+        return result
+
+    def _read_and_analyse(self, step: int) -> xr.Dataset:
+        loaded = self.series.read(step)
+        model = replace(loaded, notes=(), trained_on=None).model_with_origin()
+        _require_interventions(model, self.prepare)
+        origin, digest = origin_of(model), weights_digest(model)
+        # The weights of any other module don't say what its code computes.
+        if self.key is not None and self.series.record and is_hooked_transformer(model):
+            file = cache_file(self.folder, self.key, digest, repr(model.cfg), origin.active)
+            if (result := read_cached(file)) is None:
+                result = self._analyse(model)
+                write_cached(file, result)
+        else:
+            result = self._analyse(model)
+        # The warnings of reading are no part of that key, so they are added afterwards. `origin`
+        # has some if a user's loader called `load_checkpoint`.
+        trained_on = Origin(task=loaded.trained_on or origin.task)
+        notes = [*loaded.notes, *origin.notes, *task_notes(result, trained_on)]
+        return with_notes(result, notes).assign_attrs(digest=digest)
+
+    def _analyse(self, model: Any) -> xr.Dataset:
+        analyse, notes_of_preparing = self._prepare_once()
+        with collecting() as notes:
+            result = analyse(as_trained(self.series.edit(on_device(model, self.device))))
+        return with_notes(result, [*notes_of_preparing, *notes])
+
+
+def _join_steps(series: Series, outcomes: Mapping[int, Outcome]) -> Outcome:
+    """One result along `step`, or the last checkpoint's error if all have failed."""
+    results, status = {}, []
+    first_step_with: dict[str, int] = {}
+    for step in series.steps:
+        outcome = outcomes[step]
+        if isinstance(outcome, MixlensError):
+            status.append(without_folders(f"failed: {outcome}"))
+            continue
+        results[step], digest = outcome, outcome.attrs.pop("digest")
+        last = {"step": step, "weights_digest": digest}
+        first = first_step_with.setdefault(digest or str(step), step)
+        status.append("ok" if first == step else f"same weights as step {first}")
+    if not results:
+        return outcome
+    result = stack(results, "step", series.steps)
+    result = result.assign(status=("step", status), run_status=series.status)
+    result = with_provenance(result, roles=roles_of(series.task)._asdict())
+    source = series.describe()
+    if not series.record and not series.hub_name:  # another folder may have the same name
+        source["last"] = last
+    return with_source(result, source | _precision_record())
+
+
+def _precision_record() -> dict[str, Any]:
     """For the provenance, unless it is the default."""
     return {"precision": "own"} if current.get().precision == "own" else {}
 
 
-def of_training(origin: Origin) -> dict[str, Any]:
+def _training_record(origin: Origin) -> dict[str, Any]:
     """For the provenance: the clamps and knockouts of training that are on, and that are off."""
     record = {"as_in_training": origin.active, "left_off": origin.released}
     return {key: [each.label() for each in value] for key, value in record.items() if value}
@@ -114,7 +252,7 @@ def of_training(origin: Origin) -> dict[str, Any]:
 
 def _require_interventions(predictor: Any, prepare: Prepare) -> None:
     """The clamps and knockouts of training can't be switched on inside a user's wrapper."""
-    if isinstance(prepare, NeedsRun) and prepare.weights_only:
+    if isinstance(prepare, Paired) and prepare.weights_only:
         return
     active = origin_of(predictor).active
     if active and not (is_hooked_transformer(predictor) or isinstance(predictor, EditedModel)):
@@ -126,192 +264,20 @@ def _require_interventions(predictor: Any, prepare: Prepare) -> None:
 
 
 def task_or_default(given: Any, own: Task | None, name: str = "a task") -> Any:
+    """What the user gave, or else the task that the run was trained on."""
     if given is None and own is None:
         raise MixlensError(f"give {name}: it isn't known what this model was trained on")
     return own if given is None else given
 
 
 def weights_digest(predictor: object) -> str | None:
+    """A short hash of a module's parameters; None for any other predictor."""
     if not isinstance(predictor, torch.nn.Module):
         return None
     digest = hashlib.sha256()
     for value in predictor.parameters():
         digest.update(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
-
-
-def _measure(
-    series: Series, steps: Sequence[int], prepare: Prepare, how: Computing, key: str | None
-) -> dict[int, _Measured]:
-    """The job of one worker. It skips the preparation if every checkpoint is cached."""
-    if how.device is not None:
-        require_device(how.device)
-    if isinstance(prepare, NeedsRun):
-        prepare, other = prepare.in_run(series, how.device)
-        key = key and f"{key} {other}"
-    # Only our own folders are written into, and a user's task may change without its digest.
-    ours = series._record or series._hub_name
-    cached = key is not None and ours and is_built_in(series.task)
-    cached = cached and all(applied.cacheable for applied in series._applied)
-    of_preparing: list[str] = []
-
-    @cache
-    def prepared() -> Analysis:
-        with (
-            collecting() as notes,
-            adjusted(device=how.device, precision=how.precision),
-            full_precision(),
-        ):
-            analysis = prepare(series.task)
-        of_preparing.extend(notes)
-        return analysis
-
-    setting = (key, task_digest(series.task)) if cached and series.task else prepared()
-    common = (
-        setting,
-        how.device or "cpu",
-        how.precision,
-        torch.get_num_threads(),
-        _interventions(series),
-    )
-    measured: dict[int, _Measured] = {}
-
-    def analyse(model: Any) -> xr.Dataset:
-        with collecting() as notes, using_precision(how.precision), full_precision():
-            result = prepared()(as_trained(series._edited(on_device(model, how.device))))
-        return with_notes(result, [*of_preparing, *notes])
-
-    def checkpoint(step: int) -> _Checkpoint:
-        loaded = series._open(step)
-        model = replace(loaded, notes=(), trained_on=None).model_with_origin()
-        _require_interventions(model, prepare)
-        inner = origin_of(model)  # a user's loader may have called `load_checkpoint`
-        digest = weights_digest(model)
-        # The weights of any other module don't say what its code computes.
-        if cached and series._record and is_hooked_transformer(model):
-            entry = digest, repr(model.cfg), inner.active, series._bare
-            result = cached_result(series.path, (*common, *entry), partial(analyse, model))
-        else:
-            result = analyse(model)
-        # How the model was read is no part of that key, so it is added afterwards.
-        trained_on = Origin(task=loaded.trained_on or inner.task)
-        notes = [*loaded.notes, *inner.notes, *task_notes(result, trained_on)]
-        return _Checkpoint(with_notes(result, notes), digest)
-
-    for step in steps:
-        try:
-            source = series._sources[step]
-            # An adapter's commit doesn't fix the model that it changes.
-            if cached and isinstance(source, Revision) and not source.file(ADAPTER_CONFIG):
-                entry = (*common, source.commit, series._read.pretrained_key())
-                outcome = _cached_checkpoint(series.path, entry, partial(checkpoint, step))
-            else:
-                outcome = checkpoint(step)
-            result = with_notes(outcome.result, series._all_notes())
-            measured[step] = outcome._replace(result=result)
-        except MixlensError as error:
-            measured[step] = error.with_traceback(None)
-        if how.on_checkpoint is not None:
-            how.on_checkpoint()
-    return measured
-
-
-def _cached_checkpoint(
-    folder: Path, key: object, compute: Callable[[], _Checkpoint]
-) -> _Checkpoint:
-    """All that is known of a checkpoint, from a cache whose key doesn't need its weights."""
-
-    def packed() -> xr.Dataset:
-        result, digest = compute()
-        return result.assign_attrs(digest=digest)
-
-    result = cached_result(folder, key, packed)
-    return _Checkpoint(result, result.attrs.pop("digest"))
-
-
-@contextmanager
-def _counted(runs: Iterable[Series]) -> Iterator[Computing]:
-    """The way of computing, with a progress bar in commands and in notebooks."""
-    how = current.get()
-    shown = how.on_checkpoint is None and (how.show_progress or in_notebook())
-    with bar("checkpoints", sum(map(len, runs))) if shown else nullcontext() as advance:
-        yield replace(how, on_checkpoint=how.on_checkpoint or advance)
-
-
-def _start(
-    runs: Sequence[Series], prepare: Prepare, how: Computing
-) -> Iterator[Callable[[], dict[int, _Measured]]]:
-    """For each run, a function that waits for its checkpoints' results."""
-    key, workers = None if how.cache is None else how.cache.next_key(), how.workers
-    workers.require_shared(run.path for run in runs if not run._hub_name)
-    shares, here = -(-workers.count // len(runs)), workers.executor is None
-    there = how if here else Computing(device=how.device, precision=how.precision)
-
-    def submit(run: Series, steps: list[int]) -> Future[dict[int, _Measured]]:
-        run = run if here else replace(run, path=run.path.absolute())
-        return workers.submit(partial(_measure, run, steps, prepare, there, key))
-
-    def gather(jobs: list[Future[dict[int, _Measured]]]) -> dict[int, _Measured]:
-        measured = {step: outcome for job in jobs for step, outcome in job.result().items()}
-        if how.on_checkpoint is not None and not here:
-            for _ in measured:
-                how.on_checkpoint()
-        return measured
-
-    cut = [
-        [submit(run, run.steps[i::shares]) for i in range(min(shares, len(run)))] for run in runs
-    ]
-    yield from (partial(gather, jobs) for jobs in cut)
-
-
-def _joined(series: Series, measured: Mapping[int, _Measured]) -> xr.Dataset:
-    results, status = {}, []
-    first_with: dict[str, int] = {}
-    for step in series.steps:
-        if isinstance(outcome := measured[step], MixlensError):
-            status.append(without_folders(f"failed: {outcome}"))
-            continue
-        results[step] = outcome.result
-        last = {"step": step, "weights_digest": outcome.digest}
-        twin = first_with.setdefault(outcome.digest or str(step), step)
-        status.append("ok" if twin == step else f"same weights as step {twin}")
-    if isinstance(outcome, MixlensError) and not results:
-        raise outcome
-    result = stack(results, "step", series.steps)
-    result = result.assign(status=("step", status), run_status=series.status)
-    result = with_provenance(result, roles=roles_of(series.task)._asdict())
-    source: dict[str, Any] = {"path": series._name, "run": series._record.get("settings")}
-    if revisions := series._revisions():
-        source["revisions"] = [{"step": step, **r.record()} for step, r in revisions.items()]
-    if not series._record and not series._hub_name:  # another folder may have the same name
-        source["last"] = last
-    if series._bare:
-        source["bare"] = True
-    if series._applied:
-        source["interventions"] = _interventions(series)
-    return with_source(result, source | _precision())
-
-
-def _interventions(series: Series) -> list[str]:
-    return [applied.name for applied in series._applied]
-
-
-def _over_sweep(sweep: Sweep, prepare: Prepare) -> xr.Dataset:
-    outcomes: dict[int, xr.Dataset | MixlensError] = {}
-    runs = {}
-    for index, point in enumerate(sweep.points):
-        try:
-            runs[index] = sweep.series(**point)
-        except MixlensError as error:
-            outcomes[index] = error
-    with _counted(runs.values()) as how:
-        waits = _start(list(runs.values()), prepare, how) if runs else ()
-        for (index, run), wait in zip(runs.items(), waits, strict=True):
-            try:
-                outcomes[index] = _joined(run, wait())
-            except MixlensError as error:
-                outcomes[index] = error
-    return combine(sweep.points, [outcomes[index] for index in range(len(sweep))])
 
 
 class Partner(NamedTuple):
@@ -323,12 +289,13 @@ class Partner(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Paired(NeedsRun):
-    """For `lift`: an analysis that takes a model and its partner.
+class Paired:
+    """A `Prepare` for an analysis of two models: each checkpoint, and one fixed partner.
 
     Attributes:
         option: the name of the option that chose the partner, under which the result records it.
         partner: a model, a step of the run that is analysed, or None for the run's last.
+        weights_only: whether the checkpoints only give their weights to the partner, and never run.
     """
 
     prepare: Callable[[Task | None], Callable[[Any, Partner], xr.Dataset]]
@@ -337,12 +304,13 @@ class Paired(NeedsRun):
     weights_only: bool = False
 
     def in_run(self, series: Series, device: str | None) -> tuple["Paired", str | None]:
+        """The same with this run's partner loaded, and the digest of the partner's weights."""
         if callable(self.partner):
             return self, weights_digest(Caller(self.partner).model)
         step = series.steps[-1] if self.partner is None else int(self.partner)
         with collecting():  # the result repeats the warnings of loading
-            model = on_device(replace(series, _applied=()).load(step), device)
-        return replace(self, partner=Partner(model, step, series._edited)), weights_digest(model)
+            model = on_device(series.without_edits().load(step), device)
+        return replace(self, partner=Partner(model, step, series.edit)), weights_digest(model)
 
     def __call__(self, own: Task | None) -> Analysis:
         analyse = self.prepare(own)
@@ -356,7 +324,7 @@ class Paired(NeedsRun):
             transformer, result = Caller(partner.model).backend.model, analyse(model, partner)
             origin = origin_of(transformer)
             record = {"step": partner.step, "weights_digest": weights_digest(transformer)}
-            record |= of_training(origin)
+            record |= _training_record(origin)
             if partner.model is not transformer:
                 record["predictor"] = without_folders(f"{partner.model!r:.2000}")
             settings = provenance(result)["settings"] | {self.option: record}

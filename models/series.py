@@ -19,7 +19,7 @@ from mixlens.models.loading.origin import origin_of, other_task_notes
 from mixlens.models.loading.reader import Entry, Loaded, Loader, Reader, naming
 from mixlens.models.loading.steps import scan, steps_in_names
 from mixlens.models.run_folder import RunFolder
-from mixlens.tasks.storage import describe_task
+from mixlens.tasks.storage import describe_task, is_built_in, task_digest
 from mixlens.tasks.task import Task, require_task
 
 SeriesSource = PathLike | Iterable[PathLike] | Mapping[int, PathLike]
@@ -48,6 +48,12 @@ class Series:
         task: what it was trained on, if known.
         status: "finished", or else how far training got.
         steps: the steps of the checkpoints, in ascending order.
+        record: the content of `run.json`; empty unless mixlens trained the run.
+        notes: what was assumed in opening it.
+        left_out: the files or revisions that were passed over, since their step isn't known.
+        problems: the ways in which its files don't belong together.
+        trained_on: the name and the digest of the task that the run records, if it does.
+        hub_name: its "hf://" name, if it comes from the hub.
 
     Example:
         >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
@@ -59,26 +65,42 @@ class Series:
 
     path: Path
     _sources: Mapping[int, Path | Entry | Revision]
-    _read: Reader
+    _reader: Reader
     task: Task | None = None
     status: str = "finished"
-    _record: Mapping[str, Any] = field(default_factory=dict)
-    _notes: tuple[str, ...] = ()
-    _left_out: tuple[str, ...] = ()
-    _trained_on: Mapping[str, str] | None = None
-    _problems: tuple[str, ...] = ()
+    record: Mapping[str, Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()
+    trained_on: Mapping[str, str] | None = None
+    hub_name: str | None = None
     _applied: tuple[Applied, ...] = ()
     _bare: bool = False
-    _hub_name: str | None = None
 
     @property
-    def _name(self) -> str:
-        """For messages and results, which are shared, and so without the folders above."""
-        return self._hub_name or Path(os.path.abspath(self.path)).name
+    def name(self) -> str:
+        """Its name on the hub, or its folder's. Results are shared, so they hold no full path."""
+        return self.hub_name or Path(os.path.abspath(self.path)).name
 
     @property
     def steps(self) -> list[int]:
         return sorted(self._sources)
+
+    @property
+    def during(self) -> list[Intervention]:
+        """The interventions of its training."""
+        return interventions(self.record["settings"]["train"].get("during") if self.record else ())
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What the user should know of the series as a whole."""
+        if not self.left_out:
+            return (*self.problems, *self.notes)
+        left_out = (
+            f"the series leaves out {brief(self.left_out)}, for want of a step that fits the "
+            "others: to choose the checkpoints yourself, give a mapping from step to name"
+        )
+        return (*self.problems, *self.notes, left_out)
 
     def load(self, step: int | None = None) -> Any:
         """The model at one step, read from its file at each call, with any interventions applied.
@@ -89,35 +111,118 @@ class Series:
         step = self.steps[-1] if step is None else step
         if step not in self._sources:
             nearest = sorted(sorted(self.steps, key=lambda other: abs(other - step))[:4])
-            raise MixlensError(f"{self._name} has no step {step}: the nearest are {brief(nearest)}")
-        loaded = self._open(step)
-        self._read.warn(loaded.notes if self._applied else loaded.warnings())
-        model = replace(loaded, notes=self._all_notes() + loaded.notes).model_with_origin()
-        return self._edited(model)
+            raise MixlensError(f"{self.name} has no step {step}: the nearest are {brief(nearest)}")
+        loaded = self.read(step)
+        self._reader.warn(loaded.notes if self._applied else loaded.warnings())
+        model = replace(loaded, notes=self.warnings + loaded.notes).model_with_origin()
+        return self.edit(model)
 
-    def _revisions(self) -> dict[int, Revision]:
-        """The steps that come from the hub."""
-        return {step: r for step, r in sorted(self._sources.items()) if isinstance(r, Revision)}
+    def read(self, step: int) -> Loaded:
+        """The first half of `load`: the model as it was saved, with a record of how it was read.
 
-    def _edited(self, model: Any) -> Any:
+        Args:
+            step: one of `steps`.
+        """
+        source = self._sources[step]
+        loaded = self._reader.open(source)
+        if self._reader.loader is not None:
+            loaded = self._with_training_interventions(loaded, step)
+        elif isinstance(source, Path):
+            RunFolder(source.parent).require_own(source)
+        if self._bare:
+            loaded = replace(loaded, active=(), released=loaded.active or loaded.released)
+        return replace(loaded, trained_on=self.trained_on or loaded.trained_on)
+
+    def edit(self, model: Any) -> Any:
+        """The second half of `load`: a model under the interventions that this series applies.
+
+        Args:
+            model: a checkpoint of this run.
+        """
         for applied in self._applied:
             model = applied.edit(model, self.task)
         return model
 
-    def _open(self, step: int) -> Loaded:
-        source = self._sources[step]
-        loaded = self._read.open(source)
-        if isinstance(source, Path) and self._read.loader is None:
-            RunFolder(source.parent).require_own(source)
-        if self._read.loader is not None:
-            loaded = self._under_interventions(loaded, step)
-        if self._bare:
-            loaded = replace(loaded, active=(), released=loaded.active or loaded.released)
-        return replace(loaded, trained_on=self._trained_on or loaded.trained_on)
+    def at(self, steps: Iterable[int]) -> "Series":
+        """A series with only some of these checkpoints.
 
-    def _under_interventions(self, loaded: Loaded, step: int) -> Loaded:
+        Args:
+            steps: the steps to keep.
+        """
+        kept = set(steps)
+        for step in kept - set(self._sources):
+            raise MixlensError(f"{self.name} has no step {step}: choose from {brief(self.steps)}")
+        return replace(self, _sources={step: self._sources[step] for step in sorted(kept)})
+
+    def thinned(self, count: int) -> "Series":
+        """A series with fewer checkpoints, evenly spread among these and ending with the last.
+
+        Args:
+            count: the most checkpoints to keep.
+        """
+        require_integer("count", count, 1)
+        places = np.linspace(len(self) - 1, 0, min(count, len(self))).round().astype(int)
+        return self.at(self.steps[place] for place in places)
+
+    def bare(self) -> "Series":
+        """The same checkpoints without the clamps and knockouts that were on in their training."""
+        return replace(self, _bare=True)
+
+    def with_edit(self, applied: Applied) -> "Series":
+        """The same checkpoints under one more intervention, as `Knockout.apply(series)` gives.
+
+        Args:
+            applied: the intervention.
+        """
+        return replace(self, _applied=(*self._applied, applied))
+
+    def without_edits(self) -> "Series":
+        """The same checkpoints without what `with_edit` added."""
+        return replace(self, _applied=())
+
+    def describe(self) -> dict[str, Any]:
+        """What a result's provenance records of the series."""
+        source: dict[str, Any] = {"path": self.name, "run": self.record.get("settings")}
+        revisions = [
+            {"step": step, **revision.record()}
+            for step, revision in sorted(self._sources.items())
+            if isinstance(revision, Revision)
+        ]
+        if revisions:
+            source["revisions"] = revisions
+        if self._bare:
+            source["bare"] = True
+        if self._applied:
+            source["interventions"] = [applied.name for applied in self._applied]
+        return source
+
+    def cache_key(self) -> tuple[object, ...] | None:
+        """What a cached result depends on besides a checkpoint, or None if it can't be cached.
+
+        Only mixlens's own folders are written into. A user's task or intervention may change while
+        its name stays the same.
+        """
+        if not (self.record or self.hub_name) or not is_built_in(self.task):
+            return None
+        if not all(applied.cacheable for applied in self._applied):
+            return None
+        return task_digest(self.task), [applied.name for applied in self._applied], self._bare
+
+    def commit_key(self, step: int) -> tuple[object, ...] | None:
+        """What identifies a model on the hub without downloading it. None for any other.
+
+        Args:
+            step: one of `steps`.
+        """
+        source = self._sources[step]
+        # An adapter's commit doesn't fix the model that it changes.
+        if not isinstance(source, Revision) or source.file(hub.ADAPTER_CONFIG):
+            return None
+        return source.commit, self._reader.pretrained_key()
+
+    def _with_training_interventions(self, loaded: Loaded, step: int) -> Loaded:
         """A user's loader may call `load_checkpoint`, or read weights that tell of no clamp."""
-        own, recorded = origin_of(loaded.model), forward_changes(self._during(), step)
+        own, recorded = origin_of(loaded.model), forward_changes(self.during, step)
         if own.active or own.released:
             return replace(loaded, active=own.active, released=own.released)
         if recorded and not self._bare and not is_hooked_transformer(loaded.model):
@@ -128,50 +233,18 @@ class Series:
             )
         return replace(loaded, active=recorded)
 
-    def _all_notes(self) -> tuple[str, ...]:
-        """What the user should know of the series as a whole."""
-        if not self._left_out:
-            return (*self._problems, *self._notes)
-        left_out = (
-            f"the series leaves out {brief(self._left_out)}, for want of a step that fits the "
-            "others: to choose the checkpoints yourself, give a mapping from step to name"
-        )
-        return (*self._problems, *self._notes, left_out)
-
-    def thinned(self, count: int) -> "Series":
-        """A series with fewer checkpoints, evenly spread among these and ending with the last.
-
-        Args:
-            count: the most checkpoints to keep.
-        """
-        require_integer("count", count, 1)
-        places = np.linspace(len(self) - 1, 0, min(count, len(self))).round().astype(int)
-        return self._at(self.steps[place] for place in places)
-
-    def _at(self, steps: Iterable[int]) -> "Series":
-        kept = set(steps)
-        for step in kept - set(self._sources):
-            raise MixlensError(f"{self._name} has no step {step}: choose from {brief(self.steps)}")
-        return replace(self, _sources={step: self._sources[step] for step in sorted(kept)})
-
-    def bare(self) -> "Series":
-        """The same checkpoints without the clamps and knockouts that were on in their training."""
-        return replace(self, _bare=True)
-
-    def _during(self) -> list[Intervention]:
-        return interventions(
-            self._record["settings"]["train"].get("during") if self._record else ()
-        )
-
     def __len__(self) -> int:
         return len(self._sources)
 
     def __repr__(self) -> str:
         span = f"{len(self)} checkpoints, steps {self.steps[0]} to {self.steps[-1]}"
+        facts = [repr(self.name), span, f"task={self.task!r}"]
+        if self.during:
+            facts.append(f"trained with {' and '.join(map(str, self.during))}")
+        if self._bare:
+            facts.append("bare")
         names = "".join(f"{applied.name} on " for applied in reversed(self._applied))
-        during = " and ".join(map(str, self._during()))
-        trained = f", trained with {during}" * bool(during) + ", bare" * self._bare
-        return f"{names}Series({self._name!r}, {span}, task={self.task!r}{trained})"
+        return f"{names}Series({', '.join(facts)})"
 
 
 def open_series(
@@ -264,14 +337,14 @@ def _own_run(
     )
     files = folder.checkpoints()
     series = _series(folder.path, files, reader, task)
-    problems = series._problems
+    problems = series.problems
     if (step := folder.resume_conflict()) in files:
         problems += (
             f"the checkpoint of step {step} and resume.safetensors have different weights, so one "
             "of them belongs to another run: delete both, and train again",
         )
     reader.warn(problems)
-    return replace(series, status=status, _record=record, _problems=problems)
+    return replace(series, status=status, record=record, problems=problems)
 
 
 def _of_repository(name: str, reader: Reader, task: Task | None) -> Series:
@@ -315,9 +388,9 @@ def _hub_series(
     task = None if task is None else require_task(task)
     notes = (*notes, *hub.stale_notes(revisions.values()))
     series = Series(
-        folder, revisions, reader, task, _notes=notes, _left_out=tuple(left_out), _hub_name=name
+        folder, revisions, reader, task, notes=notes, left_out=tuple(left_out), hub_name=name
     )
-    reader.warn(series._all_notes())
+    reader.warn(series.warnings)
     return series
 
 
@@ -381,12 +454,12 @@ def _series(
         _absolute(sources),
         reader,
         known.task,
-        _notes=(*notes, *known.notes),
-        _left_out=tuple(left_out),
-        _trained_on=known.trained_on,
-        _problems=known.problems,
+        notes=(*notes, *known.notes),
+        left_out=tuple(left_out),
+        trained_on=known.trained_on,
+        problems=known.problems,
     )
-    reader.warn(series._all_notes())
+    reader.warn(series.warnings)
     return series
 
 

@@ -15,11 +15,11 @@ from mixlens.errors import MixlensError, brief, require_integer, suggest
 from mixlens.files import STRUCTURED_SUFFIXES, PathLike, check_format, read_table
 from mixlens.models.loading import hub
 from mixlens.models.loading.hub import is_hub_name
-from mixlens.models.loading.origin import other_task_notes
+from mixlens.models.loading.origin import origin_of, other_task_notes, remember
 from mixlens.models.loading.reader import Loaded, Loader, Reader
 from mixlens.models.run_folder import RunFolder
 from mixlens.models.series import Applied, KnownTask, Series, find_series, series_of, task_beside
-from mixlens.tasks.storage import describe_task
+from mixlens.tasks.storage import counted_components, describe_task
 from mixlens.tasks.task import Task
 from mixlens.tasks.task_files import open_task
 
@@ -90,12 +90,14 @@ class Sweep:
         if task is None and run.task is not None:
             task = open_task(run.task)
         series = series_of(run.path, self._reader.for_run(run.config), task)
-        series = replace(series, _applied=self._applied, _bare=self._bare)
+        for applied in self._applied:
+            series = series.with_edit(applied)
+        if self._bare:
+            series = series.bare()
         notes: tuple[str, ...] = ()
-        if run.task is not None and self._task is not None and series._trained_on is None:
-            with suppress(
-                MixlensError
-            ):  # the given task is there to replace one that can't be read
+        if run.task is not None and self._task is not None and series.trained_on is None:
+            # The given task may be there to replace one that can't be read.
+            with suppress(MixlensError):
                 listed = describe_task(open_task(run.task))
                 notes = other_task_notes(listed, describe_task(self._task))
         problems = _misplaced(place, series) if (self.path / "study.toml").is_file() else []
@@ -103,7 +105,7 @@ class Sweep:
             raise MixlensError(problems[0])
         self._reader.warn(notes)
         series = replace(
-            series, _notes=(*series._notes, *notes), _problems=(*series._problems, *problems)
+            series, notes=(*series.notes, *notes), problems=(*series.problems, *problems)
         )
         return series if self._max_checkpoints is None else series.thinned(self._max_checkpoints)
 
@@ -120,19 +122,27 @@ class Sweep:
         """The same runs without the clamps and knockouts that were on in their training."""
         return replace(self, _bare=True)
 
+    def with_edit(self, applied: Applied) -> "Sweep":
+        """The same runs under one more intervention, as `Knockout.apply(sweep)` gives.
+
+        Args:
+            applied: the intervention.
+        """
+        return replace(self, _applied=(*self._applied, applied))
+
     def __len__(self) -> int:
         return len(self.points)
 
     def __repr__(self) -> str:
         names = "".join(f"{applied.name} on " for applied in reversed(self._applied))
-        bare = ", bare" * self._bare
+        bare = ", bare" if self._bare else ""
         return f"{names}Sweep({str(self.path)!r}, {len(self)} runs, axes={self.axes}{bare})"
 
 
 def _misplaced(point: Point, series: Series) -> list[str]:
     """Where a study's run has other settings than its place on the axes says."""
-    settings = series._record.get("settings", {})
-    sizes = () if series._notes else ("n_chains", "n_tasks", "n_urns")
+    settings = series.record.get("settings", {})
+    sizes = () if series.notes else counted_components()
     own = {name: getattr(series.task, name, None) for name in sizes}
     for table in ("model", "train"):
         for key, value in settings.get(table, {}).items():
@@ -321,7 +331,9 @@ def axis_value(value: object) -> AxisValue:
 
 def _named_folders(folder: Path, depth: int = 8) -> list[tuple[Point, _Run]]:
     runs: list[tuple[Point, _Run]] = []
-    for child in sorted(folder.iterdir()) if folder.is_dir() and depth else ():
+    if not depth or not folder.is_dir():
+        return runs
+    for child in sorted(folder.iterdir()):
         point = _point_in(child.name) if child.is_dir() and child.name[0] != "." else {}
         # Folders such as step=100 are the checkpoints of one series.
         if point and not any(map(_STEP_NAMES.fullmatch, point)):
@@ -389,4 +401,8 @@ def open_any(
     if over_steps and hub.is_hub_name(name) and "@" not in name:
         return series_of(name, reader, task), None
     source, known = open_with_notes(name, reader, task)
-    return source.model_with_origin() if isinstance(source, Loaded) else source, known.task
+    if not isinstance(source, Loaded):
+        return source, None
+    model = source.model_with_origin()
+    remember(model, replace(origin_of(model), own_task=known.task))
+    return model, known.task

@@ -112,7 +112,7 @@ def analyse(
     where = computing(client=flags["scheduler"], device=flags["device"], jobs=flags["jobs"])
     advice = " (a smaller --n-sequences is quicker)" if "n_sequences" in measurement.options else ""
     alone = working(f"analysing the model{advice}", show=not isinstance(source, Series | Sweep))
-    with adjusted(show_progress=True, task_of_model=task), where, alone:
+    with adjusted(show_progress=True), where, alone:
         result = measurement.run(source, **inputs)
     return Analysed(entry, result, out)
 

@@ -104,11 +104,11 @@ def _of_series(series: "Series") -> Record:
     from mixlens.interp.lift import weights_digest
 
     model: Record = {}
-    notes, left_out = list(series._notes), list(series._left_out)
-    problems, errors, first_with = list(series._problems), [], dict[str | None, int]()
-    for step in series.steps[-1:] if series._hub_name else series.steps:
+    notes, left_out = list(series.notes), list(series.left_out)
+    problems, errors, first_with = list(series.problems), [], dict[str | None, int]()
+    for step in series.steps[-1:] if series.hub_name else series.steps:
         try:
-            loaded = series._open(step)
+            loaded = series.read(step)
         except MixlensError as error:
             errors.append(error)
             problems.append(f"step {step}: {error}")
@@ -127,10 +127,10 @@ def _of_series(series: "Series") -> Record:
     if not model:
         raise errors[-1]
     # Only a run of ours records how far it got.
-    status = {"status": series.status} if series._record else {}
-    during = {"during": list(map(str, series._during()))} if series._during() else {}
+    status = {"status": series.status} if series.record else {}
+    during = {"during": list(map(str, series.during))} if series.during else {}
     run = {"steps": series.steps, **status, **during, "problems": problems}
-    path = series._hub_name or str(series.path)
+    path = series.hub_name or str(series.path)
     return {"path": path, **model, **run, **_remarks(notes, left_out)}
 
 

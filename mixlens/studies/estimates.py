@@ -1,6 +1,9 @@
 """What a study will cost, from a few timed steps and analyses on this machine."""
 
 import contextlib
+import math
+import os
+import statistics
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,7 +11,7 @@ from pathlib import Path
 import torch
 
 from mixlens.errors import MixlensError
-from mixlens.interp.computing import adjusted, default_jobs
+from mixlens.interp.computing import adjusted
 from mixlens.models.config import checkpoint_steps
 from mixlens.models.loading.reader import Reader
 from mixlens.models.precision import threads
@@ -16,8 +19,8 @@ from mixlens.models.series import Series
 from mixlens.models.training.data import parameter_count, step_flops
 from mixlens.models.training.stack import Training, build_model
 from mixlens.models.training.trainer import Trainer
-from mixlens.studies.jobs import find_gpu, suitable_size
 from mixlens.studies.measuring import Measurement
+from mixlens.studies.placement import form_stacks, local_processes, require_gpus
 from mixlens.studies.plan import Run, Study
 
 _TIMED_TOKENS = 2**13
@@ -37,7 +40,7 @@ class Cost:
     disk: float
 
     def __str__(self) -> str:
-        rounds = -(-self.runs // self.jobs)
+        rounds = math.ceil(self.runs / self.jobs)
         wall = (self.training + self.analysis) / self.runs * rounds
         memory = f"{self.memory / 1e9:.1f} GB of memory for each job, " if self.memory else ""
         return (
@@ -55,13 +58,15 @@ def _duration(seconds: float) -> str:
 
 def estimate_cost(study: Study, jobs: int | None = None, stack: int | None = None) -> Cost:
     """The first and the last run are timed, and the others scaled from them by their FLOPs."""
-    runs, timed = study.runs, {run.name: run for run in (study.runs[0], study.runs[-1])}
-    devices = {run.recipe.device for run in runs}
-    places = default_jobs(devices, max(run.recipe.threads for run in runs))
-    # On GPUs `jobs` counts the processes that analyse, and each GPU trains one stack at a time.
-    jobs = jobs if jobs and devices == {"cpu"} else places
-    each = -(-len(runs) // jobs)
-    per_flop = sum(_seconds_per_flop(run, each, stack) for run in timed.values()) / len(timed)
+    runs, recipes = study.runs, [run.recipe for run in study.runs]
+    require_gpus(recipes)
+    processes = local_processes(recipes, jobs)
+    # No folder has this path, so every run counts as yet to start.
+    trainings = [run.training(Path(os.devnull)) for run in runs]
+    stacks = form_stacks(trainings, processes.training, processes.gpu_memory, stack)
+    sizes = {member.folder: len(members) for members in stacks for member in members}
+    timed = [trainings[0], trainings[-1]] if len(runs) > 1 else trainings
+    per_flop = statistics.mean(_seconds_per_flop(run, sizes[run.folder]) for run in timed)
     training = per_flop * sum(run.flops for run in runs)
     analysis = sum(
         sum(each.covers(run.point) for run in runs) * _analysis_seconds(runs[-1], each)
@@ -70,7 +75,7 @@ def estimate_cost(study: Study, jobs: int | None = None, stack: int | None = Non
     # The resume file holds the weights and two moments.
     files = [(len(checkpoint_steps(run.recipe)) + 3, run) for run in runs]
     disk = sum(n * (4 * parameter_count(r.task, r.model) + _buffers(r)) for n, r in files)
-    return Cost(len(runs), min(jobs, len(runs)), training, analysis, _peak_memory(), disk)
+    return Cost(len(runs), processes.training, training, analysis, _peak_memory(), disk)
 
 
 def _buffers(run: Run) -> int:
@@ -78,13 +83,11 @@ def _buffers(run: Run) -> int:
     return 8 * (run.model.n_ctx or run.task.length) * run.model.d_model + 4096
 
 
-def _seconds_per_flop(run: Run, runs: int, stack: int | None) -> float:
-    """Timed in a stack of the size that `runs` such runs would form. A CPU takes fewer sequences."""
-    recipe = run.recipe
-    gpu = None if recipe.device == "cpu" else find_gpu(recipe.device)
-    size = stack or suitable_size(Training(run.task, run.model, recipe), gpu[1] if gpu else 0)
-    size, steps = min(size, runs), _TIMED_GPU_STEPS if gpu else _TIMED_STEPS
-    if not gpu:
+def _seconds_per_flop(run: Training, size: int) -> float:
+    """Timed in a stack of `size` such runs. On a CPU they take fewer sequences."""
+    recipe, steps = run.recipe, _TIMED_GPU_STEPS
+    if recipe.device == "cpu":
+        steps = _TIMED_STEPS
         rows = max(1, _TIMED_TOKENS // run.task.length)
         recipe = recipe.model_copy(update={"batch_size": min(recipe.batch_size, rows)})
     with threads(recipe.threads):

@@ -1,6 +1,7 @@
 """An analysis with its options chosen: checking it before training, and running it afterwards."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,17 +9,18 @@ import xarray as xr
 
 from mixlens.catalogue.entry import Entry
 from mixlens.catalogue.options import options_model
-from mixlens.errors import MixlensError
+from mixlens.errors import MixlensError, NoCheckpointsError
 from mixlens.interp.analyses.causes import graft_sweep
 from mixlens.interp.analyses.mechanisms import named_mechanisms
+from mixlens.interp.cache import Cache
 from mixlens.interp.circuits.circuit import elements_of
-from mixlens.interp.computing import Cache, adjusted, current, on_device
+from mixlens.interp.computing import adjusted, current, on_device
 from mixlens.interp.declaring import collecting
 from mixlens.interp.inputs.parts import named_sets
 from mixlens.interp.interventions.edges import placed_sets
 from mixlens.interp.interventions.grafting import graft_sets
 from mixlens.interp.lengths import DEFAULT_LENGTHS, Limit, shortened
-from mixlens.interp.lift import rehearse
+from mixlens.interp.lift import UntrainedRun
 from mixlens.interp.scoring import as_lengths, prompts_of
 from mixlens.models.config import ModelConfig, resolve
 from mixlens.models.series import Series
@@ -94,7 +96,7 @@ class Measurement:
         if not isinstance(source, Series | Sweep):
             return self._call(on_device(source, current.get().device), inputs)
         if STEP in self.only and isinstance(source, Series):
-            source = source._at(source.steps[-1] if s == LAST else s for s in self.only[STEP])
+            source = source.at(source.steps[-1] if s == LAST else s for s in self.only[STEP])
         if (count := self.options["checkpoints"]) is not None:
             source = source.thinned(count)
         # A cached result is keyed by its options and by our own code, and knows of nothing else.
@@ -110,9 +112,11 @@ class Measurement:
         options, shape = self.options, resolve(model, task)
         require_sample_size(options.get("n_sequences") or 1, task.length, 16 * task.d_vocab_out)
         try:
-            rehearse(self.with_sequences(_REHEARSED_SEQUENCES)._call, task)
+            with suppress(NoCheckpointsError):
+                self.with_sequences(_REHEARSED_SEQUENCES)._call(UntrainedRun(task))
         except MixlensError:  # perhaps only because so few sequences miss a late position
-            rehearse(self._call, task)
+            with suppress(NoCheckpointsError):
+                self._call(UntrainedRun(task))
         for parts in filter(None, map(options.get, ("parts", "knockouts", "heads", "through"))):
             listed = [parts] if isinstance(parts, str) else parts
             patched = "embed" in listed and "counterfactuals" in options

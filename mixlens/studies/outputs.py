@@ -84,9 +84,9 @@ def _runs_of(source: Series | Sweep) -> list[Series]:
 
 def _keys(run: Series, steps: Collection[int]) -> set[str]:
     """A run without a record is known by its weights at the step where the earlier result ended."""
-    if run._record:
-        return {model_key({"run": run._record["settings"]})}
-    keys = {model_key({"path": run._name})}
+    if run.record:
+        return {model_key({"run": run.record["settings"]})}
+    keys = {model_key({"path": run.name})}
     for step in set(steps) & set(run.steps):
         with suppress(MixlensError):
             keys.add(str(weights_digest(run.load(step))))

@@ -1,27 +1,21 @@
 """Carrying a study out: train each run, measure it, and write what the runs show together."""
 
-from collections import deque
 from collections.abc import Mapping
-from concurrent.futures import Future
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any
 
 import xarray as xr
 
 from mixlens.bars import working
 from mixlens.catalogue import comparing
-from mixlens.catalogue.entry import call
+from mixlens.catalogue.analyses import with_borrowed
 from mixlens.claims.judging import Finding
 from mixlens.errors import MixlensError, require_integer
 from mixlens.files import PathLike, remove_partial_files
-from mixlens.interp.axes import finished_only
-from mixlens.interp.computing import Workers
 from mixlens.interp.declaring import raise_warnings
 from mixlens.interp.results import combine
+from mixlens.interp.workers import Workers
 from mixlens.models.lease import Lease, lease
 from mixlens.models.lens import require_lens
 from mixlens.models.run_folder import RunFolder
@@ -32,25 +26,16 @@ from mixlens.report.page import FINDINGS_FILE, REPORT_FILE, report_into
 from mixlens.report.trained import model_key
 from mixlens.studies.continuing import plan_in, require_study_files, write_study_files
 from mixlens.studies.document import STUDY_FILE, Document, locate, read_document
-from mixlens.studies.jobs import (
-    MAX_STACK,
-    Outcome,
-    Placement,
-    analysis_job,
-    form_stacks,
-    place,
-    require_gpus,
-    train_job,
-    watch,
-)
+from mixlens.studies.jobs import Outcome, analysis_job, train_job, watch
 from mixlens.studies.measuring import Measurement
 from mixlens.studies.outputs import (
-    draw_figures,
     earlier_result,
+    figure_job,
     require_same_models,
+    write_analysis,
     write_findings,
-    write_result,
 )
+from mixlens.studies.placement import MAX_STACK, Placement, form_stacks, place, require_gpus
 from mixlens.studies.plan import Run, Study
 from mixlens.written import RECORDS, OutputFolder
 
@@ -169,6 +154,10 @@ def carry_out(
     analyse: bool = True,
     overwrite: bool = False,
 ) -> StudyResult:
+    """Train the runs of a planned study in `out`, analyse them, and write the results.
+
+    With `analyse=False` it only trains. The other arguments are those of `run_study`.
+    """
     runs, analyses = study.runs, study.analyses if analyse else {}
     recipes = [run.recipe for run in runs]
     require_counts(jobs, stack)
@@ -177,105 +166,96 @@ def carry_out(
     require_lens()
     output = OutputFolder(out, overwrite)
     _require_room(study, output, analyse=analyse)
-    with lease(out) as held, place(recipes, jobs, client) as where, ExitStack() as later:
-        workers = where.analysts
-        workers.require_shared([held.path])
+    with lease(out) as held, place(recipes, jobs, client) as where:
+        where.analysts.require_shared([held.path])
         for folder in (out, out / "results", out / "figures", out / RECORDS):
             remove_partial_files(folder)
         write_study_files(study, output)
         with watch({run.name: run.folder(out) for run in runs}, show=progress):
-            outcomes = _run_jobs(where, runs, analyses, held, stack)
-        later.enter_context(working("writing the tables, figures and report", show=progress))
-        results = {}
-        for name in analyses:
-            covered = [i for i, run in enumerate(runs) if analyses[name].covers(run.point)]
-            parts = [outcomes[i].results[name] for i in covered]
-            if any(isinstance(part, xr.Dataset) for part in parts):
-                results[name] = combine([runs[i].point for i in covered], parts)
-        for name in results:
-            if complete := analyses[name].entry.completed:
-                results[name] = complete(results[name], results)
-        drawing = {}
-        for name, result in results.items():
-            others = {key: results[key] for key in analyses[name].entry.beside if key in results}
-            job = partial(draw_figures, name, analyses[name], result, **others)
-            drawing[name] = workers.submit(job)
-        findings: list[Finding] = []
-        for name, result in results.items():
-            analysis = analyses[name]
-            findings += call(analysis.entry.findings, finished_only(result), analysis.options)
-        figures = []
-        for name, drawn in drawing.items():
-            figures += write_result(output, name, analyses[name], results[name], drawn.result())
+            outcomes = _train_and_analyse(runs, analyses, where, held, stack)
         failures = [failure for outcome in outcomes for failure in outcome.failures]
-        if study.comparison and study.comparison["of"] in results:
-            try:
-                figures += _add_comparison(output, results, **study.comparison)
-            except MixlensError as error:
-                failures.append(f"analyses.{comparing.NAME}: {error}")
-        if analyses:
-            write_findings(output, findings)
-        if results:
-            report_into(output)
+        with working("writing the tables, figures and report", show=progress):
+            results = _combine_runs(runs, analyses, outcomes)
+            findings, figures = _judge_and_write(results, analyses, output, where.analysts)
+            if study.comparison and study.comparison["of"] in results:
+                try:
+                    figures += _add_comparison(output, results, **study.comparison)
+                except MixlensError as error:
+                    failures.append(f"analyses.{comparing.NAME}: {error}")
+            if analyses:
+                write_findings(output, findings)
+            if results:
+                report_into(output)
     return StudyResult(out, open_sweep(out), results, findings, figures, failures, output.earlier)
+
+
+def _train_and_analyse(
+    runs: list[Run],
+    analyses: dict[str, Measurement],
+    where: Placement,
+    held: Lease,
+    stack: int | None,
+) -> list[Outcome]:
+    """Train the unfinished runs in stacks, and analyse each run as soon as it is trained."""
+    out = held.path.parent
+    by_folder = {run.folder(out): run for run in runs}
+    trainings = [run.training(out) for run in runs]
+    unfinished = {each.folder: each for each in trainings if not _is_finished(each)}
+    stacks = form_stacks(list(unfinished.values()), where.trainers.count, where.gpu_memory, stack)
+    analysts = where.analysts if analyses else Workers()
+    if analysts is not where.trainers:
+        for _ in range(analysts.count):
+            analysts.submit(require_lens)  # so that they start up during training
+
+    trained = where.trainers.map(train_job, stacks, held)
+    analysing = {
+        folder: analysts.submit(analysis_job, run, folder, analyses, held)
+        for folder, run in by_folder.items()
+        if folder not in unfinished
+    }
+    for members, errors in trained:
+        for member, error in zip(members, errors, strict=True):
+            run, folder = by_folder[member.folder], member.folder
+            analysing[folder] = analysts.submit(analysis_job, run, folder, analyses, held, error)
+    return [analysing[folder].result() for folder in by_folder]
+
+
+def _combine_runs(
+    runs: list[Run], analyses: dict[str, Measurement], outcomes: list[Outcome]
+) -> dict[str, xr.Dataset]:
+    """Each analysis's result along the axes of the sweep, unless it failed in every run."""
+    results = {}
+    for name, analysis in analyses.items():
+        covered = [i for i, run in enumerate(runs) if analysis.covers(run.point)]
+        parts = [outcomes[i].results[name] for i in covered]
+        if any(isinstance(part, xr.Dataset) for part in parts):
+            results[name] = combine([runs[i].point for i in covered], parts)
+    return with_borrowed(results)
+
+
+def _judge_and_write(
+    results: dict[str, xr.Dataset],
+    analyses: dict[str, Measurement],
+    out: OutputFolder,
+    workers: Workers,
+) -> tuple[list[Finding], list[Path]]:
+    """Write each result with its figures, which the workers draw while the claims are judged."""
+    entries = [analyses[name].entry for name in results]
+    drawing = [workers.submit(figure_job(entry, results)) for entry in entries]
+    findings = [finding for entry in entries for finding in entry.judge(results[entry.name])]
+    figures = []
+    for entry, drawn in zip(entries, drawing, strict=True):
+        figures += write_analysis(out, entry, results[entry.name], drawn.result())
+    return findings, figures
 
 
 def _add_comparison(
     out: OutputFolder, results: dict[str, xr.Dataset], of: str, **options: Any
 ) -> list[Path]:
     """Add the study's comparison to `results`, write it, and return its figures."""
-    name, measurement = comparing.NAME, Measurement(comparing.COMPARISON, options)
-    results[name] = measurement.entry.function(results[of], **options)
-    figures = draw_figures(name, measurement, results[name])
-    return write_result(out, name, measurement, results[name], figures)
-
-
-def _run_jobs(
-    where: Placement,
-    runs: list[Run],
-    analyses: dict[str, Measurement],
-    held: Lease,
-    stack: int | None,
-) -> list[Outcome]:
-    """Train the unfinished runs in stacks, and analyse each run as soon as it is trained."""
-    trainings = [run.training(held.path.parent) for run in runs]
-    by_folder = {training.folder: run for training, run in zip(trainings, runs, strict=True)}
-    unfinished = {run.folder: run for run in trainings if not _is_finished(run)}
-    waiting = deque(form_stacks(list(unfinished.values()), where.places, where.gpu_memory, stack))
-    # Without an executor a job runs as it is submitted, so stacks are handed out one at a time.
-    free = list(where.lanes) or [where.trainers] * (len(waiting) if where.trainers.executor else 1)
-    ended: SimpleQueue[Future[Any]] = SimpleQueue()
-    in_training: dict[Future[Any], tuple[Workers, list[Training]]] = {}
-    outcomes: dict[Path, Future[Outcome]] = {}
-
-    def analyse(folder: Path, error: MixlensError | None = None) -> None:
-        job = partial(analysis_job, by_folder[folder], folder, analyses, held, error)
-        outcomes[folder] = (where.analysts if analyses else Workers()).submit(job)
-        outcomes[folder].add_done_callback(ended.put)
-
-    def fill_lanes() -> None:
-        while waiting and free:
-            lane, members = free.pop(), waiting.popleft()
-            future = lane.submit(partial(train_job, members, held))
-            in_training[future] = lane, members
-            future.add_done_callback(ended.put)
-
-    if analyses and where.analysts is not where.trainers:
-        for _ in range(where.analysts.count):
-            where.analysts.submit(require_lens)  # so that they start up during training
-    jobs = len(waiting) + len(runs)
-    fill_lanes()
-    for folder in (folder for folder in by_folder if folder not in unfinished):
-        analyse(folder)
-    for _ in range(jobs):
-        result = (future := ended.get()).result()
-        if future in in_training:
-            lane, members = in_training.pop(future)
-            for member, error in zip(members, result, strict=True):
-                analyse(member.folder, error)
-            free.append(lane)
-            fill_lanes()
-    return [outcomes[folder].result() for folder in by_folder]
+    entry = comparing.COMPARISON
+    results[entry.name] = entry.function(results[of], **options)
+    return write_analysis(out, entry, results[entry.name], figure_job(entry, results)())
 
 
 def _is_finished(run: Training) -> bool:

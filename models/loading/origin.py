@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from mixlens.models.during import Intervention
+from mixlens.tasks.task import Task
 
 _ATTRIBUTE = "_mixlens_origin"
 
@@ -18,6 +19,7 @@ class Origin:
     `active` are the clamps and knockouts under which it was trained, which analyses switch on.
     `released` are those that the user asked to leave off.
     `revision` names the repository, the revision and the commit of a model from the hub.
+    `own_task` is the task that analyses use unless they are given one. Only commands set it.
     """
 
     notes: tuple[str, ...] = ()
@@ -26,6 +28,7 @@ class Origin:
     released: tuple[Intervention, ...] = ()
     grafts: tuple[Mapping[str, str | None], ...] = ()
     revision: Mapping[str, str] | None = None
+    own_task: Task | None = None
 
 
 def remember(model: object, origin: Origin) -> None:

@@ -6,7 +6,8 @@ import xarray as xr
 from transformer_lens import HookedTransformer, HookedTransformerConfig
 
 import mixlens as ml
-from mixlens.interp.computing import Cache, adjusted
+from mixlens.interp.cache import Cache
+from mixlens.interp.computing import adjusted
 
 pytestmark = pytest.mark.filterwarnings("ignore::mixlens.errors.MixlensWarning")
 RANDOM = torch.Generator().manual_seed(0)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import mixlens as ml
-from mixlens.interp import computing as cache
+from mixlens.interp import cache
 
 STUDY = {
     "task": {"n_chains": 2, "length": 8},

@@ -49,8 +49,7 @@ def out(finished, tmp_path):
 @pytest.fixture
 def no_figures(monkeypatch):
     """They take most of a tiny study's time."""
-    for module in ("mixlens.studies.running", "mixlens.cli.analysing"):
-        monkeypatch.setattr(f"{module}.draw_figures", lambda *_, **__: {})
+    monkeypatch.setattr("mixlens.studies.outputs.figure_files", lambda *_, **__: {})
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,12 @@ import torch
 import xarray as xr
 
 import mixlens as ml
-from mixlens.interp.computing import Workers
+from mixlens.interp.workers import Workers
 from mixlens.models import lease as leases
 from mixlens.models.loading.stored import read_tensors
 from mixlens.models.training.data import training_bytes
-from mixlens.studies import jobs
-from mixlens.studies import jobs as placement
-from mixlens.studies import jobs as progress
-from mixlens.studies.jobs import form_stacks
+from mixlens.studies import jobs, placement
+from mixlens.studies.placement import form_stacks
 from mixlens.studies.plan import plan_study
 
 H100 = 80 * 10**9
@@ -115,7 +113,7 @@ def test_progress_counts_every_run_of_a_stack(tmp_path, capsys):
 
 
 def test_a_stack_stops_with_its_study(tmp_path, monkeypatch):
-    monkeypatch.setattr(progress, "_SECONDS", 0)
+    monkeypatch.setattr(jobs, "_REPORT_SECONDS", 0)
     with leases.lease(tmp_path) as held:
         threading.Timer(0.3, held.path.unlink).start()
         with pytest.raises(Exception, match="was stopped"):
@@ -200,7 +198,7 @@ class PretendedGpus:
 @pytest.mark.parametrize(("gpus", "stacks"), [(1, [4]), (2, [2, 2])])
 def test_one_process_trains_on_each_gpu_and_all_analyse(tmp_path, monkeypatch, gpus, stacks):
     @contextmanager
-    def threads(count, client):
+    def threads(count):
         with ThreadPoolExecutor(count) as pool:
             yield Workers(pool, count) if count > 1 else Workers()
 

@@ -18,9 +18,9 @@ import torch
 import xarray as xr
 
 import mixlens as ml
-from mixlens.interp import computing as cache
+from mixlens.interp import cache
 from mixlens.interp.analyses import context
-from mixlens.interp.computing import take_seat
+from mixlens.interp.workers import take_seat
 from mixlens.models import lease as leases
 from mixlens.models.loading.stored import read_tensors
 from mixlens.models.training.trainer import Trainer

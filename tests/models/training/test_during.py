@@ -302,7 +302,7 @@ def test_an_init_that_cant_be_trained_as_it_is_is_refused(tmp_path):
 def test_a_stored_clamped_run_is_analysed_with_its_clamp_while_that_was_on(tmp_path):
     """The fixture was clamped by CLAMP, and has the steps 0, 3 and 4."""
     run, batch = ml.open_series(shutil.copytree(FIXTURE, tmp_path / "run")), TASK.sample(30)
-    assert run._record["format_version"] == 2
+    assert run.record["format_version"] == 2
     assert "the clamp of 0.0 to previous_token from step 0 to 3" in repr(run)
     clamped, bare = ml.loss(run, batch), ml.loss(run.bare(), batch)
     assert (clamped["loss"] == bare["loss"]).values.tolist() == [False, False, True]
@@ -314,7 +314,7 @@ def test_a_stored_clamped_run_is_analysed_with_its_clamp_while_that_was_on(tmp_p
     with pytest.warns(ml.MixlensWarning, match="trained with the clamp"):
         model = ml.load_checkpoint(run.path / "step_000003.safetensors")
     assert ml.loss(model, batch)["loss"].item() == expected
-    grafts = ml.graft_sweep(run._at([0, 3]), parts="mlp0", n_sequences=20, draws=2)
+    grafts = ml.graft_sweep(run.at([0, 3]), parts="mlp0", n_sequences=20, draws=2)
     assert "as_in_training" in str(ml.provenance(grafts)["settings"])
     assert ml.loss(ml.graft(model, plain, "mlp0"), batch)["loss"].item() == expected
     decode = partial(ml.decode, prompts=batch.tokens[:, :3], max_new_tokens=5, sample=True)
