@@ -4,7 +4,7 @@ READY := .venv/.installed
 # Tests run one process for each core, so each gets one thread.
 PYTEST := OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/pytest -q -n 2
 
-.PHONY: demo install test test-slow test-readme lint bench reference
+.PHONY: demo install test test-slow test-readme lint bench docs
 
 demo: $(READY)
 	$(BIN)/mixlens study markov --out out/markov
@@ -30,9 +30,9 @@ bench: $(READY)
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'
 	$(BIN)/python -m benchmarks $(ONLY)
 
-reference: $(READY)
-	$(BIN)/python docs/reference.py > docs/api.md
-	$(BIN)/python -c 'from mixlens.cli import flags; flags.save_commands()'
+docs: $(READY)
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[docs]'
+	$(BIN)/mkdocs build --strict
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -14,8 +14,7 @@ import numpy as np
 from matplotlib import pyplot
 
 import mixlens as ml
-from mixlens.interp import circuits
-from mixlens.interp.plots import circuits as draw
+from mixlens import circuits
 
 NAMES = "Mary John Tom James Dan Sid Martin Amy Paul Sarah Alice Mark Lisa David Kate Anna".split()  # noqa: SIM905
 PLACES = ["store", "park", "school", "office", "station", "garden"]
@@ -84,7 +83,7 @@ def main(out, name="gpt2"):
         ml.save_result(result, out / f"{label}.nc")
     figure, (left, right) = pyplot.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
     ml.plots.head_map(direct, variable="attribution", ax=left).set_title("direct logit attribution")
-    draw.patching_map(patched, ax=right).set_title("activation patching")
+    ml.plots.patching_map(patched, ax=right).set_title("activation patching")
     figure.savefig(out / "gpt2_ioi.png", dpi=100)
 
 

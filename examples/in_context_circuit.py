@@ -13,8 +13,7 @@ import xarray as xr
 from matplotlib import pyplot
 
 import mixlens as ml
-from mixlens.interp import circuits
-from mixlens.interp.plots import circuits as draw
+from mixlens import circuits
 
 TRANSIENT, LARGE = 32, 512
 # Counting needs some context to count in.
@@ -60,10 +59,12 @@ def main(study, out):
         if score >= heads.threshold
     }
     figure, grid = pyplot.subplots(2, 2, figsize=(9, 7), height_ratios=[4, 3], layout="constrained")
-    draw.circuit(found, model, labels=roles, ax=grid[0, 0]).set_title(f"the circuit at n = {LARGE}")
-    draw.faithfulness_curve(found, ax=grid[0, 1])
+    ml.plots.circuit(found, model, labels=roles, ax=grid[0, 0]).set_title(
+        f"the circuit at n = {LARGE}"
+    )
+    ml.plots.faithfulness_curve(found, ax=grid[0, 1])
     for n, ax in zip(runs, grid[1], strict=True):
-        draw.verdicts(tested.sel(n_chains=n), ax=ax).set_title(f"implements BICL, n = {n}")
+        ml.plots.verdicts(tested.sel(n_chains=n), ax=ax).set_title(f"implements BICL, n = {n}")
         ax.set_ylim(-0.1, 1.05)
     figure.savefig(out / "in_context_circuit.png", dpi=100)
 

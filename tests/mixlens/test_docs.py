@@ -29,8 +29,9 @@ def test_code_runs(page, tmp_path, monkeypatch):
     assert len(namespace) > 2
 
 
-def test_study_files_in_the_manual_are_valid(tmp_path):
-    studies = blocks(ROOT / "docs/study-files.md", "toml")
+@pytest.mark.parametrize("page", ["studies.md", "interventions.md"])
+def test_study_files_in_the_manual_are_valid(page, tmp_path):
+    studies = blocks(ROOT / "docs" / page, "toml")
     assert studies
     for text in studies:
         (tmp_path / "study.toml").write_text(text)
@@ -93,7 +94,8 @@ def test_every_block_of_the_readme_is_run():
     assert set(languages) == {"sh", "python"}
 
 
-def test_reference_is_current_and_every_public_name_has_a_docstring():
-    text = runpy.run_path(ROOT / "docs/reference.py")["reference"]()
-    assert text == (ROOT / "docs/api.md").read_text(), "run `make reference`"
-    assert re.findall(r"### (\S+)\n\n`.*`\n\n\n", text) == []
+@pytest.mark.parametrize(
+    "page", [p for p in MANUAL if p.name != "architecture.md"], ids=lambda page: page.name
+)
+def test_each_page_opens_with_an_example(page):
+    assert "```python" in page.read_text().split("\n## ")[0]

@@ -1,0 +1,44 @@
+# `make docs` builds the manual, and a reference from the docstrings, into site/.
+site_name: mixlens
+use_directory_urls: false # so that the pages open as files, without a server
+theme: readthedocs
+hooks: [docs/hooks.py]
+exclude_docs: "*.py*"
+
+nav:
+  - Start here: index.md
+  - Algorithms: algorithms.md
+  - Interventions: interventions.md
+  - Circuits: circuits.md
+  - Your models and prompts: your-models.md
+  - Tasks: tasks.md
+  - Studies: studies.md
+  - Methods: methods.md
+  - Results: results.md
+  - Performance: performance.md
+  - Formats: formats.md
+  - Architecture: architecture.md
+  - Reference: reference.md
+
+validation:
+  links:
+    not_found: info # links to examples/ leave the site; tests/mixlens/test_docs.py checks all links
+
+markdown_extensions:
+  - pycon # shows the examples in docstrings as code
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            show_root_heading: true
+            heading_level: 3
+            show_source: false
+            merge_init_into_class: true
+            inherited_members: true
+            filters: ["!^_"]
+            docstring_options:
+              warn_missing_types: false
