@@ -13,9 +13,7 @@ from pathlib import Path
 import torch
 
 import mixlens as ml
-from mixlens.catalogue.analyses import ANALYSES
-from mixlens.catalogue.entry import call
-from mixlens.interp.axes import finished_only
+from mixlens.catalogue.analyses import ANALYSES, with_borrowed
 from mixlens.studies.measuring import Measurement
 
 LATE = {"positions": "50%:"}
@@ -50,10 +48,10 @@ def main() -> None:
         for name, table in tables(args.sequences, args.context_sequences).items():
             analysis = Measurement.parse(entry := ANALYSES[name], table)
             result = analysis.run(sweep)
-            results[name] = entry.completed(result, results) if entry.completed else result
+            results[name] = with_borrowed({**results, name: result})[name]
             if args.out:
                 ml.save_result(results[name], args.out / manifest.parent.name / f"{name}.nc")
-            for finding in call(entry.findings, finished_only(results[name]), analysis.options):
+            for finding in entry.judge(results[name]):
                 print(f"[{finding.label}] {finding.claim} {finding.where}\n    {finding.measured}")
         print(f"{time.process_time():.0f} s of CPU time so far\n", flush=True)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from mixlens.errors import MixlensError, first_line
+from mixlens.errors import MixlensError, first_line, join_warnings
 from mixlens.files import PathLike, check_format, without_folders, write_bytes
 from mixlens.models.run_folder import versions
 from mixlens.models.sweep import AxisValue, Point, axes_of, folder_name
@@ -64,7 +64,7 @@ def make_result(
 
     Warnings are a variable, since `concat` drops attributes.
     """
-    result = xr.Dataset({**variables, "warnings": "; ".join(warnings)}, coords)
+    result = xr.Dataset({**variables, "warnings": join_warnings(warnings)}, coords)
     return with_provenance(result, analysis=analysis, settings=settings or {})
 
 

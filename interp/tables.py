@@ -9,6 +9,8 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
+from mixlens.errors import split_warnings
+
 MAX_TABLE_ROWS = 10**6
 _PART = r"(?:\d+\.\d+|mlp\d+)"
 _LISTED_PARTS = rf"{_PART}(?:, {_PART})+(?: and \d+ more)?"
@@ -53,7 +55,7 @@ def troubles(result: xr.Dataset) -> list[str]:
         if status is not None and set(status.dims) <= set(values.dims) and name != "run_status":
             # A sweep's grid has cells at steps that a run never saved. They aren't checkpoints.
             texts = values.values[(status != "missing").broadcast_like(values).values]
-        cells = [text.split("; ") if name == "warnings" else [text] for text in map(str, texts)]
+        cells = [split_warnings(text) if name == "warnings" else [text] for text in map(str, texts)]
         if name == "warnings":
             cells = _folded(
                 cells, result["mechanism"].values.ravel() if "mechanism" in result else ()

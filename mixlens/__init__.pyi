@@ -1,4 +1,5 @@
 from . import testing as testing
+from .catalogue.analyses import summary as summary
 from .errors import DivergedError as DivergedError
 from .errors import MixlensError as MixlensError
 from .errors import MixlensWarning as MixlensWarning

@@ -62,7 +62,6 @@ from mixlens.interp.plots.mechanisms import (
     residuals,
 )
 from mixlens.interp.plots.phases import ood_map, phase_diagram
-from mixlens.interp.plots.style import document as _document
 
 __all__ = [
     "accuracy_over_training",
@@ -114,5 +113,3 @@ __all__ = [
     "verdicts",
     "weights",
 ]
-for _name in __all__:
-    _document(globals()[_name])

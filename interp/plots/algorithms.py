@@ -67,7 +67,11 @@ def statistics_diagram(
     there is no such answer, or if the intervals leave two open.
 
     Args:
+        result: the result of that analysis.
+        x: the dimension along the horizontal axis.
+        y: the dimension along the vertical axis; by default the sweep's axis.
         legend: draw the colour key beside the diagram.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> run = ml.train(ml.MarkovMixture(2, length=16), "run", steps=10)
@@ -119,6 +123,10 @@ def statistics_used(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     One model gets bars, of which the one that it reads is dark and marked. A series gets curves over
     training, for "token", "unigram", "successors", "bigram" and whatever else is read at some step;
     or for all statistics, if there are at most four.
+
+    Args:
+        result: the result of that analysis.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> task = ml.MarkovMixture(8, 3, length=24)
@@ -196,6 +204,7 @@ def memorisation(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
 
     Args:
         result: of `implicit_prior`, over a series or a sweep. Seeds are averaged.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> task = ml.MarkovMixture(n_chains=4, length=16)
@@ -263,6 +272,7 @@ def recovered_matrices(result: xr.Dataset, *, most: int = 16, ax: Axes | None = 
             too.
         most: the largest number of matrices to draw. Of a larger pool they are spread evenly from
             the best recovered to the worst.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> task = ml.MarkovMixture(n_chains=4)
@@ -296,7 +306,9 @@ def recovered_matrices(result: xr.Dataset, *, most: int = 16, ax: Axes | None = 
     ax.set(xlim=(-0.4, 2.5 * across), ylim=(1.55 * down - 0.5, -0.35), aspect="equal")
     ax.set_axis_off()
     ax.set_anchor("N")
-    colour_bar(ax, mesh, "transition " * (name == "matrices") + "probability", shrink=0.8)
+    colour_bar(
+        ax, mesh, "transition probability" if name == "matrices" else "probability", shrink=0.8
+    )
     step = f"step {result['step'].item()}: " if "step" in result.coords else ""
     summary = f"{int(result['n_memorised'])} of {n} memorised (bold), R² {float(result['r2']):.2f}"
     ax.set_title(

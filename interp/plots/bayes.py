@@ -1,7 +1,5 @@
 """Plots of the Bayes paper's tasks: response curves, spans and grammatical accuracy."""
 
-from typing import Any
-
 import matplotlib
 import numpy as np
 import xarray as xr
@@ -55,7 +53,7 @@ def _lines(result: xr.Dataset) -> list[tuple[xr.Dataset, dict[str, object]]]:
     shades = matplotlib.colormaps["viridis"](np.linspace(0.85, 0, result.sizes["length"]))
     for length, shade in zip(result["length"].values, shades, strict=True):
         beyond = _beyond(part := result.sel(length=length))
-        name = f"length {length}" + ", past training" * beyond
+        name = f"length {length}, past training" if beyond else f"length {length}"
         lines.append((part, {"color": shade, "linestyle": "--" if beyond else "-", "label": name}))
     return lines
 
@@ -71,6 +69,10 @@ def response_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
 
     A single length is drawn against Bayes and tempered Bayes. The range of the training biases is
     shaded.
+
+    Args:
+        result: the result of that analysis.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> coins = ml.CoinMixture(max_flips=20)
@@ -100,7 +102,9 @@ def response_error(result: xr.Dataset, *, region: str = "inside", ax: Axes | Non
     """The error of the model and of Bayes by prompt length, from `response_curve`.
 
     Args:
+        result: the result of that analysis.
         region: average over the biases "inside" or "outside" the range of the training biases.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> coins = ml.CoinMixture(max_flips=20)
@@ -120,7 +124,9 @@ def _length_axis(ax: Axes, result: xr.Dataset) -> Axes:
     lengths = result["length"].values
     beyond = [_beyond(result.sel(length=length)) for length in lengths]
     step_axis(ax, lengths)
-    ax.set_xticks(lengths, [f"{n}" + "*" * past for n, past in zip(lengths, beyond, strict=True)])
+    ax.set_xticks(
+        lengths, [f"{n}*" if past else f"{n}" for n, past in zip(lengths, beyond, strict=True)]
+    )
     ax.tick_params(axis="x", labelsize=8)
     if any(beyond):
         ax.plot([], [], " ", label=f"* {_BEYOND}")
@@ -133,7 +139,9 @@ def span(result: xr.Dataset, *, variable: str = "span", ax: Axes | None = None) 
     A hollow mark is a fit that doesn't explain the predictor; a triangle is a lower bound.
 
     Args:
+        result: the result of that analysis.
         variable: "span", the best window in tokens, or "temperature".
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> coins = ml.CoinMixture(max_flips=20)
@@ -177,6 +185,10 @@ def causal_profile(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
 
     There is a line for each knockout, or else for each length.
 
+    Args:
+        result: the result of that analysis.
+        ax: the axes to draw on; by default those of a new figure.
+
     Example:
         >>> coins = ml.CoinMixture(max_flips=20)
         >>> result = ml.causal_profile(coins.bayes, coins, length=10, n_sequences=20)
@@ -198,6 +210,10 @@ def markov_test(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """P(heads) after tails and after heads for each predictor, from `markov_test`.
 
     The legend gives each predictor's loss.
+
+    Args:
+        result: the result of that analysis.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> coins = ml.CoinMixture(max_flips=20)
@@ -226,6 +242,7 @@ def accuracy_table(table: xr.Dataset, *, model: str | None = None, ax: Axes | No
     Args:
         table: what `accuracy_table` returned.
         model: the one to draw, among `table["model"]`.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> task = ml.DyckMixture(max_brackets=12)
@@ -249,9 +266,11 @@ def accuracy_table(table: xr.Dataset, *, model: str | None = None, ax: Axes | No
     for at, value in np.ndenumerate(mean):
         written = f"{value:.2f}" + (f"\n± {spread[at]:.2f}" if np.isfinite(spread[at]) else "")
         weight = "bold" if value >= best[at] - 1e-9 else "normal"
-        look: Any = {"color": "white" if value > 0.6 else INK, "fontsize": 8, "fontweight": weight}
+        colour = "white" if value > 0.6 else INK
         written = "no run" if np.isnan(value) else written
-        ax.text(at[1], at[0], written, ha="center", va="center", **look)
+        ax.text(
+            at[1], at[0], written, ha="center", va="center", color=colour, size=8, weight=weight
+        )
     ax.set_xticks(range(mean.shape[1]), [text(name) for name in table["language"].values])
     ax.set_yticks(range(len(rows)), rows)
     ax.tick_params(length=0, labelsize=8)
@@ -261,6 +280,10 @@ def accuracy_table(table: xr.Dataset, *, model: str | None = None, ax: Axes | No
 
 def accuracy_over_training(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """`grammar_accuracy` of a series, with a curve for each language.
+
+    Args:
+        result: the result of that analysis.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> run = ml.train(ml.DyckMixture(max_brackets=12), "run", steps=10)

@@ -55,7 +55,9 @@ def qk_table(result: xr.Dataset, *, head: str | None = None, ax: Axes | None = N
     """One head's scores from `qk_table`, less each query's mean, at the last checkpoint.
 
     Args:
+        result: the result of that analysis.
         head: such as "1.0". By default the head whose scores vary most.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture()
@@ -73,7 +75,9 @@ def ov_table(result: xr.Dataset, *, head: str | None = None, ax: Axes | None = N
     """One head's logits from `ov_table`, at the last checkpoint.
 
     Args:
+        result: the result of that analysis.
         head: such as "1.0". By default the head whose logits are largest.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> task = ml.MarkovMixture()
@@ -89,7 +93,9 @@ def composition(result: xr.Dataset, *, kind: str = "K", ax: Axes | None = None) 
     """`composition_scores` less their baseline. A frame marks a score above the baseline's range.
 
     Args:
+        result: the result of that analysis.
         kind: "Q", "K" or "V".
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> ax = ml.plots.composition(ml.composition_scores(ml.circuits.induction_model(inert=2)))
@@ -117,7 +123,9 @@ def logits_by_part(result: xr.Dataset, *, most: int = 24, ax: Axes | None = None
     The last column is each part's share of what the mechanisms leave unexplained.
 
     Args:
+        result: the result of that analysis.
         most: the largest number of parts to draw. The smaller ones are summed in a row "others".
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture()
@@ -145,6 +153,10 @@ def logits_by_part(result: xr.Dataset, *, most: int = 24, ax: Axes | None = None
 def logits_by_depth(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """The coefficients of `decompose_logits`, summed up to each depth, at the last checkpoint.
 
+    Args:
+        result: the result of that analysis.
+        ax: the axes to draw on; by default those of a new figure.
+
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture()
         >>> ax = ml.plots.logits_by_depth(ml.decompose_logits(model, task, n_sequences=20))
@@ -164,6 +176,10 @@ def logits_by_depth(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
 
 def probe(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """The held-out R² or accuracy of `probe` and of its control: by depth, or over training.
+
+    Args:
+        result: the result of that analysis.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(3, length=16)
@@ -193,6 +209,7 @@ def probe_simplex(result: xr.Dataset, *, points: str = "decoded", ax: Axes | Non
     With two corners, decoded is drawn against exact. Of a series it shows the last checkpoint.
 
     Args:
+        result: the result of that analysis.
         points: "decoded" for what the deepest probe reads, or "exact" for its target.
         ax: the axes to draw on. With three corners, plain axes are replaced by ternary ones.
 

@@ -56,9 +56,9 @@ def label_axes(ax: Axes, x: xr.DataArray, y: xr.DataArray) -> None:
             low, high = values[values > 0].min(), values.max()
             ticks = [10.0**power for power in range(13) if low <= 10**power <= high]
             ticks = sorted({*ticks, low, high}) if len(ticks) < 2 else ticks
-            zero = values.min() == 0
-            places = np.array([*places[: int(zero)], *np.log10(ticks)])
-            names = ["0"] * int(zero) + [short(tick) for tick in ticks]
+            first, places, names = places[0], np.log10(ticks), [short(tick) for tick in ticks]
+            if values.min() == 0:
+                places, names = np.array([first, *places]), ["0", *names]
         axis.set_ticks(places, names)
         axis.set_label_text(label(coordinate.name))
 

@@ -65,6 +65,7 @@ def circuit(
         drawn: a `Circuit`, its text, or a result of `circuits.discover` or `check`.
         model: if given, its other parts are shown in grey.
         labels: words to write under some parts, as `{"0.1": "previous token"}`.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> ax = ml.plots.circuit("0.0->1.0.k 1.0->logits", labels={"1.0": "induction"})
@@ -83,7 +84,8 @@ def circuit(
         raise MixlensError(f"a drawing takes up to {MOST_EDGES:,} edges: draw a part of these")
     used = {None, *map(source_of, chosen), *(edge.target.part for edge in edges)}
     unused = [*(Circuit.full(model).parts if model is not None else ())]
-    unused += [EMBED] * chosen.ablates_embedding
+    if chosen.ablates_embedding:
+        unused.append(EMBED)
     rows: dict[int, list[Part | None]] = {}
     shown = sorted({*filter(None, used), *unused})
     for part in [*shown, None]:
@@ -107,10 +109,18 @@ def circuit(
         ends = start.get_position(), end.get_position()
         # Arrows bend around the rows that they pass, and apart where they join the same two parts.
         bend = 0.22 * (ends[1][1] - ends[0][1] > 1) + {"q": -0.14, "v": 0.14}.get(letter, 0)
-        style: Any = {"color": colour, "linestyle": dash, "linewidth": 1.3, "mutation_scale": 11}
-        style |= {"patchA": start.get_bbox_patch(), "patchB": end.get_bbox_patch()}
-        style |= {"arrowstyle": "-|>", "connectionstyle": f"arc3,rad={bend}"}
-        ax.add_patch(FancyArrowPatch(*ends, **style))
+        arrow = FancyArrowPatch(
+            *ends,
+            patchA=start.get_bbox_patch(),
+            patchB=end.get_bbox_patch(),
+            arrowstyle="-|>",
+            connectionstyle=f"arc3,rad={bend}",
+            color=colour,
+            linestyle=dash,
+            linewidth=1.3,
+            mutation_scale=11,
+        )
+        ax.add_patch(arrow)
         if str(edge) in places:
             _write_on_arrow(ax, " ".join(places[str(edge)]), ends, bend, colour)
     letters = [letter for letter in "qkv" if any(e.target.letter == letter for e in edges)]
@@ -144,6 +154,10 @@ def faithfulness_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     A dot marks the circuit that the search chose. A ranking of edges, and a result of
     `circuits.circuit_model_distance`, show that distance with the circuits that it is measured on.
 
+    Args:
+        result: the result of that analysis.
+        ax: the axes to draw on; by default those of a new figure.
+
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
         >>> result = ml.circuits.discover(model, task, n_sequences=20)
@@ -174,8 +188,8 @@ def _distance_curve(ax: Axes, result: xr.Dataset) -> Any:
     sizes = reduce(result["edges_by_fraction"], "fraction").values
     distance = reduce(result["circuit_model_distance"]).item()
     label = f"circuit-model distance {distance:.3f}"
-    style: Any = {"color": ORANGE, "marker": "s", "markersize": 4, "label": label}
-    curve(ax, result.assign_coords(fraction=sizes), "faithfulness_by_fraction", "fraction", **style)
+    by_size, name = result.assign_coords(fraction=sizes), "faithfulness_by_fraction"
+    curve(ax, by_size, name, "fraction", color=ORANGE, marker="s", markersize=4, label=label)
     return sizes
 
 
@@ -183,6 +197,11 @@ def patching_map(result: xr.Dataset, *, variable: str = "share", ax: Axes | None
     """A heat map of `circuits.patch` or `circuits.path_patch`.
 
     It is by layer and head, or else by position for the 24 parts with the largest effects.
+
+    Args:
+        result: the result of that analysis.
+        variable: the name of the result's variable to draw.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
@@ -219,6 +238,7 @@ def verdicts(result: xr.Dataset, *, criterion: str | None = None, ax: Axes | Non
     Args:
         result: of `check`, for one hypothesis.
         criterion: the one to draw, among `result["criterion"]`; by default the hypothesis's effect.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)

@@ -43,6 +43,7 @@ def comparison(
         result: of `compare`, or a selection from it.
         variable: the one to draw; by default the first that was compared.
         most: the largest number of rows. Those of the clearest differences are kept.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> import xarray as xr

@@ -173,9 +173,21 @@ def _style(index: int) -> dict[str, Any]:
 
 
 def _legend(ax: Axes, lines: list[Any], names: list[str], title: str) -> None:
-    place: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.14), "ncols": 2}
-    place |= {"columnspacing": 0.6, "handlelength": 1, "handletextpad": 0.4, "borderpad": 0}
-    ax.legend(lines, names, title=title, fontsize=8, title_fontsize=8, frameon=False, **place)
+    ax.legend(
+        lines,
+        names,
+        title=title,
+        fontsize=8,
+        title_fontsize=8,
+        frameon=False,
+        loc="upper center",
+        bbox_to_anchor=(0.5, -0.14),
+        ncols=2,
+        columnspacing=0.6,
+        handlelength=1,
+        handletextpad=0.4,
+        borderpad=0,
+    )
 
 
 def specialization(
@@ -190,6 +202,8 @@ def specialization(
     Args:
         result: of `specialization`, for one run. Select one value of each axis of a sweep, seeds
             too.
+        most: the largest number of parts to draw.
+        zoom: magnify the middle as far as the points allow.
         ax: the axes to draw on. With three components, plain axes are replaced by ternary ones.
 
     Example:
@@ -210,7 +224,7 @@ def specialization(
         lines += ax.plot(*place(point[None]), linestyle="", **style)
         name = f"{brief_text(part_name(part))}: {result['total'].values[index]:.2f}"
         name += f"\nserves {brief_text(serves, 24)}" if serves else ""
-        names.append(name + "\nno position" * bool(np.isnan(point).any()))
+        names.append(f"{name}\nno position" if np.isnan(point).any() else name)
         if len(point) == 3 and len(region := interval_region(low[index], high[index])):
             ax.fill(*region.T, color=style["color"], alpha=0.13, linewidth=0)
         if index and abs(point - points[0]).max() > shortest:
@@ -227,6 +241,8 @@ def specialization_paths(
     Args:
         result: of `specialization`, for one run. Select one value of each axis of a sweep, seeds
             too.
+        most: the largest number of parts to draw.
+        zoom: magnify the middle as far as the points allow.
         ax: the axes to draw on. With three components, plain axes are replaced by ternary ones.
 
     Example:
@@ -265,6 +281,7 @@ def component_map(result: xr.Dataset, *, variable: str = "score", ax: Axes | Non
         result: of `specialization`, for one run. Select one value of each axis of a sweep, seeds
             too.
         variable: "score", "harm" or "selectivity".
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(3, length=16)
@@ -288,6 +305,8 @@ def specialization_over_training(
     Args:
         result: of `specialization`, for one run. Select one value of each axis of a sweep, seeds
             too.
+        most: the largest number of parts to draw.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> run = ml.train(ml.MarkovMixture(3, length=16), "run", model={"n_heads": 1}, steps=10)

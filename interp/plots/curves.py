@@ -11,6 +11,7 @@ from mixlens.errors import MixlensError, require_choice
 from mixlens.interp.axes import in_space, is_seed, last_checkpoint, require, slices
 from mixlens.interp.plots.cells import FAILS, failed_controls
 from mixlens.interp.plots.style import (
+    BLUE,
     DASHES,
     INK,
     PURPLE,
@@ -21,6 +22,8 @@ from mixlens.interp.plots.style import (
     finish,
     finish_over_training,
     label,
+    line_style,
+    quantity,
     reduce,
     step_axis,
     text,
@@ -37,6 +40,8 @@ _CONTROLS = {
 
 _Line = tuple[dict[str, Any], str, dict[str, Any]]
 """A curve: what to select from the result, the variable, and the style."""
+
+_MOST_ENTRIES = 10
 
 
 def _mechanism_lines(result: xr.Dataset, variable: str, width: float) -> list[_Line]:
@@ -106,6 +111,8 @@ def weights(
         result: of `decompose`, or an array such as the difference between the `weight` of two
             results. Seeds are averaged. Curves show up to five conditions of a sweep, each with its
             own dashes. For bars, select one.
+        space: "logit" or "probability": which fit to draw, if the result holds both.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
@@ -147,6 +154,11 @@ def ood_prediction(result: xr.Dataset, *, space: str | None = None, ax: Axes | N
 
     A ring marks a prediction from a poor fit. Up to five conditions are told apart by their dashes.
 
+    Args:
+        result: the result of that analysis.
+        space: "logit" or "probability": which fit to draw, if the result holds both.
+        ax: the axes to draw on; by default those of a new figure.
+
     Example:
         >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
         >>> result = ml.decompose(run, n_sequences=20)
@@ -168,6 +180,11 @@ def kl_over_training(result: xr.Dataset, *, data: str = "ood", ax: Axes | None =
 
     Up to five conditions are told apart by their dashes.
 
+    Args:
+        result: the result of that analysis.
+        data: "id" for in-distribution sequences, or "ood" for out-of-distribution ones.
+        ax: the axes to draw on; by default those of a new figure.
+
     Example:
         >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
         >>> result = ml.decompose(run, n_sequences=20)
@@ -186,6 +203,11 @@ def kl_by_context(result: xr.Dataset, *, data: str = "ood", ax: Axes | None = No
     """KL by context length for the model and each mechanism, from `kl_by_context`.
 
     Of a series it shows the last checkpoint. Up to five conditions are told apart by their dashes.
+
+    Args:
+        result: the result of that analysis.
+        data: "id" for in-distribution sequences, or "ood" for out-of-distribution ones.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
@@ -206,6 +228,10 @@ def kl_by_context(result: xr.Dataset, *, data: str = "ood", ax: Axes | None = No
 def by_position(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """The result of `loss` or `kl` at each position.
 
+    Args:
+        result: the result of that analysis.
+        ax: the axes to draw on; by default those of a new figure.
+
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
         >>> result = ml.loss(model, task, n_sequences=20)
@@ -216,3 +242,33 @@ def by_position(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     ax = axes(ax)
     curve(ax, result, f"{name}_by_position", "position", color=INK)
     return finish(ax, "position", loss_name(result) if name == "loss" else "KL (nats)")
+
+
+def any_variable(result: xr.Dataset, *, variable: str, ax: Axes | None = None) -> Axes:
+    """The plot of an analysis that has none of its own: curves over training, or else bars.
+
+    Of a variable with many entries, those with the largest values are drawn.
+    """
+    ax, values = axes(ax), result[variable]
+    if values.dtype.kind not in "fiub":
+        ax.set_axis_off()
+        ax.set_title(text(f"{variable} is text: see the table"), fontsize=10)
+        return ax
+    dims = [str(dim) for dim in values.dims if dim != "step" and not is_seed(dim)]
+    sizes = abs(values.astype(float)).fillna(0).max([d for d in values.dims if d not in dims])
+    order = np.sort(np.argsort(-sizes.values.ravel(), kind="stable")[:_MOST_ENTRIES])
+    result, entries = result.assign_coords({dim: result[dim] for dim in dims}), {}
+    for index in order:
+        one = result.isel(dict(zip(dims, np.unravel_index(index, sizes.shape), strict=True)))
+        entries[condition(one, dims)] = one
+    name = quantity(variable)
+    if sizes.size > len(entries):
+        name += f" ({len(entries)} largest of {sizes.size})"
+    if "step" in values.dims:
+        for index, (place, one) in enumerate(entries.items()):
+            curve(ax, one, variable, "step", label=place or None, **line_style(index))
+        return finish_over_training(ax, result, name)
+    heights = [reduce(one[variable]).item() for one in entries.values()]
+    ax.barh(list(entries), heights, color=BLUE)
+    ax.invert_yaxis()
+    return finish(ax, name, "")

@@ -53,7 +53,8 @@ _METRICS = {
 def _unit(result: xr.Dataset, variable: str) -> str:
     metric = provenance(result).get("settings", {}).get("metric")
     if not re.fullmatch(r"effect(_by_\w*(group|position))?", variable) or metric is None:
-        return quantity(variable) + " (tokens)" * variable.endswith("head_distance")
+        name = quantity(variable)
+        return f"{name} (tokens)" if variable.endswith("head_distance") else name
     names = _METRICS | {"loss": loss_name(result)}
     return f"change in {names.get(metric, text(metric))}"
 
@@ -98,7 +99,7 @@ def largest_rows(sizes: xr.DataArray, most: int = _MOST_ROWS) -> tuple[np.ndarra
     """The `most` rows with the largest entries, in their own order, and words that say so."""
     peaks = abs(sizes).fillna(0).max(sizes.dims[1:]).values
     rows = np.sort(np.argsort(-peaks, kind="stable")[:most])
-    return rows, f" ({len(rows)} largest of {len(peaks)})" * (len(rows) < len(peaks))
+    return rows, f" ({len(rows)} largest of {len(peaks)})" if len(rows) < len(peaks) else ""
 
 
 def weight_map(values: xr.DataArray, poor: xr.DataArray, unit: str, done: str, ax: Axes) -> Any:
@@ -106,9 +107,11 @@ def weight_map(values: xr.DataArray, poor: xr.DataArray, unit: str, done: str, a
     rows, subset = largest_rows(values)
     parts = values["part"].values[rows]
     stars = poor.sel(part=parts).values
-    names = [part_name(part) + "*" * bool(star) for part, star in zip(parts, stars, strict=True)]
+    names = [
+        part_name(part) + ("*" if star else "") for part, star in zip(parts, stars, strict=True)
+    ]
     heat_map(values[rows].assign_coords(part=names), unit, ax, limit=1, most_numbers=200)
-    ax.set(xlabel="", ylabel=done + subset + " (* poor fit)" * bool(stars.any()))
+    ax.set(xlabel="", ylabel=done + subset + (" (* poor fit)" if stars.any() else ""))
     return parts
 
 
@@ -118,6 +121,11 @@ def head_map(
     """A layer × head heat map of `knockout`, or of any variable with those dimensions.
 
     Of a series it shows the last checkpoint.
+
+    Args:
+        result: the result of that analysis.
+        variable: the name of the result's variable to draw.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
@@ -152,6 +160,11 @@ def _by_part(
 def effects(result: xr.Dataset, *, variable: str = "effect", ax: Axes | None = None) -> Axes:
     """A bar with its interval for each part of `ablate` or `knockout`; at most the 40 largest.
 
+    Args:
+        result: the result of that analysis.
+        variable: the name of the result's variable to draw.
+        ax: the axes to draw on; by default those of a new figure.
+
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
         >>> result = ml.ablate(model, task, n_sequences=20)
@@ -173,6 +186,11 @@ def effects(result: xr.Dataset, *, variable: str = "effect", ax: Axes | None = N
 def effects_by_group(result: xr.Dataset, *, most: int = 12, ax: Axes | None = None) -> Axes:
     """For each part, a bar with its interval for each of the `groups` of `knockout` or `ablate`.
 
+    Args:
+        result: the result of that analysis.
+        most: the largest number of parts to draw.
+        ax: the axes to draw on; by default those of a new figure.
+
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
         >>> result = ml.knockout(model, task, n_sequences=40, groups=["a", "b"] * 20)
@@ -192,9 +210,16 @@ def effects_by_group(result: xr.Dataset, *, most: int = 12, ax: Axes | None = No
         ax.hlines(places, low[index], high[index], color=INK, linewidth=1)
     ax.set_yticks(range(len(parts)), [brief_text(name) for name, _ in parts], fontsize=8)
     ax.set_ylim(len(parts) - 0.4, -0.6)
-    above: Any = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": min(4, len(names))}
     bars = ax.containers[-len(names) :]
-    ax.legend(bars, list(map(text, names)), fontsize=8, frameon=False, **above)
+    ax.legend(
+        bars,
+        list(map(text, names)),
+        fontsize=8,
+        frameon=False,
+        loc="lower center",
+        bbox_to_anchor=(0.5, 1),
+        ncols=min(4, len(names)),
+    )
     return finish(ax, _unit(result, variable), f"knocked out{subset}")
 
 
@@ -206,8 +231,11 @@ def effects_by_position(
     Select one `group`, if the result has several.
 
     Args:
+        result: the result of that analysis.
         variable: "effect_by_position" or "effect_by_ablated_position"; by default the first that the
             result has.
+        most: the largest number of parts to draw.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
@@ -234,6 +262,12 @@ def effects_over_training(
     """The largest effects of `knockout` or `ablate` over training, with a curve for each part.
 
     A dot marks the step from which a part is necessary.
+
+    Args:
+        result: the result of that analysis.
+        variable: the name of the result's variable to draw.
+        most: the largest number of parts to draw.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
@@ -265,7 +299,9 @@ def grafts(result: xr.Dataset, *, mechanism: str | None = None, ax: Axes | None 
     It draws the 8 parts with the largest changes. A single donor gives a map of all mechanisms.
 
     Args:
+        result: the result of that analysis.
         mechanism: by default the task's generalist, such as BICL, or else the first.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> run = ml.train(ml.MarkovMixture(4, 3, length=16), "run", steps=10)
@@ -314,6 +350,10 @@ def task_vectors(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """The variance that the vectors of `task_vectors` explain at each depth, and the control's.
 
     Of a series it shows the last checkpoint.
+
+    Args:
+        result: the result of that analysis.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> task = ml.MarkovMixture(n_chains=3, length=32)

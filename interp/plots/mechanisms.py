@@ -48,8 +48,10 @@ def attribution(
     of many parts the 24 with the largest changes.
 
     Args:
+        result: the result of that analysis.
         mechanism: draw this mechanism alone, and a series then over training.
         variable: "weight_change", or "shapley" if the result has it.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
@@ -104,9 +106,11 @@ def residuals(result: xr.Dataset, *, by: str = "position", ax: Axes | None = Non
     """Where the blend of mechanisms fails to fit the model, from `residuals`.
 
     Args:
+        result: the result of that analysis.
         by: "position" draws KL(model ‖ fit) at each position. "token" draws the error in each next
             token's probability, by the token just read. Real-valued data have "decile" instead, which
             draws the error in the prediction against the fitted value.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
@@ -132,6 +136,10 @@ def residuals(result: xr.Dataset, *, by: str = "position", ax: Axes | None = Non
 def markov_probes(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """Bigram utilisation and retrieval proximity over training, from `markov_probes`.
 
+    Args:
+        result: the result of that analysis.
+        ax: the axes to draw on; by default those of a new figure.
+
     Example:
         >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
         >>> result = ml.markov_probes(run, n_sequences=20)
@@ -155,7 +163,9 @@ def pattern_scores(
     A series is drawn over training, and one model as a layer × head heat map.
 
     Args:
+        result: the result of that analysis.
         pattern: the one to draw, among `result["pattern"]`.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
@@ -186,10 +196,12 @@ def attention_map(
     last checkpoint. The shade grows with the weight's square root, so that small weights show.
 
     Args:
+        result: the result of that analysis.
         layer: the head's layer, from 0.
         head: the head's index in its layer, from 0.
         variable: "attention" for the first prompt, or "mean_attention" for the mean over prompts.
             The mean is labelled with positions, such as #3, and with the words that all prompts share.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
@@ -240,8 +252,10 @@ def ood_by_diversity(result: xr.Dataset, *, x: str = "n_chains", ax: Axes | None
     """OOD KL at the end of training and at its lowest, from `phase_diagram`.
 
     Args:
+        result: the result of that analysis.
         x: the sweep's axis that counts the training components. Without an axis `n_chains`, the
             default is the one that the task names.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> for n in (2, 8):

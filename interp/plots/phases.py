@@ -43,11 +43,16 @@ def phase_diagram(
     control, in half of the seeds or more.
 
     Args:
+        result: the result of that analysis.
+        x: the dimension along the horizontal axis.
+        y: the dimension along the vertical axis; by default the sweep's axis.
+        space: "logit" or "probability": which fit to draw, if the result holds both.
         legend: draw the colour key beside the diagram.
         bands: with several seeds and steps along x, draw the start and the end of a phase as
             `phase_boundaries` measures them: a line at the median seed, in a band for its interval.
             This is done for the task's generalist, such as BICL, and for each mechanism that leads
             at the end of a run. A fraction says how many seeds cross a boundary, where some never do.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> for n in (2, 8):
@@ -173,6 +178,12 @@ def ood_map(
     result: xr.Dataset, *, x: str = "step", y: str | None = None, ax: Axes | None = None
 ) -> Axes:
     """OOD KL over training and the sweep's axis, from `phase_diagram`. Brighter is worse.
+
+    Args:
+        result: the result of that analysis.
+        x: the dimension along the horizontal axis.
+        y: the dimension along the vertical axis; by default the sweep's axis.
+        ax: the axes to draw on; by default those of a new figure.
 
     Example:
         >>> for n in (2, 8):

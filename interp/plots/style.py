@@ -1,6 +1,5 @@
 """What all plots share: colours, escaped labels, axes, and curves with their bands."""
 
-import inspect
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
 from mixlens.errors import MixlensError
 from mixlens.interp.axes import is_seed
 from mixlens.interp.plots.spacing import SpacedLayout
-from mixlens.signatures import documented
+from mixlens.tasks.storage import counted_components
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED = "#0072b2", "#e69f00", "#009e73", "#c8372d"
@@ -50,35 +49,11 @@ def line_style(index: int) -> dict[str, Any]:
 
 _LABELS = {
     "step": "training step",
-    "n_chains": "number of chains n",
-    "n_tasks": "number of tasks n",
-    "n_urns": "number of urns n",
     "context": "context length (tokens)",
     "length": "prompt length (tokens)",
     "next": "next token",
 }
 _CAPITALS = {"kl": "KL", "id": "ID", "ood": "OOD", "nll": "NLL", "rmse": "RMSE", "r2": "R²"}
-_COUNTED = {"n_chains": "chain", "n_tasks": "task", "n_urns": "urn"}
-_PARAMETERS = {
-    "result": "what the analysis named above returned. Seeds are averaged, and a band shows their "
-    "range, or with one seed the 95% interval. Select one value of any other dimension that the "
-    "plot doesn't show, with `result.sel`.",
-    "ax": "the matplotlib axes to draw on; by default those of a new figure.",
-    "space": '"logit" or "probability": which fit to draw, if the result holds both.',
-    "data": '"id" for in-distribution sequences, or "ood" for out-of-distribution ones.',
-    "variable": "the name of the result's variable to draw.",
-    "most": "the largest number of parts to draw.",
-    "zoom": "magnify the middle as far as the points allow.",
-    "x": "the dimension along the horizontal axis.",
-    "y": "the dimension along the vertical axis; by default the sweep's axis.",
-}
-
-
-def document(function: object) -> None:
-    """Complete a plot's docstring with the shared parameters, and with what it returns."""
-    own = inspect.getdoc(function) or ""
-    function.__doc__ = own.replace("Example:", "Returns:\n    The axes.\n\nExample:")
-    documented(_PARAMETERS)(function)
 
 
 def text(value: object) -> str:
@@ -111,13 +86,16 @@ def part_name(part: object) -> str:
 def label(dim: object) -> str:
     """A dimension in words. Sizes such as `d_model` keep the names that the field uses."""
     name = str(dim)
+    if noun := counted_components().get(name):
+        return f"number of {noun}s n"
     return _LABELS.get(name) or text(name if re.match("[dn]_", name) else name.replace("_", " "))
 
 
 def quantity(variable: str) -> str:
     """A result's variable in words, as "OOD KL (nats)" for `ood_kl`."""
     words = variable.split("_")
-    return text(" ".join(_CAPITALS.get(word, word) for word in words)) + " (nats)" * ("kl" in words)
+    name = text(" ".join(_CAPITALS.get(word, word) for word in words))
+    return f"{name} (nats)" if "kl" in words else name
 
 
 def condition(result: xr.Dataset, dims: Sequence[str]) -> str:
@@ -125,8 +103,8 @@ def condition(result: xr.Dataset, dims: Sequence[str]) -> str:
     words = []
     for dim in dims:
         value = result[dim].item()
-        if dim in _COUNTED:
-            words.append(f"{text(value)} {_COUNTED[dim]}" + "s" * (value != 1))
+        if noun := counted_components().get(dim):
+            words.append(f"{text(value)} {noun}" if value == 1 else f"{text(value)} {noun}s")
         elif dim == "part":
             words.append(text(part_name(value)))
         elif dim in ("step", "length") or is_seed(dim):
@@ -167,7 +145,8 @@ def step_axis(ax: Axes, steps: Sequence[float] | np.ndarray) -> None:
         ax.set_xscale("log")
     multiples = (1,) if last - first > 1 else (1, 2, 5)
     ticks = np.outer(10 ** np.arange(first, last + 1), multiples).flatten()
-    ax.xaxis.set_major_locator(FixedLocator([0] * (len(positive) < len(steps)) + ticks.tolist()))
+    zero = [0] if len(positive) < len(steps) else []
+    ax.xaxis.set_major_locator(FixedLocator(zero + ticks.tolist()))
     ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short(value)))
     ax.xaxis.set_minor_locator(NullLocator())
 

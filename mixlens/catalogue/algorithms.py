@@ -1,25 +1,36 @@
-"""Figures, tables and sentences of `statistics_used`, `implicit_prior` and `identify`."""
+"""Summaries and figures of what a model runs, reads and has memorised, and of its error."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
-from mixlens.catalogue.decomposition import LARGE
-from mixlens.catalogue.entry import Figures
-from mixlens.catalogue.layout import panels
+from mixlens.catalogue.decomposition import DIAGRAM_SIZE
+from mixlens.catalogue.layout import Figures, panels
+from mixlens.catalogue.sentences import (
+    estimate,
+    of_each_run,
+    runs_of,
+)
+from mixlens.catalogue.summary import Summary
 from mixlens.interp import plots
 from mixlens.interp.analyses.implicit_prior import MIN_R2 as PRIOR_MIN_R2
 from mixlens.interp.analyses.implicit_prior import component_noun
 from mixlens.interp.analyses.statistics_fitting import MIN_R2, NOTHING
-from mixlens.interp.axes import diversity_axis, first_seed, in_space, run_axes, slices
-from mixlens.interp.results import blank_of, provenance
+from mixlens.interp.axes import (
+    diversity_axis,
+    first_seed,
+    in_space,
+    last_checkpoint,
+    run_axes,
+)
+from mixlens.interp.results import blank_of, loss_name, provenance
 from mixlens.interp.tables import table
+from mixlens.report.wording import spelled_out
 
 _OF_PHASES = "phase_"
 _BORROWED = ("weight", "r2", "explained", "leader", "survives", "failed_control")
@@ -27,9 +38,7 @@ _BORROWED = ("weight", "r2", "explained", "leader", "survives", "failed_control"
 
 def _runs(result: xr.Dataset, variable: str) -> Iterator[tuple[str, xr.Dataset]]:
     """Each run with its title, at the checkpoints where the text `variable` was measured."""
-    axes = run_axes(result, seeds=None)
-    result = result.squeeze([axis for axis in axes if result.sizes[axis] == 1])
-    for title, run in slices(result, [axis for axis in axes if axis in result.dims]):
+    for title, run in runs_of(result, []):
         measured = run[variable] != ""
         if measured.any():
             yield title, run.isel(step=measured.values) if "step" in run.dims else run
@@ -40,11 +49,12 @@ def _titled(*parts: str) -> str:
     return f"{', '.join(places)}: {sentence}" if places else sentence
 
 
-def identify_words(result: xr.Dataset) -> Iterator[str]:
+def identify_summary(result: xr.Dataset) -> Summary:
     """For each run, the algorithm in each stretch of training, and the last checkpoint's answer."""
+    paragraphs = []
     for title, run in _runs(result, "answer"):
         if "step" not in run.dims:
-            yield _titled(title, run["answer"].item())
+            paragraphs.append(_titled(title, run["answer"].item()))
             continue
         steps, lines = run["step"].values.tolist(), [title] if title else []
         pairs = zip(run["algorithm"].values, steps, strict=True) if len(steps) > 1 else ()
@@ -52,18 +62,15 @@ def identify_words(result: xr.Dataset) -> Iterator[str]:
             first, *later = (step for _, step in stretch)
             when = f"steps {first} to {later[-1]}" if later else f"step {first}"
             lines.append(f"  {when}: {algorithm}")
-        yield "\n".join([*lines, f"At step {steps[-1]}: {run['answer'].values[-1]}"])
+        paragraphs.append("\n".join([*lines, f"At step {steps[-1]}: {run['answer'].values[-1]}"]))
     real = "output" in provenance(result).get("settings", {})
     null = "predicting 0" if real else "uniform guessing"
-    yield (
+    paragraphs.append(
         f"(R² is the share of the model's departure from {null} that a description "
         "accounts for: 1 is all of it.)"
     )
-
-
-def identify_summary(result: xr.Dataset) -> pd.DataFrame:
     names = "algorithm", "reads", "r2", "ceiling", "mechanisms_r2", "prior_r2", "n_memorised"
-    return _columns(result, *names, "temperature")
+    return Summary("\n\n".join(paragraphs), _columns(result, *names, "temperature"))
 
 
 def _columns(result: xr.Dataset, main: str, *others: str) -> pd.DataFrame:
@@ -71,20 +78,18 @@ def _columns(result: xr.Dataset, main: str, *others: str) -> pd.DataFrame:
     return frame.astype({"n_memorised": "Int64"}) if "n_memorised" in frame else frame
 
 
-def with_phases(result: xr.Dataset, others: Mapping[str, xr.Dataset]) -> xr.Dataset:
+def with_phases(result: xr.Dataset, decomposition: xr.Dataset) -> xr.Dataset:
     """Borrow the paper's phase diagram, to draw the two side by side."""
-    if "decomposition" not in others:
-        return result
-    fit = in_space(others["decomposition"], None).rename(space=f"{_OF_PHASES}space")
+    fit = in_space(decomposition, None).rename(space=f"{_OF_PHASES}space")
     borrowed = {
         name: fit[name].reindex_like(result, fill_value=blank_of(fit[name])) for name in _BORROWED
     }
     return result.assign({_OF_PHASES + name: values for name, values in borrowed.items()})
 
 
-def _phases(result: xr.Dataset, **options: Any) -> Axes:
+def _phases(result: xr.Dataset, *, y: str | None, ax: Axes) -> Axes:
     names = {_OF_PHASES + name: name for name in (*_BORROWED, "space")}
-    ax = plots.phase_diagram(result.drop_vars(_BORROWED, errors="ignore").rename(names), **options)
+    ax = plots.phase_diagram(result.drop_vars(_BORROWED, errors="ignore").rename(names), y=y, ax=ax)
     ax.set_title("the blend of the task's mechanisms", fontsize=10)
     return ax
 
@@ -92,58 +97,56 @@ def _phases(result: xr.Dataset, **options: Any) -> Axes:
 def statistics_figures(result: xr.Dataset) -> Figures:
     axes, y = run_axes(result), diversity_axis(result)
     if result.sizes.get("step", 1) > 1:
-        draws = [partial(plot, y=y) for plot in (_phases, plots.statistics_diagram)]
-        draws, others = draws[f"{_OF_PHASES}weight" not in result :], [a for a in axes if a != y]
-        yield from panels("what_is_read", result, others, draws, across=True, **LARGE)
+        draws = [partial(plots.statistics_diagram, y=y)]
+        if f"{_OF_PHASES}weight" in result:
+            draws.insert(0, partial(_phases, y=y))
+        others = [axis for axis in axes if axis != y]
+        yield from panels(
+            "what_is_read", result, others, draws, across=True, size=DIAGRAM_SIZE, share=False
+        )
     size = (3.4, 2.7) if result.sizes.get("step", 1) > 1 else (4.8, 4.0)
     yield from panels("statistics", result, axes, [plots.statistics_used], size=size)
 
 
-def statistics_summary(result: xr.Dataset) -> pd.DataFrame:
+def statistics_summary(result: xr.Dataset) -> Summary:
     """Of one model, each statistic. Of several, what each reads."""
     if result["reads"].dims:
-        return _columns(result, "reads", "best_r2", "ceiling", "description")
-    return _columns(result, "r2", "r2_low", "r2_high", "parameter")
+        rows = _columns(result, "reads", "best_r2", "ceiling", "description")
+        return Summary(_how_many_are_explained(result), rows)
+    rows = _columns(result, "r2", "r2_low", "r2_high", "parameter")
+    return Summary(f"The model reads {result['description'].item()}.", rows)
 
 
-def statistics_words(result: xr.Dataset) -> Iterator[str]:
-    if not result["reads"].dims:
-        yield f"The model reads {result['description'].item()}."
-        return
+def _how_many_are_explained(result: xr.Dataset) -> str:
     differ = ~result["reads"].isin(["", NOTHING])
     null = "0" if "zero_kl" in result else "the uniform distribution"
     if not (n := int(differ.sum())):
-        yield f"Every checkpoint predicts {null}."
-        return
+        return f"Every checkpoint predicts {null}."
     text = (
         f"A statistic of the context explains {int((differ & result['explained']).sum())} of the "
         f"{n} checkpoints that differ from {null}, at an R² of {MIN_R2} or more."
     )
     if (r2 := result.get(f"{_OF_PHASES}r2")) is not None and r2.where(differ).count() == n:
         text += f" The task's mechanisms reach that at {int((differ & (r2 >= MIN_R2)).sum())}."
-    yield text
+    return text
 
 
-def prior_summary(result: xr.Dataset) -> pd.DataFrame:
-    """Of one model, each training component. Of several, how many each has memorised."""
-    if result["r2"].dims:
-        return _columns(result, "n_memorised", "r2", "temperature", "evidence")
-    return _columns(result, "distance", "null_distance", "threshold", "memorised")
-
-
-def prior_words(result: xr.Dataset) -> Iterator[str]:
+def prior_summary(result: xr.Dataset) -> Summary:
     """For each run, how many components are memorised at its last checkpoint, and since when."""
     lines = [f"Training {component_noun(result)}s that the model has memorised:"]
     for title, run in _runs(result, "evidence"):
         last = run.isel(step=-1) if "step" in run.dims else run
-        text = f"{int(last['n_memorised'])} of {int(last['distance'].count())}"
-        text += f" at step {last['step'].item()}" if "step" in run.dims else ""
+        text = f"{int(last['memorised'].sum())} of {int(last['distance'].count())}"
         if "step" in run.dims:
-            text += _when(run)
+            text += f" at step {last['step'].item()}{_when(run)}"
         if not last["explained"] and last["r2"] < PRIOR_MIN_R2:
             text += f", but the prior is a poor fit (R² {float(last['r2']):.2f})"
         lines.append("  " + _titled(title, text))
-    yield "\n".join(lines)
+    if result["r2"].dims:
+        rows = _columns(result, "n_memorised", "r2", "temperature", "evidence")
+    else:
+        rows = _columns(result, "distance", "null_distance", "threshold", "memorised")
+    return Summary("\n".join(lines), rows)
 
 
 def _when(run: xr.Dataset) -> str:
@@ -164,7 +167,37 @@ def prior_figures(result: xr.Dataset) -> Figures:
         if y and result.sizes[y] > 1:
             others = [axis for axis in axes if axis != y]
             yield from panels("memorisation", result, others, [plots.memorisation], size=(4.8, 3.4))
-        each: Any = {"size": (3.7, 3.3), "share": False}
-        yield from panels("memorisation_by_component", one_seed, runs, [plots.memorisation], **each)
+        yield from panels(
+            "memorisation_by_component",
+            one_seed,
+            runs,
+            [plots.memorisation],
+            size=(3.7, 3.3),
+            share=False,
+        )
     draw = partial(plots.recovered_matrices, most=8)
     yield from panels("recovered_prior", one_seed, runs, [draw], size=(5.6, 2.5), share=False)
+
+
+def behaviour_summary(result: xr.Dataset) -> Summary:
+    heading = "The behaviour that the model matches on out-of-distribution prompts"
+    text = of_each_run(result, "distance", heading, lambda run: str(run["verdict"].item()))
+    return Summary(text, table(result, "distance"))
+
+
+def markov_probe_figures(result: xr.Dataset) -> Figures:
+    if "step" in result.dims:
+        yield from panels("probes", result, run_axes(result), [plots.markov_probes])
+
+
+def error_summary(result: xr.Dataset) -> Summary:
+    """Of `loss` and of `kl`."""
+    name = "loss" if "loss" in result else "kl"
+    error = loss_name(result) if name == "loss" else f"{spelled_out('KL')} from the reference"
+    text = of_each_run(result, name, f"The mean {error}", lambda run: estimate(run, name))
+    return Summary(text, table(result, name))
+
+
+def error_figures(result: xr.Dataset) -> Figures:
+    name = "loss" if "loss" in result else "kl"
+    yield from panels(name, last_checkpoint(result, name), run_axes(result), [plots.by_position])

@@ -1,299 +1,425 @@
-"""Every analysis that a study file can name. Each is a command too."""
+"""Every analysis that a study file can name and a command can run, and `summary` of any result."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 
 import xarray as xr
 
 import mixlens as ml
-from mixlens.catalogue import (
-    algorithms,
-    answers,
-    attention,
-    causes,
-    coins,
-    decomposition,
-    dyck,
-    hypotheses,
-    knockouts,
-    probes,
-    weights,
-)
-from mixlens.catalogue.control import decompose_with_tempered
-from mixlens.catalogue.entry import Entry
-from mixlens.catalogue.layout import one_figure
-from mixlens.claims import bayes as coin_claims
+from mixlens.catalogue import algorithms, causes, coins, decomposition, dyck, heads, hypotheses
+from mixlens.catalogue.comparing import COMPARISON
+from mixlens.catalogue.entry import Entry, generic_summary
+from mixlens.catalogue.layout import Panels
+from mixlens.catalogue.summary import Summary
+from mixlens.claims import bayes as bayes_claims
 from mixlens.claims import beliefs, markov
 from mixlens.claims import causes as cause_claims
-from mixlens.claims.bayes import specialization_findings
+from mixlens.errors import MixlensError
 from mixlens.interp import circuits, plots
 from mixlens.interp.analyses.specialization import best_specialization
+from mixlens.interp.results import provenance
 
-_attribution_map = partial(plots.head_map, variable="attribution")
-
-ANALYSES = {
-    "decomposition": Entry(
+# In the order of the report, whose main finding is that of the first one in a study.
+_ENTRIES = [
+    Entry(
         ml.decompose,
-        "weight",
-        decomposition.decomposition_figures,
+        "Which mechanism does the model run, and when?",
+        decomposition.decomposition_summary,
+        [decomposition.decomposition_figures],
         markov.decomposition_findings,
-        more_tables=decomposition.boundary_table,
-        summary=decomposition.decomposition_summary,
-        draws_logits_too=True,
+        name="decomposition",
         command="decompose",
-        words=answers.decomposition,
+        main="weight",
+        tables=decomposition.tables_with_boundaries,
     ),
-    "control": Entry(
-        decompose_with_tempered,
-        "weight",
-        decomposition.control_figures,
-        markov.control_findings,
-        more_tables=decomposition.boundary_table,
-        summary=decomposition.decomposition_summary,
-        words=answers.decomposition,
-    ),
-    "context": Entry(
-        ml.kl_by_context,
-        "kl",
-        decomposition.context_figures,
-        markov.context_findings,
-        words=answers.context,
-    ),
-    "context_phases": Entry(
-        ml.decompose_by_context,
-        "weight",
-        decomposition.context_phase_figures,
-        markov.context_phase_findings,
-        summary=decomposition.decomposition_summary,
-    ),
-    "residuals": Entry(ml.residuals, "residual", decomposition.residual_figures),
-    "attribution": Entry(
-        ml.attribute,
-        "weight_change",
-        decomposition.attribution_figures,
-        summary=decomposition.attribution_summary,
-        command="attribute",
-        words=answers.attribution,
-    ),
-    "grafts": Entry(
-        ml.graft_sweep,
-        "weight_change",
-        one_figure("grafts", plots.grafts, each_seed=True, size=(5.2, 3.6)),
-        cause_claims.graft_findings,
-        command="graft-sweep",
-    ),
-    "clamps": Entry(
-        ml.clamp_layers,
-        "weight_after",
-        one_figure("clamps", causes.clamp_bars, size=(5.2, 3.6)),
-        cause_claims.clamp_findings,
-        command="clamp-layers",
-    ),
-    "swaps": Entry(
-        ml.swap_chains,
-        "kl",
-        one_figure("swaps", causes.patch_bars, causes.steer_bars, size=(5.2, 3.6), across=True),
-        cause_claims.swap_findings,
-        command="swap-chains",
-    ),
-    "causes": Entry(
-        ml.decompose,
-        "weight",
-        causes.cause_figures,
-        cause_claims.training_findings,
-        more_tables=decomposition.boundary_table,
-        summary=decomposition.decomposition_summary,
-        beside=("clamps", "swaps", "grafts"),
-        about="Decompose runs that were trained with clamps or frozen parts, beside plain ones.",
-        words=answers.decomposition,
-    ),
-    "task_vectors": Entry(
-        ml.task_vectors,
-        "task_r2",
-        one_figure("task_vectors", plots.task_vectors, size=(4.2, 3.4)),
-        command="task-vectors",
-    ),
-    "statistics": Entry(
-        ml.statistics_used,
-        "r2",
-        algorithms.statistics_figures,
-        summary=algorithms.statistics_summary,
-        words=algorithms.statistics_words,
-        completed=algorithms.with_phases,
-        command="statistics-used",
-    ),
-    "prior": Entry(
-        ml.implicit_prior,
-        "distance",
-        algorithms.prior_figures,
-        summary=algorithms.prior_summary,
-        words=algorithms.prior_words,
-        command="implicit-prior",
-    ),
-    "identify": Entry(
+    Entry(
         ml.identify,
-        "answer",
-        summary=algorithms.identify_summary,
-        words=algorithms.identify_words,
-        checkpoints=6,
+        "Which algorithm is it, in words?",
+        algorithms.identify_summary,
+        [],
+        main="answer",
+        defaults={"checkpoints": 6},
     ),
-    "patterns": Entry(
-        ml.pattern_scores,
-        "score",
-        attention.pattern_figures,
-        markov.pattern_findings,
-        completed=attention.with_decomposition,
-        words=answers.patterns,
+    Entry(
+        ml.statistics_used,
+        "What does the model read from its context?",
+        algorithms.statistics_summary,
+        [algorithms.statistics_figures],
+        name="statistics",
+        command="statistics-used",
+        main="r2",
     ),
-    "attention": Entry(
-        ml.attention_maps,
-        "attention",
-        attention.attention_figures,
-        table=attention.attention_table,
+    Entry(
+        ml.implicit_prior,
+        "Which components has the model memorised?",
+        algorithms.prior_summary,
+        [algorithms.prior_figures],
+        name="prior",
+        command="implicit-prior",
+        main="distance",
     ),
-    "probes": Entry(
-        ml.markov_probes,
-        "bigram_utilisation",
-        attention.markov_probe_figures,
-        markov.markov_probe_findings,
-        command="markov-probes",
+    Entry(
+        ml.attribute,
+        "Which parts carry which mechanism?",
+        decomposition.attribution_summary,
+        [decomposition.attribution_figures],
+        name="attribution",
+        command="attribute",
+        main="weight_change",
     ),
-    "knockout": Entry(
-        knockouts.heads_or_parts,
-        "effect",
-        knockouts.knockout_figures,
-        summary=knockouts.knockout_summary,
-        words=answers.knockout,
-    ),
-    "probe": Entry(
-        ml.probe, "r2", probes.probe_figures, beliefs.probe_findings, words=answers.probe
-    ),
-    "qk_table": Entry(
-        ml.qk_table,
-        "score",
-        partial(weights.table_figures, "qk_table"),
-        checkpoints=1,
-    ),
-    "ov_table": Entry(
-        ml.ov_table,
-        "logit",
-        partial(weights.table_figures, "ov_table"),
-        checkpoints=1,
-    ),
-    "composition": Entry(ml.composition_scores, "score", weights.composition_figures),
-    "logits": Entry(
-        ml.decompose_logits, "coefficient", weights.logit_figures, command="decompose-logits"
-    ),
-    "response": Entry(
+    Entry(
         ml.response_curve,
-        "p_heads",
-        coins.response_figures,
-        coin_claims.response_findings,
-        words=answers.response,
+        "How does the model respond to new coins?",
+        coins.response_summary,
+        [coins.response_figures],
+        bayes_claims.response_findings,
+        name="response",
+        main="p_heads",
     ),
-    "span": Entry(
+    Entry(
         ml.attention_span,
-        "span",
-        coins.span_figures,
-        coin_claims.span_findings,
-        summary=coins.span_summary,
-        words=answers.span,
+        "Does it weaken evidence, or forget it?",
+        coins.span_summary,
+        [coins.span_figures],
+        bayes_claims.span_findings,
+        name="span",
+        main="span",
     ),
-    "profile": Entry(
-        ml.causal_profile,
-        "influence",
-        one_figure("profile", plots.causal_profile, size=(4.4, 3.4)),
-        words=answers.profile,
-    ),
-    "markov_test": Entry(
-        ml.markov_test,
-        "transition",
-        coins.markov_test_figures,
-        coin_claims.markov_test_findings,
-        words=answers.markov_test,
-    ),
-    "grammar": Entry(
+    Entry(
         ml.grammar_accuracy,
-        "accuracy",
-        dyck.grammar_figures,
-        dyck.grammar_findings,
-        dyck.grammar_table,
-        words=answers.grammar,
+        "Does it compose the languages?",
+        dyck.grammar_summary,
+        [dyck.grammar_figures],
+        dyck.grammar_claims,
+        name="grammar",
+        main="accuracy",
+        tables=dyck.grammar_tables,
+        reading=dyck.with_selection,
     ),
-    "specialization": Entry(
+    Entry(
         ml.specialization,
-        "score",
-        dyck.specialization_figures,
-        specialization_findings,
-        summary=dyck.specialization_summary,
-        words=answers.specialization,
+        "Do heads specialize in components?",
+        dyck.specialization_summary,
+        [dyck.specialization_figures],
+        bayes_claims.specialization_findings,
+        main="score",
     ),
-    "best_specialization": Entry(
+    Entry(
         best_specialization,
-        "score",
-        dyck.best_specialization_figures,
-        specialization_findings,
-        summary=dyck.specialization_summary,
-        command="best-specialization",
-        words=answers.specialization,
+        "Do heads specialize, at the best checkpoint?",
+        dyck.specialization_summary,
+        [dyck.best_specialization_figures],
+        bayes_claims.specialization_findings,
+        main="score",
     ),
-    "behaviour": Entry(ml.behaviour, "distance", words=answers.behaviour),
-    "sharing": Entry(dyck.sharing_of_run, "kl", checkpoints=1),
-    "loss": Entry(ml.loss, "loss", probes.position_figures, words=answers.loss),
-    "kl": Entry(ml.kl, "kl", probes.position_figures, words=answers.kl),
-    "patch": Entry(
-        circuits.patch, "effect", partial(knockouts.patch_figures, "patch"), words=answers.patch
+    Entry(
+        ml.probe,
+        "What can be decoded from the activations?",
+        heads.probe_summary,
+        [Panels("probe", [plots.probe], size=(4.8, 3.4)), heads.simplex_figures],
+        beliefs.probe_findings,
+        main="r2",
     ),
-    "path_patch": Entry(
-        circuits.path_patch,
-        "effect",
-        partial(knockouts.patch_figures, "path_patch"),
-        words=answers.patch,
+    Entry(
+        ml.behaviour,
+        "Is it Bayes, a reweighting or a generalist?",
+        algorithms.behaviour_summary,
+        [],
+        main="distance",
     ),
-    "logit_attribution": Entry(
-        circuits.logit_attribution,
-        "attribution",
-        one_figure("logit_attribution", _attribution_map, each_seed=True, share=False),
-        words=answers.logit_attribution,
+    Entry(
+        ml.decompose,
+        "What do interventions in training change?",
+        decomposition.decomposition_summary,
+        [Panels("causes", [plots.weights])],
+        cause_claims.training_findings,
+        name="causes",
+        about="Decompose runs that were trained with clamps or frozen parts, beside plain ones.",
+        main="weight",
+        tables=decomposition.tables_with_boundaries,
     ),
-    "faithfulness": Entry(
-        circuits.faithfulness,
-        "faithfulness",
-        summary=hypotheses.faithfulness_summary,
-        words=answers.faithfulness,
+    Entry(
+        ml.kl_by_context,
+        "Does more context help?",
+        decomposition.context_summary,
+        [Panels("kl_by_context", [partial(plots.kl_by_context, data=d) for d in ("id", "ood")])],
+        decomposition.context_claims,
+        name="context",
+        main="kl",
+        reading=decomposition.with_claims,
     ),
-    "discover": Entry(
-        circuits.discover,
-        "faithfulness",
-        one_figure("discover", plots.faithfulness_curve, each_seed=True),
-        summary=hypotheses.faithfulness_summary,
-        words=answers.faithfulness,
+    Entry(
+        ml.decompose,
+        "Is it only weakened retrieval?",
+        decomposition.decomposition_summary,
+        [decomposition.control_figures],
+        markov.control_findings,
+        name="control",
+        about="Decompose with tempered Bayes as a rival to in-context learning.",
+        main="weight",
+        tables=decomposition.tables_with_boundaries,
+        defaults={"tempered": 4.0},
     ),
-    "hypothesis": Entry(
+    Entry(
+        ml.decompose_by_context,
+        "Which mechanism at which context length?",
+        decomposition.decomposition_summary,
+        [decomposition.context_phase_figures],
+        markov.context_phase_findings,
+        name="context_phases",
+        main="weight",
+    ),
+    Entry(
         hypotheses.check_tables,
-        "verdict",
-        hypotheses.hypothesis_figures,
-        summary=hypotheses.hypothesis_summary,
-        words=answers.hypothesis,
+        "Circuit hypotheses",
+        hypotheses.hypothesis_summary,
+        [hypotheses.hypothesis_figures],
+        name="hypothesis",
+        main="verdict",
+        recorded_as="check",
     ),
-}
+    Entry(
+        circuits.discover,
+        "The smallest faithful circuit",
+        hypotheses.faithfulness_summary,
+        [Panels("discover", [plots.faithfulness_curve], seeds="each")],
+        main="faithfulness",
+    ),
+    Entry(
+        circuits.faithfulness,
+        "Does the circuit do what the model does?",
+        hypotheses.faithfulness_summary,
+        [],
+        main="faithfulness",
+    ),
+    Entry(
+        heads.heads_or_parts,
+        "Which heads matter?",
+        heads.knockout_summary,
+        [heads.knockout_figures],
+        name="knockout",
+        main="effect",
+        recorded_as="ablate",
+    ),
+    Entry(
+        circuits.patch,
+        "Which activations carry the difference?",
+        heads.patch_summary,
+        [partial(heads.patch_figures, "patch")],
+        main="effect",
+    ),
+    Entry(
+        circuits.path_patch,
+        "Which paths carry the difference?",
+        heads.patch_summary,
+        [partial(heads.patch_figures, "path_patch")],
+        main="effect",
+    ),
+    Entry(
+        circuits.logit_attribution,
+        "Which parts write the answer?",
+        heads.logit_attribution_summary,
+        [
+            Panels(
+                "logit_attribution",
+                [partial(plots.head_map, variable="attribution")],
+                share=False,
+                seeds="each",
+            )
+        ],
+        main="attribution",
+    ),
+    Entry(
+        ml.pattern_scores,
+        "What do the heads attend to?",
+        heads.pattern_summary,
+        [heads.pattern_figures],
+        markov.pattern_findings,
+        name="patterns",
+        main="score",
+    ),
+    Entry(
+        ml.markov_test,
+        "Does it notice dependent flips?",
+        coins.markov_test_summary,
+        [Panels("markov_test", [plots.markov_test], size=(4.6, 3.6), share=False)],
+        bayes_claims.markov_test_findings,
+        main="transition",
+    ),
+    Entry(
+        ml.causal_profile,
+        "How far back does a token matter?",
+        coins.profile_summary,
+        [Panels("profile", [plots.causal_profile], size=(4.4, 3.4))],
+        name="profile",
+        main="influence",
+    ),
+    Entry(ml.loss, "Loss", algorithms.error_summary, [algorithms.error_figures], main="loss"),
+    Entry(
+        ml.kl,
+        "Distance from the truth",
+        algorithms.error_summary,
+        [algorithms.error_figures],
+        main="kl",
+    ),
+    Entry(
+        ml.residuals,
+        "What do the mechanisms miss?",
+        plots=[decomposition.residual_figures],
+        main="residual",
+    ),
+    Entry(
+        ml.markov_probes,
+        "Retrieval or learning, without a fit",
+        plots=[algorithms.markov_probe_figures],
+        claims=markov.markov_probe_findings,
+        name="probes",
+        command="markov-probes",
+        main="bigram_utilisation",
+    ),
+    Entry(
+        ml.graft_sweep,
+        "Which weights lost a mechanism?",
+        plots=[Panels("grafts", [plots.grafts], size=(5.2, 3.6), seeds="each")],
+        claims=causes.graft_claims,
+        name="grafts",
+        command="graft-sweep",
+        main="weight_change",
+        reading=causes.with_early,
+    ),
+    Entry(
+        ml.clamp_layers,
+        "Which mechanism survives uniform attention?",
+        plots=[Panels("clamps", [causes.clamp_bars], size=(5.2, 3.6))],
+        claims=cause_claims.clamp_findings,
+        name="clamps",
+        command="clamp-layers",
+        main="weight_after",
+    ),
+    Entry(
+        ml.swap_chains,
+        "Can the model be moved to another chain?",
+        plots=[
+            Panels("swaps", [causes.patch_bars, causes.steer_bars], size=(5.2, 3.6), across=True)
+        ],
+        claims=cause_claims.swap_findings,
+        name="swaps",
+        command="swap-chains",
+        main="kl",
+    ),
+    Entry(
+        ml.task_vectors,
+        "Do activations encode the component?",
+        plots=[Panels("task_vectors", [plots.task_vectors], size=(4.2, 3.4))],
+        main="task_r2",
+    ),
+    Entry(
+        ml.attention_maps,
+        "Attention maps",
+        plots=[heads.attention_figures],
+        name="attention",
+        main="attention",
+        tables=heads.attention_tables,
+    ),
+    Entry(
+        ml.qk_table,
+        "Which tokens does a head match?",
+        plots=[partial(heads.table_figures, plots.qk_table)],
+        main="score",
+        defaults={"checkpoints": 1},
+    ),
+    Entry(
+        ml.ov_table,
+        "Which tokens does a head promote?",
+        plots=[partial(heads.table_figures, plots.ov_table)],
+        main="logit",
+        defaults={"checkpoints": 1},
+    ),
+    Entry(
+        ml.composition_scores,
+        "Which heads feed which?",
+        plots=[heads.composition_figures],
+        name="composition",
+        main="score",
+    ),
+    Entry(
+        ml.decompose_logits,
+        "Which part writes which mechanism's logits?",
+        plots=[
+            Panels(
+                "logits",
+                [plots.logits_by_part, plots.logits_by_depth],
+                size=(5.4, 4.6),
+                share=False,
+                across=True,
+                seeds="first",
+            )
+        ],
+        name="logits",
+        command="decompose-logits",
+        main="coefficient",
+    ),
+    Entry(
+        dyck.sharing_of_run,
+        "How much do the components share?",
+        plots=[],
+        name="sharing",
+        main="kl",
+        defaults={"checkpoints": 1},
+        recorded_as="information_sharing",
+    ),
+]
+ANALYSES = {entry.name: entry for entry in _ENTRIES}
 
-_READING = {
-    "grammar": dyck.with_selection,
-    "context": decomposition.with_claims,
-    "grafts": causes.with_early,
-}
-ANALYSES = {
-    name: replace(
-        entry, name=name, defaults={"checkpoints": entry.checkpoints}, reading=_READING.get(name)
-    )
-    for name, entry in ANALYSES.items()
-}
+
+def all_entries() -> dict[str, Entry]:
+    """In the order of the report. A comparison takes a result and no model, so it is no analysis."""
+    return {COMPARISON.name: COMPARISON, **ANALYSES}
+
+
+def summary(result: xr.Dataset) -> Summary:
+    """What a result says: a sentence over a short table, as commands and the report show it.
+
+    The sentence is about each run's last checkpoint. A selection, such as `result.sel(layer=1)`, is
+    summarised as it stands. If it lacks something that the analysis's own sentence needs, the
+    summary gives the range of the main variable.
+
+    Args:
+        result: the result of any analysis, on one model, a series or a sweep.
+
+    Returns:
+        A `Summary`. `print` shows it in 100 columns, and a notebook as HTML. `.text` is the answer
+        in words, `.table` a DataFrame, and `.to_latex()` that table for `booktabs`.
+
+    Example:
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
+        >>> heads = ml.summary(ml.knockout(model, task, n_sequences=20))
+        >>> heads.text.partition(":")[0]
+        'The largest changes in loss under mean ablation'
+        >>> heads.table.columns[:3].tolist()
+        ['layer', 'head', 'effect']
+    """
+    if not isinstance(result, xr.Dataset):
+        raise MixlensError(
+            f"summary needs the whole result of an analysis, not a {type(result).__name__}"
+        )
+    analysis = provenance(result).get("analysis")
+    for entry in all_entries().values():
+        if entry.recorded_as == analysis:
+            return entry.summarise(result)
+    return generic_summary(result)
 
 
 def with_borrowed(results: Mapping[str, xr.Dataset]) -> dict[str, xr.Dataset]:
-    return {
-        name: complete(result, results) if (complete := ANALYSES[name].completed) else result
-        for name, result in results.items()
-    }
+    """A study's results, of which two take over parts of its decomposition to show beside them."""
+    results = dict(results)
+    if "decomposition" in results:
+        if "statistics" in results:
+            results["statistics"] = algorithms.with_phases(
+                results["statistics"], results["decomposition"]
+            )
+        if "patterns" in results:
+            results["patterns"] = heads.with_decomposition(
+                results["patterns"], results["decomposition"]
+            )
+    return results

@@ -8,14 +8,20 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mixlens.catalogue.entry import Figures
-from mixlens.catalogue.layout import panels
+from mixlens.catalogue.layout import Figures
+from mixlens.catalogue.sentences import (
+    setting,
+)
 from mixlens.claims import causes
 from mixlens.claims.causes import AXIS, CLAMPED, FROZEN, PLAIN
-from mixlens.claims.judging import Evidence, conditions, evidence_of
-from mixlens.interp import plots
+from mixlens.claims.judging import Evidence, Finding, conditions, evidence_of
 from mixlens.interp.analyses.task_vectors import A_ROW, B_ROW, DONOR_ROW
-from mixlens.interp.axes import finished_only, in_space, last_checkpoint, run_axes
+from mixlens.interp.axes import (
+    finished_only,
+    in_space,
+    last_checkpoint,
+    run_axes,
+)
 from mixlens.interp.plots.keys import Page
 from mixlens.interp.plots.style import (
     BLUE,
@@ -34,6 +40,7 @@ from mixlens.interp.results import with_settings
 from mixlens.models.sweep import folder_name
 from mixlens.signatures import NonNegative
 
+STORY = ("clamps", "swaps", "grafts")
 _ROWS = {
     A_ROW: ("A's row", ORANGE),
     B_ROW: ("B's row", GREEN),
@@ -81,7 +88,7 @@ def _weights(fit: xr.Dataset, mechanism: str) -> list[Evidence]:
 
 
 def _marked(fit: xr.Dataset, name: str) -> str:
-    return name + "*" * bool(fit["poor_fit"].any())
+    return f"{name}*" if fit["poor_fit"].any() else name
 
 
 def clamp_bars(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
@@ -183,10 +190,14 @@ def _story(runs: xr.Dataset, others: Mapping[str, xr.Dataset]) -> Figure:
     return figure
 
 
-def cause_figures(result: xr.Dataset, *, others: Mapping[str, xr.Dataset]) -> Figures:
-    """The weights of each run. A study with all the parts of `markov-circuits` also gets its figure."""
-    yield from panels("causes", result, run_axes(result), [plots.weights])
-    if len(others) < 3 or not all(PLAIN in each.get(AXIS, ()) for each in others.values()):
+def story_figures(result: xr.Dataset, others: Mapping[str, xr.Dataset]) -> Figures:
+    """The six causal tests of `markov-circuits` on one page, if a study has them all.
+
+    Args:
+        result: that of the analysis "causes".
+        others: those of the analyses in `STORY`.
+    """
+    if len(others) < len(STORY) or not all(PLAIN in each.get(AXIS, ()) for each in others.values()):
         return
     if not (set(_CASES) <= set(result[AXIS].values) and "control_change" in others["grafts"]):
         return
@@ -197,7 +208,8 @@ def cause_figures(result: xr.Dataset, *, others: Mapping[str, xr.Dataset]) -> Fi
         point = {axis: runs[axis].item() for axis in run_axes(result) if axis != AXIS}
         if all(value in r[axis] for r in others.values() for axis, value in point.items()):
             beside = {k: finished_only(r).sel({**point, AXIS: PLAIN}) for k, r in others.items()}
-            yield "circuits" + f"_{folder_name(point)}" * (len(each) > 1), _story(runs, beside)
+            name = f"circuits_{folder_name(point)}" if len(each) > 1 else "circuits"
+            yield name, _story(runs, beside)
 
 
 def with_early(result: xr.Dataset, *, early: NonNegative | None = None) -> xr.Dataset:
@@ -207,3 +219,7 @@ def with_early(result: xr.Dataset, *, early: NonNegative | None = None) -> xr.Da
         early: in a study, judge whether the last MLP of this step brings BICL back.
     """
     return with_settings(result, {"early": early})
+
+
+def graft_claims(result: xr.Dataset) -> Iterable[Finding]:
+    return causes.graft_findings(result, early=setting(result, "early"))

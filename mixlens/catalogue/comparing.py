@@ -4,13 +4,13 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-import pandas as pd
 import pydantic
 import xarray as xr
 
-from mixlens.catalogue.entry import Entry, Figures
-from mixlens.catalogue.layout import panels
+from mixlens.catalogue.entry import Entry, Tables
+from mixlens.catalogue.layout import Figures, panels
 from mixlens.catalogue.options import options_model
+from mixlens.catalogue.summary import Summary
 from mixlens.errors import MixlensError, require_choice
 from mixlens.interp import plots
 from mixlens.interp.analyses.comparison import clearest_first, compare, comparison_table
@@ -36,8 +36,8 @@ def _figures(result: xr.Dataset) -> Figures:
             yield from panels(f"{NAME}_{name}", result, [], [draw], size=size, share=False)
 
 
-def _shown(result: xr.Dataset) -> pd.DataFrame:
-    """The clearest rows, without the labels that all tests share."""
+def _summary(result: xr.Dataset) -> Summary:
+    """With the clearest rows, and without the labels that all tests share."""
     rows = comparison_table(result)
     labels = rows.columns[: rows.columns.get_loc("baseline")]
     rows = rows.drop(columns=[key for key in labels if rows[key].nunique() == 1])
@@ -45,22 +45,15 @@ def _shown(result: xr.Dataset) -> pd.DataFrame:
     shown = rows if len(rows) <= _MOST_ROWS else clearest_first(rows).head(_MOST_ROWS)
     if len(rows.columns) > _MOST_COLUMNS:
         shown = shown.drop(columns=["baseline", "p_value", "pairs"])
-    return shown.dropna(axis="columns", how="all")
+    return Summary(result["summary"].item(), shown.dropna(axis="columns", how="all"))
 
 
-def _words(result: xr.Dataset) -> list[str]:
-    return [result["summary"].item()]
+def _tables(result: xr.Dataset) -> Tables:
+    yield "", comparison_table(result)
 
 
 COMPARISON = Entry(
-    compare,
-    "summary",
-    _figures,
-    table=comparison_table,
-    more_tables=lambda _: iter(()),
-    summary=_shown,
-    words=_words,
-    name=NAME,
+    compare, "Do the conditions differ?", _summary, [_figures], name=NAME, tables=_tables
 )
 
 

@@ -1,81 +1,121 @@
-"""An analysis as studies and commands know it. Its options come from its function's signature."""
+"""`Entry`: what makes an analysis a table of a study, a command and a section of the report."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import pandas as pd
 import xarray as xr
-from matplotlib.figure import Figure
 
+from mixlens.catalogue.layout import Figures, Panels
+from mixlens.catalogue.sentences import range_in_words
+from mixlens.catalogue.summary import Summary
 from mixlens.claims.judging import Finding
-from mixlens.interp import tables
+from mixlens.errors import MixlensError
 from mixlens.interp.axes import finished_only
-from mixlens.interp.results import provenance
-from mixlens.signatures import parameters
+from mixlens.interp.plots.curves import any_variable
+from mixlens.interp.tables import further_tables, table
 
-Figures = Iterator[tuple[str, Figure]]
-"""Figures, each with the name of its file."""
 Tables = Iterator[tuple[str, pd.DataFrame]]
+"""The tables of a result's CSV files, by name. The main one comes first, and its name is empty."""
+
+_NOTES = ["warnings", "status", "run_status"]
+_LABELS = (
+    "part",
+    "model",
+    "variable",
+)  # label columns of summaries that no result has as dimensions
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Entry:
-    """What makes a function a table `[analyses.NAME]` of a study, and a command.
+    """An analysis as studies, commands and the report know it. Only `function` is required.
+
+    `summary`, `plots`, `claims` and `tables` get the result and nothing else. They find the
+    options in its provenance.
 
     Attributes:
-        function: an analysis, decorated with `analysis`.
-        main: the variable whose entries are the rows of its table.
-        figures: draws a result. `one_figure` makes such a function from plots.
-        findings: judges a paper's claims on a result.
-        table: the main table, where that isn't simply the rows of `main`.
-        more_tables: further tables, in place of one for each shape of variable.
-        summary: the table for the terminal, where that is shorter.
-        words: the result in sentences, as paragraphs. Commands print them before the table, and
-            studies after the findings.
-        completed: adds to a result what it borrows from the study's other results.
-        beside: the analyses whose results `figures` gets as `others`, as far as a study has them.
-        checkpoints: how many of a run's checkpoints are analysed unless told, if not all.
-        draws_logits_too: whether a study fits logit space beside probability space.
-        command: its name, where that isn't the entry's own.
-        about: what `--help` says, where that isn't the first paragraph of the function's docstring.
-
-    Keyword-only parameters of `findings` and `table` are options too, and `figures` and `words` may
-    take them.
+        function: the analysis. Its keyword parameters are the options of its table and command.
+        heading: of its section in the report; by default the first line of its docstring.
+        summary: says what a result shows; by default the range and the table of `main`.
+        plots: `Panels`, or functions that yield named figures; by default a plot of `main`.
+        claims: judges a paper's claims on the runs that finished.
+        name: in a study file and in `results/`; by default the function's.
+        command: by default `name`, with hyphens.
+        about: what `--help` says, where the function's docstring doesn't fit.
+        main: the variable whose entries are the rows of the CSV file; by default the first.
+        tables: the CSV files, where those aren't `main` and one for each other shape of variable.
+        defaults: of options, where they differ from the function's, and of `checkpoints`.
+        reading: its keyword parameters are further options, which change how the result is read
+            and not how it is computed. It records them in the result's provenance.
+        recorded_as: the "analysis" in the provenance of its results; by default the function's name.
     """
 
     function: Callable[..., xr.Dataset]
-    main: str
-    figures: Callable[..., Figures] | None = None
-    findings: Callable[..., Iterable[Finding]] | None = None
-    table: Callable[..., pd.DataFrame] | None = None
-    more_tables: Callable[[xr.Dataset], Tables] | None = None
-    summary: Callable[[xr.Dataset], pd.DataFrame] | None = None
-    words: Callable[..., Iterable[str]] | None = None
-    completed: Callable[[xr.Dataset, Mapping[str, xr.Dataset]], xr.Dataset] | None = None
-    beside: tuple[str, ...] = ()
-    checkpoints: int | None = None
-    draws_logits_too: bool = False
-    command: str | None = None
-    about: str | None = None
+    heading: str = ""
+    summary: Callable[[xr.Dataset], Summary] | None = None
+    plots: Sequence[Callable[[xr.Dataset], Figures]] | None = None
+    claims: Callable[[xr.Dataset], Iterable[Finding]] | None = None
     name: str = ""
+    command: str = ""
+    about: str = ""
+    main: str = ""
+    tables: Callable[[xr.Dataset], Tables] | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     reading: Callable[..., xr.Dataset] | None = None
+    recorded_as: str = ""
+
+    def __post_init__(self) -> None:
+        self.name = self.name or self.function.__name__
+        self.command = self.command or self.name.replace("_", "-")
+        self.recorded_as = self.recorded_as or self.function.__name__
+        first_line = (inspect.getdoc(self.function) or self.name).partition("\n")[0]
+        self.heading = self.heading or first_line.removesuffix(".")
+
+    def summarise(self, result: xr.Dataset) -> Summary:
+        """Its own summary, or the generic one if the result lacks what that needs."""
+        try:
+            own = self.summary(result) if self.summary else None
+        except (LookupError, TypeError, ValueError):
+            # A selection has dropped a dimension, or an earlier release didn't store a variable.
+            own = None
+        return _labelled(own, result) if own else generic_summary(result, self.main)
+
+    def figures(self, result: xr.Dataset) -> Figures:
+        plots = self.plots
+        if plots is None:
+            draw = partial(any_variable, variable=_main(result, self.main))
+            plots = [Panels(self.name, [draw], size=(4.4, 3.2), share=False)]
+        for plot in plots:
+            yield from plot(result)
 
     def judge(self, result: xr.Dataset) -> list[Finding]:
-        return list(call(self.findings, finished_only(result), recorded(result)))
+        return list(self.claims(finished_only(result))) if self.claims else []
 
-    def main_table(self, result: xr.Dataset, options: Mapping[str, Any]) -> pd.DataFrame:
-        frame = call(self.table, result, options) if self.table else tables.table(result, self.main)
-        return frame
+    def export(self, result: xr.Dataset) -> Tables:
+        if self.tables:
+            yield from self.tables(result)
+        else:
+            yield "", table(result, _main(result, self.main))
+            yield from further_tables(result, _main(result, self.main))
 
 
-def recorded(result: xr.Dataset) -> dict[str, Any]:
-    return {"rule": "id", "threshold": 0.8, **provenance(result).get("settings", {})}
+def generic_summary(result: xr.Dataset, main: str = "") -> Summary:
+    """The range and the table of the variable `main`, or else of the result's first."""
+    main = _main(result, main)
+    return _labelled(Summary(range_in_words(result, main), table(result, main)), result)
 
 
-def call(hook: Callable[..., Any] | None, result: xr.Dataset, options: Mapping[str, Any]) -> Any:
-    """Call one of an entry's functions with the options that it takes. No function yields nothing."""
-    if hook is None:
-        return ()
-    return hook(result, **{name: options[name] for name in parameters(hook) if name in options})
+def _main(result: xr.Dataset, main: str) -> str:
+    if not result.data_vars:
+        raise MixlensError("this result has no variable")
+    names = sorted(map(str, result.data_vars), key=lambda name: name in _NOTES)
+    return main if main in names else names[0]
+
+
+def _labelled(summary: Summary, result: xr.Dataset) -> Summary:
+    """With the result's coordinates as labels, and without the notes that warnings repeat."""
+    rows = summary.table.drop(columns=_NOTES, errors="ignore").reset_index(drop=True)
+    return Summary(summary.text, rows, {*result.coords, *result.dims, *_LABELS, *summary.labels})

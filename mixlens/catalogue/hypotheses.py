@@ -1,27 +1,54 @@
-"""Circuit hypotheses as tables of a file, and how their verdicts are tabled and drawn."""
+"""Circuit hypotheses as tables of a file, and the summaries and figures of circuits."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pandas as pd
 import xarray as xr
+from annotated_types import Gt, Lt
+from matplotlib.axes import Axes
 
-from mixlens.catalogue.entry import Figures
-from mixlens.catalogue.layout import panels
-from mixlens.errors import MixlensError, require_choice, suggest
+from mixlens.catalogue.layout import Figures, panels
+from mixlens.catalogue.sentences import (
+    MOST_RUNS,
+    estimate,
+    of_each_run,
+)
+from mixlens.catalogue.summary import Summary
+from mixlens.errors import MixlensError, brief, require_choice, suggest
 from mixlens.files import read_table
 from mixlens.interp import circuits
-from mixlens.interp.axes import finished_only, last_checkpoint, last_step, run_axes
+from mixlens.interp.axes import (
+    finished_only,
+    last_checkpoint,
+    last_step,
+    run_axes,
+)
+from mixlens.interp.circuits.checking import ALPHA
 from mixlens.interp.circuits.circuit import source_of
 from mixlens.interp.declaring import analysis
-from mixlens.interp.inputs.batches import Data
+from mixlens.interp.inputs.batches import Data, Tokens
+from mixlens.interp.inputs.options import (
+    DRAWS,
+    N_SEQUENCES,
+    Counterfactual,
+    Draws,
+    Seed,
+    Sequences,
+    Token,
+)
+from mixlens.interp.inputs.parts import PartSet
+from mixlens.interp.inputs.positions import Positions
+from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.lift import Source
 from mixlens.interp.plots import circuits as plots
-from mixlens.interp.plots.style import text
+from mixlens.interp.plots import style
+from mixlens.interp.scoring import Metric
 from mixlens.interp.tables import table
+from mixlens.signatures import Count
 
 Table = dict[str, object]
 
@@ -34,40 +61,115 @@ KINDS = {
 }
 
 
-@analysis(options_of=circuits.check)
+@analysis()
 def check_tables(
     model: Source,
     data: Data | None = None,
     *,
     hypothesis: list[Table] | Table,
     circuit: str | list[object] | Table | None = None,
-    **options: Any,
+    alpha: Annotated[float, Gt(0), Lt(0.5)] = ALPHA,
+    held_out: bool = False,
+    ablation: Ablation = "mean",
+    keep: PartSet | Sequence[str] | None = None,
+    metric: Metric | None = None,
+    positions: Positions = None,
+    labels: Tokens | None = None,
+    answers: Tokens | None = None,
+    reference: Data | Counterfactual | None = None,
+    pad_token: Token | None = None,
+    bos: bool | None = None,
+    batch_size: Count | None = None,
+    draws: Draws = DRAWS,
+    n_sequences: Sequences = N_SEQUENCES,
+    seed: Seed = 0,
 ) -> xr.Dataset:
     """Test circuit hypotheses.
 
     Args:
+        model: a model, or a `Series` or a `Sweep` of them.
+        data: a task to sample, or prompts as tokens or text. By default a run's own task.
         hypothesis: tables, each with a `kind`, that kind's arguments, and optionally a `name`.
         circuit: for the hypotheses that name none.
+        alpha: the chance that any interval of a run misses, shared out by Bonferroni's rule.
+        held_out: of given prompts, test only the half that `discover` with this seed doesn't search.
+        ablation: what replaces a part's output: its "mean" over the reference, its output on another
+            sequence ("resample") or on the "counterfactual", "matched_noise", N(0, 1) "noise" or "zero".
+        keep: parts that are never ablated; "mlps" is all MLPs.
+        metric: "loss", "kl" from the intact model, "kl_truth", "accuracy", "logit_diff" or
+            "prob_diff". By default "loss", and with `answers` "logit_diff".
+        positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all, and
+            for "logit_diff" the last.
+        labels: targets in place of the next tokens, with -100 for none.
+        answers: the pair (right, wrong) for "logit_diff" and "prob_diff", or a pair for each prompt.
+        reference: the data that means and resampled outputs come from; by default `data`. For
+            counterfactual ablation, a prompt for each prompt, or "component" or "shuffled".
+        pad_token: a token that is padding, or -1 for none. By default the tokenizer's own.
+        bos: whether text gets the tokenizer's start token. By default as the tokenizer does.
+        batch_size: prompts in one forward pass; by default as many as suit the memory.
+        draws: how many draws of noise or of resampled outputs are averaged.
+        n_sequences: how many sequences to sample from a task.
+        seed: seeds the sample, any noise, and the resampling behind the intervals.
     """
-    if isinstance(options["reference"], str):
-        require_choice("with a reference, ablation", options["ablation"], ["counterfactual"])
-    return circuits.check(named_hypotheses(hypothesis, circuit), model, data, **options)
+    if isinstance(reference, str):
+        require_choice("with a reference, ablation", ablation, ["counterfactual"])
+    return circuits.check(
+        named_hypotheses(hypothesis, circuit),
+        model,
+        data,
+        alpha=alpha,
+        held_out=held_out,
+        ablation=ablation,
+        keep=keep,
+        metric=metric,
+        positions=positions,
+        labels=labels,
+        answers=answers,
+        reference=reference,
+        pad_token=pad_token,
+        bos=bos,
+        batch_size=batch_size,
+        draws=draws,
+        n_sequences=n_sequences,
+        seed=seed,
+    )
 
 
-def hypothesis_summary(result: xr.Dataset) -> pd.DataFrame:
+def hypothesis_summary(result: xr.Dataset) -> Summary:
+    def clause(run: xr.Dataset) -> str:
+        if "hypothesis" not in run.coords:
+            return f"the hypothesis is {run['verdict'].item()}"
+        pairs = zip(run["hypothesis"].values.flat, run["verdict"].values.flat, strict=True)
+        return brief((f"“{name}” is {verdict}" for name, verdict in pairs), MOST_RUNS)
+
+    text = of_each_run(final_verdicts(result), "verdict", "Verdicts", clause)
+    return Summary(text, _verdict_table(result))
+
+
+def _verdict_table(result: xr.Dataset) -> pd.DataFrame:
     """The verdicts at each run's last checkpoint."""
-    rows = table(last := final_verdicts(result), "verdict")
+    last = final_verdicts(result)
+    rows = table(last, "verdict")
     shown = [*last["verdict"].dims, "step", *_SHOWN, *_RAW, "circuit", "reason"]
     steps = {name: "Int64" for name in ("step", "became_true", "ceased") if name in rows}
     summary = rows[[name for name in shown if name in rows]].astype(steps)
     return summary.astype(dict.fromkeys(steps, object)).fillna(dict.fromkeys(steps, ""))
 
 
-def faithfulness_summary(result: xr.Dataset) -> pd.DataFrame:
-    """Both ratios with their intervals, and the raw scores without theirs."""
+def faithfulness_summary(result: xr.Dataset) -> Summary:
+    def clause(run: xr.Dataset) -> str:
+        circuit = brief(str(run["circuit"].item()).split(), 12) or "no part"
+        if run["faithfulness"].isnull():
+            return f"undefined for the circuit of {circuit}"
+        text = f"{estimate(run, 'faithfulness')} for the circuit of {circuit}"
+        if abs(run["faithfulness"] - run["faithfulness_over_chance"]) > 0.01:
+            text += f", or {estimate(run, 'faithfulness_over_chance')} if measured from chance"
+        return text
+
+    heading = "The share of the model's score that is recovered"
     ends = [f"{name}_{end}" for name in (*_RAW, "kl") for end in ("low", "high")]
-    rows = table(result.drop_vars(ends, errors="ignore"), "faithfulness")
-    return rows.drop(columns=["warnings", "status", "run_status"], errors="ignore")
+    text = of_each_run(result, "model_score", heading, clause)
+    return Summary(text, table(result.drop_vars(ends, errors="ignore"), "faithfulness"))
 
 
 def final_verdicts(result: xr.Dataset) -> xr.Dataset:
@@ -91,13 +193,13 @@ def hypothesis_figures(result: xr.Dataset) -> Figures:
     yield from panels("hypothesis_circuits", last, runs, drawings, size=size, share=False)
 
 
-def _over_training(name: str, result: xr.Dataset, ax: Any) -> Any:
-    ax.set_title(text(name), fontsize=10)
+def _over_training(name: str, result: xr.Dataset, ax: Axes) -> Axes:
+    ax.set_title(style.text(name), fontsize=10)
     return plots.verdicts(result.sel(hypothesis=name), ax=ax)
 
 
-def _drawing(name: str, result: xr.Dataset, ax: Any) -> Any:
-    ax.set_title(text(name), fontsize=10)
+def _drawing(name: str, result: xr.Dataset, ax: Axes) -> Axes:
+    ax.set_title(style.text(name), fontsize=10)
     circuit = circuits.Circuit(result["circuit"].sel(hypothesis=name).item())
     # Of too many edges to draw, the parts that they leave.
     shown = circuit if len(circuit) <= plots.MOST_EDGES else list(map(source_of, circuit))

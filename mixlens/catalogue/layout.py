@@ -1,18 +1,22 @@
 """Figures with a panel for each run and each plot, wrapped and cut to the size of a page."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import AutoLocator
 
-from mixlens.catalogue.entry import Figures
-from mixlens.interp.axes import is_seed, run_axes, slices
+from mixlens.interp.axes import first_seed, is_seed, run_axes, slices
 from mixlens.interp.plots.keys import Page, share_colour_bars, share_legends
 from mixlens.interp.plots.style import condition
+
+Figures = Iterator[tuple[str, Figure]]
+"""Figures, each with the name of its file."""
 
 WIDTH, HEIGHT = 12, 16
 """The largest figure, in inches."""
@@ -20,6 +24,39 @@ _NARROWEST = 0.85
 """Panels shrink to this share of their width before they wrap."""
 _KEY, _HEADING = 1.0, 0.3
 """Inches for a legend or a colour bar, and for a line above the panels."""
+
+
+@dataclass(frozen=True)
+class Panels:
+    """A figure of an entry: these plots for each run. The other fields are those of `panels`.
+
+    Attributes:
+        seeds: draw their "mean", "each" one, or only the "first". Plots of heads need one of the
+            last two, since the numbers of heads mean nothing across seeds.
+    """
+
+    name: str
+    plots: Sequence[Callable[..., Axes]]
+    size: tuple[float, float] = (3.3, 2.5)
+    share: bool = True
+    across: bool = False
+    seeds: Literal["mean", "each", "first"] = "mean"
+
+    def __call__(self, result: xr.Dataset) -> Figures:
+        runs = run_axes(result)
+        if self.seeds == "each":
+            runs += run_axes(result, seeds=True)
+        elif self.seeds == "first":
+            result, runs = first_seed(result)
+        return panels(
+            self.name,
+            result,
+            runs,
+            self.plots,
+            size=self.size,
+            share=self.share,
+            across=self.across,
+        )
 
 
 def panels(
@@ -63,10 +100,11 @@ def panels(
     pages, grids, n_pages = [], [], math.ceil(bands * tall / rows)
     for number in range(n_pages):
         shape = min(rows, bands * tall - number * rows), wide * abreast
-        notes = [note, left_out, f"part {number + 1} of {n_pages}" * (n_pages > 1)]
+        notes = [note, left_out, f"part {number + 1} of {n_pages}" if n_pages > 1 else ""]
         heading = "; ".join(filter(None, notes))
         width = min(WIDTH, size[0] * shape[1] + _KEY)
-        pages.append(page := Page((width, size[1] * shape[0] + _HEADING * bool(heading))))
+        page = Page((width, size[1] * shape[0] + (_HEADING if heading else 0)))
+        pages.append(page)
         grids.append(page.add_gridspec(*shape))
         if heading:
             page.suptitle(heading, fontsize=10, wrap=True)
@@ -89,19 +127,7 @@ def panels(
     share_colour_bars(pages)
     for number, page in enumerate(pages):
         share_legends([ax for ax in group if ax.figure is page] for group in by_plot)
-        yield name + f"_{number + 1}" * (number > 0), page
-
-
-def one_figure(
-    name: str, *draws: Callable[..., Axes], each_seed: bool = False, **options: Any
-) -> Callable[[xr.Dataset], Figures]:
-    """An entry's `figures`: these plots for each run. Seeds are averaged, unless `each_seed`."""
-
-    def figures(result: xr.Dataset) -> Figures:
-        runs = run_axes(result) + run_axes(result, seeds=True) * each_seed
-        return panels(name, result, runs, draws, **options)
-
-    return figures
+        yield f"{name}_{number + 1}" if number else name, page
 
 
 def _evenly(count: int, most: int) -> int:
@@ -131,7 +157,7 @@ def _subset(result: xr.Dataset, dims: Sequence[str], most: int) -> tuple[list[xr
         notes.append("evenly spread")
         runs = [runs[round(place)] for place in np.linspace(len(runs) - 1, 0, most)[::-1]]
     noun = "checkpoints" if list(dims) == ["step"] else "cases"
-    return runs, f"{len(runs)} of {total} {noun} are shown: {', '.join(notes)}" * bool(notes)
+    return runs, f"{len(runs)} of {total} {noun} are shown: {', '.join(notes)}" if notes else ""
 
 
 def _name_run(ax: Axes, run: xr.Dataset, dims: Sequence[str]) -> None:

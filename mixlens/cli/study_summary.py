@@ -1,11 +1,9 @@
 """The one screen that a study ends with: the finding, the parts that carry it, and the report."""
 
-from mixlens.catalogue.comparing import COMPARISON
-from mixlens.catalogue.entry import call
+from mixlens.catalogue.analyses import summary
 from mixlens.cli import printing
 from mixlens.interp.tables import troubles
-from mixlens.report.overview import main_finding, section_rank, verdicts_in_words
-from mixlens.studies.measuring import Measurement
+from mixlens.report.overview import main_finding, verdicts_in_words
 from mixlens.studies.plan import Study
 from mixlens.studies.running import StudyResult
 
@@ -13,13 +11,9 @@ _ABOUT_PARTS = ("attribution", "knockout", "specialization", "hypothesis")
 
 
 def print_summary(plan: Study, done: StudyResult) -> None:
-    words = {}
-    for name in sorted(done.results, key=section_rank):
-        analysis = plan.analyses.get(name, Measurement(COMPARISON, {}))
-        words[name] = list(call(analysis.entry.words, done.results[name], analysis.options))
-    finding = main_finding(done.results, words, verdicts=[])
-    parts = next((words[name][:1] for name in _ABOUT_PARTS if words.get(name)), [])
-    printing.print_words(dict.fromkeys([*finding, *parts]))
+    summaries = {name: summary(result) for name, result in done.results.items()}
+    parts = [summaries[name].paragraphs[0] for name in _ABOUT_PARTS if name in summaries]
+    printing.print_words(dict.fromkeys([*main_finding(summaries), *parts[:1]]))
     if done.findings:
         printing.print_words([verdicts_in_words([(f.verdict, f.note) for f in done.findings])])
 

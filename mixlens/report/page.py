@@ -13,14 +13,16 @@ import pandas as pd
 import xarray as xr
 from PIL import Image
 
+from mixlens.catalogue.analyses import all_entries, summary
+from mixlens.catalogue.summary import Summary
 from mixlens.errors import MixlensError, first_line
 from mixlens.files import PathLike, read_table, read_text, without_folders
-from mixlens.interp.results import load_result, provenance
+from mixlens.interp.results import load_result, provenance, with_settings
 from mixlens.interp.tables import troubles
 from mixlens.report.explorer import explorer_data
-from mixlens.report.overview import main_finding, section_rank
+from mixlens.report.overview import main_finding, section_rank, verdicts_in_words
 from mixlens.report.trained import what_was_trained
-from mixlens.report.wording import caption_key, heading, setting_text, terms_in, wording
+from mixlens.report.wording import caption_key, setting_text, terms_in, wording
 from mixlens.written import OutputFolder
 
 _LARGEST_TABLE = 2 * 2**20
@@ -135,12 +137,14 @@ def report_into(out: OutputFolder) -> Path:
     settings = read_table(study) if study.is_file() else {}
     present = {name: r for name, r in results.items() if name in settings.get("analyses", results)}
     figures = figures_of(folder / "figures")
-    sections = [_section(out, name, result, figures) for name, result in results.items()]
+    summaries = {name: _summary(result, settings, name) for name, result in results.items()}
+    sections = [_section(out, name, results[name], summaries[name], figures) for name in results]
     for section in (section for section in sections if section["name"] not in present):
         section["notes"].insert(0, _NOT_IN_STUDY)
     findings = _findings(findings_file := folder / FINDINGS_FILE)
-    words_of = {s["name"]: s["words"] for s in sections if s["name"] in present}
-    main = main_finding(present, words_of, [(row["verdict"], row["note"]) for row in findings])
+    main = main_finding({name: summaries[name] for name in present})
+    if findings:
+        main.append(verdicts_in_words([(row["verdict"], row["note"]) for row in findings]))
     if unruled := bool(findings) and not any(row["rule"] for row in findings):
         main[-1] += f" {_OLD_VERDICTS}"
     for section in sections:
@@ -162,6 +166,12 @@ def report_into(out: OutputFolder) -> Path:
     )
     out.write("report", {REPORT_FILE: page.encode()}, keep_earlier=bool(out.earlier))
     return folder / REPORT_FILE
+
+
+def _summary(result: xr.Dataset, study: dict[str, Any], name: str) -> Summary:
+    """Earlier releases kept options such as the grammar's `rule` only in the study's file."""
+    options = study.get("analyses", {}).get(name)
+    return summary(with_settings(result, options) if isinstance(options, dict) else result)
 
 
 def _template() -> jinja2.Template:
@@ -204,7 +214,7 @@ def _findings(path: Path) -> list[dict[str, str]]:
 
 
 def _section(
-    out: OutputFolder, name: str, result: xr.Dataset, figures: list[dict[str, Any]]
+    out: OutputFolder, name: str, result: xr.Dataset, said: Summary, figures: list[dict[str, Any]]
 ) -> dict[str, Any]:
     files = sorted((out.path / "results").glob(f"{name}.*"), key=lambda file: file.stem)
     figures = [figure for figure in figures if figure["source"] == name]
@@ -212,11 +222,12 @@ def _section(
     if (record := out.recorded(name)) is not None:
         files = [file for file in files if f"results/{file.name}" in record]
         figures = [figure for figure in figures if f"figures/{figure['file']}" in record]
-    words = out.path / "results" / f"{name}.txt"
+    entry = all_entries().get(name)
     return {
         "name": name,
-        "heading": heading(name),
-        "words": read_text(words).strip().split("\n\n") if words in files else [],
+        "heading": entry.heading if entry else name,
+        "words": said.paragraphs,
+        "table": said.table_html(),
         "figures": figures,
         "tables": [table_of(file) for file in files if file.suffix == ".csv"],
         "notes": [f"{text[0].upper()}{text[1:].rstrip('.')}." for text in troubles(result)],

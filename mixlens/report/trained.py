@@ -12,7 +12,8 @@ from mixlens.interp.results import provenance
 from mixlens.models.during import interventions
 from mixlens.models.loading.hub import is_hub_name
 from mixlens.models.run_folder import with_defaults
-from mixlens.report.wording import listed, setting_text, wording
+from mixlens.report.wording import listed, setting_text
+from mixlens.tasks.storage import built_in_named
 
 Record = Mapping[str, Any]
 
@@ -31,7 +32,7 @@ def what_was_trained(results: Mapping[str, xr.Dataset], study: Record) -> dict[s
         k: v for r in results.values() if study for k, v in _tasks(r).items()
     }
     kinds = {name.partition("(")[0] for name in tasks.values()}
-    known = wording()["tasks"].get(min(kinds), {}) if len(kinds) == 1 else {}
+    known = built_in_named(min(kinds)) if len(kinds) == 1 else None
     # A command may analyse a model on another task than it was trained on.
     trained_on_it = study or set(tasks) <= {run.get("task", {}).get("digest") for run in runs}
     task = "Task" if trained_on_it else "Analysed on"
@@ -39,7 +40,7 @@ def what_was_trained(results: Mapping[str, xr.Dataset], study: Record) -> dict[s
     edits = dict.fromkeys(edit for source in sources for edit in source.get("interventions", ()))
     others = [f"“{name}”" for name, r in results.items() if not models_of(r) <= models_of(result)]
     rows = {
-        task: known.get("about", ""),
+        task: known.about if known else "",
         "Task settings" if trained_on_it or known else task: settings
         or "; ".join(dict.fromkeys(tasks.values())),
         "Model": _model(runs) if runs else _outside_model(sources),
@@ -47,7 +48,7 @@ def what_was_trained(results: Mapping[str, xr.Dataset], study: Record) -> dict[s
         "Analysed under": "; ".join(edits),
         "Runs": _runs(result),
         "Other sources": f"Another file or folder gave {listed(others)}." if others else "",
-        "Papers": "; ".join(known.get("papers", [])) if study else "",
+        "Papers": "; ".join(known.papers) if known and study else "",
     }
     return {name: text for name, text in rows.items() if text}
 
@@ -111,7 +112,7 @@ def _task_settings(study: Record) -> str:
         }
         shared = {k: v for k, v in shared.items() if not all(k in c for c in changes.values())}
         exceptions += [f"With {axis} = {n}, {setting_text(c)}" for n, c in changes.items() if c]
-    return ". ".join([setting_text(shared)] * bool(shared) + exceptions)
+    return ". ".join([setting_text(shared), *exceptions] if shared else exceptions)
 
 
 def _either(runs: Sequence[Record], table: str, key: str, names: Any = None) -> str:
@@ -125,7 +126,8 @@ def _model(runs: Sequence[Record]) -> str:
     positions = _either(runs, "model", "positional_embedding_type", {"standard": "learned"})
     with_mlp = [run for run in runs if not run.get("model", {}).get("attn_only")]
     mlp = [f"an MLP of width {_either(with_mlp, 'model', 'd_mlp')}"] if with_mlp else []
-    mlp += ["no MLP"] * (len(with_mlp) < len(runs))
+    if len(with_mlp) < len(runs):
+        mlp.append("no MLP")
     depth = "1 layer, which has" if layers == "1" else f"{layers} layers, each with"
     return (
         f"A transformer of width {width} with {depth} {heads} attention "
@@ -140,7 +142,7 @@ def _outside_model(sources: Sequence[Record]) -> str:
 
 def _training(runs: Sequence[Record]) -> str:
     def which(count: int) -> str:
-        return f" in {count} of {len(runs)} runs" * (count < len(runs))
+        return f" in {count} of {len(runs)} runs" if count < len(runs) else ""
 
     recipes = [run.get("train", {}) for run in runs]
     sentences = [

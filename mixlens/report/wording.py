@@ -1,4 +1,4 @@
-"""The words of `wording.toml`: definitions of terms, headings and captions."""
+"""The words of `wording.toml`: definitions of terms, and captions."""
 
 import re
 import tomllib
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mixlens.errors import joined
+from mixlens.tasks.storage import task_terms
 
 
 @cache
@@ -15,24 +16,39 @@ def wording() -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 
 
+def _definitions() -> dict[str, str]:
+    """Of the terms of `wording.toml`, and of those that the tasks bring."""
+    return {**wording()["terms"], **task_terms()}
+
+
 def terms_in(*texts: str) -> dict[str, str]:
     """The definition of each term that occurs in the texts, also in the plural."""
     whole = re.sub("|".join(wording()["other_senses"]), " ", "\n".join(texts), flags=re.I)
     return {
         term: definition
-        for term, definition in wording()["terms"].items()
+        for term, definition in _definitions().items()
         if re.search(rf"(?<!\w){re.escape(term)}s?(?!\w)", whole, re.I if term.islower() else 0)
     }
 
 
 def spelled_out(term: str) -> str:
     """A term with its short name, such as "BLBA (bigram retrieval)"; any other text as it is."""
-    name, colon, _ = wording()["terms"].get(term, "").partition(": ")
+    name, colon, _ = _definitions().get(term, "").partition(": ")
     return f"{term} ({name})" if colon and not re.search(r"[.,]", name) else term
 
 
-def heading(analysis: str) -> str:
-    return str(wording()["sections"].get(analysis, analysis))
+def acronyms_spelled_out(text: str, table: str) -> str:
+    """A line of the acronyms in both, also in names such as ood_kl, that `text` doesn't explain."""
+    words = {word.lower() for word in re.findall(r"[^\W_]+", f"{text} {table}")}
+    if "r2" in words:
+        words.add("r²")
+    terms = [
+        f"{term} = {re.split(r'[:.]( |$)', definition)[0]}"
+        for term, definition in _definitions().items()
+        if (term == "R²" or sum(map(str.isupper, term)) > 1) and term.lower() in words
+        if not re.search(rf"{term} (\(|is the )", text)
+    ]
+    return f"Terms: {'; '.join(terms)}." if terms else ""
 
 
 def caption_key(figure: str) -> str | None:

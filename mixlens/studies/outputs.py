@@ -1,6 +1,7 @@
 """Writing an analysis's result, tables and figures, without losing another's."""
 
 import io
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -14,13 +15,14 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
-from mixlens.catalogue.entry import Entry, call, recorded
+from mixlens.catalogue.causes import STORY, story_figures
+from mixlens.catalogue.entry import Entry
 from mixlens.claims.judging import Finding
 from mixlens.errors import MixlensError
 from mixlens.interp.lift import weights_digest
 from mixlens.interp.plots.keys import DPI
 from mixlens.interp.results import load_result, netcdf_bytes, provenance
-from mixlens.interp.tables import csv_text, further_tables
+from mixlens.interp.tables import csv_text
 from mixlens.models.series import Series
 from mixlens.models.sweep import Sweep
 from mixlens.report.page import FINDINGS_FILE
@@ -114,39 +116,37 @@ Files = dict[str, bytes]
 """The content of each file, by its path in the folder."""
 
 
-def write_result(
-    out: OutputFolder, name: str, analysis: Measurement, result: xr.Dataset, figures: Files
+def write_analysis(
+    out: OutputFolder, entry: Entry, result: xr.Dataset, figures: Files
 ) -> list[Path]:
-    """Write all files of an analysis, and return the PNG files.
+    """Write the result, its tables, its summary and its `figures`, and return the PNG files.
 
     If the result that was there has numbers that this one lacks, its files are kept in `earlier/`.
     """
-    earlier = earlier_result(out, name)
-    files = _result_files(name, analysis, result) | figures
-    out.write(name, files, keep_earlier=earlier is not None and not holds_all(result, earlier))
+    earlier, stem = earlier_result(out, entry.name), f"results/{entry.name}"
+    files = {f"{stem}.nc": netcdf_bytes(result)}
+    for name, frame in entry.export(result):
+        files[f"{stem}.{name}.csv" if name else f"{stem}.csv"] = csv_text(frame).encode()
+    files[f"{stem}.txt"] = f"{entry.summarise(result)}\n".encode()
+    keep_earlier = earlier is not None and not holds_all(result, earlier)
+    out.write(entry.name, files | figures, keep_earlier=keep_earlier)
     return [out.path / file for file in figures if file.endswith(".png")]
 
 
-def _result_files(name: str, analysis: Measurement, result: xr.Dataset) -> Files:
-    files, entry = {f"results/{name}.nc": netcdf_bytes(result)}, analysis.entry
-    others = entry.more_tables(result) if entry.more_tables else further_tables(result, entry.main)
-    more = [(f"{name}.{key}", frame) for key, frame in others]
-    for stem, frame in [(name, entry.main_table(result, analysis.options)), *more]:
-        files[f"results/{stem}.csv"] = csv_text(frame).encode()
-    if paragraphs := list(call(entry.words, result, analysis.options)):
-        files[f"results/{name}.txt"] = ("\n\n".join(paragraphs) + "\n").encode()
-    return files
+def figure_job(entry: Entry, results: Mapping[str, xr.Dataset]) -> Callable[[], Files]:
+    """The drawing of one analysis of a study, for a worker. It holds only the results it needs."""
+    needed = STORY if entry.name == "causes" else ()
+    others = {name: results[name] for name in needed if name in results}
+    return partial(figure_files, entry, results[entry.name], others)
 
 
-def draw_figures(
-    name: str, analysis: Measurement, result: xr.Dataset, **others: xr.Dataset
-) -> Files:
-    """Each figure as PNG and as SVG, with the analysis's name inside."""
-    files, options = {}, {**analysis.options, "others": others}
-    for stem, figure in call(analysis.entry.figures, result, options):
+def figure_files(entry: Entry, result: xr.Dataset, others: Mapping[str, xr.Dataset]) -> Files:
+    """Each figure as PNG and as SVG, with the analysis's name inside for the report to find."""
+    files = {}
+    for stem, figure in itertools.chain(entry.figures(result), story_figures(result, others)):
         _lay_out(figure)
         for suffix in ("svg", "png"):
-            files[f"figures/{stem}.{suffix}"] = _render(figure, suffix, name)
+            files[f"figures/{stem}.{suffix}"] = _render(figure, suffix, entry.name)
     return files
 
 
@@ -172,18 +172,3 @@ def write_findings(out: OutputFolder, findings: Sequence[Finding]) -> None:
     columns = ["claim", "where", "measured", "verdict", "rule", "note"]
     frame = pd.DataFrame(map(asdict, findings), columns=columns)
     out.write("findings", {FINDINGS_FILE: csv_text(frame).encode()}, keep_earlier=bool(out.earlier))
-
-
-def figure_files(entry: Entry, result: xr.Dataset, others: Mapping[str, xr.Dataset]) -> Files:
-    return draw_figures(entry.name, Measurement(entry, recorded(result)), result, **others)
-
-
-def figure_job(entry: Entry, results: Mapping[str, xr.Dataset]) -> Callable[[], Files]:
-    others = {key: results[key] for key in entry.beside if key in results}
-    return partial(figure_files, entry, results[entry.name], others)
-
-
-def write_analysis(
-    out: OutputFolder, entry: Entry, result: xr.Dataset, figures: Files
-) -> list[Path]:
-    return write_result(out, entry.name, Measurement(entry, recorded(result)), result, figures)

@@ -6,9 +6,8 @@ import torch
 
 import mixlens as ml
 from mixlens.catalogue.analyses import ANALYSES
-from mixlens.catalogue.entry import call
 from mixlens.studies.measuring import Measurement
-from mixlens.studies.outputs import write_result
+from mixlens.studies.outputs import write_analysis
 from mixlens.written import OutputFolder
 
 TASK = ml.RegressionMixture(8, dimension=2, n_pairs=6, noise_variance=0.25)
@@ -276,6 +275,5 @@ def test_every_analysis_runs_and_is_drawn_or_is_refused_before_training(name, ru
     result = measurement.with_sequences(24).run(run)
     assert (result["status"] == "ok").all()
     assert result[entry.main].notnull().any()
-    write_result(OutputFolder(tmp_path), name, measurement, result, figures={})
-    figures = list(call(entry.figures, result, {**measurement.options, "others": {}}))
-    assert figures or entry.figures is None or name == "causes"
+    write_analysis(OutputFolder(tmp_path), entry, result, figures={})
+    assert list(entry.figures(result)) or entry.plots == []

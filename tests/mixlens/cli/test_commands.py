@@ -16,7 +16,7 @@ from mixlens.catalogue.options import file_options, options_model
 from mixlens.cli.analysing import Analysed
 from mixlens.cli.commands import command_entries
 from mixlens.interp.results import combine
-from mixlens.report.wording import caption_key, wording
+from mixlens.report.wording import caption_key
 from mixlens.studies.plan import plan_study
 
 TASKS = {
@@ -83,7 +83,12 @@ def test_a_study_and_a_command_give_the_same_result(name, cli, tmp_path):
     planned["model"]["n_layers"] += name == "composition"
     done = ml.run_study(planned, tmp_path / "s", jobs=1, progress=False)
     assert done.failures == []
-    assert name in wording()["sections"]
+    entry, result = ANALYSES[name], done.results[name]
+    said = ml.summary(result)
+    assert f"{said}\n" == (done.out / "results" / f"{name}.txt").read_text()
+    assert entry.summary is None or said.text == entry.summary(result).text
+    for dim in result.dims:
+        assert str(ml.summary(result.isel({dim: -1})))
     assert [path.stem for path in done.figures if caption_key(path.stem) is None] == []
     assert_prints_with_a_failed_run(name, plan_study(planned).analyses[name], done.results[name])
     recorded = ml.provenance(done.results[name])["settings"]

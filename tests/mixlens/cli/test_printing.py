@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from mixlens import bars
+from mixlens.catalogue.summary import table_text
 from mixlens.cli.study_summary import print_summary
-from mixlens.cli.tables import table_text
 from mixlens.studies.plan import plan_study
 
 NUMBER = r"-?\d+(?:\.\d+)?(?:e[+-]\d+)?"

@@ -7,9 +7,10 @@ import pytest
 import xarray as xr
 
 import mixlens as ml
+from mixlens.catalogue.leaders import leaders_in_words
 from mixlens.interp.results import with_provenance
 from mixlens.report.explorer import _json, explorer_data
-from mixlens.report.overview import leaders_in_words, verdicts_in_words
+from mixlens.report.overview import verdicts_in_words
 from mixlens.report.trained import what_was_trained
 from mixlens.report.wording import setting_text, terms_in
 
@@ -44,7 +45,7 @@ RETRIEVES, FADES, LEARNS = ["BLBA", "BLBA"], ["BICL", "BLBA"], ["BICL", "BICL"]
 
 
 def test_the_main_finding_of_a_planted_diagram():
-    [words] = leaders_in_words(diagram([RETRIEVES] * 2, [FADES] * 2, [LEARNS] * 2))
+    words = leaders_in_words(diagram([RETRIEVES] * 2, [FADES] * 2, [LEARNS] * 2))
     assert words == (
         "At the last analysed step (2), BLBA (bigram retrieval) leads with n_chains = 1 and 2; "
         "BICL (bigram in-context learning) leads with n_chains = 4. "
@@ -64,14 +65,14 @@ def test_the_main_finding_of_a_planted_diagram():
     ],
 )
 def test_it_claims_nothing_on_poor_fits_or_seeds_that_differ(seeds, expected):
-    [words] = leaders_in_words(diagram(seeds))
+    words = leaders_in_words(diagram(seeds))
     assert expected in words
     assert "gives way" not in words
 
 
 def test_the_main_finding_says_which_positions_were_fitted():
     fit = with_provenance(diagram([LEARNS]), settings={"positions": "50%:"})
-    assert leaders_in_words(fit)[0].endswith("logits in the second half of each prompt.")
+    assert leaders_in_words(fit).endswith("logits in the second half of each prompt.")
 
 
 def test_a_leader_that_fails_a_control_is_marked_and_ends_no_phase():
@@ -79,7 +80,7 @@ def test_a_leader_that_fails_a_control_is_marked_and_ends_no_phase():
     fit["failed_control"] = xr.where(
         (fit["step"] == 2) & (fit["mechanism"] == "BLBA"), "placebo", ""
     )
-    [words] = leaders_in_words(fit)
+    words = leaders_in_words(fit)
     assert "BLBA (bigram retrieval) leads but fails a control with n_chains = 1." in words
     assert "gives way" not in words
 
@@ -97,7 +98,7 @@ def test_a_leader_that_fails_a_control_is_marked_and_ends_no_phase():
 )
 def test_runs_that_are_shorter_or_unfinished(states, expected):
     fit = diagram([FADES, ["BICL", ""]]).assign(run_status=(("n_chains", "seed"), [states]))
-    assert expected in leaders_in_words(fit)[0]
+    assert expected in leaders_in_words(fit)
 
 
 def of_run(analysed="a", **train):

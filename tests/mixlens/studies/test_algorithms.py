@@ -2,16 +2,15 @@
 
 import numpy as np
 import pytest
-import xarray as xr
 
 import mixlens as ml
-from mixlens.catalogue import algorithms
+from mixlens.interp.results import make_result
 
 
 def test_a_series_is_told_in_stretches():
     names = ["uniform", "BICL", "BICL", "BLBA"]
     variables = {"algorithm": ("step", names), "answer": ("step", ["a.", "b.", "c.", "d."])}
-    told, _ = algorithms.identify_words(xr.Dataset(variables, {"step": [0, 10, 20, 30]}))
+    told, _ = ml.summary(make_result("identify", variables, {"step": [0, 10, 20, 30]})).paragraphs
     assert told.splitlines() == [
         "  step 0: uniform",
         "  steps 10 to 20: BICL",
@@ -26,9 +25,11 @@ def test_says_between_which_checkpoints_chains_are_memorised():
         "explained": ("step", [True] * 4),
         "n_memorised": ("step", [0, 1, 2, 3]),
         "distance": (("step", "component"), np.zeros((4, 4))),
+        "r2": ("step", [0.9] * 4),
+        "memorised": (("step", "component"), np.tri(4, k=-1, dtype=bool)[:, [2, 3, 0, 1]]),
         "memorised_from": ("component", [30, np.nan, 10, 20]),
     }
-    [told] = algorithms.prior_words(xr.Dataset(variables, {"step": [0, 10, 20, 30]}))
+    told = ml.summary(make_result("implicit_prior", variables, {"step": [0, 10, 20, 30]})).text
     assert "3 of 4 at step 30, the first learnt between steps 0 and 10" in told
     assert told.endswith("half of them by step 20")
 
@@ -36,7 +37,7 @@ def test_says_between_which_checkpoints_chains_are_memorised():
 def test_uniform_and_missing_checkpoints_are_not_counted():
     reads = ["nothing", "unigram", "none of these", "bigram", ""]
     variables = {"reads": ("step", reads), "explained": ("step", [True, True, False, True, False])}
-    [told] = algorithms.statistics_words(xr.Dataset(variables))
+    told = ml.summary(make_result("statistics_used", variables)).text
     assert "2 of the 3 checkpoints" in told
 
 

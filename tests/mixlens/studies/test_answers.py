@@ -5,9 +5,12 @@ import pytest
 import xarray as xr
 
 import mixlens as ml
-from mixlens.catalogue import answers
 from mixlens.errors import MixlensError
 from mixlens.interp.results import combine, make_result, stack
+
+
+def said(result):
+    return ml.summary(result).text
 
 
 def heads(*effects):
@@ -31,7 +34,7 @@ def seeds(*runs):
 def test_each_seed_is_answered_at_its_own_last_checkpoint():
     early, late = heads(0.1, -2e-5), heads(0.0, -0.7)
     runs = series(early, late), series(early, None), series(early, status="unfinished")
-    [text] = answers.knockout(seeds(*runs, MixlensError("diverged")))
+    text = said(seeds(*runs, MixlensError("diverged")))
     both = "+0.1 for head 0.0 and -2e-05 for head 0.1, from 1.5 when intact"
     assert text.splitlines() == [
         "The largest changes in loss under mean ablation:",
@@ -40,10 +43,10 @@ def test_each_seed_is_answered_at_its_own_last_checkpoint():
         f"  seed = 2, step 10 of an unfinished run: {both}",
         "  seed = 3: no result",
     ]
-    assert answers.knockout(heads(np.nan, np.nan))[0].endswith("ablation: no result.")
-    assert answers.knockout(seeds(*[series(late)] * 11))[0].endswith("\n  and 3 more runs")
+    assert said(heads(np.nan, np.nan)).endswith("ablation: no result.")
+    assert said(seeds(*[series(late)] * 11)).endswith("\n  and 3 more runs")
     grid = combine([{"n": n, "seed": s} for n in (1, 2) for s in range(5)], [series(late)] * 10)
-    titles = [line.partition(", step")[0] for line in answers.knockout(grid)[0].splitlines()[1:]]
+    titles = [line.partition(", step")[0] for line in said(grid).splitlines()[1:]]
     assert titles == ["  n = 1, seed = 0", "  n = 2, seed = 0", "  and 8 more runs"]
 
 
@@ -51,9 +54,10 @@ def test_the_parts_that_carry_the_leader_are_named_unless_the_fit_is_poor():
     def answer(r2, lost):
         lost = xr.DataArray(np.outer(lost, [1, 0])[None], dims=("layer", "head", "mechanism"))
         variables = {"weight": ("mechanism", [0.9, 0.1]), "r2": r2}
-        variables |= {"lost": lost, "carries": lost > 1 / 3}
+        variables |= {"lost": lost, "carries": lost > 1 / 3, "weight_change": -lost}
+        variables |= dict.fromkeys(["r2_after", "poor_fit"], lost.max("mechanism"))
         coords = {"layer": [0], "head": [0, 1, 2], "mechanism": ["BICL", "uniform"]}
-        return answers.attribution(xr.Dataset(variables, coords))[0]
+        return said(make_result("attribute", variables, coords))
 
     assert answer(0.9, [0.9, 0.1, 0.5]).endswith("learning) is carried by heads 0.0, 0.2.")
     assert "no part carries BICL" in answer(0.9, [0.1, 0.1, 0.1])
@@ -66,7 +70,7 @@ def test_coins_leave_out_a_seed_that_did_not_finish():
         ml.response_curve(p, task, length=50, biases=[0, 1], n_sequences=2)
         for p in (task.bayes, task.tempered(1e6))
     )
-    [text] = answers.response(seeds(series(bayes), series(even, status="unfinished")))
+    text = said(seeds(series(bayes), series(even, status="unfinished")))
     assert "(1 finished seed): after 50 flips it goes from 0.10 to 0.60" in text
     assert "misses the bias by 0.250 outside" in text
     assert "inside" not in text
@@ -77,8 +81,9 @@ def test_coins_leave_out_a_seed_that_did_not_finish():
 )
 def test_grammar_gives_no_test_score_of_a_model_that_learnt_nothing(validation, expected):
     variables = {"accuracy": ("language", [0.95, 0.4]), "validation": validation}
+    variables |= dict.fromkeys(["chance", "compositionality"], ("language", [np.nan, 0.1]))
     result = make_result("grammar_accuracy", variables, {"language": ["training", "nested"]})
     for shape in (result, series(result, result), seeds(series(result), MixlensError("diverged"))):
-        [text] = answers.grammar(shape, rule="id", threshold=0.8)
+        text = said(shape)
         assert expected in text
         assert ("40%" in text) == (validation > 0.8)

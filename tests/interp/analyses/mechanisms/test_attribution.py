@@ -7,7 +7,6 @@ import torch
 import xarray as xr
 
 import mixlens as ml
-from mixlens.catalogue.decomposition import attribution_summary
 from mixlens.interp.analyses import attribution
 from mixlens.interp.analyses.attribution import describe_reading
 from mixlens.interp.bootstrap import Estimate
@@ -42,7 +41,7 @@ def test_exactly_the_planted_parts_carry_the_planted_mechanism(mechanism):
         task = ml.MarkovMixture(4, 3, length=40)
         model = ml.circuits.retrieval_model(task)
     result = ml.attribute(model, task, describe="none", n_sequences=40)
-    table = attribution_summary(result).set_index("part")
+    table = ml.summary(result).table.set_index("part")
     carriers = table["carries"][table["carries"] != ""].to_dict()
     assert carriers == dict.fromkeys(PLANTED[mechanism], mechanism)
     assert by_part(result, "lost").drop_sel(mechanism=mechanism).isnull().all()

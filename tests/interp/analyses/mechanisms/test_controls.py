@@ -8,7 +8,6 @@ from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 
 import mixlens as ml
-from mixlens.catalogue.decomposition import decomposition_summary
 from mixlens.interp.results import stack
 
 TASK = ml.MarkovMixture(16, 4, length=48)
@@ -261,7 +260,7 @@ def test_figures_and_the_table_mark_what_fails_and_accept_results_without_contro
         assert not marks(plot, older)[0]
     assert marks(ml.plots.weights, fits[2])[0]
     assert not marks(ml.plots.weights, fits[1])[0]
-    column = decomposition_summary(result)["failed_control"].tolist()
+    column = ml.summary(result).table["failed_control"].tolist()
     assert column[0] == ""
     assert column[1].startswith("BLBA (sharpness")
-    assert "failed_control" not in decomposition_summary(older)
+    assert "failed_control" not in ml.summary(older).table

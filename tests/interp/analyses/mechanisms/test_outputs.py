@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mixlens as ml
-from mixlens.catalogue import decomposition as figures
+from mixlens.catalogue.analyses import ANALYSES
 from mixlens.claims.markov import prediction_findings
 from mixlens.report.explorer import explorer_data
 
@@ -119,7 +119,10 @@ def test_analyses_figures_and_the_report_survive_undefined_bayes(tmp_path):
     for analysis, name in (others | {ml.decompose_by_context: "weight"}).items():
         assert analysis(run.load(), DICE, **FEW)[name].notnull().all()
     assert [finding.verdict for finding in prediction_findings(fit)] == ["untestable here"]
-    for _, figure in [*figures.decomposition_figures(fit), *figures.context_figures(context)]:
+    for _, figure in [
+        *ANALYSES["decomposition"].figures(fit),
+        *ANALYSES["context"].figures(context),
+    ]:
         figure.draw_without_rendering()
 
     (record,) = explorer_data({"decomposition": fit, "context": context})["runs"]

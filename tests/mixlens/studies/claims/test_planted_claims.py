@@ -9,11 +9,9 @@ import xarray as xr
 
 from mixlens import claims
 from mixlens.catalogue.analyses import ANALYSES
-from mixlens.catalogue.entry import call
 from mixlens.claims import bayes, beliefs, causes, diversity, markov
 from mixlens.claims.judging import Claim
-from mixlens.interp.axes import finished_only
-from mixlens.interp.results import provenance, with_provenance
+from mixlens.interp.results import provenance, with_provenance, with_settings
 from tests import planted_results as p
 
 THREE, TWO, DYCK_1, TEN = (3, 2, 1.0), (2, 2, 2 / 3), (2, 1, 1 / 3), (10, 2, 1.0)
@@ -172,7 +170,7 @@ each_claim = pytest.mark.parametrize("claim", PLANTED, ids=lambda claim: claim.t
 
 def findings(analysis, result):
     options = {"claims": True, "rule": "id", "threshold": 0.8, "early": 200}
-    return list(call(ANALYSES[analysis].findings, finished_only(result), options))
+    return ANALYSES[analysis].judge(with_settings(result, options))
 
 
 def is_of(finding, claim):
@@ -187,7 +185,7 @@ def test_every_claim_has_a_planted_pair():
     values = [value for name in names for value in vars(importlib.import_module(name)).values()]
     assert {value for value in values if isinstance(value, Claim)} == set(PLANTED)
     assert all(len(case) >= 4 for case in PLANTED.values())
-    judging = {name for name, entry in ANALYSES.items() if entry.findings}
+    judging = {name for name, entry in ANALYSES.items() if entry.claims}
     assert judging == {case[0] for case in PLANTED.values()}
 
 
