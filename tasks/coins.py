@@ -26,12 +26,7 @@ from mixlens.tasks.sampling import (
     thresholds,
 )
 from mixlens.tasks.statistics import Pool, Statistic, generic_statistics
-from mixlens.tasks.task import (
-    IGNORE,
-    Batch,
-    Predictor,
-    require_sample_size,
-)
+from mixlens.tasks.task import IGNORE, Batch, Predictor, require_sample_size
 
 SOS, EOS, PAD, TAILS, HEADS = range(5)
 

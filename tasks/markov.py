@@ -51,12 +51,7 @@ from mixlens.tasks.statistics import (
     generic_statistics,
     ngram_name,
 )
-from mixlens.tasks.task import (
-    Batch,
-    Predictor,
-    require_sample_size,
-    require_size,
-)
+from mixlens.tasks.task import Batch, Predictor, require_sample_size, require_size
 
 State = TypeVar("State")
 

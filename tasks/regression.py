@@ -27,11 +27,7 @@ from mixlens.tasks.sampling import (
     standard_normal,
 )
 from mixlens.tasks.statistics import Contexts, Features, Statistic
-from mixlens.tasks.task import (
-    Batch,
-    Predictor,
-    require_size,
-)
+from mixlens.tasks.task import Batch, Predictor, require_size
 
 Tokens = Float[Tensor, "batch pos 1+dimension"]
 Inputs = Float[Tensor, "batch pair dimension"]

@@ -66,7 +66,9 @@ def _record(task: Task) -> dict[str, Any]:
     # All that can be known of a user's task from outside is what it generates.
     batch = task.sample(64, seed=0)
     arrays = [batch.tokens, batch.targets, batch.truth]
-    if isinstance(task, Mixture) and not isinstance(task.components, Mapping):
+    if isinstance(task, UrnMixture) or (
+        isinstance(task, Mixture) and not isinstance(task.components, Mapping)
+    ):
         # Those sequences miss most of a large pool, so each component also reads one prompt.
         width = min(_PROMPT, rows_that_fit(batch.tokens.device, len(task.prior) * task.d_vocab))
         arrays += [task.prior, task.component_log_probs(batch.tokens[:1, :width])]

@@ -27,13 +27,7 @@ from mixlens.tasks.sampling import (
 )
 from mixlens.tasks.state_tokens import OnTokens, StateTokens
 from mixlens.tasks.statistics import Pool, Statistic, generic_statistics
-from mixlens.tasks.task import (
-    Batch,
-    Predictor,
-    require_sample_size,
-    require_size,
-    require_tokens,
-)
+from mixlens.tasks.task import Batch, Predictor, require_sample_size, require_size, require_tokens
 
 _N_URNS, _N_COLOURS = 64, 8
 _PAPER = "Wurgaft et al. 2025"

@@ -48,18 +48,8 @@ from mixlens.tasks.dyck.strings import (
     vocabulary_size,
 )
 from mixlens.tasks.mixture import BuiltInMixture
-from mixlens.tasks.sampling import (
-    Array,
-    component_prior,
-    draw,
-)
-from mixlens.tasks.task import (
-    IGNORE,
-    Batch,
-    Predictor,
-    require_sample_size,
-    require_size,
-)
+from mixlens.tasks.sampling import Array, component_prior, draw
+from mixlens.tasks.task import IGNORE, Batch, Predictor, require_sample_size, require_size
 
 MAX_BRACKETS = 2048
 _BALANCED_LENGTH = 6
