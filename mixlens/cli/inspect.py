@@ -156,7 +156,8 @@ def _text(record: Record) -> str:
         if key == "steps":
             rows.append((f"steps ({len(value)})", ", ".join(map(str, value))))
         elif key == "unused_keys":
-            rows += [(key, ", ".join(value))] if value else []
+            if value:
+                rows.append((key, ", ".join(value)))
         elif isinstance(value, list):
             rows += [("" if i else key, item) for i, item in enumerate(value or ["none"])]
         else:

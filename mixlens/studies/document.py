@@ -93,9 +93,10 @@ def _set_axes(document: Document, table: Mapping[str, Any], folder: Path) -> Non
     sweep, new = document["sweep"], {}
     for name, values in table.items():
         if isinstance(sweep.get(name), dict) and isinstance(values, list) and values:
-            for case in (case for case in values if str(case) not in sweep[name]):
-                fix = suggest(str(case), sweep[name])
-                raise MixlensError(f"sweep.{name} has no case {case}: {fix}")
+            for case in map(str, values):
+                if case not in sweep[name]:
+                    fix = suggest(case, sweep[name])
+                    raise MixlensError(f"sweep.{name} has no case {case}: {fix}")
             sweep[name] = {str(case): sweep[name][str(case)] for case in values}
         else:
             new[name] = values
@@ -103,6 +104,7 @@ def _set_axes(document: Document, table: Mapping[str, Any], folder: Path) -> Non
 
 
 def read_document(source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any]) -> Document:
+    """The tables of a built-in study, a study file or a mapping, with `overrides` applied."""
     document = _read(source)
     for key, value in overrides.items():
         _override(document, key, plain(value))
@@ -201,12 +203,16 @@ def _override(document: Document, key: str, value: Any) -> None:
         table, _, field = key.partition(".")
         value = _from_folder(field, value, Path())
         # What is set here holds for every run, whatever the sweep said of it.
-        for cases in (axis for axis in sweep.values() if isinstance(axis, dict)):
-            for settings in cases.values():
-                settings.pop(key, None)
+        for settings in named_cases(sweep):
+            settings.pop(key, None)
         if key in sweep:
             sweep[key] = [value]
         document[table][field] = value
+
+
+def named_cases(sweep: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The settings of each case, over all axes that name their cases."""
+    return [case for axis in sweep.values() if isinstance(axis, dict) for case in axis.values()]
 
 
 def analysis_tables(document: Document) -> dict[str, Any]:

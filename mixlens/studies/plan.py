@@ -32,6 +32,7 @@ from mixlens.studies.document import (
     Document,
     analysis_tables,
     axis_name,
+    named_cases,
     read_document,
 )
 from mixlens.studies.measuring import LAST, STEP, Measurement
@@ -44,7 +45,10 @@ INIT = "train.init"
 
 @dataclass(frozen=True)
 class Run:
-    """`stored_as` is the name of its folder, where that isn't the run's own name."""
+    """One model to train, at one point of the sweep.
+
+    `stored_as` is the name of its folder, where that isn't the run's own name.
+    """
 
     point: Point
     task: Task
@@ -76,6 +80,8 @@ def _from_here(path: str) -> str:
 
 @dataclass(frozen=True)
 class Study:
+    """A checked study. `comparison` holds the options of `[analyses.comparison]`, if it has one."""
+
     document: Document
     runs: list[Run]
     analyses: dict[str, Measurement]
@@ -104,7 +110,7 @@ class Study:
             "model": first.model.model_dump(exclude_none=True),
             "train": first.recipe.model_dump(exclude_none=True),
         }
-        if any(run.init for run in self.runs):  # whose architectures are no defaults of the study
+        if any(run.init for run in self.runs):  # the architecture comes from those files
             resolved["model"] = {k: v for k, v in self.document["model"].items() if v is not None}
         for key in _swept_keys(sweep):
             table, _, field = key.partition(".")
@@ -134,8 +140,8 @@ def _with_init_files(sweep: Mapping[str, Any], files: Mapping[str, str]) -> dict
     axes = dict(copy.deepcopy(sweep))
     if INIT in axes:
         axes[INIT] = list(dict.fromkeys(files.values()))
-    for cases in (axis for axis in axes.values() if isinstance(axis, dict)):
-        for settings in (settings for settings in cases.values() if settings.get(INIT)):
+    for settings in named_cases(axes):
+        if settings.get(INIT):
             settings[INIT] = files[settings[INIT]]
     return axes
 
@@ -152,48 +158,18 @@ def _swept_keys(sweep: Mapping[str, Any]) -> list[str]:
 def plan_study(
     source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
 ) -> Study:
+    """Read and check a built-in study, a study file or its tables."""
     return plan_document(read_document(source, overrides or {}))
 
 
 def plan_document(document: Document) -> Study:
-    sweep = document["sweep"]
-    if (count := math.prod(len(values) for values in sweep.values())) > MAX_RUNS:
-        raise MixlensError(f"sweep has {count:,} runs, past the limit of {MAX_RUNS:,}: shorten it")
-    swept = _swept_keys(sweep)
-    for key in (key for key in swept if swept.count(key) > 1):
-        raise MixlensError(f"two axes of sweep set {key}: leave it to one")
+    """Check a study, and raise now whatever would stop its training or its analyses later."""
+    _check_sweep(document["sweep"])
     analyses = _analyses(document)
-    tasks: dict[str, Task] = {}
-    checked: set[tuple[int, ModelConfig]] = set()
-    starts: dict[str, tuple[ModelConfig, Given | None]] = {}
-    streams: set[tuple[str, str]] = set()
-    by_name: dict[str, Run] = {}
-    for choices in itertools.product(*(_choices(key, values) for key, values in sweep.items())):
-        tables = {table: dict(document[table]) for table in RUN_TABLES}
-        for key, value in (item for _, settings in choices for item in settings.items()):
-            table, _, field = key.partition(".")
-            tables[table][field] = value
-        spec = parse_task(tables["task"])
-        recipe = TrainConfig.parse(tables["train"], "train")
-        if (key := spec.model_dump_json()) not in tasks:
-            tasks[key] = build_task(spec)
-        if (start := repr((key, recipe.init, recipe.during, tables["model"]))) not in starts:
-            starts[start] = starting_point(recipe.init, tasks[key], tables["model"], recipe)
-        model, init = starts[start]
-        require_fits(tasks[key], model, recipe)
-        require_parts(interventions(recipe.during), model, tasks[key])
-        if (key, recipe.stream) not in streams:
-            streams.add((key, recipe.stream))
-            require_stream(tasks[key], recipe)
-        if (id(tasks[key]), model) not in checked:
-            checked.add((id(tasks[key]), model))
-            _check_analyses(analyses, tasks[key], model)
-        names = (axis_name(document, key) for key in sweep)
-        point = {name: label for name, (label, _) in zip(names, choices, strict=True)}
-        if INIT in sweep and init:  # labelled by the weights, wherever their file lies
-            point[axis_name(document, INIT)] = init.digest[:8]
-        by_name.setdefault(folder_name(point), Run(point, tasks[key], spec, model, recipe, init))
-    runs = list(by_name.values())
+    runs = _runs(document)
+    # Runs that differ only in their training, such as seeds, need only one check.
+    for run in {(id(run.task), run.model): run for run in runs}.values():
+        analyses = _suitable(analyses, run.task, run.model)
     if "equal_flops" in document:
         runs = _at_equal_flops(runs, document["equal_flops"])
     for name, analysis in analyses.items():
@@ -201,6 +177,54 @@ def plan_document(document: Document) -> Study:
         covered = (run for run in runs if analysis.covers(run.point))
         analyses[name] = analysis.fitted(_limit(run.task, run.model) for run in covered)
     return Study(document, runs, analyses, _comparison(document, analyses, runs))
+
+
+def _check_sweep(sweep: Mapping[str, Any]) -> None:
+    count = math.prod(len(values) for values in sweep.values())
+    if count > MAX_RUNS:
+        raise MixlensError(f"sweep has {count:,} runs, past the limit of {MAX_RUNS:,}: shorten it")
+    swept = _swept_keys(sweep)
+    for key in swept:
+        if swept.count(key) > 1:
+            raise MixlensError(f"two axes of sweep set {key}: leave it to one")
+
+
+def _runs(document: Document) -> list[Run]:
+    """One for each point of the sweep. What several share is built and checked only once."""
+    sweep = document["sweep"]
+    axes = [axis_name(document, key) for key in sweep]
+    tasks: dict[str, Task] = {}
+    starts: dict[str, tuple[ModelConfig, Given | None]] = {}
+    streams: set[tuple[str, str]] = set()
+    by_name: dict[str, Run] = {}
+    for choices in itertools.product(*(_choices(key, values) for key, values in sweep.items())):
+        tables = {table: dict(document[table]) for table in RUN_TABLES}
+        for _, settings in choices:
+            for key, value in settings.items():
+                table, _, field = key.partition(".")
+                tables[table][field] = value
+        spec = parse_task(tables["task"])
+        recipe = TrainConfig.parse(tables["train"], "train")
+
+        task_key = spec.model_dump_json()
+        if task_key not in tasks:
+            tasks[task_key] = build_task(spec)
+        task = tasks[task_key]
+        start_key = repr((task_key, recipe.init, recipe.during, tables["model"]))
+        if start_key not in starts:
+            starts[start_key] = starting_point(recipe.init, task, tables["model"], recipe)
+        model, init = starts[start_key]
+        require_fits(task, model, recipe)
+        require_parts(interventions(recipe.during), model, task)
+        if (task_key, recipe.stream) not in streams:
+            streams.add((task_key, recipe.stream))
+            require_stream(task, recipe)
+
+        point = {axis: label for axis, (label, _) in zip(axes, choices, strict=True)}
+        if INIT in sweep and init:  # labelled by the weights, wherever their file lies
+            point[axis_name(document, INIT)] = init.digest[:8]
+        by_name.setdefault(folder_name(point), Run(point, task, spec, model, recipe, init))
+    return list(by_name.values())
 
 
 def _limit(task: Task, model: ModelConfig) -> Limit:
@@ -242,8 +266,9 @@ def _choices(key: str, values: Any) -> list[tuple[AxisValue, dict[str, Any]]]:
     labels = [axis_value(value) for value in values]
     if any(isinstance(label, str) for label in labels):
         labels = [_shortened(str(label)) for label in labels]
-    for label in (label for label in labels if labels.count(label) > 1):
-        raise MixlensError(f"sweep.{key} has {label} twice: remove one")
+    for label in labels:
+        if labels.count(label) > 1:
+            raise MixlensError(f"sweep.{key} has {label} twice: remove one")
     return [(label, {key: value}) for label, value in zip(labels, values, strict=True)]
 
 
@@ -263,10 +288,11 @@ def _analyses(document: Document) -> dict[str, Measurement]:
 
 
 def _measurement(name: str, table: Any) -> Measurement:
-    options = dict(table) if isinstance(table, Mapping) else table
-    optional = options.pop("optional", False) if isinstance(options, dict) else False
+    if not isinstance(table, Mapping):
+        raise MixlensError(f"analyses.{name} must be a table of settings, not {table!r}")
+    options = dict(table)
+    optional, only = options.pop("optional", False), options.pop("only", {})
     require_valid(f"analyses.{name}.optional", optional, bool)
-    only = options.pop("only", {}) if isinstance(options, dict) else {}
     if not isinstance(only, Mapping):
         raise MixlensError(f'analyses.{name}.only must be a table, as {{ step = "last" }}')
     only = {key: value if isinstance(value, list) else [value] for key, value in only.items()}
@@ -279,25 +305,34 @@ def _check_only(key: str, analysis: Measurement, runs: list[Run]) -> None:
         require_choice(f"a key of {key}", axis, [*runs[0].point, STEP])
         if not values:
             raise MixlensError(f"{key}.{axis} is empty: give at least one value")
-        for value in values if axis != STEP else ():
-            if all(run.point[axis] != value for run in runs):
+        for value in values:
+            if axis != STEP and all(run.point[axis] != value for run in runs):
                 raise MixlensError(
                     f"{key} has {axis} = {value!r}, but the sweep doesn't: match them"
                 )
-    for run in (run for run in runs if STEP in analysis.only and analysis.covers(run.point)):
+    for run in runs:
+        if STEP not in analysis.only or not analysis.covers(run.point):
+            continue
         saved = [*checkpoint_steps(run.recipe), LAST]
-        for step in (step for step in analysis.only[STEP] if step not in saved):
-            raise MixlensError(f"{key} has step {step!r}, which isn't saved: choose from {saved}")
+        for step in analysis.only[STEP]:
+            if step not in saved:
+                raise MixlensError(
+                    f"{key} has step {step!r}, which isn't saved: choose from {saved}"
+                )
 
 
-def _check_analyses(analyses: dict[str, Measurement], task: Task, model: ModelConfig) -> None:
-    """Refuse an analysis that doesn't suit the task, or remove it if it is optional."""
-    for name, analysis in list(analyses.items()):
+def _suitable(
+    analyses: dict[str, Measurement], task: Task, model: ModelConfig
+) -> dict[str, Measurement]:
+    """Refuse an analysis that doesn't suit the task and the model, or leave it out if optional."""
+    kept = {}
+    for name, analysis in analyses.items():
         try:
             analysis.fitted([_limit(task, model)]).check(task, model)
+            kept[name] = analysis
         except MixlensError as error:
             if not analysis.optional:
                 raise MixlensError(f"analyses.{name}: {error}") from None
             message = f"left out analyses.{name}, which is optional, because {error}"
             warnings.warn(message, MixlensWarning, stacklevel=2)
-            del analyses[name]
+    return kept
