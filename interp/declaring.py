@@ -4,7 +4,7 @@ import functools
 import inspect
 import json
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,13 +17,78 @@ from mixlens.errors import MixlensWarning, join_warnings, require_choice, split_
 from mixlens.files import without_folders
 from mixlens.interp.bootstrap import TOO_FEW, few_sequences
 from mixlens.interp.inputs.batches import is_data
-from mixlens.interp.inputs.options import DESCRIPTIONS
 from mixlens.interp.inputs.positions import describe
 from mixlens.interp.results import provenance, with_settings
 from mixlens.interp.tables import troubles
 from mixlens.models.loading.origin import Origin, other_task_notes
 from mixlens.models.loading.reader import callers_level
-from mixlens.signatures import descriptions, documented, parameters, plain_type, require_valid
+from mixlens.signatures import plain_type, require_valid
+
+P = ParamSpec("P")
+
+
+def analysis() -> Callable[[Callable[P, xr.Dataset]], Callable[P, xr.Dataset]]:
+    """Make a function an analysis. Its signature and its docstring stay as they are written.
+
+    Each call checks the options against their annotations, and records them in the result. An
+    option is a parameter whose value a settings file could hold, other than the data. A warning
+    is kept in the result and raised once, however often and wherever it arose.
+    """
+
+    def decorate(function: Callable[P, xr.Dataset]) -> Callable[P, xr.Dataset]:
+        signature = inspect.signature(function)
+        declared = signature.parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in declared.values())
+        options = {
+            name: p.annotation
+            for name, p in declared.items()
+            if plain_type(p.annotation) and not is_data(p)
+        }
+
+        @functools.wraps(function)
+        def checked(*args: P.args, **kwargs: P.kwargs) -> xr.Dataset:
+            for name in kwargs:
+                if name not in declared and not takes_any:
+                    require_choice("an option", name, declared)
+            call = signature.bind(*args, **kwargs)
+            call.apply_defaults()
+            for name, annotation in options.items():
+                require_valid(name, call.arguments[name], annotation)
+            settings = {name: _recorded(call.arguments[name]) for name in options}
+            with collecting() as raised:
+                result = with_settings(function(*args, **kwargs), settings)
+            result = with_notes(result, [*raised, *_small_sample(result)])
+            raise_warnings(result)
+            return result
+
+        return checked
+
+    return decorate
+
+
+def _small_sample(result: xr.Dataset) -> list[str]:
+    """A warning of intervals over few sequences, unless the analysis gave its own."""
+    if "warnings" not in result or not any(str(name).endswith("_low") for name in result):
+        return []
+    if any(TOO_FEW in str(text) for text in result["warnings"].values.flat):
+        return []
+    settings = provenance(result).get("settings", {})
+    size = (settings.get("data") or {}).get("n_sequences", settings.get("n_sequences"))
+    return few_sequences(size) if isinstance(size, int) else []
+
+
+def _recorded(value: Any) -> Any:
+    """An option as JSON. A function is recorded by its name."""
+
+    def as_json(item: Any) -> Any:
+        if isinstance(item, slice | range) or hasattr(item, "tolist"):
+            return describe(item)
+        return getattr(item, "__qualname__", None) or without_folders(f"{item!s:.200}")
+
+    return json.loads(json.dumps(value, default=as_json, skipkeys=True))
+
+
+# Warnings: collected during a call, kept in its result, and raised once at its end
 
 _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
@@ -69,7 +134,8 @@ def raise_warnings(result: xr.Dataset) -> None:
 
 def with_notes(result: xr.Dataset, notes: Iterable[str]) -> xr.Dataset:
     """Put these before the result's own `warnings`, each once, wherever something was measured."""
-    if not (first := [without_folders(note) for note in notes]):
+    first = [without_folders(note) for note in notes]
+    if not first:
         return result
     own = result.get("warnings", xr.DataArray(""))
     texts = [join_warnings([*first, *split_warnings(cell)]) for cell in own.values.ravel()]
@@ -86,72 +152,3 @@ def task_notes(result: xr.Dataset, origin: Origin) -> tuple[str, ...]:
         if isinstance(record, dict) and isinstance(used := record.get("task"), dict):
             return other_task_notes(origin.task, used)
     return ()
-
-
-P = ParamSpec("P")
-
-
-def analysis(
-    *, options_of: Callable[..., Any] | None = None, without: Collection[str] = ()
-) -> Callable[[Callable[P, xr.Dataset]], Callable[P, xr.Dataset]]:
-    """Check each argument against its annotation, and record the options in the result.
-
-    A warning is kept in the result and raised once, however often and wherever it arose.
-
-    Parameters that the docstring leaves out get their description from `DESCRIPTIONS`.
-
-    Args:
-        options_of: a function or a dataclass whose keyword-only parameters this one takes as
-            `**options`. They join its signature, and it receives all of them, defaults included.
-        without: those of them that it doesn't take.
-    """
-
-    def declare(function: Callable[P, xr.Dataset]) -> Callable[P, xr.Dataset]:
-        declared = {k: p for k, p in parameters(function).items() if p.kind is not p.VAR_KEYWORD}
-        for name, p in parameters(options_of).items() if options_of else ():
-            if p.kind is p.KEYWORD_ONLY and name not in without:
-                declared.setdefault(name, p)
-        signature = inspect.signature(function).replace(parameters=list(declared.values()))
-        options = [k for k, p in declared.items() if plain_type(p.annotation) and not is_data(p)]
-
-        @functools.wraps(function)
-        def checked(*args: P.args, **kwargs: P.kwargs) -> xr.Dataset:
-            for name in kwargs if options_of else ():
-                require_choice("an option", name, declared)
-            call = signature.bind(*args, **kwargs)
-            call.apply_defaults()
-            for name in options:
-                require_valid(name, call.arguments[name], declared[name].annotation)
-            settings = {name: _recorded(call.arguments[name]) for name in options}
-            with collecting() as raised:
-                result = with_settings(function(*call.args, **call.kwargs), settings)
-            result = with_notes(result, [*raised, *_small_sample(result)])
-            raise_warnings(result)
-            return result
-
-        checked.__signature__ = signature  # type: ignore[attr-defined]
-        return documented(DESCRIPTIONS | descriptions(options_of or ""))(checked)
-
-    return declare
-
-
-def _small_sample(result: xr.Dataset) -> list[str]:
-    """A warning of intervals over few sequences, unless the analysis gave its own."""
-    if "warnings" not in result or not any(str(name).endswith("_low") for name in result):
-        return []
-    if any(TOO_FEW in str(text) for text in result["warnings"].values.flat):
-        return []
-    settings = provenance(result).get("settings", {})
-    size = (settings.get("data") or {}).get("n_sequences", settings.get("n_sequences"))
-    return few_sequences(size) if isinstance(size, int) else []
-
-
-def _recorded(value: Any) -> Any:
-    """An option as JSON. A function is recorded by its name."""
-
-    def as_json(item: Any) -> Any:
-        if isinstance(item, slice | range) or hasattr(item, "tolist"):
-            return describe(item)
-        return getattr(item, "__qualname__", None) or without_folders(f"{item!s:.200}")
-
-    return json.loads(json.dumps(value, default=as_json, skipkeys=True))

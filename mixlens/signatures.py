@@ -9,20 +9,17 @@ import functools
 import inspect
 import math
 import operator
-import re
-import textwrap
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from numbers import Real
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
+import docstring_parser
 from annotated_types import Ge, Gt, Lt
 
 from mixlens.errors import MixlensError, require_choice, require_integer
-
-T = TypeVar("T")
 
 NonNegative = Annotated[int, Ge(0)]
 Count = Annotated[int, Ge(1)]
@@ -30,11 +27,8 @@ AtLeastTwo = Annotated[int, Ge(2)]
 Positive = Annotated[float, Gt(0), Lt(math.inf)]
 Fraction = Annotated[float, Gt(0), Lt(1)]
 
-_SECTION = re.compile(r"^(?:Args|Attributes):\n((?: {4}.*\n)+)", re.MULTILINE)
-_LATER_SECTION = re.compile(r"^(?:Returns|Raises|Example):\n", re.MULTILINE)
 _SCALARS = (bool, int, float, str, types.NoneType, object)  # `object` is any plain value
 _SEQUENCES = (list, tuple, collections.abc.Sequence)
-_FUNCTIONS: tuple[Any, ...] = (Callable,)
 _BOUNDS = {
     "ge": ("at least", operator.ge),
     "gt": ("above", operator.gt),
@@ -51,32 +45,10 @@ def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 def descriptions(function: object) -> dict[str, str]:
     """What a docstring says of each parameter, under "Args:" or "Attributes:"."""
-    section = "".join(_SECTION.findall((inspect.getdoc(function) or "") + "\n"))
-    entries = re.findall(r"^ {4}\**(\w+): (.*(?:\n {8}.*)*)", section, re.MULTILINE)
-    return {name: " ".join(text.split()) for name, text in entries}
-
-
-def documented(shared: Mapping[str, str]) -> Callable[[T], T]:
-    """A decorator that completes a docstring's "Args:" from `shared`, in the signature's order."""
-
-    def complete(function: Any) -> Any:
-        text, known = (inspect.getdoc(function) or "") + "\n", {**shared, **descriptions(function)}
-        wrap = functools.partial(
-            textwrap.fill,
-            width=96,
-            initial_indent=" " * 4,
-            subsequent_indent=" " * 8,
-            break_on_hyphens=False,
-        )
-        lines = [wrap(f"{name}: {known[name]}") for name in parameters(function) if name in known]
-        heading = "Attributes:" if "\nAttributes:\n" in text else "Args:"
-        text = _SECTION.sub("", text)
-        place = later.start() if (later := _LATER_SECTION.search(text)) else len(text)
-        parts = text[:place].strip(), "\n".join([heading, *lines]), text[place:].strip()
-        function.__doc__ = "\n\n".join(filter(None, parts))
-        return function
-
-    return complete
+    described = docstring_parser.parse(inspect.getdoc(function) or "").params
+    return {
+        each.arg_name.lstrip("*"): " ".join((each.description or "").split()) for each in described
+    }
 
 
 def alternatives(
@@ -110,12 +82,16 @@ def plain_type(annotation: Any) -> Any:
 
 
 def require_valid(name: str, value: Any, annotation: Any) -> None:
-    """Check a number, a switch or a choice. Whatever parses a richer value checks that."""
+    """Check a number, a switch or a choice. Richer values are left to the code that reads them.
+
+    This is for arguments in Python. pydantic, which checks settings files, would either refuse the
+    scalars of numpy and torch, or else accept "3" and True as numbers.
+    """
     members = dict(alternatives(annotation))
-    functions = [m for m in members if get_origin(m) in _FUNCTIONS]
-    if (value is None and members.keys() & {types.NoneType, bool}) or (
-        functions and callable(value)
-    ):
+    functions = [member for member in members if get_origin(member) == Callable]
+    if value is None and (types.NoneType in members or bool in members):
+        return
+    if functions and callable(value):
         return
     scalars = [m for m in members if m is not types.NoneType and m not in functions]
     if {get_origin(member) for member in scalars} == {Literal}:
@@ -139,7 +115,8 @@ def _require_number(name: str, value: Any, kind: type, marks: tuple[Any, ...]) -
         limits = " and ".join(
             f"{_BOUNDS[key][0]} {bound}" for key, bound in bounds.items() if bound < math.inf
         )
-        raise MixlensError(f"{name} must be a number{f' {limits}' * bool(limits)}, not {value!r}")
+        wanted = f"a number {limits}" if limits else "a number"
+        raise MixlensError(f"{name} must be {wanted}, not {value!r}")
 
 
 @dataclass(frozen=True)

@@ -141,9 +141,8 @@ class Measurement:
         arguments = self._options_for(self.entry.function) | dict(inputs or {})
         if self.options.get("extra"):
             arguments["mechanisms"] = self._with_extra
-        name = "model" if "model" in parameters(self.entry.function) else "predictor"
         with collecting():  # commands and studies show the result's warnings themselves
-            return self.entry.function(**{name: source}, **arguments)
+            return self.entry.function(model=source, **arguments)
 
     def _with_extra(self, task: Task) -> dict[str, Predictor]:
         own = {name: imported(path)(task) for name, path in self.options["extra"].items()}

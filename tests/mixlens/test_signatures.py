@@ -12,17 +12,10 @@ from annotated_types import Ge, Gt, Le, Lt
 import mixlens as ml
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.batches import Data
-from mixlens.interp.inputs.options import DESCRIPTIONS, Seed
+from mixlens.interp.inputs.options import Seed
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.results import make_result
-from mixlens.signatures import (
-    Count,
-    descriptions,
-    documented,
-    parameters,
-    plain_type,
-    require_valid,
-)
+from mixlens.signatures import Count, descriptions, parameters, plain_type, require_valid
 
 Small = Annotated[int, Ge(2), Le(5)]
 Open = Annotated[float, Gt(0), Lt(1)]
@@ -64,24 +57,24 @@ def test_the_plain_type_is_what_a_settings_file_can_hold(annotation, plain):
     assert plain_type(annotation) == plain
 
 
-def test_shared_descriptions_complete_a_docstring_in_the_signatures_order():
-    @documented({"a": "shared a.", "b": "shared b.", "unused": "left out."})
-    def function(a, b, _private=0):
+def test_descriptions_are_read_from_the_docstring():
+    def function(a, b, _private=0, **more):
         """Summary.
 
         Args:
-            b: its own,
+            b: its own: with a colon,
                 on two lines.
+            **more: the rest.
 
         Returns:
-            Nothing.
+            c: no parameter.
         """
 
-    assert list(parameters(function)) == ["a", "b"]
-    assert descriptions(function) == {"a": "shared a.", "b": "its own, on two lines."}
-    assert function.__doc__ == (
-        "Summary.\n\nArgs:\n    a: shared a.\n    b: its own, on two lines.\n\nReturns:\n    Nothing."
-    )
+    assert list(parameters(function)) == ["a", "b", "more"]
+    assert descriptions(function) == {
+        "b": "its own: with a colon, on two lines.",
+        "more": "the rest.",
+    }
 
 
 @analysis()
@@ -101,12 +94,6 @@ def measure(
     return make_result("measure", {"size": size}, settings={"seed": f"exactly {seed}"})
 
 
-@analysis(options_of=measure, without=["how"])
-def forwarded(data: Data | None = None, *, size: Count = 7, **options):
-    """Measure again."""
-    return make_result("forwarded", {"names": " ".join(options), "size": size})
-
-
 def test_options_are_recorded_but_data_is_not():
     settings = ml.provenance(measure([[1, 2]], how=abs, positions=slice(1, 3)))["settings"]
     assert settings == {"size": 2, "how": "abs", "positions": "1:3", "seed": "exactly 0"}
@@ -114,14 +101,11 @@ def test_options_are_recorded_but_data_is_not():
     assert (settings["size"], settings["positions"]) == (3, [0, 2])
 
 
-def test_options_of_another_function_join_the_signature():
-    assert list(inspect.signature(forwarded).parameters) == ["data", "size", "positions", "seed"]
-    assert (forwarded()["names"], forwarded()["size"]) == ("positions seed", 7)
-    assert descriptions(forwarded)["size"] == "how large."
-    assert descriptions(forwarded)["seed"] == DESCRIPTIONS["seed"]
-    for options, message in [({"sed": 1}, "did you mean seed"), ({"how": 1}, "can't be 'how'")]:
-        with pytest.raises(ml.MixlensError, match=message):
-            forwarded(**options)
+def test_an_analysis_keeps_its_signature_and_refuses_other_options():
+    assert inspect.signature(measure) == inspect.signature(measure.__wrapped__)
+    assert measure.__doc__ == measure.__wrapped__.__doc__
+    with pytest.raises(ml.MixlensError, match="did you mean seed"):
+        measure(sed=1)
 
 
 def never_called(tokens):
