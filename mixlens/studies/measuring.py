@@ -29,16 +29,18 @@ from mixlens.signatures import parameters
 from mixlens.tasks.task import Predictor, Task, require_sample_size
 from mixlens.tasks.task_files import imported
 
-_REHEARSED_SEQUENCES = 16
-_OF_PROMPTS = ("completion", "n_sequences", "seed")
+_CHECKED_SEQUENCES = 16
+_NAMING_PARTS = ("parts", "knockouts", "heads", "through")
+_SAMPLING_OPTIONS = ("completion", "n_sequences", "seed")
 STEP, LAST = "step", "last"
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """An entry, and a value for each of its options. A study may go on without an `optional` one.
+    """An entry of the catalogue, and a value for each of its options.
 
     Attributes:
+        optional: whether a study goes on without it, if it doesn't suit the task.
         only: the values of a study's axes, and of `step`, to which the analysis is limited.
     """
 
@@ -49,8 +51,8 @@ class Measurement:
 
     @classmethod
     def parse(cls, entry: Entry, values: Any, table: str | None = None) -> "Measurement":
-        """Errors name `table.key`, or the key alone."""
-        settings: Any = options_model(entry)
+        """Check `values`, and add the defaults. Errors name `table.key`, or the key alone."""
+        settings = options_model(entry)
         checked = settings(**values) if table is None else settings.parse(values, table)
         options = checked.model_dump()
         if entry.function.__name__ in DEFAULT_LENGTHS and "length" not in values:
@@ -62,7 +64,7 @@ class Measurement:
         default = DEFAULT_LENGTHS.get(self.entry.function.__name__)
         if default is None or self.options["length"] is not None:
             return self
-        sampling = {k: v for k, v in self.options.items() if k in _OF_PROMPTS}
+        sampling = {k: v for k, v in self.options.items() if k in _SAMPLING_OPTIONS}
         length = shortened(default, limits, **sampling)
         return replace(self, options={**self.options, "length": length})
 
@@ -73,6 +75,7 @@ class Measurement:
         return self
 
     def covers(self, point: Point) -> bool:
+        """Whether the run at this point of a sweep is analysed."""
         return all(value in self.only.get(axis, [value]) for axis, value in point.items())
 
     def count(self, available: int) -> int:
@@ -112,26 +115,39 @@ class Measurement:
         options, shape = self.options, resolve(model, task)
         require_sample_size(options.get("n_sequences") or 1, task.length, 16 * task.d_vocab_out)
         try:
-            with suppress(NoCheckpointsError):
-                self.with_sequences(_REHEARSED_SEQUENCES)._call(UntrainedRun(task))
+            self.with_sequences(_CHECKED_SEQUENCES)._prepare(task)
         except MixlensError:  # perhaps only because so few sequences miss a late position
-            with suppress(NoCheckpointsError):
-                self._call(UntrainedRun(task))
-        for parts in filter(None, map(options.get, ("parts", "knockouts", "heads", "through"))):
-            listed = [parts] if isinstance(parts, str) else parts
-            patched = "embed" in listed and "counterfactuals" in options
-            check_sets: Any = graft_sets if self.entry.function is graft_sweep else placed_sets
-            check_sets = named_sets if "counterfactuals" in options else check_sets
-            check_sets([p for p in listed if p != "embed"] or "all" if patched else parts, shape)
+            self._prepare(task)
+        for name in _NAMING_PARTS:
+            if options.get(name):
+                self._check_parts(options[name], shape)
         if isinstance(options.get("circuit"), str):
             list(elements_of(options["circuit"], shape))
-        if options.get("length") and self.entry.main != "attention":
+        # The length of `attention` is that of the map that is shown, and not of a prompt.
+        if options.get("length") and self.entry.name != "attention":
             length = max(as_lengths(options["length"])) + options.get("completion", 0)
-            needed = prompts_of(task, _REHEARSED_SEQUENCES, length, 0).tokens.shape[1]
+            needed = prompts_of(task, _CHECKED_SEQUENCES, length, 0).tokens.shape[1]
             if needed > (shape.n_ctx or 0):
                 raise MixlensError(
                     f"a prompt has {needed} tokens, but model.n_ctx is {shape.n_ctx}: raise that"
                 )
+
+    def _prepare(self, task: Task) -> None:
+        """Do all of the analysis that needs no model, such as sampling and choosing positions."""
+        with suppress(NoCheckpointsError):
+            self._call(UntrainedRun(task))
+
+    def _check_parts(self, parts: Any, shape: ModelConfig) -> None:
+        """Refuse heads and MLPs that the model lacks. Grafts and patches may name "embed" too."""
+        if self.entry.function is graft_sweep:
+            graft_sets(parts, shape)
+        elif "counterfactuals" in self.options:
+            listed = [parts] if isinstance(parts, str) else parts
+            if "embed" in listed:
+                parts = [part for part in listed if part != "embed"] or "all"
+            named_sets(parts, shape)
+        else:
+            placed_sets(parts, shape)
 
     def _options_for(self, function: Callable[..., xr.Dataset]) -> dict[str, Any]:
         taken = parameters(function)
