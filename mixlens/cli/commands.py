@@ -52,7 +52,7 @@ _COLUMN = Option(
 
 def command_entries() -> dict[str, Entry]:
     """The catalogue, by the names of its commands."""
-    entries = {entry.command or name.replace("_", "-"): entry for name, entry in ANALYSES.items()}
+    entries = {entry.command: entry for entry in ANALYSES.values()}
     return entries | {"phase-diagram": entries["decompose"]}
 
 

@@ -119,7 +119,8 @@ def test_a_study_and_a_command_give_the_same_result(name, cli, tmp_path):
 
 def test_every_public_analysis_is_in_the_catalogue():
     public = [getattr(module, name) for module in (ml, ml.circuits) for name in module.__all__]
-    analyses = {f for f in public if inspect.isfunction(f) and hasattr(f, "__signature__")}
+    analyses = {f for f in public if inspect.isfunction(f) and hasattr(f, "__wrapped__")}
+    analyses = {f for f in analyses if inspect.signature(f).return_annotation is xr.Dataset}
     analyses = {f for f in analyses if "result" not in inspect.signature(f).parameters}
     wrapped = {ml.ablate, ml.knockout, ml.check, ml.information_sharing, ml.phase_diagram}
     wrapped |= {ml.circuits.circuit_model_distance}  # takes a ranking, and `discover` reports it

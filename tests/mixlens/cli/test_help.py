@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+import mixlens as ml
+from mixlens.catalogue.analyses import ANALYSES
+from mixlens.catalogue.entry import Entry
 from mixlens.cli import QUESTIONS, all_commands
 
 MAIN = "study train inspect report identify decompose knockout hypothesis compare"
@@ -39,6 +42,12 @@ def test_every_command_is_listed_once_and_has_its_help(cli):
     for name in names:
         done = cli(name, "--help")
         assert (done.status, done.out.split()[:3]) == (0, ["Usage:", "mixlens", name])
+
+
+def test_a_new_entry_is_a_command(cli, monkeypatch):
+    monkeypatch.setitem(ANALYSES, "own_loss", Entry(ml.loss, name="own_loss"))
+    assert listed(cli("commands").out.partition("Others:")[2]) == ["own-loss"]
+    assert "--n-sequences N" in cli("own-loss", "--help").out
 
 
 def test_every_flag_is_described():
