@@ -16,7 +16,7 @@ from mixlens.interp.analyses.decomposition import Decomposer
 from mixlens.interp.analyses.identify_rule import MOSTLY, Evidence, estimate_of, with_meaning
 from mixlens.interp.analyses.implicit_prior import PriorFitter, component_noun
 from mixlens.interp.analyses.mechanisms import Mechanisms
-from mixlens.interp.analyses.prior_fit import WithPrior
+from mixlens.interp.analyses.prior_prompts import WithPrior
 from mixlens.interp.analyses.statistics import StatisticsReader
 from mixlens.interp.analyses.statistics_fitting import NONE_OF_THESE, NOTHING
 from mixlens.interp.analyses.statistics_inputs import Statistics

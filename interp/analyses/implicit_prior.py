@@ -20,17 +20,18 @@ from mixlens.interp.analyses.prior_fit import (
     BATCH,
     Descent,
     Evidence,
-    Matrices,
     Prior,
+    fit_prior,
+    starting_atoms,
+)
+from mixlens.interp.analyses.prior_prompts import (
+    Matrices,
     Prompts,
     WithPrior,
-    coin_matrices,
     draw_prompts,
-    fit_prior,
     fresh_components,
     placebo_size,
     require_prior,
-    starting_atoms,
     states_of,
     total_variation,
     training_components,
@@ -44,7 +45,7 @@ from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result, provenance
 from mixlens.interp.scoring import log_probs
 from mixlens.seeds import derive_seed, stream
-from mixlens.tasks.capabilities import Chains, Urns
+from mixlens.tasks.capabilities import Chains, Flips
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Predictor, Task, require_size, require_tokens
 
@@ -251,10 +252,10 @@ class PriorFitter:
         numbered = [f"component {index}" for index in range(len(self._pool))]
         names = list(getattr(self.task, "component_names", numbered))
         coords: dict[str, Any] = {"component": names, "atom": np.arange(self._atoms)}
-        if isinstance(self._task, Urns):
-            coords["colour"] = np.arange(self._pool.shape[2])
-        elif not self._one_row:
+        if not self._one_row:
             coords |= dict.fromkeys(["state", "next_state"], np.arange(self._pool.shape[1]))
+        elif "urns" in variables:
+            coords["colour"] = np.arange(self._pool.shape[2])
         warnings = self._warnings(explained, uniform, window)
         return make_result(
             "implicit_prior", variables, coords, settings=self._settings, warnings=warnings
@@ -267,7 +268,7 @@ class PriorFitter:
             "temperature": prior.temperature,
             "evidence": prior.evidence,
         }
-        if isinstance(self._task, Urns):
+        if self._one_row and not isinstance(self._task, Flips):
             return shared | {
                 "urns": (("atom", "colour"), atoms[:, 0]),
                 "true_urns": (("component", "colour"), pool[:, 0]),
@@ -460,8 +461,9 @@ def prior_predictor(result: xr.Dataset, task: Task) -> Predictor:
     # A sweep pads its runs to the most atoms and states of any.
     result = result.dropna("atom", subset=["weight"])
     if "biases" in result:
-        matrices = coin_matrices(torch.tensor(result["biases"].values)).permute(1, 2, 0)
-        states = matrices[0]
+        heads = torch.tensor(result["biases"].values)
+        states = torch.stack([1 - heads, heads])
+        matrices = states[None]
     elif "urns" in result:
         states = torch.tensor(result["urns"].dropna("colour").values).T
         matrices = states[None]
@@ -470,8 +472,11 @@ def prior_predictor(result: xr.Dataset, task: Task) -> Predictor:
         matrices = torch.tensor(result["matrices"].values).permute(1, 2, 0)[:k, :k]
         states = torch.tensor(result["state_probabilities"].values).T[:k]
     if matrices.shape[:2] != training_components(known).shape[1:]:
-        sizes = {"chain": f" of {len(states)} states", "urn": f" of {len(states)} colours"}
-        fitted_on = f"{(noun := component_noun(result))}s{sizes.get(noun, '')}"
+        fitted_on = {
+            "chain": f"chains of {len(states)} states",
+            "urn": f"urns of {len(states)} colours",
+            "coin": "coins",
+        }[component_noun(result)]
         raise MixlensError(
             f"this prior was fitted on {fitted_on}: give that task, not {task!r:.80}"
         )

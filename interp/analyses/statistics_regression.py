@@ -1,7 +1,6 @@
 """Regressions of predictions on one statistic. Each is factorised once, and then fits any predictor."""
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from mixlens.interp.analyses.prior_fit import BATCH, Descent, Evidence
 from mixlens.tasks.statistics import Features
 
 Target = Float[Tensor, "point scored"]
@@ -19,6 +19,8 @@ MAX_FEATURES = 512
 _PROJECTED = 256
 _SHARED_UNITS = 16
 _UNITS = 96
+_HIDDEN, _LEARNING_RATE = 64, 6e-3
+_ATOMS = 128
 _PENALTIES = torch.tensor([1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, torch.inf])
 
 
@@ -148,37 +150,6 @@ def _orthonormal(columns: Float[Tensor, "row column"]) -> Float[Tensor, "row ran
     return torch.matmul(columns, (basis[:, kept] / spectrum[kept].sqrt()).float())
 
 
-_BATCH = 256
-_ATOMS = 128
-_HIDDEN = 64
-_Model = Callable[[Tensor | slice], Target]
-
-
-def _trained(
-    model: _Model,
-    parameters: Sequence[Tensor],
-    target: Target,
-    split: Split,
-    generator: torch.Generator,
-    steps: int,
-    rate: float,
-) -> Target:
-    """The model's fit at all points, after Adam with a rate that falls to zero."""
-    optimiser = torch.optim.Adam(
-        [p.requires_grad_() for p in parameters], rate, (0.9, 0.99), fused=True
-    )
-    scale = target.square().mean()
-    with torch.enable_grad():
-        for step in range(steps):
-            points = torch.randint(split.fitted.stop, (_BATCH,), generator=generator)
-            optimiser.param_groups[0]["lr"] = rate * min(1, 2 * (1 - step / steps))
-            optimiser.zero_grad()
-            (F.mse_loss(model(points), target[points]) / scale).backward()
-            optimiser.step()
-    with torch.no_grad():
-        return torch.cat([model(points) for points in torch.arange(len(target)).split(4096)])
-
-
 def fit_network(
     inputs: Float[Tensor, "point feature"],
     start: Target,
@@ -194,12 +165,23 @@ def fit_network(
     out, biases = torch.zeros(target.shape[1], _HIDDEN), torch.zeros(2, _HIDDEN)
     scale = target.std()
 
-    def model(points: Tensor | slice) -> Target:
+    def model(points: Tensor) -> Target:
         hidden = F.linear(inputs[points], first, biases[0]).relu()
         hidden = F.linear(hidden, second, biases[1]).relu()
         return start[points] + scale * F.linear(hidden, out)
 
-    return _trained(model, [first, second, out, biases], target, split, generator, steps, 6e-3)
+    parameters = [each.requires_grad_() for each in (first, second, out, biases)]
+    optimiser = torch.optim.Adam(parameters, betas=(0.9, 0.99), fused=True)
+    mean_square = target.square().mean()
+    with torch.enable_grad():
+        for step in range(steps):
+            points = torch.randint(split.fitted.stop, (BATCH,), generator=generator)
+            optimiser.param_groups[0]["lr"] = _LEARNING_RATE * min(1, 2 * (1 - step / steps))
+            optimiser.zero_grad()
+            (F.mse_loss(model(points), target[points]) / mean_square).backward()
+            optimiser.step()
+    with torch.no_grad():
+        return torch.cat([model(points) for points in torch.arange(len(target)).split(4096)])
 
 
 def fit_atoms(
@@ -213,22 +195,22 @@ def fit_atoms(
     """Bayes over a mixture of first-order chains that are fitted, with a fitted temperature."""
     n, k = singles.shape[1], target.shape[1]
     known = torch.zeros(len(singles), n, k) if transitions is None else transitions[..., :k]
-    rest = singles - F.pad(known.sum(dim=1), (0, n - k))
-    counts, last = torch.cat([known.flatten(1), rest], dim=1), split.last.clamp(max=n - 1)
+    # Symbols that are read but not scored become further states, which are never predicted.
+    known, probabilities = (F.pad(x, (0, n - k)) for x in (known, target + 1 / k))
+    counts = torch.cat([known, (singles - known.sum(dim=1))[:, None]], dim=1)
+    rows = split.last.clamp(max=n - 1)
+
     # Each atom starts as the statistic of one context, and as the prediction made there.
     seeds = torch.randint(split.fitted.stop, (_ATOMS,), generator=generator)
-    rows = (known[seeds] + 1).log() if transitions is not None else torch.zeros(_ATOMS, n, k)
-    rows[torch.arange(_ATOMS), last[seeds]] = (target[seeds] + 1 / k).clamp(min=0.01).log()
-    rows, shares = rows.permute(1, 2, 0).contiguous(), (singles[seeds] + 1).log().T.contiguous()
-    prior, sharpness = torch.zeros(_ATOMS), torch.tensor(-1.0)
-    current = F.one_hot(last, n).float()[..., None]
+    atoms = known[seeds] + 1
+    atoms[torch.arange(_ATOMS), rows[seeds]] = probabilities[seeds].clamp(min=0.01)
+    atoms[..., k:] = 1e-6
+    atoms, states = atoms.permute(1, 2, 0), (singles[seeds] + 1).T
 
-    def model(points: Tensor | slice) -> Target:
-        logs = rows.log_softmax(dim=1).flatten(0, 1)
-        evidence = torch.cat([logs, shares.log_softmax(dim=0)]) * sharpness.exp()
-        scores = torch.addmm(prior, counts[points], evidence)
-        # The floor keeps the weights from becoming subnormal numbers, which are slow.
-        weights = (scores - scores.detach().amax(dim=1, keepdim=True)).clamp(min=-30).softmax(dim=1)
-        return ((weights @ logs.exp().T).view(-1, n, k) * current[points]).sum(dim=1) - 1 / k
-
-    return _trained(model, [rows, shares, prior, sharpness], target, split, generator, steps, 0.06)
+    fitted = torch.randperm(split.fitted.stop, generator=generator)
+    evidence: Evidence = "unigram" if transitions is None else "transitions"
+    descent = Descent(evidence, atoms, counts[fitted], rows[fitted], probabilities[fitted], states)
+    descent.log_temperature.fill_(1.0)  # A soft posterior at first lets every atom learn.
+    descent.run(steps, steps)
+    chunks = counts.split(4096), rows.split(4096)
+    return torch.cat([*map(descent.prior().predict, *chunks)])[:, :k] - 1 / k

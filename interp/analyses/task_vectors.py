@@ -9,7 +9,7 @@ import xarray as xr
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mixlens.errors import MixlensError
+from mixlens.errors import MixlensError, split_warnings
 from mixlens.interp import bootstrap
 from mixlens.interp.analyses.probes import probe_targets, residual_streams
 from mixlens.interp.bootstrap import Array
@@ -322,7 +322,7 @@ def swap_chains(
             variables |= advantage.variables("advantage", ["swap", "rival"])
             coords = {"intervention": [*_INTERVENTIONS], "row": [*ROWS], "layer": index}
             coords |= {"swap": [*_SWAPS], "rival": [A_ROW, DONOR_ROW, CONTROL]}
-            notes = filter(None, fit["warnings"].item().split("; "))
+            notes = split_warnings(fit["warnings"].item())
             settings = {"task": describe_task(used)}
             return make_result("swap_chains", variables, coords, settings=settings, warnings=notes)
 

@@ -9,7 +9,8 @@ from mixlens.interp.analyses.implicit_prior import (
     memorisation_threshold,
     memorised_components,
 )
-from mixlens.interp.analyses.prior_fit import Descent, draw_prompts, transition_counts
+from mixlens.interp.analyses.prior_fit import Descent
+from mixlens.interp.analyses.prior_prompts import draw_prompts, transition_counts
 from tests.planted_algorithms import (
     blend,
     foreign_to,
@@ -34,18 +35,28 @@ def test_counts_match_a_loop():
         assert torch.equal(counts[row, place], expected)
 
 
-@pytest.mark.parametrize(("evidence", "rows"), [("transitions", 3), ("unigram", 3), ("unigram", 1)])
-def test_the_gradient_matches_autograd(evidence, rows):
+@pytest.mark.parametrize(
+    ("evidence", "rows", "free_start"),
+    [
+        ("transitions", 3, False),
+        ("transitions", 3, True),
+        ("unigram", 3, False),
+        ("unigram", 1, False),
+    ],
+)
+def test_the_gradient_matches_autograd(evidence, rows, free_start):
     generator = torch.Generator().manual_seed(0)
     atoms = torch.randn(rows, 3, 5, generator=generator).softmax(1)
     counts = torch.randint(3, (20, 4, 3), generator=generator).float()
     row = torch.randint(rows, (20,), generator=generator)
     targets = torch.randn(20, 3, generator=generator).softmax(1)
-    descent = Descent(evidence, atoms, counts, row, targets)
+    descent = Descent(evidence, atoms, counts, row, targets, atoms[0] if free_start else None)
     log_start = descent.prior().states.log()
     values = descent.values.clone().requires_grad_()
     logs = values[:-6].view(-1, 3, 5).log_softmax(1)
-    if evidence == "transitions":
+    if free_start:
+        scores = torch.einsum("bij,ija->ba", counts, logs)
+    elif evidence == "transitions":
         scores = torch.einsum("bij,ija->ba", counts, torch.cat([logs, log_start[None]]))
     else:
         scores = counts.sum(1) @ logs[-1]
