@@ -15,23 +15,9 @@ from mixlens.errors import MixlensError, first_line
 
 _ABSOLUTE = re.compile(r"(?<![^\s'\"(\[=])(?:[A-Za-z]:[\\/]|\\\\|/)(?=[^\s/])")
 _FOLDERS = re.compile(r"(?:[^\s'\"\\/]+[\\/]+)*")
-
-
-def without_folders(text: str) -> str:
-    """The text with each absolute path cut down to the name of its file or its last folder."""
-    for root in reversed(list(_ABSOLUTE.finditer(text))):
-        before, path = text[: root.start()], text[root.start() :]
-        # A folder's name may hold spaces, and only the disk tells where such a path ends.
-        ends = (separator.end() for separator in re.finditer(r"[\\/]+", path))
-        known = max((end for end in ends if os.path.isdir(path[:end])), default=len(root[0]))
-        text = before + _FOLDERS.sub("", path[known:], count=1)
-    return text
-
-
 PathLike = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 256 * 2**20
-MAX_YAML_SIZE = 2**21
 _PARTIAL_SUFFIX = ".partial"
 
 
@@ -93,51 +79,24 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _YamlLoader(yaml.SafeLoader):
-    """Safe YAML, in which 1e-5 is a number, a tuple is a list and a key is given once."""
+    """As `yaml.safe_load`, but 1e-5 is a number, a tuple is a list, and a key is given once."""
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        pairs = node.value if isinstance(node, yaml.MappingNode) else []
-        scalars = [(key, value) for key, value in pairs if isinstance(key, yaml.ScalarNode)]
-        # Keys that a merge brings in may be overridden, and a node is flattened only once.
-        if not hasattr(node, "merged"):
-            _unique_keys([(key.value, value.value) for key, value in scalars if key.value != "<<"])
-        return super().construct_mapping(node, deep)
-
-    def construct_tuple(self, node: Any) -> list[Any]:
-        return self.construct_sequence(node)
-
-    def flatten_mapping(self, node: Any) -> None:
-        node.merged = True
-        super().flatten_mapping(node)
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        pairs = [(key.value, value.value) for key, value in node.value]
+        _unique_keys([pair for pair in pairs if isinstance(pair[0], str) and pair[0] != "<<"])
+        return node
 
 
 _YamlLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
-_YamlLoader.add_constructor("tag:yaml.org,2002:python/tuple", _YamlLoader.construct_tuple)
-
-
-def _expanded_size(node: yaml.Node, known: dict[int, int]) -> int:
-    """The size with each alias written out: a few lines of aliases can stand for gigabytes."""
-    if isinstance(node, yaml.ScalarNode):
-        return 1 + len(node.value)
-    if id(node) not in known:
-        known[id(node)] = MAX_YAML_SIZE  # so that a node that contains itself is too large
-        mapping = isinstance(node, yaml.MappingNode)
-        children = [part for pair in node.value for part in pair] if mapping else node.value
-        known[id(node)] = 1 + sum(_expanded_size(child, known) for child in children)
-    return known[id(node)]
+_YamlLoader.add_constructor("tag:yaml.org,2002:python/tuple", _YamlLoader.construct_yaml_seq)
 
 
 def _parse_yaml(text: str) -> Any:
-    if len(text) > MAX_YAML_SIZE:
-        raise ValueError("it is past the limit of 2 MiB: use JSON")
     try:
-        loader = _YamlLoader(text)
-        node = loader.get_single_node()
-        if node is not None and _expanded_size(node, {}) > MAX_YAML_SIZE:
-            raise ValueError("its aliases expand past the limit of 2 MiB")
-        return None if node is None else loader.construct_document(node)
+        return yaml.load(text, _YamlLoader)
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ValueError(f"{error.problem}{line}") from error
@@ -185,3 +144,14 @@ def check_format(path: Path, version: object, known: int) -> None:
         raise MixlensError(
             f"{path} has format version {version}, and this mixlens reads up to {known}: upgrade it"
         )
+
+
+def without_folders(text: str) -> str:
+    """The text with each absolute path cut down to the name of its file or its last folder."""
+    for root in reversed(list(_ABSOLUTE.finditer(text))):
+        before, path = text[: root.start()], text[root.start() :]
+        # A folder's name may hold spaces, and only the disk tells where such a path ends.
+        ends = (separator.end() for separator in re.finditer(r"[\\/]+", path))
+        known = max((end for end in ends if os.path.isdir(path[:end])), default=len(root[0]))
+        text = before + _FOLDERS.sub("", path[known:], count=1)
+    return text

@@ -80,14 +80,15 @@ class ModelConfig(Settings):
                 f"n_heads is {self.n_heads}, which doesn't divide d_model = {self.d_model}: "
                 "change one of them, or set d_head"
             )
-        if self.positional_embedding_type == "rotary" and self._head_width() % 2:
+        if self.positional_embedding_type == "rotary" and _head_width(self) % 2:
             raise SettingError(
-                f"d_head is {self._head_width()}, but rotary positions turn pairs: make it even"
+                f"d_head is {_head_width(self)}, but rotary positions turn pairs: make it even"
             )
         return self
 
-    def _head_width(self) -> int:
-        return self.d_head or self.d_model // (1 if self.heads == "averaged" else self.n_heads)
+
+def _head_width(model: ModelConfig) -> int:
+    return model.d_head or model.d_model // (1 if model.heads == "averaged" else model.n_heads)
 
 
 def resolve(model: ModelConfig, task: Task) -> ModelConfig:
@@ -103,7 +104,7 @@ def resolve(model: ModelConfig, task: Task) -> ModelConfig:
             f"{task.d_vocab_out} output tokens: leave it out"
         )
     sizes = {
-        "d_head": model._head_width(),
+        "d_head": _head_width(model),
         "d_mlp": model.d_mlp or 4 * model.d_model,
         "n_ctx": model.n_ctx or task.length,
     }
@@ -201,7 +202,9 @@ class TrainConfig(Settings):
     @field_validator("during", mode="before")
     @classmethod
     def _as_tables(cls, during: Any) -> Any:
-        listed = during if isinstance(during, list) else [during] * (during is not None)
+        if during is None:
+            return None
+        listed = during if isinstance(during, list) else [during]
         try:
             return [Intervention.parse(each).stored() for each in listed] or None
         except MixlensError as error:

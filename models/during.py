@@ -47,11 +47,6 @@ def _index(name: str, parts: Collection[PartKey], cfg: Any) -> slice | list[int]
 
 
 Steps = tuple[int, int | None] | None
-STEPS = {
-    "steps": "(start, stop), for `train(during=...)`: it acts in the updates that lead from the "
-    "weights of step `start` to those of step `stop`. A `stop` of None is never reached. By "
-    "default it acts in all."
-}
 
 ENDS = ("embed", "unembed")
 _OPTIONS = {"freeze": (), "knockout": ("ablation", "seed", "draw"), "clamp": ("pattern",)}

@@ -1,8 +1,9 @@
 """The clamps and knockouts of a run as edits of a forward pass, with their random numbers.
 
-Unlike a `torch.Generator` this has no state. A number is the same on any device, however many are
-drawn with it, and drawing can be compiled or captured in a CUDA graph. The function is SplitMix64
-(Steele, Lea and Flood 2014): output number `counter` of the stream that `key` seeds.
+The numbers come from SplitMix64 (Steele, Lea and Flood 2014): `bits(key, counter)` is output number
+`counter` of the stream that `key` seeds. Unlike a `torch.Generator` it has no state, so a number is
+the same on any device, however many are drawn with it, and drawing can be compiled or captured in a
+CUDA graph. Dropout and the batches that are drawn on a device use it too.
 """
 
 import math
@@ -65,10 +66,13 @@ class ForwardChanges:
                 named = [(layer, head) in parts for head in range(cfg.n_heads)]
                 if each.kind == "clamp":
                     heads = [head for head in range(cfg.n_heads) if named[head]]
-                    self._clamps += [(layer, heads, each.pattern)] * bool(heads)
+                    if heads:
+                        self._clamps.append((layer, heads, each.pattern))
                     continue
                 masks = {Site("z", layer): named, Site("mlp_out", layer): [(layer, None) in parts]}
-                for site in (site for site in masks if any(masks[site])):
+                for site in masks:
+                    if not any(masks[site]):
+                        continue
                     indices = each.seed, each.draw, layer
                     keys = [derive_seed(seed, f"noise {site.kind}", *indices) for seed in seeds]
                     key = torch.tensor(keys, device=device) if each.ablation == "noise" else None

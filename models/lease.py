@@ -1,16 +1,23 @@
-"""A lock on a folder that works across hosts, and that expires if its holder dies."""
+"""A lock on a folder that works across hosts, and that expires if its holder dies.
+
+The holder writes a token into `.lock`, and touches the file every second. A study's workers read
+the token to learn whether the study still runs.
+
+`filelock.SoftFileLease` is similar, but waits out each dead lock by itself: after a host has died,
+a stack of 128 runs would wait 43 minutes, where here it waits 20 seconds.
+"""
 
 import contextlib
 import json
 import os
 import socket
-import threading
 import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from mixlens.bars import every
 from mixlens.errors import MixlensError
 
 LOCK = ".lock"
@@ -24,6 +31,8 @@ _last_beats: dict[tuple[int, str], int] = {}
 
 @dataclass(frozen=True)
 class Lease:
+    """A lock that was taken. Any process can check whether it is still held."""
+
     path: Path
     token: str
 
@@ -120,22 +129,20 @@ def _acquire(held: Lease) -> None:
 def lease(folder: Path) -> Iterator[Lease]:
     """Hold `folder`. Two may take over a stale lock at once, so call `require` before writing."""
     token = json.dumps({"pid": os.getpid(), "host": _host(), "id": uuid.uuid4().hex})
-    held, done = Lease(folder.absolute() / LOCK, token), threading.Event()
+    held = Lease(folder.absolute() / LOCK, token)
     try:
         _acquire(held)
     except OSError as error:
         raise MixlensError(f"can't write in {folder}: {error.strerror or error}") from error
 
     def beat() -> None:
-        while not done.wait(HEARTBEAT_SECONDS):
-            with contextlib.suppress(OSError):
-                if held.is_held():
-                    os.utime(held.path)
+        with contextlib.suppress(OSError):
+            if held.is_held():
+                os.utime(held.path)
 
-    threading.Thread(target=beat, daemon=True).start()
     try:
-        yield held
+        with every(HEARTBEAT_SECONDS, beat):
+            yield held
     finally:
-        done.set()
         if held.is_held():
             held.path.unlink(missing_ok=True)

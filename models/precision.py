@@ -64,8 +64,9 @@ def matmul_precision(level: Literal["highest", "high"]) -> Iterator[None]:
         cudnn = backends.cudnn.allow_tf32
     torch.set_float32_matmul_precision(level)
     backends.cudnn.allow_tf32 = level == "high"
-    for kernel, _ in newer if level == "highest" else ():
-        kernel.fp32_precision = "ieee"
+    if level == "highest":
+        for kernel, _ in newer:
+            kernel.fp32_precision = "ieee"
     try:
         yield
     finally:

@@ -81,7 +81,8 @@ def _joined(stored: Document, given: Document, out: Path) -> Document:
     checkpoints = (RunFolder(folder).checkpoints() for folder in _run_folders(out))
     reached = max((step for steps in checkpoints for step in steps), default=0)
     return given | {
-        "train": given["train"] | {"steps": _enough(_steps(stored), _steps(given), reached)},
+        "train": given["train"]
+        | {"steps": _steps_to_train(_steps(stored), _steps(given), reached)},
         "sweep": {key: _joined_axis(before[key], now[key], reached) for key in before},
         "analyses": _joined_analyses(stored, given, out),
     }
@@ -96,8 +97,8 @@ def _steps(document: Document) -> Any:
     return document["train"].get("steps", _DEFAULTS.steps)
 
 
-def _enough(stored: Any, given: Any, reached: int) -> Any:
-    """The given steps, unless a run is past them. So a study that was planned too long can be cut."""
+def _steps_to_train(stored: Any, given: Any, reached: int) -> Any:
+    """The given steps, even if fewer than were planned, unless a run is already past them."""
     numbers = isinstance(stored, int) and isinstance(given, int)
     return stored if numbers and given < min(stored, reached) else given
 
@@ -106,9 +107,10 @@ def _joined_axis(stored: Any, given: Any, reached: int) -> Any:
     if isinstance(given, list):
         return stored + [value for value in given if value not in stored]
     cases = stored | given
-    for name in (name for name in given if _STEPS in given[name] and name in stored):
-        steps = _enough(stored[name].get(_STEPS), given[name][_STEPS], reached)
-        cases[name] = given[name] | {_STEPS: steps}
+    for name in given:
+        if name in stored and _STEPS in given[name]:
+            steps = _steps_to_train(stored[name].get(_STEPS), given[name][_STEPS], reached)
+            cases[name] = given[name] | {_STEPS: steps}
     return cases
 
 
@@ -134,7 +136,10 @@ def _run_folders(out: Path) -> list[Path]:
 
 
 def _in_their_folders(runs: list[Run], out: Path) -> list[Run]:
-    """A run stays where it was trained, though `seed` has become an axis or `init` has another label."""
+    """Keep each run in the folder where it was trained, even if its name has changed since.
+
+    That happens when `seed` becomes an axis, or `init` gets another label.
+    """
     folders = {}
     for folder in _run_folders(out):
         if record := RunFolder(folder).record():

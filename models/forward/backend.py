@@ -179,10 +179,12 @@ class Backend(ABC):
 
     def require_length(self, length: int) -> None:
         if length > self.cfg.n_ctx:
-            advice = ", or raise the limit with mixlens.wrap(model, n_ctx=)" * self.extrapolates
+            advice = "shorten it"
+            if self.extrapolates:
+                advice += ", or raise the limit with mixlens.wrap(model, n_ctx=)"
             raise MixlensError(
                 f"a prompt has {length} tokens, but the model's context n_ctx is {self.cfg.n_ctx}: "
-                f"shorten it{advice}"
+                f"{advice}"
             )
 
     def width(self, site: Site) -> tuple[int, ...]:

@@ -1,7 +1,8 @@
 """A `HookedTransformer`'s back end: the fused pass where that is exact, else its own with hooks.
 
-A trial on a few tokens can't show a change that acts only at later positions or on other tokens. So
-these checks look at the model itself: at its hooks, its code and its tables.
+The fused pass is exact only for a model that the user hasn't changed. A trial on a few tokens would
+miss a change that acts at later positions or on other tokens, so the checks here look at the model
+itself: at its hooks, its code and its tables.
 """
 
 import inspect
@@ -230,7 +231,7 @@ def _substitutes(model: HookedTransformer, name: str, flag: str, function: Hook)
         if "positions" in seen:
             normed = normed + seen["positions"][:, :, None]
         # Where heads share keys and values, `W_K` repeats `_W_K` for each head.
-        own = "_" * (output.shape[2] < model.cfg.n_heads)
+        own = "_" if output.shape[2] < model.cfg.n_heads else ""
         weight, bias = (getattr(block.attn, f"{own}{kind}_{letter.upper()}") for kind in "Wb")
         projected: Tensor = torch.einsum("bphd,hde->bphe", normed, weight) + bias
         return projected

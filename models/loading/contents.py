@@ -66,7 +66,9 @@ def unpack(stored: Any) -> Contents:
 
 
 def _tensor_names(stored: Any, depth: int) -> Iterator[str]:
-    for key, value in stored.items() if isinstance(stored, Mapping) and depth else ():
+    if not depth or not isinstance(stored, Mapping):
+        return
+    for key, value in stored.items():
         if isinstance(value, Tensor):
             yield str(key)
         else:

@@ -120,7 +120,9 @@ def _same_frequencies(model: HookedTransformer, original: Any) -> bool:
     """Whether each layer turns by angles that the original has. GPT-J's are fixed, and not stored."""
     buffers = original.named_buffers()
     theirs = [v.float() for k, v in buffers if k.endswith("inv_freq") and "original" not in k]
-    for block in model.blocks if theirs and model.cfg.n_ctx > 1 else ():
+    if not theirs or model.cfg.n_ctx <= 1:
+        return True
+    for block in model.blocks:
         angles = torch.atan2(block.attn.rotary_sin[1], block.attn.rotary_cos[1])
         own = angles.sort(descending=True).values[::2]
         if not any(own.shape == t.shape and torch.allclose(own, t, 1e-5, 0) for t in theirs):

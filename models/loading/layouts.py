@@ -134,8 +134,10 @@ class _Taker:
 
     def __call__(self, key: str, *shape: int, stored: bool = True) -> Tensor:
         """The tensor, which must have this shape; zeros where the layout doesn't store it."""
-        if not stored or key not in self.left:
-            self.missing += [key] * stored
+        if not stored:
+            return torch.zeros(shape)
+        if key not in self.left:
+            self.missing.append(key)
             return torch.zeros(shape)
         if (value := self.left.pop(key)).shape != shape:
             raise MixlensError(f"{key} has the shape {list(value.shape)}, not {list(shape)}")

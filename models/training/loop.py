@@ -4,7 +4,7 @@ import json
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -36,89 +36,6 @@ from mixlens.tasks.output import is_real
 from mixlens.tasks.storage import save_task
 from mixlens.tasks.task import Task, require_task
 from mixlens.written import EARLIER, OutputFolder
-
-
-class Saver:
-    """A run whose folder is held. It is at step `done`, with `state` unless it is yet to start."""
-
-    def __init__(self, run: Training, held: Lease) -> None:
-        self.run, self._held, self._folder = run, held, RunFolder(run.folder)
-        self._output = OutputFolder(run.folder)
-        self._settings = run.identity()
-        # Another process may have written here while this one waited for the lock.
-        self._folder.require_room_for(self._settings, run.recipe.steps)
-        # A run that was extended also has the checkpoints at which it once ended.
-        self.wanted = {*checkpoint_steps(run.recipe), *self._folder.checkpoints()}
-        self._damaged = self._folder.damaged_checkpoints()
-        self.done = 0
-        self.state: dict[str, Tensor] | None = None
-        try:
-            self._resume()
-        except MixlensError as error:
-            message = (
-                f"training starts again from step 0, because {error}. Checkpoints that come out "
-                f"differently are kept in the run's folder {EARLIER}/."
-            )
-            warnings.warn(message, MixlensWarning, stacklevel=1)
-
-    def begin(self, trainer: Trainer) -> None:
-        self.record("running", self.done, trainer)
-        if not self._folder.has_own_task():
-            if self._folder.task_file.exists():
-                self._output.keep(self._folder.task_file.name)
-            save_task(self.run.task, self._folder.task_file)
-        remove_partial_files(self._folder.path)
-
-    def record(self, status: str, step: int, trainer: Trainer) -> None:
-        self._held.require()
-        state = {"status": status, "step": step, "steps": self.run.recipe.steps}
-        self._folder.write_record(self._settings, **state, **trainer.hardware())
-
-    def save(self, step: int, trainer: Trainer, index: int) -> None:
-        """Write the resume file, and a checkpoint if this step has one."""
-        self._held.require()
-        real, during = is_real(self.run.task), self.run.recipe.during
-        origin = {
-            "settings": json.dumps(self._settings),
-            "format_version": REAL_INPUT_VERSION if real else format_version(during),
-        }
-        if step in self.wanted and not self._is_saved(step, tensors := trainer.tensors(index)):
-            file, digest = self._folder.checkpoint_file(step), self._settings["task"]["digest"]
-            # Training again, on other hardware or in another stack, may round to other weights.
-            if file.exists():
-                self._output.keep(file.name)
-            fields = lens_fields(self.run.model, self.run.task)
-            save_checkpoint(file, tensors, fields, step, digest, **origin)
-            self._damaged.pop(step, None)
-        self.done, self.state = step, trainer.state(index, step)
-        write_tensors(self._folder.resume_file, self.state, step=step, **origin)
-
-    def _is_saved(self, step: int, tensors: Mapping[str, Tensor]) -> bool:
-        if step in self._damaged or not (file := self._folder.checkpoint_file(step)).exists():
-            return False
-        saved = read_tensors(file)[0]
-        return all(saved[name].equal(tensors[name]) for name in saved.keys() & tensors.keys())
-
-    def _resume(self) -> None:
-        if not (file := self._folder.resume_file).exists():
-            return
-        try:
-            state, header = read_tensors(file)
-            done = int(header["step"])
-            # If a checkpoint before the resume step is missing, train again from the start.
-            if any(step < done for step in self.wanted - self._folder.checkpoints().keys()):
-                return
-            Trainer([self.run]).restore(0, state, done)
-        except (MixlensError, LookupError, ValueError):
-            raise MixlensError(f"{file} is damaged, or belongs to another run") from None
-        for step in (step for step in self._damaged if step < done):
-            raise MixlensError(f"{self._folder.checkpoint_file(step)} {self._damaged[step]}")
-        if other := other_setting(header, self._settings):
-            raise MixlensError(f"{file} belongs to another run, which has {other}")
-        if self._folder.resume_conflict() is not None:
-            raise MixlensError(f"{file} and the checkpoint of step {done} have different weights")
-        self.done, self.state = done, state
-
 
 # Log-spaced checkpoints end up hours apart, so the resume file is also written by the clock.
 _RESUME_SECONDS = 120
@@ -170,10 +87,12 @@ def train(
     architecture, given = starting_point(init, task, model or {}, config)
     run = Training(task, architecture, config, Path(out), given)
     if not is_finished(run):
-        own_bar = bar("training", run.recipe.steps, show=in_notebook())
-        memory = explaining_memory("training", "lower batch_size, or the size of the model")
-        with memory, own_bar if progress is None else nullcontext(progress) as report:
-            if error := train_stack([run], report)[0]:
+        with (
+            explaining_memory("training", "lower batch_size, or the size of the model"),
+            bar("training", config.steps, show=progress is None and in_notebook()) as advance,
+        ):
+            [error] = train_stack([run], advance if progress is None else progress)
+            if error is not None:
                 raise error
     return open_series(run.folder, task=task)
 
@@ -214,6 +133,8 @@ def train_stack(
 
 
 class _Stack:
+    """The runs that are still `open`, and the errors of those that failed, by their number."""
+
     def __init__(self, progress: Callable[[int], None]) -> None:
         self.open: dict[int, Saver] = {}
         self.errors: dict[int, MixlensError] = {}
@@ -235,9 +156,10 @@ class _Stack:
         savers = {number: saver for number, saver in self.open.items() if saver.done == first}
         runs = [saver.run for saver in savers.values()]
         trainer, wanted = Trainer(runs), {last}.union(*(s.wanted for s in savers.values()))
-        for index, (number, saver) in enumerate(savers.items()):
-            if saver.state is not None:
-                trainer.restore(index, saver.state, first)
+        restored = [saver.restore(trainer, index) for index, saver in enumerate(savers.values())]
+        if not all(restored):
+            return  # the next call starts with those that are back at step 0
+        for number, saver in savers.items():
             with self.failing_alone(number):
                 saver.begin(trainer)
         check_steps = 1 if runs[0].recipe.device == "cpu" else _GPU_CHECK_STEPS
@@ -253,7 +175,9 @@ class _Stack:
             if not self.open.keys() & savers.keys():
                 return
 
-    def _check(self, trainer: Trainer, savers: dict[int, Saver], step: int, *, save: bool) -> None:
+    def _check(
+        self, trainer: Trainer, savers: dict[int, "Saver"], step: int, *, save: bool
+    ) -> None:
         """A run that has failed keeps its place in the trainer, so that no shape changes."""
         diverged = trainer.diverged(step, weights=save)
         for index, (number, saver) in enumerate(savers.items()):
@@ -271,3 +195,101 @@ class _Stack:
                 if step == saver.run.recipe.steps:
                     saver.record("finished", step, trainer)
                     del self.open[number]
+
+
+class Saver:
+    """A run whose folder is held. It is at step `done`, with `state` unless it is yet to start."""
+
+    def __init__(self, run: Training, held: Lease) -> None:
+        self.run, self._held, self._folder = run, held, RunFolder(run.folder)
+        self._output = OutputFolder(run.folder)
+        self._settings = run.identity()
+        # Another process may have written here while this one waited for the lock.
+        self._folder.require_room_for(self._settings, run.recipe.steps)
+        # A run that was extended also has the checkpoints at which it once ended.
+        self.wanted = {*checkpoint_steps(run.recipe), *self._folder.checkpoints()}
+        self._damaged = self._folder.damaged_checkpoints()
+        self.done = 0
+        self.state: dict[str, Tensor] | None = None
+        try:
+            self._read_resume_file()
+        except MixlensError as error:
+            self._start_again(str(error))
+
+    def restore(self, trainer: Trainer, index: int) -> bool:
+        """Put the run's state into the trainer. False if it doesn't fit, and the run starts anew."""
+        try:
+            if self.state is not None:
+                trainer.restore(index, self.state, self.done)
+        except (LookupError, ValueError):
+            self._start_again(f"{self._folder.resume_file} is damaged, or belongs to another run")
+            return False
+        return True
+
+    def begin(self, trainer: Trainer) -> None:
+        self.record("running", self.done, trainer)
+        if not self._folder.has_own_task():
+            if self._folder.task_file.exists():
+                self._output.keep(self._folder.task_file.name)
+            save_task(self.run.task, self._folder.task_file)
+        remove_partial_files(self._folder.path)
+
+    def record(self, status: str, step: int, trainer: Trainer) -> None:
+        self._held.require()
+        state = {"status": status, "step": step, "steps": self.run.recipe.steps}
+        self._folder.write_record(self._settings, **state, **trainer.hardware())
+
+    def save(self, step: int, trainer: Trainer, index: int) -> None:
+        """Write the resume file, and a checkpoint if this step has one."""
+        self._held.require()
+        real, during = is_real(self.run.task), self.run.recipe.during
+        origin = {
+            "settings": json.dumps(self._settings),
+            "format_version": REAL_INPUT_VERSION if real else format_version(during),
+        }
+        state = trainer.state(index, step)
+        tensors = trainer.state_dict_of(state)
+        if step in self.wanted and not self._is_saved(step, tensors):
+            file, digest = self._folder.checkpoint_file(step), self._settings["task"]["digest"]
+            # Training again, on other hardware or in another stack, may round to other weights.
+            if file.exists():
+                self._output.keep(file.name)
+            fields = lens_fields(self.run.model, self.run.task)
+            save_checkpoint(file, tensors, fields, step, digest, **origin)
+            self._damaged.pop(step, None)
+        self.done, self.state = step, state
+        write_tensors(self._folder.resume_file, state, step=step, **origin)
+
+    def _is_saved(self, step: int, tensors: Mapping[str, Tensor]) -> bool:
+        if step in self._damaged or not (file := self._folder.checkpoint_file(step)).exists():
+            return False
+        saved = read_tensors(file)[0]
+        return all(saved[name].equal(tensors[name]) for name in saved.keys() & tensors.keys())
+
+    def _start_again(self, cause: str) -> None:
+        self.done, self.state = 0, None
+        message = (
+            f"training starts again from step 0, because {cause}. Checkpoints that come out "
+            f"differently are kept in the run's folder {EARLIER}/."
+        )
+        warnings.warn(message, MixlensWarning, stacklevel=1)
+
+    def _read_resume_file(self) -> None:
+        if not (file := self._folder.resume_file).exists():
+            return
+        try:
+            state, header = read_tensors(file)
+            done = int(header["step"])
+        except (MixlensError, LookupError, ValueError):
+            raise MixlensError(f"{file} is damaged, or belongs to another run") from None
+        # If a checkpoint before the resume step is missing, train again from the start.
+        if any(step < done for step in self.wanted - self._folder.checkpoints().keys()):
+            return
+        for step, cause in self._damaged.items():
+            if step < done:
+                raise MixlensError(f"{self._folder.checkpoint_file(step)} {cause}")
+        if other := other_setting(header, self._settings):
+            raise MixlensError(f"{file} belongs to another run, which has {other}")
+        if self._folder.resume_conflict() is not None:
+            raise MixlensError(f"{file} and the checkpoint of step {done} have different weights")
+        self.done, self.state = done, state

@@ -217,8 +217,9 @@ def require_parts(during: Iterable[Intervention], model: ModelConfig, task: Task
     shared: dict[str, set[object]] = {}
     if model.tie_word_embeddings:
         shared["embed unembed"] = {"embed", "unembed"}
-    for layer in range(model.n_layers) if model.heads == "averaged" else ():
-        shared[f"{layer}.*"] = {(layer, head) for head in range(model.n_heads)}
+    if model.heads == "averaged":
+        for layer in range(model.n_layers):
+            shared[f"{layer}.*"] = {(layer, head) for head in range(model.n_heads)}
     for each in during:
         if each.pattern == "induction" and is_real(task):
             raise MixlensError(
@@ -226,8 +227,8 @@ def require_parts(during: Iterable[Intervention], model: ModelConfig, task: Task
                 '"uniform" or "previous_token"'
             )
         parts = each.keys(model)
-        for name, sharing in shared.items() if each.kind == "freeze" else ():
-            if parts & sharing and not sharing <= parts:
+        for name, sharing in shared.items():
+            if each.kind == "freeze" and parts & sharing and not sharing <= parts:
                 raise MixlensError(
                     f"{each.label()} takes only some of the parts {name!r}, which share a matrix "
                     "in this model: freeze them together"

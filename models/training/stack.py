@@ -105,11 +105,12 @@ def starting_point(
             f"{init!r:.60}: give interventions under during, and a series' model by load()"
         )
     labels = [each.label() for each in interventions(recipe.during)]
-    for each in (each for each in origin_of(init).active if each.label() not in labels):
-        raise MixlensError(
-            f"init was trained with {each.label()}: give that under during too, or start from the "
-            "weights alone, which its series gives by bare().load()"
-        )
+    for each in origin_of(init).active:
+        if each.label() not in labels:
+            raise MixlensError(
+                f"init was trained with {each.label()}: give that under during too, or start from "
+                "the weights alone, which its series gives by bare().load()"
+            )
     stated = model.model_dump(exclude_unset=True) if isinstance(model, ModelConfig) else model
     if not isinstance(stated, Mapping):
         raise MixlensError(f"model must be a table of settings, not {model!r:.60}")
@@ -117,8 +118,9 @@ def starting_point(
     config = _architecture(init, task, stated)
     parameters = init.named_parameters(remove_duplicate=False)
     weights = {name: value.detach().to("cpu", copy=True) for name, value in parameters}
-    for name in (name for name, value in weights.items() if not value.isfinite().all()):
-        raise MixlensError(f"init's {name} is not finite: start from an earlier checkpoint")
+    for name, value in weights.items():
+        if not value.isfinite().all():
+            raise MixlensError(f"init's {name} is not finite: start from an earlier checkpoint")
     for key, value, sign, holds in _constraints(weights, config):
         if getattr(config, key) == value and not holds:
             raise MixlensError(f"model.{key} is {value!r}, but in init it is not so that {sign}")
@@ -169,11 +171,13 @@ def _architecture(init: HookedTransformer, task: Task, stated: Mapping[str, Any]
         for field in dataclasses.fields(built)
         if field.name not in ignored and getattr(cfg, field.name) != getattr(built, field.name)
     ]
-    for key in (key for key in differing if key in stated):
-        raise MixlensError(
-            f"model.{key} is {stated[key]!r}, but init has {getattr(cfg, key)!r}: leave it out"
-        )
     for key in differing:
+        if key in stated:
+            raise MixlensError(
+                f"model.{key} is {stated[key]!r}, but init has {getattr(cfg, key)!r}: leave it out"
+            )
+    if differing:
+        key = differing[0]
         raise MixlensError(
             f"mixlens can't train init, which has {key} = {getattr(cfg, key)!r}: its trainer knows "
             f"only {getattr(built, key)!r}"

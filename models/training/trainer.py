@@ -1,4 +1,7 @@
-"""A stack of runs in training: their weights, their optimiser, and one step."""
+"""A stack of runs in training: their weights, their optimiser, and one step.
+
+`Trainer.step` is the place to start. On a GPU the step is recorded as a CUDA graph and replayed.
+"""
 
 import gc
 import warnings
@@ -220,8 +223,12 @@ class Trainer:
 
     def tensors(self, run: int) -> dict[str, Tensor]:
         """The state dict of one run's `HookedTransformer`, on the CPU."""
-        row = self._optimiser.weights[run].to("cpu", copy=True)
-        return self._state_dict | self._tied(self._optimiser.named(row))
+        return self.state_dict_of(self.state(run, step=0))
+
+    def state_dict_of(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The state dict of a `HookedTransformer` with the weights in `state`, without a copy."""
+        weights = {name: state[f"weight/{name}"] for name in self._trained}
+        return self._state_dict | self._tied(weights)
 
     def state(self, run: int, step: int) -> dict[str, Tensor]:
         """All that `restore` needs to go on as if never stopped, in this stack or another."""
@@ -332,8 +339,9 @@ class Trainer:
         return tensors
 
     def _shared_outputs(self) -> list[str]:
-        layers = range(self._model.n_layers) if self._model.heads == "averaged" else ()
-        return [f"blocks.{layer}.attn.W_O" for layer in layers]
+        if self._model.heads != "averaged":
+            return []
+        return [f"blocks.{layer}.attn.W_O" for layer in range(self._model.n_layers)]
 
 
 def _compile(function: Step) -> Step:

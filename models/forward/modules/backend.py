@@ -112,11 +112,12 @@ class ModuleBackend(Backend):
                 self.attach(this, site, partial(counted, site))
             self._skip(stack, select, trace, shortcuts)
             logits = logits_of(self.module, tokens, self.layout.options)
-        for site in (site for site in edits if made[site] != 1):
-            raise MixlensError(
-                f"on prompts of {select.shape[1]} tokens the model computes {site.words} "
-                f"{made[site]} times, where once is needed: turn off any chunking in its config"
-            )
+        for site in edits:
+            if made[site] != 1:
+                raise MixlensError(
+                    f"on prompts of {select.shape[1]} tokens the model computes {site.words} "
+                    f"{made[site]} times, where once is needed: turn off any chunking in its config"
+                )
         if shortcuts.logits:
             return logits.reshape(int(select.sum()), self.cfg.d_vocab_out)
         return require_positions(logits, tokens)[select.to(logits.device)]
@@ -129,17 +130,22 @@ class ModuleBackend(Backend):
             return "that layer has no attention"
         if site.kind in ("post", "mlp_out") and layer.mlp_out is None:
             return cfg.no_mlps or "that layer has no MLP"
-        beside = "this model's MLPs run beside attention" * cfg.parallel_attn_mlp
-        reasons = {
-            "resid_pre": self.layout.no_stream,
-            "resid_post": self.layout.no_stream,
-            "resid_mid": beside or cfg.not_additive or "it has no attention" * (not layer.attn_out),
-            "attn_out": "no module of this model returns just that" * (not layer.attn_out),
-            "post": "this MLP doesn't end in one linear layer" * (not layer.neurons),
-            "pattern": "this model's attention isn't one plain softmax that torch computes"
-            * (not layer.patterns),
-        }
-        return reasons.get(site.kind) or None
+        match site.kind:
+            case "resid_pre" | "resid_post" if self.layout.no_stream:
+                return self.layout.no_stream
+            case "resid_mid" if cfg.parallel_attn_mlp:
+                return "this model's MLPs run beside attention"
+            case "resid_mid" if cfg.not_additive:
+                return str(cfg.not_additive)
+            case "resid_mid" if not layer.attn_out:
+                return "it has no attention"
+            case "attn_out" if not layer.attn_out:
+                return "no module of this model returns just that"
+            case "post" if not layer.neurons:
+                return "this MLP doesn't end in one linear layer"
+            case "pattern" if not layer.patterns:
+                return "this model's attention isn't one plain softmax that torch computes"
+        return None
 
     def attach(self, this: Pass, site: Site, edit: Change) -> None:
         """Add the hooks that make one edit."""
@@ -248,8 +254,9 @@ class ModuleBackend(Backend):
             return taken
         own = (site.kind in _AFTER_HEADS for site in edits if site.layer == first)
         known = all(own) and Site("z", first) in trace and self.layout.layers[first].attention
-        for attention in [True] * bool(known) + [False] * bool(first):
-            if self._agrees(tokens[:1], Shortcuts(below=first, attention=attention)):
+        for attention in (True, False):
+            saves_work = known if attention else first > 0
+            if saves_work and self._agrees(tokens[:1], Shortcuts(below=first, attention=attention)):
                 return taken._replace(below=first, attention=attention)
         return taken
 

@@ -44,13 +44,13 @@ def logits_of(model: nn.Module, tokens: Tensor, options: Mapping[str, Any]) -> T
 
 def require_positions(logits: Tensor, tokens: Tensor) -> Tensor:
     if logits.ndim != 3 or logits.shape[:2] != tokens.shape[:2]:
-        last_only = logits.shape[:-1] in (tokens.shape[:1], (len(tokens), 1))
-        raise MixlensError(
+        message = (
             f"a predictor must map tokens {list(tokens.shape)} to logits [batch, pos, vocab], "
             f"but this one returned {list(logits.shape)}"
-            + ": make its forward return all positions, and not only the last"
-            * last_only
         )
+        if logits.shape[:-1] in (tokens.shape[:1], (len(tokens), 1)):
+            message += ": make its forward return all positions, and not only the last"
+        raise MixlensError(message)
     return logits
 
 

@@ -171,8 +171,10 @@ def _stored_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
     from transformers.utils.hub import cached_file
 
+    if not name:
+        return None
     # Without its files, transformers would make up an empty tokenizer.
-    for file in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt") if name else ():
+    for file in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"):
         with suppress(OSError, ValueError):
             if cached_file(name, file, local_files_only=True):
                 options = {"local_files_only": True, "trust_remote_code": False}

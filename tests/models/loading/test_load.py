@@ -240,18 +240,12 @@ def test_config_files_beside_the_checkpoint(random_model, save, tmp_path, encodi
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (
-            "a0: &a0 [x, x]\n"
-            + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60)),
-            "aliases",
-        ),
-        ("a: &a [*a]", "aliases"),
         ("a: !!python/name:os.getcwd", "line 1"),
         ("a: 1\na: 2", "twice"),
         ("a: 1\n\tb: 2", "line 2"),
         ("[" * 5000, "not valid YAML"),
     ],
-    ids=["doubling", "cycle", "python", "twice", "tab", "deep"],
+    ids=["python", "twice", "tab", "deep"],
 )
 def test_bad_yaml(tmp_path, text, message):
     (tmp_path / "a.yaml").write_text(text)

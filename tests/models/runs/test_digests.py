@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mixlens as ml
-from mixlens.models.loading.stored import read_tensors
+from mixlens.models.loading.stored import read_tensors, write_tensors
 from mixlens.tasks.storage import load_task, save_task, stored_digest, task_digest
 
 pytestmark = pytest.mark.filterwarnings("error::mixlens.errors.MixlensWarning")
@@ -106,6 +106,17 @@ def test_an_unfit_resume_file(runs, run, tmp_path, source):
     else:
         (run / "resume.safetensors").write_bytes((run / "resume.safetensors").read_bytes()[:900])
     with pytest.warns(ml.MixlensWarning, match="starts again from step 0.*resume.safetensors"):
+        ml.train(TASK, run, **SETTINGS | {"steps": 15})
+    ml.train(TASK, tmp_path / "whole", **SETTINGS | {"steps": 15})
+    ends = (read_tensors(path / "step_000015.safetensors")[0] for path in (run, tmp_path / "whole"))
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
+
+
+def test_a_resume_file_that_lacks_a_tensor(run, tmp_path):
+    state, header = read_tensors(run / "resume.safetensors")
+    del state["weight/unembed.W_U"]
+    write_tensors(run / "resume.safetensors", state, step=header["step"])
+    with pytest.warns(ml.MixlensWarning, match="starts again from step 0.*is damaged"):
         ml.train(TASK, run, **SETTINGS | {"steps": 15})
     ml.train(TASK, tmp_path / "whole", **SETTINGS | {"steps": 15})
     ends = (read_tensors(path / "step_000015.safetensors")[0] for path in (run, tmp_path / "whole"))

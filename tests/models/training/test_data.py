@@ -10,7 +10,7 @@ from mixlens.models.training import data
 from mixlens.models.training.data import Feed, require_stream
 from mixlens.models.training.stack import Training
 from mixlens.seeds import derive_seed
-from mixlens.tasks import sampling as devices
+from mixlens.tasks import sampling
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 TASKS = {
@@ -52,7 +52,7 @@ def test_a_run_s_data_ignores_the_stack_the_blocks_and_the_device(name, small_bl
     own, steps = run(TASKS[name], seed=1), (1, 8, 9, 20, 21)
     alone = list(map(Feed([own], CPU).examples, steps))
     assert not torch.equal(alone[0].tokens, alone[1].tokens)
-    monkeypatch.setattr(devices, "HOST", None)
+    monkeypatch.setattr(sampling, "HOST", None)
     monkeypatch.setattr(data, "_MAX_BLOCK_STEPS", 7)
     feed = Feed([run(TASKS[name], seed=2), own], CPU)
     for step, expected in zip(steps, alone, strict=True):

@@ -19,7 +19,6 @@ from mixlens.models.forward import fused
 from mixlens.models.forward.backend import Site
 from mixlens.models.loading.stored import read_tensors
 from mixlens.models.training import loop
-from mixlens.models.training import trainer as capture
 from mixlens.models.training import trainer as trainer_module
 from mixlens.models.training.data import Piece
 from mixlens.models.training.loop import train_stack
@@ -164,7 +163,7 @@ def test_a_stack_gives_its_memory_back_while_its_errors_are_kept(monkeypatch, tm
         errors = train_stack([wild], lambda step: None)
         monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
         monkeypatch.setattr(torch.cuda, "empty_cache", refuses)
-        capture.free_gpu_memory()
+        trainer_module.free_gpu_memory()
     finally:
         gc.enable()
     assert isinstance(errors[0], ml.DivergedError)
