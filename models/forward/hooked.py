@@ -53,7 +53,7 @@ def is_stock(model: HookedTransformer) -> bool:
 
 def _of_lens(cls: type) -> bool:
     """Our subclass for real tokens counts, since the fused pass embeds as it does."""
-    return cls.__module__.startswith(("transformer_lens.", "mixlens.models.lens"))
+    return cls.__module__.startswith(("transformer_lens.", "mixlens.models.real_input"))
 
 
 def _is_plain(module: torch.nn.Module) -> bool:
