@@ -1,4 +1,8 @@
-"""The one way in which analyses call a predictor."""
+"""The one way in which analyses call a predictor: `Caller`, on one `Chunk` of a batch at a time.
+
+A model with heads runs through its `Backend`, which can edit activations. An `EditedModel` is such a
+model with edits of its own. Any other predictor is called as a plain `Function`.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -25,64 +29,6 @@ from mixlens.models.loading.origin import origin_of
 from mixlens.models.precision import Widening, dtype_of, full_precision
 from mixlens.tasks.state_tokens import OnTokens
 from mixlens.tasks.task import Batch, Predictor
-
-_TRIAL_ROWS = 2
-
-
-def is_ours(predictor: object) -> bool:
-    """Whether it is a mechanism of a built-in task, which is known to be causal and not random."""
-    owner = getattr(predictor, "__self__", predictor)
-    return type(owner).__module__.startswith("mixlens.tasks.")
-
-
-class Function:
-    """Before its first call, a user's predictor is tried twice on the same few prompts.
-
-    That shows whether it is random, and whether it runs a model of half precision.
-    """
-
-    def __init__(self, predictor: Predictor) -> None:
-        self._predictor, self._tried, self._widens = predictor, is_ours(predictor), False
-
-    def __call__(self, tokens: Shaped[Tensor, "batch pos ..."]) -> Float[Tensor, "batch pos vocab"]:
-        if not self._tried:
-            self._try(tokens[:_TRIAL_ROWS])
-        return _checked(self._output(tokens, Widening() if self._widens else None), tokens)
-
-    def _output(self, tokens: Tensor, widening: Widening | None) -> Any:
-        with full_precision(), ExitStack() as stack:
-            if isinstance(module := self._predictor, torch.nn.Module):
-                tokens = tokens.to(dtype_of(module)) if tokens.is_floating_point() else tokens
-                stack.enter_context(running(module))
-            elif widening is not None:
-                stack.enter_context(uncompiled())
-                stack.enter_context(widening)
-            output = self._predictor(tokens.clone())
-        logits = getattr(output, "logits", output)
-        return torch.as_tensor(logits) if hasattr(logits, "__array__") else logits
-
-    def _try(self, tokens: Tensor) -> None:
-        widening = Widening()
-        first, second = (self._output(tokens, widening) for _ in range(2))
-        if isinstance(first, Tensor) and not close(first, second, torch.float32):
-            raise MixlensError(
-                "this predictor gave different outputs in two calls on the same prompts: if it calls "
-                "a model with dropout, call model.eval() first or give the model itself, and seed "
-                "any other randomness anew in each call"
-            )
-        self._tried, self._widens = True, widening.saw_half_weights
-
-
-def _checked(logits: Any, tokens: Tensor) -> Tensor:
-    if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[:2] != tokens.shape[:2]:
-        returned = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-        wanted = "logits [batch, pos, vocab]" if tokens.ndim == 2 else "outputs [batch, pos, out]"
-        raise MixlensError(
-            f"a predictor must map tokens {list(tokens.shape)} to {wanted}, "
-            f"but this one returned {returned}"
-        )
-    return logits
-
 
 _MEMORY_BUDGET = 2**28
 # On a CPU a small model is fastest while a chunk's activations stay in the cache.
@@ -120,65 +66,6 @@ class Chunk:
         """The row in the whole batch and the position of each selected entry."""
         rows, positions = self.select.nonzero(as_tuple=True)
         return self.rows[rows], positions
-
-
-class EditedModel:
-    """A model with activations replaced: a predictor that also needs to know a chunk's rows."""
-
-    model: Any
-    floats_per_token = 0
-    """The memory that its edits take, beyond that of the forward pass."""
-
-    def edits(self, chunk: Chunk) -> Edits:
-        raise NotImplementedError
-
-    def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
-        batch, caller = as_batch(tokens), Caller(self)
-        if not batch.mask.all():
-            raise MixlensError("these prompts differ in length: give them to an analysis instead")
-        logits = [caller(chunk) for chunk in caller.chunks(batch, batch.mask)]
-        joined: Tensor = torch.cat(logits).unflatten(0, batch.mask.shape)
-        return joined.to(caller.device)
-
-
-class _AsTrained(EditedModel):
-    """A checkpoint under the clamps and knockouts of its training. Its noise is one fixed draw."""
-
-    def __init__(self, model: HookedTransformer) -> None:
-        self.model, self._device, self._active = model, model.W_E.device, origin_of(model).active
-        self._changes = ForwardChanges(self._active, model.cfg, [0], self._device)
-
-    def edits(self, chunk: Chunk) -> Edits:
-        tokens, rows = chunk.tokens.to(self._device), chunk.rows.to(self._device)
-        return self._changes.edits(tokens, rows[None], rows.new_zeros(()))
-
-    def __repr__(self) -> str:
-        return f"a HookedTransformer with {' and '.join(each.label() for each in self._active)}"
-
-
-def as_trained(predictor: Any) -> Any:
-    """The predictor itself, unless it is a checkpoint that was trained under interventions."""
-    trained_under = is_hooked_transformer(predictor) and origin_of(predictor).active
-    return _AsTrained(predictor) if trained_under else predictor
-
-
-class LayeredModel(EditedModel):
-    """`own_edits` on top of a model that may itself be edited."""
-
-    def __init__(self, base: Any, name: str) -> None:
-        base = as_trained(base)
-        self.base = base if isinstance(base, EditedModel) else None
-        self.model, self._name = base if self.base is None else base.model, name
-
-    def own_edits(self, chunk: Chunk) -> Edits:
-        raise NotImplementedError
-
-    def edits(self, chunk: Chunk) -> Edits:
-        own = self.own_edits(chunk)
-        return own if self.base is None else chained(self.base.edits(chunk), own)
-
-    def __repr__(self) -> str:
-        return f"{self._name} on {self.base or f'a {type(self.model).__name__}'}"
 
 
 class Caller:
@@ -321,12 +208,15 @@ class Caller:
         if real:
             return
         if cfg.d_vocab is None:
-            if (token := batch.tokens.min()) < 0:
-                raise MixlensError(f"token {int(token)} is negative: tokens count from 0")
+            if batch.tokens.min() < 0:
+                raise MixlensError(
+                    f"token {int(batch.tokens.min())} is negative: tokens count from 0"
+                )
             return
-        for token in batch.tokens[(batch.tokens < 0) | (batch.tokens >= cfg.d_vocab)][:1]:
+        outside = batch.tokens[(batch.tokens < 0) | (batch.tokens >= cfg.d_vocab)]
+        if len(outside):
             raise MixlensError(
-                f"token {int(token)} is outside the model's vocabulary of {cfg.d_vocab} "
+                f"token {int(outside[0])} is outside the model's vocabulary of {cfg.d_vocab} "
                 f"(0 to {cfg.d_vocab - 1})"
             )
 
@@ -339,3 +229,122 @@ class Caller:
         per_token = extra + self.backend.floats_per_token(length, edited=extra > 0)
         rows = _MEMORY_BUDGET // (4 * (length * per_token + 4 * selected * cfg.d_vocab_out))
         return int(max(1, min(rows, _CPU_TOKENS // length) if on_cpu else 4 * rows))
+
+
+class EditedModel:
+    """A model with activations replaced: a predictor that also needs to know a chunk's rows."""
+
+    model: Any
+    floats_per_token = 0
+    """The memory that its edits take, beyond that of the forward pass."""
+
+    def edits(self, chunk: Chunk) -> Edits:
+        raise NotImplementedError
+
+    def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
+        batch, caller = as_batch(tokens), Caller(self)
+        if not batch.mask.all():
+            raise MixlensError("these prompts differ in length: give them to an analysis instead")
+        logits = [caller(chunk) for chunk in caller.chunks(batch, batch.mask)]
+        joined: Tensor = torch.cat(logits).unflatten(0, batch.mask.shape)
+        return joined.to(caller.device)
+
+
+class _AsTrained(EditedModel):
+    """A checkpoint under the clamps and knockouts of its training. Its noise is one fixed draw."""
+
+    def __init__(self, model: HookedTransformer) -> None:
+        self.model, self._device, self._active = model, model.W_E.device, origin_of(model).active
+        self._changes = ForwardChanges(self._active, model.cfg, [0], self._device)
+
+    def edits(self, chunk: Chunk) -> Edits:
+        tokens, rows = chunk.tokens.to(self._device), chunk.rows.to(self._device)
+        return self._changes.edits(tokens, rows[None], rows.new_zeros(()))
+
+    def __repr__(self) -> str:
+        return f"a HookedTransformer with {' and '.join(each.label() for each in self._active)}"
+
+
+def as_trained(predictor: Any) -> Any:
+    """The predictor itself, unless it is a checkpoint that was trained under interventions."""
+    trained_under = is_hooked_transformer(predictor) and origin_of(predictor).active
+    return _AsTrained(predictor) if trained_under else predictor
+
+
+class LayeredModel(EditedModel):
+    """`own_edits` on top of a model that may itself be edited."""
+
+    def __init__(self, base: Any, name: str) -> None:
+        base = as_trained(base)
+        self.base = base if isinstance(base, EditedModel) else None
+        self.model, self._name = base if self.base is None else base.model, name
+
+    def own_edits(self, chunk: Chunk) -> Edits:
+        raise NotImplementedError
+
+    def edits(self, chunk: Chunk) -> Edits:
+        own = self.own_edits(chunk)
+        return own if self.base is None else chained(self.base.edits(chunk), own)
+
+    def __repr__(self) -> str:
+        return f"{self._name} on {self.base or f'a {type(self.model).__name__}'}"
+
+
+_TRIAL_ROWS = 2
+
+
+def is_ours(predictor: object) -> bool:
+    """Whether it is a mechanism of a built-in task, which is known to be causal and not random."""
+    owner = getattr(predictor, "__self__", predictor)
+    return type(owner).__module__.startswith("mixlens.tasks.")
+
+
+class Function:
+    """A predictor without a backend, whose output is checked.
+
+    Before its first call, a user's predictor is tried twice on the same few prompts.
+    That shows whether it is random, and whether it runs a model of half precision.
+    """
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor, self._tried, self._widens = predictor, is_ours(predictor), False
+
+    def __call__(self, tokens: Shaped[Tensor, "batch pos ..."]) -> Float[Tensor, "batch pos vocab"]:
+        if not self._tried:
+            self._try(tokens[:_TRIAL_ROWS])
+        return _checked(self._output(tokens, Widening() if self._widens else None), tokens)
+
+    def _output(self, tokens: Tensor, widening: Widening | None) -> Any:
+        with full_precision(), ExitStack() as stack:
+            module = self._predictor
+            if isinstance(module, torch.nn.Module):
+                tokens = tokens.to(dtype_of(module)) if tokens.is_floating_point() else tokens
+                stack.enter_context(running(module))
+            elif widening is not None:
+                stack.enter_context(uncompiled())
+                stack.enter_context(widening)
+            output = self._predictor(tokens.clone())
+        logits = getattr(output, "logits", output)
+        return torch.as_tensor(logits) if hasattr(logits, "__array__") else logits
+
+    def _try(self, tokens: Tensor) -> None:
+        widening = Widening()
+        first, second = (self._output(tokens, widening) for _ in range(2))
+        if isinstance(first, Tensor) and not close(first, second, torch.float32):
+            raise MixlensError(
+                "this predictor gave different outputs in two calls on the same prompts: if it calls "
+                "a model with dropout, call model.eval() first or give the model itself, and seed "
+                "any other randomness anew in each call"
+            )
+        self._tried, self._widens = True, widening.saw_half_weights
+
+
+def _checked(logits: Any, tokens: Tensor) -> Tensor:
+    if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[:2] != tokens.shape[:2]:
+        returned = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        wanted = "logits [batch, pos, vocab]" if tokens.ndim == 2 else "outputs [batch, pos, out]"
+        raise MixlensError(
+            f"a predictor must map tokens {list(tokens.shape)} to {wanted}, "
+            f"but this one returned {returned}"
+        )
+    return logits

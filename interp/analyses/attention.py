@@ -152,8 +152,11 @@ def pattern_sums(
         for index, keys in enumerate([*masks, behind.abs()]):
             keys = keys * chunk.select[..., None]
             total = torch.einsum("blhqk,bqk->blh", weights, keys.float())
-            chance = (keys.sum(dim=-1) / visible.sum(dim=-1)).sum(dim=1) * (index < len(masks))
-            queries = keys.any(dim=-1) if index < len(masks) else chunk.select
+            if index < len(masks):
+                chance = (keys.sum(dim=-1) / visible.sum(dim=-1)).sum(dim=1)
+                queries = keys.any(dim=-1)
+            else:  # the distance isn't corrected for chance
+                chance, queries = torch.zeros(len(keys)), chunk.select
             sums[chunk.rows, index] = total - chance[:, None, None]
             sizes[chunk.rows, index] = queries.sum(dim=1) - chance
     return sums, sizes

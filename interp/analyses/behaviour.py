@@ -135,7 +135,7 @@ def behaviour(
             variables = distance.variables("distance", ["behaviour"])
             variables |= id_distance.variables("id_distance")
             variables |= {"verdict": _verdict(distance, tolerance), "in_support": ood.in_support}
-            warnings = caveats() + [_NOT_BAYES] * bool(id_distance.value > tolerance)
+            warnings = [*caveats(), _NOT_BAYES] if id_distance.value > tolerance else caveats()
             coords = {"behaviour": list(BEHAVIOURS)}
             return make_result("behaviour", variables, coords, settings=settings, warnings=warnings)
 

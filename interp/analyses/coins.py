@@ -22,7 +22,7 @@ from mixlens.interp.inputs.positions import select
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.interventions.values import Ablated
-from mixlens.interp.lengths import LENGTH, fitted_length
+from mixlens.interp.lengths import default_length
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result, stack
 from mixlens.interp.scoring import Lengths, as_lengths, final_probabilities, log_probs
@@ -63,8 +63,14 @@ class _Curve:
         if not self._completion:
             return final_probabilities(predictor, self.batch)
         flips = self._task.scored_tokens
-        options: Any = {"sample": True, "allowed": flips, "seed": self._seed}
-        whole = decode(predictor, self.batch, max_new_tokens=self._completion, **options)
+        whole = decode(
+            predictor,
+            self.batch,
+            max_new_tokens=self._completion,
+            sample=True,
+            allowed=flips,
+            seed=self._seed,
+        )
         chosen = select(slice(-self._completion - 1, -1), whole.mask)
         along = log_probs(predictor, replace(whole, scored_tokens=flips), chosen)[chosen].exp()
         return along.view(len(whole), self._completion, 2).mean(dim=1).double()
@@ -119,7 +125,7 @@ def response_curve(
     model: Source,
     task: Task | None = None,
     *,
-    length: Lengths = (10, LENGTH),
+    length: Lengths | None = None,
     biases: Sequence[Share] | None = None,
     completion: Annotated[int, Ge(0)] = 0,
     knockouts: Parts | None = None,
@@ -134,8 +140,8 @@ def response_curve(
         model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
             the dimension `step` and the sweep's axes.
         task: the task that the model was trained on. A series or a sweep knows its own.
-        length: the flips in a prompt; one number or several. The default is shortened to fit the
-            model.
+        length: the flips in a prompt; one number or several. By default 10 and 100, shortened to
+            fit the model.
         biases: the biases of the coins that write prompts; by default 0, 0.05, …, 1.
         completion: above 0, average P(heads) over this many flips that the predictor samples after
             the prompt.
@@ -158,7 +164,8 @@ def response_curve(
         >>> curve["p_heads"].round(2).values.tolist()  # no further than the training coins
         [[0.1, 0.6]]
     """
-    length = fitted_length(length, model, task, completion=completion)
+    if length is None:
+        length = default_length("response_curve", model, task, completion=completion)
     lengths, over = as_lengths(length), KnockoutOptions(knockouts, ablation, draws, seed)
     grid = np.unique(np.arange(21) / 20 if biases is None else biases)
 
@@ -189,7 +196,7 @@ def markov_test(
     model: Source,
     task: Task | None = None,
     *,
-    length: Count = LENGTH,
+    length: Count | None = None,
     stay: tuple[Share, Share] = (0.7, 0.8),
     n_sequences: Sequences = 1000,
     seed: Seed = 0,
@@ -200,7 +207,7 @@ def markov_test(
         model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
             the dimension `step` and the sweep's axes.
         task: the task that the model was trained on. A series or a sweep knows its own.
-        length: the flips in a prompt. The default is shortened to fit the model.
+        length: the flips in a prompt. By default 100, shortened to fit the model.
         stay: the chain's probabilities of tails after tails, and of heads after heads.
         n_sequences: how many sequences to sample from a task.
         seed: seeds the sampled data, any noise, and the resampling behind the intervals.
@@ -217,7 +224,8 @@ def markov_test(
         >>> round(result["dependence"].sel(predictor="chain").item(), 2)  # 0.8 − (1 − 0.7)
         0.5
     """
-    length = fitted_length(length, model, task)
+    if length is None:
+        length = default_length("markov_test", model, task)
 
     def prepare(own: Task | None) -> Analysis:
         used = require_flips(task_or_default(task, own))

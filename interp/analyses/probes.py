@@ -48,9 +48,8 @@ class Labelled:
     classes: list[str] | None = None
 
     def digest(self) -> str:
-        return hashlib.sha256(self.chosen.numpy().tobytes() + self.values.tobytes()).hexdigest()[
-            :16
-        ]
+        content = self.chosen.numpy().tobytes() + self.values.tobytes()
+        return hashlib.sha256(content).hexdigest()[:16]
 
 
 def for_each_prompt(function: Callable[[Tensor], Any], batch: Batch) -> list[Any]:
@@ -87,7 +86,7 @@ def read_labels(
                 f"{list(array.shape)}: give labels as [prompt], as [prompt, position] without "
                 "padding, or for vectors as [prompt, position or 1, value]"
             )
-        places = np.flatnonzero(wanted) * (len(array) > 1)
+        places = np.flatnonzero(wanted) if len(array) > 1 else np.zeros(wanted.sum(), dtype=int)
         picked.append(array.reshape(len(array), -1)[places])
     if len({(array.shape[1], array.dtype.kind == "U") for array in picked}) > 1:
         raise MixlensError("the prompts' labels differ in size or type: make them all alike")
@@ -163,7 +162,9 @@ def residual_streams(
     caller = Caller(model, hooked=True)
     cfg, sites = caller.backend.cfg, list[Site]()
     for layer in range(cfg.n_layers):
-        sites += [Site("resid_pre", layer), *[Site("resid_mid", layer)] * between]
+        sites.append(Site("resid_pre", layer))
+        if between:
+            sites.append(Site("resid_mid", layer))
     sites.append(Site("resid_post", cfg.n_layers - 1))
     require_size("the residual streams to probe", len(sites) * int(chosen.sum()) * cfg.d_model)
     out = torch.empty(len(sites), int(chosen.sum()), cfg.d_model, dtype=torch.float32)

@@ -36,7 +36,7 @@ from mixlens.interp.inputs.positions import select
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.interventions.values import Ablated
-from mixlens.interp.lengths import LENGTH, fitted_length
+from mixlens.interp.lengths import default_length
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result, stack
 from mixlens.interp.scoring import Length, Lengths, as_lengths, final_probabilities, prompts_of
@@ -371,7 +371,7 @@ def attention_span(
     model: Source,
     task: Task | None = None,
     *,
-    length: Lengths = LENGTH,
+    length: Lengths | None = None,
     knockouts: Parts | None = None,
     ablation: UnpairedAblation = "mean",
     draws: Draws = DRAWS,
@@ -386,7 +386,7 @@ def attention_span(
             the dimension `step` and the sweep's axes.
         task: the task that the model was trained on. A series or a sweep knows its own.
         length: the tokens in a prompt; for coins, the flips. Several add the dimension `length`.
-            The default is shortened to fit the task and the model.
+            By default 100, shortened to fit the task and the model.
         knockouts: repeat the analysis without each of these sets of parts, written as in `ablate`.
             It adds the dimension `part`, with "intact" first.
         ablation: what replaces a part's output: "mean", "resample", "matched_noise", "noise" or
@@ -413,7 +413,8 @@ def attention_span(
         >>> fit["explanation"].item(), fit["temperature"].item()
         ('tempered', 4.0)
     """
-    length = fitted_length(length, model, task, n_sequences=n_sequences, seed=seed)
+    if length is None:
+        length = default_length("attention_span", model, task, n_sequences=n_sequences, seed=seed)
     lengths, over = as_lengths(length), KnockoutOptions(knockouts, ablation, draws, seed)
     if n_distances == 1:
         raise MixlensError("n_distances must be at least 2, or 0 to leave the profile out")

@@ -12,11 +12,10 @@ from annotated_types import Gt, Lt
 from mixlens.errors import MixlensError
 from mixlens.interp.analyses.attention import named_patterns, patterns_on
 from mixlens.interp.axes import ceased_at, finished_only, first_step, seed_axes
-from mixlens.interp.bootstrap import LEVEL, Estimate
-from mixlens.interp.circuits import hypotheses as function
-from mixlens.interp.circuits import structure
+from mixlens.interp.bootstrap import Estimate
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.hypotheses import Hypothesis, Role
+from mixlens.interp.circuits.structure import Faithful
 from mixlens.interp.circuits.trial import Ratio, Scale, Trial, baseline_warnings, raw_scores
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.batches import Data, Tokens, tokenised
@@ -171,10 +170,11 @@ def check(
         settings = tested.settings | {"held_out": finds or held_out}
         settings["hypotheses"] = {name: repr(claim) for name, claim in claims.items()}
         for claim in claims.values():
-            claim._prepared(tested)
+            claim.prepared(tested)
             if isinstance(claim.circuit, Role):
                 patterns_on(seen.batch, named_patterns(claim.circuit.patterns))
-        enough = (count := len(tested.kinds[tested.rows].unique())) >= MIN_SEQUENCES
+        count = len(tested.kinds[tested.rows].unique())
+        enough = count >= MIN_SEQUENCES
         few = f"{count} distinct prompts are too few for a verdict: test on {MIN_SEQUENCES} or more"
 
         def analyse(predictor: Any) -> xr.Dataset:
@@ -185,9 +185,12 @@ def check(
                     elements = named(search) if callable(named) else named
                     circuits[repr(named)] = Circuit(elements, model=predictor)
             kinds = {c.ablates_embedding for c in circuits.values()}
-            by_kind = {kind: trial._with_embedding(kind) for kind in sorted(kinds)}
+            by_kind = {kind: trial.with_embedding(kind) for kind in sorted(kinds)}
             trials = {key: by_kind[c.ablates_embedding] for key, c in circuits.items()}
-            raw = {k: raw_scores(t, t.alone(circuits[k]), 1 - LEVEL) for k, t in trials.items()}
+            raw = {
+                key: trials[key].measure(partial(raw_scores, circuit=circuit))
+                for key, circuit in circuits.items()
+            }
             results = {}
             for name, claim in claims.items():
                 key = repr(claim.circuit)
@@ -213,7 +216,7 @@ def check(
 
 def _allows_for_chance(claim: Hypothesis) -> bool:
     """The built-in kinds do, in their verdicts."""
-    return type(claim).criteria.__module__ in (function.__name__, structure.__name__)
+    return type(claim).criteria.__module__ in (Hypothesis.__module__, Faithful.__module__)
 
 
 def _named(hypotheses: Any) -> dict[str, Hypothesis]:
@@ -245,7 +248,7 @@ def _most_checkpoints(source: Source) -> int:
 def _judged(
     claim: Hypothesis, circuit: Circuit, trial: Trial, alpha: float, enough: bool
 ) -> xr.Dataset:
-    criteria = trial._criteria(partial(claim.criteria, circuit))
+    criteria = trial.measure(lambda each: list(claim.criteria(circuit, each)))
     if not criteria or not all(isinstance(criterion, Criterion) for criterion in criteria):
         raise MixlensError(f"{type(claim).__name__}.criteria must yield one Criterion or more")
     level = alpha / len(criteria)
@@ -281,7 +284,8 @@ def _judged(
 
 def _reason(criterion: Criterion, row: Mapping[str, Any]) -> str:
     explanation = criterion.explanation if isinstance(criterion, Ratio) else ""
-    return _REASON.format(**row) + f": {explanation}" * bool(explanation)
+    reason = _REASON.format(**row)
+    return f"{reason}: {explanation}" if explanation else reason
 
 
 def _from_chance(ratio: Ratio, trial: Trial, alpha: float) -> tuple[dict[str, Any], str]:
@@ -369,9 +373,12 @@ def across_seeds(result: xr.Dataset) -> xr.Dataset:
             side = above if sides[index, run] == "above" else below
             outcomes.append(side(estimate, margins[index, run]))
         supported, refuted = ((verdicts == word).sum() for word in ("supported", "refuted"))
-        outcomes += [unanimous(verdicts[ran]) if ran.sum() > 1 else "inconclusive"] * bool(refuted)
-        outcomes += ["inconclusive"] * bool(inflated[ran].any())
-        decided = all_of(outcomes) if supported or refuted else "inconclusive" if ran.any() else ""
+        if refuted:
+            outcomes.append(unanimous(verdicts[ran]) if ran.sum() > 1 else "inconclusive")
+        if inflated[ran].any():
+            outcomes.append("inconclusive")
+        undecided = "inconclusive" if ran.any() else ""
+        decided = all_of(outcomes) if supported or refuted else undecided
         return decided, ran.sum(), supported, refuted, *means
 
     arrays = xr.apply_ufunc(

@@ -188,7 +188,8 @@ class Circuit:
 
     def _like(self, members: Iterable[Member], *others: "Circuit") -> "Circuit":
         """These members, which ablate the embedding if this circuit or one of the `others` does."""
-        return Circuit([*members, NO_EMBED * any(c.ablates_embedding for c in (self, *others))])
+        ablates = any(circuit.ablates_embedding for circuit in (self, *others))
+        return Circuit([*members, NO_EMBED] if ablates else members)
 
     @cached_property
     def _places(self) -> dict[Element, set[str | None]]:
@@ -254,7 +255,7 @@ class Circuit:
         return (self - other) | (Circuit(other) - self)
 
     def __str__(self) -> str:
-        words = [NO_EMBED] * (self.ablates_embedding and EMBED not in map(source_of, self))
+        words = [NO_EMBED] if self.ablates_embedding and EMBED not in map(source_of, self) else []
         for element in self._places:
             places = sorted(filter(None, self._places[element]), key=_by_index)
             indices = ",".join(at for at in places if ":" not in at)
@@ -319,7 +320,9 @@ def _named(spec: Any, cfg: Any) -> Iterator[Member | str]:
     if isinstance(spec, Part | Edge | Placed):
         yield spec
     elif isinstance(spec, Circuit):
-        yield from [*spec, *[NO_EMBED] * spec.ablates_embedding]
+        yield from spec
+        if spec.ablates_embedding:
+            yield NO_EMBED
     elif isinstance(spec, str):
         for at, words in words_by_place(re.sub(r"\s*->\s*", "->", spec)).items():
             if at is None and NO_EMBED in words:
@@ -343,7 +346,8 @@ def _elements(words: list[str], cfg: Any) -> Iterator[Element]:
             '"all but" takes heads and MLPs, not edges: subtract those from '
             "Circuit.full(model).as_edges(model)"
         )
-    yield from [EMBED] * ("embed" in words)
+    if "embed" in words:
+        yield EMBED
     yield from _parts(" ".join(w for w in words if "->" not in w and w != "embed"), cfg)
     for word in (word for word in words if "->" in word):
         yield from _edges(word, cfg)

@@ -22,6 +22,7 @@ from mixlens.interp.circuits.trial import (
     baseline_warnings,
     better_baseline,
     faithfulness_over_chance,
+    has_gap,
     raw_scores,
 )
 from mixlens.interp.declaring import analysis
@@ -75,13 +76,15 @@ def attributions(
             "counterfactual or resample, or the method gradients"
         )
     graph, cfg, model = trial.graph, trial.graph.cfg, trial.experiment.caller.backend
-    free = trial._free() if edges else trial._free().any(dim=1)
+    free = trial.free_edges() if edges else trial.free_edges().any(dim=1)
     sources = graph.sources if trial.ablates_embedding else graph.parts
     if spans is not None:
         free = free.expand(int(spans.max()) + 1, *free.shape)
     caller, total = Caller(trial.model, hooked=True), torch.zeros(free.shape, dtype=torch.float64)
     # The backward pass keeps the activations of every layer.
     room = cfg.n_layers * (4 * (cfg.d_mlp or 0) + (12 * cfg.n_heads if edges else 12) * cfg.d_model)
+    if edges:
+        room += graph.floats_per_token
 
     def blend(shares: Tensor, values: Values, intact: Trace, site: Site, output: Tensor) -> Tensor:
         share = shares[..., graph.writers[site]].to(output)
@@ -100,9 +103,9 @@ def attributions(
             moved, {p.site: partial(blend, shares, values, intact, p.site) for p in sources}
         )
 
-    for chunk, logits, trace, values_of in trial.passes(room + edges * graph.floats_per_token):
+    for chunk, logits, trace, values_of in trial.passes(room):
         score = trial.prompts.scoring.for_chunk(chunk, logits)
-        for values in map(values_of, trial.experiment.draws):
+        for values in (values_of(draw, False) for draw in trial.experiment.draws):
             for alpha in ((step + 0.5) / steps for step in range(steps)):
                 with torch.enable_grad():
                     shares = ((0.0 if on_inputs else alpha) * free).requires_grad_()
@@ -185,9 +188,9 @@ class Discovered(Checked):
         return self.search(trial, curve=False).circuit
 
     def search(self, trial: Trial, *, curve: bool = True) -> SearchResult:
-        trial = trial._with_embedding(self.embedding)
+        trial = trial.with_embedding(self.embedding)
         best = self._search(trial, curve)
-        return replace(best, circuit=best.circuit | NO_EMBED * self.embedding)
+        return replace(best, circuit=best.circuit | NO_EMBED) if self.embedding else best
 
     def _spans(
         self, mask: Bool[Tensor, "batch pos"]
@@ -224,7 +227,7 @@ class Discovered(Checked):
                 f"an exhaustive search takes up to {_MOST_EXHAUSTIVE} candidates, and there are "
                 f"{len(pool):,}: use the method gradients"
             )
-        if np.isnan(trial.faithfulness(trial.empty.score)(0.05).value):
+        if not has_gap(trial):
             note = (
                 "ablating everything leaves the metric as it is, so there is no circuit to find: "
                 "use prompts that differ in what the metric depends on"
@@ -296,7 +299,9 @@ def _growing_sizes(most: int) -> list[int]:
 def _errors(trial: Trial, sets: Sequence[Sequence[Member]]) -> Array:
     """|1 − faithfulness| of each set, from `better_baseline`."""
     groups = (sets[start : start + _AT_ONCE] for start in range(0, len(sets), _AT_ONCE))
-    sums = np.concatenate([trial.sizes @ trial.run(map(trial.all_but, g)).score for g in groups])
+    sums = np.concatenate(
+        [trial.sizes @ trial.run_anew(map(trial.all_but, g)).score for g in groups]
+    )
     full, floor = trial.sizes @ trial.intact.score, trial.sizes @ better_baseline(trial)
     errors: Array = np.nan_to_num(abs((full - sums) / (full - floor)), nan=np.inf)
     return errors
@@ -306,18 +311,23 @@ _QUANTILES = [0.05, 0.25, 0.5, 0.75, 0.95]
 _ADVICE = "read faithfulness_over_chance and the raw scores instead"
 
 
-def _measured(trial: Trial, circuit: Circuit) -> dict[str, Any]:
+def _faithfulness_variables(trial: Trial, circuit: Circuit) -> dict[str, Any]:
     scores, floor, alpha = trial.alone(circuit), trial.empty.score, 1 - LEVEL
     variables = {"circuit": str(circuit), "ablation": trial.prompts.options.ablation}
     variables |= trial.faithfulness(scores.score)(alpha).variables("faithfulness")
     over_chance = faithfulness_over_chance(trial, scores.score)
     variables |= over_chance(alpha).variables("faithfulness_over_chance")
-    variables |= raw_scores(trial, scores, alpha) | trial.mean(scores.kl)(alpha).variables("kl")
+    variables |= raw_scores(trial, circuit) | trial.mean(scores.kl)(alpha).variables("kl")
     with np.errstate(invalid="ignore", divide="ignore"):
         each = (scores.score - floor) / (trial.intact.score - floor)
     each = each[np.isfinite(each)]
     spread = np.quantile(each, _QUANTILES) if len(each) else np.full(len(_QUANTILES), np.nan)
     return variables | {"faithfulness_spread": ("quantile", spread)}
+
+
+def _curve(trial: Trial, circuits: Iterable[Sequence[Member]]) -> dict[str, Any]:
+    curve = trial.faithfulness(trial.run(map(trial.all_but, circuits)).score)
+    return curve(1 - LEVEL).variables("faithfulness_by_size", ["size"])
 
 
 @analysis()
@@ -414,8 +424,9 @@ def faithfulness(
 
         def analyse(predictor: Any) -> xr.Dataset:
             named = Circuit(circuit, model=predictor)
-            trial = Trial(predictor, prompts)._with_embedding(named.ablates_embedding)
-            variables, coords = _measured(trial, named), {"quantile": _QUANTILES}
+            trial = Trial(predictor, prompts).with_embedding(named.ablates_embedding)
+            variables = trial.measure(partial(_faithfulness_variables, circuit=named))
+            coords = {"quantile": _QUANTILES}
             record = prompts.settings | {"circuit": str(named)}
             notes = trial.experiment.replacements.warnings() + baseline_warnings(trial, _ADVICE)
             return make_result("faithfulness", variables, coords, settings=record, warnings=notes)
@@ -545,16 +556,16 @@ def discover(
 
         def analyse(predictor: Any) -> xr.Dataset:
             best = search.search(Trial(predictor, seen))
-            trial = Trial(predictor, held_out)._with_embedding(embedding)
-            curve = trial.faithfulness(trial.run(map(trial.all_but, best.by_size)).score)
-            variables = _measured(trial, best.circuit)
-            variables |= curve(1 - LEVEL).variables("faithfulness_by_size", ["size"])
+            trial = Trial(predictor, held_out).with_embedding(embedding)
+            variables = trial.measure(partial(_faithfulness_variables, circuit=best.circuit))
+            variables |= trial.measure(partial(_curve, circuits=best.by_size))
             variables |= {"circuit_size": len(best.circuit), "method": best.method}
             coords: dict[str, Any] = {"size": list(map(len, best.by_size)), "quantile": _QUANTILES}
             if best.attribution:
                 variables["attribution"] = "element", list(best.attribution.values())
                 coords["element"] = list(map(str, best.attribution))
-                variables |= distance_variables(trial, best.attribution) if edges else {}
+                if edges:
+                    variables |= trial.measure(partial(distance_variables, scores=best.attribution))
             notes = best.warnings + trial.experiment.replacements.warnings()
             notes += baseline_warnings(trial, _ADVICE)
             return make_result("discover", variables, coords, settings=settings, warnings=notes)

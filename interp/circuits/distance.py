@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -13,7 +14,7 @@ from mixlens.errors import MixlensError
 from mixlens.interp.axes import require
 from mixlens.interp.bootstrap import LEVEL
 from mixlens.interp.circuits.circuit import Circuit
-from mixlens.interp.circuits.trial import Trial
+from mixlens.interp.circuits.trial import Trial, average
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.batches import Data, Tokens, tokenised
 from mixlens.interp.inputs.options import (
@@ -46,10 +47,13 @@ def distance_variables(trial: Trial, scores: Mapping[Member, float]) -> dict[str
     ranked = sorted(scores, key=lambda member: -abs(scores[member]))
     sizes = (FRACTIONS * len(ranked)).astype(int)
     distinct, index = np.unique(sizes, return_inverse=True)
-    score = trial.run(trial.all_but(ranked[:size]) for size in distinct).score[:, index]
-    curve, model = trial.faithfulness(score)(1 - LEVEL), trial.intact.score
+    cuts = [trial.all_but(ranked[:size]) for size in distinct]
+    score, model = trial.run(cuts).score[:, index], trial.intact.score
+    curve = trial.faithfulness(score)(1 - LEVEL)
     # Once it is known on which side of 1 each point lies, the area is a ratio of means.
-    weights = _WEIGHTS * np.sign(1 - curve.value)
+    shortfall = average(trial, model[:, None] - trial.ungrouped.run(cuts).score[:, index])
+    gap = average(trial, model - trial.ungrouped.empty.score)
+    weights = _WEIGHTS * np.sign(shortfall) * np.sign(gap)
     area = trial.share((model - score.T).T @ weights, model - trial.empty.score)(1 - LEVEL)
     return {
         **area._replace(low=np.maximum(area.low, 0)).variables("circuit_model_distance"),
@@ -155,9 +159,11 @@ def circuit_model_distance(
 
         def analyse(predictor: Any) -> xr.Dataset:
             embedding = any(name.startswith("embed->") for name in named)
-            trial = Trial(predictor, prompts)._with_embedding(embedding)
+            trial = Trial(predictor, prompts).with_embedding(embedding)
             edges = {str(edge): edge for edge in trial.candidates(edges=True)}
-            for name in (name for name in named if name not in edges):
+            unknown = [name for name in named if name not in edges]
+            if unknown:
+                name = unknown[0]
                 Circuit(name, model=predictor)  # says if the model has no such edge
                 raise MixlensError(
                     f"{name!r:.60} can't be ranked: score single edges, written as 0.1->1.2.k, "
@@ -166,9 +172,8 @@ def circuit_model_distance(
             # Sorting keeps the order of ties, so edges that were scored 0 precede those left out.
             ranking = {edges[name]: score for name, score in named.items()}
             ranking |= {edge: 0.0 for name, edge in edges.items() if name not in named}
-            variables = distance_variables(trial, ranking) | {"ablation": setup.ablation}
-            for name, each in (("model_score", trial.intact), ("empty_score", trial.empty)):
-                variables |= trial.mean(each.score)(1 - LEVEL).variables(name)
+            variables = trial.measure(partial(distance_variables, scores=ranking))
+            variables |= {"ablation": setup.ablation} | trial.measure(_model_and_empty_scores)
             notes = trial.experiment.replacements.warnings()
             return make_result(
                 "circuit_model_distance", variables, settings=settings, warnings=notes
@@ -177,6 +182,11 @@ def circuit_model_distance(
         return analyse
 
     return lift(model, prepare)
+
+
+def _model_and_empty_scores(trial: Trial) -> dict[str, Any]:
+    model, empty = (trial.mean(each.score)(1 - LEVEL) for each in (trial.intact, trial.empty))
+    return model.variables("model_score") | empty.variables("empty_score")
 
 
 def _by_name(scores: Any) -> dict[str, float]:

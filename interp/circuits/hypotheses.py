@@ -18,7 +18,6 @@ from mixlens.interp.bootstrap import Array
 from mixlens.interp.calling import Caller
 from mixlens.interp.circuits.circuit import Circuit, CircuitLike, require_circuit
 from mixlens.interp.circuits.trial import Trial
-from mixlens.interp.groups import twinned
 from mixlens.interp.inputs.batches import scored_by
 from mixlens.interp.inputs.options import SeveralSequences
 from mixlens.interp.inputs.parts import as_text
@@ -59,14 +58,25 @@ class Hypothesis(Checked):
         if not callable(self.circuit) and not isinstance(self.circuit, str):
             object.__setattr__(self, "circuit", Circuit(self.circuit))
 
-    def _prepare(self, prompts: Prompts) -> Any:
-        """Do the work and the checks that need no model."""
+    def prepare(self, prompts: Prompts) -> Any:
+        """Do the work and the checks that need no model. `prepared` gives what this returns.
 
-    def _prepared(self, prompts: Prompts) -> Any:
-        return prompts.once(repr(self), lambda: self._prepare(prompts))
+        Args:
+            prompts: the test data, with the options of `check`.
+        """
+
+    def prepared(self, prompts: Prompts) -> Any:
+        """The value of `prepare`, which is computed once for all checkpoints.
+
+        Args:
+            prompts: the test data, as `trial.prompts`.
+        """
+        return prompts.once(repr(self), lambda: self.prepare(prompts))
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterable[Criterion]:
         """All that must hold, measured on the test data. The first gives the `effect`.
+
+        It may be called twice, to find the error of the ablation's means: see `Trial.measure`.
 
         Args:
             circuit: the circuit, as it is named in this model.
@@ -148,11 +158,12 @@ class Implements(Hypothesis):
     kl: Positive = 0.05
     space: Literal["logit", "probability"] = "probability"
 
-    def _prepare(self, prompts: Prompts) -> tuple[Fit, int]:
-        """The regression on the task's mechanisms, and the place of this one among them."""
+    def prepare(self, prompts: Prompts) -> tuple[Fit, int]:
+        # The regression on the task's mechanisms, and the index of this one among them.
         task = task_or_default(None, prompts.batch.task, "a task as the data")
         named, batch = named_mechanisms(task, None), scored_by(task, prompts.batch)
-        require_choice("mechanism", self.mechanism, names := [*named, batch.output.null_name])
+        names = [*named, batch.output.null_name]
+        require_choice("mechanism", self.mechanism, names)
         compute = partial(MechanismData.compute, named, batch, prompts.scoring.chosen)
         fit = Fit(
             prompts.once("mechanisms", compute), batch.output.spaces_for(self.space)[0], EPSILON
@@ -160,47 +171,35 @@ class Implements(Hypothesis):
         return fit, names.index(self.mechanism)
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
-        (fit, index), rows = self._prepared(trial.prompts), trial.prompts.rows
-        data, experiment = fit.data, trial.experiment
-        without, alone = map(trial.removal, (trial.cut(circuit), trial.all_but(circuit)))
-        predicted = data.predictions(Caller(trial.model))
-        fit = Blend(fit, predicted).fit
-        intact = fit.moments(predicted)
+        (regression, index), rows = self.prepared(trial.prompts), trial.prompts.rows.numpy()
+        data = regression.data
 
-        def predictions(removal: Removal, grouped: bool) -> Iterator[Any]:
-            return map(
-                data.predictions, map(Caller, experiment.predictors(removal, grouped=grouped))
-            )
+        def fit_intact() -> tuple[Fit, tuple[Array, Array]]:
+            predicted = data.predictions(Caller(trial.model))
+            fit = Blend(regression, predicted).fit
+            return fit, fit.moments(predicted)
 
-        def weights(knocked: list[tuple[Array, Array]], counts: Array) -> Array:
-            every = np.zeros((len(counts), len(rows)))
-            every[:, rows.numpy()] = counts
-            solved = [fit.solve(each, every)[:, index] for each in [intact, *knocked]]
-            return np.stack([solved[0], np.mean(solved[1:], axis=0)])
+        def predictions(cut: Removal) -> Iterator[Any]:
+            return (data.predictions(Caller(draw)) for draw in trial.predictors(cut))
 
-        def distances(grouped: bool) -> Array:
-            kls = (data.kl_by_position(data.outputs[index], q) for q in predictions(alone, grouped))
-            means: Array = (
-                np.mean([kl.sum(dim=1)[rows].numpy() for kl in kls], axis=0) / trial.sizes
-            )
-            return means
+        fit, intact = trial.once(("intact fit", self.space), fit_intact)
+        knocked = list(map(fit.moments, predictions(trial.cut(circuit))))
 
-        n = len(trial.sizes)
-        moments = [
-            list(map(fit.moments, predictions(without, each))) for each in experiment.repeats
-        ]
-        before, after = weights(moments[0], np.ones((1, n)))[:, 0]
+        def weights(counts: Array) -> tuple[Array, Array]:
+            """The mechanism's weight in each resample, before and after the knockout."""
+            of_all_rows = np.zeros((len(counts), len(rows)))
+            of_all_rows[:, rows] = counts
+            before, *after = (fit.solve(x, of_all_rows)[:, index] for x in [intact, *knocked])
+            return before, np.mean(after, axis=0)
 
-        def fall(knocked: list[tuple[Array, Array]], counts: Array) -> Array:
-            return np.asarray(np.subtract(*weights(knocked, counts)))
-
-        drop = trial._measured([partial(fall, each) for each in moments])
+        (before,), (after,) = weights(np.ones((1, len(trial.sizes))))
+        drop = trial.interval(lambda counts: np.subtract(*weights(counts)))
         note = f"from {before:.2f} to {after:.2f}"
         yield Criterion("drop in weight", drop, above=self.drop, note=note)
-        distance = distances(False)
-        if len(experiment.repeats) > 1:
-            distance = twinned(distance, partial(distances, True), n)
-        yield Criterion("KL from the mechanism", trial.mean(distance), below=self.kl)
+        alone = predictions(trial.all_but(circuit))
+        kls = [data.kl_by_position(data.outputs[index], q).sum(dim=1).numpy()[rows] for q in alone]
+        distance = trial.mean(np.mean(kls, axis=0) / trial.sizes)
+        yield Criterion("KL from the mechanism", distance, below=self.kl)
 
 
 @dataclass(frozen=True)
@@ -231,7 +230,7 @@ class Attends(Hypothesis):
     def _patterns(self) -> Mapping[str, Pattern]:
         return {"own": self.pattern} if callable(self.pattern) else named_patterns([self.pattern])
 
-    def _prepare(self, prompts: Prompts) -> None:
+    def prepare(self, prompts: Prompts) -> None:
         patterns_on(prompts.batch, self._patterns())
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
@@ -289,17 +288,18 @@ class Specializes(Hypothesis):
             listed = self.among if isinstance(self.among, list | tuple | range) else [self.among]
             object.__setattr__(self, "among", tuple(listed))
 
-    def _prepare(self, prompts: Prompts) -> tuple[ComponentScores, int]:
-        """The scores of the components, and the place of this one among them."""
+    def prepare(self, prompts: Prompts) -> tuple[ComponentScores, int]:
+        # The scores of the components, and the index of this one among them.
         task = task_or_default(None, prompts.batch.task, "a task as the data")
         setup = prompts.options
         if setup.ablation == "counterfactual":
             raise MixlensError("Specializes draws sequences without counterfactuals: use mean")
-        options: Any = {"score": self.score, "ablation": setup.ablation, "seed": setup.seed}
-        (name,) = ComponentScores(task, components=[self.component], n_sequences=2, **options).names
-        options |= {"n_sequences": self.n_sequences, "positions": setup.positions}
+        scores = partial(
+            ComponentScores, task, score=self.score, ablation=setup.ablation, seed=setup.seed
+        )
+        (name,) = scores(components=[self.component], n_sequences=2).names
         among = None if self.among is None else [self.component, *self.among]
-        scoring = ComponentScores(task, components=among, **options)
+        scoring = scores(components=among, n_sequences=self.n_sequences, positions=setup.positions)
         if name not in scoring.names or len(scoring.names) < 2:
             raise MixlensError(
                 f"{name} needs a prior above 0 and another component to compare with"
@@ -307,14 +307,12 @@ class Specializes(Hypothesis):
         return scoring, scoring.names.index(name)
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
-        scoring, index = self._prepared(trial.prompts)
-        removal = trial.removal(trial.cut(circuit))
+        scoring, index = self.prepared(trial.prompts)
+        removal = trial.cut(circuit)
         experiment = Experiment(trial.model, trial.prompts.options, scoring.reference, [removal])
         knocked, intact = experiment.ablated(removal, scoring.units), scoring([trial.model])
-        losses, headroom = (
-            [intact - scoring(each) for each in knocked.repeats],
-            intact - scoring.floor,
-        )
+        losses = [intact - scoring(each) for each in knocked.repeats]
+        headroom = intact - scoring.floor
         judged = headroom.mean(axis=0) >= MIN_HEADROOM
         place, note = int(judged[:index].sum()), ""
 

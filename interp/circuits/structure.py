@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Annotated
 
 import numpy as np
@@ -21,12 +21,9 @@ from mixlens.interp.circuits.trial import (
     Scale,
     Trial,
     average,
-    chance,
     faithfulness_over_chance,
     share_of_lead,
-    up_to_chance,
 )
-from mixlens.interp.groups import Statistic
 from mixlens.interp.inputs.positions import select
 from mixlens.interp.interventions.edges import Edge, Element, Member, bare, place_of, placed
 from mixlens.interp.interventions.prompts import Prompts
@@ -87,7 +84,7 @@ class Faithful(Hypothesis):
 
 
 class _AgainstTheModel(Hypothesis):
-    def _prepare(self, prompts: Prompts) -> None:
+    def prepare(self, prompts: Prompts) -> None:
         if prompts.scoring.name == "kl":
             raise MixlensError(
                 f"{type(self).__name__} needs the model's own score, and its KL from itself is 0: "
@@ -119,18 +116,23 @@ class Equivalence(_AgainstTheModel):
     tie: Positive = 1e-3
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
-        self._prepare(trial.prompts)
+        self.prepare(trial.prompts)
         alone = trial.alone(circuit)
-        signs = self._imbalance(trial, alone.score - trial.intact.score)
+        signs = self._imbalance(circuit, trial)
         yield Criterion("KL from the model", trial.mean(alone.kl), below=self.kl)
         yield Criterion("imbalance of signs", signs, below=self.tolerance)
 
-    def _imbalance(self, trial: Trial, change: Array) -> Measured:
-        signs = [np.sign(each) * (abs(each) > self.tie) for (each,) in trial._repeats([change])]
-        wins, losses = int((signs[0] > 0).sum()), int((signs[0] < 0).sum())
+    def _signs(self, circuit: Circuit, trial: Trial) -> Array:
+        """For each prompt: 1 if the circuit outscores the model, −1 for the reverse, 0 for a tie."""
+        change = trial.alone(circuit).score - trial.intact.score
+        return np.where(abs(change) > self.tie, np.sign(change), 0)
+
+    def _imbalance(self, circuit: Circuit, trial: Trial) -> Measured:
+        signs = self._signs(circuit, trial.ungrouped)
+        wins, losses = int((signs > 0).sum()), int((signs < 0).sum())
         half = 0.5 if wins >= losses else -0.5
-        statistics = [bootstrap.ratio(half * np.nan_to_num(each))[0] for each in signs]
-        widened = trial._measured(statistics, imbalance(wins, losses, len(change)))
+        statistic, _ = bootstrap.ratio(half * self._signs(circuit, trial))
+        widened = trial.interval(statistic, partial(imbalance, wins, losses, len(signs)))
         return lambda alpha: widened(alpha).mapped(lambda ends: ends.clip(0, 0.5))
 
 
@@ -156,8 +158,8 @@ class Independence(_AgainstTheModel):
     tie: Positive = 1e-3
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
-        self._prepare(trial.prompts)
-        model, rest = trial.intact.score, trial.without(circuit).score
+        self.prepare(trial.prompts)
+        model, rest = trial.intact.score, trial.ungrouped.without(circuit).score
         note = ""
         if not np.isfinite([model, rest]).all() or np.ptp(model) <= self.tie:
             measured = exactly(np.nan)
@@ -165,17 +167,15 @@ class Independence(_AgainstTheModel):
         elif np.ptp(rest) <= self.tie:
             measured = exactly(0)
         else:
-            measured = _dependence(trial, model, rest)
+            measured = _dependence(trial, model, trial.without(circuit).score)
         yield Criterion("dependence", measured, below=self.dependence, note=note)
 
 
 def _dependence(trial: Trial, model: Array, rest: Array) -> Measured:
-    def statistic(scores: Array) -> Statistic:
-        of_first, n = dependence_of(model, scores)
-        return lambda counts: of_first(counts[:, :n])
-
-    statistics = [statistic(each) for (each,) in trial._repeats([rest])]
-    widened = trial._measured(statistics, dependence(model, rest))
+    of_first, n = dependence_of(model, rest)
+    widened = trial.interval(
+        lambda counts: of_first(counts[:, :n]), partial(dependence, model, rest)
+    )
     return lambda alpha: widened(alpha).mapped(lambda ends: ends.clip(0, 1))
 
 
@@ -240,7 +240,7 @@ class _AgainstRivals(Hypothesis):
         return lead(trial.share(leads, trial.empty.distance), self.quantile, sampled=sampled)
 
     def _lead_from_chance(self, trial: Trial, leads: Array, sampled: bool) -> Measured:
-        shares = share_of_lead(trial, leads, chance(trial).distance)
+        shares = share_of_lead(trial, leads, trial.chance.distance)
         return lead(shares, self.quantile, sampled=sampled)
 
 
@@ -264,7 +264,8 @@ class _Sized(_AgainstRivals):
 
 
 def _rivals_note(sets: Sequence[Sequence[Member]], sampled: bool) -> str:
-    return f"against {len(sets)} {'random ' * sampled}of size {len(sets[0])}"
+    rivals = f"{len(sets)} random" if sampled else len(sets)
+    return f"against {rivals} of size {len(sets[0])}"
 
 
 @dataclass(frozen=True)
@@ -299,7 +300,8 @@ class Sufficiency(_Sized):
         pool, alone = list(dict.fromkeys(inside + outside + moved)), trial.alone(circuit)
         yield _faithful(trial, alone.score, self.faithfulness)
         sets, sampled = self._sets(pool, self._sizes(inside, pool), trial)
-        if sets := [rival for rival in sets if set(rival) != set(inside)]:
+        sets = [rival for rival in sets if set(rival) != set(inside)]
+        if sets:
             leads = trial.run(map(trial.all_but, sets)).distance - alone.distance[:, None]
             measured, note = self._lead(trial, leads, sampled), _rivals_note(sets, sampled)
             yield Criterion("lead over other circuits", measured, above=self.lead, note=note)
@@ -332,8 +334,9 @@ class Necessity(_Sized):
         inside, outside = self._split(circuit, trial)
         sets, sampled = self._sets(outside, self._sizes(inside or list(circuit), outside), trial)
         harm, rivals = trial.without(circuit).distance, trial.run(map(trial.cut, sets)).distance
-        guess, from_chance = chance(trial).distance, None
-        if Scale.of(trial).inflated and average(trial, harm) > average(trial, guess):
+        guess, from_chance = trial.chance.distance, None
+        mean_harm = average(trial, trial.ungrouped.without(circuit).distance)
+        if Scale.of(trial).inflated and mean_harm > average(trial, guess):
             left = self._lead_from_chance(trial, guess[:, None] - rivals, sampled)
             name = "the share of the model's lead over chance that other knockouts leave"
             from_chance = Criterion(name, left, above=_LEFT_BY_RIVALS)
@@ -350,7 +353,7 @@ class Necessity(_Sized):
         """A circuit can fail because it does nothing, or because its rivals are needed too."""
         own, worst = average(trial, harm), average(trial, rivals).max()
         moves = f"knocking it out moves the metric {trial.prompts.scoring.name} by {own:.3g}"
-        whole = min(average(trial, each.distance) for each in (trial.empty, chance(trial)))
+        whole = min(average(trial, each.distance) for each in (trial.empty, trial.chance))
         if (
             not trial.mean(harm)(0.05).low > self.lead * whole > 0
             or own - worst > self.lead * whole
@@ -393,22 +396,30 @@ class Minimality(_AgainstRivals):
         extras, sampled = self._sets(outside, {_ANYWHERE: 1}, trial)
         require_size("a test of minimality", 16 * len(trial.sizes) * len(inside) * len(extras))
         smaller = ([other for other in inside if other != element] for element in inside)
-        whole = trial.alone(inside).distance[:, None]
-        fewer = trial.run(map(trial.all_but, smaller)).distance
-        more = trial.run(trial.all_but([*inside, *extra]) for extra in extras).distance
-        each = self._lead(trial, _importance(trial, whole, fewer, more), sampled)
+        larger = ([*inside, *extra] for extra in extras)
+        cuts = list(map(trial.all_but, [inside, *smaller, *larger]))
+        distances, ungrouped = trial.run(cuts).distance, trial.ungrouped.run(cuts).distance
+        each = self._lead(trial, _importance(trial, distances, ungrouped, len(inside)), sampled)
         from_chance = None
         if Scale.of(trial).inflated:
-            capped = (up_to_chance(trial, distances) for distances in (whole, fewer, more))
-            least = weakest(self._lead_from_chance(trial, _importance(trial, *capped), sampled))
+            limit = trial.chance.distance[:, None]
+            beyond = average(trial, ungrouped) > average(trial, limit)
+            distances, ungrouped = (np.where(beyond, limit, x) for x in (distances, ungrouped))
+            leads = _importance(trial, distances, ungrouped, len(inside))
+            least = weakest(self._lead_from_chance(trial, leads, sampled))
             from_chance = Criterion(f"{name} up to chance", least, above=self.lead)
         values = each(0.05).value
         note = brief(f"{inside[index]}: {values[index]:z.3f}" for index in values.argsort())
         yield Ratio(name, weakest(each), above=self.lead, note=note, from_chance=from_chance)
 
 
-def _importance(trial: Trial, whole: Array, fewer: Array, more: Array) -> Array:
-    """`[prompt, removed, added]`: the distance that a removal adds, less an addition's change."""
-    added = (more - whole) * np.sign(average(trial, more - whole))
+def _importance(trial: Trial, distances: Array, ungrouped: Array, size: int) -> Array:
+    """`[prompt, removed, added]`: the distance that a removal adds, less an addition's change.
+
+    `distances[prompt, circuit]` are of the circuit, then without each of its `size` members, then
+    with each addition. The direction of an addition's change is taken from the `ungrouped` ones.
+    """
+    whole, fewer, more = np.split(distances, [1, 1 + size], axis=1)
+    added = (more - whole) * np.sign(average(trial, ungrouped[:, 1 + size :] - ungrouped[:, :1]))
     leads: Array = (fewer - whole)[:, :, None] - added[:, None]
     return leads

@@ -9,11 +9,11 @@ of the gap to them. They count as inflating a ratio only if a guess would pass f
 """
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cache, cached_property, partial
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from functools import cache, partial
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -21,20 +21,27 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mixlens.errors import MixlensError
-from mixlens.interp.bootstrap import Array, Estimate, weighted_sums
+from mixlens.interp.bootstrap import LEVEL, Array, Estimate, weighted_sums
 from mixlens.interp.calling import Chunk
 from mixlens.interp.circuits.circuit import Circuit, CircuitLike, elements_of, source_of, spared
-from mixlens.interp.groups import Statistic, twin_of, twinned
-from mixlens.interp.interventions.cutting import Removal, removal_of
+from mixlens.interp.groups import Statistic
+from mixlens.interp.interventions.cutting import PlacedRemoval, Removal, removal_of
 from mixlens.interp.interventions.edges import EMBED, Cut, Element, Member, bare, place_of, placed
 from mixlens.interp.interventions.experiment import Experiment, Pass
 from mixlens.interp.interventions.prompts import Prompts
 from mixlens.interp.scoring import normalised
 from mixlens.interp.verdicts import Criterion, Measured, exactly, jackknife
-from mixlens.tasks.task import Predictor
+from mixlens.tasks.task import Predictor, require_size
 
 # A change in a score below this is rounding.
 _NOTHING = 1e-7
+_OTHER_CALLS = (
+    "this hypothesis measured other things when it was run again with other means or donors, so "
+    "their error can't be found: make the same calls of trial.mean and trial.share whatever the "
+    "scores are"
+)
+
+T = TypeVar("T")
 
 
 class Scores(NamedTuple):
@@ -81,39 +88,74 @@ class Trial:
         self.spared = self.graph.cut(spared(prompts.options.keep, self.graph.cfg))
         self.sizes = prompts.scoring.chosen.sum(dim=1)[prompts.rows].numpy()
         self.ablates_embedding = False
-        # For `_criteria`: all values that intervals were asked for, here and within groups.
-        self._asked: list[list[Array]] = []
-        self._asked_within_groups: Callable[[], list[list[Array]]] | None = None
-        self._grouped = False
+        self._kept: dict[Hashable, Any] = {}  # shared with the copies of this trial
+        # `measure` sets these three in the copies that it makes.
+        self._ungrouped: Trial | None = None
+        self._statistics: list[Statistic] = []
+        self._statistics_within_groups: Callable[[], list[Statistic]] | None = None
 
-    def _criteria(self, measure: Callable[["Trial"], Iterable[Criterion]]) -> list[Criterion]:
-        """What a hypothesis yields.
+    def with_embedding(self, ablated: bool) -> Self:
+        """The trial for circuits that ablate the embedding, as their empty circuit then does too.
 
-        Values that come from `Scores` by numpy's operators carry their twins within groups. For any
-        others, the hypothesis is run a second time, with every ablation within groups.
+        Args:
+            ablated: whether they do.
         """
-
-        def within_groups() -> list[list[Array]]:
-            other = copy.copy(self)
-            other._grouped, other._asked = True, []
-            vars(other).pop("empty", None)
-            list(measure(other))
-            return other._asked
-
-        self._asked, self._asked_within_groups = [], cache(within_groups)
-        try:
-            return list(measure(self))
-        finally:
-            self._asked, self._asked_within_groups = [], None
-
-    def _with_embedding(self, ablated: bool) -> "Trial":
-        """The trial for circuits that ablate the embedding, as their empty circuit then does too."""
-        if ablated == self.ablates_embedding:
-            return self
         other = copy.copy(self)
         other.ablates_embedding = ablated
-        vars(other).pop("empty", None)
         return other
+
+    def measure(self, function: Callable[["Trial"], T]) -> T:
+        """Call `function(trial)`, so that its intervals include the error of means or donors.
+
+        To find that error, `function` is called a second time, with a trial whose prompts take
+        their means or donors from their own group of the reference (see `interp.groups`). Each
+        interval of the first call is widened by the corresponding statistic of the second. So both
+        must ask for the same intervals in the same order: base any decision on `trial.ungrouped`.
+
+        `check` calls a hypothesis's `criteria` this way. Elsewhere, as in a function that names a
+        circuit, an interval has only the error over prompts.
+
+        Args:
+            function: computes with scores, and puts intervals on the results.
+        """
+        if len(self.experiment.repeats) == 1:
+            return function(self)
+
+        @cache
+        def within_groups() -> list[Statistic]:
+            second = copy.copy(self)
+            second._ungrouped, second._statistics = self, []
+            function(second)
+            return second._statistics
+
+        first = copy.copy(self)
+        first._statistics, first._statistics_within_groups = [], within_groups
+        result = function(first)
+        if first._statistics and len(first._statistics) != len(within_groups()):
+            raise MixlensError(_OTHER_CALLS)
+        return result
+
+    @property
+    def grouped(self) -> bool:
+        """Whether this is the trial of the second call in `measure`."""
+        return self._ungrouped is not None
+
+    @property
+    def ungrouped(self) -> "Trial":
+        """The trial with the means or donors of the whole reference: usually this one."""
+        return self._ungrouped or self
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Compute a value on first use, and share it between both calls in `measure`.
+
+        Args:
+            key: names the value.
+            compute: gives it.
+        """
+        if key not in self._kept:
+            self._kept[key] = compute()
+        value: T = self._kept[key]
+        return value
 
     def alone(self, circuit: CircuitLike) -> Scores:
         """The scores with all else ablated.
@@ -131,15 +173,25 @@ class Trial:
         """
         return Scores(*(array[:, 0] for array in self.run([self.cut(circuit)])))
 
-    @cached_property
+    @property
     def intact(self) -> Scores:
         """The scores of the model itself."""
-        return self.without("")
+        return self.once("intact", lambda: self.ungrouped.without([]))
 
-    @cached_property
+    @property
     def empty(self) -> Scores:
         """The scores of the empty circuit."""
-        return self.alone("")
+        return self.once(("empty", self.grouped, self.ablates_embedding), lambda: self.alone([]))
+
+    @property
+    def chance(self) -> Scores:
+        """The scores of uniform predictions over the scored tokens, or of predicting 0."""
+
+        def scores() -> Scores:
+            sums = chance_sums(self.prompts, self.passes())[self.prompts.rows]
+            return Scores(*sums.T.numpy() / self.sizes)
+
+        return self.once("chance", scores)
 
     def mean(self, values: Array) -> Measured:
         """The mean of a value for each prompt, in which each scored position counts once.
@@ -149,7 +201,7 @@ class Trial:
         Args:
             values: `[prompt, ...]`, such as a field of `Scores`.
         """
-        return self._ratio(values, None)
+        return self._ratio(values, np.ones(len(self.sizes)))
 
     def share(self, values: Array, of: Array) -> Measured:
         """A ratio of means. Its interval is unbounded if the mean of `of` may be zero.
@@ -179,69 +231,68 @@ class Trial:
         floor = self.empty.score
         return self.share((score.T - floor).T, self.intact.score - floor)
 
-    def _ratio(self, values: Array, of: Array | None) -> Measured:
-        def statistic(above: Array, below: Array | None = None) -> Statistic:
-            sums = self._weighted(above)
-            whole = self._weighted(np.ones(len(self.sizes)) if below is None else below)
-            whole = whole.reshape(-1, *[1] * (sums.ndim - 1))
-            return lambda counts: weighted_sums(counts, sums) / weighted_sums(counts, whole)
+    def _ratio(self, values: Array, of: Array) -> Measured:
+        sums, whole = ((np.asarray(x, dtype=np.float64).T * self.sizes).T for x in (values, of))
+        whole = whole.reshape(-1, *[1] * (sums.ndim - 1))
+        return self.interval(
+            lambda counts: weighted_sums(counts, sums) / weighted_sums(counts, whole)
+        )
 
-        repeats = self._repeats([values] if of is None else [values, of])
-        return self._measured([statistic(*each) for each in repeats])
-
-    def _repeats(self, given: list[Array]) -> list[list[Array]]:
-        """These values, and then the same within groups if means or donors have an error."""
-        self._asked.append(given)
-        if self._grouped or len(self.experiment.repeats) == 1:
-            return [given]
-        twins = [twin_of(each) for each in given]
-        if all(twins) or self._asked_within_groups is None:
-            pairs = zip(twins, given, strict=True)
-            return [given, [twin() if twin else each for twin, each in pairs]]
-        again = self._asked_within_groups()[len(self._asked) - 1 :]
-        if not again or [*map(np.shape, again[0])] != [*map(np.shape, given)]:
-            raise MixlensError(
-                "this hypothesis measured other things when it was run again with other means or "
-                "donors, so their error can't be found: make the same calls of trial.mean and "
-                "trial.share whatever the scores are"
-            )
-        return [given, again[0]]
-
-    def _measured(
-        self, statistics: Sequence[Statistic], over_prompts: Measured | None = None
+    def interval(
+        self, statistic: Statistic, over_prompts: Callable[[], Measured] | None = None
     ) -> Measured:
-        """An interval over prompts, by default a jackknife, widened by the error of the means."""
+        """Any statistic of the prompts, with an interval that includes the error of the means.
+
+        Args:
+            statistic: maps which prompts count, `[resample, prompt]`, to `[resample, ...]`.
+            over_prompts: makes its interval over prompts alone. By default that is a jackknife.
+        """
+        over_prompts = cache(over_prompts or partial(jackknife, statistic, len(self.sizes)))
+        self._statistics.append(statistic)
+        if self._statistics_within_groups is None:
+            # Computed only if it is read, which the second call in `measure` seldom does.
+            return lambda alpha: over_prompts()(alpha)
+        seconds, index = self._statistics_within_groups(), len(self._statistics) - 1
+        every = np.ones((1, len(self.sizes)))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            if index >= len(seconds) or seconds[index](every).shape != statistic(every).shape:
+                raise MixlensError(_OTHER_CALLS)
         rows = np.flatnonzero(self.prompts.rows)
-        measured = over_prompts or jackknife(statistics[0], len(rows))
-        return self.experiment.intervals.widen(measured, statistics, rows)
+        return self.experiment.intervals.widen(over_prompts(), [statistic, seconds[index]], rows)
 
-    def _weighted(self, values: Array) -> Array:
-        weighted: Array = (np.asarray(values, dtype=np.float64).T * self.sizes).T
-        return weighted
+    def free_edges(self, embedding: bool = False) -> Cut:
+        """The edges that a circuit may lack, as a mask `[source, input]`.
 
-    def _free(self, embedding: bool = False) -> Cut:
-        """The edges that a circuit may lack."""
+        Args:
+            embedding: include the embedding's, even if this trial doesn't ablate it.
+        """
         return self.graph.outside(self.spared, embedding=embedding or self.ablates_embedding)
 
-    def cut(self, circuit: CircuitLike) -> Cut | Removal:
-        return self._cut(list(elements_of(circuit, self.graph.cfg)), None)
+    def cut(self, circuit: CircuitLike) -> Removal:
+        """The ablation of a circuit, to give to `run` or `predictors`.
 
-    def _cut(self, members: list[Member], within: Cut | None) -> Cut | Removal:
-        """A mask of edges, which callers may combine, unless some members have positions."""
-        named = self.graph.cut(map(bare, members))
-        if any(map(place_of, members)):
-            return removal_of(members, graph=self.graph, within=within)
-        return named if within is None else within & ~named
+        Args:
+            circuit: a `Circuit` or its text.
+        """
+        return self._removal(list(elements_of(circuit, self.graph.cfg)), None)
 
-    def removal(self, cut: Cut | Removal) -> Removal:
-        return cut if isinstance(cut, Removal) else Removal.of(self.graph, cut)
+    def all_but(self, circuit: CircuitLike) -> Removal:
+        """The ablation of everything else, to give to `run` or `predictors`.
 
-    def all_but(self, circuit: CircuitLike) -> Cut | Removal:
+        Args:
+            circuit: a `Circuit` or its text.
+        """
         if isinstance(circuit, str):
             circuit = Circuit(circuit, model=self.model)
         members = list(elements_of(circuit, self.graph.cfg))
         opts_in = isinstance(circuit, Circuit) and circuit.ablates_embedding
-        return self._cut(members, self._free(opts_in or EMBED in map(source_of, members)))
+        return self._removal(members, self.free_edges(opts_in or EMBED in map(source_of, members)))
+
+    def _removal(self, members: list[Member], within: Cut | None) -> Removal:
+        named = self.graph.cut(map(bare, members))
+        if any(map(place_of, members)):
+            return removal_of(members, graph=self.graph, within=within)
+        return Removal.of(self.graph, named if within is None else within & ~named)
 
     def candidates(self, *, edges: bool, at: Sequence[str | None] = (None,)) -> list[Member]:
         """What a circuit may or may not hold.
@@ -250,34 +301,48 @@ class Trial:
             edges: list edges instead of heads and MLPs.
             at: list each once for each of these positions, such as `["0:9", "9"]`. None is all.
         """
-        free = self._free()
+        free = self.free_edges()
         parts = [part for part, row in self.graph.rows.items() if free[row].any()]
         elements: Sequence[Element] = self.graph.edges(free) if edges else parts
         return [placed(element, place) for place in at for element in elements]
 
-    def predictors(self, cut: Cut | Removal) -> list[Predictor]:
+    def predictors(self, cut: Removal) -> list[Predictor]:
         """The model without `cut`, once for each draw.
 
         Args:
             cut: what to ablate, from `cut(circuit)` or `all_but(circuit)`.
         """
-        return self.experiment.predictors(self.removal(cut), grouped=self._grouped)
+        return self.experiment.predictors(cut, grouped=self.grouped)
 
-    def run(self, cuts: Iterable[Cut | Removal]) -> Scores:
-        """The scores `[prompt, cut]` with each of `cuts` ablated in turn.
+    def run(self, cuts: Iterable[Removal]) -> Scores:
+        """The scores `[prompt, cut]` with each of `cuts` ablated in turn. None is run twice.
 
         Args:
             cuts: each from `cut(circuit)` or `all_but(circuit)`.
         """
-        removals = list(map(self.removal, cuts))
-        score = partial(_scores, self.experiment, self.prompts, removals)
-        scores = score(grouped=self._grouped)
-        if self._grouped or len(self.experiment.repeats) == 1:
-            return Scores(*scores)
-        # The second experiment is run only if an interval is asked for, which a search never does.
-        grouped = cache(partial(score, grouped=True))
-        both = twinned(scores, grouped, len(self.sizes))
-        return Scores(both[0], both[1], both[2])
+        keyed = [((self.grouped, _key(cut)), cut) for cut in cuts]
+        new = {key: cut for key, cut in keyed if key not in self._kept}
+        if new:
+            self._kept.update(zip(new, np.stack(self.run_anew(new.values())).T, strict=True))
+        by_cut = np.array([self._kept[key] for key, _ in keyed])
+        return Scores(*by_cut.reshape(len(keyed), len(self.sizes), len(Scores._fields)).T)
+
+    def run_anew(self, cuts: Iterable[Removal]) -> Scores:
+        """`run`, without keeping the scores: for a search, which tries very many cuts once each.
+
+        Args:
+            cuts: each from `cut(circuit)` or `all_but(circuit)`.
+        """
+        removals, batch, metric = list(cuts), self.batch, self.prompts.scoring
+        shape = len(removals), len(batch), len(Scores._fields)
+        require_size("the effects on each prompt", 2 * math.prod(shape))
+        sums, share = torch.zeros(shape, dtype=torch.float64), 1 / len(self.experiment.draws)
+        for intact, ablated in self.experiment.run(batch, metric.chosen, removals, [self.grouped]):
+            scores_of = _scorer(self.prompts, intact.chunk, intact.logits)
+            rows = intact.chunk.places()[0]
+            for index, _, logits in ablated:
+                sums[index].index_add_(0, rows, scores_of(logits), alpha=share)
+        return Scores(*sums[:, self.prompts.rows].numpy().T / self.sizes[:, None])
 
     def passes(self, floats_per_token: int = 0) -> Iterable[Pass]:
         """Each chunk's intact pass. Those of small data are computed once.
@@ -288,14 +353,28 @@ class Trial:
         return self.experiment.passes(self.batch, self.prompts.scoring.chosen, floats_per_token)
 
 
-def _scores(
-    experiment: Experiment, prompts: Prompts, removals: list[Removal], grouped: bool
-) -> Array:
-    """No method of `Trial`: scores that referred to their trial would keep it, and its model, alive."""
-    metric, rows = prompts.scoring, prompts.rows
-    _, sums = experiment.sums(prompts.batch, metric, removals, full=True, repeats=[grouped])
-    scores: Array = (sums[rows].movedim(-1, 0) / metric.chosen.sum(dim=1)[rows, None]).numpy()
-    return scores
+def _key(cut: Removal) -> Hashable:
+    """Equal for cuts that ablate the same."""
+    if isinstance(cut, PlacedRemoval):
+        members, mask = cut.members, cut.within
+    else:
+        members, mask = cut.parts, cut.edges
+    return frozenset(members), None if mask is None else np.packbits(mask.numpy()).tobytes()
+
+
+def _scorer(
+    prompts: Prompts, chunk: Chunk, intact: Float[Tensor, "selected vocab"]
+) -> Callable[[Tensor], Float[Tensor, "selected 3"]]:
+    """From any logits of a chunk to the fields of `Scores` at each scored position."""
+    batch, score = prompts.batch, prompts.scoring.for_chunk(chunk, intact)
+    before, expected = score(intact).double(), normalised(intact, batch)
+
+    def scores_of(logits: Tensor) -> Tensor:
+        after = score(logits).double()
+        kl = batch.output.divergence(expected, normalised(logits, batch))
+        return torch.stack([after, (after - before).abs(), kl], dim=1)
+
+    return scores_of
 
 
 # A baseline beyond chance by less than this share of the model's lead over chance gets no warning.
@@ -306,8 +385,6 @@ _MOST_BY_GUESSING = 0.8
 _ROUNDING = 1e-5
 # The logit of a token that the task doesn't score. It is finite, so that no metric gives NaN.
 _UNSCORED = -100.0
-
-_CHANCE: WeakKeyDictionary[Trial, Scores] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -330,30 +407,24 @@ def chance_sums(
     prompts: Prompts, passes: Iterable[Pass | tuple[Chunk, Tensor]]
 ) -> Float[Tensor, "batch 3"]:
     """The fields of `Scores` for uniform predictions, summed over each prompt's positions."""
-    metric, batch, scored = prompts.scoring, prompts.batch, prompts.batch.scored_tokens
-    sums = torch.zeros(len(batch), 3, dtype=torch.float64)
+    scored = prompts.batch.scored_tokens
+    sums = torch.zeros(len(prompts.batch), 3, dtype=torch.float64)
     for chunk, logits, *_ in passes:
-        uniform, score = torch.zeros_like(logits), metric.for_chunk(chunk, logits)
+        uniform = torch.zeros_like(logits)
         # Built-in metrics normalise over the scored tokens themselves, and a user's can't.
         if scored is not None and callable(prompts.options.metric):
             uniform += _UNSCORED
             uniform[:, list(scored)] = 0
-        value = score(uniform).double()
-        kl = batch.output.divergence(normalised(logits, batch), normalised(uniform, batch))
-        columns = value, (value - score(logits)).abs(), kl
-        sums.index_add_(0, chunk.places()[0], torch.stack(columns, dim=1))
+        sums.index_add_(0, chunk.places()[0], _scorer(prompts, chunk, logits)(uniform))
     return sums
 
 
-def chance(trial: Trial) -> Scores:
-    """The scores of uniform predictions over the scored tokens, or of predicting 0."""
-    if trial not in _CHANCE:
-        sums = chance_sums(trial.prompts, trial.passes())[trial.prompts.rows]
-        # Adding the model's KL from itself, which is 0, gives these arrays a twin, so that no
-        # hypothesis is run a second time for their sake.
-        zero = trial.intact.kl
-        _CHANCE[trial] = Scores(*(zero + field for field in sums.T.numpy() / trial.sizes))
-    return _CHANCE[trial]
+def has_gap(trial: Trial) -> bool:
+    """Whether the empty circuit scores differently from the model, as faithfulness needs."""
+    floor = trial.empty.score
+    return bool(
+        np.isfinite(floor).all() and abs(average(trial, trial.intact.score - floor)) > _NOTHING
+    )
 
 
 def average(trial: Trial, values: Array) -> Any:
@@ -378,7 +449,7 @@ class Scale:
 
     @classmethod
     def of(cls, trial: Trial) -> "Scale":
-        scores = trial.intact, trial.empty, chance(trial)
+        scores = trial.intact, trial.ungrouped.empty, trial.chance
         model, empty, guess = (float(average(trial, each.score)) for each in scores)
         counterfactual = trial.prompts.options.ablation == "counterfactual"
         return cls(model, empty, guess, trial.prompts.scoring.harm, counterfactual)
@@ -410,12 +481,12 @@ class Scale:
 def better_baseline(trial: Trial) -> Array:
     """Each prompt's score under the empty circuit, or under chance if that one inflates ratios."""
     scale = Scale.of(trial)
-    return chance(trial).score if scale.inflated and scale.model_beats_chance else trial.empty.score
+    return trial.chance.score if scale.inflated and scale.model_beats_chance else trial.empty.score
 
 
 def share_of_lead(trial: Trial, values: Array, lead: Array) -> Measured:
     """`values` as a share of the model's `lead` over chance; NaN if it has none."""
-    return trial.share(values, lead * Scale.of(trial).model_beats_chance)
+    return trial.share(values, lead if Scale.of(trial).model_beats_chance else 0 * lead)
 
 
 def faithfulness_over_chance(trial: Trial, score: Array) -> Measured:
@@ -425,22 +496,21 @@ def faithfulness_over_chance(trial: Trial, score: Array) -> Measured:
         return trial.faithfulness(score)
     if not scale.model_beats_chance:
         return exactly(np.nan)
-    guess = chance(trial).score
+    guess = trial.chance.score
     return trial.share(score - guess, trial.intact.score - guess)
 
 
-def up_to_chance(trial: Trial, distances: Array) -> Array:
-    """Distances `[prompt, set]`, with chance's in place of any set's that is further on average."""
-    limit = chance(trial).distance
-    return np.where(average(trial, distances) > average(trial, limit), limit[:, None], distances)
-
-
-def raw_scores(trial: Trial, circuit: Scores, alpha: float) -> dict[str, Any]:
+def raw_scores(trial: Trial, circuit: Circuit) -> dict[str, Any]:
     """The variables that go with every ratio: the metric of circuit, model, empty circuit, chance."""
-    named = {"score": circuit, "model_score": trial.intact, "empty_score": trial.empty}
+    named = {
+        "score": trial.alone(circuit),
+        "model_score": trial.intact,
+        "empty_score": trial.empty,
+        "chance_score": trial.chance,
+    }
     variables: dict[str, Any] = {}
-    for name, scores in (named | {"chance_score": chance(trial)}).items():
-        variables |= trial.mean(scores.score)(alpha).variables(name)
+    for name, scores in named.items():
+        variables |= trial.mean(scores.score)(1 - LEVEL).variables(name)
     return variables
 
 

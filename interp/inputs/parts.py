@@ -43,7 +43,7 @@ class Part:
 
     def __str__(self) -> str:
         index = "" if self.index is None else f".{self.index}"
-        return f"{'mlp' * (self.head is None)}{self.layer}{index}"
+        return f"mlp{self.layer}{index}" if self.head is None else f"{self.layer}{index}"
 
 
 PartSet = str | tuple[int, int] | Iterable[Any]
@@ -184,7 +184,7 @@ def resolve(
             f'{text!r} names an MLP, but in a knockout "all but" means every other head: list the '
             f'parts to knock out, such as "*.* {other_mlps[0]}" for all heads and that MLP'
         )
-    return frozenset(set(heads(cfg) + other_mlps * all_has_mlps) - parts)
+    return frozenset(heads(cfg) + other_mlps if all_has_mlps else heads(cfg)) - parts
 
 
 def _range(word: str, count: int, part: str, unit: str) -> Iterable[int]:

@@ -26,63 +26,11 @@ from mixlens.interp.interventions.replacements import Values, acting_positions, 
 from mixlens.models.forward.backend import Backend, Edits, Site, Trace
 from mixlens.models.forward.patterns import Tap, chained
 
-
-class Shifts:
-    """Each source's replacement − output, stacked in the order in which a forward pass writes them.
-
-    Args:
-        rows: for each site, in that order, the numbers of its sources in the graph.
-    """
-
-    def __init__(self, rows: Mapping[Site, list[int]]) -> None:
-        self.rows, self._order = rows, [row for own in rows.values() for row in own]
-        self._stack = torch.empty(0)
-        self._shifts: dict[Site, Tensor] = {}
-
-    def put(self, site: Site, shift: Float[Tensor, "source batch pos d_model"]) -> None:
-        if self._stack.shape[1:] != shift.shape[1:]:
-            self._stack = shift.new_empty(len(self._order), *shift.shape[1:])
-        start = self._order.index(self.rows[site][0])
-        stored = self._stack[start : start + len(shift)].copy_(shift.detach())
-        self._shifts[site] = shift if shift.requires_grad else stored.detach()
-
-    def weighted(
-        self, shares: Float[Tensor, "*batch_pos source input"], last: int
-    ) -> Float[Tensor, "input batch pos d_model"]:
-        """Σ share × shift, over the sources up to the site that holds source number `last`."""
-        sites = [site for site, own in self.rows.items() if own[0] <= last]
-        rows = [row for site in sites for row in self.rows[site]]
-        stack = self._stack[: len(rows)]
-        total: Tensor = _Weighted.apply(  # type: ignore[no-untyped-call]
-            shares[..., rows, :].to(stack), stack, *(self._shifts[site] for site in sites)
-        )
-        return total
-
-
-class _Weighted(torch.autograd.Function):
-    """A weighted sum of `torch.cat(shifts)`, which is given as `stack` so that no layer copies it."""
-
-    @staticmethod
-    def forward(ctx: Any, shares: Tensor, stack: Tensor, *shifts: Tensor) -> Tensor:
-        # `save_for_backward` would object to the later writes to other rows of the same tensor.
-        ctx.shares, ctx.stack, ctx.sizes = shares, stack, list(map(len, shifts))
-        ctx.axes = "si" if shares.ndim == 2 else "bpsi"
-        return torch.einsum(f"{ctx.axes},sbpd->ibpd", shares, stack)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        of_shares = torch.einsum(f"sbpd,ibpd->{ctx.axes}", ctx.stack, gradient)
-        if not any(ctx.needs_input_grad[2:]):
-            return of_shares, None, *[None] * len(ctx.sizes)
-        of_stack = torch.einsum(f"{ctx.axes},ibpd->sbpd", ctx.shares, gradient)
-        return of_shares, None, *of_stack.split(ctx.sizes)
-
-
 Where = Bool[Tensor, "batch pos"] | None
 
 
 @dataclass(frozen=True)
-class Places:
+class PositionMasks:
     """Turns positions into masks of one chunk, each once. A mask of the whole batch is cut to it."""
 
     chunk: Chunk
@@ -91,7 +39,8 @@ class Places:
     def __call__(self, at: Positions) -> Where:
         if isinstance(at, Tensor) and at.dtype == torch.bool:
             return at[self.chunk.rows, : self.chunk.tokens.shape[1]]
-        if (key := at if isinstance(at, str) else id(at)) not in self._masks:
+        key = at if isinstance(at, str) else id(at)
+        if key not in self._masks:
             self._masks[key] = acting_positions(at, self.chunk)
         return self._masks[key]
 
@@ -122,11 +71,14 @@ class Removal:
         backend: Backend,
         graph: Graph,
         values: Values,
-        places: Places,
+        masks: PositionMasks,
         intact: Trace | None = None,
     ) -> Edits:
-        """With the `intact` trace of these tokens, a pass can start at the first cut edge's reader."""
-        where = places(self.at)
+        """The edits that put `values` in place of what is ablated, in the chunk of `masks`.
+
+        With the `intact` trace of these tokens, a pass can start at the first cut edge's reader.
+        """
+        where = masks(self.at)
         if where is not None and not where.any():
             return {}
         edits = replace_parts(self.parts, values, where)
@@ -152,13 +104,13 @@ class PlacedRemoval(Removal):
         backend: Backend,
         graph: Graph,
         values: Values,
-        places: Places,
+        masks: PositionMasks,
         intact: Trace | None = None,
     ) -> Edits:
-        own, real = self.places, places.chunk.mask
-        masks = [real if mask is None else mask & real for mask in map(places, [self.at, *own])]
+        own, real = self.places, masks.chunk.mask
+        holds = [real if mask is None else mask & real for mask in map(masks, [self.at, *own])]
         # Positions are of one kind if the same members hold at them.
-        kinds, kind_at = torch.stack(masks, dim=-1).flatten(0, 1).unique(dim=0, return_inverse=True)
+        kinds, kind_at = torch.stack(holds, dim=-1).flatten(0, 1).unique(dim=0, return_inverse=True)
         kind_at, cuts = kind_at.view(real.shape), {}
         kinds_of: dict[Part, list[int]] = {}
         for kind, (acts, *flags) in enumerate(kinds.tolist()):
@@ -244,7 +196,7 @@ def edge_edits(
     readers = {site: cols for site, cols in graph.readers.items() if used[:, cols].any()}
     is_used = used.any(dim=1).tolist()
     rows = {site: [row for row in own if is_used[row]] for site, own in graph.writers.items()}
-    shifts = Shifts({site: own for site, own in rows.items() if own})
+    shifts = _Shifts({site: own for site, own in rows.items() if own})
     # Before the pass, as a back end may have to call the projection to find its matrix.
     W_O = {site: backend.W_O(site.layer) for site in shifts.rows if site.kind == "z"}
     totals: dict[Site, Float[Tensor, "input batch pos d_model"]] = {}
@@ -279,3 +231,54 @@ def edge_edits(
         else:
             edits[site] = Tap(partial(note, site))
     return edits
+
+
+class _Shifts:
+    """Each source's replacement − output, stacked in the order in which a forward pass writes them.
+
+    Args:
+        rows: for each site, in that order, the numbers of its sources in the graph.
+    """
+
+    def __init__(self, rows: Mapping[Site, list[int]]) -> None:
+        self.rows, self._order = rows, [row for own in rows.values() for row in own]
+        self._stack = torch.empty(0)
+        self._shifts: dict[Site, Tensor] = {}
+
+    def put(self, site: Site, shift: Float[Tensor, "source batch pos d_model"]) -> None:
+        if self._stack.shape[1:] != shift.shape[1:]:
+            self._stack = shift.new_empty(len(self._order), *shift.shape[1:])
+        start = self._order.index(self.rows[site][0])
+        stored = self._stack[start : start + len(shift)].copy_(shift.detach())
+        self._shifts[site] = shift if shift.requires_grad else stored.detach()
+
+    def weighted(
+        self, shares: Float[Tensor, "*batch_pos source input"], last: int
+    ) -> Float[Tensor, "input batch pos d_model"]:
+        """Σ share × shift, over the sources up to the site that holds source number `last`."""
+        sites = [site for site, own in self.rows.items() if own[0] <= last]
+        rows = [row for site in sites for row in self.rows[site]]
+        stack = self._stack[: len(rows)]
+        total: Tensor = _Weighted.apply(  # type: ignore[no-untyped-call]
+            shares[..., rows, :].to(stack), stack, *(self._shifts[site] for site in sites)
+        )
+        return total
+
+
+class _Weighted(torch.autograd.Function):
+    """A weighted sum of `torch.cat(shifts)`, which is given as `stack` so that no layer copies it."""
+
+    @staticmethod
+    def forward(ctx: Any, shares: Tensor, stack: Tensor, *shifts: Tensor) -> Tensor:
+        # `save_for_backward` would object to the later writes to other rows of the same tensor.
+        ctx.shares, ctx.stack, ctx.sizes = shares, stack, list(map(len, shifts))
+        ctx.axes = "si" if shares.ndim == 2 else "bpsi"
+        return torch.einsum(f"{ctx.axes},sbpd->ibpd", shares, stack)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        of_shares = torch.einsum(f"sbpd,ibpd->{ctx.axes}", ctx.stack, gradient)
+        if not any(ctx.needs_input_grad[2:]):
+            return of_shares, None, *[None] * len(ctx.sizes)
+        of_stack = torch.einsum(f"{ctx.axes},ibpd->sbpd", ctx.shares, gradient)
+        return of_shares, None, *of_stack.split(ctx.sizes)

@@ -1,6 +1,11 @@
 """The ablation experiment: one model, run on each chunk of prompts × each removal × each draw.
 
-Every analysis that ablates is a reduction of `Experiment.run`, or calls `Experiment.predictors`.
+`Experiment.run` is the loop. A `Removal` says which parts are ablated, `Replacements` gives what
+takes their place, and together they make the `Edits` of a forward pass, which `Caller` runs. Every
+analysis that ablates sums up the logits of that loop, or calls `Experiment.predictors`.
+
+Means and donors come from a sample, the reference. To find their error, the loop is repeated with
+each prompt taking them from its own group of the reference: see `repeats`, and `interp.groups`.
 """
 
 import warnings
@@ -20,7 +25,7 @@ from mixlens.interp.calling import Caller, Chunk, EditedModel, LayeredModel
 from mixlens.interp.groups import Intervals
 from mixlens.interp.inputs.batches import tokenised
 from mixlens.interp.inputs.positions import select
-from mixlens.interp.interventions.cutting import Places, Removal
+from mixlens.interp.interventions.cutting import PositionMasks, Removal
 from mixlens.interp.interventions.edges import Graph
 from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.interventions.replacements import (
@@ -30,55 +35,22 @@ from mixlens.interp.interventions.replacements import (
     Values,
 )
 from mixlens.interp.interventions.values import Ablated
-from mixlens.interp.scoring import Scoring, normalised
+from mixlens.interp.scoring import Scoring
 from mixlens.models.forward.backend import Edits, Shape, Site, Trace
 from mixlens.models.loading.reader import callers_level
 from mixlens.seeds import derive_seed
 from mixlens.tasks.task import Batch, Predictor, require_size
 
-
-def require_contrast(
-    ablation: str, prompts: Batch | Chunk, reference: Batch, n_positions: int
-) -> None:
-    """The reference must differ from the prompts somewhere in their first `n_positions`."""
-    if n_positions > reference.mask.shape[1]:
-        return
-    own, others = (each.tokens[:, :n_positions] for each in (prompts, reference))
-    masks = [each.mask[:, :n_positions] for each in (prompts, reference)]
-    if ablation == "counterfactual":
-        if own.shape == others.shape and _equal(own, others, masks[0]):
-            raise MixlensError(
-                "each counterfactual equals its prompt in all that the scored positions can see, so "
-                "every effect would be 0: give a reference that differs from the prompts"
-            )
-        return
-    tokens, mask = torch.cat([own, others]), torch.cat(masks)
-    if _equal(tokens, tokens[mask.sum(dim=1).argmax()], mask):
-        raise MixlensError(
-            f"{ablation} ablation would replace each output by itself, and every effect would be 0, "
-            "since the prompts and the reference are one and the same sequence in all that the scored "
-            "positions can see: give several different prompts, or a reference of other prompts"
-        )
-
-
-def _equal(
-    first: Shaped[Tensor, "batch pos *width"],
-    second: Shaped[Tensor, "..."],
-    mask: Bool[Tensor, "batch pos"],
-) -> bool:
-    return bool((first == second)[mask].all())
-
-
 _CACHED_FLOATS = 2**27
 
 
 class Pass(NamedTuple):
-    """A chunk's intact pass, and `Replacements.values` for that chunk."""
+    """A chunk's intact pass. `values(draw, grouped)` is `Replacements.values` for that chunk."""
 
     chunk: Chunk
     logits: Tensor
     trace: Trace
-    values: Callable[..., Values]
+    values: Callable[[int, bool], Values]
 
 
 class Experiment:
@@ -148,7 +120,7 @@ class Experiment:
 
     @property
     def repeats(self) -> tuple[bool, ...]:
-        """The values of `grouped` that an interval needs, to include the error of means or donors."""
+        """For each repeat that an interval needs, whether its means or donors are `grouped`."""
         groups = self.replacements.groups
         return (False, True) if groups is not None and groups.number > 1 else (False,)
 
@@ -158,13 +130,7 @@ class Experiment:
 
     def passes(self, batch: Batch, chosen: Bool[Tensor, "batch pos"], room: int) -> Iterable[Pass]:
         """Each chunk's intact pass, with `room` for edits of that many floats a token."""
-        cfg, tokens = self.graph.cfg, int(chosen.any(dim=1).sum()) * chosen.shape[1]
-        width = (
-            cfg.n_layers
-            * (2 * cfg.d_model + cfg.n_heads * cfg.d_head)
-            * (1 + len(self.draws) * len(self.repeats))
-        )
-        keep = self._reuse and tokens * width + chosen.sum() * cfg.d_vocab_out <= _CACHED_FLOATS
+        cfg, keep = self.graph.cfg, self._reuse and self._fits_in_memory(chosen)
         sizer = Caller(self.model, floats_per_token=room) if room else self.caller
 
         def intact(chunk: Chunk) -> Pass:
@@ -181,6 +147,13 @@ class Experiment:
             self._passes[chosen, room] = list(passes)
         return self._passes.get((chosen, room), passes)
 
+    def _fits_in_memory(self, chosen: Bool[Tensor, "batch pos"]) -> bool:
+        """Whether the intact activations, the logits and all replacements are few enough to keep."""
+        cfg, tokens = self.graph.cfg, int(chosen.any(dim=1).sum()) * chosen.shape[1]
+        width = cfg.n_layers * (2 * cfg.d_model + cfg.n_heads * cfg.d_head)
+        copies = 1 + len(self.draws) * len(self.repeats)
+        return bool(tokens * width * copies + chosen.sum() * cfg.d_vocab_out <= _CACHED_FLOATS)
+
     def run(
         self,
         batch: Batch,
@@ -194,20 +167,26 @@ class Experiment:
         `repeats`, the index runs through the removals once for each.
         """
         self._require_contrast(batch, chosen)
-        self.replacements.scoring(chosen)
+        self.replacements.check_sample_sizes(chosen)
         for at in sorted({at for removal in removals for at in removal.places}):
             select(at, batch.mask, "the positions after @")  # checks them
 
         def ablated(intact: Pass) -> Iterator[tuple[int, int, Tensor]]:
             chunk, trace = intact.chunk, intact.trace
-            places, known = Places(chunk), None if isinstance(self.model, EditedModel) else trace
-            for draw, turn in product(self.draws if removals else (), range(len(repeats))):
-                values = intact.values(draw, True) if repeats[turn] else intact.values(draw)
-                for index, removal in enumerate(removals, start=turn * len(removals)):
-                    edits = removal.edits(self.caller.backend, self.graph, values, places, known)
+            masks, known = (
+                PositionMasks(chunk),
+                None if isinstance(self.model, EditedModel) else trace,
+            )
+            for draw, (repeat, grouped) in product(
+                self.draws if removals else (), enumerate(repeats)
+            ):
+                values = intact.values(draw, grouped)
+                for index, removal in enumerate(removals, start=repeat * len(removals)):
+                    edits = removal.edits(self.caller.backend, self.graph, values, masks, known)
                     yield index, draw, self.caller(chunk, edits, trace) if edits else intact.logits
 
-        room = self.graph.floats_per_token * any(each.edges is not None for each in removals)
+        cuts_edges = any(removal.edges is not None for removal in removals)
+        room = self.graph.floats_per_token if cuts_edges else 0
         return ((intact, ablated(intact)) for intact in self.passes(batch, chosen, room))
 
     def _require_contrast(self, batch: Batch, chosen: Bool[Tensor, "batch pos"]) -> None:
@@ -223,39 +202,78 @@ class Experiment:
             n_positions = int(seen.any(dim=0).nonzero().max()) + 1
             require_contrast(ablation, batch, self.reference, n_positions)
 
+    def effects(
+        self,
+        batch: Batch,
+        metric: Scoring,
+        removals: Sequence[Removal],
+        repeats: Sequence[bool],
+        columns: Int[Tensor, "batch pos"] | None = None,
+    ) -> tuple[Float[Tensor, "batch column"], Float[Tensor, "batch repeat removal column"]]:
+        """The intact metric, and its change under each removal, averaged over the draws.
+
+        Both are summed over the scored positions that have the same number in `columns`. By default
+        there is one column for all of them.
+        """
+        n_columns = 1 if columns is None else int(columns.max()) + 1
+        shape = len(repeats) * len(removals), len(batch) * n_columns
+        require_size("the effects on each prompt", 2 * shape[0] * shape[1])
+        baseline, changes = torch.zeros(shape[1]).double(), torch.zeros(shape, dtype=torch.float64)
+        for intact, ablated in self.run(batch, metric.chosen, removals, repeats):
+            score, cells = metric.for_chunk(intact.chunk, intact.logits), intact.chunk.places()[0]
+            if columns is not None:
+                cells = n_columns * cells + intact.chunk.take(columns)
+            before = score(intact.logits).double()
+            baseline.index_add_(0, cells, before)
+            for index, _, logits in ablated:
+                change = score(logits).double() - before
+                changes[index].index_add_(0, cells, change, alpha=1 / len(self.draws))
+        changes = changes.view(len(repeats), len(removals), len(batch), n_columns)
+        return baseline.view(len(batch), n_columns), changes.movedim(2, 0)
+
     def sums(
         self,
         batch: Batch,
         metric: Scoring,
         removals: Sequence[Removal],
         *,
-        full: bool = False,
         repeats: Sequence[bool] = (False,),
-        columns: Int[Tensor, "batch pos"] | None = None,
-    ) -> tuple[Float[Tensor, "batch"], Float[Tensor, "batch removal *statistic"]]:
-        """The intact metric and its change, summed over positions and averaged over draws.
+    ) -> tuple[Float[Tensor, "batch"], Float[Tensor, "batch repeat*removal"]]:
+        """`effects` summed over all scored positions, with the repeats side by side."""
+        baseline, changes = self.effects(batch, metric, removals, repeats)
+        return baseline[:, 0], changes.flatten(1)
 
-        With `full`, three statistics take the change's place: the metric, the size of its change,
-        and the KL divergence from the intact model. With `columns`, which numbers the positions,
-        each prompt has a sum for each number, in consecutive rows.
-        """
-        width = 1 if columns is None else int(columns.max()) + 1
-        count = width * len(batch)
-        shape = len(repeats) * len(removals), count, *[3] * full
-        require_size("the effects on each prompt", 2 * torch.Size(shape).numel())
-        baseline, sums = torch.zeros(count).double(), torch.zeros(shape, dtype=torch.float64)
-        for intact, ablated in self.run(batch, metric.chosen, removals, repeats):
-            score, rows = metric.for_chunk(intact.chunk, intact.logits), intact.chunk.places()[0]
-            rows = rows if columns is None else width * rows + intact.chunk.take(columns)
-            baseline.index_add_(0, rows, before := score(intact.logits).double())
-            expected = normalised(intact.logits, batch) if full else None
-            for index, _, logits in ablated:
-                value = (after := score(logits).double()) - before
-                if expected is not None:
-                    kl = batch.output.divergence(expected, normalised(logits, batch))
-                    value = torch.stack([after, value.abs(), kl], dim=1)
-                sums[index].index_add_(0, rows, value, alpha=1 / len(self.draws))
-        return baseline, sums.transpose(0, 1)
+
+def require_contrast(
+    ablation: str, prompts: Batch | Chunk, reference: Batch, n_positions: int
+) -> None:
+    """The reference must differ from the prompts somewhere in their first `n_positions`."""
+    if n_positions > reference.mask.shape[1]:
+        return
+    own, others = (each.tokens[:, :n_positions] for each in (prompts, reference))
+    masks = [each.mask[:, :n_positions] for each in (prompts, reference)]
+    if ablation == "counterfactual":
+        if own.shape == others.shape and _equal(own, others, masks[0]):
+            raise MixlensError(
+                "each counterfactual equals its prompt in all that the scored positions can see, so "
+                "every effect would be 0: give a reference that differs from the prompts"
+            )
+        return
+    tokens, mask = torch.cat([own, others]), torch.cat(masks)
+    if _equal(tokens, tokens[mask.sum(dim=1).argmax()], mask):
+        raise MixlensError(
+            f"{ablation} ablation would replace each output by itself, and every effect would be 0, "
+            "since the prompts and the reference are one and the same sequence in all that the scored "
+            "positions can see: give several different prompts, or a reference of other prompts"
+        )
+
+
+def _equal(
+    first: Shaped[Tensor, "batch pos *width"],
+    second: Shaped[Tensor, "..."],
+    mask: Bool[Tensor, "batch pos"],
+) -> bool:
+    return bool((first == second)[mask].all())
 
 
 def _never_ablated(cfg: Any) -> list[str]:
@@ -297,12 +315,13 @@ class AblatedModel(LayeredModel):
         self.removal, self.replacements, self._draw = removal, experiment.replacements, draw
         self._graph, self._grouped, self._units = experiment.graph, grouped, units
         self._backend = experiment.caller.backend
-        self.floats_per_token = self._graph.floats_per_token * (removal.edges is not None)
+        self.floats_per_token = 0 if removal.edges is None else self._graph.floats_per_token
         self.prompts: Batch | None = None
         self._only_reference = experiment.only_reference
 
     def own_edits(self, chunk: Chunk) -> Edits:
-        if (only := self._only_reference) is not None and (chunk.lengths == only.mask.sum()).all():
+        only = self._only_reference
+        if only is not None and (chunk.lengths == only.mask.sum()).all():
             require_contrast(self.replacements.ablation, chunk, only, chunk.tokens.shape[1])
         values = self.replacements.values(chunk, self._draw, self._grouped, self._units)
         if self.prompts is not None:
@@ -312,7 +331,7 @@ class AblatedModel(LayeredModel):
                     "the counterfactuals were made for other prompts than these: run the model on "
                     "the data that it was applied with, with the same seed and n_sequences"
                 )
-        return self.removal.edits(self._backend, self._graph, values, Places(chunk))
+        return self.removal.edits(self._backend, self._graph, values, PositionMasks(chunk))
 
 
 def applied(
@@ -321,12 +340,14 @@ def applied(
     """What `Knockout.apply` and `Circuit.apply` return. The reference is by default `data`."""
     require_integer("draw", draw, 0)
     sampling, batch, reference = options.tokenised(model), None, None
-    if (source := sampling.reference if data is None else tokenised(data, model)) is not None:
+    source = sampling.reference if data is None else tokenised(data, model)
+    if source is not None:
         # Means and donors come from a sample of their own. Counterfactuals belong to the prompts
         # that an analysis samples with this seed.
         if options.ablation != "counterfactual":
             sampling = replace(sampling, seed=derive_seed(options.seed, "reference"))
-        reference = sampling.reference_for(batch := sampling.batch(source))
+        batch = sampling.batch(source)
+        reference = sampling.reference_for(batch)
     predictor = AblatedModel(Experiment(model, options, reference, [removal]), removal, draw, name)
     if batch is not None and sampling.makes_counterfactuals(batch):
         predictor.prompts = batch

@@ -90,13 +90,22 @@ class AblationOptions(Checked):
         return others
 
     def makes_counterfactuals(self, batch: Batch) -> bool:
-        """Whether the task makes the pairs. As its own reference it does, or nothing would change."""
+        """Whether the task makes the counterfactuals, and the user doesn't give them.
+
+        It also does if it is given as the reference, since sampling it would repeat the prompts.
+        """
         given = self.reference
         own_task = isinstance(given, Task) and given == batch.task
         return self.ablation == "counterfactual" and (isinstance(given, str | None) or own_task)
 
     def prompts(self, data: Any, own: Task | None, metric: Metric, purpose: str = "") -> "Prompts":
-        """`metric` is the default. A task gives another sample for each `purpose`."""
+        """The prompts, their reference and their scoring.
+
+        Args:
+            own: the task that the model was trained on, which is sampled if `data` is None.
+            metric: the analysis's default, if the options name none and there are no answers.
+            purpose: a task gives another sample for each.
+        """
         source, options = task_or_default(data, own, "data"), self
         if purpose and isinstance(source, Task):
             options = replace(self, seed=derive_seed(self.seed, purpose))
@@ -176,7 +185,7 @@ class Prompts:
         """A number for each prompt, which equal prompts share."""
         return prompt_numbers(self.batch)
 
-    @property
+    @cached_property
     def settings(self) -> dict[str, Any]:
         """What a result records besides its options."""
         return {

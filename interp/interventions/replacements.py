@@ -1,4 +1,9 @@
-"""What replaces a knocked-out activation: its mean, zero, noise or another prompt's."""
+"""What replaces a knocked-out activation: its mean, zero, noise or another prompt's.
+
+Means are taken over the reference, a sample of sequences. A donor is the sequence of the reference
+whose activation a prompt gets in resample ablation. `Replacements.values` gives the replacements
+for a chunk of prompts, and `replace_parts` turns them into the edits of a forward pass.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -21,72 +26,6 @@ from mixlens.models.forward.backend import Edits, Pointwise, Site
 from mixlens.seeds import stream
 from mixlens.tasks.task import Batch
 
-FEWEST_FOR_A_MEAN = 16
-Table = dict[Site, Float[Tensor, "group power pos *width"]]
-
-
-class Moments:
-    """The means of the first `powers` powers of each activation, by position.
-
-    A mean over few sequences is close to each of them, so that ablating changes too little. At a
-    position that fewer than 16 reach, the 16 longest all count, the shorter by their last position.
-
-    Attributes:
-        whole: the moments over the whole reference, as a single group.
-        borrowing_from: the first position at which shorter sequences count.
-    """
-
-    def __init__(
-        self, caller: Caller, reference: Batch, sites: Sequence[Site], powers: int, groups: Groups
-    ) -> None:
-        self._caller, self._reference, self._sites = caller, reference, sites
-        self._powers, self._groups, lengths = powers, groups, reference.mask.sum(dim=1)
-        self.borrowing_from = int(lengths.topk(min(FEWEST_FOR_A_MEAN, len(lengths))).values[-1])
-        self._counted = reference.mask | (lengths >= self.borrowing_from)[:, None]
-        self._counts = self._counted.sum(dim=0).double()
-        sums = self._sums(torch.zeros_like(lengths), 1, centres=None)
-        self.whole = {
-            site: total / _by_position(self._counts, total) for site, total in sums.items()
-        }
-
-    @cached_property
-    def by_group(self) -> Table:
-        """Each group's own moments, to first order, which exist even where it has no sequence."""
-        labels = torch.from_numpy(self._groups.of(range(len(self._reference))))
-        table = self._sums(labels, self._groups.number, centres=self.whole)
-        for site, total in table.items():
-            total *= _by_position(self._groups.number / self._counts, total)
-            total += self.whole[site]
-        return table
-
-    def _sums(self, labels: Int[Tensor, "batch"], number: int, centres: Table | None) -> Table:
-        """Sums within each label, of deviations if there are `centres`. Those need less precision."""
-        sums: Table = {}
-        length, dtype = len(self._counts), torch.float64 if centres is None else torch.float32
-        for chunk, trace in self._caller.activations(self._reference, self._sites):
-            counted = self._counted[chunk.rows]
-            reach = length if counted[:, -1].any() else chunk.tokens.shape[1]
-            places = torch.minimum(torch.arange(reach), chunk.lengths[:, None] - 1)
-            for site, values in trace.items():
-                x = values.cpu()
-                if not chunk.lengths.eq(reach).all():
-                    x = x[torch.arange(len(x))[:, None], places]
-                x = x.to(dtype)
-                x = x[:, None] if self._powers == 1 else torch.stack([x, x * x], dim=1)
-                if centres is not None:
-                    x = x - centres[site][:, :, :reach].to(dtype)
-                if not counted[:, :reach].all():
-                    x = x.where(counted[:, None, :reach][(..., *[None] * (x.ndim - 3))], 0)
-                if site not in sums:
-                    sums[site] = x.new_zeros(number, self._powers, length, *x.shape[3:])
-                sums[site][:, :, :reach].index_add_(0, labels[chunk.rows], x)
-        return sums
-
-
-def _by_position(values: Float[Tensor, "pos"], like: Tensor) -> Tensor:
-    return values.view(-1, *[1] * (like.ndim - 3))
-
-
 Ablation = Literal["noise", "zero", "mean", "resample", "counterfactual", "matched_noise"]
 UnpairedAblation = Literal["noise", "zero", "mean", "resample", "matched_noise"]
 """For analyses that draw prompts of their own, which have no counterfactuals."""
@@ -94,6 +33,7 @@ RANDOM = ("noise", "resample", "matched_noise")
 FROM_MEANS = ("mean", "matched_noise")
 FROM_A_SAMPLE = (*FROM_MEANS, "resample")
 """The ablations whose replacements have a sampling error of their own."""
+FEWEST_FOR_A_MEAN = 16
 FEW_SEQUENCES = 8
 _LARGE_SAMPLE = 100
 _FLOATS_FOR_GROUPS = 2**27
@@ -149,23 +89,28 @@ class Replacements:
         """Add to the warnings of the result that these replacements go into."""
         self._notes |= dict.fromkeys(warnings)
 
-    def scoring(self, chosen: Bool[Tensor, "batch pos"]) -> None:
-        """Note what there is to warn of when these positions are scored."""
+    def check_sample_sizes(self, chosen: Bool[Tensor, "batch pos"]) -> None:
+        """Add a warning if few prompts, or few sequences of the reference, reach these positions."""
         self._late_checked = True
-        self.note(*self._late(chosen.sum(dim=0)), *few_sequences(int(chosen.any(dim=1).sum())))
+        self.note(
+            *self._late_positions(chosen.sum(dim=0)), *few_sequences(int(chosen.any(dim=1).sum()))
+        )
 
     def warnings(self) -> list[str]:
-        if self.groups is not None and (size := len(self._reference)) < FEW_SEQUENCES:
+        if self.groups is None:
+            return list(self._notes)
+        if len(self._reference) < FEW_SEQUENCES:
             small = (
-                f"the reference has only {size} of the {FEW_SEQUENCES} sequences that its means or "
-                "donors need, so they are uncertain, and effects on those same sequences come out "
-                "too small: give a larger reference"
+                f"the reference has only {len(self._reference)} of the {FEW_SEQUENCES} sequences "
+                "that its means or donors need, so they are uncertain, and effects on those same "
+                "sequences come out too small: give a larger reference"
             )
             return [small, *self._notes]
-        unscored = self.groups is not None and not self._late_checked
-        return [*(self._late(self._reference.mask.sum(dim=0)) if unscored else []), *self._notes]
+        if self._late_checked:
+            return list(self._notes)
+        return [*self._late_positions(self._reference.mask.sum(dim=0)), *self._notes]
 
-    def _late(self, uses: Int[Tensor, "pos"]) -> list[str]:
+    def _late_positions(self, uses: Int[Tensor, "pos"]) -> list[str]:
         """A warning if over a tenth of the `uses` of replacements are where few sequences reach."""
         if self.groups is None:
             return []
@@ -208,11 +153,11 @@ class Replacements:
             return self._from_means(chunk, draw, labels)
         resampled = self.ablation == "resample"
         donors = self._donors(chunk, draw, labels) if resampled else self._paired(chunk)
-        return self._of_donors(donors, length).__getitem__
+        return self._activations_of(donors, length).__getitem__
 
     def _from_means(self, chunk: Chunk, draw: int, labels: Labels | None) -> Values:
         length, longest = chunk.tokens.shape[1], int(self._lengths.max())
-        if length > longest and length > self._reach():
+        if length > longest and length > self._longest_allowed():
             raise MixlensError(
                 f"a prompt has {length} tokens, but the reference's longest has {longest}, so "
                 "later positions have no mean: give a reference with longer sequences"
@@ -234,8 +179,11 @@ class Replacements:
 
         return cache(at)
 
-    def _reach(self) -> int:
-        """A task's sample may miss its rare longest lengths, which then get the last mean."""
+    def _longest_allowed(self) -> int:
+        """The longest prompt that has means.
+
+        A task's sample may miss its rare longest lengths. Those get the mean at its last position.
+        """
         task, longest = self._reference.task, int(self._lengths.max())
         thins_out = len(self._lengths) >= _LARGE_SAMPLE and self._moments.borrowing_from < longest
         if task is not None and (thins_out or task.length <= 1.1 * longest):
@@ -246,8 +194,9 @@ class Replacements:
         return self._caller.backend.width(site)
 
     def _noise(self, rows: list[int], length: int, draw: int, site: Site) -> Tensor:
-        """Kept while there is room, since each knockout of these rows gets the same noise."""
-        if (key := (length, draw, site, *rows)) in self._drawn:
+        """Standard normal noise. Every knockout of these rows gets the same, so some is cached."""
+        key = length, draw, site, *rows
+        if key in self._drawn:
             return self._drawn[key]
         # A stream for each sequence, read in order of position: no batching can change it.
         noise = np.empty((len(rows), length, *self._width(site)), dtype=np.float32)
@@ -284,8 +233,8 @@ class Replacements:
             raise MixlensError("each prompt needs one counterfactual, of the prompt's own length")
         return chunk.rows
 
-    def _of_donors(self, donors: Int[Tensor, "batch"], length: int) -> dict[Site, Tensor]:
-        """Past a donor's end, its last position is repeated."""
+    def _activations_of(self, donors: Int[Tensor, "batch"], length: int) -> dict[Site, Tensor]:
+        """The donors' activations at each site. Past a donor's end its last position repeats."""
         out = {site: torch.empty(len(donors), length, *self._width(site)) for site in self._sites}
         batch = self._reference[donors]
         last = self._lengths[donors, None].clamp(max=length) - 1
@@ -297,6 +246,71 @@ class Replacements:
                 out[site] = out[site].to(values)
                 out[site][chunk.rows] = values[torch.arange(len(place))[:, None], place]
         return out
+
+
+Table = dict[Site, Float[Tensor, "group power pos *width"]]
+
+
+class Moments:
+    """The means of the first `powers` powers of each activation, by position.
+
+    A mean over few sequences is close to each of them, so that ablating changes too little. At a
+    position that fewer than 16 reach, the 16 longest all count, the shorter by their last position.
+
+    Attributes:
+        whole: the moments over the whole reference, as a single group.
+        borrowing_from: the first position at which shorter sequences count.
+    """
+
+    def __init__(
+        self, caller: Caller, reference: Batch, sites: Sequence[Site], powers: int, groups: Groups
+    ) -> None:
+        self._caller, self._reference, self._sites = caller, reference, sites
+        self._powers, self._groups, lengths = powers, groups, reference.mask.sum(dim=1)
+        self.borrowing_from = int(lengths.topk(min(FEWEST_FOR_A_MEAN, len(lengths))).values[-1])
+        self._counted = reference.mask | (lengths >= self.borrowing_from)[:, None]
+        self._counts = self._counted.sum(dim=0).double()
+        sums = self._sums(torch.zeros_like(lengths), 1, centres=None)
+        self.whole = {
+            site: total / _by_position(self._counts, total) for site, total in sums.items()
+        }
+
+    @cached_property
+    def by_group(self) -> Table:
+        """Each group's own moments, to first order, which exist even where it has no sequence."""
+        labels = torch.from_numpy(self._groups.of(range(len(self._reference))))
+        table = self._sums(labels, self._groups.number, centres=self.whole)
+        for site, total in table.items():
+            total *= _by_position(self._groups.number / self._counts, total)
+            total += self.whole[site]
+        return table
+
+    def _sums(self, labels: Int[Tensor, "batch"], number: int, centres: Table | None) -> Table:
+        """The sums of each label's activations. With `centres`, of their deviations, in float32."""
+        sums: Table = {}
+        length, dtype = len(self._counts), torch.float64 if centres is None else torch.float32
+        for chunk, trace in self._caller.activations(self._reference, self._sites):
+            counted = self._counted[chunk.rows]
+            reach = length if counted[:, -1].any() else chunk.tokens.shape[1]
+            places = torch.minimum(torch.arange(reach), chunk.lengths[:, None] - 1)
+            for site, values in trace.items():
+                x = values.cpu()
+                if not chunk.lengths.eq(reach).all():
+                    x = x[torch.arange(len(x))[:, None], places]
+                x = x.to(dtype)
+                x = x[:, None] if self._powers == 1 else torch.stack([x, x * x], dim=1)
+                if centres is not None:
+                    x = x - centres[site][:, :, :reach].to(dtype)
+                if not counted[:, :reach].all():
+                    x = x.where(counted[:, None, :reach][(..., *[None] * (x.ndim - 3))], 0)
+                if site not in sums:
+                    sums[site] = x.new_zeros(number, self._powers, length, *x.shape[3:])
+                sums[site][:, :, :reach].index_add_(0, labels[chunk.rows], x)
+        return sums
+
+
+def _by_position(values: Float[Tensor, "pos"], like: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (like.ndim - 3))
 
 
 def _expand(mask: Tensor, like: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ GROUPED = {"n_heads": 4, "n_key_value_heads": 2}
 
 def trial_of(model):
     prompts = AblationOptions(**OPTIONS).tokenised(model).prompts(TOKENS, None, "kl")
-    return circuits.Trial(model, prompts)._with_embedding(True)
+    return circuits.Trial(model, prompts).with_embedding(True)
 
 
 class Plain:

@@ -125,6 +125,20 @@ def test_a_hypothesis_of_ones_own_includes_it_however_it_computes(model):
         assert result[name][0].item() == pytest.approx(result[name][1].item())
 
 
+def test_a_hypothesis_that_measures_other_things_when_run_again_is_refused(model):
+    seen = []
+
+    class Fickle(ml.circuits.Hypothesis):
+        def criteria(self, circuit, trial):
+            seen.append(trial.without(circuit).kl)
+            if len(seen) > 1:
+                trial.mean(trial.intact.score)
+            yield Criterion("KL", trial.mean(seen[-1]), above=0)
+
+    with pytest.raises(ml.MixlensError, match="measured other things"):
+        ml.check(Fickle("mlp0"), model, TASK, n_sequences=20)
+
+
 def test_a_choice_from_a_grid_covers_the_error_of_a_mean():
     """Each prompt's best candidate is the mean of a reference, whose true value is 0."""
     grid, covered = np.linspace(-1, 1, 201), []

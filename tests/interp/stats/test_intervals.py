@@ -1,12 +1,9 @@
-"""Intervals against simulations with a known truth, and the arrays that carry a second experiment."""
-
-import pickle
+"""Intervals against simulations with a known truth."""
 
 import numpy as np
-import pytest
 
 from mixlens.interp import bootstrap
-from mixlens.interp.groups import Groups, twin_of, twinned
+from mixlens.interp.groups import Groups
 
 
 def test_groups_are_balanced_and_depend_only_on_the_row():
@@ -37,34 +34,3 @@ def test_ten_normal_values_get_an_honest_interval():
     samples = np.random.default_rng(0).normal(size=(10, 2000))
     _, low, high = bootstrap.mean(samples, seed=0)
     assert 0.93 <= ((low <= 0) & (high >= 0)).mean() <= 0.99
-
-
-def in_place(x):
-    y = x.copy()
-    y *= 2
-    y[:, 0] = x[:, 1]
-    return y
-
-
-@pytest.mark.parametrize(
-    "compute",
-    [
-        lambda x: abs(x[:, :1] - x) / 2,
-        lambda x: (x.T - x[:, 0]).T.reshape(5, -1),
-        lambda x: np.stack([x[:, 0], np.where(x[:, 1] > 0, x[:, 2], 0)], axis=1),
-        lambda x: x.mean(axis=1) + x.clip(0, 1).max(axis=1),
-        lambda x: sum([x] * 2000),
-        in_place,
-    ],
-)
-def test_arithmetic_is_repeated_on_the_twin(compute):
-    first, second = np.random.default_rng(0).normal(size=(2, 5, 3))
-    result = compute(twinned(first.copy(), lambda: second, 5))
-    np.testing.assert_array_equal(np.asarray(result), compute(first))
-    np.testing.assert_array_equal(twin_of(result)(), compute(second))
-
-
-def test_a_twin_is_lost_and_never_stale():
-    array = twinned(np.arange(5.0), lambda: np.ones(5), 5)
-    for lost in (np.array(array), array[:3], array.view(), pickle.loads(pickle.dumps(array))):
-        assert twin_of(lost) is None

@@ -104,7 +104,7 @@ def test_a_kind_of_ones_own(model):
     @dataclass(frozen=True)
     class LowLoss(c.Hypothesis):
         def criteria(self, circuit, trial):
-            both = trial.run([trial.cut("0.0") | trial.cut("1.0")]).score[:, 0]
+            both = trial.run([trial.cut(c.Circuit("0.0") | "1.0")]).score[:, 0]
             assert (both == trial.without("0.0 1.0").score).all()
             yield c.Criterion("loss", trial.mean(trial.alone(circuit).score), below=1.3)
 
