@@ -316,15 +316,6 @@ class IndependentDraws(Task, Protocol):
         """`n` prompts of the full length, one from each distribution; by default from fresh ones."""
 
 
-@runtime_checkable
-class Urns(Task, Protocol):
-    """A mixture of distributions over the tokens, drawn from independently, that can draw more."""
-
-    urns: Float[Tensor, "urn colour"]
-
-    def fresh_urns(self, n: int, *, seed: int = 0) -> Float[Tensor, "urn colour"]: ...
-
-
 def counterfactuals(task: Task, batch: Batch, kind: str = "component", *, seed: int = 0) -> Batch:
     """For each prompt, another of the same length that differs from it in one respect.
 
