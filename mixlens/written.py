@@ -15,6 +15,8 @@ from mixlens.files import read_bytes, read_table, write_bytes, write_json
 
 RECORDS = ".written"
 EARLIER = "earlier"
+SAVED_BY_USER = "saved_by_user"
+"""The attribute that tells a file of `save_result` from one of a study or a command."""
 # What shows that mixlens wrote a group that has no record, by the suffix of the group's first file.
 _SIGNS = {
     ".nc": b"mixlens",
@@ -61,11 +63,11 @@ class OutputFolder:
     def in_the_way(self, group: str, names: Iterable[str]) -> list[str]:
         """Those of the files that exist, and that mixlens didn't write as they are now.
 
-        Without a record, nothing tells whether the group's files were changed. `write` then keeps
-        a copy of each, so none is in the way.
+        An earlier release kept no record, so nothing tells whether its files were changed. `write`
+        keeps a copy of each, so none is in the way.
         """
         names, record = list(names), self.recorded(group)
-        if self.overwrite or (record is None and self._has_sign(names[0])):
+        if self.overwrite or (record is None and self._is_of_earlier_release(names[0])):
             return []
         present = [name for name in names if self._has_content(name)]
         return [name for name in present if not self._is_unchanged(name, record or {})]
@@ -123,9 +125,18 @@ class OutputFolder:
     def _has_content(self, name: str) -> bool:
         return (self.path / name).is_file() and (self.path / name).stat().st_size > 0
 
-    def _has_sign(self, name: str) -> bool:
+    def _is_of_earlier_release(self, name: str) -> bool:
+        """Whether a release that kept no records wrote this file, and not the user."""
         file = self.path / name
-        return file.is_file() and _SIGNS[file.suffix] in read_bytes(file)
+        if not file.is_file() or _SIGNS[file.suffix] not in (content := read_bytes(file)):
+            return False
+        if file.suffix == ".toml":
+            # Such a release left a study with runs. This one records its manifest before it trains.
+            has_runs = (self.path / "study.toml").is_file() and any(
+                self.path.glob("runs/*/run.json")
+            )
+            return has_runs and self.recorded("sweep") is None
+        return SAVED_BY_USER.encode() not in content
 
     def _is_unchanged(self, name: str, record: Mapping[str, list[str]]) -> bool:
         file = self.path / name

@@ -83,7 +83,12 @@ def steps_in_names(names: Sequence[str]) -> list[int] | None:
         return None
     changing = [(rank, steps) for rank, steps in candidates if len(set(steps)) > 1]
     _, best = min(reversed(changing or candidates), key=lambda pair: pair[0])
-    if runs_differ or any(rank == bare and steps != best for rank, steps in changing):
+    for rank, numbers in changing:
+        # In one run, a counter such as the epoch never falls while the step rises.
+        in_order = [number for _, number in sorted(zip(best, numbers, strict=True))]
+        if in_order != sorted(numbers) or (rank == bare and numbers != best):
+            runs_differ = True
+    if runs_differ:
         raise MixlensError(
             f"several numbers change in {brief(names, 3)}, so these may be several runs: name "
             "one run's folder, or give a mapping from step to file"

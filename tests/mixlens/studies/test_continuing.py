@@ -117,6 +117,22 @@ def test_a_changed_file_stops_a_study_before_it_trains(out, monkeypatch, name):
     assert snapshot(out) == before
 
 
+def test_the_users_own_study_file_stays_as_it_is(tmp_path):
+    text = "# my notes\n" + tomli_w.dumps({"format_version": 1} | STUDY | {"analyses": {}})
+    (tmp_path / "study.toml").write_text(text)
+    for _ in range(2):
+        assert run(tmp_path, tmp_path / "study.toml").earlier is None
+        assert (tmp_path / "study.toml").read_text() == text
+
+
+def test_the_users_own_manifest_is_refused(tmp_path):
+    (tmp_path / "sweep.toml").write_text('format_version = 1\n[[run]]\npath = "x"\nn = 1\n')
+    before = snapshot(tmp_path)
+    with pytest.raises(ml.MixlensError, match=r"sweep\.toml wasn't written by mixlens"):
+        run(tmp_path)
+    assert snapshot(tmp_path) == before
+
+
 def test_report_leaves_the_users_own_page(out, cli):
     shutil.rmtree(out / ".written")
     (out / "report.html").write_text("mine")

@@ -95,6 +95,14 @@ def test_ambiguous_folders_are_refused(write, tmp_path, patterns, message):
         ml.open_series(tmp_path)
 
 
+def test_an_epoch_that_falls_as_the_step_rises_shows_two_runs(write, tmp_path):
+    write("epoch={i}-step={}.ckpt", [100, 200])
+    assert ml.open_series(tmp_path).steps == [100, 200]
+    write("epoch={i}-step={}.ckpt", [60, 120, 180])
+    with pytest.raises(ml.MixlensError, match="several runs"):
+        ml.open_series(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [
