@@ -24,9 +24,6 @@ validation:
   links:
     not_found: info # links to examples/ leave the site; tests/mixlens/test_docs.py checks all links
 
-markdown_extensions:
-  - pycon # shows the examples in docstrings as code
-
 plugins:
   - search
   - mkdocstrings:
@@ -34,6 +31,7 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: ["docs/hooks.py:Examples"]
             show_root_heading: true
             heading_level: 3
             show_source: false

@@ -2,6 +2,7 @@
 
 import inspect
 
+import griffe
 from mkdocs.structure.files import File
 
 import mixlens
@@ -21,3 +22,11 @@ def on_files(files, config):
         lines += [f"::: {module}.{name}" for name in sorted(names, key=str.lower)]
     files.append(File.generated(config, "reference.md", content="\n\n".join(lines)))
     return files
+
+
+class Examples(griffe.Extension):
+    """Shows a docstring's example as code, which griffe does only under the heading "Examples"."""
+
+    def on_instance(self, *, obj, **kwargs):
+        if obj.docstring:
+            obj.docstring.value = obj.docstring.value.replace("\nExample:\n", "\nExamples:\n")
