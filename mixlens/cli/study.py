@@ -200,7 +200,7 @@ def _carry_out(
         rows = map(asdict, done.findings) if done.results else done.sweep.points
         printing.print_json(pd.DataFrame(list(rows)))
     elif done.results:
-        print_summary(plan, done)
+        print_summary(done)
     else:
         print(_wrapped(done.sweep))
     for failure in done.failures:

@@ -4,13 +4,12 @@ from mixlens.catalogue.analyses import summary
 from mixlens.cli import printing
 from mixlens.interp.tables import troubles
 from mixlens.report.overview import main_finding, verdicts_in_words
-from mixlens.studies.plan import Study
 from mixlens.studies.running import StudyResult
 
 _ABOUT_PARTS = ("attribution", "knockout", "specialization", "hypothesis")
 
 
-def print_summary(plan: Study, done: StudyResult) -> None:
+def print_summary(done: StudyResult) -> None:
     summaries = {name: summary(result) for name, result in done.results.items()}
     parts = [summaries[name].paragraphs[0] for name in _ABOUT_PARTS if name in summaries]
     printing.print_words(dict.fromkeys([*main_finding(summaries), *parts[:1]]))

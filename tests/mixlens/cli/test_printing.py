@@ -15,7 +15,6 @@ from rich.cells import cell_len
 from mixlens import bars
 from mixlens.catalogue.summary import table_text
 from mixlens.cli.study_summary import print_summary
-from mixlens.studies.plan import plan_study
 
 NUMBER = r"-?\d+(?:\.\d+)?(?:e[+-]\d+)?"
 
@@ -55,7 +54,7 @@ def test_a_long_table_keeps_the_last_checkpoints_and_the_largest_effects():
 
 
 def test_a_study_ends_with_one_screen_that_begins_as_its_report_does(tiny_study, capsys):
-    print_summary(plan_study(tiny_study.out), tiny_study)
+    print_summary(tiny_study)
     out, err = capsys.readouterr()
     report = html.unescape((tiny_study.out / "report.html").read_text())
     first = " ".join(out.partition("\n\n")[0].split())
@@ -79,7 +78,7 @@ def test_a_study_prints_failures_and_counts_the_warnings_of_its_report(tiny_stud
         status=fit["status"].where(~first, "failed: damaged"),
     )
     done = replace(tiny_study, results={"decomposition": planted})
-    print_summary(plan_study(tiny_study.out), done)
+    print_summary(done)
     out, err = capsys.readouterr()
     assert re.findall("damaged|early|late", err) == ["damaged"]
     assert "2 warnings" in out
