@@ -188,7 +188,7 @@ def test_the_first_command_again_drops_nothing(tmp_path, monkeypatch, sweep):
 @pytest.mark.usefixtures("no_figures")
 def test_a_study_that_was_planned_too_long_can_be_cut(out, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(running, "_run_jobs", lambda *_: 1 / 0)
+        patch.setattr(running, "_train_and_analyse", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             run(out, steps=10**9)
     assert run(out, steps=4).sweep.series().steps[-1] == 4

@@ -27,7 +27,7 @@ def marked(random_model):
 @pytest.fixture
 def write(tmp_path, marked):
     def write(pattern, steps=STEPS):
-        paths = [tmp_path / pattern.format(step, i=9 - i) for i, step in enumerate(steps)]
+        paths = [tmp_path / pattern.format(step, i=9 - i, n=i) for i, step in enumerate(steps)]
         for path, step in zip(paths, steps, strict=True):
             path.parent.mkdir(parents=True, exist_ok=True)
             torch.save(marked(step), path)
@@ -46,7 +46,7 @@ def marks(series):
     [
         *("{}.pt", "model_{}.pt", "{}/model.pt", "model.iter_{}.pt", "ckpt_step={}.pth"),
         *("checkpoints/model_{:015d}.pth", "step={}/weights.bin", "gpt2_4L_{}.pth.tar"),
-        *("epoch={i}-step={}.ckpt", "seed3_{}_loss0.{i}.pt", "opt_125m_{}.pt", "model{}.PT"),
+        *("epoch={n}-step={}.ckpt", "seed3_{}_loss0.{i}.pt", "opt_125m_{}.pt", "model{}.PT"),
     ],
 )
 def test_ordered_by_number(write, tmp_path, pattern):
@@ -96,9 +96,9 @@ def test_ambiguous_folders_are_refused(write, tmp_path, patterns, message):
 
 
 def test_an_epoch_that_falls_as_the_step_rises_shows_two_runs(write, tmp_path):
-    write("epoch={i}-step={}.ckpt", [100, 200])
+    write("epoch={n}-step={}.ckpt", [100, 200])
     assert ml.open_series(tmp_path).steps == [100, 200]
-    write("epoch={i}-step={}.ckpt", [60, 120, 180])
+    write("epoch={n}-step={}.ckpt", [60, 120, 180])
     with pytest.raises(ml.MixlensError, match="several runs"):
         ml.open_series(tmp_path)
 

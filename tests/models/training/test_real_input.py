@@ -35,7 +35,7 @@ class Ragged(ml.RegressionMixture):
 
 
 def in_plain_lens(config, weights, tokens):
-    """The recipe of docs/file-formats.md, with TransformerLens's own class."""
+    """The recipe of docs/formats.md, with TransformerLens's own class."""
     model = empty_model({key: value for key, value in config.items() if key != "real_input"})
     model.load_state_dict(weights)
     return model(tokens @ model.W_E + model.W_pos[: tokens.shape[1]], start_at_layer=0)
