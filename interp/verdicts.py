@@ -1,7 +1,8 @@
-"""Estimates with intervals at any level, and judging them against a margin.
+"""Intervals at any level, and verdicts: whether an interval lies beyond a margin.
 
 A correction for many tests asks for levels such as 0.9999, which a bootstrap would need 10⁵
-resamples to reach. So these intervals are Student's, around a jackknife over whole sequences.
+resamples to reach. So these intervals are Student's, over seeds or around a jackknife over whole
+sequences. Hypotheses about circuits and the papers' claims are both judged by a `Criterion`.
 """
 
 from collections.abc import Callable, Iterable

@@ -1,4 +1,7 @@
-"""Which heads carry which mechanism: knock each out, and decompose again."""
+"""Which heads carry which mechanism: knock each out, and decompose again.
+
+Where the mechanisms no longer fit, `KnockoutReader` names the statistic that the model still reads.
+"""
 
 import itertools
 import math

@@ -1,4 +1,7 @@
-"""One predictor's weights, with their intervals, a free sharpness and a placebo as controls.
+"""One model's weights on the mechanisms, with their intervals and their two controls.
+
+`SharpnessFit` lets each mechanism be more or less confident. `Blend` chooses between that fit and the
+plain one, and adds intervals. `Controls` tests each weight against a free sharpness and a placebo.
 
 A mechanism p at sharpness s is softmax(s · log p). In probability space each mechanism has its own
 sharpness. In logit space only the product of a weight and a sharpness shows in the predictions, so
@@ -29,6 +32,8 @@ from mixlens.seeds import stream
 from mixlens.tasks.capabilities import Redrawn
 from mixlens.tasks.task import Predictor, Task
 
+Scale = Literal["auto", "fixed", "free"]
+
 LOWEST, HIGHEST = 1 / 8, 8.0
 # The sharpness of a mechanism with less weight than this has no meaning, and is reported as NaN.
 _PRESENT = 0.01
@@ -40,6 +45,28 @@ _REACH, _RESAMPLE_REACH = 2.0, 4.0
 _IMPOSSIBLE = -700.0
 # Arithmetic on probabilities much below exp(_NEGLIGIBLE) is slow in single precision.
 _NEGLIGIBLE = -50.0
+# A weight in logit space that moves this far with a tenfold change of the floor gets a warning.
+_EPSILON_SHIFT = 0.05
+
+
+# The controls don't judge smaller weights.
+MIN_WEIGHT = 0.05
+# A weight fails the sharpness control if the free fit leaves it less than FREE_SHARE of itself, and
+# has at most FREE_ERROR times the squared error.
+FREE_SHARE, FREE_ERROR = 1 / 2, 0.98
+# It fails the placebo control if the placebo gets PLACEBO_SHARE of it, unless swapping this mechanism
+# alone for its placebo multiplies the squared error by PLACEBO_ERROR.
+PLACEBO_SHARE, PLACEBO_ERROR = 1 / 3, 2.0
+# The free fit, as a control, uses a random sample of positions with at most this many predictions.
+_MOST_ENTRIES = 2**17
+_SAME_PREDICTION = 1e-5
+
+_WARNINGS = {
+    "sharpness": "the weight of {} may only reflect how confident the model is, since over half of it "
+    "goes when the mechanisms may be more or less confident: don't take it as a sign of that mechanism",
+    "placebo": "the weight of {} is no sign of memorising, since components that the model never "
+    "saw get a third of it or more: don't take it for retrieval",
+}
 
 
 class Sharpened(NamedTuple):
@@ -53,15 +80,14 @@ class Sharpened(NamedTuple):
     """The same on the same positions, with every sharpness at 1."""
 
     def reported(self, sharpness: Array) -> Array:
+        """With NaN for the uniform distribution, and for mechanisms with next to no weight."""
         return np.append(np.where(self.weight[:-1] >= _PRESENT, sharpness, np.nan), np.nan)
 
 
 def sharpened(data: MechanismData, sharpness: Array) -> MechanismData:
     """The same data, with each mechanism at its sharpness."""
-    factors = torch.tensor([*sharpness, 1.0], dtype=data.outputs.dtype).to(data.device)[
-        :, None, None, None
-    ]
-    return replace(data, outputs=data.output.scaled(data.outputs, factors))
+    factors = torch.tensor([*sharpness, 1.0], dtype=data.outputs.dtype).to(data.device)
+    return replace(data, outputs=data.output.scaled(data.outputs, factors[:, None, None, None]))
 
 
 @dataclass(frozen=True)
@@ -97,8 +123,8 @@ class SharpnessFit:
             weights, error = _blend(gram, np.eye(len(sharpness), gram.shape[-1])[None])
             return Sharpened(weights[0], sharpness, float(error[0])), gram
 
-        (best, gram), reach = at(np.ones(len(self.logits))), _REACH
-        fixed_error = best.error
+        best, gram = at(np.ones(len(self.logits)))
+        fixed_error, reach = best.error, _REACH
         for _ in range(_MOST_STEPS):
             weights, sharpness = (x[0] for x in self._step(gram, best.sharpness, reach))
             if (weights[:-1] * abs(np.log(sharpness / best.sharpness))).max() < _TOLERANCE:
@@ -128,7 +154,7 @@ class SharpnessFit:
         value = np.array([*fit.weight, *fit.sharpness, 1 - fit.error])
         every = Estimate(value, np.minimum(low, value), np.maximum(high, value))
         sharpness = every.at(np.s_[n + 1 : -1])
-        # An end that is as far as one step can go says only that the data don't bound it.
+        # An end at the limit of one step means that the data don't bound the sharpness there.
         sharpness.low[sharpness.low < 1.001 * fit.sharpness / _RESAMPLE_REACH] = LOWEST
         sharpness.high[sharpness.high > 0.999 * fit.sharpness * _RESAMPLE_REACH] = HIGHEST
         shares = every.mapped(lambda share: share.clip(0, 1))
@@ -207,11 +233,6 @@ def _blend(gram: Array, basis: Array) -> tuple[Array, Array]:
     return weights, np.where(norm > 1e-12, error / norm.clip(min=1e-12), 0.0)
 
 
-Scale = Literal["auto", "fixed", "free"]
-
-_EPSILON_SHIFT = 0.05
-
-
 class Fitted(NamedTuple):
     """A blend's numbers. `sharpness` is None where the mechanisms were taken as they are."""
 
@@ -260,8 +281,9 @@ class Blend:
     def fitted(
         self, predicted: Float[Tensor, "batch pos scored"], names: list[str], seed: int
     ) -> Fitted:
-        """With intervals. `predicted` is what the blend was made from."""
-        plain, (weight, sharpness, r2) = self._plain, self._intervals(predicted, seed)
+        """The weights and R² with intervals. `predicted` is what the blend was made from."""
+        plain = self._plain
+        weight, sharpness, r2 = self._intervals(predicted, seed)
         if self._flatness is not None:
             flatness = bootstrap.estimate(self._flatness, len(predicted), seed=seed)
             if flatness.low <= 0 < flatness.high:
@@ -317,26 +339,6 @@ def allowing_for_confounds(weight: Estimate, fit: Fit) -> Estimate:
         low[..., group] = 0
         high[..., group] = weight.high[..., group].sum(axis=-1, keepdims=True).clip(max=1)
     return Estimate(weight.value, low, high)
-
-
-# Smaller weights are not judged.
-MIN_WEIGHT = 0.05
-# A weight fails the sharpness control if the free fit leaves it less than FREE_SHARE of itself, and
-# has at most FREE_ERROR times the squared error.
-FREE_SHARE, FREE_ERROR = 1 / 2, 0.98
-# It fails the placebo control if the placebo gets PLACEBO_SHARE of it, unless swapping this mechanism
-# alone for its placebo multiplies the squared error by PLACEBO_ERROR.
-PLACEBO_SHARE, PLACEBO_ERROR = 1 / 3, 2.0
-# The free fit, as a control, uses a random sample of positions with at most this many predictions.
-_MOST_ENTRIES = 2**17
-_SAME_PREDICTION = 1e-5
-
-_WARNINGS = {
-    "sharpness": "the weight of {} may only reflect how confident the model is, since over half of it "
-    "goes when the mechanisms may be more or less confident: don't take it as a sign of that mechanism",
-    "placebo": "the weight of {} is no sign of memorising, since components that the model never "
-    "saw get a third of it or more: don't take it for retrieval",
-}
 
 
 def placebo_outputs(
@@ -413,7 +415,7 @@ class Controls:
             joint = self._beside(sharpened(self._fit.data, free.sharpness), placebo)
         weight_placebo, generic = self._with_placebo(joint, predicted, weight)
         judged = weight >= MIN_WEIGHT
-        judged[-1] = False  # The uniform distribution claims nothing.
+        judged[-1] = False  # The uniform distribution is no mechanism.
         failed = {"sharpness": judged & blunt, "placebo": judged & generic}
         labels = [" and ".join(c for c in failed if failed[c][i]) for i in range(len(weight))]
         by_mechanism = {

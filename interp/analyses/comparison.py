@@ -32,87 +32,6 @@ _SWAPS = 1024
 _ROUNDING = 1e-6
 
 
-class PairedTests(NamedTuple):
-    """For each cell: its mean, its corrected p-value, and how many seeds have a difference.
-
-    A cell with fewer than `seeds_needed`, or with nothing but zeros, has no interval and no p-value.
-    """
-
-    mean: Estimate
-    p_value: Array
-    pairs: NDArray[np.int64]
-
-
-def seeds_needed(alpha: float) -> int:
-    """The fewest seeds that all differ in one direction by chance with a probability of `alpha`."""
-    return math.ceil(1 - math.log2(alpha))
-
-
-def paired_tests(differences: Array, alpha: float) -> PairedTests:
-    """Test whether each cell of `differences[seed, cell]` has mean 0. NaN is a missing pair.
-
-    Args:
-        differences: between two conditions, the same two in every cell.
-        alpha: the chance that any interval misses.
-    """
-    known = ~np.isnan(differences)
-    filled, pairs = np.where(known, differences, 0.0), known.sum(axis=0)
-    mean = np.where(pairs > 0, filled.sum(axis=0) / pairs.clip(min=1), np.nan)
-    reach, p_value = np.full((2, len(mean)), np.nan)
-    tested = (pairs >= seeds_needed(alpha)) & filled.any(axis=0)
-    if count := int(tested.sum()):
-        seeds = known[:, tested].any(axis=1)
-        values, n = filled[seeds][:, tested], pairs[tested]
-        error = _standard_error(mean[tested], (values**2).sum(axis=0), n)
-        raw = 2 * stdtr(n - 1, -abs(mean[tested]) / error)
-        swapped = _least_p_values(values, n, _swaps(len(values), alpha))
-        orders = len(swapped) + 1
-        beaten = np.searchsorted(swapped, raw, side="right")
-        p_value[tested] = np.maximum(count * raw, (beaten + 1) / orders).clip(max=1)
-        # Where the swaps deny a difference that Student's test finds, the interval widens to hold 0.
-        levels = np.array([[alpha / count], [min(alpha / count, swapped[int(alpha * orders) - 1])]])
-        narrow, wide = critical_t(levels, np.arange(1, n.max()))[:, n - 2]
-        reach[tested] = error * np.where(p_value[tested] <= alpha, narrow, wide)
-    return PairedTests(Estimate.around(mean, reach), p_value, pairs)
-
-
-def _standard_error(mean: Array, squares: Array, n: NDArray[np.int64]) -> Array:
-    """Of the mean of `n` values. If all are equal, the error that gives the sign test's p-value."""
-    spread = np.sqrt((squares - n * mean**2).clip(min=0) / (n - 1))
-    counts = np.arange(2, n.max() + 1)
-    t_of_signs = critical_t(2 * 0.5 ** counts.clip(max=200), counts - 1)[n - 2]
-    equal = spread <= _ROUNDING * abs(mean)
-    error: Array = np.where(equal, abs(mean) / t_of_signs, spread / np.sqrt(n))
-    return error
-
-
-def _swaps(seeds: int, alpha: float) -> Array:
-    """The signs `[swap, seed]` of the other ways to swap the conditions, or of a sample of them."""
-    most = max(_SWAPS, math.ceil(10 / alpha))
-    if 2 ** (seeds - 1) <= most:
-        return np.array([*itertools.product([1.0], *[[1.0, -1.0]] * (seeds - 1))])[1:]
-    return stream(0, "swaps").choice([1.0, -1.0], (most - 1, seeds))
-
-
-def _least_p_values(values: Array, pairs: NDArray[np.int64], signs: Array) -> Array:
-    """For each swap, the least p-value of any cell of `values[seed, cell]`, sorted."""
-    least = np.ones(len(signs))
-    # At a root mean square of 1, t grows with the mean, so only each swap's largest mean is needed.
-    scaled = values / np.sqrt(pairs * (values**2).sum(axis=0))
-    for n in np.unique(pairs):
-        cells = np.flatnonzero(pairs == n)
-        for chunk in np.array_split(cells, -(-len(cells) * len(signs) // 2**20)):
-            means = signs @ scaled[:, chunk]
-            np.abs(means, out=means)
-            # A mean of 1 is of equal values. They get the sign test, so another cell may beat them.
-            unequal = means.max(axis=1, where=means < 1 - _ROUNDING**2, initial=0)
-            largest = np.stack([means.max(axis=1), unequal])
-            t = (largest / _standard_error(largest, n, n)).max(axis=0)
-            least = np.minimum(least, 2 * stdtr(n - 1, -t))
-    # A swap that ties with the data counts against them, whatever the rounding.
-    return np.sort(least) * (1 - _ROUNDING)
-
-
 _COLUMNS = ["baseline", "difference", "low", "high", "p_value", "verdict", "pairs"]
 # Entries along these are numbered in an order that differs from seed to seed.
 _ARBITRARY_ORDER = ("head", "part", "edge", "reader", "writer", "atom")
@@ -121,127 +40,7 @@ _NO_TEST = {
     "tied": "where each seed's runs have the same value",
     "poor fit": "where the mechanisms fit a run poorly",
 }
-
-
-def comparison_table(comparison: xr.Dataset) -> pd.DataFrame:
-    """A row for each entry that has a pair. Labels are empty where a variable lacks a dimension."""
-    frames = []
-    if taken := {"variable", *_COLUMNS} & set(map(str, comparison.coords)):
-        raise MixlensError(f"a comparison has its own column {min(taken)}: rename that coordinate")
-    for name in provenance(comparison)["settings"]["variables"]:
-        columns = {
-            key: comparison[f"{name}_{key}" if key != "difference" else name] for key in _COLUMNS
-        }
-        frame = xr.Dataset(columns).to_dataframe(dim_order=comparison[name].dims)
-        labels = frame.drop(columns=_COLUMNS).reset_index().astype(object)
-        frames.append(labels.assign(variable=name, **{key: frame[key].values for key in _COLUMNS}))
-    rows = pd.concat(frames, ignore_index=True)
-    places = [key for key in rows if key not in ("variable", *_COLUMNS)]
-    rows[places] = rows[places].where(rows[places].notna(), "")
-    return rows.loc[rows["pairs"] > 0, ["variable", *places, *_COLUMNS]]
-
-
-def clearest_first(rows: pd.DataFrame) -> pd.DataFrame:
-    """By the difference as a multiple of its interval's width, and then by its size."""
-    size = rows["difference"].abs()
-    keys = pd.DataFrame({"clarity": size / (rows["high"] - rows["low"]), "size": size})
-    return rows.loc[keys.sort_values(["clarity", "size"], ascending=False).index]
-
-
-def summary(comparison: xr.Dataset) -> str:
-    """The answer in a sentence, then the clearest difference, then how it was tested."""
-    settings, rows = provenance(comparison)["settings"], comparison_table(comparison)
-    needed = seeds_needed(settings["alpha"] / comparison.sizes[settings["axis"]])
-    rows = clearest_first(rows)
-    tested = rows.dropna(subset="p_value")
-    if tested.empty:
-        lines = _without_a_test(rows, settings, needed)
-    else:
-        lines = [*_with_tests(tested, settings), _method(tested, settings)]
-        if len(tested) < len(rows):
-            lines.append(f"Not tested: {_not_tested(rows, needed)}.")
-    return "\n".join(textwrap.fill(line, 100, break_on_hyphens=False) for line in lines)
-
-
-def _subject(rows: pd.DataFrame, settings: dict[str, Any]) -> str:
-    if len(rows) == 1:
-        return " of ".join(filter(None, rows.iloc[0].reindex(["variable", "mechanism"]).dropna()))
-    return str(settings["variables"][0]) if len(settings["variables"]) == 1 else "the result"
-
-
-def _without_a_test(rows: pd.DataFrame, settings: dict[str, Any], needed: int) -> list[str]:
-    question = f"whether {settings['axis']} changes {_subject(rows, settings)}"
-    if (rows["verdict"] == "tied").all():
-        return [f"Can't tell {question}: each seed's runs have the same values, as at a floor."]
-    if (most := rows["pairs"].max()) < needed:
-        answer = f"Can't tell {question}: that takes {needed} seeds, and there are {most}."
-    else:
-        answer = f"Can't tell {question}. Not tested: {_not_tested(rows, needed)}."
-    lead_in = "The largest, which may be chance" if len(rows) > 1 else "This may be chance"
-    return [answer, f"{lead_in}: {_difference(rows.iloc[0], settings)}"]
-
-
-def _with_tests(tested: pd.DataFrame, settings: dict[str, Any]) -> list[str]:
-    axis, best, subject = settings["axis"], tested.iloc[0], _subject(tested, settings)
-    differing, difference = tested["verdict"].isin(["higher", "lower"]), _difference(best, settings)
-    if len(tested) > 1:
-        difference = f"The clearest: {difference}"
-        if differing.any():
-            count = f"{differing.sum():,} of {len(tested):,} tests"
-            return [f"{axis} changes {subject} in {count}.", difference]
-        subject += f", in any of {len(tested):,} tests"
-    elif differing.any():
-        verb, size = "raises" if best["verdict"] == "higher" else "lowers", abs(best["difference"])
-        return [f"{axis} = {best[axis]} {verb} {subject} by {_number(size)}.", difference]
-    advice = "train more seeds" + (", or ask for fewer tests" if len(tested) > 1 else "")
-    lines = [
-        f"These seeds can't tell whether {axis} changes {subject}.",
-        difference,
-        f"That is no evidence of equality. For a narrower interval, {advice}.",
-    ]
-    if dims := [dim for dim in _ARBITRARY_ORDER if dim in tested and dim != axis]:
-        lines.append(
-            f"If another {dims[0]} changes in each seed, compare a summary instead, such as "
-            f'result.max("{dims[0]}").'
-        )
-    return lines
-
-
-def _not_tested(rows: pd.DataFrame, needed: int) -> str:
-    counts = rows["verdict"].value_counts()
-    reasons = (f"{counts[key]:,} {why}" for key, why in _NO_TEST.items() if key in counts)
-    return joined(reasons).format(needed=needed)
-
-
-def _difference(row: pd.Series, settings: dict[str, Any]) -> str:
-    axis, labels = settings["axis"], row.drop(["variable", *_COLUMNS])
-    if settings["only"].get("step") == ["last"] and "step" not in labels:
-        labels["step"] = "last"
-    place = ", ".join(f"{dim} = {at}" for dim, at in labels.items() if dim != axis and at != "")
-    name = f"{row['variable']} ({place})" if place else row["variable"]
-    before, after = _number(row["baseline"]), _number(row["baseline"] + row["difference"])
-    change, low, high = (_number(row[key], "+") for key in ("difference", "low", "high"))
-    interval = "" if pd.isna(row["low"]) else f" [{low}, {high}]"
-    return (
-        f"{name} goes from {before} at {axis} = {settings['baseline']} to {after} at {row[axis]}, "
-        f"a difference of {change}{interval}."
-    )
-
-
-def _number(value: float, sign: str = "") -> str:
-    return format(value, sign + (",.0f" if 100 <= abs(value) < 1e9 else ".3g"))
-
-
-def _method(tested: pd.DataFrame, settings: dict[str, Any]) -> str:
-    fewest, most = tested["pairs"].min(), tested["pairs"].max()
-    seeds = f"{fewest} to {most}" if fewest < most else most
-    level = f"{100 * (1 - settings['alpha']):g}%"
-    intervals = (
-        f"{level} intervals that hold together" if len(tested) > 1 else f"a {level} interval"
-    )
-    return f"Paired over {seeds} seeds, with {intervals}."
-
-
+# Numbers that aren't compared unless they are asked for.
 _NO_ESTIMATE = re.compile(r".*_(low|high)|(.*_)?(p_value|tokens?)|nearest_atom")
 # These describe a model only where its fit is `explained`.
 _OF_A_FIT = ("weight", "weight_free", "weight_placebo", "predicted_ood_kl")
@@ -347,7 +146,7 @@ def compare(
     comparison = make_result("compare", tests, settings=settings, warnings=warnings)
     comparison = with_provenance(comparison, axes=run_axes(result))
     comparison = with_source(comparison, {"result": source})
-    return comparison.assign(summary=summary(comparison))
+    return comparison.assign(summary=_in_words(comparison))
 
 
 def pairing(result: xr.Dataset, axis: str, baseline: Any, paired_by: str | None) -> tuple[Any, str]:
@@ -482,6 +281,87 @@ def _tests(
     return xr.Dataset(tests)
 
 
+class PairedTests(NamedTuple):
+    """For each cell: its mean, its corrected p-value, and how many seeds have a difference.
+
+    A cell with fewer than `seeds_needed`, or with nothing but zeros, has no interval and no p-value.
+    """
+
+    mean: Estimate
+    p_value: Array
+    pairs: NDArray[np.int64]
+
+
+def seeds_needed(alpha: float) -> int:
+    """The fewest seeds that all differ in one direction by chance with a probability of `alpha`."""
+    return math.ceil(1 - math.log2(alpha))
+
+
+def paired_tests(differences: Array, alpha: float) -> PairedTests:
+    """Test whether each cell of `differences[seed, cell]` has mean 0. NaN is a missing pair.
+
+    Args:
+        differences: between two conditions, the same two in every cell.
+        alpha: the chance that any interval misses.
+    """
+    known = ~np.isnan(differences)
+    filled, pairs = np.where(known, differences, 0.0), known.sum(axis=0)
+    mean = np.where(pairs > 0, filled.sum(axis=0) / pairs.clip(min=1), np.nan)
+    reach, p_value = np.full((2, len(mean)), np.nan)
+    tested = (pairs >= seeds_needed(alpha)) & filled.any(axis=0)
+    if count := int(tested.sum()):
+        seeds = known[:, tested].any(axis=1)
+        values, n = filled[seeds][:, tested], pairs[tested]
+        error = _standard_error(mean[tested], (values**2).sum(axis=0), n)
+        raw = 2 * stdtr(n - 1, -abs(mean[tested]) / error)
+        swapped = _least_p_values(values, n, _swaps(len(values), alpha))
+        orders = len(swapped) + 1
+        beaten = np.searchsorted(swapped, raw, side="right")
+        p_value[tested] = np.maximum(count * raw, (beaten + 1) / orders).clip(max=1)
+        # Where the swaps deny a difference that Student's test finds, the interval widens to hold 0.
+        levels = np.array([[alpha / count], [min(alpha / count, swapped[int(alpha * orders) - 1])]])
+        narrow, wide = critical_t(levels, np.arange(1, n.max()))[:, n - 2]
+        reach[tested] = error * np.where(p_value[tested] <= alpha, narrow, wide)
+    return PairedTests(Estimate.around(mean, reach), p_value, pairs)
+
+
+def _standard_error(mean: Array, squares: Array, n: NDArray[np.int64]) -> Array:
+    """Of the mean of `n` values. If all are equal, the error that gives the sign test's p-value."""
+    spread = np.sqrt((squares - n * mean**2).clip(min=0) / (n - 1))
+    counts = np.arange(2, n.max() + 1)
+    t_of_signs = critical_t(2 * 0.5 ** counts.clip(max=200), counts - 1)[n - 2]
+    equal = spread <= _ROUNDING * abs(mean)
+    error: Array = np.where(equal, abs(mean) / t_of_signs, spread / np.sqrt(n))
+    return error
+
+
+def _swaps(seeds: int, alpha: float) -> Array:
+    """The signs `[swap, seed]` of the other ways to swap the conditions, or of a sample of them."""
+    most = max(_SWAPS, math.ceil(10 / alpha))
+    if 2 ** (seeds - 1) <= most:
+        return np.array([*itertools.product([1.0], *[[1.0, -1.0]] * (seeds - 1))])[1:]
+    return stream(0, "swaps").choice([1.0, -1.0], (most - 1, seeds))
+
+
+def _least_p_values(values: Array, pairs: NDArray[np.int64], signs: Array) -> Array:
+    """For each swap, the least p-value of any cell of `values[seed, cell]`, sorted."""
+    least = np.ones(len(signs))
+    # At a root mean square of 1, t grows with the mean, so only each swap's largest mean is needed.
+    scaled = values / np.sqrt(pairs * (values**2).sum(axis=0))
+    for n in np.unique(pairs):
+        cells = np.flatnonzero(pairs == n)
+        for chunk in np.array_split(cells, -(-len(cells) * len(signs) // 2**20)):
+            means = signs @ scaled[:, chunk]
+            np.abs(means, out=means)
+            # A mean of 1 is of equal values. They get the sign test, so another cell may beat them.
+            unequal = means.max(axis=1, where=means < 1 - _ROUNDING**2, initial=0)
+            largest = np.stack([means.max(axis=1), unequal])
+            t = (largest / _standard_error(largest, n, n)).max(axis=0)
+            least = np.minimum(least, 2 * stdtr(n - 1, -t))
+    # A swap that ties with the data counts against them, whatever the rounding.
+    return np.sort(least) * (1 - _ROUNDING)
+
+
 def _missing_pairs(after: xr.Dataset, before: xr.Dataset, seed: str) -> Iterator[str]:
     """Entries that no run has, such as a control that doesn't apply, aren't missing."""
     exists = (after.notnull() | before.notnull()).any(seed)
@@ -498,3 +378,122 @@ def _missing_pairs(after: xr.Dataset, before: xr.Dataset, seed: str) -> Iterator
             "caused that, the pairs that remain are a biased sample: train those runs again, or for "
             "runs of different lengths compare only step last"
         )
+
+
+def comparison_table(comparison: xr.Dataset) -> pd.DataFrame:
+    """A row for each entry that has a pair. Labels are empty where a variable lacks a dimension."""
+    frames = []
+    if taken := {"variable", *_COLUMNS} & set(map(str, comparison.coords)):
+        raise MixlensError(f"a comparison has its own column {min(taken)}: rename that coordinate")
+    for name in provenance(comparison)["settings"]["variables"]:
+        columns = {
+            key: comparison[f"{name}_{key}" if key != "difference" else name] for key in _COLUMNS
+        }
+        frame = xr.Dataset(columns).to_dataframe(dim_order=comparison[name].dims)
+        labels = frame.drop(columns=_COLUMNS).reset_index().astype(object)
+        frames.append(labels.assign(variable=name, **{key: frame[key].values for key in _COLUMNS}))
+    rows = pd.concat(frames, ignore_index=True)
+    places = [key for key in rows if key not in ("variable", *_COLUMNS)]
+    rows[places] = rows[places].where(rows[places].notna(), "")
+    return rows.loc[rows["pairs"] > 0, ["variable", *places, *_COLUMNS]]
+
+
+def clearest_first(rows: pd.DataFrame) -> pd.DataFrame:
+    """By the difference as a multiple of its interval's width, and then by its size."""
+    size = rows["difference"].abs()
+    keys = pd.DataFrame({"clarity": size / (rows["high"] - rows["low"]), "size": size})
+    return rows.loc[keys.sort_values(["clarity", "size"], ascending=False).index]
+
+
+def _in_words(comparison: xr.Dataset) -> str:
+    """The answer in a sentence, then the clearest difference, then how it was tested."""
+    settings, rows = provenance(comparison)["settings"], comparison_table(comparison)
+    needed = seeds_needed(settings["alpha"] / comparison.sizes[settings["axis"]])
+    rows = clearest_first(rows)
+    tested = rows.dropna(subset="p_value")
+    if tested.empty:
+        lines = _without_a_test(rows, settings, needed)
+    else:
+        lines = [*_with_tests(tested, settings), _method(tested, settings)]
+        if len(tested) < len(rows):
+            lines.append(f"Not tested: {_not_tested(rows, needed)}.")
+    return "\n".join(textwrap.fill(line, 100, break_on_hyphens=False) for line in lines)
+
+
+def _subject(rows: pd.DataFrame, settings: dict[str, Any]) -> str:
+    if len(rows) == 1:
+        return " of ".join(filter(None, rows.iloc[0].reindex(["variable", "mechanism"]).dropna()))
+    return str(settings["variables"][0]) if len(settings["variables"]) == 1 else "the result"
+
+
+def _without_a_test(rows: pd.DataFrame, settings: dict[str, Any], needed: int) -> list[str]:
+    question = f"whether {settings['axis']} changes {_subject(rows, settings)}"
+    if (rows["verdict"] == "tied").all():
+        return [f"Can't tell {question}: each seed's runs have the same values, as at a floor."]
+    if (most := rows["pairs"].max()) < needed:
+        answer = f"Can't tell {question}: that takes {needed} seeds, and there are {most}."
+    else:
+        answer = f"Can't tell {question}. Not tested: {_not_tested(rows, needed)}."
+    lead_in = "The largest, which may be chance" if len(rows) > 1 else "This may be chance"
+    return [answer, f"{lead_in}: {_difference(rows.iloc[0], settings)}"]
+
+
+def _with_tests(tested: pd.DataFrame, settings: dict[str, Any]) -> list[str]:
+    axis, best, subject = settings["axis"], tested.iloc[0], _subject(tested, settings)
+    differing, difference = tested["verdict"].isin(["higher", "lower"]), _difference(best, settings)
+    if len(tested) > 1:
+        difference = f"The clearest: {difference}"
+        if differing.any():
+            count = f"{differing.sum():,} of {len(tested):,} tests"
+            return [f"{axis} changes {subject} in {count}.", difference]
+        subject += f", in any of {len(tested):,} tests"
+    elif differing.any():
+        verb, size = "raises" if best["verdict"] == "higher" else "lowers", abs(best["difference"])
+        return [f"{axis} = {best[axis]} {verb} {subject} by {_number(size)}.", difference]
+    advice = "train more seeds" + (", or ask for fewer tests" if len(tested) > 1 else "")
+    lines = [
+        f"These seeds can't tell whether {axis} changes {subject}.",
+        difference,
+        f"That is no evidence of equality. For a narrower interval, {advice}.",
+    ]
+    if dims := [dim for dim in _ARBITRARY_ORDER if dim in tested and dim != axis]:
+        lines.append(
+            f"If another {dims[0]} changes in each seed, compare a summary instead, such as "
+            f'result.max("{dims[0]}").'
+        )
+    return lines
+
+
+def _not_tested(rows: pd.DataFrame, needed: int) -> str:
+    counts = rows["verdict"].value_counts()
+    reasons = (f"{counts[key]:,} {why}" for key, why in _NO_TEST.items() if key in counts)
+    return joined(reasons).format(needed=needed)
+
+
+def _difference(row: pd.Series, settings: dict[str, Any]) -> str:
+    axis, labels = settings["axis"], row.drop(["variable", *_COLUMNS])
+    if settings["only"].get("step") == ["last"] and "step" not in labels:
+        labels["step"] = "last"
+    place = ", ".join(f"{dim} = {at}" for dim, at in labels.items() if dim != axis and at != "")
+    name = f"{row['variable']} ({place})" if place else row["variable"]
+    before, after = _number(row["baseline"]), _number(row["baseline"] + row["difference"])
+    change, low, high = (_number(row[key], "+") for key in ("difference", "low", "high"))
+    interval = "" if pd.isna(row["low"]) else f" [{low}, {high}]"
+    return (
+        f"{name} goes from {before} at {axis} = {settings['baseline']} to {after} at {row[axis]}, "
+        f"a difference of {change}{interval}."
+    )
+
+
+def _number(value: float, sign: str = "") -> str:
+    return format(value, sign + (",.0f" if 100 <= abs(value) < 1e9 else ".3g"))
+
+
+def _method(tested: pd.DataFrame, settings: dict[str, Any]) -> str:
+    fewest, most = tested["pairs"].min(), tested["pairs"].max()
+    seeds = f"{fewest} to {most}" if fewest < most else most
+    level = f"{100 * (1 - settings['alpha']):g}%"
+    intervals = (
+        f"{level} intervals that hold together" if len(tested) > 1 else f"a {level} interval"
+    )
+    return f"Paired over {seeds} seeds, with {intervals}."

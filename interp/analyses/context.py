@@ -72,18 +72,16 @@ def kl_by_context(
                 predictors, used, batch, positions, ood=name == "ood", device=device
             )
             kl = data.kl_by_position(data.truth, data.outputs).cpu()
-            fixed = _summary(data, kl, seed, "mechanism")
+            fixed = _kl_variables(data, kl, seed, "mechanism")
             curves[name] = data, {f"mechanism_{key}": fixed[key] for key in ("kl", "late_fall")}
 
         def analyse(predictor: Any) -> xr.Dataset:
             caller, results = Caller(predictor, onto=device), {}
             for name, (data, of_mechanisms) in curves.items():
                 predicted = data.predictions(caller)
-                kl, notes = (
-                    data.kl_by_position(data.truth, predicted).cpu(),
-                    data.undefined(predicted),
-                )
-                variables = _summary(data, kl, seed) | of_mechanisms
+                kl = data.kl_by_position(data.truth, predicted).cpu()
+                notes = data.undefined(predicted)
+                variables = _kl_variables(data, kl, seed) | of_mechanisms
                 coords = {"context": _contexts(data), "mechanism": names}
                 results[name] = make_result(
                     "kl_by_context", variables, coords, settings=settings, warnings=notes
@@ -99,7 +97,8 @@ def _contexts(data: MechanismData) -> NDArray[np.int64]:
     return np.flatnonzero(data.chosen.any(dim=0).numpy()) + 1
 
 
-def _summary(data: MechanismData, kl: Tensor, seed: int, *more: str) -> dict[str, Any]:
+def _kl_variables(data: MechanismData, kl: Tensor, seed: int, *more: str) -> dict[str, Any]:
+    """`kl`, `early_rise` and `late_fall`. `more` names the dimensions of `kl` after the position."""
     contexts, length = _contexts(data), data.chosen.shape[1]
     spans = (0, 4), (4, 16), (length / 4, length / 2), (3 * length / 4, length)
     inside = [(contexts > low) & (contexts <= high) for low, high in spans]

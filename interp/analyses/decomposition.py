@@ -1,4 +1,8 @@
-"""A predictor as a weighted blend of mechanisms."""
+"""A model as a weighted blend of mechanisms: `decompose`, `phase_diagram` and `residuals`.
+
+`mechanisms.py` holds the mechanisms' predictions and the regression on them, and `blend.py` turns
+one model's regression into weights with intervals and controls.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -80,8 +84,6 @@ class Decomposer:
     seed: Seed = 0
 
     def __post_init__(self) -> None:
-        unrecorded = "data", "device", "scale", "controls"
-        options = {k: v for k, v in vars(self).items() if k not in unrecorded}
         task, n, seed = require_task(self.task), self.n_sequences, self.seed
         if not 0 < self.epsilon < 1 / len(task.scored_tokens):
             raise MixlensError(
@@ -111,8 +113,17 @@ class Decomposer:
             # The positions were chosen for the user's prompts, and the task's have none of them.
             ood, _ = outputs(ood_batch, None, ood=True).within(0, 0)
         self._use(fitted, held_out, ood)
-        self.settings = options | {"task": describe_task(task), "mechanisms": self.names}
-        self.settings["positions"] = describe(self.positions)
+        self.settings: dict[str, Any] = {
+            "task": describe_task(task),
+            "space": self.space,
+            "mechanisms": self.names,
+            "tempered": self.tempered,
+            "positions": describe(self.positions),
+            "epsilon": self.epsilon,
+            "reverse": self.reverse,
+            "n_sequences": n,
+            "seed": seed,
+        }
         if self.data is not None:
             self.settings["data"] = describe_data(self.data, fitted.batch)
 
@@ -136,7 +147,7 @@ class Decomposer:
 
     @cached_property
     def _placebo(self) -> MechanismData:
-        """Computed on first use, since analyses that only borrow the fit don't need it."""
+        """Computed on first use, since only the controls need it."""
         return placebo_outputs(self.task, self._predictors, self.fitted, self.seed)
 
     def within(self, start: int, stop: int) -> tuple["Decomposer", Sequence[Tensor]] | None:
@@ -151,11 +162,18 @@ class Decomposer:
             other._placebo = self._placebo.within(start, stop)[0]
         return other, columns
 
+    def with_free_sharpness(self) -> "Decomposer":
+        """The same samples and mechanisms, for a fit with `scale="free"` and no controls."""
+        other = copy.copy(self)
+        other.scale, other.controls = "free", False
+        return other
+
     def __call__(self, predictor: Any) -> xr.Dataset:
         caller = Caller(predictor, onto=self.device)
         return self.of_predictions(*(part.predictions(caller) for part in self.parts))
 
     def of_predictions(self, fitted: Tensor, held_out: Tensor, ood: Tensor) -> xr.Dataset:
+        """The result, from a model's predictions on each of the three `parts`."""
         notes = self.ood.undefined(ood) if self.ood.counted.any() else [_NO_OOD]
         by_space = {fit.space: self._in_space(fit, fitted, held_out, notes) for fit in self.fits}
         if len(by_space) == 1:
@@ -168,6 +186,7 @@ class Decomposer:
         return result.assign(measured | self._of_mechanisms)
 
     def kl(self, part: MechanismData, predicted: Tensor) -> Estimate:
+        """The mean KL between the truth and these predictions; NaN where the truth is unknown."""
         if part.batch.truth is None or not part.counted.any():
             return Estimate.around(np.full(predicted.shape[:-3], np.nan))
         pair = (predicted, part.truth) if self.reverse else (part.truth, predicted)

@@ -1,6 +1,9 @@
-"""What a predictor reads, which mechanisms fit it and what it memorised, as one answer."""
+"""What a model reads, which mechanisms fit it and what it memorised, as one answer.
 
-import copy
+`identify_rule.py` decides on the algorithm's name. This file runs the three analyses that it needs,
+and puts their results into sentences.
+"""
+
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -17,13 +20,13 @@ from mixlens.interp.analyses.identify_rule import MOSTLY, Evidence, estimate_of,
 from mixlens.interp.analyses.implicit_prior import PriorFitter, component_noun
 from mixlens.interp.analyses.mechanisms import Mechanisms
 from mixlens.interp.analyses.prior_prompts import WithPrior
-from mixlens.interp.analyses.statistics import StatisticsReader
+from mixlens.interp.analyses.statistics import N_FOR_STATISTICS, StatisticsReader
 from mixlens.interp.analyses.statistics_fitting import NONE_OF_THESE, NOTHING
 from mixlens.interp.analyses.statistics_inputs import Statistics
 from mixlens.interp.bootstrap import Estimate
 from mixlens.interp.calling import Caller
 from mixlens.interp.declaring import analysis
-from mixlens.interp.inputs.options import Seed
+from mixlens.interp.inputs.options import N_SEQUENCES, Seed
 from mixlens.interp.inputs.positions import Positions, describe
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result
@@ -31,6 +34,22 @@ from mixlens.tasks.output import output_of
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Task, require_task
 
+T = TypeVar("T")
+
+_FEWEST_FOR_A_PRIOR = 200
+# The variables that are kept of each analysis, and their names here. Intervals come with them.
+_KEPT = {
+    "statistics_used": {"r2": "statistic_r2", "ceiling": "ceiling"},
+    "decompose": {
+        "r2": "mechanisms_r2",
+        **{name: name for name in ("weight", "survives", "failed_control", "weight_placebo")},
+        **{name: name for name in ("weight_free", "sharpness", "r2_free")},
+    },
+    "implicit_prior": {
+        "r2": "prior_r2",
+        **{name: name for name in ("temperature", "evidence", "memorised", "n_memorised")},
+    },
+}
 _RETRIEVING = {"ULBA", "BLBA", "bayes", "retrieval"}
 _FAILURES = {
     "sharpness": "it mostly goes once the model's confidence is fitted",
@@ -45,6 +64,7 @@ def _r2(value: xr.DataArray | float) -> str:
 
 
 def answer(evidence: Evidence) -> str:
+    """The algorithm's name in a sentence, and then what each analysis says."""
     # The least exact description is the safest, so it comes first.
     words = [each.words for each in reversed(evidence.descriptions)]
     ending = ": these sequences can't tell which." if len(words) > 1 else "."
@@ -153,24 +173,6 @@ def _of_prior(evidence: Evidence) -> str:
     return sentence
 
 
-T = TypeVar("T")
-
-_FEWEST_FOR_A_PRIOR = 200
-# The variables that are kept of each analysis, and their names here. Intervals come with them.
-_KEPT = {
-    "statistics_used": {"r2": "statistic_r2", "ceiling": "ceiling"},
-    "decompose": {
-        "r2": "mechanisms_r2",
-        **{name: name for name in ("weight", "survives", "failed_control", "weight_placebo")},
-        **{name: name for name in ("weight_free", "sharpness", "r2_free")},
-    },
-    "implicit_prior": {
-        "r2": "prior_r2",
-        **{name: name for name in ("temperature", "evidence", "memorised", "n_memorised")},
-    },
-}
-
-
 @dataclass(eq=False)
 class Identifier:
     """The work of `identify` that is the same for every model. Call it with a model."""
@@ -186,20 +188,34 @@ class Identifier:
 
     def __post_init__(self) -> None:
         task, n = require_task(self.task), self.n_sequences
-        shared: Any = {"positions": self.positions, "seed": self.seed}
-        shared |= {} if n is None else {"n_sequences": n}
+        positions, seed = self.positions, self.seed
         self._left_out: dict[str, str] = {}
-        reader = partial(StatisticsReader, task, statistics=self.statistics, **shared)
+        reader = partial(
+            StatisticsReader,
+            task,
+            statistics=self.statistics,
+            positions=positions,
+            n_sequences=n or N_FOR_STATISTICS,
+            seed=seed,
+        )
         self._reader = self._prepared("statistics_used", reader, asked=self.statistics is not None)
         self._decomposer: Decomposer | None = None
-        if (asked := self.mechanisms is not None) or task.mechanisms():
-            decomposer = partial(Decomposer, task, mechanisms=self.mechanisms, **shared)
+        asked = self.mechanisms is not None
+        if asked or task.mechanisms():
+            decomposer = partial(
+                Decomposer,
+                task,
+                mechanisms=self.mechanisms,
+                positions=positions,
+                n_sequences=n or N_SEQUENCES,
+                seed=seed,
+            )
             self._decomposer = self._prepared("decompose", decomposer, asked=asked)
         if self._reader is None and self._decomposer is None:
             raise MixlensError(self._left_out["statistics_used"])
         self._fitter: PriorFitter | None = None
         if self.prior and isinstance(task, WithPrior):
-            size = n and max(n, _FEWEST_FOR_A_PRIOR)
+            size = None if n is None else max(n, _FEWEST_FOR_A_PRIOR)
             fitter = partial(PriorFitter, task, n_sequences=size, seed=self.seed)
             self._fitter = self._prepared("implicit_prior", fitter, asked=False)
         self._settings = {"task": describe_task(task), "positions": describe(self.positions)}
@@ -227,9 +243,7 @@ class Identifier:
             return fit, fit
         if fit["weight_free"].max() <= MOSTLY:
             return fit, None
-        free = copy.copy(decomposer)
-        free.scale, free.controls = "free", False
-        return fit, free.of_predictions(*predictions)
+        return fit, decomposer.with_free_sharpness().of_predictions(*predictions)
 
     def __call__(self, predictor: Any) -> xr.Dataset:
         used = None if self._reader is None else self._reader(predictor)

@@ -1,4 +1,7 @@
-"""The prior under which a predictor is Bayesian, and the training components that it holds."""
+"""The prior under which a model is Bayesian, and the training components that it has memorised.
+
+`prior_prompts.py` draws the prompts, and `prior_fit.py` fits the prior to the predictions on them.
+"""
 
 import math
 from dataclasses import KW_ONLY, dataclass
@@ -177,7 +180,7 @@ class PriorFitter:
                 for form in self._forms
             )
 
-        # From 6 tokens up: over fewer, atoms can act as a table of contexts and are no components.
+        # Windows start at 6 tokens. In shorter ones, atoms could be a lookup table of contexts.
         half_octaves = range(5, max(6, int(2 * math.log2(self.task.length))))
         return min(sorted({round(2 ** (i / 2)) for i in half_octaves}), key=error)
 
@@ -217,8 +220,9 @@ class PriorFitter:
         prior, window = self._fit(data, predictions, *self._forms), None
         r2, uniform = self._held_out_r2(data, prior, predictions)
         if r2.value < MIN_R2 and not uniform:
-            # A predictor that forgets may still know components.
-            recent = data.within(size := self._best_window(predictions))
+            # A model that uses only recent tokens may still have memorised components.
+            size = self._best_window(predictions)
+            recent = data.within(size)
             forgetful = self._fit(recent, predictions, *self._forms)
             better, _ = self._held_out_r2(recent, forgetful, predictions)
             if better.value >= MIN_R2 and better.low > r2.high:
@@ -232,7 +236,7 @@ class PriorFitter:
         threshold = memorisation_threshold(distance, null, of_fresh, of_placebo, to_pool)
         placebo = (of_placebo if len(of_placebo) else of_fresh).median()
         explained = bool(r2.value >= MIN_R2) and not uniform
-        # The nearest of n unknown components is this near in one fit of twenty.
+        # By chance, the nearest of n unknown components comes this near in 5% of fits.
         exact = float(of_fresh.quantile(CHANCE / len(self._pool)))
         memorised = memorised_components(distance.numpy(), threshold.numpy(), exact) & explained
         of_components = {

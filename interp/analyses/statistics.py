@@ -1,4 +1,9 @@
-"""What a predictor reads of its context, found without candidate algorithms."""
+"""What a model reads of its context, found without candidate algorithms: `statistics_used`.
+
+This file samples the prompts, runs the model and measures the ceiling. `statistics_inputs.py` lists
+the statistics, `statistics_regression.py` regresses on one of them, and `statistics_fitting.py`
+compares those regressions and names the smallest statistic that suffices.
+"""
 
 import math
 from dataclasses import KW_ONLY, dataclass, replace
@@ -35,6 +40,8 @@ from mixlens.tasks.capabilities import Exchangeable
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Batch, Task, require_task
 
+N_FOR_STATISTICS = 1000
+# How many prompts are reordered to measure the ceiling, and how many are repeated to detect noise.
 _REORDERED, _REPEATED = 200, 8
 # Two calls that differ by less than this share of the variance differ only by rounding.
 _ROUNDING = 1e-4
@@ -63,16 +70,16 @@ class StatisticsReader:
     learn: bool = True
     knockouts: Parts | None = None
     ablation: UnpairedAblation = "mean"
-    n_sequences: SeveralSequences = 1000
+    n_sequences: SeveralSequences = N_FOR_STATISTICS
     seed: Seed = 0
 
     def __post_init__(self) -> None:
         task = require_task(self.task)
         self._knockouts = KnockoutOptions(self.knockouts, self.ablation, 1, self.seed)
         source = task if self.data is None else self.data
-        require_few_symbols(k := len(task.scored_tokens))
+        require_few_symbols(len(task.scored_tokens))
         if isinstance(source, Task):
-            require_few_points(self.n_sequences, source.length, k)
+            require_few_points(self.n_sequences, source.length, len(task.scored_tokens))
         batch = as_batch(source, n_sequences=self.n_sequences, seed=self.seed, task=task)
         self.batch = batch = scored_by(task, batch)
         chosen = select(self.positions, batch.mask)
@@ -83,7 +90,7 @@ class StatisticsReader:
             chosen = _each_prompt_once(batch, chosen)
         self.fitter = StatisticsFitter(task, batch, chosen, self.statistics, seed=self.seed)
         self._sufficient = source.sufficient_statistic if isinstance(source, Exchangeable) else ""
-        # A predictor's noise is keyed by the row, so each prompt that is asked again changes rows.
+        # A knockout's noise depends on the row of the batch, so a repeated prompt gets another row.
         contexts = self.fitter.contexts
         order = torch.randperm(len(contexts), generator=torch.Generator().manual_seed(self.seed))
         points = order[: min(_REORDERED, len(batch))]
@@ -172,7 +179,7 @@ class StatisticsReader:
             return Estimate.around(math.nan)
         at_ends = [[x[self._rows, self._ends] for x in repeat] for repeat in draws]
         if len(draws) > 1 and len(draws[1]) == 1:
-            # Means go by the row, so a prompt must be in the row that its reordering has.
+            # A group's mean depends on the row, so a prompt and its reordering must share a row.
             at_ends[1] = [self._at_ends(callers[1], self._same)]
         ratios = [self._kept_share(c, x[0], x[-1]) for c, x in zip(callers, at_ends, strict=True)]
         return ablated.estimate(ratios, np.arange(len(self._rows))).mapped(lambda x: x.clip(0, 1))
@@ -216,7 +223,7 @@ def statistics_used(
     learn: bool = True,
     knockouts: Parts | None = None,
     ablation: UnpairedAblation = "mean",
-    n_sequences: SeveralSequences = 1000,
+    n_sequences: SeveralSequences = N_FOR_STATISTICS,
     seed: Seed = 0,
 ) -> xr.Dataset:
     """Find what a predictor reads of its context, by regressing its output on statistics of it.

@@ -214,7 +214,7 @@ class StatisticsFitter:
         )
 
     def _kl_interval(self, seen: Target, mean: float) -> Estimate:
-        """Far from the threshold, an interval would change nothing."""
+        """The mean KL from the null. It gets an interval only near `UNIFORM_KL`, where that matters."""
         if not UNIFORM_KL / 4 < mean < 4 * UNIFORM_KL:
             return Estimate.around(mean)
         kl = self._kl_at_points(seen)
@@ -233,7 +233,7 @@ class StatisticsFitter:
         yield NONE_OF_THESE, "supported"
 
     def _distinct(self, answers: list[str], r2: Estimate, reads: str) -> list[str]:
-        """Without the larger statistics that are open only because they include an open one."""
+        """The open answers, less any statistic that fits no better than a smaller one among them."""
         scores, kept, best = dict(zip(self.names, r2.value[:-1], strict=True)), [], -math.inf
         for answer in dict.fromkeys(answers):
             if answer in (reads, answers[-1]) or scores.get(answer, math.inf) > best + _SCREEN_GAIN:
@@ -267,7 +267,7 @@ class StatisticsFitter:
             parameter = fits.parameters[name] = self._search(name, statistic, fits)
             if not math.isfinite(parameter):
                 return []
-        # The regressions used longest ago make room. Made again, they are the same.
+        # A least-recently-used cache, limited by size. An evicted regression is rebuilt identically.
         regression = self._regressions.pop((name, parameter), None)
         if regression is None:
             features = self._features(name, parameter)
@@ -319,7 +319,7 @@ class StatisticsFitter:
         return best if errors and errors[best] < to_beat - _SCREEN_GAIN * total else default
 
     def _stacked(self, name: str, fits: _Fits) -> Target:
-        """A statistic can do whatever those can that it includes."""
+        """Blend a statistic's own fits with those of the statistics that it includes."""
         statistic = self._statistics[name]
         if not fits.own[name]:
             return fits.best[statistic.limit or statistic.includes[0]]
@@ -426,6 +426,7 @@ def _coarse_to_fine(
         best, tried = min(errors, key=errors.__getitem__), sorted(errors)
         place = tried.index(best)
         halves = {(best + other) // 2 for other in tried[max(0, place - 1) : place + 2]}
-        if not (new := halves - errors.keys()):
+        new = halves - errors.keys()
+        if not new:
             return {values[index]: value for index, value in errors.items()}
         errors |= {index: error(values[index]) for index in new}

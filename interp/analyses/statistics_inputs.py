@@ -72,7 +72,8 @@ def contexts_of(
     else:
         occurring = batch.tokens[batch.mask].unique().tolist()
         alphabet = list(dict.fromkeys([*task.scored_tokens, *occurring]))
-        require_few_symbols(n_symbols := len(alphabet))
+        n_symbols = len(alphabet)
+        require_few_symbols(n_symbols)
         symbols = torch.full_like(batch.tokens, n_symbols)
         for symbol, token in enumerate(alphabet):
             symbols[batch.tokens == token] = symbol
@@ -176,7 +177,7 @@ def _of_function(name: str, function: Callable[[Tensor], Any], contexts: Context
         token = contexts.tokens[contexts.rows, contexts.positions].float()
         few = (1 + token.shape[1]) * values.shape[1] <= MAX_FEATURES
         products = [(token[..., None] * values[:, None]).flatten(1)] if few else []
-        guesses = [values] * (values.shape[1] == contexts.n_scored)
+        guesses = [values] if values.shape[1] == contexts.n_scored else []
         return Features(torch.cat([values, *products], dim=1), guesses)
     if values.shape[1] == contexts.n_scored and values.min() >= 0:
         return joined([Features(values), of_counts(values, contexts.n_scored)])

@@ -1,4 +1,8 @@
-"""Regressions of predictions on one statistic. Each is factorised once, and then fits any predictor."""
+"""Regressions of a model's predictions on one statistic of the context.
+
+`Regression` is ridge regression, factorised once to fit any model. `Screen` is a cheap version for
+choosing a window or a lag. `fit_network` and `fit_atoms` are slower, for where ridge falls short.
+"""
 
 import math
 from dataclasses import dataclass

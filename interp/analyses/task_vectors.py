@@ -1,4 +1,7 @@
-"""A vector in the residual stream for each component of a task (Yan et al. 2026)."""
+"""A vector in the residual stream for each component of a task (Yan et al. 2026).
+
+`task_vectors` finds them, and `swap_chains` tests whether steering with them changes the prediction.
+"""
 
 from typing import Any
 
@@ -44,9 +47,9 @@ def _streams(model: Any, batch: Batch, chosen: Bool[Tensor, "batch pos"]) -> dic
     between = between and not any(backend.lacks(Site("resid_mid", layer)) for layer in layers)
     names = ["embed"]
     for layer in layers:
-        names += [f"{layer}.*"] * between + [
-            f"{layer}.*" if ends_with_heads(cfg, layer) else f"mlp{layer}"
-        ]
+        if between:
+            names.append(f"{layer}.*")
+        names.append(f"{layer}.*" if ends_with_heads(cfg, layer) else f"mlp{layer}")
     return dict(zip(names, residual_streams(model, batch, chosen, between=between), strict=True))
 
 
@@ -109,7 +112,7 @@ class _Regression:
 
 
 def _shares(errors: Array, seed: int) -> dict[str, Any]:
-    """From squared errors `[sequence, after, 4]`. Of no variance at all, none is explained."""
+    """From squared errors `[sequence, after, 4]`. Where there is no variance, R² is 0."""
 
     def statistic(counts: Array) -> Array:
         full, control, token, position = np.moveaxis(np.tensordot(counts, errors, axes=1), -1, 0)
@@ -117,7 +120,8 @@ def _shares(errors: Array, seed: int) -> dict[str, Any]:
         shares = [np.where(b > _ROUNDING * position, 1 - a / b.clip(1e-300), 0) for a, b in pairs]
         return np.stack(shares, axis=1)
 
-    shares, variables = bootstrap.estimate(statistic, len(errors), seed=seed), dict[str, Any]()
+    shares = bootstrap.estimate(statistic, len(errors), seed=seed)
+    variables: dict[str, Any] = {}
     for index, name in enumerate(("r2", "task_r2", "task_r2_control")):
         variables |= shares.at(index).variables(name, ["after"])
     return variables
@@ -182,8 +186,11 @@ def task_vectors(
             variables = _shares(np.stack(errors, axis=1), seed)
             dims = "after", "component", "d_model"
             variables["vector"] = dims, np.stack(vectors).astype(np.float32)
-            coords = {"after": list(streams), "component": regression.names}
-            coords["d_model"] = list(range(vectors[0].shape[1]))  # type: ignore[arg-type]
+            coords = {
+                "after": list(streams),
+                "component": regression.names,
+                "d_model": np.arange(vectors[0].shape[1]),
+            }
             settings = {"task": describe_task(used)}
             return make_result("task_vectors", variables, coords, settings=settings, warnings=notes)
 
@@ -218,7 +225,8 @@ def _prompts(task: Chains, n: int, seed: int) -> tuple[Batch, Batch, Batch]:
     prompts, same = (pool[rows] for rows in torch.tensor(pairs[:n]).T)
     chains, picked = np.array(_chains_of(others)), []
     for row, chain in enumerate(_chains_of(prompts)):
-        if not len(fitting := np.flatnonzero(chains != chain)):
+        fitting = np.flatnonzero(chains != chain)
+        if not len(fitting):
             raise MixlensError("all sequences are of one chain: give a task with several to swap")
         picked.append(fitting[fitting.searchsorted(2 * row) % len(fitting)])
     return prompts, others[torch.tensor(picked)], same
@@ -292,7 +300,8 @@ def swap_chains(
 
         def analyse(intact: Any) -> xr.Dataset:
             index = Caller(intact).backend.cfg.n_layers - 1 if layer is None else layer
-            patch = Knockout(heads := f"{index}.*", ablation="counterfactual")
+            heads = f"{index}.*"
+            patch = Knockout(heads, ablation="counterfactual")
             models = intact, patch.apply(intact, donors), patch.apply(intact, same)
             predicted = [log_probs(each, prompts, chosen) for each in models]
             fit = task_vectors(

@@ -55,7 +55,7 @@ TEMPERED = claim(
     "Tempered Bayes fits better than Bayes",
     Criterion("the gain, which is the fall in RMSE when Bayes is tempered,", above=FINE_MARGIN),
 )
-# A best window always exists. It is a span only where a window explains the predictor.
+# Some window always fits best, but it is an attention span only if it explains the model.
 SHORTER = claim(
     "Knockouts shorten the attention span at length {length}",
     Criterion("the best window after a knockout, as a share of that before,", below=0.9),
@@ -406,7 +406,7 @@ def specialization_findings(result: xr.Dataset) -> Iterator[Finding]:
         left_out = []
         if len(runs) < finished:
             left_out = [f"{finished - len(runs)} of {finished} runs learnt too little to be judged"]
-        # Too few prompts to show a specialist don't show that there is none.
+        # A part whose interval reaches the margin may yet be specialized.
         possible = [(run["specialization_high"] >= margin).sum() for run in runs.values()]
         counts = evidence([run["specialized"].sum() for run in runs.values()], high=possible)
         lines = [name + _specialists(run) for name, run in runs.items()] + left_out

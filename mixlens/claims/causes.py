@@ -171,7 +171,7 @@ def graft_findings(result: xr.Dataset, *, early: NonNegative | None = None) -> I
     """Whether the last of the grafted MLPs brings in-context learning back.
 
     Args:
-        early: in a study, judge whether the last MLP of this step brings BICL back.
+        early: the step that the MLP comes from. Without one, nothing is judged.
     """
     if early is None:
         return

@@ -1,4 +1,8 @@
-"""A paper's claim with its criteria, and the one way of judging it over the seeds of a condition."""
+"""Judging a paper's claim on a study's result.
+
+The result is cut into conditions. In each, a measured quantity becomes `Evidence` over the seeds, and
+`Claim.judge` tests that against the claim's criteria and returns a `Finding`.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -17,6 +21,21 @@ from mixlens.models.sweep import folder_name
 
 Runs = dict[str, xr.Dataset]
 """Runs from the fewest training components to the most, by a title such as "n_chains = 4"."""
+
+
+# The least differences that count.
+SHARE_MARGIN = 0.05  # of weights, accuracies and attention
+FINE_MARGIN = 0.01  # of KL in nats, and of predicted probabilities
+
+Wording = Literal["reproduced", "not reproduced", "inconclusive", "untestable here", "not run"]
+WORDING: dict[Verdict, Wording] = {
+    "supported": "reproduced",
+    "refuted": "not reproduced",
+    "inconclusive": "inconclusive",
+}
+_ONE_SEED = {"supported": "holds", "refuted": "fails", "inconclusive": "undecided"}
+POOR_FITS = "it rests on poor fits"
+UNTRAINED = "the model has not learnt its training task"
 
 
 def of_first_order(result: xr.Dataset, *mechanisms: str) -> bool:
@@ -118,13 +137,11 @@ def evidence(
     known = np.isfinite(each)
     if not known.any():
         return _summarised(Estimate.around(np.nan), 0)
-    lows, highs = (
-        pick(each, each if end is None else np.ravel(end))[known]
-        for pick, end in ((np.fmin, low), (np.fmax, high))
-    )
-    value, *ends = over_seeds(each[known])
-    mean = Estimate(value, np.fmin(ends[0], lows.mean()), np.fmax(ends[1], highs.mean()))
-    return Evidence(mean, Estimate(value, lows.min(), highs.max()), int(known.sum()))
+    lows = (each if low is None else np.fmin(each, np.ravel(low)))[known]
+    highs = (each if high is None else np.fmax(each, np.ravel(high)))[known]
+    mean = over_seeds(each[known])
+    mean = mean.covering(Estimate(mean.value, lows.mean(), highs.mean()))
+    return Evidence(mean, Estimate(mean.value, lows.min(), highs.max()), int(known.sum()))
 
 
 def evidence_of(result: xr.Dataset, name: str) -> Evidence:
@@ -168,21 +185,6 @@ def of_all_seeds(value: float, seeds: int) -> Evidence:
 
 def _summarised(estimate: Estimate, seeds: int) -> Evidence:
     return Evidence(estimate, estimate, seeds)
-
-
-# The least differences that count.
-SHARE_MARGIN = 0.05  # of weights, accuracies and attention
-FINE_MARGIN = 0.01  # of KL in nats, and of predicted probabilities
-
-Wording = Literal["reproduced", "not reproduced", "inconclusive", "untestable here", "not run"]
-WORDING: dict[Verdict, Wording] = {
-    "supported": "reproduced",
-    "refuted": "not reproduced",
-    "inconclusive": "inconclusive",
-}
-_ONE_SEED = {"supported": "holds", "refuted": "fails", "inconclusive": "undecided"}
-POOR_FITS = "it rests on poor fits"
-UNTRAINED = "the model has not learnt its training task"
 
 
 @dataclass(frozen=True)

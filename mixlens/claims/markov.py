@@ -218,7 +218,7 @@ def context_findings(result: xr.Dataset, *, claims: bool = False) -> Iterator[Fi
     """Early ascent and bounded efficacy.
 
     Args:
-        claims: in a study, judge early ascent and bounded efficacy, which need thousands of sequences.
+        claims: whether to judge them at all. They need thousands of sequences.
     """
     if not claims:
         return
