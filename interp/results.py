@@ -14,6 +14,7 @@ from mixlens.files import PathLike, check_format, without_folders, write_bytes
 from mixlens.models.run_folder import versions
 from mixlens.models.sweep import AxisValue, Point, axes_of, folder_name
 from mixlens.settings import plain
+from mixlens.written import SAVED_BY_USER
 
 FORMAT_VERSION = 1
 ATTRIBUTE = "mixlens"
@@ -171,7 +172,7 @@ def save_result(result: xr.Dataset, path: PathLike) -> None:
         >>> task = ml.MarkovMixture(4, 3, length=16)
         >>> ml.save_result(ml.loss(task.bayes, task, n_sequences=10), "loss.nc")
     """
-    write_bytes(Path(path), netcdf_bytes(result))
+    write_bytes(Path(path), netcdf_bytes(result.assign_attrs({SAVED_BY_USER: 1})))
 
 
 def netcdf_bytes(result: xr.Dataset) -> bytes:
@@ -200,6 +201,7 @@ def load_result(path: PathLike) -> xr.Dataset:
         result = xr.load_dataset(path, engine="h5netcdf")
     except (OSError, ValueError) as error:
         raise MixlensError(f"can't read the result {path}: {first_line(error)}") from error
+    result.attrs.pop(SAVED_BY_USER, None)
     check_format(Path(path), provenance(result).get("format_version", 1), FORMAT_VERSION)
     return _without_paths(result)
 

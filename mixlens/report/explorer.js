@@ -47,7 +47,7 @@ function weightsPanel(data, of) {
     return make("tr", {}, heading(name + (failed?.[i] ? " ×" : ""), "row"), ...cells.map((cell) => make("td", {}, cell)));
   });
   const error = (name) => number(of(name), 3);
-  const warnings = of("warnings").split("; ").filter(Boolean);
+  const warnings = of("warnings");
   return [
     tableOf([headings(["mechanism", "weight", "95% interval", ...(failed ? ["free", "placebo"] : [])]), ...rows]),
     hint(

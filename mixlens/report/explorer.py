@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from mixlens.errors import split_warnings
 from mixlens.interp.axes import diversity_names, is_seed
 from mixlens.interp.plots.phases import UNEXPLAINED_R2
 from mixlens.interp.plots.style import colours
@@ -17,7 +18,7 @@ from mixlens.report.trained import models_of
 from mixlens.report.wording import spelled_out
 
 _ENDS = ("", "_low", "_high")
-_FIT = ("weight", "weight_low", "weight_high", "r2", "leader", "explained", "warnings")
+_FIT = ("weight", "weight_low", "weight_high", "r2", "leader", "explained")
 _KL = ("id_kl", "ood_kl", "predicted_ood_kl")
 _CONTROLS = ("weight_free", "weight_placebo", "failed_control")
 _MOST_CONTEXTS = 48
@@ -92,6 +93,8 @@ def explorer_data(results: Mapping[str, xr.Dataset]) -> dict[str, Any] | None:
         run["unexplained"] = ~run["explained"].astype(bool) & (run["r2"] < UNEXPLAINED_R2)
         names = [*_FIT, *_KL, "unexplained", *(name for name in _CONTROLS if name in run)]
         record = {name: _json(run[name].transpose("space", "step", ...)) for name in names}
+        warnings = run["warnings"].transpose("space", "step").values
+        record["warnings"] = [[split_warnings(cell) for cell in row] for row in warnings]
         context = _of_run(results.get("context"), point, "kl")
         attribution = _of_run(results.get("attribution"), point, "r2")
         record |= {"point": [str(value) for value in values], "step": _json(run["step"])}
