@@ -24,28 +24,11 @@ DEFAULT_LENGTHS: dict[str, int | tuple[int, ...]] = {
 _SHORTEST = 2
 
 
-class DefaultLength(int):
-    """Marks a length that the user didn't give. One that they gave is refused if it is too long."""
-
-
-LENGTH = DefaultLength(100)
-
-
 class Limit(NamedTuple):
     """What bounds the length of a prompt. None is unknown."""
 
     task: Task | None
     n_ctx: int | None
-
-
-def is_default(length: Any) -> bool:
-    last = length[-1] if isinstance(length, tuple) and length else length
-    return isinstance(last, DefaultLength)
-
-
-def fitted_length(length: Any, source: Any, task: Task | None, **sampling: Any) -> Any:
-    """A default as `shortened` for a predictor, a series or a sweep; any other length as it is."""
-    return shortened(length, limits_of(source, task), **sampling) if is_default(length) else length
 
 
 def default_length(analysis: str, source: Any, task: Task | None, **sampling: int) -> Any:

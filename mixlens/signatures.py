@@ -29,6 +29,7 @@ Fraction = Annotated[float, Gt(0), Lt(1)]
 
 _SCALARS = (bool, int, float, str, types.NoneType, object)  # `object` is any plain value
 _SEQUENCES = (list, tuple, collections.abc.Sequence)
+_FUNCTIONS: tuple[object, ...] = (Callable,)
 _BOUNDS = {
     "ge": ("at least", operator.ge),
     "gt": ("above", operator.gt),
@@ -88,7 +89,7 @@ def require_valid(name: str, value: Any, annotation: Any) -> None:
     scalars of numpy and torch, or else accept "3" and True as numbers.
     """
     members = dict(alternatives(annotation))
-    functions = [member for member in members if get_origin(member) == Callable]
+    functions = [member for member in members if get_origin(member) in _FUNCTIONS]
     if value is None and (types.NoneType in members or bool in members):
         return
     if functions and callable(value):

@@ -49,7 +49,7 @@ _TRAINING_FLAGS = [
         Option(
             ["--dry-run"],
             is_flag=True,
-            help="Print the study as a file to edit, and estimate its cost.",
+            help="Print the study that would run in DIR, as a file to edit, and estimate its cost.",
         ),
     ]
 )
@@ -76,13 +76,12 @@ def study(
 
     require_counts(jobs, stack)
     document = _read(name, assignments, device)
+    out = out or default_out(name, document)
+    plan = _plan(document, out, overwrite)
     if dry_run:
-        plan = _plan(document)
         print(plan.to_toml(), end="", flush=True)
         _print_estimate(plan, jobs, stack)
         return 0
-    out = out or default_out(name, document)
-    plan = _plan(document, out, overwrite)
     return _carry_out(plan, out, jobs, stack, scheduler, overwrite, as_json, analyse=True)
 
 

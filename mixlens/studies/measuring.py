@@ -54,10 +54,7 @@ class Measurement:
         """Check `values`, and add the defaults. Errors name `table.key`, or the key alone."""
         settings = options_model(entry)
         checked = settings(**values) if table is None else settings.parse(values, table)
-        options = checked.model_dump()
-        if entry.function.__name__ in DEFAULT_LENGTHS and "length" not in values:
-            options["length"] = None
-        return cls(entry, options)
+        return cls(entry, checked.model_dump())
 
     def fitted(self, limits: Iterable[Limit]) -> "Measurement":
         """With a default length chosen now, as one that fits all these tasks and models."""

@@ -6,6 +6,7 @@ import warnings
 import pytest
 
 import mixlens as ml
+from mixlens.errors import split_warnings
 from mixlens.interp.declaring import analysis
 from mixlens.interp.lift import lift
 from mixlens.interp.results import make_result
@@ -41,7 +42,7 @@ def test_each_warning_is_kept_and_raised_once(function, over, tiny_study):
         result = function(source)
     expected = ["raised", "recorded", "while preparing"]
     assert sorted(str(each.message).split(", ")[-1] for each in caught) == expected
-    assert all(sorted(cell.split("; ")) == expected for cell in result["warnings"].values.flat)
+    assert all(sorted(split_warnings(cell)) == expected for cell in result["warnings"].values.flat)
 
 
 def test_a_warning_points_at_the_users_line_and_a_sound_call_has_none():
