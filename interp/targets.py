@@ -23,6 +23,8 @@ Mask = Bool[Tensor, "batch pos"]
 
 # Losses as multiples of that of a uniform guess.
 _WORSE, _FAR_WORSE, _FAR_BETTER = 1.25, 1.5, 0.5
+# One or two prompts give little evidence, so on those the loss must be this much worse.
+_WORSE_ON_A_PROMPT = 2.0
 _FEW_PROMPTS, _MOST_PROMPTS = 4, 256
 _EVIDENCE = 10.0
 """The log of the likelihood ratio against guessing that luck doesn't reach."""
@@ -36,12 +38,9 @@ def require_meaningful_targets(
     `positions` and `labels` are the user's options. A series is judged once, by its last checkpoint,
     so that it keeps all of its steps or none.
     """
-    has_own_task = isinstance(source, Sweep) or (isinstance(source, Series) and source.task)
-    if has_own_task and batch.task is not None:
+    caller = _judged_model(source, batch)
+    if caller is None:
         return
-    if not callable(model := last_model(source)) or is_ours(model):
-        return
-    caller = Caller(model.model if isinstance(model, EditedModel) else model)
     if labels is None and _sees_its_target(caller, batch, chosen):
         raise MixlensError(
             "this predictor is bidirectional, so it sees the next token that it would be scored on: "
@@ -49,6 +48,27 @@ def require_meaningful_targets(
         )
     if positions is None and batch.task is None and not batch.output.real:
         _require_trained_everywhere(caller, batch, chosen)
+
+
+def require_trained_positions(source: Any, batch: Batch, chosen: Mask) -> None:
+    """For a metric without targets, such as KL, at all positions: refuse the untrained ones."""
+    chosen = chosen & batch.has_target
+    if batch.task is not None or batch.output.real or not chosen.any():
+        return
+    caller = _judged_model(source, batch)
+    if caller and caller.model is not None and caller.backend.cfg.attention_dir == "causal":
+        _require_trained_everywhere(caller, batch, chosen)
+
+
+def _judged_model(source: Any, batch: Batch) -> Caller | None:
+    """The last checkpoint without its edits. None if it is known to suit these prompts."""
+    has_own_task = isinstance(source, Sweep) or (isinstance(source, Series) and source.task)
+    if has_own_task and batch.task is not None:
+        return None
+    model = last_model(source)
+    if not callable(model) or is_ours(model):
+        return None
+    return Caller(model.model if isinstance(model, EditedModel) else model)
 
 
 def _sees_its_target(caller: Caller, batch: Batch, chosen: Mask) -> bool:
@@ -94,7 +114,8 @@ def _require_trained_everywhere(caller: Caller, batch: Batch, chosen: Mask) -> N
         (_far_better(losses, batch.targets, places, chance) for places in (from_start, from_end)),
         key=lambda found: round(found[0], 3),
     )
-    if evidence > _EVIDENCE:
+    stark = len(rows) < 3 and len(good) > 1 and losses.nanmean() > _WORSE_ON_A_PROMPT * chance
+    if evidence > _EVIDENCE or stark:
         raise MixlensError(
             f"over all positions this model's loss is {losses.nanmean():.2f}, where guessing gives "
             f"{chance:.2f}, but at {_as_text(good)} it is {loss:.2f}, so it was probably trained only "
@@ -105,9 +126,11 @@ def _require_trained_everywhere(caller: Caller, batch: Batch, chosen: Mask) -> N
 def _losses(caller: Caller, batch: Batch, chosen: Mask) -> tuple[Float[Tensor, "batch pos"], float]:
     """The loss at the chosen positions, with NaN elsewhere, and that of a uniform guess."""
     losses, width = torch.full(chosen.shape, torch.nan, dtype=torch.float64), 1
-    for chunk in caller.chunks(batch, chosen):
-        logits = caller(chunk)
-        losses[chunk.places()], width = loss_at(batch, logits, chunk).double(), logits.shape[1]
+    # The analysis itself reports a model that fails, such as one diverged checkpoint of a series.
+    with suppress(MixlensError):
+        for chunk in caller.chunks(batch, chosen):
+            logits = caller(chunk)
+            losses[chunk.places()], width = loss_at(batch, logits, chunk).double(), logits.shape[1]
     return losses, math.log(len(batch.scored_tokens or ()) or width)
 
 

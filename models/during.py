@@ -86,7 +86,7 @@ class Intervention:
     @classmethod
     def parse(cls, value: Any) -> Self:
         """From one of the three values, or from a table such as `{"freeze": "mlp1"}`."""
-        table = value._stored() if hasattr(value, "_stored") else value
+        table = value.as_table() if hasattr(value, "as_table") else value
         kinds = [kind for kind in _OPTIONS if kind in table] if isinstance(table, Mapping) else []
         if len(kinds) != 1:
             raise MixlensError(

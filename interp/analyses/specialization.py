@@ -1,6 +1,5 @@
 """Which heads serve which component of a mixture."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any, Final, Literal
 
@@ -245,7 +244,7 @@ def best_specialization(
         chosen = select_runs(accuracy, rule=rule, threshold=threshold)
         if isinstance(run, Series):
             step = int(chosen["selected_step"])
-            run = replace(run, _sources={step: run._sources[step]})
+            run = run.at([step])
         results = {}
         for ablation in ABLATIONS:
             result = specialization(

@@ -314,14 +314,12 @@ def _show_deciding(row: dict[str, Any], guard: Mapping[str, Any]) -> None:
 
 
 def _row(criterion: Criterion, estimate: Estimate, enough: bool) -> dict[str, Any]:
-    side = below if criterion.above is None else above
-    margin = float(criterion.above or criterion.below or 0)
     return {
         "criterion": criterion.name,
         **dict(zip(("value", "value_low", "value_high"), map(float, estimate), strict=True)),
-        "must_be": side.__name__,
-        "margin": margin,
-        "outcome": side(estimate, margin) if enough else "inconclusive",
+        "must_be": criterion.must_be,
+        "margin": criterion.margin,
+        "outcome": criterion.judge(estimate) if enough else "inconclusive",
         "note": criterion.note,
     }
 

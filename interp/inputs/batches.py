@@ -169,24 +169,37 @@ def _is_start(pad_token: int, fewest: int, language: Language) -> bool:
 
 def _own_pad_token(tokens: Tensor, given: Mask, language: Language) -> int | None:
     """The model's pad token, if the prompts are padded with it. A doubt is refused."""
-    if (pad := language.pad) is None:
+    # Users often set a tokenizer's pad token to its end token, which the stored one doesn't show.
+    if language.tokenizer is not None and language.end not in (None, language.pad):
+        _require_unpadded(language.end, "end", tokens, given, language)
+    if language.pad is None:
         return None
-    before, inside, after = _places_of(pad, tokens, given)
+    before, inside, after = _places_of(language.pad, tokens, given)
+    if (before | after).any() and not inside.any() and language.pad_only_pads:
+        return language.pad
+    _require_unpadded(language.pad, "pad", tokens, given, language)
+    return None
+
+
+def _require_unpadded(
+    token: Any, role: str, tokens: Tensor, given: Mask, language: Language
+) -> None:
+    """Refuse prompts of one length that look padded with a token that may also have a meaning."""
+    before, inside, after = _places_of(token, tokens, given)
     counts = torch.stack([before.sum(dim=1), after.sum(dim=1)])
-    if counts.any() and not inside.any() and language.pad_only_pads:
-        return pad
-    repeated, uneven = counts.max() > 1, (counts.amin(dim=1) < counts.amax(dim=1)).any()
+    repeated, uneven = counts.max() > 1, counts.amin(dim=1) < counts.amax(dim=1)
     if language.tokenizer is None:  # a config often names a pad token that is an ordinary one
         padded = repeated and not inside.any()
     else:
-        padded = repeated or (uneven and not inside.any())
+        # A chat has end tokens between its turns, but doesn't begin with one.
+        on_the_left = uneven[0] and token != language.start
+        padded = repeated or on_the_left or (uneven.any() and not inside.any())
     if padded and given.all():
         raise MixlensError(
             f"{int(counts.any(dim=0).sum())} of {len(tokens)} prompts begin or end with the model's "
-            f"pad token {pad}, which may have a meaning too: give pad_token={pad} to remove it, or "
-            "pad_token=-1 to read every token"
+            f"{role} token {token}, which may be padding or have a meaning: give pad_token={token} "
+            "to remove it, or pad_token=-1 to read every token"
         )
-    return None
 
 
 Tokens = Tensor | np.ndarray | Sequence[Any]
@@ -222,8 +235,8 @@ def as_batch(
     pads_with_start = pad_token is not None and language.start in (None, pad_token)
     needs_start = bos and not pads_with_start and not isinstance(data, Text)
     if isinstance(data, Text):
-        data, language = data.tokens(bos), replace(language, pad=None)
-        bos = pad_token is not None and pad_token == language.start
+        data, bos = data.tokens(bos), pad_token is not None and pad_token == language.start
+        pad_token = -1 if pad_token is None else pad_token  # tokenised text has no padding
     data, labels = as_list(data.rows if isinstance(data, Ids) else data), as_list(labels)
     if isinstance(data, Task):
         task = data
@@ -293,6 +306,18 @@ def prompt_numbers(batch: Batch) -> Int[Tensor, "batch"]:
     tokens = batch.tokens.reshape(*batch.mask.shape, -1).where(batch.mask[..., None], -1)
     numbers: Tensor = tokens.flatten(1).unique(dim=0, return_inverse=True)[1]
     return numbers
+
+
+def count_distinct(batch: Batch, most: int) -> int:
+    """How many different prompts there are, up to `most`. Those that a task drew all count."""
+    if batch.truth is not None or batch.component is not None:
+        return min(len(batch), most)
+    seen: set[bytes] = set()
+    for tokens, real in zip(batch.tokens.numpy(), batch.mask.numpy(), strict=True):
+        seen.add(tokens[real].tobytes())
+        if len(seen) == most:
+            break
+    return len(seen)
 
 
 def _require_started(batch: Batch, start: int | None) -> None:

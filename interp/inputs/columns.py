@@ -54,10 +54,12 @@ ANY_READ = {
 
 # Columns that change what the prompts mean.
 MASK = "attention_mask"
-LENGTHS = ("length", "lengths", "len", "seq_len", "seq_lens", "seq_length", "n_tokens")
+LENGTH = re.compile(r"(.*_)?(len|lens|lengths?)|(n|num)_tokens")
+LAST_POSITION = re.compile(r"(end|last)_(pos|position|idx|index)")
 CONTEXTS = ("system", "system_prompt", "instruction", "context", "prefix", "suffix")
 _MARKS = re.compile(
-    r"(.*_)?masks?(_.*)?|((sample|loss|token)_)?weights?|(token_type|segment|position)_ids"
+    r".*masks?(_.*)?|(is_)?pad(ding)?|((sample|loss|token)_)?weights?"
+    r"|(token_type|segment|position)_ids"
 )
 _INDEX = re.compile(r"|#|unnamed:_0[.\d]*|level_\d|__index_level_\d__|(.*_)?(id|index|idx|row|no)")
 
@@ -72,8 +74,13 @@ def marks_tokens(name: str) -> bool:
     return bool(_MARKS.fullmatch(name))
 
 
+def ends_prompts(name: str) -> bool:
+    """Whether a column of this name says where each prompt ends."""
+    return bool(LENGTH.fullmatch(name) or LAST_POSITION.fullmatch(name))
+
+
 def is_known(name: str) -> bool:
-    return name in ANY_READ or name in LENGTHS or marks_tokens(name)
+    return name in ANY_READ or ends_prompts(name) or marks_tokens(name)
 
 
 def is_index(name: str) -> bool:

@@ -9,9 +9,22 @@ from typing import Any
 import numpy as np
 
 from mixlens.errors import MixlensError, brief, suggest
-from mixlens.interp.inputs import columns as cells
 from mixlens.interp.inputs import columns as names
-from mixlens.interp.inputs.columns import Kind, Ranked, Where, as_list, is_list, is_numeric, is_row
+from mixlens.interp.inputs.columns import (
+    Kind,
+    Ranked,
+    Where,
+    answer,
+    as_list,
+    checked,
+    is_list,
+    is_numeric,
+    is_row,
+    parse_integers,
+    parse_lists,
+    parse_words,
+    texts,
+)
 
 MAX_CELLS = 2**25
 
@@ -144,7 +157,7 @@ class Table:
         if self.typed:
             columns = [["" if cell is None else str(cell) for cell in column] for column in columns]
         rows = zip(*columns, strict=True)
-        return [cells.parse_integers(list(row), where(index)) for index, row in enumerate(rows)]
+        return [parse_integers(list(row), where(index)) for index, row in enumerate(rows)]
 
     def values(self, name: str, *, ids: bool, expect_text: bool, single: bool = False) -> Any:
         """A column with its numbers parsed. `ids` says that it holds nothing else.
@@ -158,28 +171,28 @@ class Table:
             return column
         # If half of the cells are numbers, the rest are damaged and not of another type.
         if ids or 2 * sum(map(is_list if expect_text else is_numeric, column)) >= len(column):
-            return cells.parse_lists(column, where, single=single)
+            return parse_lists(column, where, single=single)
         if all(map(is_numeric, column)):
             raise MixlensError(
                 f"{where(0)} has {column[0][:40]!r}, which may be text or token ids: put ids in "
                 "brackets or in a column such as tokens or answer_id, and save such text as JSON"
             )
-        return cells.texts(column, where)
+        return texts(column, where)
 
     def prompts(self, name: str) -> Any:
         ids = names.holds_ids(name)
         values = self.values(name, ids=ids, expect_text=name in names.ANY_TEXTS)
-        return cells.checked(values, self.where(name), allow_text=True)
+        return checked(values, self.where(name), allow_text=True)
 
     def numbers(self, name: str, *, single: bool = False) -> Any:
         values = self.values(name, ids=not self.typed, expect_text=False, single=single)
-        return cells.checked(values, self.where(name), allow_text=False)
+        return checked(values, self.where(name), allow_text=False)
 
     def labels(self, name: str) -> Any:
         if name not in names.ANY_RIGHT:
             return self.numbers(name, single=True)
         where = self.where(name)
-        return [cells.answer(cell, where(row)) for row, cell in enumerate(self.side(name))]
+        return [answer(cell, where(row)) for row, cell in enumerate(self.side(name))]
 
     def side(self, name: str) -> list[Any]:
         """A column of answers: for each prompt an id, a word, or a list of those."""
@@ -192,7 +205,7 @@ class Table:
         if not column:
             raise MixlensError(f"{where(0)} is empty: give an answer for each prompt")
         if not self.typed and any(str(cell).startswith(("['", '["')) for cell in column):
-            return [cells.parse_words(cell, where(row)) for row, cell in enumerate(column)]
+            return [parse_words(cell, where(row)) for row, cell in enumerate(column)]
         return column
 
     def has_text_prompts(self) -> bool:
@@ -222,7 +235,7 @@ class Table:
                     "wrong_answer, name both with --column answers=RIGHT,WRONG, or score the right "
                     "ones alone with --labels and --positions -1"
                 )
-            pair = [cells.answer(side, where(index)) for side in row]
+            pair = [answer(side, where(index)) for side in row]
             pairs.append([side[0] if len(side) == 1 else side for side in pair])
         return pairs[0] if once else pairs
 
@@ -296,15 +309,16 @@ def _objection(table: Table, name: str, prompts: Reading) -> str | None:
     """What to do about a column, or nothing if the prompts are the same without it."""
     values = prompts.values
     if name in names.CONTEXTS and isinstance(values[0], str):
-        texts = as_list(table.columns[name])
-        texts = texts if isinstance(texts, list) else [texts] * len(values)
+        given = as_list(table.columns[name])
+        given = given if isinstance(given, list) else [given] * len(values)
         if any(
-            text and str(text) not in prompt for text, prompt in zip(texts, values, strict=False)
+            text and str(text) not in prompt for text, prompt in zip(given, values, strict=False)
         ):
             return "join its text to each prompt"
-    elif name in names.LENGTHS and is_row(values[0]):
+    elif names.ends_prompts(name) and is_row(values[0]):
         widths = {len(row) for row in values}
-        if len(widths) == 1 and not prompts.padding and _distinct(table, name) != widths:
+        whole = {len(values[0]) - 1} if names.LAST_POSITION.fullmatch(name) else widths
+        if len(widths) == 1 and not prompts.padding and _distinct(table, name) != whole:
             return "cut each prompt to its length, or give an attention_mask"
     elif name == "position_ids":
         rows = without_padding(table, Reading(table.numbers(name), (name,))).values
@@ -312,6 +326,8 @@ def _objection(table: Table, name: str, prompts: Reading) -> str | None:
         if any(as_list(row) != list(range(len(row))) for row in rows):
             return "positions count from 0 in each prompt, so give packed prompts a row each"
     elif names.marks_tokens(name) and len(_distinct(table, name)) != 1:
+        if "pad" in name:
+            return "give an attention_mask that is 0 for padding"
         if "mask" in name:
             return (
                 "if it is 0 for padding, call it attention_mask, and if it marks what is scored, "

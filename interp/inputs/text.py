@@ -94,7 +94,7 @@ def last_model(source: Any) -> Any:
         series = source.series(**source.points[0]) if isinstance(source, Sweep) else source
         for step in reversed(series.steps):
             with suppress(MixlensError):
-                return replace(series, _applied=()).load(step)  # interventions are slow to apply
+                return series.without_edits().load(step)  # interventions are slow to apply
     return None
 
 
@@ -161,7 +161,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Ids:
-    """Prompts that were given as tokens, for a model that has a pad token."""
+    """Prompts that were given as tokens, for a model that has a pad token or a tokenizer."""
 
     rows: Any
     language: Language
@@ -177,7 +177,7 @@ def as_list(values: Any) -> Any:
 
 
 def tokenised(data: Any, source: Any) -> Any:
-    """Text as a `Text` in the tokens of `source`, and tokens as `Ids` if it has a pad token."""
+    """Text as a `Text` in the tokens of `source`, and tokens as `Ids` if they may be padded."""
     data = as_list(data)
     is_array_of_text = getattr(getattr(data, "dtype", None), "kind", "") in ("U", "O")
     texts = [data] if isinstance(data, str) else data.tolist() if is_array_of_text else data
@@ -185,7 +185,8 @@ def tokenised(data: Any, source: Any) -> Any:
         return data
     if not isinstance(texts, list | tuple) or not any(isinstance(text, str) for text in texts):
         language = language_if(source, data)
-        return data if language.pad is None else Ids(data, language)
+        may_be_padded = language.pad is not None or language.tokenizer is not None
+        return Ids(data, language) if may_be_padded else data
     if not all(isinstance(text, str) for text in texts):
         raise MixlensError("the prompts mix text and tokens: give one or the other")
     language = language_of(source)
@@ -371,10 +372,12 @@ class _Words:
         if self._language.has_unknown(word, self._encode(word)):
             return "is outside the tokenizer's vocabulary: choose a word in it"
         if whole[: len(before)] != before:
-            mend = "move the space to the answer" if context[-1] == " " else "leave that answer out"
+            advice = (
+                "move the space to the answer" if context[-1] == " " else "leave that answer out"
+            )
             return (
                 f"merges with the end of its prompt, {context!r}, into other tokens, so the model "
-                f"never reads it there: {mend}"
+                f"never reads it there: {advice}"
             )
         spaced = f" {word.strip()}"
         advice = "" if self._next(context, spaced) is None else f", such as {spaced!r}"

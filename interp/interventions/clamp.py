@@ -62,7 +62,8 @@ class Clamp(Checked):
                 f"an MLP has no attention to clamp: name only heads in {self.parts!r}"
             )
 
-    def _stored(self) -> dict[str, Any]:
+    def as_table(self) -> dict[str, Any]:
+        """As a study file and a run's record hold it."""
         return {"clamp": self.parts, "pattern": self.pattern, "at": self.at, "steps": self.steps}
 
     def apply(self, model: Any) -> Any:

@@ -23,7 +23,7 @@ from mixlens.errors import MixlensError, MixlensWarning, brief, require_integer
 from mixlens.interp import bootstrap
 from mixlens.interp.calling import Caller, Chunk, EditedModel, LayeredModel
 from mixlens.interp.groups import Intervals
-from mixlens.interp.inputs.batches import tokenised
+from mixlens.interp.inputs.batches import count_distinct, tokenised
 from mixlens.interp.inputs.positions import select
 from mixlens.interp.interventions.cutting import PositionMasks, Removal
 from mixlens.interp.interventions.edges import Graph
@@ -201,6 +201,12 @@ class Experiment:
         if seen.any():
             n_positions = int(seen.any(dim=0).nonzero().max()) + 1
             require_contrast(ablation, batch, self.reference, n_positions)
+        if ablation in FROM_A_SAMPLE and self.reference is batch and count_distinct(batch, 3) == 2:
+            raise MixlensError(
+                f"{ablation} ablation would take its values from the prompts themselves, of which "
+                "only 2 differ, so effects would come out far too small: give more different "
+                "prompts, or a reference of other prompts"
+            )
 
     def effects(
         self,

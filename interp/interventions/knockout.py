@@ -67,7 +67,8 @@ class Knockout(Checked):
         object.__setattr__(self, "at", frozen_positions(self.at))
         object.__setattr__(self, "steps", as_steps(self.steps))
 
-    def _stored(self) -> dict[str, Any]:
+    def as_table(self) -> dict[str, Any]:
+        """As a study file and a run's record hold it."""
         options = "ablation", "at", "seed", "draw", "steps"
         return {"knockout": self.parts, **{name: getattr(self, name) for name in options}}
 

@@ -26,7 +26,7 @@ from mixlens.interp.inputs.text import Language, Text, language_if, tokenised
 from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.lift import task_or_default
 from mixlens.interp.scoring import Metric, Scoring, scoring
-from mixlens.interp.targets import require_meaningful_targets
+from mixlens.interp.targets import require_meaningful_targets, require_trained_positions
 from mixlens.seeds import derive_seed, stream
 from mixlens.signatures import Checked, Count
 from mixlens.tasks.capabilities import counterfactuals
@@ -117,6 +117,8 @@ class AblationOptions(Checked):
             require_meaningful_targets(
                 self._source, batch, scored.chosen, self.positions, self.labels
             )
+        elif self.positions is None and self.answers is None:
+            require_trained_positions(self._source, batch, scored.chosen)
         return Prompts(options, source, batch, reference, scored)
 
     def separate(self, data: Any, own: Task | None, metric: Metric) -> tuple["Prompts", "Prompts"]:

@@ -20,6 +20,7 @@ from mixlens.errors import MixlensError
 from mixlens.interp.bootstrap import few_sequences
 from mixlens.interp.calling import Caller, Chunk
 from mixlens.interp.groups import Groups
+from mixlens.interp.inputs.batches import count_distinct
 from mixlens.interp.inputs.parts import Part
 from mixlens.interp.inputs.positions import Positions, select_in
 from mixlens.models.forward.backend import Edits, Pointwise, Site
@@ -99,11 +100,12 @@ class Replacements:
     def warnings(self) -> list[str]:
         if self.groups is None:
             return list(self._notes)
-        if len(self._reference) < FEW_SEQUENCES:
+        distinct = count_distinct(self._reference, FEW_SEQUENCES)
+        if distinct < FEW_SEQUENCES:
             small = (
-                f"the reference has only {len(self._reference)} of the {FEW_SEQUENCES} sequences "
+                f"the reference has only {distinct} of the {FEW_SEQUENCES} sequences "
                 "that its means or donors need, so they are uncertain, and effects on those same "
-                "sequences come out too small: give a larger reference"
+                "sequences come out too small: give a reference with more different sequences"
             )
             return [small, *self._notes]
         if self._late_checked:

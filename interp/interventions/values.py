@@ -1,7 +1,7 @@
 """What the interventions share as values: they apply to a model, a series or a sweep."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from mixlens.errors import MixlensError
@@ -32,7 +32,7 @@ def apply_to(
         cacheable: whether `name` says all that the edit does, so that results may be kept under it.
     """
     if isinstance(source, Series | Sweep):
-        return replace(source, _applied=(*source._applied, Applied(edit, name, cacheable)))
+        return source.with_edit(Applied(edit, name, cacheable))
     return edit(source, None)
 
 
@@ -92,5 +92,6 @@ class Freeze:
         object.__setattr__(self, "parts", " ".join(text.split()))
         object.__setattr__(self, "steps", as_steps(self.steps))
 
-    def _stored(self) -> dict[str, Any]:
+    def as_table(self) -> dict[str, Any]:
+        """As a study file and a run's record hold it."""
         return {"freeze": self.parts, "steps": self.steps}

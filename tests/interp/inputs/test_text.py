@@ -1,6 +1,7 @@
 """Text, answers and labels, against the tokenizer's own ids and the model's own logits."""
 
 import copy
+import itertools
 
 import pandas as pd
 import pytest
@@ -90,9 +91,12 @@ def test_start_token_comes_once_and_is_recorded(model, text, bos, tokens, added)
 @pytest.mark.filterwarnings("ignore:the reference has")
 def test_references_follow_bos(model):
     tokens = torch.tensor([[3, 7, 8]])
+    letters = list(itertools.product(range(3), repeat=3))
+    texts = [" ".join("abc"[letter] for letter in row) for row in letters]
+    ids = [[3 + first, 6 + second, 6 + third] for first, second, third in letters]
     for value in (ml.Knockout("0.1", ablation="mean"), ml.Circuit("0.1")):
-        from_text = value.apply(model, ["b c a"] * 20, bos=False)(tokens)
-        assert torch.equal(from_text, value.apply(model, [[4, 8, 6]] * 20)(tokens))
+        from_text = value.apply(model, texts, bos=False)(tokens)
+        assert torch.equal(from_text, value.apply(model, ids)(tokens))
 
 
 @pytest.mark.parametrize("special", [{}, {"eos_token": "</s>"}])
@@ -178,6 +182,25 @@ def test_the_tokenizers_own_padding_is_left_out(llama, side):
     expected = loss_of(llama, *llama.tokenizer(texts).input_ids)
     assert ml.loss(llama, padded)["loss"].item() == expected
     assert ml.loss(llama, padded, pad_token=-1)["loss"].item() == loss_of(llama, *padded.tolist())
+
+
+@pytest.mark.parametrize(
+    ("padded", "bare"),
+    [
+        ([[1, 6, 7, 8], [1, 7, 2, 2]], [1, 7]),
+        ([[1, 6, 7, 8], [1, 7, 6, 2]], [1, 7, 6]),
+        ([[1, 6, 2, 8], [2, 1, 7, 6]], [1, 7, 6]),
+    ],
+)
+def test_padding_with_the_end_token_is_refused(llama, padded, bare):
+    with pytest.raises(ml.MixlensError, match="give pad_token=2"):
+        ml.loss(llama, padded)
+    assert ml.loss(llama, padded, pad_token=2)["loss"].item() == loss_of(llama, padded[0], bare)
+
+
+def test_an_end_token_after_every_prompt_is_no_padding(llama):
+    ended = [[1, 6, 7, 2], [1, 7, 8, 2]]
+    assert ml.loss(llama, ended)["loss"].item() == loss_of(llama, *ended)
 
 
 def test_padding_that_may_have_a_meaning_is_refused(model):

@@ -195,6 +195,14 @@ def test_few_prompts_are_warned_of_once(model, n):
         assert said(result).count(f"{n} sequences is too few") == (n < 20)
 
 
+def test_copies_of_a_prompt_count_once_in_a_reference(model):
+    tokens = TASK.sample(4).tokens
+    assert "only 4 of the 8 sequences" in said(ml.knockout(model, tokens.repeat(8, 1)))
+    with pytest.raises(ml.MixlensError, match="only 2 differ"):
+        ml.knockout(model, tokens[:2].repeat(15, 1))
+    assert ml.knockout(model, tokens[:2], reference=TASK)["effect"].notnull().all()
+
+
 def test_matched_noise_ignores_the_scale(random_model):
     model, small = random_model(d_vocab=4), random_model(d_vocab=4)
     with torch.no_grad():  # the same function, with a z that is 100 times smaller

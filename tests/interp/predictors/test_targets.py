@@ -55,6 +55,22 @@ def test_a_series_keeps_all_of_its_steps_or_none(tmp_path):
     assert ml.loss(series({0: 0, 20: 20, 21: 1}), COPIES)["loss"].notnull().all()
 
 
+def test_a_diverged_last_checkpoint_fails_alone(tmp_path):
+    for step in (0, 1):
+        torch.save({}, tmp_path / f"model_{step}.pt")
+    confidences = {"model_0": 1, "model_1": math.nan}
+    series = ml.open_series(tmp_path, loader=lambda path: copier(confidences[path.stem]))
+    assert ml.loss(series, COPIES)["loss"].notnull().values.tolist() == [True, False]
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_one_or_two_prompts_show_the_trained_positions(random_model, n):
+    with pytest.raises(ml.MixlensError, match="trained only"):
+        ml.loss(copier(20), COPIES[:n])
+    for seed in range(10):
+        assert ml.loss(random_model(seed), COPIES[seed : seed + n])["loss"] > 0
+
+
 def test_a_model_that_sees_the_next_token_needs_labels(random_model):
     model, labels = random_model(attention_dir="bidirectional"), COPIES.flip(1)
     for predictor in model, lambda tokens: model(tokens):
@@ -79,6 +95,10 @@ def test_a_predictor_that_reads_its_real_target_is_refused():
 def test_the_adder_is_scored_where_it_was_trained(real):
     folder = real / "arena-sum"
     model = ml.load_checkpoint(folder / "sum_model.pt", folder / "config.json")
-    for analysis in ml.loss, ml.knockout, ml.circuits.logit_attribution:
+    for analysis in ml.loss, ml.knockout, ml.circuits.logit_attribution, ml.circuits.discover:
         with pytest.raises(ml.MixlensError, match='set positions to "9:13"'):
             analysis(model, np.load(folder / "tokens.npy"))
+    with pytest.raises(ml.MixlensError, match='set positions to "9:13"'):
+        ml.knockout(model, np.load(folder / "tokens.npy")[:60], metric="kl")
+    with pytest.raises(ml.MixlensError, match="trained only"):
+        ml.loss(model, np.load(folder / "tokens.npy")[:1])
