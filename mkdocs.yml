@@ -37,6 +37,7 @@ plugins:
             show_source: false
             merge_init_into_class: true
             inherited_members: true
-            filters: ["!^_"]
+            # Leave out private names, and the members of a series that only `lift` uses.
+            filters: ["!^_", "!^(read|edit|with_edit|without_edits|describe|cache_key|commit_key)$"]
             docstring_options:
               warn_missing_types: false
