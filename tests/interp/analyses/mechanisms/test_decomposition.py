@@ -118,14 +118,14 @@ def test_intervals_cover_the_large_sample_weights():
         ({"positions": slice(50, 60)}, "select nothing"),
         ({"epsilon": 0.0}, "epsilon"),
         ({"task": None}, "give a task"),
-        ({"predictor": lambda x: torch.zeros(*x.shape, 2)}, "only 2 logits"),
-        ({"predictor": lambda x: torch.zeros(len(x), 4)}, "must map tokens"),
-        ({"predictor": lambda x: torch.full((*x.shape, 4), torch.nan)}, "NaN"),
+        ({"model": lambda x: torch.zeros(*x.shape, 2)}, "only 2 logits"),
+        ({"model": lambda x: torch.zeros(len(x), 4)}, "must map tokens"),
+        ({"model": lambda x: torch.full((*x.shape, 4), torch.nan)}, "NaN"),
     ],
 )
 def test_bad_input_is_named(options, message):
     with pytest.raises(ml.MixlensError, match=message):
-        ml.decompose(**{"predictor": TASK.bayes, "task": TASK, "n_sequences": 8} | options)
+        ml.decompose(**{"model": TASK.bayes, "task": TASK, "n_sequences": 8} | options)
 
 
 @pytest.mark.parametrize("rare", [1e-4, 1e-6])
