@@ -29,7 +29,7 @@ _MOST_LINES = 90  # for further blocks of columns, after the first two
 _TEXT_WIDTH, _LABELS_WIDTH, _MOST_CHARACTERS, _GAP = 38, 58, 300, 2
 _MOST_SHARED = 12
 _INTERVAL = " [low, high]"
-_ELSEWHERE = "`.table` has every row, as do a command's --json and --out DIR."
+_ELSEWHERE = "All rows are in `.table`, in a command's --json and in the CSV files."
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
     # After the \\ that ends a row, LaTeX would take [ or * for an argument.
