@@ -37,6 +37,161 @@ from mixlens.tasks.task import (
 )
 
 _MEMORY_BUDGET = 2**28
+# Log-probabilities that are equal may differ by this much in float32.
+_TIE = 1e-6
+
+
+def decode(
+    predictor: Predictor,
+    prompts: Batch | Tokens,
+    *,
+    max_new_tokens: int,
+    task: Task | None = None,
+    sample: bool = False,
+    stop: int | None = None,
+    allowed: Iterable[int] | None = None,
+    until: Callable[[Int[Tensor, "row pos"]], Bool[Tensor, "row"]] | None = None,
+    bos: bool | None = None,
+    seed: int = 0,
+) -> Batch:
+    """Each prompt with its continuation. A string also ends when it outgrows a model's context.
+
+    The result is that of calling the predictor on each growing string, so a knockout's `at` counts
+    the tokens so far. A causal transformer gets a key-value cache where that changes no result.
+
+    Args:
+        predictor: a model, perhaps with a knockout applied, or any function from tokens to logits.
+        max_new_tokens: the most tokens that are added to a prompt.
+        prompts: a batch, tokens, which may differ in length, or text for a model with a tokenizer.
+        task: needed where its inputs are not its outputs, as with transition tokens.
+        sample: draw each token from the prediction. Otherwise take the likeliest, and draw among
+            equally likely ones.
+        stop: the output token that ends a string, and is its last.
+        allowed: the output tokens to choose among; by default all.
+        until: given the strings that have just grown, says which of them end there.
+        bos: whether text gets the tokenizer's start token. By default it does if the tokenizer
+            itself adds it, or for a `HookedTransformer` if its `default_prepend_bos` is on.
+        seed: keys the draws, together with a prompt's row.
+
+    Returns:
+        The whole strings, padded on the right. `targets` has each generated token at the position
+        that predicted it, and -100 elsewhere.
+
+    Example:
+        >>> model = ml.circuits.induction_model()
+        >>> ml.decode(model, [[3, 1, 2, 1]], max_new_tokens=2).tokens.shape
+        torch.Size([1, 6])
+    """
+    require_integer("max_new_tokens", max_new_tokens, 1)
+    require_integer("seed", seed, 0)
+    require_valid("bos", bos, bool | None)
+    if stop is not None:
+        require_integer("stop", stop, 0)
+    if isinstance(prompts, Task):
+        raise MixlensError("decode continues prompts, not a task: give a batch or tokens")
+    caller, batch = Caller(predictor), as_batch(tokenised(prompts, predictor), bos=bos)
+    require_discrete("decode", batch, "call the model on the prompts to get its predictions")
+    codec = task if task is not None and isinstance(require_task(task), Encoded) else None
+    choices = _choices(allowed, codec)
+    if caller.model is not None and codec is None and caller.backend.cfg.d_vocab:
+        _require_readable_outputs(caller.backend.cfg, choices, task)
+    next(caller.chunks(batch, batch.mask))  # checks the prompts against the model
+    starts = batch.mask.sum(dim=1)
+    ends = starts + max_new_tokens
+    if caller.model is not None:
+        ends = ends.clamp(max=caller.n_ctx + 1)
+    width = int(ends.max())
+    require_size("the decoded strings", 8 * len(batch) * width)
+    # Each row is filled up with its last token, which any predictor of that prompt can read.
+    tokens = batch.tokens.gather(1, torch.minimum(torch.arange(width), starts[:, None] - 1))
+    targets, stepper = torch.full_like(tokens, IGNORE), Stepper(predictor, caller, width - 1)
+    uniform = cache(partial(_uniform, seed, len(batch), int((ends - starts).max())))
+    for group in torch.arange(len(batch)).split(stepper.most_rows):
+        for length in range(int(starts[group].min()), width):
+            going = group[ends[group] > length]
+            rows = going[starts[going] <= length]
+            if not len(going):
+                break
+            if not len(rows):
+                continue
+            predicted = _over(stepper(tokens[:, :length], rows, going), choices)
+            weights = predicted.exp() if sample else _likeliest(predicted)
+            if (weights.count_nonzero(dim=1) > 1).any():
+                chosen = _drawn(weights, uniform()[rows, length - starts[rows]])
+            else:
+                chosen = weights.argmax(dim=1)
+            chosen = chosen if choices is None else torch.tensor(choices)[chosen]
+            targets[rows, length - 1] = chosen
+            tokens[rows, length:] = _as_input(codec, tokens[rows, :length], chosen)[:, None]
+            if stop is not None:
+                ends[rows[chosen == stop]] = length + 1
+            if until is not None:
+                ends[rows[until(tokens[rows, : length + 1])]] = length + 1
+    width = int(ends.max())
+    mask = torch.arange(width) < ends[:, None]
+    tokens, targets = tokens[:, :width], targets[:, :width]
+    return replace(batch, tokens=tokens, targets=targets, mask=mask, truth=None)
+
+
+def _choices(allowed: Iterable[int] | None, codec: Any) -> list[int] | None:
+    if allowed is None:
+        return None if codec is None else sorted(codec.scored_tokens)
+    tokens = list(allowed) if isinstance(allowed, Iterable) else []
+    if not tokens:
+        raise MixlensError(f"allowed must list at least one token, not {allowed!r}")
+    for token in tokens:
+        require_integer("each of allowed", token, 0)
+        if codec is not None and token not in codec.scored_tokens:
+            raise MixlensError(f"allowed has {token}, which is no symbol of the task: remove it")
+    return sorted({int(token) for token in tokens})
+
+
+def _require_readable_outputs(cfg: Any, choices: list[int] | None, task: Task | None) -> None:
+    sizes = f"the model reads {cfg.d_vocab} tokens and predicts {cfg.d_vocab_out}"
+    if cfg.d_vocab_out > cfg.d_vocab and (choices is None or choices[-1] >= cfg.d_vocab):
+        raise MixlensError(f"{sizes}: name in allowed those that it can read")
+    # A few more inputs are marks such as a start token. Many more are an encoding.
+    if 2 * cfg.d_vocab_out <= cfg.d_vocab and task is None and choices is None:
+        raise MixlensError(
+            f"{sizes}: give the task if its inputs are encoded, as transition tokens are, or else name "
+            "in allowed the outputs that it reads as they are"
+        )
+
+
+def _over(logits: Float[Tensor, "row vocab"], choices: list[int] | None) -> Tensor:
+    if choices is not None and choices[-1] >= logits.shape[1]:
+        raise MixlensError(
+            f"token {choices[-1]} is allowed, but the predictor has only {logits.shape[1]} logits"
+        )
+    return Categorical().normalised(logits.double(), choices)
+
+
+def _uniform(seed: int, n: int, steps: int) -> Float[Tensor, "batch step"]:
+    # A stream for each prompt: neither batching nor the other prompts can change its draws.
+    draws = [stream(seed, "decode", row).random(steps) for row in range(n)]
+    return torch.from_numpy(np.stack(draws))
+
+
+def _likeliest(log_probs: Float[Tensor, "row choice"]) -> Float[Tensor, "row choice"]:
+    """1 for each of the likeliest choices. Taking the first would favour tokens with low ids."""
+    return (log_probs >= log_probs.amax(dim=1, keepdim=True) - _TIE).double()
+
+
+def _drawn(
+    weights: Float[Tensor, "row choice"], uniform: Float[Tensor, "row"]
+) -> Int[Tensor, "row"]:
+    cumulative = weights.cumsum(dim=1)
+    return (cumulative <= uniform[:, None] * cumulative[:, -1:]).sum(dim=1)
+
+
+def _as_input(codec: Any, before: Int[Tensor, "row pos"], chosen: Int[Tensor, "row"]) -> Tensor:
+    """The token that a predictor reads for each chosen output."""
+    if codec is None:
+        return chosen
+    symbols = F.pad(codec.decode(before), (0, 1))
+    symbols[:, -1] = (chosen[:, None] == torch.tensor(codec.scored_tokens)).int().argmax(dim=1)
+    encoded: Tensor = codec.encode(symbols)
+    return encoded[:, -1]
 
 
 def _ablations(predictor: Any) -> set[str | None]:
@@ -135,7 +290,8 @@ class Stepper:
         """The predictor's edits, for the activations of the positions that are not yet read."""
         if not isinstance(self._predictor, EditedModel):
             return {}
-        if (length := tokens.shape[1]) > self._edits[0]:
+        length = tokens.shape[1]
+        if length > self._edits[0]:
             reach = min(2 * length, self._longest) if self._ahead else length
             blank = Chunk.whole(torch.zeros(len(self._rows), reach, dtype=torch.long))
             self._edits = reach, self._predictor.edits(replace(blank, rows=self._rows))
@@ -152,156 +308,3 @@ def _within(edit: Callable[[Tensor], Tensor], reach: int, x: Tensor) -> Tensor:
     whole = x.new_zeros(len(x), reach, *x.shape[2:])
     whole[:, : x.shape[1]] = x
     return edit(whole)[:, : x.shape[1]]
-
-
-# Log-probabilities that are equal may differ by this much in float32.
-_TIE = 1e-6
-
-
-def decode(
-    predictor: Predictor,
-    prompts: Batch | Tokens,
-    *,
-    max_new_tokens: int,
-    task: Task | None = None,
-    sample: bool = False,
-    stop: int | None = None,
-    allowed: Iterable[int] | None = None,
-    until: Callable[[Int[Tensor, "row pos"]], Bool[Tensor, "row"]] | None = None,
-    bos: bool | None = None,
-    seed: int = 0,
-) -> Batch:
-    """Each prompt with its continuation. A string also ends when it outgrows a model's context.
-
-    The result is that of calling the predictor on each growing string, so a knockout's `at` counts
-    the tokens so far. A causal transformer gets a key-value cache where that changes no result.
-
-    Args:
-        predictor: a model, perhaps with a knockout applied, or any function from tokens to logits.
-        max_new_tokens: the most tokens that are added to a prompt.
-        prompts: a batch, tokens, which may differ in length, or text for a model with a tokenizer.
-        task: needed where its inputs are not its outputs, as with transition tokens.
-        sample: draw each token from the prediction. Otherwise take the likeliest, and draw among
-            equally likely ones.
-        stop: the output token that ends a string, and is its last.
-        allowed: the output tokens to choose among; by default all.
-        until: given the strings that have just grown, says which of them end there.
-        bos: whether text gets the tokenizer's start token. By default it does if the tokenizer
-            itself adds it, or for a `HookedTransformer` if its `default_prepend_bos` is on.
-        seed: keys the draws, together with a prompt's row.
-
-    Returns:
-        The whole strings, padded on the right. `targets` has each generated token at the position
-        that predicted it, and -100 elsewhere.
-
-    Example:
-        >>> model = ml.circuits.induction_model()
-        >>> ml.decode(model, [[3, 1, 2, 1]], max_new_tokens=2).tokens.shape
-        torch.Size([1, 6])
-    """
-    require_integer("max_new_tokens", max_new_tokens, 1)
-    require_integer("seed", seed, 0)
-    require_valid("bos", bos, bool | None)
-    if stop is not None:
-        require_integer("stop", stop, 0)
-    if isinstance(prompts, Task):
-        raise MixlensError("decode continues prompts, not a task: give a batch or tokens")
-    caller, batch = Caller(predictor), as_batch(tokenised(prompts, predictor), bos=bos)
-    require_discrete("decode", batch, "call the model on the prompts to get its predictions")
-    codec = task if task is not None and isinstance(require_task(task), Encoded) else None
-    choices = _choices(allowed, codec)
-    if caller.model is not None and codec is None and caller.backend.cfg.d_vocab:
-        _require_readable_outputs(caller.backend.cfg, choices, task)
-    next(caller.chunks(batch, batch.mask))  # checks the prompts against the model
-    starts = batch.mask.sum(dim=1)
-    ends = starts + max_new_tokens
-    if caller.model is not None:
-        ends = ends.clamp(max=caller.n_ctx + 1)
-    require_size("the decoded strings", 8 * len(batch) * (width := int(ends.max())))
-    # Each row is filled up with its last token, which any predictor of that prompt can read.
-    tokens = batch.tokens.gather(1, torch.minimum(torch.arange(width), starts[:, None] - 1))
-    targets, stepper = torch.full_like(tokens, IGNORE), Stepper(predictor, caller, width - 1)
-    uniform = cache(partial(_uniform, seed, len(batch), int((ends - starts).max())))
-    for group in torch.arange(len(batch)).split(stepper.most_rows):
-        for length in range(int(starts[group].min()), width):
-            if not len(going := group[ends[group] > length]):
-                break
-            if not len(rows := going[starts[going] <= length]):
-                continue
-            predicted = _over(stepper(tokens[:, :length], rows, going), choices)
-            weights = predicted.exp() if sample else _likeliest(predicted)
-            if (weights.count_nonzero(dim=1) > 1).any():
-                chosen = _drawn(weights, uniform()[rows, length - starts[rows]])
-            else:
-                chosen = weights.argmax(dim=1)
-            chosen = chosen if choices is None else torch.tensor(choices)[chosen]
-            targets[rows, length - 1] = chosen
-            tokens[rows, length:] = _as_input(codec, tokens[rows, :length], chosen)[:, None]
-            if stop is not None:
-                ends[rows[chosen == stop]] = length + 1
-            if until is not None:
-                ends[rows[until(tokens[rows, : length + 1])]] = length + 1
-    mask = torch.arange(width := int(ends.max())) < ends[:, None]
-    tokens, targets = tokens[:, :width], targets[:, :width]
-    return replace(batch, tokens=tokens, targets=targets, mask=mask, truth=None)
-
-
-def _choices(allowed: Iterable[int] | None, codec: Any) -> list[int] | None:
-    if allowed is None:
-        return None if codec is None else sorted(codec.scored_tokens)
-    tokens = list(allowed) if isinstance(allowed, Iterable) else []
-    if not tokens:
-        raise MixlensError(f"allowed must list at least one token, not {allowed!r}")
-    for token in tokens:
-        require_integer("each of allowed", token, 0)
-        if codec is not None and token not in codec.scored_tokens:
-            raise MixlensError(f"allowed has {token}, which is no symbol of the task: remove it")
-    return sorted({int(token) for token in tokens})
-
-
-def _require_readable_outputs(cfg: Any, choices: list[int] | None, task: Task | None) -> None:
-    sizes = f"the model reads {cfg.d_vocab} tokens and predicts {cfg.d_vocab_out}"
-    if cfg.d_vocab_out > cfg.d_vocab and (choices is None or choices[-1] >= cfg.d_vocab):
-        raise MixlensError(f"{sizes}: name in allowed those that it can read")
-    # A few more inputs are marks such as a start token. Many more are an encoding.
-    if 2 * cfg.d_vocab_out <= cfg.d_vocab and task is None and choices is None:
-        raise MixlensError(
-            f"{sizes}: give the task if its inputs are encoded, as transition tokens are, or else name "
-            "in allowed the outputs that it reads as they are"
-        )
-
-
-def _over(logits: Float[Tensor, "row vocab"], choices: list[int] | None) -> Tensor:
-    if choices is not None and choices[-1] >= logits.shape[1]:
-        raise MixlensError(
-            f"token {choices[-1]} is allowed, but the predictor has only {logits.shape[1]} logits"
-        )
-    return Categorical().normalised(logits.double(), choices)
-
-
-def _uniform(seed: int, n: int, steps: int) -> Float[Tensor, "batch step"]:
-    # A stream for each prompt: neither batching nor the other prompts can change its draws.
-    draws = [stream(seed, "decode", row).random(steps) for row in range(n)]
-    return torch.from_numpy(np.stack(draws))
-
-
-def _likeliest(log_probs: Float[Tensor, "row choice"]) -> Float[Tensor, "row choice"]:
-    """1 for each of the likeliest choices. Taking the first would favour tokens with low ids."""
-    return (log_probs >= log_probs.amax(dim=1, keepdim=True) - _TIE).double()
-
-
-def _drawn(
-    weights: Float[Tensor, "row choice"], uniform: Float[Tensor, "row"]
-) -> Int[Tensor, "row"]:
-    cumulative = weights.cumsum(dim=1)
-    return (cumulative <= uniform[:, None] * cumulative[:, -1:]).sum(dim=1)
-
-
-def _as_input(codec: Any, before: Int[Tensor, "row pos"], chosen: Int[Tensor, "row"]) -> Tensor:
-    """The token that a predictor reads for each chosen output."""
-    if codec is None:
-        return chosen
-    symbols = F.pad(codec.decode(before), (0, 1))
-    symbols[:, -1] = (chosen[:, None] == torch.tensor(codec.scored_tokens)).int().argmax(dim=1)
-    encoded: Tensor = codec.encode(symbols)
-    return encoded[:, -1]

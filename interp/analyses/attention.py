@@ -80,7 +80,8 @@ def attention_weights(
         # NaN stays only for heads that a layer doesn't have.
         weights = torch.full((rows, cfg.n_layers, cfg.n_heads, length, length), torch.nan)
         for site in sites:
-            if (pattern := by_site.pop(site)).isnan().any():
+            pattern = by_site.pop(site)
+            if pattern.isnan().any():
                 raise MixlensError("the model's attention holds NaN")
             weights[:, site.layer, : pattern.shape[1]] = pattern
         yield chunk, weights
@@ -245,7 +246,8 @@ def _words(data: Any, task: Task | None, batch: Batch, size: int) -> list[str]:
         return []
     words = [""] * size
     for position in range(min(size, batch.tokens.shape[1])):
-        if len(tokens := batch.tokens[batch.mask[:, position], position].unique().tolist()) == 1:
+        tokens = batch.tokens[batch.mask[:, position], position].unique().tolist()
+        if len(tokens) == 1:
             decoded = isinstance(data, Text) and data.language.tokenizer.decode(tokens)
             words[position] = decoded or str(names.get(tokens[0], tokens[0]))
     return words

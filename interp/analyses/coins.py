@@ -166,25 +166,29 @@ def response_curve(
     """
     if length is None:
         length = default_length("response_curve", model, task, completion=completion)
-    lengths, over = as_lengths(length), KnockoutOptions(knockouts, ablation, draws, seed)
+    lengths = as_lengths(length)
+    ablations = KnockoutOptions(knockouts, ablation, draws, seed)
     grid = np.unique(np.arange(21) / 20 if biases is None else biases)
 
     def prepare(own: Task | None) -> Analysis:
         used = require_flips(task_or_default(task, own))
         curves = {n: _Curve(used, n, grid, n_sequences, completion, seed) for n in lengths}
-        settings = {"task": describe_task(used), "training_biases": used.biases.tolist()}
-        settings["length"] = length
+        settings = {
+            "task": describe_task(used),
+            "training_biases": used.biases.tolist(),
+            "length": length,
+        }
         beyond = "length", [n + completion >= (own or used).length for n in lengths]
 
         def analyse(predictor: Any) -> xr.Dataset:
             done = {
-                n: over.each(predictor, curve.reference, curve, curve.units)
+                n: ablations.each(predictor, curve.reference, curve, curve.units)
                 for n, curve in reversed(curves.items())
             }
             results, notes = {n: result for n, (result, _) in done.items()}, done[lengths[-1]][1]
             variables = {"beyond_training": beyond}
-            shell = make_result("response_curve", variables, settings=settings, warnings=notes)
-            return shell.merge(stack(results, "length", lengths))
+            shared = make_result("response_curve", variables, settings=settings, warnings=notes)
+            return shared.merge(stack(results, "length", lengths))
 
         return analyse
 
@@ -248,11 +252,11 @@ def markov_test(
         fixed = {k: read(final_probabilities(v, batch)) for k, v in used.mechanisms().items()}
         fixed["chain"] = read(truth)
         settings, beyond = {"task": describe_task(used), "length": length}, length >= used.length
-        shell = make_result("markov_test", {"beyond_training": beyond}, settings=settings)
+        shared = make_result("markov_test", {"beyond_training": beyond}, settings=settings)
 
         def analyse(predictor: Any) -> xr.Dataset:
             results = {"model": read(final_probabilities(predictor, batch)), **fixed}
-            return shell.merge(stack(results, "predictor", list(results)))
+            return shared.merge(stack(results, "predictor", list(results)))
 
         return analyse
 

@@ -133,8 +133,9 @@ def _chosen(task: Task, sample: Batch, wanted: Components) -> tuple[list[int], l
         items = [wanted] if isinstance(wanted, str | int) else list(wanted)
         known = {str(index): index for index in range(len(names))}
         known |= {name: index for index, name in enumerate(names)}
-        for item in (item for item in items if str(item) not in known):
-            raise MixlensError(f"there is no component {item!r}: choose from {brief(names)}")
+        for item in items:
+            if str(item) not in known:
+                raise MixlensError(f"there is no component {item!r}: choose from {brief(names)}")
         indices = list(dict.fromkeys(known[str(item)] for item in items))
     if not indices:
         raise MixlensError("components is empty: name at least one")

@@ -465,7 +465,7 @@ class _Breakdown:
         removals = [removal_of(each, mask) for each in sets for mask in masks]
         batch, metric = self._prompts.batch, self._prompts.scoring
         _, change = experiment.effects(batch, metric, removals, experiment.repeats)
-        return change[..., 0].unflatten(2, (len(sets), len(masks))).numpy()
+        return np.asarray(change).reshape(*change.shape[:2], len(sets), len(masks))
 
     def _effect(
         self, experiment: Experiment, sums: Array, sizes: Array, name: str, *dims: str

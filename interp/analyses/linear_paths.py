@@ -332,9 +332,8 @@ def _decomposed(
         variables |= of_parts.at(np.s_[:, column]).variables(name, ["part"])
     variables["overlap"] = "mechanism", overlap
     warnings = []
-    if collinear := [
-        name for name, share in zip(names, overlap, strict=True) if share > _COLLINEAR
-    ]:
+    collinear = [name for name, share in zip(names, overlap, strict=True) if share > _COLLINEAR]
+    if collinear:
         warnings.append(
             f"{len(collinear)} of the {k} mechanisms ({joined(collinear)}) are each over "
             f"{_COLLINEAR:.0%} a combination of the others on this data, so their coefficients can "

@@ -30,18 +30,34 @@ def load_prompts(
     predictor: Source,
     own: Task | None,
     sample: Callable[[Task], Batch] | None = None,
-    **options: Any,
+    *,
+    n_sequences: int,
+    seed: int,
+    pad_token: int | None = None,
+    bos: bool | None = None,
+    labels: Tokens | None = None,
+    positions: Positions = None,
 ) -> tuple[Batch, dict[str, Any]]:
     """The prompts as a batch, and the settings that a result records of them.
 
     Text is tokenised, and without `data` the run's `own` task is used. `sample` draws a task's
-    prompts in place of its method `sample`. The `options` are those of `as_batch`.
+    prompts in place of its method `sample`. The other options are those of `as_batch`.
     """
     source = task_or_default(tokenised(data, predictor), own, "data")
     task = source if isinstance(source, Task) else own
     prompts = sample(source) if sample and isinstance(source, Task) else source
-    language = language_if(predictor, *map(options.get, ("labels", "pad_token", "bos")))
-    batch = as_batch(prompts, task=task, language=language, **options)
+    language = language_if(predictor, labels, pad_token, bos)
+    batch = as_batch(
+        prompts,
+        n_sequences=n_sequences,
+        seed=seed,
+        pad_token=pad_token,
+        labels=labels,
+        positions=positions,
+        task=task,
+        bos=bos,
+        language=language,
+    )
     return batch, {"data": describe_data(source, batch)}
 
 

@@ -46,10 +46,8 @@ from mixlens.tasks.capabilities import Encoded, Mixed, counterfactuals, symbols_
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Batch, Predictor, Task, require_discrete, require_size, require_task
 
-_PER_DOUBLING = 32
-
-
-_ROWS = 32
+_PER_DOUBLING = 32  # candidate temperatures in each doubling
+_ROWS = 32  # prompts whose candidates are computed at a time
 
 
 @dataclass(frozen=True)
@@ -201,7 +199,7 @@ def causal_profile(
         >>> ml.causal_profile(bigram, [[0, 1, 2, 1], [2, 2, 0, 1]])["reach"].item()
         1.0
     """
-    over = KnockoutOptions(knockouts, ablation, draws, seed)
+    ablations = KnockoutOptions(knockouts, ablation, draws, seed)
     if length is not None and not isinstance(data, Task | None):
         raise MixlensError("length draws new prompts: give a task, or cut yours to length")
     sample = None if length is None else lambda task: prompts_of(task, n_sequences, length, seed)
@@ -218,13 +216,14 @@ def causal_profile(
             bos=bos,
         )
         require_discrete("causal_profile", batch, "use patch with counterfactual prompts")
-        profiler = Profiler(batch, task := batch.task, n_distances, seed)
+        task = batch.task
+        profiler = Profiler(batch, task, n_distances, seed)
         beyond = task is not None and batch.tokens.shape[1] > task.length
-        shell = make_result("causal_profile", {"beyond_training": beyond}, settings=settings)
+        shared = make_result("causal_profile", {"beyond_training": beyond}, settings=settings)
 
         def analyse(predictor: Any) -> xr.Dataset:
-            result, notes = over.each(predictor, batch, profiler)
-            return with_notes(shell.merge(result), notes)
+            result, notes = ablations.each(predictor, batch, profiler)
+            return with_notes(shared.merge(result), notes)
 
         return analyse
 
@@ -415,7 +414,8 @@ def attention_span(
     """
     if length is None:
         length = default_length("attention_span", model, task, n_sequences=n_sequences, seed=seed)
-    lengths, over = as_lengths(length), KnockoutOptions(knockouts, ablation, draws, seed)
+    lengths = as_lengths(length)
+    ablations = KnockoutOptions(knockouts, ablation, draws, seed)
     if n_distances == 1:
         raise MixlensError("n_distances must be at least 2, or 0 to leave the profile out")
 
@@ -427,11 +427,11 @@ def attention_span(
 
         def at_length(predictor: Any, fitter: _Fitter) -> xr.Dataset:
             beyond = {"beyond_training": fitter.batch.tokens.shape[1] > (own or used).length}
-            result, notes = over.each(predictor, fitter.batch, fitter)
+            result, notes = ablations.each(predictor, fitter.batch, fitter)
             variables = beyond | fitter.head_distances(predictor)
-            shell = make_result("attention_span", variables, settings=settings, warnings=notes)
-            heads = {dim: np.arange(size) for dim, size in shell.sizes.items()}
-            return shell.assign_coords(heads).merge(result)
+            shared = make_result("attention_span", variables, settings=settings, warnings=notes)
+            heads = {dim: np.arange(size) for dim, size in shared.sizes.items()}
+            return shared.assign_coords(heads).merge(result)
 
         def analyse(predictor: Any) -> xr.Dataset:
             # The longest goes first, so that one past the model's context is refused at once.

@@ -104,7 +104,8 @@ def specialization(
             n_sequences=n_sequences,
             seed=seed,
         )
-        if len(names := scoring.names) < 2:
+        names = scoring.names
+        if len(names) < 2:
             raise MixlensError(f"specialization compares components, but there is only {names[0]}")
 
         def analyse(predictor: Any) -> xr.Dataset:

@@ -266,7 +266,8 @@ def _judged(
         if enough and isinstance(criterion, Ratio) and criterion.from_chance:
             guard, text = _from_chance(criterion, trial, level)
             against_chance = guard["outcome"]
-            if (outcome := all_of([row["outcome"], against_chance])) != row["outcome"]:
+            outcome = all_of([row["outcome"], against_chance])
+            if outcome != row["outcome"]:
                 row["outcome"], texts[index] = outcome, text
                 if not np.isnan(guard["value"]):
                     shown = guard if index == 0 else shown
@@ -348,7 +349,8 @@ def across_seeds(result: xr.Dataset) -> xr.Dataset:
         2
     """
     is_check = isinstance(result, xr.Dataset) and "outcome" in result
-    if not is_check or not (seeds := seed_axes(result["verdict"])):
+    seeds = seed_axes(result["verdict"]) if is_check else []
+    if not seeds:
         raise MixlensError("across_seeds needs the result of check on a sweep with a seed axis")
     result = finished_only(result)
     claims = result.sizes.get("hypothesis", 1) * result.sizes.get("step", 1)

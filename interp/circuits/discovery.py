@@ -250,7 +250,8 @@ class Discovered(Checked):
             if errors.min() <= self.tolerance:
                 break
         circuit = Circuit(by_size[-1])
-        while curve and len(last := by_size[-1]) < len(pool):
+        while curve and len(by_size[-1]) < len(pool):
+            last = by_size[-1]
             larger = [(*last, element) for element in pool if element not in last]
             by_size.append(larger[_errors(trial, larger).argmin()])
         return SearchResult(circuit, by_size, "exhaustive")

@@ -1,4 +1,7 @@
-"""Activation patching and path patching, between prompts and their counterfactuals, or two models."""
+"""Activation patching, path patching and direct logit attribution.
+
+A patch is between prompts and their counterfactuals, or between two models on the same prompts.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -48,7 +51,7 @@ from mixlens.tasks.task import Predictor, Task, require_discrete
 
 Direction = Literal["noising", "denoising", "both"]
 At = Positions | Mapping[str, Positions]
-_DIRECTIONS = ["noising", "denoising"]
+_DIRECTIONS: list[str] = ["noising", "denoising"]
 _KEPT_LOGITS = 2**24
 _EMBED = "embed"
 
@@ -250,7 +253,8 @@ def _patched(
     if donor is not None and not by_default:
         raise MixlensError("a donor runs on the prompts themselves: leave out counterfactuals")
     setup = options.tokenised(model)
-    data, directions = tokenised(data, model), _DIRECTIONS if direction == "both" else [direction]
+    data = tokenised(data, model)
+    directions = [way for way in _DIRECTIONS if direction in (way, "both")]
     targets = [target for word in receivers or [] for target in inputs_named(word)]
 
     def prepare(own: Task | None) -> Callable[..., xr.Dataset]:
@@ -330,7 +334,7 @@ def _sums(
     guess = torch.zeros(len(batch), dtype=torch.float64)
     scorers: dict[tuple[int, ...], Scorer] = {}
 
-    def noting(chunk: Chunk, intact: torch.Tensor) -> Scorer:
+    def score_and_keep(chunk: Chunk, intact: torch.Tensor) -> Scorer:
         guess.add_(chance_sums(prompts, [(chunk, intact)])[:, 0])
         scorer = metric.for_chunk(chunk, intact)
         if metric.chosen.sum() * intact.shape[1] <= _KEPT_LOGITS:
@@ -338,7 +342,8 @@ def _sums(
         return scorer
 
     def as_the_prompt(chunk: Chunk, _: Any) -> Scorer:
-        if (kept := scorers.get(tuple(chunk.rows.tolist()))) is not None:
+        kept = scorers.get(tuple(chunk.rows.tolist()))
+        if kept is not None:
             return kept
         own = replace(chunk, tokens=batch.tokens[chunk.rows, : chunk.tokens.shape[1]])
         return metric.for_chunk(own, noising.caller(own))
@@ -346,7 +351,7 @@ def _sums(
     forward, backward = (removals if way in directions else [] for way in _DIRECTIONS)
     columns = torch.arange(batch.mask.shape[1]).clamp(max=others.mask.shape[1] - 1)
     swapped = replace(batch, tokens=others.tokens[:, columns])
-    before, lost = noising.sums(batch, replace(metric, for_chunk=noting), forward)
+    before, lost = noising.sums(batch, replace(metric, for_chunk=score_and_keep), forward)
     after, restored = denoising.sums(swapped, replace(metric, for_chunk=as_the_prompt), backward)
     return torch.stack([before, after, guess], 1).numpy(), torch.cat([lost, restored], 1).numpy()
 
@@ -468,7 +473,8 @@ def logit_attribution(
 
 def _attributed(predictor: Any, prompts: Prompts, settings: dict[str, Any]) -> xr.Dataset:
     caller, chosen = Caller(predictor, hooked=True), prompts.scoring.chosen
-    graph = Graph(cfg := caller.backend.cfg)
+    cfg = caller.backend.cfg
+    graph = Graph(cfg)
     require_additive(cfg, "direct attributions")
     sums = torch.zeros(len(prompts.batch), len(graph.parts) + 3, dtype=torch.float64)
     for chunk in caller.chunks(prompts.batch, chosen, prompts.options.batch_size):

@@ -315,7 +315,9 @@ class Trial:
         return self.experiment.predictors(cut, grouped=self.grouped)
 
     def run(self, cuts: Iterable[Removal]) -> Scores:
-        """The scores `[prompt, cut]` with each of `cuts` ablated in turn. None is run twice.
+        """The scores `[prompt, cut]` with each of `cuts` ablated in turn.
+
+        A cut that this trial has run before isn't run again.
 
         Args:
             cuts: each from `cut(circuit)` or `all_but(circuit)`.

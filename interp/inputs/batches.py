@@ -122,7 +122,9 @@ def unpadded(
     language: Language,
 ) -> Mask:
     """Which of the `given` tokens are no padding. By default that is the tokenizer's own."""
-    if pad_token is None and (pad_token := _own_pad_token(tokens, given, language)) is None:
+    if pad_token is None:
+        pad_token = _own_pad_token(tokens, given, language)
+    if pad_token is None:
         return given
     require_integer("pad_token", pad_token, -(2**62))
     before, inside, after = _places_of(pad_token, tokens, given)

@@ -84,8 +84,9 @@ def without_gaps(variables: Mapping[str, Any], grid: np.ndarray) -> dict[str, An
         return dict(variables)
     blanked = {}
     for name, (dims, values) in variables.items():
-        blanked[name] = dims, (copy := np.array(values))
+        copy = np.array(values)
         copy[grid < 0] = {"b": False, "f": np.nan}.get(copy.dtype.kind, "")
+        blanked[name] = dims, copy
     return blanked
 
 
@@ -136,11 +137,12 @@ def split_ends(spec: Any) -> tuple[list[str], Any]:
 
 
 def require_no_neurons(text: str) -> None:
-    for match in (match for match in _WORD.finditer(text) if match["neurons"]):
-        raise MixlensError(
-            f"{match[0]} names neurons, which only a knockout of a trained model takes, and not after "
-            f'"all but": name the whole mlp{match["mlp"]} here'
-        )
+    for match in _WORD.finditer(text):
+        if match["neurons"]:
+            raise MixlensError(
+                f"{match[0]} names neurons, which only a knockout of a trained model takes, and not "
+                f'after "all but": name the whole mlp{match["mlp"]} here'
+            )
 
 
 def resolve(
@@ -160,7 +162,8 @@ def resolve(
         if match["mlp"] and cfg.attn_only:
             reason = getattr(cfg, "no_mlps", "") or "this model is attention only"
             raise MixlensError(f"there is no {match[0]}: {reason}")
-        if not (layers := [layer for layer in layers if count(cfg, layer)]):
+        layers = [layer for layer in layers if count(cfg, layer)]
+        if not layers:
             raise MixlensError(f"there is no {match[0]}: that layer has no {kind}")
         if match["neurons"] and cfg.d_mlp is None:
             raise MixlensError(

@@ -100,7 +100,8 @@ def last_model(source: Any) -> Any:
 
 def language_of(source: Any) -> Language:
     """Of a model, perhaps with a knockout applied, or of a series' or a sweep's checkpoint."""
-    if (model := last_model(source)) is None and isinstance(source, Series):
+    model = last_model(source)
+    if model is None and isinstance(source, Series):
         source.load()  # raises the cause
     # A predictor with edits keeps the model itself as `model`.
     model = model if isinstance(model, torch.nn.Module) else getattr(model, "model", model)
@@ -108,7 +109,8 @@ def language_of(source: Any) -> Language:
     with suppress(MixlensError):  # a language model may have no attention
         causal = backend_for(model).cfg.attention_dir == "causal"
     has_text = is_hooked_transformer(model) or isinstance(model, Wrapped) or needs_no_wrap(model)
-    if (tokenizer := tokenizer_of(model) if has_text else None) is None:
+    tokenizer = tokenizer_of(model) if has_text else None
+    if tokenizer is None:
         config = getattr(unwrapped(model), "config", None)
         ids = (getattr(config, f"{name}_token_id", None) for name in ("bos", "eos", "pad"))
         start, end, pad = (token if isinstance(token, int) else None for token in ids)
@@ -265,7 +267,8 @@ _CONTEXT = 4
 
 def _plain(value: Any) -> Any:
     """Arrays and columns as lists. Tuples and sets stay, since they tell how answers are meant."""
-    if hasattr(value := as_list(value), "tolist"):
+    value = as_list(value)
+    if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, list | tuple | Set):
         kind = tuple if isinstance(value, tuple) else set if isinstance(value, Set) else list
@@ -313,10 +316,13 @@ def _side(given: Any) -> list[Any]:
     items = list(given) if _is_list(given) or isinstance(given, set) else [given]
     if not items:
         raise MixlensError("a set of answers is empty: give at least one right and one wrong token")
-    for item in (item for item in items if type(item) not in (int, str)):
-        raise MixlensError(f"answers must be integers or words, not {item!r:.60}")
-    for item in (item for item in items if isinstance(item, int) and not 0 <= item < 2**62):
-        raise MixlensError(f"the answer {item} is outside the model's outputs, which count from 0")
+    for item in items:
+        if type(item) not in (int, str):
+            raise MixlensError(f"answers must be integers or words, not {item!r:.60}")
+        if isinstance(item, int) and not 0 <= item < 2**62:
+            raise MixlensError(
+                f"the answer {item} is outside the model's outputs, which count from 0"
+            )
     return sorted(items, key=str) if isinstance(given, set) else items
 
 
@@ -434,6 +440,7 @@ def padded(
 ) -> tuple[Int[Tensor, "batch 2 most"], Bool[Tensor, "batch 2 most"]]:
     """The tokens, each set filled up with its first, and which entries are the set's own."""
     sizes = torch.tensor([[len(side) for side in pair] for pair in pairs])
-    require_size("the answers", 2 * len(pairs) * (most := int(sizes.max())))
+    most = int(sizes.max())
+    require_size("the answers", 2 * len(pairs) * most)
     tokens = torch.tensor([[side + side[:1] * (most - len(side)) for side in p] for p in pairs])
     return tokens.expand(n, -1, -1), (torch.arange(most) < sizes[..., None]).expand(n, -1, -1)

@@ -1,4 +1,4 @@
-"""Edges, and the graph of all that a model has."""
+"""The edges between a model's parts, their graph, and parts or edges at some positions only."""
 
 import re
 from collections.abc import Iterable, Mapping

@@ -71,9 +71,24 @@ class AblationOptions(Checked):
             _source=model,
         )
 
-    def batch(self, data: Any, **targets: Any) -> Batch:
-        reading: Any = {"pad_token": self.pad_token, "bos": self.bos, "language": self._language}
-        return as_batch(data, n_sequences=self.n_sequences, seed=self.seed, **reading, **targets)
+    def batch(
+        self,
+        data: Any,
+        labels: Tokens | None = None,
+        positions: Positions = None,
+        task: Task | None = None,
+    ) -> Batch:
+        return as_batch(
+            data,
+            n_sequences=self.n_sequences,
+            seed=self.seed,
+            pad_token=self.pad_token,
+            labels=labels,
+            positions=positions,
+            task=task,
+            bos=self.bos,
+            language=self._language,
+        )
 
     def reference_for(self, batch: Batch) -> Batch:
         """The sequences whose activations replace those of `batch`."""

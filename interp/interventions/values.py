@@ -1,4 +1,4 @@
-"""What the interventions share as values: they apply to a model, a series or a sweep."""
+"""What `Knockout`, `Clamp` and `Steer` share; a model after a knockout; and `Freeze`."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
