@@ -96,7 +96,10 @@ def test_tutorial_runs_and_its_progress_bars_render(root, tmp_path, monkeypatch)
     shown = [output.get("data", {}) for output in outputs]
     assert any(re.search("<progress.*training 2000/2000", d.get("text/html", "")) for d in shown)
     assert sum("image/png" in data for data in shown) == 4
-    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+    # Two cells warn of poor fits, as the text says. Nothing else may reach stderr.
+    errors = [output.text for output in outputs if output.get("name") == "stderr"]
+    assert "".join(errors).count("poor fit") == 2
+    assert re.sub(r".*: MixlensWarning: .*\n  .*\n", "", "".join(errors)) == ""
 
 
 @pytest.mark.slow
