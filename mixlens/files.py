@@ -91,7 +91,9 @@ class _YamlLoader(yaml.SafeLoader):
 _YamlLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
-_YamlLoader.add_constructor("tag:yaml.org,2002:python/tuple", _YamlLoader.construct_yaml_seq)
+_YamlLoader.add_constructor(
+    "tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_yaml_seq(node)
+)
 
 
 def _parse_yaml(text: str) -> Any:

@@ -133,6 +133,15 @@ def test_the_users_own_manifest_is_refused(tmp_path):
     assert snapshot(tmp_path) == before
 
 
+def test_the_users_own_result_and_table_are_refused(finished, tmp_path, cli):
+    ml.save_result(ml.load_result(finished / "results/loss.nc"), tmp_path / "results/loss.nc")
+    (tmp_path / "results/loss.csv").write_text("my table")
+    before = snapshot(tmp_path)
+    done = cli("loss", finished, "--out", tmp_path)
+    assert (done.status, "wasn't written by mixlens" in done.err) == (2, True)
+    assert snapshot(tmp_path) == before
+
+
 def test_report_leaves_the_users_own_page(out, cli):
     shutil.rmtree(out / ".written")
     (out / "report.html").write_text("mine")
