@@ -141,24 +141,22 @@ def check(
         'supported'
     """
     claims = _named(hypothesis)
-    setup, data = (
-        AblationOptions(
-            ablation=ablation,
-            keep=keep,
-            metric=metric,
-            positions=positions,
-            labels=labels,
-            answers=answers,
-            reference=reference,
-            pad_token=pad_token,
-            bos=bos,
-            batch_size=batch_size,
-            draws=draws,
-            n_sequences=n_sequences,
-            seed=seed,
-        ).tokenised(model),
-        tokenised(data, model),
-    )
+    setup = AblationOptions(
+        ablation=ablation,
+        keep=keep,
+        metric=metric,
+        positions=positions,
+        labels=labels,
+        answers=answers,
+        reference=reference,
+        pad_token=pad_token,
+        bos=bos,
+        batch_size=batch_size,
+        draws=draws,
+        n_sequences=n_sequences,
+        seed=seed,
+    ).tokenised(model)
+    data = tokenised(data, model)
     finds = any(callable(claim.circuit) for claim in claims.values())
     each = alpha / (len(claims) * _most_checkpoints(model))
 

@@ -401,24 +401,22 @@ def faithfulness(
         1.0
     """
     require_circuit(circuit)
-    setup, data = (
-        AblationOptions(
-            ablation=ablation,
-            keep=keep,
-            metric=metric,
-            positions=positions,
-            labels=labels,
-            answers=answers,
-            reference=reference,
-            pad_token=pad_token,
-            bos=bos,
-            batch_size=batch_size,
-            draws=draws,
-            n_sequences=n_sequences,
-            seed=seed,
-        ).tokenised(model),
-        tokenised(data, model),
-    )
+    setup = AblationOptions(
+        ablation=ablation,
+        keep=keep,
+        metric=metric,
+        positions=positions,
+        labels=labels,
+        answers=answers,
+        reference=reference,
+        pad_token=pad_token,
+        bos=bos,
+        batch_size=batch_size,
+        draws=draws,
+        n_sequences=n_sequences,
+        seed=seed,
+    ).tokenised(model)
+    data = tokenised(data, model)
 
     def prepare(own: Task | None) -> Analysis:
         prompts = setup.prompts(data, own, "kl")
@@ -532,24 +530,22 @@ def discover(
         steps=steps,
         budget=budget,
     )
-    setup, data = (
-        AblationOptions(
-            ablation=ablation,
-            keep=keep,
-            metric=metric,
-            positions=positions,
-            labels=labels,
-            answers=answers,
-            reference=reference,
-            pad_token=pad_token,
-            bos=bos,
-            batch_size=batch_size,
-            draws=draws,
-            n_sequences=n_sequences,
-            seed=seed,
-        ).tokenised(model),
-        tokenised(data, model),
-    )
+    setup = AblationOptions(
+        ablation=ablation,
+        keep=keep,
+        metric=metric,
+        positions=positions,
+        labels=labels,
+        answers=answers,
+        reference=reference,
+        pad_token=pad_token,
+        bos=bos,
+        batch_size=batch_size,
+        draws=draws,
+        n_sequences=n_sequences,
+        seed=seed,
+    ).tokenised(model)
+    data = tokenised(data, model)
 
     def prepare(own: Task | None) -> Analysis:
         seen, held_out = setup.separate(data, own, "kl")

@@ -134,24 +134,22 @@ def circuit_model_distance(
     """
     named = _by_name(scores)
     digest = hashlib.sha256(repr(sorted(named.items())).encode()).hexdigest()[:16]
-    setup, data = (
-        AblationOptions(
-            ablation=ablation,
-            keep=keep,
-            metric=metric,
-            positions=positions,
-            labels=labels,
-            answers=answers,
-            reference=reference,
-            pad_token=pad_token,
-            bos=bos,
-            batch_size=batch_size,
-            draws=draws,
-            n_sequences=n_sequences,
-            seed=seed,
-        ).tokenised(model),
-        tokenised(data, model),
-    )
+    setup = AblationOptions(
+        ablation=ablation,
+        keep=keep,
+        metric=metric,
+        positions=positions,
+        labels=labels,
+        answers=answers,
+        reference=reference,
+        pad_token=pad_token,
+        bos=bos,
+        batch_size=batch_size,
+        draws=draws,
+        n_sequences=n_sequences,
+        seed=seed,
+    ).tokenised(model)
+    data = tokenised(data, model)
 
     def prepare(own: Task | None) -> Analysis:
         prompts = setup.prompts(data, own, "kl")

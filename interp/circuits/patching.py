@@ -448,19 +448,17 @@ def logit_attribution(
         >>> ml.circuits.logit_attribution(model, task, n_sequences=16)["attribution"].dims
         ('layer', 'head')
     """
-    setup, data = (
-        AblationOptions(
-            positions=positions,
-            labels=labels,
-            answers=answers,
-            pad_token=pad_token,
-            bos=bos,
-            batch_size=batch_size,
-            n_sequences=n_sequences,
-            seed=seed,
-        ).tokenised(model),
-        tokenised(data, model),
-    )
+    setup = AblationOptions(
+        positions=positions,
+        labels=labels,
+        answers=answers,
+        pad_token=pad_token,
+        bos=bos,
+        batch_size=batch_size,
+        n_sequences=n_sequences,
+        seed=seed,
+    ).tokenised(model)
+    data = tokenised(data, model)
 
     def prepare(own: Task | None) -> Analysis:
         prompts = setup.prompts(data, own, "loss")
