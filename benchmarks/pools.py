@@ -15,7 +15,7 @@ from mixlens.models.training.trainer import Trainer
 
 
 class Urns:
-    """With the methods of docs/your-own-task.md."""
+    """A ComponentPool of urns."""
 
     def __init__(self, urns):
         self.urns = urns
