@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from mixlens.catalogue.analyses import ANALYSES
 from mixlens.studies.plan import plan_study
 
 ROOT = Path(__file__).resolve().parents[2]
 README = ROOT / "README.md"  # `make test-readme` runs its code, which needs the demo
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
+# The examples of the architecture page have tests of their own.
+HOW_TO = [page for page in MANUAL if page.name != "architecture.md"]
 
 
 def blocks(page, language):
@@ -19,10 +20,9 @@ def blocks(page, language):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [p for p in MANUAL if blocks(p, "python")], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", HOW_TO, ids=lambda p: p.name)
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(ANALYSES, "entropy", ANALYSES["loss"])  # a page adds this entry
     namespace = {"__name__": "page"}
     for block in blocks(page, "python"):
         exec(compile(block, page.name, "exec"), namespace)

@@ -179,7 +179,7 @@ def test_flags_reach_the_function(cli, tiny_study):
 
 
 def test_the_example_of_a_new_analysis(root, cli, tiny_study, tmp_path, monkeypatch):
-    page = (root / "docs/architecture.md").read_text()
+    page = (root / "docs/architecture.md").read_text().partition("## Adding a task")[0]
     monkeypatch.setitem(ANALYSES, "entropy", None)  # so that it is removed afterwards
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), {"__name__": "example"})
     table = {"entropy": {"base": 4.0, "n_sequences": 5}}
