@@ -165,6 +165,7 @@ class Caller:
                 self.backend.require_length(int(chunk.lengths.max()))
             if isinstance(self._predictor, EditedModel):
                 edits, trace = chained(self._predictor.edits(chunk), edits or {}), None
+            # A `LensBackend` for a HookedTransformer, and a `ModuleBackend` for any other model.
             logits = self.backend(tokens, select, edits, trace)
         return logits.to(self.onto, torch.promote_types(logits.dtype, torch.float32))
 
@@ -200,7 +201,7 @@ class Caller:
                 f"this model reads real numbers as [prompt, position, {cfg.d_vocab}], but the prompts "
                 f"are {batch.tokens.dtype} of the shape {given}: give data of its own task"
             )
-        if real and cfg.d_vocab and self.backend.unhooked and not has_real_input(self.model):
+        if real and cfg.d_vocab and self.backend.unmodified and not has_real_input(self.model):
             raise MixlensError(
                 "this model reads discrete tokens, but the prompts are real-valued: give data of its "
                 "own task"

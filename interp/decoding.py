@@ -225,7 +225,7 @@ class Stepper:
             isinstance(backend, LensBackend)
             and backend.cfg.attention_dir == "causal"
             and kinds <= {"noise", "zero", "mean"}
-            and backend.unhooked
+            and backend.unmodified
         )
         # Draw the noise for many positions at once, which is faster. Means are looked up one
         # position at a time, since the reference may be shorter.

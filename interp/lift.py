@@ -209,7 +209,7 @@ class _Analyser:
         return with_notes(result, notes).assign_attrs(digest=digest)
 
     def _analyse(self, model: Any) -> xr.Dataset:
-        analyse, notes_of_preparing = self._prepare_once()
+        analyse, notes_of_preparing = self._prepare_once()  # what `prepare` returned
         with collecting() as notes:
             result = analyse(as_trained(self.series.edit(on_device(model, self.device))))
         return with_notes(result, [*notes_of_preparing, *notes])

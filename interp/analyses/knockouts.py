@@ -43,7 +43,7 @@ from mixlens.interp.lift import Analysis, Source, lift
 from mixlens.interp.results import make_result
 from mixlens.interp.scoring import Metric, Scoring
 from mixlens.signatures import Count
-from mixlens.tasks.task import Task
+from mixlens.tasks.task import Predictor, Task
 
 ByPosition = Literal["scored", "ablated", "both"]
 MAX_GROUPS = 100
@@ -261,7 +261,7 @@ def ablate(
 
 
 def _ablate_one(
-    model: Any,
+    model: Predictor,
     prompts: Prompts,
     parts: Parts,
     at: Positions,

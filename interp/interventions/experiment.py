@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mixlens.errors import MixlensError, MixlensWarning, brief, require_integer
@@ -124,8 +125,8 @@ class Experiment:
         groups = self.replacements.groups
         return (False, True) if groups is not None and groups.number > 1 else (False,)
 
-    def mean(self, sums: Any, sizes: Any) -> bootstrap.Estimate:
-        """`bootstrap.mean` of `sums[batch, repeat, ...]`, with the error of means or donors."""
+    def mean(self, sums: bootstrap.Array, sizes: ArrayLike) -> bootstrap.Estimate:
+        """The mean of `sums[batch, repeat, ...]`. Its interval includes the error of the means."""
         return self.intervals.mean([sums[:, turn] for turn in range(sums.shape[1])], sizes)
 
     def passes(self, batch: Batch, chosen: Bool[Tensor, "batch pos"], room: int) -> Iterable[Pass]:

@@ -174,7 +174,7 @@ class Replacements:
                 error = by_group[site][:, :, places] - moments
                 moments = (moments + error / self.groups.shrunk_by).float()[labels]
             if self.ablation == "mean":
-                return moments[:, 0]
+                return moments[:, 0]  # the first moment
             mean, square = moments.unbind(dim=1)
             spread = (square - mean**2).clamp(min=0).sqrt().float()
             return mean.float() + spread * self._noise(chunk.rows.tolist(), length, draw, site)
@@ -338,7 +338,7 @@ def replace_parts(
         by_site.setdefault(part.site, []).append(part.index)
 
     def edit(site: Site, x: Tensor) -> Tensor:
-        new = values(site)[:, -x.shape[1] :]
+        new = values(site)[:, -x.shape[1] :]  # from `Replacements.values`, such as the means
         new = new.to(x)
         if where is not None:
             new = torch.where(_expand(where[:, -x.shape[1] :].to(x.device), x), new, x)

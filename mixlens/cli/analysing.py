@@ -104,7 +104,7 @@ def analyse(
             options = Measurement.parse(entry, _command_options(table)).options
             if inputs or flags["task"] or options != measurement.options:
                 raise refusal(out, name, "is the study's result, which has other options")
-            measurement = measurement.in_study()
+            measurement = measurement.with_both_spaces()
     check_answer_ids(inputs, source)
 
     if flags["device"] is not None and flags["scheduler"] is None:

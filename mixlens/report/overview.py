@@ -28,7 +28,7 @@ def main_finding(summaries: Mapping[str, Summary]) -> list[str]:
 def verdicts_in_words(verdicts: Sequence[tuple[str, str]]) -> str:
     """How many of the papers' claims got each verdict. Each comes with its note."""
     one_seed = [note.endswith(_ONE_SEED) for _, note in verdicts]
-    counts = Counter(pair[alone] for pair, alone in zip(verdicts, one_seed, strict=True))
+    counts = Counter(note if note.endswith(_ONE_SEED) else verdict for verdict, note in verdicts)
     tally = []
     for verdict, count in counts.most_common():
         verb, _, rest = verdict.partition(" ")

@@ -33,9 +33,9 @@ _WAITING, _DONE = "waiting", "done"
 """The stages that have no bar: trained but not yet analysed, and analysed."""
 
 
-def train_job(stack: Sequence[Training], study: Lease) -> list[MixlensError | None]:
+def train_job(stack: Sequence[Training], held: Lease) -> list[MixlensError | None]:
     """Train the runs as one, and return each one's error. The first reports for all."""
-    report, steps = _Reporter(stack[0].folder, study), max(run.recipe.steps for run in stack)
+    report, steps = _Reporter(stack[0].folder, held), max(run.recipe.steps for run in stack)
     if len(stack) > 1:
         stage, what = f"training ({len(stack)} runs as one)", f"a stack of {len(stack)} runs"
         remedy = "give a smaller --stack, or fewer --jobs"
@@ -64,11 +64,11 @@ def analysis_job(
     run: Run,
     folder: Path,
     analyses: dict[str, Measurement],
-    study: Lease,
+    held: Lease,
     training_error: MixlensError | None = None,
 ) -> Outcome:
     """Analyse one run. An error that a user can cause is returned, so that the other runs go on."""
-    report = _Reporter(folder, study)
+    report = _Reporter(folder, held)
     outcome = Outcome([] if training_error is None else [str(training_error)])
     try:
         # A run that diverged keeps its earlier checkpoints.
@@ -103,7 +103,7 @@ def _measure(
         here = adjusted(workers=Workers(), device=run.recipe.device, on_checkpoint=advance)
         remedy = f"give fewer --jobs, or lower analyses.{name}.n_sequences"
         with threads(run.recipe.threads), here, explaining_memory("the analysis", remedy):
-            outcome.results[name] = analysis.in_study().run(series)
+            outcome.results[name] = analysis.with_both_spaces().run(series)
     except MixlensError as error:
         outcome.results[name] = error
         outcome.failures.append(f"{name} of {run.name}: {error}")
@@ -116,16 +116,16 @@ class _Abandoned(Exception):
 class _Reporter:
     """Writes a job's progress for `watch` to read, and stops the job if its study has stopped."""
 
-    def __init__(self, folder: Path, study: Lease) -> None:
-        if not study.is_held():
-            raise unshared(study.path.parent)
-        self._file, self._study, self._written = folder / _PROGRESS_FILE, study, 0.0
+    def __init__(self, folder: Path, held: Lease) -> None:
+        if not held.is_held():
+            raise unshared(held.path.parent)
+        self._file, self._held, self._written = folder / _PROGRESS_FILE, held, 0.0
 
     def __call__(self, stage: str, done: int, total: int) -> None:
         if done == total or time.monotonic() - self._written > _REPORT_SECONDS:
             self._written = time.monotonic()
-            if not self._study.is_held():
-                raise _Abandoned(f"the study in {self._study.path.parent} was stopped")
+            if not self._held.is_held():
+                raise _Abandoned(f"the study in {self._held.path.parent} was stopped")
             with suppress(OSError):
                 self._file.write_text(f"{stage} {done} {total}\n")
 

@@ -65,7 +65,7 @@ class Measurement:
         length = shortened(default, limits, **sampling)
         return replace(self, options={**self.options, "length": length})
 
-    def in_study(self) -> "Measurement":
+    def with_both_spaces(self) -> "Measurement":
         """A study draws the fit of logits beside that of probabilities, which leads."""
         if self.entry.name == "decomposition" and self.options["space"] == "probability":
             return replace(self, options={**self.options, "space": "both"})
@@ -154,6 +154,7 @@ class Measurement:
         arguments = self._options_for(self.entry.function) | dict(inputs or {})
         if self.options.get("extra"):
             arguments["mechanisms"] = self._with_extra
+        # The entries are in catalogue/analyses.py: that of "decomposition" has `decompose`.
         with collecting():  # commands and studies show the result's warnings themselves
             return self.entry.function(model=source, **arguments)
 

@@ -57,7 +57,10 @@ class Pointwise(partial[Tensor]):
 
 
 Edits = Mapping[Site, Callable[[Tensor], Tensor]]
-"""Each function gets a site's activation, leaves it unchanged, and returns the one to use."""
+"""Each function returns the activation to use at its site, without writing into its argument.
+
+A knockout's are made by `replace_parts`, in interp/interventions/replacements.py.
+"""
 
 Trace = dict[Site, Tensor]
 """Activations of an intact pass, from which an edited pass on the same tokens can start."""
@@ -129,13 +132,13 @@ class Backend(ABC):
     Attributes:
         model: the object that the user gave.
         cfg: a `Shape`, or the config of a `HookedTransformer`, which has the same fields.
-        unhooked: whether no hook or patch of the user's runs in it.
+        unmodified: whether no hook or patch of the user's runs in it.
         extrapolates: whether a pass that reads and edits nothing may be longer than `cfg.n_ctx`.
     """
 
     model: Any
     cfg: Any
-    unhooked: bool
+    unmodified: bool
     extrapolates = False
 
     @abstractmethod

@@ -289,7 +289,7 @@ class LensBackend(Backend):
     """`hooked` keeps to the stock pass, through which gradients reach every edit."""
 
     def __init__(self, model: HookedTransformer, *, hooked: bool = False) -> None:
-        self.model, self.cfg, self.unhooked = model, model.cfg, is_stock(model)
+        self.model, self.cfg, self.unmodified = model, model.cfg, is_stock(model)
         if hooked:
             self.fastest = self._hooked
 
@@ -316,7 +316,7 @@ class LensBackend(Backend):
 
     def may_cut(self, prompt: Tensor, lengths: Tensor) -> bool:
         # A user's hook may read "the last position", so it never sees padding either.
-        return self.cfg.attention_dir == "causal" and self.unhooked
+        return self.cfg.attention_dir == "causal" and self.unmodified
 
     def floats_per_token(self, length: int, *, edited: bool) -> int:
         cfg = self.cfg

@@ -210,7 +210,7 @@ class Trainer:
             if self._step is None:
                 state = [*self._optimiser.changing(), self._diverged]
                 self._step = captured(self._update, inputs, state, _RECORDERS[self._device.type])
-            return self._step(*inputs)
+            return self._step(*inputs)  # `_update`, or on a GPU a recording of it
 
     def diverged(self, step: int, *, weights: bool) -> list[int]:
         """For each run the first step whose loss was not finite, or 0. It waits for the device.

@@ -54,7 +54,7 @@ class ModuleBackend(Backend):
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.module, self.layout = model, unwrapped(model), layout_of(model)
-        self.cfg, self.unhooked = self.layout.shape, not hooks.has_hooks(self.module)
+        self.cfg, self.unmodified = self.layout.shape, not hooks.has_hooks(self.module)
         self.submodule, self.extrapolates = self.module.get_submodule, self.layout.extrapolates
         self._multi_head = any(isinstance(m, nn.MultiheadAttention) for m in self.module.modules())
         self._inputs = Inputs(self.module, self.layout)
@@ -76,13 +76,13 @@ class ModuleBackend(Backend):
             select = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
         try:
             shortcuts = self._shortcuts(tokens, select, edits, trace or {})
-            if trace is not None and not edits and self.unhooked and not self.layout.no_stream:
+            if trace is not None and not edits and self.unmodified and not self.layout.no_stream:
                 edits = self._recorders(trace)
             return self._run(tokens, select, edits, trace or {}, shortcuts)
         except torch.OutOfMemoryError:
             raise
         except (IndexError, RuntimeError, AssertionError, ValueError) as error:
-            if not self.unhooked:
+            if not self.unmodified:
                 raise
             real = tokens.is_floating_point()
             given = "inputs" if real else f"tokens from {int(tokens.min())} to {int(tokens.max())}"
@@ -242,7 +242,7 @@ class ModuleBackend(Backend):
     def _shortcuts(self, tokens: Tensor, select: Tensor, edits: Edits, trace: Trace) -> Shortcuts:
         """The most that this pass can leave out. Each shortcut is first tried without edits."""
         taken, last = Shortcuts(), self.cfg.n_layers - 1
-        if not self.unhooked or self.layout.sequence_first:
+        if not self.unmodified or self.layout.sequence_first:
             return taken
         if not select.all():
             trial, taken = self.layout.tokens, Shortcuts(logits=self._lean())
@@ -295,7 +295,9 @@ class ModuleBackend(Backend):
 
     def may_cut(self, prompt: Tensor, lengths: Tensor) -> bool:
         """Tried on the shortest, a middling and the longest cut, as positions may depend on length."""
-        causal = self.cfg.attention_dir == "causal" and self.unhooked and not self.layout.by_length
+        causal = (
+            self.cfg.attention_dir == "causal" and self.unmodified and not self.layout.by_length
+        )
         cuts = sorted({length for length in lengths.tolist() if 0 < length < len(prompt)})
         if not causal or not cuts:
             return False
@@ -318,7 +320,7 @@ class ModuleBackend(Backend):
     def floats_per_token(self, length: int, *, edited: bool) -> int:
         cfg = self.cfg
         floats = 3 * (cfg.d_mlp or 4 * cfg.d_model) + (8 + 4 * cfg.n_layers) * cfg.d_model
-        logits = 0 if self.unhooked and self._lean() else 2 * cfg.d_vocab_out
+        logits = 0 if self.unmodified and self._lean() else 2 * cfg.d_vocab_out
         return int(floats + logits + cfg.n_heads * (4 + 2 * cfg.n_layers) * length)
 
     def _projection(self, layer: int) -> tuple[Tensor, Tensor]:

@@ -141,7 +141,7 @@ def test_patterns_are_those_that_the_model_returns(family):
     for each in (model, eager):
         maps = ml.attention_maps(each, ROWS, length=len(ROWS[0]))["attention"]
         np.testing.assert_allclose(maps, torch.cat(expected).detach(), atol=1e-5)
-    assert backend_for(eager).unhooked
+    assert backend_for(eager).unmodified
 
 
 def test_a_kernel_that_hides_its_softmax_has_heads_but_no_patterns():
