@@ -91,9 +91,7 @@ class _YamlLoader(yaml.SafeLoader):
 _YamlLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
-_YamlLoader.add_constructor(
-    "tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_yaml_seq(node)
-)
+_YamlLoader.add_constructor("tag:yaml.org,2002:python/tuple", _YamlLoader.construct_yaml_seq)
 
 
 def _parse_yaml(text: str) -> Any:

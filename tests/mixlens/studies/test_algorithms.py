@@ -58,7 +58,8 @@ def test_the_demo_draws_both_diagrams_and_says_what_is_memorised(cli, tmp_path):
     flags = [word for setting in settings for word in ("--set", setting)]
     ran = cli("study", "markov", "--out", tmp_path, "--jobs", 1, *flags)
     assert ran.status == 0, ran.err
-    assert "checkpoints that differ from the uniform" in " ".join(ran.out.split())
-    assert "of 8 at step 30" in ran.out
+    report = (tmp_path / "report.html").read_text()
+    assert "checkpoints that differ from the uniform" in report
+    assert "of 8 at step 30" in report
     for name in ("what_is_read", "memorisation", "recovered_prior"):
         assert (tmp_path / "figures" / f"{name}.png").is_file()

@@ -94,7 +94,7 @@ def test_stacks_on_a_cpu_are_of_small_steps_and_keep_all_cores_busy(tmp_path):
 def test_a_study_continues_with_another_stack_and_without_its_finished_runs(tmp_path, alone):
     run(tmp_path, {"steps": 3}, stack=2)
     assert stack_sizes(tmp_path) == [2] * 4
-    run(tmp_path, {"n_chains": 2, "seed": 0})
+    run(tmp_path, {"n_chains": 2, "seed": 0}, overwrite=True)  # or it would keep all four runs
     done = run(tmp_path, stack=3)
     assert stack_sizes(tmp_path) == [1, 3, 3, 3]
     assert_same_runs(done, alone)

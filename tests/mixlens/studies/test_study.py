@@ -7,8 +7,8 @@ import torch
 import xarray as xr
 
 import mixlens as ml
-from mixlens.studies import plan
 from mixlens.studies.document import presets
+from mixlens.studies.measuring import Measurement
 from mixlens.studies.plan import plan_study
 
 BARE = {
@@ -58,7 +58,7 @@ def test_a_diverging_run_leaves_the_others_whole(tmp_path):
 @pytest.mark.parametrize("name", presets())
 @pytest.mark.slow
 def test_a_study_prints_as_a_file_that_gives_the_same_study(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(plan, "_check_analyses", lambda *_: None)
+    monkeypatch.setattr(Measurement, "check", lambda *_: None)
     printed = plan_study(name).to_toml()
     (tmp_path / "mine.toml").write_bytes(b"\xef\xbb\xbf" + printed.replace("\n", "\r\n").encode())
     original, copy = plan_study(name), plan_study(tmp_path / "mine.toml")
