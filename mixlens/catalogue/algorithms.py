@@ -153,6 +153,10 @@ def _when(run: xr.Dataset) -> str:
     since = np.sort(run["memorised_from"].dropna("component").values).astype(int)
     if not since.size or run.sizes["step"] == 1:
         return ""
+    # After a selection of earlier steps, `memorised_from` is still about the end of training.
+    last = run.isel(step=-1)
+    if since[-1] > last["step"] or (last["memorised"] != last["memorised_from"].notnull()).any():
+        return ""
     earlier = run["step"].values[(run["step"].values < since[0]) & run["explained"].values]
     start = f"between steps {earlier[-1]} and {since[0]}" if earlier.size else f"by step {since[0]}"
     if since[0] == since[-1]:
@@ -180,7 +184,7 @@ def prior_figures(result: xr.Dataset) -> Figures:
 
 
 def behaviour_summary(result: xr.Dataset) -> Summary:
-    heading = "The behaviour that the model matches on out-of-distribution prompts"
+    heading = "The behaviour that the model matches on the test prompts"
     text = of_each_run(result, "distance", heading, lambda run: str(run["verdict"].item()))
     return Summary(text, table(result, "distance"))
 

@@ -75,6 +75,7 @@ _ENTRIES = [
         bayes_claims.response_findings,
         name="response",
         main="p_heads",
+        details={"region": "error"},
     ),
     Entry(
         ml.attention_span,
@@ -84,6 +85,7 @@ _ENTRIES = [
         bayes_claims.span_findings,
         name="span",
         main="span",
+        details={"layer": "head_distance", "head": "head_distance", "distance": "influence"},
     ),
     Entry(
         ml.grammar_accuracy,
@@ -95,6 +97,7 @@ _ENTRIES = [
         main="accuracy",
         tables=dyck.grammar_tables,
         reading=dyck.with_selection,
+        details={"weighting": "bayes_accuracy", "bayes_noise": "bayes_accuracy"},
     ),
     Entry(
         ml.specialization,
@@ -126,6 +129,7 @@ _ENTRIES = [
         algorithms.behaviour_summary,
         [],
         main="distance",
+        details={"behaviour": "distance"},
     ),
     Entry(
         ml.decompose,
@@ -147,6 +151,7 @@ _ENTRIES = [
         name="context",
         main="kl",
         reading=decomposition.with_claims,
+        details={"mechanism": "mechanism_kl"},
     ),
     Entry(
         ml.decompose,
@@ -177,6 +182,7 @@ _ENTRIES = [
         name="hypothesis",
         main="verdict",
         recorded_as="check",
+        details={"criterion": "value"},
     ),
     Entry(
         circuits.discover,
@@ -184,6 +190,11 @@ _ENTRIES = [
         hypotheses.faithfulness_summary,
         [Panels("discover", [plots.faithfulness_curve], seeds="each")],
         main="faithfulness",
+        details={
+            "size": "faithfulness_by_size",
+            "fraction": "faithfulness_by_fraction",
+            "quantile": "faithfulness_spread",
+        },
     ),
     Entry(
         circuits.faithfulness,
@@ -191,6 +202,7 @@ _ENTRIES = [
         hypotheses.faithfulness_summary,
         [],
         main="faithfulness",
+        details={"quantile": "faithfulness_spread"},
     ),
     Entry(
         heads.heads_or_parts,
@@ -200,6 +212,12 @@ _ENTRIES = [
         name="knockout",
         main="effect",
         recorded_as="ablate",
+        details={
+            "at": "effect_by_ablated_position",
+            "position": "effect_by_position",
+            "prompt": "effect_by_prompt",
+            "group": "effect_by_group",
+        },
     ),
     Entry(
         circuits.patch,
@@ -245,6 +263,7 @@ _ENTRIES = [
         [Panels("markov_test", [plots.markov_test], size=(4.6, 3.6), share=False)],
         bayes_claims.markov_test_findings,
         main="transition",
+        details={"previous": "transition", "next": "transition"},
     ),
     Entry(
         ml.causal_profile,
@@ -253,20 +272,30 @@ _ENTRIES = [
         [Panels("profile", [plots.causal_profile], size=(4.4, 3.4))],
         name="profile",
         main="influence",
+        details={"distance": "influence"},
     ),
-    Entry(ml.loss, "Loss", algorithms.error_summary, [algorithms.error_figures], main="loss"),
+    Entry(
+        ml.loss,
+        "Loss",
+        algorithms.error_summary,
+        [algorithms.error_figures],
+        main="loss",
+        details={"position": "loss_by_position"},
+    ),
     Entry(
         ml.kl,
         "Distance from the truth",
         algorithms.error_summary,
         [algorithms.error_figures],
         main="kl",
+        details={"position": "kl_by_position"},
     ),
     Entry(
         ml.residuals,
         "What do the mechanisms miss?",
         plots=[decomposition.residual_figures],
         main="residual",
+        details={"position": "fit_kl_by_position"},
     ),
     Entry(
         ml.markov_probes,
@@ -306,12 +335,14 @@ _ENTRIES = [
         name="swaps",
         command="swap-chains",
         main="kl",
+        details={"swap": "advantage", "rival": "advantage"},
     ),
     Entry(
         ml.task_vectors,
         "Do activations encode the component?",
         plots=[Panels("task_vectors", [plots.task_vectors], size=(4.2, 3.4))],
         main="task_r2",
+        details={"component": "vector", "d_model": "vector"},
     ),
     Entry(
         ml.attention_maps,
@@ -326,6 +357,7 @@ _ENTRIES = [
         "Which tokens does a head match?",
         plots=[partial(heads.table_figures, plots.qk_table)],
         main="score",
+        details={"depth": "norm_scale"},
         defaults={"checkpoints": 1},
     ),
     Entry(
@@ -333,6 +365,7 @@ _ENTRIES = [
         "Which tokens does a head promote?",
         plots=[partial(heads.table_figures, plots.ov_table)],
         main="logit",
+        details={"depth": "norm_scale"},
         defaults={"checkpoints": 1},
     ),
     Entry(
@@ -358,6 +391,7 @@ _ENTRIES = [
         name="logits",
         command="decompose-logits",
         main="coefficient",
+        details={"depth": "cumulative"},
     ),
     Entry(
         dyck.sharing_of_run,
@@ -382,7 +416,9 @@ def summary(result: xr.Dataset) -> Summary:
 
     The sentence is about each run's last checkpoint. A selection, such as `result.sel(layer=1)`, is
     summarised as it stands. If it lacks something that the analysis's own sentence needs, the
-    summary gives the range of the main variable.
+    summary gives the range of the main variable. One `position` or `group` is summarised by the
+    variable that has it, such as `loss_by_position`. A slice of those doesn't change `loss` or
+    `effect`, which the sentence is about.
 
     Args:
         result: the result of any analysis, on one model, a series or a sweep.

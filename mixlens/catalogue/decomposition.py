@@ -200,7 +200,7 @@ def attribution_summary(result: xr.Dataset) -> Summary:
         own = run.sel(mechanism=run["weight"].idxmax("mechanism").item())
         name, carries = own["mechanism"].item(), by_part(own, "carries").to_series()
         if by_part(own, "lost").isnull().all():
-            return "the model runs no mechanism"
+            return f"no answer, as {name} leads"
         if not carries.any():
             return f"no part carries {name} alone"
         parts = carries.index[carries].tolist()

@@ -46,6 +46,8 @@ class Entry:
         command: by default `name`, with hyphens.
         about: what `--help` says, where the function's docstring doesn't fit.
         main: the variable whose entries are the rows of the CSV file; by default the first.
+        details: for each dimension that the summary's numbers lack, a variable that has it. A
+            selection of one value of it is summarised by that variable.
         tables: the CSV files, where those aren't `main` and one for each other shape of variable.
         defaults: of options, where they differ from the function's, and of `checkpoints`.
         reading: its keyword parameters are further options, which change how the result is read
@@ -66,6 +68,7 @@ class Entry:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     reading: Callable[..., xr.Dataset] | None = None
     recorded_as: str = ""
+    details: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.name = self.name or self.function.__name__
@@ -76,6 +79,10 @@ class Entry:
 
     def summarise(self, result: xr.Dataset) -> Summary:
         """Its own summary, or the generic one if the result lacks what that needs."""
+        for dim, variable in self.details.items():
+            # After .sel(position=5), `loss` is still the mean over all positions.
+            if variable in result and dim in result.coords and not result[dim].dims:
+                return generic_summary(result, variable)
         try:
             own = self.summary(result) if self.summary else None
         except (LookupError, TypeError, ValueError):

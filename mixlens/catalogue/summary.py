@@ -157,7 +157,8 @@ def _for_screen(
     constant = [name for name, cells in columns.items() if len(cells) > 1 and len(set(cells)) == 1]
     moved = [name for name in constant if crowded or name in keys][:_MOST_SHARED]
     shared = "; ".join(f"{name} = {columns.pop(name)[0].strip()}" for name in moved)
-    return columns, f"In every row: {shared}." if shared else "", omitted
+    rows = "row" if len(shown) == len(frame) else "row shown"
+    return columns, f"In every {rows}: {shared}." if shared else "", omitted
 
 
 def _fewer_rows(frame: pd.DataFrame, keys: list[str]) -> tuple[pd.DataFrame, list[str]]:

@@ -87,6 +87,31 @@ def test_a_selection_is_named():
     )
 
 
+def test_a_selected_position_or_group_isnt_given_the_mean_over_all():
+    variables = {"loss": 2.0, "loss_by_position": ("position", [3.0, 1.0])}
+    loss = make_result("loss", variables, {"position": [0, 1]})
+    assert ml.summary(loss.sel(position=1)).text.endswith("with position = 1: 1.")
+    by_group = xr.DataArray([[0.25, 0.75]], {"part": ["mlp0"], "group": ["a", "b"]})
+    said = ml.summary(knockouts(mlp0=0.5).assign(effect_by_group=by_group).sel(group="b"))
+    assert said.text.endswith("with group = b: from 0.75 to 0.75.")
+
+
+def test_what_the_shown_rows_share_isnt_said_of_all():
+    values = xr.DataArray(np.arange(140.0).reshape(2, 70), {"layer": [0, 1], "key": range(70)})
+    assert "In every row shown: layer = 0." in str(ml.summary(values.to_dataset(name="size")))
+
+
+def test_earlier_steps_dont_tell_what_is_memorised_later():
+    coords = {"step": [0, 10, 20], "component": ["chain 0"]}
+    memorised = xr.DataArray([[False], [False], [True]], coords)
+    variables = {"memorised": memorised, "distance": memorised * 1.0}
+    variables |= {"n_memorised": memorised.sum("component"), "evidence": ("step", ["bigram"] * 3)}
+    variables |= {"r2": ("step", [1.0] * 3), "explained": ("step", [True] * 3)}
+    prior = make_result("implicit_prior", variables | {"memorised_from": ("component", [20.0])}, {})
+    assert ml.summary(prior).text.endswith("1 of 1 at step 20, learnt between steps 10 and 20")
+    assert ml.summary(prior.sel(step=[0, 10])).text.endswith("0 of 1 at step 10")
+
+
 def test_the_leader_by_context_length():
     leaders = xr.DataArray(["UICL", "UICL", "BICL", "BICL"], {"context": [2, 4, 8, 16]})
     weight = (leaders == xr.DataArray(["UICL", "BICL"], {"mechanism": ["UICL", "BICL"]})) * 1.0
