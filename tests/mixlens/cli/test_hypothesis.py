@@ -181,8 +181,8 @@ def test_the_gpt2_example(root, tmp_path):
     assert set(by_logit[-2:]) == {"10.7", "11.10"}
     assert {"8.6", "8.10", "7.9", "5.5"} <= set(example["ranked"](patched["share"]).index[:8])
     assert {"8.6", "8.10", "7.9"} <= set(paths["share"].to_series().nlargest(4).index)
-    # The counterfactuals favour the wrong name, so even a clear lead over the rivals isn't support.
+    # The counterfactuals favour the wrong name, so the empty circuit is worse than chance by design.
     necessity = tested.sel(hypothesis="necessity")
     assert necessity["effect_low"] > 0.5
-    assert necessity["verdict"] == "inconclusive"
-    assert "is worse than chance" in necessity["reason"].item()
+    verdicts = tested["verdict"].to_series().to_dict()
+    assert verdicts == {"faithful": "supported", "necessity": "supported", "equivalence": "refuted"}

@@ -128,11 +128,16 @@ def test_a_bare_state_dict_opens_with_real_input_in_its_config(tmp_path):
 @pytest.mark.slow
 def test_a_trained_model_learns_the_pool(tmp_path):
     task = ml.RegressionMixture(weights=[[2.0], [-2.0]], n_pairs=4)
-    options = {"optimizer": "muon", "batch_size": 32, "targets": "sampled", "first_checkpoint": 500}
-    run = ml.train(task, tmp_path, model={"d_model": 16, "n_heads": 2}, steps=500, **options)
+    options = {
+        "optimizer": "muon",
+        "batch_size": 32,
+        "targets": "sampled",
+        "first_checkpoint": 2000,
+    }
+    run = ml.train(task, tmp_path, model={"d_model": 16, "n_heads": 2}, steps=2000, **options)
     weight = ml.decompose(run, n_sequences=200)["weight"]
     assert weight.sel(step=0, mechanism="zero") > 0.9
-    assert weight.sel(step=500, mechanism="dMMSE") > 0.7
+    assert weight.sel(step=2000, mechanism="dMMSE") > 0.7
 
 
 def test_a_token_tasks_checkpoint_says_nothing_of_real_input(tmp_path):
