@@ -87,11 +87,14 @@ class _YamlLoader(yaml.SafeLoader):
         _unique_keys([pair for pair in pairs if isinstance(pair[0], str) and pair[0] != "<<"])
         return node
 
+    def construct_tuple(self, node: Any) -> list[Any]:
+        return self.construct_sequence(node)
+
 
 _YamlLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
-_YamlLoader.add_constructor("tag:yaml.org,2002:python/tuple", _YamlLoader.construct_yaml_seq)
+_YamlLoader.add_constructor("tag:yaml.org,2002:python/tuple", _YamlLoader.construct_tuple)
 
 
 def _parse_yaml(text: str) -> Any:
