@@ -1,6 +1,8 @@
 """Paired tests against scipy's, and their level and power by simulation."""
 
 import itertools
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,9 +10,10 @@ import scipy.stats
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.compare import RUNS
 from mixlens.interp.analyses.comparison import paired_tests
 from mixlens.interp.verdicts import over_seeds
+
+RUNS = runpy.run_path(Path(__file__).parents[3] / "benchmarks/compare.py")["RUNS"]
 
 
 @pytest.mark.parametrize("seeds", [6, 8, 15])

@@ -94,9 +94,11 @@ def test_too_little_data_is_inconclusive(model):
         c.Independence(TRUE),
         c.Minimality(EXTRA),
     ]
-    for n in (2, 10):
+    with pytest.raises(ml.MixlensError, match="only 2 differ"):
+        verdicts(claims, model, n_sequences=2)
+    for n in (3, 10):
         assert set(verdicts(claims, model, n_sequences=n)) == {"inconclusive"}
-    assert verdicts(c.Faithful(TRUE), model, TASK.sample(2).tokens.repeat(30, 1)) == "inconclusive"
+    assert verdicts(c.Faithful(TRUE), model, TASK.sample(3).tokens.repeat(20, 1)) == "inconclusive"
     assert verdicts(c.Sufficiency(TRUE, n_random=5), model, n_sequences=30) == "inconclusive"
 
 
