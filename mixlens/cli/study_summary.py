@@ -1,6 +1,7 @@
 """The one screen that a study ends with: the finding, the parts that carry it, and the report."""
 
 from mixlens.catalogue.analyses import summary
+from mixlens.catalogue.sentences import plural
 from mixlens.cli import printing
 from mixlens.interp.tables import troubles
 from mixlens.report.overview import main_finding, verdicts_in_words
@@ -22,5 +23,5 @@ def print_summary(done: StudyResult) -> None:
         printing.warn(f"{name}: {text}" for text in failures)
         n_warnings += len(troubles(result)) - len(failures)
     print(f"Report: {done.out / 'report.html'}")
-    warnings = "1 warning" if n_warnings == 1 else f"{n_warnings or 'no'} warnings"
+    warnings = f"{n_warnings or 'no'} {plural('warning', n_warnings)}"
     print(f"It explains every result, and has {warnings}. results/ and figures/ lie beside it.")

@@ -27,7 +27,6 @@ def main_finding(summaries: Mapping[str, Summary]) -> list[str]:
 
 def verdicts_in_words(verdicts: Sequence[tuple[str, str]]) -> str:
     """How many of the papers' claims got each verdict. Each comes with its note."""
-    one_seed = [note.endswith(_ONE_SEED) for _, note in verdicts]
     counts = Counter(note if note.endswith(_ONE_SEED) else verdict for verdict, note in verdicts)
     tally = []
     for verdict, count in counts.most_common():
@@ -38,6 +37,6 @@ def verdicts_in_words(verdicts: Sequence[tuple[str, str]]) -> str:
             tally.append(f"{count} {'is' if count == 1 else 'are'} {verdict}")
     checks = f"{len(verdicts)} {plural('check', len(verdicts))}"
     text = f"Of {checks} of the papers' claims, {listed(tally)}."
-    if any(one_seed):
+    if any(note.endswith(_ONE_SEED) for _, note in verdicts):
         text += " One seed can't show how runs vary, so a verdict needs two or more."
     return text
