@@ -18,7 +18,7 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
 
 class ModelConfig(Settings):
-    """An architecture, in `HookedTransformerConfig`'s names. The task sets the vocabulary.
+    """An architecture, in `HookedTransformerConfig`'s names.
 
     Attributes:
         n_layers: the number of transformer blocks.
@@ -28,6 +28,8 @@ class ModelConfig(Settings):
             heads.
         d_mlp: the number of neurons in an MLP; `4 · d_model` by default.
         n_ctx: the longest prompt; the task's length by default.
+        d_vocab: the number of input and of output tokens; the task's by default. Further ones never
+            occur, and training pushes their logits down.
         attn_only: leave out the MLPs.
         act_fn: the activation function of the MLPs.
         normalization_type: LayerNorm ("LN"), RMSNorm ("RMS") or "none", before each attention
@@ -45,7 +47,9 @@ class ModelConfig(Settings):
         scale_output_init: start `W_O` and `W_out`, which write to the residual stream, smaller by
             a factor of √(2 · n_layers), as GPT-2 does.
         tie_word_embeddings: train one matrix as both `W_E` and, transposed, `W_U`. The task must
-            have the same input and output tokens.
+            have the same input and output tokens, unless `d_vocab` is set.
+        shared_embedding: the norm of one random vector that is added to every token's initial
+            embedding.
 
     Example:
         >>> config = ml.ModelConfig(n_layers=1, attn_only=True)
@@ -59,6 +63,7 @@ class ModelConfig(Settings):
     d_head: Count | None = None
     d_mlp: Count | None = None
     n_ctx: Count | None = None
+    d_vocab: Count | None = None
     attn_only: bool = False
     act_fn: Literal["relu", "gelu", "gelu_new", "silu"] = "relu"
     normalization_type: Literal["LN", "RMS", "none"] = "LN"
@@ -72,6 +77,7 @@ class ModelConfig(Settings):
     initializer_range: Positive = 0.1
     scale_output_init: bool = False
     tie_word_embeddings: bool = False
+    shared_embedding: Annotated[float, Field(ge=0)] = 0.0
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -98,7 +104,14 @@ def resolve(model: ModelConfig, task: Task) -> ModelConfig:
             f"model.n_ctx is {model.n_ctx}, but the task's sequences have {task.length} positions: "
             "raise it, or leave it out"
         )
-    if model.tie_word_embeddings and task.d_vocab != task.d_vocab_out:
+    if model.d_vocab is not None and is_real(task):
+        raise SettingError("model.d_vocab is set, but the task's tokens are real: leave it out")
+    if model.d_vocab is not None and model.d_vocab < (used := max(task.d_vocab, task.d_vocab_out)):
+        raise SettingError(
+            f"model.d_vocab is {model.d_vocab}, but the task has {used} tokens: raise it, or leave "
+            "it out"
+        )
+    if model.tie_word_embeddings and model.d_vocab is None and task.d_vocab != task.d_vocab_out:
         raise SettingError(
             f"model.tie_word_embeddings is set, but the task has {task.d_vocab} input tokens and "
             f"{task.d_vocab_out} output tokens: leave it out"
@@ -114,10 +127,10 @@ def resolve(model: ModelConfig, task: Task) -> ModelConfig:
 def lens_fields(model: ModelConfig, task: Task) -> dict[str, Any]:
     """The arguments of `HookedTransformerConfig`, and `real_input` if the task's tokens are real."""
     rotary, norm = model.positional_embedding_type == "rotary", model.normalization_type
-    training_only = {"heads", "scale_output_init", "tie_word_embeddings"}
+    training_only = {"heads", "scale_output_init", "tie_word_embeddings", "shared_embedding"}
     return resolve(model, task).model_dump(exclude=training_only) | {
-        "d_vocab": task.d_vocab,
-        "d_vocab_out": task.d_vocab_out,
+        "d_vocab": model.d_vocab or task.d_vocab,
+        "d_vocab_out": model.d_vocab or task.d_vocab_out,
         "positional_embedding_type": "rotary" if rotary else "standard",
         "normalization_type": None if norm == "none" else norm,
         **({REAL_INPUT: True} if is_real(task) else {}),
@@ -150,7 +163,7 @@ class TrainConfig(Settings):
         first_checkpoint: the first step after 0 that is saved.
         checkpoints_per_decade: how many log-spaced checkpoints are saved for each tenfold increase
             in steps. Step 0 and the last step are always saved.
-        device: "cpu", "cuda" or "cuda:N".
+        device: "cpu", "cuda", "cuda:N", or "mps" for the GPU of a Mac.
         threads: the number of CPU threads. The last bits of the weights depend on it.
         stream: "host" draws the batches with the task's own sampler, on the CPU. "device" draws
             them where the model is, which keeps a GPU busy. The two give different sequences and
@@ -186,7 +199,7 @@ class TrainConfig(Settings):
     dropout: BelowOne = 0.0
     first_checkpoint: Count = 10
     checkpoints_per_decade: Annotated[int, Field(ge=1, le=1000)] = 8
-    device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"
+    device: Annotated[str, Field(pattern=r"^(cpu|mps|cuda(:\d+)?)$")] = "cpu"
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
     stream: Literal["host", "device"] = "host"
     precision: Literal["float32", "tf32", "bfloat16"] = "float32"

@@ -68,6 +68,8 @@ def other_setting(header: Mapping[str, str], settings: Mapping[str, Any]) -> str
     } | with_defaults(json.loads(header.get("settings", "{}")))
     for table, values in with_defaults(settings).items():
         for key, value in values.items():
+            if key == "d_vocab" and "settings" not in header:
+                continue  # the config has the task's, which the digest covers
             words = {} if "settings" in header else _IN_LENS.get(key, {})
             wanted = words.get(value, value) if words else value
             if (stored := own.get(table, {}).get(key, wanted)) != wanted:

@@ -51,12 +51,13 @@ class Output(ABC):
     def training_loss(
         self,
         outputs: Float[Tensor, "run pos out"],
-        wanted: Float[Tensor, "run pos out"],
+        wanted: Float[Tensor, "run pos of_task"],
         counted: Bool[Tensor, "run pos"],
     ) -> Float[Tensor, "run"]:
         """Each run's total loss, without waiting for the host.
 
-        `wanted` holds probabilities or means, and 0 at the positions that aren't `counted`.
+        `wanted` holds probabilities or means, and 0 at the positions that aren't `counted`. A
+        model may have logits past those of the task's tokens, and none of them is wanted.
         """
 
     @abstractmethod
@@ -134,9 +135,13 @@ class Categorical(Output):
         return -predicted.gather(-1, targets[..., None])[..., 0]
 
     def training_loss(self, outputs: Tensor, wanted: Tensor, counted: Tensor) -> Tensor:
-        # A CPU reduces slowly over a short last axis, unless the code is compiled.
-        on_cpu = outputs.device.type == "cpu" and not torch.compiler.is_compiling()
-        log_probs = outputs.mT.log_softmax(dim=1).mT if on_cpu else outputs.log_softmax(dim=2)
+        if outputs.shape[-1] > wanted.shape[-1]:
+            log_probs = outputs[..., : wanted.shape[-1]] - outputs.logsumexp(dim=2, keepdim=True)
+        elif outputs.device.type == "cpu" and not torch.compiler.is_compiling():
+            # A CPU reduces slowly over a short last axis, unless the code is compiled.
+            log_probs = outputs.mT.log_softmax(dim=1).mT
+        else:
+            log_probs = outputs.log_softmax(dim=2)
         return -(log_probs * wanted).sum(dim=(1, 2))
 
     def divergence(self, p: Predictions, q: Predictions) -> Tensor:

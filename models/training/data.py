@@ -31,15 +31,16 @@ def parameter_count(task: Task, model: ModelConfig) -> int:
     """The entries of the matrices."""
     cfg = lens_fields(model, task)
     positions = 0 if model.positional_embedding_type == "rotary" else cfg["n_ctx"]
-    embeddings = model.d_model * (task.d_vocab + task.d_vocab_out + positions)
+    embeddings = model.d_model * (cfg["d_vocab"] + cfg["d_vocab_out"] + positions)
     return int(model.n_layers * _block_parameters(task, model) + embeddings)
 
 
 def step_flops(task: Task, model: ModelConfig, recipe: TrainConfig) -> float:
     """Floating-point operations of one step's matrix products, with attention counted in full."""
-    attention = 2 * task.length * model.n_heads * lens_fields(model, task)["d_head"]
+    cfg = lens_fields(model, task)
+    attention = 2 * task.length * model.n_heads * cfg["d_head"]
     per_token = model.n_layers * (_block_parameters(task, model) + attention)
-    per_token += model.d_model * task.d_vocab_out
+    per_token += model.d_model * cfg["d_vocab_out"]
     return float(6 * recipe.batch_size * task.length * per_token)
 
 
@@ -55,7 +56,7 @@ def training_bytes(task: Task, model: ModelConfig, recipe: TrainConfig) -> int:
     per_layer *= (1 if recipe.precision == "bfloat16" else 2) * (1 if recipe.compile else 2)
     if cfg["d_head"] % 8:  # torch may then keep the attention patterns
         per_layer += 8 * model.n_heads * task.length
-    per_token = model.n_layers * per_layer + 16 * task.d_vocab_out
+    per_token = model.n_layers * per_layer + 16 * cfg["d_vocab_out"]
     # Weights, gradients and two moments, in single precision.
     return int(recipe.batch_size * task.length * per_token + 16 * parameter_count(task, model))
 
@@ -72,7 +73,7 @@ def require_fits(task: Task, model: ModelConfig, recipe: TrainConfig) -> None:
     if (count := parameter_count(task, model)) > MAX_PARAMETERS:
         raise MixlensError(
             f"the model has {count:,} parameters, past the limit of {MAX_PARAMETERS:,}: "
-            "lower model.d_model, d_mlp, n_ctx or n_layers"
+            "lower model.d_model, d_mlp, d_vocab, n_ctx or n_layers"
         )
     width = max(task.d_vocab_out, task.d_vocab if is_real(task) else 0)
     elements = BLOCK_STEPS * recipe.batch_size * task.length * width

@@ -63,6 +63,10 @@ def build_model(
                 parameter.copy_(parameter[:1] / model.n_heads)
         # Small logits: the model starts at the uniform distribution, whatever its width.
         built.unembed.W_U *= min(1, 0.02 / model.initializer_range)
+        if model.shared_embedding:
+            generator = torch.Generator().manual_seed(derive_seed(seed, "shared embedding"))
+            shared = torch.randn(model.d_model, generator=generator)
+            built.embed.W_E += model.shared_embedding * shared / shared.norm()
         if model.tie_word_embeddings:
             built.unembed.W_U.copy_(built.embed.W_E.T)
         if model.positional_embedding_type == "sinusoidal":
@@ -79,7 +83,8 @@ def sinusoids(length: int, width: int) -> Float[Tensor, "pos d_model"]:
 
 
 _ROTARY = {"rotary_dim", "rotary_base", "rotary_adjacent_pairs"}
-_TRAINING_ONLY = {"heads", "initializer_range", "scale_output_init", "tie_word_embeddings"}
+_INITIAL = {"initializer_range", "scale_output_init", "shared_embedding"}
+_TRAINING_ONLY = {"heads", "tie_word_embeddings", *_INITIAL}
 
 
 class Given(NamedTuple):
@@ -142,10 +147,12 @@ def _architecture(init: HookedTransformer, task: Task, stated: Mapping[str, Any]
             f"init reads {reads} tokens, but the task's are {needed}: give a task with the model's "
             "tokens"
         )
+    larger = cfg.d_vocab == cfg.d_vocab_out > min(task.d_vocab, task.d_vocab_out)
     for key in ("d_vocab", "d_vocab_out"):
-        if getattr(cfg, key) != getattr(task, key):
+        size, needed_size = getattr(cfg, key), getattr(task, key)
+        if size < needed_size or (size > needed_size and (is_real(task) or not larger)):
             raise MixlensError(
-                f"init has {key} = {getattr(cfg, key)}, but the task has {getattr(task, key)}: "
+                f"init has {key} = {size}, but the task has {needed_size}: "
                 "give a task with the model's tokens"
             )
     if cfg.n_ctx < task.length:
@@ -158,6 +165,7 @@ def _architecture(init: HookedTransformer, task: Task, stated: Mapping[str, Any]
     own = {
         key: getattr(cfg, key) for key in ModelConfig.model_fields.keys() - _TRAINING_ONLY - unused
     }
+    own["d_vocab"] = cfg.d_vocab if larger else None
     own["normalization_type"] = own["normalization_type"] or "none"
     try:
         ModelConfig.parse(own, "its cfg")
@@ -206,7 +214,6 @@ def _constraints(
         yield key, "none", "W_pos is zero", not W_pos.any()
 
 
-_INITIAL = {"initializer_range", "scale_output_init"}
 _SHARED = {"batch_size", "targets", "optimizer", "dropout", "stream", "precision", "compile"}
 
 

@@ -166,8 +166,9 @@ def require_device(name: str) -> torch.device:
     try:
         device = torch.device(name)
     except RuntimeError:
-        raise MixlensError(f"device can't be {name!r}: use cpu, cuda or cuda:N") from None
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise MixlensError(f"device can't be {name!r}: use cpu, cuda, cuda:N or mps") from None
+    counts = {"cuda": torch.cuda.device_count, "mps": torch.mps.device_count}
+    if device.type in counts and (device.index or 0) >= counts[device.type]():
         raise MixlensError(f"device is {name}, but torch sees no such GPU here: use cpu")
     return device
 
@@ -179,7 +180,7 @@ class Trainer:
         if len({stack_key(run) for run in runs}) != 1:
             raise MixlensError("the runs of a stack must have one shape and one kind of step")
         self._model, self._recipe = runs[0].model, runs[0].recipe
-        self._output = output_of(runs[0].task)
+        self._output, self._task_tokens = output_of(runs[0].task), runs[0].task.d_vocab
         self._device = device = require_device(self._recipe.device)
         self._optimiser = Optimiser(self._initial(runs), [run.recipe for run in runs])
         views = self._optimiser.named(self._optimiser.weights)
@@ -295,7 +296,10 @@ class Trainer:
     def _losses(
         self, piece: data.Piece, count: Int[Tensor, "run"], step: Int[Tensor, ""]
     ) -> Float[Tensor, "run"]:
-        forward = FusedPass(self._frozen | self._tied(self._trained), self._cfg)
+        weights = self._frozen | self._tied(self._trained)
+        # Embedding is faster from the few rows that can occur.
+        weights["embed.W_E"] = weights["embed.W_E"][:, : self._task_tokens]
+        forward = FusedPass(weights, self._cfg)
         tokens = piece.tokens.flatten(0, 1)
         edits = chained(
             self._changes.edits(tokens, piece.rows, step), self._dropout.edits(piece, step)
@@ -306,7 +310,7 @@ class Trainer:
         else:
             logits = forward(tokens, edits=edits)
         wanted, counted = piece.wanted.flatten(1, 2), piece.counted.flatten(1, 2)
-        return self._output.training_loss(logits.view(wanted.shape), wanted, counted) / count
+        return self._output.training_loss(logits.view(*counted.shape, -1), wanted, counted) / count
 
     def _initial(self, runs: Sequence[Training]) -> dict[str, Float[Tensor, "run ..."]]:
         """What is trained, at step 0. This also keeps what isn't."""

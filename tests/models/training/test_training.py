@@ -30,10 +30,12 @@ def test_training_approaches_bayes(tmp_path, recipe):
     assert kl[-1] < kl[0] / 4
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_steps_equal_a_stock_training_loop(monkeypatch, tied):
+@pytest.mark.parametrize(("tied", "d_vocab"), [(False, None), (True, None), (True, 200)])
+def test_steps_equal_a_stock_training_loop(monkeypatch, tied, d_vocab):
     monkeypatch.setattr(trainer_module, "_MICRO_TOKENS", 48)
-    config = ml.ModelConfig(**SMALL, positional_embedding_type="learned", tie_word_embeddings=tied)
+    config = ml.ModelConfig(
+        **SMALL, positional_embedding_type="learned", tie_word_embeddings=tied, d_vocab=d_vocab
+    )
     recipe = ml.TrainConfig(targets="sampled", grad_clip=0.05, weight_decay=3.0)
     runs = [Training(TASK, config, recipe)]
     trainer, feed = Trainer(runs), Feed(runs, torch.device("cpu"))
@@ -64,6 +66,21 @@ def test_scaled_start_of_the_output_matrices():
     assert scaled.W_O.equal(plain.W_O / 2)
     assert scaled.W_out.equal(plain.W_out / 2)
     assert scaled.W_in.equal(plain.W_in)
+
+
+def test_a_shared_embedding_moves_all_tokens_alike():
+    plain, moved = (ml.build_model(TASK, SMALL | {"shared_embedding": s}) for s in (0.0, 0.5))
+    shift = moved.W_E - plain.W_E
+    torch.testing.assert_close(shift, shift[:1].expand_as(shift))
+    assert shift[0].norm().item() == pytest.approx(0.5)
+
+
+def test_a_larger_vocabulary_is_kept_when_training_goes_on_from_a_model(tmp_path):
+    first = ml.train(TASK, tmp_path / "a", steps=2, model=SMALL | {"d_vocab": 20})
+    second = ml.train(TASK, tmp_path / "b", steps=2, init=first.load(2))
+    assert second.load(2).W_U.shape == (16, 20)
+    with pytest.raises(ml.MixlensError, match="d_vocab is 2, but the task has 3 tokens"):
+        ml.build_model(TASK, {"d_vocab": 2})
 
 
 def test_a_run_from_before_a_setting_has_its_default(tmp_path):
