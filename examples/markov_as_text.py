@@ -44,7 +44,7 @@ def show(title, fit, r2):
 
 
 def main(out, name="hf://distilbert/distilgpt2"):
-    out, model = Path(out), ml.load_checkpoint(name, convert=False)
+    out, model = Path(out), ml.load_checkpoint(name)
     task = chains_for(model.tokenizer)
     prompts = task.sample(20, seed=1)
     print("a prompt:", model.tokenizer.decode(prompts.tokens[0, 1:]))

@@ -254,7 +254,6 @@ def open_series(
     loader: Loader | None = None,
     *,
     trust: bool = False,
-    convert: bool | None = None,
 ) -> Series:
     """The checkpoints of a run, in order of step. No model is built before `load` asks for it.
 
@@ -270,8 +269,6 @@ def open_series(
         task: what it was trained on. Runs of mixlens and of the Markov paper's authors know theirs.
         loader: your own function from a `Path` to a predictor, for any other format.
         trust: also open pickles that can run code. Only for files whose author you trust.
-        convert: for Hugging Face models. By default one becomes a `HookedTransformer` if that is
-            exact, and otherwise runs as itself. False never converts, and True converts or refuses.
 
     Returns:
         A `Series`, which any analysis takes in place of a model.
@@ -281,7 +278,7 @@ def open_series(
         >>> ml.open_series("run").steps
         [0, 10]
     """
-    return series_of(source, Reader(config, loader, trust=trust, convert=convert), task)
+    return series_of(source, Reader(config, loader, trust=trust), task)
 
 
 def series_of(source: SeriesSource, reader: Reader, task: Task | None) -> Series:

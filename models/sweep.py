@@ -197,7 +197,6 @@ def open_sweep(
     loader: Loader | None = None,
     *,
     trust: bool = False,
-    convert: bool | None = None,
 ) -> Sweep:
     """Open a study's folder, a folder of series, or a manifest.
 
@@ -214,8 +213,6 @@ def open_sweep(
         task: the task of every run. It replaces the manifest's.
         loader: your own function from a `Path` to a predictor, for any other format.
         trust: also open pickles that can run code. Only for files whose author you trust.
-        convert: for Hugging Face models. By default one becomes a `HookedTransformer` if that is
-            exact, and otherwise runs as itself. False never converts, and True converts or refuses.
 
     Returns:
         A `Sweep`, which every analysis takes in place of a model.
@@ -227,7 +224,7 @@ def open_sweep(
         >>> ml.open_sweep("runs").points
         [{'seed': 0}, {'seed': 1}]
     """
-    reader = Reader(config, loader, trust=trust, convert=convert)
+    reader = Reader(config, loader, trust=trust)
     return sweep_of(Path(folder).expanduser(), reader, task)
 
 

@@ -63,11 +63,12 @@ def _of_model(loaded: "Loaded", task: "Task | None") -> Record:
     from mixlens.models.lens import REAL_INPUT, has_real_input
     from mixlens.tasks.storage import describe_task
 
+    pretrained = loaded.layout == "Hugging Face"
     return {
         "format": loaded.layout,
         **(loaded.revision.record() if loaded.revision else {}),
         "config": loaded.config.origin,
-        **(_of_own_pass(loaded) if loaded.unconverted else _of_config(loaded.model.cfg)),
+        **(_of_own_pass(loaded) if pretrained else _of_config(loaded.model.cfg)),
         **({REAL_INPUT: True} if has_real_input(loaded.model) else {}),
         "parameters": loaded.n_parameters,
         "tokenizer": getattr(loaded.model, "tokenizer", None) is not None,
@@ -79,13 +80,12 @@ def _of_model(loaded: "Loaded", task: "Task | None") -> Record:
 def _of_own_pass(loaded: "Loaded") -> Record:
     from mixlens.models.forward.dispatch import backend_for
 
-    record = {"runs_as_itself": loaded.unconverted}
     try:
         cfg = backend_for(loaded.model).cfg
     except MixlensError as error:
-        return record | {"heads": str(error)}
+        return {"heads": str(error)}
     sizes = {name: getattr(cfg, name, None) for name in (*_SIZES, *_KINDS)}
-    return record | {name: size for name, size in sizes.items() if size is not None}
+    return {name: size for name, size in sizes.items() if size is not None}
 
 
 def _of_config(cfg: Any) -> Record:

@@ -187,18 +187,28 @@ def split_name(name: object) -> tuple[str, str | None]:
         if match is None or ".." in name:
             raise MixlensError(f"{name} is neither {SCHEME}OWNER/NAME nor that with @REVISION")
         return match[1], match[2]
-    if isinstance(name, str) and name in _MOVED.values():
-        return name, None
+    if isinstance(name, str) and name in (*_MOVED, *_MOVED.values()):
+        return _MOVED.get(name, name), None
     if not isinstance(name, str) or os.path.isabs(name) or name.count("/") > 1:
         raise MixlensError(f"{name} doesn't exist")
-    with transformer_lens() as lens:
-        official = lens.loading.make_model_alias_map().get(name.lower())
+    official = _lens_names().get(name.lower())
     if official is None:
         raise MixlensError(
             f"{name} doesn't exist, and is no pretrained model that TransformerLens knows: "
             f"check the path, or write {SCHEME}OWNER/NAME"
         )
     return str(_MOVED.get(official, official)), None
+
+
+def _lens_names() -> dict[str, str]:
+    """The repository for each name that TransformerLens knows, in lower case."""
+    with transformer_lens():
+        from transformer_lens.supported_models import MODEL_ALIASES, OFFICIAL_MODEL_NAMES
+    return {
+        alias.lower(): name
+        for name in OFFICIAL_MODEL_NAMES
+        for alias in (*MODEL_ALIASES.get(name, ()), name)
+    }
 
 
 def resolve(repository: str, revision: str | None) -> Revision:

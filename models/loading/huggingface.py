@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mixlens.bars import working
 from mixlens.errors import MixlensError, brief, first_line
 from mixlens.files import read_table
-from mixlens.models.lens import HookedTransformer, transformer_lens
-from mixlens.models.loading import conversion, hub
+from mixlens.models.lens import HookedTransformer, is_hooked_transformer
+from mixlens.models.loading import hub
 from mixlens.models.loading.architecture import require_finite
 from mixlens.models.loading.hub import (
     ADAPTER_CONFIG,
@@ -141,7 +142,7 @@ def folder_of(path: Path) -> Path | None:
 @contextmanager
 def _transformers(what: str = "a language model") -> Iterator[Any]:
     """The package, quiet, with whatever it raises for a bad or absent model as our error."""
-    with transformer_lens():
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
         import transformers
 
         logging = transformers.utils.logging
@@ -166,51 +167,38 @@ def _transformers(what: str = "a language model") -> Iterator[Any]:
 
 
 class Pretrained(NamedTuple):
-    """A model, its warnings, and why it isn't a HookedTransformer, if it isn't."""
+    """A Hugging Face model, and the warnings of its reading."""
 
     model: Any
     n_parameters: int
     notes: tuple[str, ...]
-    unconverted: str | None
 
 
 def load_pretrained(
-    source: Revision | Path, given: Mapping[str, Any], *, trust: bool, convert: bool | None
+    source: Revision | Path, given: Mapping[str, Any], *, trust: bool
 ) -> Pretrained:
-    """A revision or a folder in float32, with its tokenizer: converted exactly, or else as itself."""
-    folder = base = _folder(source)
-    sources = [source]
-    if adapted := has_adapter(folder):
-        require_plain_lora(folder, trust)
-    if not has_weights(folder):
-        sources.append(base_of(folder))
-        base = _folder(sources[1])
-    with _transformers() as transformers, torch.no_grad():
-        # transformers itself applies an adapter that lies beside the whole weights.
-        model = _original(transformers, base, _config(transformers, base, given, trust))
-        if base != folder:
-            model = with_adapter(model, folder)
-        require_finite(model.named_parameters())
-        n_parameters, unconverted = model.num_parameters(), None
-        try:
-            if convert is False or adapted:
-                raise conversion.Inexact("it has an adapter" if adapted else "convert is False")
-            model = conversion.exactly(model, source if isinstance(source, Revision) else None)
-        except conversion.Inexact as error:
-            if convert:
-                advice = "leave convert out, and it runs its own forward pass"
-                raise MixlensError(f"it can't be converted, since {error}: {advice}") from None
-            unconverted = str(error)
-    notes = hub.stale_notes(sources[1:])
-    if (saved := _tokenizer_folder(sources)) is not None:
-        try:
-            model.tokenizer = _tokenizer(saved, own_code="auto_map" not in given)
-        except MixlensError as error:
-            notes += (_without_tokenizer(error),)
-        else:
-            if unconverted is None:
-                _follow_tokenizer(model)
-    return Pretrained(model, n_parameters, notes, unconverted)
+    """The model of a revision or a folder, in float32, with the attribute `tokenizer`."""
+    with working(f"loading {source}"):
+        folder = base = _folder(source)
+        sources = [source]
+        if has_adapter(folder):
+            require_plain_lora(folder, trust)
+        if not has_weights(folder):
+            sources.append(base_of(folder))
+            base = _folder(sources[1])
+        with _transformers() as transformers, torch.no_grad():
+            # transformers itself applies an adapter that lies beside the whole weights.
+            model = _original(transformers, base, _config(transformers, base, given, trust))
+            if base != folder:
+                model = with_adapter(model, folder)
+            require_finite(model.named_parameters())
+        notes = hub.stale_notes(sources[1:])
+        if (saved := _tokenizer_folder(sources)) is not None:
+            try:
+                model.tokenizer = _tokenizer(saved, own_code="auto_map" not in given)
+            except MixlensError as error:
+                notes += (_without_tokenizer(error),)
+    return Pretrained(model, model.num_parameters(), notes)
 
 
 def _folder(source: Revision | Path) -> Path:
@@ -231,9 +219,6 @@ def _config(transformers: Any, folder: Path, given: Mapping[str, Any], trust: bo
     if any(name.endswith("ForMaskedLM") for name in config.architectures or ()):
         raise MixlensError(f"it is a masked language model, not a causal one: {USE_A_LOADER}")
     _refuse_own_code(transformers, own | changes)
-    classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if type(config) in classes:
-        config.architectures = [classes[type(config)].__name__]
     return config
 
 
@@ -287,23 +272,16 @@ def _tokenizer(folder: Path, *, own_code: bool) -> Any:
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-def _follow_tokenizer(model: HookedTransformer) -> None:
-    """In place of `set_tokenizer`, which makes every tokenizer put a start token first."""
-    tokenizer = model.tokenizer
-    assert tokenizer is not None
-    starts = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
-    model.cfg.default_prepend_bos = model.cfg.tokenizer_prepends_bos = starts
-    for name in ("pad_token", "bos_token"):  # `to_tokens` needs both
-        if getattr(tokenizer, name) is None:
-            setattr(tokenizer, name, tokenizer.eos_token)
-
-
 def add_lens_tokenizer(model: HookedTransformer, name: str) -> tuple[str, ...]:
     """For TransformerLens's own models, which were trained with a start token. Gives warnings."""
     try:
         with _transformers("a tokenizer") as transformers:
             load = transformers.AutoTokenizer.from_pretrained
-            model.set_tokenizer(load(name, trust_remote_code=False, add_bos_token=True))
+            tokenizer = load(name, trust_remote_code=False, add_bos_token=True)
+            if is_hooked_transformer(model):
+                model.set_tokenizer(tokenizer)
+            else:
+                model.tokenizer = tokenizer
     except MixlensError as error:
         return (_without_tokenizer(error),)
     return ()

@@ -85,8 +85,6 @@ class Loaded:
     active: tuple[Intervention, ...] = ()
     released: tuple[Intervention, ...] = ()
     revision: Revision | None = None
-    unconverted: str | None = None
-    """Why a Hugging Face model runs as itself."""
     n_parameters: int | None = None
     left_out: tuple[str, ...] = ()
 
@@ -132,14 +130,11 @@ class Reader:
         trust: bool = False,
         quiet: bool = False,
         inspecting: bool = False,
-        convert: bool | None = None,
     ) -> None:
-        if convert is not None and not isinstance(convert, bool):
-            raise MixlensError(f"convert must be True, False or None, not {convert!r:.60}")
         if loader is not None and not callable(loader):
             raise MixlensError(f"loader must be a function from a path to a model, not {loader!r}")
         self.config = None if config is None else given_config(config, trust=trust)
-        self.loader, self.trust, self.convert = loader, trust, convert
+        self.loader, self.trust = loader, trust
         self.quiet, self.inspecting = quiet, inspecting
         self._warned: set[str] = set()
         self._history: dict[tuple[Path, int, int], Contents] = {}
@@ -156,7 +151,7 @@ class Reader:
 
     def pretrained_key(self) -> tuple[object, ...]:
         """Besides its commit, what decides how a model from the hub runs and what is said of it."""
-        return self.convert, self.config and self.config.document, version("transformers")
+        return self.config and self.config.document, version("transformers")
 
     def warn(self, notes: Iterable[str]) -> None:
         for note in notes:
@@ -187,6 +182,11 @@ class Reader:
             with naming(folder):
                 return self._pretrained(folder)
         return self._from_file(_only_file(path) if path.is_dir() else path)
+
+    def open_to_train(self, path: PathLike) -> Loaded:
+        """As `open`, but a Hugging Face folder is read as the state dict of GPT-2 that it holds."""
+        folder = huggingface.folder_of(Path(path).expanduser())
+        return self._from_file(_only_file(folder)) if folder else self.open(path)
 
     def contents(self, path: Path) -> Contents:
         """What the file holds. One with many steps is unpickled once, until it is rewritten."""
@@ -240,14 +240,13 @@ class Reader:
 
     def _pretrained(self, source: Revision | Path) -> Loaded:
         given = {} if self.config is None else self.config.document
-        read = huggingface.load_pretrained(source, given, trust=self.trust, convert=self.convert)
+        read = huggingface.load_pretrained(source, given, trust=self.trust)
         return Loaded(
             read.model,
             "Hugging Face",
             Config("its own config.json"),
             read.notes,
             revision=source if isinstance(source, Revision) else None,
-            unconverted=read.unconverted,
             n_parameters=read.n_parameters,
         )
 
@@ -328,7 +327,7 @@ def callers_level() -> int:
 
 
 def load_checkpoint(
-    path: PathLike, config: Any = None, *, trust: bool = False, convert: bool | None = None
+    path: PathLike, config: Any = None, *, trust: bool = False
 ) -> HookedTransformer:
     """One model, on the CPU and in eval mode, with its weights neither folded nor centred.
 
@@ -343,19 +342,17 @@ def load_checkpoint(
             Sizes are read from the tensors. A few fields alone correct that config, and a key that
             is null says that the same key there has no effect.
         trust: also open pickles that can run code. Only for files whose author you trust.
-        convert: for Hugging Face models. By default one becomes a `HookedTransformer` if that is
-            exact, and otherwise runs as itself. False never converts, and True converts or refuses.
 
     Returns:
-        A `HookedTransformer`, or the Hugging Face model itself where it has no exact conversion.
-        A pretrained model has its `tokenizer`, and reads the tokens that this gives.
+        A `HookedTransformer`, or a Hugging Face model as `transformers` gives it, whose output has
+        `.logits`. A pretrained model has its `tokenizer`, and reads the tokens that this gives.
 
     Example:
         >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
         >>> ml.load_checkpoint("run/step_000010.safetensors").cfg.n_layers
         2
     """
-    reader = Reader(config, trust=trust, convert=convert)
+    reader = Reader(config, trust=trust)
     loaded = reader.open(path)
     reader.warn(loaded.warnings())
     return loaded.model_with_origin()

@@ -101,8 +101,8 @@ def starting_point(
     if init is None:
         return ModelConfig.parse(model, "model"), None
     if isinstance(init, str | os.PathLike):
-        reader = Reader(convert=True)
-        reader.warn((loaded := reader.open(init)).notes)
+        reader = Reader()
+        reader.warn((loaded := reader.open_to_train(init)).notes)
         init = loaded.model_with_origin()
     if not is_hooked_transformer(init):
         raise MixlensError(

@@ -101,11 +101,11 @@ def test_cutting_each_edge_singly_gives_the_other_prompts(family):
 
 
 @slow
-@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
-def test_circuits_and_discovery_agree_with_the_converted_model(family, tmp_path):
-    model = tiny_model(family)
-    model.save_pretrained(tmp_path)
-    converted = ml.load_checkpoint(tmp_path)
+def test_circuits_and_discovery_agree_with_transformer_lens(tmp_path):
+    model = tiny_model("gpt2")
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "bare.pt")
+    converted = ml.load_checkpoint(tmp_path / "bare.pt")
     edges = str((ml.Circuit.full(model) | "embed").as_edges(model)).split()
     circuit = ml.Circuit(random.Random(0).sample(edges, len(edges) // 2))
     own, expected = (circuit.apply(m, TOKENS, **PAIRED)(TOKENS) for m in (model, converted))

@@ -40,7 +40,8 @@ def gpt2():
 @pytest.fixture(scope="module")
 def lens(gpt2, tmp_path_factory):
     gpt2.save_pretrained(folder := tmp_path_factory.mktemp("gpt2"))
-    return ml.load_checkpoint(folder)
+    torch.save(gpt2.state_dict(), folder / "bare.pt")
+    return ml.load_checkpoint(folder / "bare.pt", folder / "config.json")
 
 
 @pytest.fixture(scope="module")

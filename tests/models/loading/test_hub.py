@@ -131,7 +131,7 @@ def hub(run, tmp_path, monkeypatch):
 
 
 def assert_is_step(model, run, step):
-    torch.testing.assert_close(model(TOKENS), run[step][1](TOKENS).logits, atol=1e-5, rtol=0)
+    torch.testing.assert_close(model(TOKENS).logits, run[step][1](TOKENS).logits)
 
 
 def test_a_revision_is_named_in_the_provenance(hub, run):
@@ -235,8 +235,8 @@ def test_shards_and_the_tokenizer_of_a_revision(hub, run, write_tokenizer, tmp_p
     hub.branches["lab/x"] = {name: tmp_path / name for name in ("main", "own", "none")}
     model = ml.load_checkpoint("hf://lab/x@own")
     assert_is_step(model, run, 2)
-    assert model.to_tokens("a", prepend_bos=False).item() == 2
-    assert ml.load_checkpoint("hf://lab/x@none").to_tokens("a", prepend_bos=False).item() == 1
+    assert model.tokenizer.encode("a") == [2]
+    assert ml.load_checkpoint("hf://lab/x@none").tokenizer.encode("a") == [1]
 
 
 def test_offline(hub, run, random_model, write_tokenizer, tmp_path, monkeypatch):

@@ -17,7 +17,6 @@ from mixlens.models.sweep import open_any
 pytestmark = pytest.mark.filterwarnings("error::mixlens.errors.MixlensWarning")
 
 RUNS = ["abs_n4", "rmlp025_n4", "rope_n4", "rope_n64", "rope_nomlp_n4", "two_token_n4"]
-SCALED_ROPE = {"rope_type": "linear", "factor": 4.0, "partial_rotary_factor": 0.5}
 
 
 def gpt_weights(vocab, width, layers, *, n_ctx, hidden, bias=True):
@@ -235,7 +234,7 @@ def test_hugging_face_folder(write_hugging_face, tmp_path, family, fields):
     folder = tmp_path / "not-gemma-or-llama"
     original, before = write_hugging_face(folder, family, **fields), torch.get_rng_state()
     for path in (folder, folder / "model.safetensors"):
-        logits = load_checkpoint(path)(some_tokens(13))
+        logits = load_checkpoint(path)(some_tokens(13)).logits
         torch.testing.assert_close(logits, original(some_tokens(13)).logits, atol=1e-5, rtol=0)
     assert torch.equal(torch.get_rng_state(), before)
 
@@ -246,8 +245,8 @@ def test_hugging_face_series_with_its_tokenizer(write_hugging_face, write_tokeni
     write_tokenizer(tmp_path)
     series = ml.open_series(tmp_path)
     assert series.steps == [500, 1000]
-    assert torch.equal(series.load(500).W_E, models[500].transformer.wte.weight)
-    assert series.load().to_tokens("b a", prepend_bos=False).tolist() == [[2, 1]]
+    assert torch.equal(series.load(500).transformer.wte.weight, models[500].transformer.wte.weight)
+    assert series.load().tokenizer.encode("b a") == [2, 1]
 
 
 @pytest.mark.parametrize(
@@ -255,7 +254,6 @@ def test_hugging_face_series_with_its_tokenizer(write_hugging_face, write_tokeni
     [
         ("gpt2", {"n_layer": 3}, r"lacks transformer\.h\.2"),
         ("gpt2", {"n_layer": 1}, r"has transformer\.h\.1"),
-        ("gpt_neox", {"rope_parameters": SCALED_ROPE}, "other rotary frequencies"),
         (
             "gpt2",
             {
@@ -274,7 +272,7 @@ def test_hugging_face_folders_that_are_refused(
     (tmp_path / "config.json").write_text(json.dumps(config | change))
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with pytest.raises(ml.MixlensError, match=message):
-        load_checkpoint(tmp_path, trust=True, convert=True)
+        load_checkpoint(tmp_path, trust=True)
     assert not (tmp_path / "ran").exists()
 
 
@@ -293,6 +291,6 @@ def test_pretrained_name():
     except OSError:
         pytest.skip("distilgpt2 can't be downloaded")
     model = load_checkpoint("distilgpt2")
-    tokens = model.to_tokens("The capital of France is")
+    tokens = model.tokenizer("The capital of France is", return_tensors="pt").input_ids
     assert tokens.tolist() == [[464, 3139, 286, 4881, 318]]
-    torch.testing.assert_close(model(tokens), original(tokens).logits, atol=1e-3, rtol=0)
+    torch.testing.assert_close(model(tokens).logits, original(tokens).logits)
