@@ -22,7 +22,6 @@ class Computing:
     Attributes:
         cache: the key under which each checkpoint's result is kept; None keeps nothing.
         on_checkpoint: called after each checkpoint, in place of a progress bar.
-        show_progress: show a progress bar, as a notebook always does.
     """
 
     workers: Workers = field(default_factory=Workers)
@@ -30,7 +29,6 @@ class Computing:
     precision: Precision = "float32"
     cache: Cache | None = None
     on_checkpoint: Callable[[], None] | None = None
-    show_progress: bool = False
 
 
 current: ContextVar[Computing] = ContextVar("computing", default=Computing())  # noqa: B039

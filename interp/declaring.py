@@ -13,6 +13,7 @@ from typing import Any, ParamSpec
 import numpy as np
 import xarray as xr
 
+from mixlens.bars import bar
 from mixlens.errors import MixlensWarning, join_warnings, require_choice, split_warnings
 from mixlens.files import without_folders
 from mixlens.interp.bootstrap import TOO_FEW, few_sequences
@@ -55,7 +56,7 @@ def analysis() -> Callable[[Callable[P, xr.Dataset]], Callable[P, xr.Dataset]]:
             for name, annotation in options.items():
                 require_valid(name, call.arguments[name], annotation)
             settings = {name: _recorded(call.arguments[name]) for name in options}
-            with collecting() as raised:
+            with collecting() as raised, bar(function.__name__):
                 result = with_settings(function(*args, **kwargs), settings)
             result = with_notes(result, [*raised, *_small_sample(result)])
             raise_warnings(result)

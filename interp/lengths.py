@@ -15,12 +15,8 @@ from mixlens.models.sweep import Sweep
 from mixlens.tasks.capabilities import Grammatical, Prompted
 from mixlens.tasks.task import Task
 
-DEFAULT_LENGTHS: dict[str, int | tuple[int, ...]] = {
-    "response_curve": (10, 100),
-    "markov_test": 100,
-    "attention_span": 100,
-}
-"""What these analyses take for `length=None`, where the task and the model have room for it."""
+LENGTH, RESPONSE_LENGTHS = 100, (10, 100)
+"""What `length=None` stands for, where the task and the model have room for it."""
 _SHORTEST = 2
 
 
@@ -31,9 +27,9 @@ class Limit(NamedTuple):
     n_ctx: int | None
 
 
-def default_length(analysis: str, source: Any, task: Task | None, **sampling: int) -> Any:
-    """The analysis's default, as `shortened` for a model, a series or a sweep."""
-    return shortened(DEFAULT_LENGTHS[analysis], limits_of(source, task), **sampling)
+def default_length(length: Any, source: Any, task: Task | None, **sampling: int) -> Any:
+    """A default, as `shortened` for a model, a series or a sweep."""
+    return shortened(length, limits_of(source, task), **sampling)
 
 
 def limits_of(source: Any, task: Task | None) -> Iterator[Limit]:

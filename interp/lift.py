@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import xarray as xr
 
-from mixlens.bars import bar, in_notebook
+from mixlens.bars import bar
 from mixlens.errors import MixlensError, NoCheckpointsError, joined
 from mixlens.files import without_folders
 from mixlens.interp.cache import cache_file, read_cached, write_cached
@@ -106,9 +106,8 @@ def _analyse_runs(runs: Sequence[Series], prepare: Prepare) -> dict[Series, Outc
         jobs += [_Job(run, run.steps[i::shares], run.path.absolute()) for i in range(shares)]
 
     by_step: dict[Series, dict[int, Outcome]] = {run: {} for run in runs}
-    show = how.on_checkpoint is None and (how.show_progress or in_notebook())
-    with bar("checkpoints", sum(map(len, runs)), show=show) as advance_bar:
-        advance = how.on_checkpoint or advance_bar
+    with bar("checkpoints", sum(map(len, runs))) as shown:
+        advance = how.on_checkpoint or shown.advance
         # Another process can't reach the bar, so its checkpoints count when its job returns.
         here = workers.executor is None
         for_jobs = Computing(

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import loky
 import torch
 
+from mixlens.bars import quiet
 from mixlens.errors import MixlensError, brief, first_line, require_integer
 
 Job = TypeVar("Job")
@@ -42,7 +43,7 @@ class Workers:
         """Start `function(*arguments)`. In this process it is done before this returns."""
         if self.executor is not None:
             # As a closure, so that Dask doesn't look for tasks of its own among the arguments.
-            return self.executor.submit(lambda: function(*arguments))
+            return self.executor.submit(lambda: quiet()(function)(*arguments))
         future: Future[T] = Future()
         try:
             future.set_result(function(*arguments))

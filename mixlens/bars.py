@@ -1,7 +1,7 @@
 """Progress on stderr: bars in a terminal or a notebook, and a line now and then in a log.
 
-rich counts the work and draws it in a terminal. It shows nothing in a log, and in a notebook it
-needs ipywidgets, so those two are drawn here, from a thread.
+Wrap a loop in `track`, and any other long work in `bar`. Both cost next to nothing and show nothing
+while the work is short, so they can be used anywhere, also inside each other.
 """
 
 import html
@@ -9,76 +9,109 @@ import sys
 import textwrap
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TypeVar
 
-from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    Task,
-    TextColumn,
-    TimeElapsedColumn,
-)
+T = TypeVar("T")
 
+FIRST_BAR, FIRST_LINE, BETWEEN_LINES = 2.0, 10.0, 20.0
+"""Seconds. Work that is done before its first bar or line shows none."""
 _REDRAW_SECONDS = 0.3
-FIRST_LINE, BETWEEN_LINES = 10.0, 20.0
-"""Seconds. Work that is done before the first line prints none."""
+
+
+@dataclass(eq=False)
+class Bar:
+    """Some work in progress. `total` is None if it has no steps to count."""
+
+    name: str
+    total: int | None = None
+    done: int = 0
+    start: float = field(default_factory=time.monotonic)
+
+    def advance(self, steps: int = 1) -> None:
+        self.done += steps
+
+    def move_to(self, done: int) -> None:
+        self.done = done
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.start
+
+    @property
+    def clock(self) -> str:
+        minutes, seconds = divmod(round(self.seconds), 60)
+        return f"{minutes}:{seconds:02}"
+
+    def __str__(self) -> str:
+        return self.name if self.total is None else f"{self.name} {self.done}/{self.total}"
+
+
+_open: list[Bar] = []
+"""The bars of all threads, from the oldest to the newest."""
+_lock = threading.Lock()
+_is_quiet = ContextVar("quiet", default=False)
+
+
+def track(items: Iterable[T], name: str, total: int | None = None) -> Iterator[T]:
+    """The items, with a bar that counts them: `for chunk in track(chunks, "ablating"): ...`.
+
+    Give `total` if they have no length.
+    """
+    with bar(name, len(items) if isinstance(items, Sized) else total) as progress:
+        for item in items:
+            yield item
+            progress.advance()
 
 
 @contextmanager
-def bar(name: str, total: int, *, show: bool = True) -> Iterator[Callable[..., None]]:
-    """One bar. Call the result with the amount done, or with nothing to add one."""
-    with bars(show=show) as progress:
-        task = progress.add_task(name, total=total)
-        yield lambda done=None: progress.update(task, completed=done, advance=int(done is None))
+def bar(name: str, total: int | None = None) -> Iterator[Bar]:
+    """A bar for this block: `with bar("loading the model"): ...`. With a `total`, `advance` it."""
+    own = Bar(name, total)
+    if _is_quiet.get():
+        yield own
+        return
+    with _lock:
+        is_first = not _open
+        _open.append(own)
+    with _in_thread(_display()) if is_first else nullcontext():
+        try:
+            yield own
+        finally:
+            with _lock:
+                _open.remove(own)
 
 
 @contextmanager
-def bars(*, show: bool = True) -> Iterator[Progress]:
-    """A `rich.progress.Progress`, whose tasks are shown in the way that suits stderr."""
-    description = TextColumn("{task.description}", markup=False)
-    columns = description, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    console = Console(stderr=True, force_jupyter=False)
-    progress = Progress(*columns, console=console, transient=True)
-    if not show:
-        yield progress
-    elif in_notebook():
-        with _drawing_in_notebook(progress):
-            yield progress
-    elif console.is_interactive:
-        with progress:
-            yield progress
-    else:
-        with _logging(lambda: [_state(task) for task in progress.tasks]):
-            yield progress
+def quiet() -> Iterator[None]:
+    """The bars that are opened within this block aren't shown."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
 
 
 @contextmanager
-def working(what: str, *, show: bool = True) -> Iterator[None]:
-    """For work that has no steps to count: say now and then that it goes on."""
-    with _logging(lambda: [f"still {what}"]) if show and not in_notebook() else nullcontext():
+def every(seconds: float, action: Callable[[], None]) -> Iterator[None]:
+    """Within this block a thread calls `action` at intervals."""
+
+    def repeat(stopped: threading.Event) -> None:
+        while not stopped.wait(seconds):
+            action()
+
+    with _in_thread(repeat):
         yield
 
 
-def in_notebook() -> bool:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return hasattr(shell, "kernel")
-
-
 @contextmanager
-def every(seconds: float, action: Callable[[], None], first: float | None = None) -> Iterator[None]:
-    """Within this block a thread calls `action` at intervals, the `first` of which may differ."""
+def _in_thread(function: Callable[[threading.Event], None]) -> Iterator[None]:
+    """Run a function beside this block. The event tells it that the block has ended."""
     stopped = threading.Event()
-
-    def repeat() -> None:
-        wait = seconds if first is None else first
-        while not stopped.wait(wait):
-            action()
-            wait = seconds
-
-    thread = threading.Thread(target=repeat, daemon=True)
+    thread = threading.Thread(target=function, args=[stopped], daemon=True)
     thread.start()
     try:
         yield
@@ -87,40 +120,62 @@ def every(seconds: float, action: Callable[[], None], first: float | None = None
         thread.join()
 
 
-def _state(task: Task) -> str:
-    return f"{task.description} {task.completed:.0f}/{task.total}"
+def _display() -> Callable[[threading.Event], None]:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if hasattr(shell, "kernel"):
+        return _draw_in_notebook
+    return _draw_in_terminal if sys.stderr and sys.stderr.isatty() else _write_lines
 
 
-@contextmanager
-def _drawing_in_notebook(progress: Progress) -> Iterator[None]:
+def _lasting() -> list[Bar]:
+    """Without the bars of short inner loops, which would only flicker."""
+    with _lock:
+        return [each for each in _open if each.seconds >= FIRST_BAR / 2]
+
+
+def _draw_in_terminal(stopped: threading.Event) -> None:
+    if stopped.wait(FIRST_BAR):
+        return
+    from rich.console import Console
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    def table() -> Table:
+        rows = Table.grid(padding=(0, 1))
+        for each in _lasting():
+            rows.add_row(ProgressBar(each.total, each.done, width=30), each.clock, Text(str(each)))
+        return rows
+
+    console = Console(stderr=True)
+    with Live(get_renderable=table, console=console, transient=True, redirect_stdout=False):
+        stopped.wait()
+
+
+def _draw_in_notebook(stopped: threading.Event) -> None:
+    """rich would need ipywidgets here."""
+    if stopped.wait(FIRST_BAR):
+        return
     output = sys.modules["IPython.display"].display({"text/plain": ""}, raw=True, display_id=True)
-
-    def draw() -> None:
-        tasks = progress.tasks
-        rows = [
-            f'<div><progress value="{task.completed}" max="{task.total or 1}"></progress> '
-            f"{html.escape(_state(task))}</div>"
-            for task in tasks
-        ]
-        text = "\n".join(map(_state, tasks))
+    while not stopped.wait(_REDRAW_SECONDS):
+        bars, rows = _lasting(), []
+        for each in bars:
+            amount = f' value="{each.done}" max="{each.total}"' if each.total else ""
+            rows.append(f"<div><progress{amount}></progress> {html.escape(str(each))}</div>")
+        text = "\n".join(map(str, bars))
         output.update({"text/plain": text, "text/html": "".join(rows)}, raw=True)
-
-    with every(_REDRAW_SECONDS, draw):
-        yield
-    draw()
+    output.update({"text/plain": ""}, raw=True)
 
 
-@contextmanager
-def _logging(states: Callable[[], list[str]]) -> Iterator[None]:
-    start = time.monotonic()
-
-    def log() -> None:
-        minutes, seconds = divmod(round(time.monotonic() - start), 60)
-        with suppress(OSError):  # a closed log mustn't disturb the work
-            print(_line(f"[{minutes}:{seconds:02}]", states()), file=sys.stderr, flush=True)
-
-    with every(BETWEEN_LINES, log, first=FIRST_LINE):
-        yield
+def _write_lines(stopped: threading.Event) -> None:
+    wait = FIRST_LINE
+    while not stopped.wait(wait):
+        wait = BETWEEN_LINES
+        if bars := _lasting():
+            line = _line(f"[{bars[0].clock}]", list(map(str, bars)))
+            with suppress(OSError):  # a closed log mustn't disturb the work
+                print(line, file=sys.stderr, flush=True)
 
 
 def _line(clock: str, states: list[str]) -> str:
@@ -129,4 +184,4 @@ def _line(clock: str, states: list[str]) -> str:
     for shown in reversed(range(2, len(states))):
         if len(line) > 100:
             line = f"{clock} {'; '.join(states[:shown])}; and {len(states) - shown} more"
-    return textwrap.shorten(line, 100, placeholder=" …")
+    return textwrap.shorten(line, 100, placeholder=" ...")

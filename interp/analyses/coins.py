@@ -22,7 +22,7 @@ from mixlens.interp.inputs.positions import select
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.interventions.values import Ablated
-from mixlens.interp.lengths import default_length
+from mixlens.interp.lengths import LENGTH, RESPONSE_LENGTHS, default_length
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result, stack
 from mixlens.interp.scoring import Lengths, as_lengths, final_probabilities, log_probs
@@ -165,7 +165,7 @@ def response_curve(
         [[0.1, 0.6]]
     """
     if length is None:
-        length = default_length("response_curve", model, task, completion=completion)
+        length = default_length(RESPONSE_LENGTHS, model, task, completion=completion)
     lengths = as_lengths(length)
     ablations = KnockoutOptions(knockouts, ablation, draws, seed)
     grid = np.unique(np.arange(21) / 20 if biases is None else biases)
@@ -229,7 +229,7 @@ def markov_test(
         0.5
     """
     if length is None:
-        length = default_length("markov_test", model, task)
+        length = default_length(LENGTH, model, task)
 
     def prepare(own: Task | None) -> Analysis:
         used = require_flips(task_or_default(task, own))

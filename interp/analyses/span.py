@@ -36,7 +36,7 @@ from mixlens.interp.inputs.positions import select
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.interventions.values import Ablated
-from mixlens.interp.lengths import default_length
+from mixlens.interp.lengths import LENGTH, default_length
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result, stack
 from mixlens.interp.scoring import Length, Lengths, as_lengths, final_probabilities, prompts_of
@@ -413,7 +413,7 @@ def attention_span(
         ('tempered', 4.0)
     """
     if length is None:
-        length = default_length("attention_span", model, task, n_sequences=n_sequences, seed=seed)
+        length = default_length(LENGTH, model, task, n_sequences=n_sequences, seed=seed)
     lengths = as_lengths(length)
     ablations = KnockoutOptions(knockouts, ablation, draws, seed)
     if n_distances == 1:

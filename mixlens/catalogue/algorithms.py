@@ -1,39 +1,30 @@
-"""Summaries and figures of what a model runs, reads and has memorised, and of its error."""
+"""Summaries of what a model runs, reads and has memorised, and of its error."""
 
 import itertools
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from matplotlib.axes import Axes
 
-from mixlens.catalogue.decomposition import DIAGRAM_SIZE
-from mixlens.catalogue.layout import Figures, panels
 from mixlens.catalogue.sentences import (
     estimate,
     of_each_run,
     runs_of,
 )
 from mixlens.catalogue.summary import Summary
-from mixlens.interp import plots
 from mixlens.interp.analyses.implicit_prior import MIN_R2 as PRIOR_MIN_R2
 from mixlens.interp.analyses.implicit_prior import component_noun
 from mixlens.interp.analyses.statistics_fitting import MIN_R2, NOTHING
 from mixlens.interp.axes import (
-    diversity_axis,
-    first_seed,
     in_space,
-    last_checkpoint,
-    run_axes,
 )
 from mixlens.interp.results import blank_of, loss_name, provenance
 from mixlens.interp.tables import table
 from mixlens.report.wording import spelled_out
 
-_OF_PHASES = "phase_"
-_BORROWED = ("weight", "r2", "explained", "leader", "survives", "failed_control")
+OF_PHASES = "phase_"
+BORROWED = ("weight", "r2", "explained", "leader", "survives", "failed_control")
 
 
 def _runs(result: xr.Dataset, variable: str) -> Iterator[tuple[str, xr.Dataset]]:
@@ -78,34 +69,13 @@ def _columns(result: xr.Dataset, main: str, *others: str) -> pd.DataFrame:
     return frame.astype({"n_memorised": "Int64"}) if "n_memorised" in frame else frame
 
 
-def with_phases(result: xr.Dataset, decomposition: xr.Dataset) -> xr.Dataset:
+def with_phases(result: xr.Dataset, others: Mapping[str, xr.Dataset]) -> xr.Dataset:
     """Borrow the paper's phase diagram, to draw the two side by side."""
-    fit = in_space(decomposition, None).rename(space=f"{_OF_PHASES}space")
+    fit = in_space(others["decomposition"], None).rename(space=f"{OF_PHASES}space")
     borrowed = {
-        name: fit[name].reindex_like(result, fill_value=blank_of(fit[name])) for name in _BORROWED
+        name: fit[name].reindex_like(result, fill_value=blank_of(fit[name])) for name in BORROWED
     }
-    return result.assign({_OF_PHASES + name: values for name, values in borrowed.items()})
-
-
-def _phases(result: xr.Dataset, *, y: str | None, ax: Axes) -> Axes:
-    names = {_OF_PHASES + name: name for name in (*_BORROWED, "space")}
-    ax = plots.phase_diagram(result.drop_vars(_BORROWED, errors="ignore").rename(names), y=y, ax=ax)
-    ax.set_title("the blend of the task's mechanisms", fontsize=10)
-    return ax
-
-
-def statistics_figures(result: xr.Dataset) -> Figures:
-    axes, y = run_axes(result), diversity_axis(result)
-    if result.sizes.get("step", 1) > 1:
-        draws = [partial(plots.statistics_diagram, y=y)]
-        if f"{_OF_PHASES}weight" in result:
-            draws.insert(0, partial(_phases, y=y))
-        others = [axis for axis in axes if axis != y]
-        yield from panels(
-            "what_is_read", result, others, draws, across=True, size=DIAGRAM_SIZE, share=False
-        )
-    size = (3.4, 2.7) if result.sizes.get("step", 1) > 1 else (4.8, 4.0)
-    yield from panels("statistics", result, axes, [plots.statistics_used], size=size)
+    return result.assign({OF_PHASES + name: values for name, values in borrowed.items()})
 
 
 def statistics_summary(result: xr.Dataset) -> Summary:
@@ -126,7 +96,7 @@ def _how_many_are_explained(result: xr.Dataset) -> str:
         f"A statistic of the context explains {int((differ & result['explained']).sum())} of the "
         f"{n} checkpoints that differ from {null}, at an R² of {MIN_R2} or more."
     )
-    if (r2 := result.get(f"{_OF_PHASES}r2")) is not None and r2.where(differ).count() == n:
+    if (r2 := result.get(f"{OF_PHASES}r2")) is not None and r2.where(differ).count() == n:
         text += f" The task's mechanisms reach that at {int((differ & (r2 >= MIN_R2)).sum())}."
     return text
 
@@ -164,34 +134,10 @@ def _when(run: xr.Dataset) -> str:
     return f", the first learnt {start} and half of them by step {since[(len(since) - 1) // 2]}"
 
 
-def prior_figures(result: xr.Dataset) -> Figures:
-    axes, y = run_axes(result), diversity_axis(result)
-    one_seed, runs = first_seed(result)
-    if result.sizes.get("step", 1) > 1:
-        if y and result.sizes[y] > 1:
-            others = [axis for axis in axes if axis != y]
-            yield from panels("memorisation", result, others, [plots.memorisation], size=(4.8, 3.4))
-        yield from panels(
-            "memorisation_by_component",
-            one_seed,
-            runs,
-            [plots.memorisation],
-            size=(3.7, 3.3),
-            share=False,
-        )
-    draw = partial(plots.recovered_matrices, most=8)
-    yield from panels("recovered_prior", one_seed, runs, [draw], size=(5.6, 2.5), share=False)
-
-
 def behaviour_summary(result: xr.Dataset) -> Summary:
     heading = "The behaviour that the model matches on the test prompts"
     text = of_each_run(result, "distance", heading, lambda run: str(run["verdict"].item()))
     return Summary(text, table(result, "distance"))
-
-
-def markov_probe_figures(result: xr.Dataset) -> Figures:
-    if "step" in result.dims:
-        yield from panels("probes", result, run_axes(result), [plots.markov_probes])
 
 
 def error_summary(result: xr.Dataset) -> Summary:
@@ -200,8 +146,3 @@ def error_summary(result: xr.Dataset) -> Summary:
     error = loss_name(result) if name == "loss" else f"{spelled_out('KL')} from the reference"
     text = of_each_run(result, name, f"The mean {error}", lambda run: estimate(run, name))
     return Summary(text, table(result, name))
-
-
-def error_figures(result: xr.Dataset) -> Figures:
-    name = "loss" if "loss" in result else "kl"
-    yield from panels(name, last_checkpoint(result, name), run_axes(result), [plots.by_position])

@@ -1,12 +1,9 @@
-"""Summaries and figures of response curves, attention spans and the Markov test."""
-
-from functools import partial
+"""Summaries of response curves, attention spans and the Markov test."""
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from mixlens.catalogue.layout import Figures, panels
 from mixlens.catalogue.sentences import (
     NO_RESULT,
     number,
@@ -14,12 +11,9 @@ from mixlens.catalogue.sentences import (
 )
 from mixlens.catalogue.summary import Summary
 from mixlens.claims.bayes import headline, intact_of
-from mixlens.interp import plots
 from mixlens.interp.axes import run_axes, slices
 from mixlens.interp.tables import table
 from mixlens.report.wording import listed
-
-SIZE = 3.5, 2.9
 
 
 def response_summary(result: xr.Dataset) -> Summary:
@@ -49,23 +43,6 @@ def response_summary(result: xr.Dataset) -> Summary:
     heading = "The model's mean probability of heads for new coins"
     text = of_each_run(result, "p_heads", heading, clause, pool_seeds=True)
     return Summary(text, table(result, "p_heads"))
-
-
-def response_figures(result: xr.Dataset) -> Figures:
-    axes, intact = run_axes(result), intact_of(result)
-    draw = [plots.response_curve]
-    yield from panels("response_by_length", intact, axes, draw, size=(4.6, 3.8))
-    by_length = [*axes, "length"]
-    yield from panels("response_against_bayes", intact, by_length, draw, size=SIZE, share=False)
-    errors = [partial(plots.response_error, region=name) for name in ("inside", "outside")]
-    yield from panels("response_error", intact, axes, errors, size=(5, 3.3), across=True)
-    if "part" in result.dims:
-        # Head numbers mean nothing across seeds, so each seed has a panel.
-        each, at = axes + run_axes(result, seeds=True), headline(result, "p_heads")
-        yield from panels("response_under_knockouts", at, each, draw, size=SIZE)
-        if at["length"] != result["length"][-1]:
-            longest = result.isel(length=-1)
-            yield from panels("response_under_knockouts_long", longest, each, draw, size=SIZE)
 
 
 def markov_test_summary(result: xr.Dataset) -> Summary:
@@ -111,20 +88,6 @@ def _span_table(result: xr.Dataset) -> pd.DataFrame:
     shown = ["span_is_lower_bound", "r2_tempered", "r2_windowed"]
     dims = dict.fromkeys([*result["span"].dims, "length"])
     return table(result, "span")[[*dims, "explanation", "beyond_training", *fits, *shown]]
-
-
-def span_figures(result: xr.Dataset) -> Figures:
-    runs = run_axes(result)
-    axes = [*runs, "length"] if "length" in result.dims else runs
-    fits = [partial(plots.span, variable=name) for name in ("span", "temperature")]
-    several = "part" in result.dims or result.sizes.get("step", 1) > 1
-    yield from panels("span", result, axes if several else runs, fits, size=SIZE)
-    if "influence" in result:
-        yield from panels("causal_profile", result, axes, [plots.causal_profile], size=(4.4, 3.4))
-    if "head_distance" in result:
-        draw = [partial(plots.head_map, variable="head_distance")]
-        each = runs + run_axes(result, seeds=True)
-        yield from panels("head_distance", headline(result, "span"), each, draw, share=False)
 
 
 def profile_summary(result: xr.Dataset) -> Summary:

@@ -1,14 +1,11 @@
-"""Summaries and figures of grammatical accuracy and of component specialization."""
+"""Summaries of grammatical accuracy and of component specialization."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 import pandas as pd
 import xarray as xr
-from matplotlib.axes import Axes
 
 from mixlens.catalogue.entry import Tables
-from mixlens.catalogue.layout import HEIGHT, Figures, panels
 from mixlens.catalogue.sentences import (
     MOST_PARTS,
     of_each_run,
@@ -20,13 +17,12 @@ from mixlens.claims.judging import Finding
 from mixlens.errors import brief
 from mixlens.interp.analyses.behaviour import information_sharing
 from mixlens.interp.analyses.grammar import ID, THRESHOLD, Rule, accuracy_table, select_runs
-from mixlens.interp.axes import run_axes, slices
+from mixlens.interp.analyses.specialization import best_specialization as best_specialization
+from mixlens.interp.axes import slices
 from mixlens.interp.declaring import analysis, collecting
 from mixlens.interp.inputs.options import Seed, Sequences
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
-from mixlens.interp.plots import bayes, components
-from mixlens.interp.plots.keys import Page
 from mixlens.interp.results import provenance, with_settings
 from mixlens.interp.tables import further_tables, table
 from mixlens.models.config import BelowOne
@@ -62,7 +58,7 @@ def _selected(result: xr.Dataset) -> xr.Dataset:
         return result if "kept" in result else select_runs(result, rule=rule, threshold=threshold)
 
 
-def _accuracies(result: xr.Dataset) -> xr.Dataset:
+def accuracies(result: xr.Dataset) -> xr.Dataset:
     """The selected checkpoints, summed up over seeds."""
     rule, threshold = _selection(result)
     with collecting():
@@ -98,34 +94,16 @@ def grammar_summary(result: xr.Dataset) -> Summary:
     leaks = rule == "ood" and (result.sizes.get("step", 1) > 1 or "selected_step" in result)
     heading = "The share of completions that are grammatical"
     text = of_each_run(selected, "validation", heading, clause, pool_seeds=True)
-    return Summary(text, table(selected if "kept" in result else _accuracies(result), "accuracy"))
+    return Summary(text, table(selected if "kept" in result else accuracies(result), "accuracy"))
 
 
 def grammar_tables(result: xr.Dataset) -> Tables:
-    yield "", table(_accuracies(result), "accuracy")
+    yield "", table(accuracies(result), "accuracy")
     yield from further_tables(result, "accuracy")
 
 
 def grammar_claims(result: xr.Dataset) -> Iterator[Finding]:
     return accuracy_findings(_selected(result))
-
-
-def grammar_figures(result: xr.Dataset) -> Figures:
-    means = _accuracies(result)
-    models, rows = means["model"].values, means["accuracy"].isel(model=0, language=0).size
-    shape = -(-len(models) // 3), min(3, len(models))
-    figure = Page((1 + 2.6 * shape[1], min(HEIGHT, 0.4 + (0.7 + 0.42 * rows) * shape[0])))
-    # The Bayes models start a row of their own, so that each kind of noise has one.
-    trained = int(means["n_kept"].notnull().any(means["n_kept"].dims[1:]).sum())
-    for index, model in enumerate(models):
-        place = index if index < trained else index + -trained % 3
-        ax = bayes.accuracy_table(means, model=model, ax=figure.add_subplot(*shape, place + 1))
-        ax.tick_params(labelleft=place % 3 == 0)
-    figure.supxlabel(means["rule"].item().replace("; ", ";\n"), fontsize=8)
-    yield "grammar_table", figure
-    if "step" in result.dims:
-        draws = [bayes.accuracy_over_training]
-        yield from panels("grammar_over_training", result, run_axes(result), draws)
 
 
 def specialization_summary(result: xr.Dataset) -> Summary:
@@ -159,52 +137,6 @@ def _specialization_table(result: xr.Dataset) -> pd.DataFrame:
     shown += [name for name in ("selected_step", "kept") if name in result]
     frame = table(result[shown].assign(scores), "total").dropna(subset="total")
     return frame[[*result["total"].dims, *shown, *scores]]
-
-
-def specialization_figures(result: xr.Dataset) -> Figures:
-    runs = run_axes(result) + run_axes(result, seeds=True)
-    plots: dict[str, Callable[..., Axes]] = {
-        "": components.specialization,
-        "_map": components.component_map,
-    }
-    if result.sizes.get("step", 0) > 1:
-        plots["_paths"] = components.specialization_paths
-        plots["_over_training"] = components.specialization_over_training
-    for suffix, plot in plots.items():
-        size = _size(result, simplex=suffix in ("", "_paths"))
-        yield from panels(f"specialization{suffix}", result, runs, [plot], size=size, share=False)
-
-
-def best_specialization_figures(result: xr.Dataset) -> Figures:
-    runs = run_axes(result, seeds=None)
-    plots: dict[str, Callable[..., Axes]] = {
-        "": components.specialization,
-        "_map": components.component_map,
-    }
-    for suffix, plot in plots.items():
-        draws = [partial(_under, ablation, plot) for ablation in result["ablation"].values.tolist()]
-        size = _size(result, simplex=not suffix)
-        yield from panels(
-            f"best_specialization{suffix}", result, runs, draws, size=size, share=False
-        )
-
-
-def _size(result: xr.Dataset, *, simplex: bool) -> tuple[float, float]:
-    if result.sizes["part"] <= 7 and result.sizes["component"] <= 3:
-        return (3.5, 3.9) if simplex else (3.3, 2.5)
-    return (4.6, 5.2) if simplex else (5.6, 4.8)
-
-
-def _under(ablation: str, plot: Callable[..., Axes], run: xr.Dataset, ax: Axes) -> Axes:
-    if not run["score"].count():
-        ax.set_axis_off()
-        ax.set_title("not run", fontsize=10)
-        return ax
-    ax = plot(run.sel(ablation=ablation, drop=True), ax=ax)
-    step = f", step {run['selected_step'].item():.0f}" if "selected_step" in run else ""
-    left_out = "" if run["kept"] else ", left out"
-    ax.set_title(f"{ablation} ablation{step}{left_out}", fontsize=10)
-    return ax
 
 
 @analysis()

@@ -1,48 +1,48 @@
 """`Entry`: what makes an analysis a table of a study, a command and a section of the report."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pandas as pd
 import xarray as xr
 
-from mixlens.catalogue.layout import Figures, Panels
+from mixlens.catalogue import figures
 from mixlens.catalogue.sentences import range_in_words
 from mixlens.catalogue.summary import Summary
-from mixlens.claims.judging import Finding
 from mixlens.errors import MixlensError
 from mixlens.interp.axes import finished_only
-from mixlens.interp.plots.curves import any_variable
 from mixlens.interp.tables import further_tables, table
 
+if TYPE_CHECKING:
+    from mixlens.catalogue.layout import Figures
+    from mixlens.claims.judging import Finding
+
+T = TypeVar("T")
+Lazy = Callable[[], T]
+"""Code that is imported only when it is needed: `lambda: ml.loss`."""
+Results = Mapping[str, xr.Dataset]
 Tables = Iterator[tuple[str, pd.DataFrame]]
 """The tables of a result's CSV files, by name. The main one comes first, and its name is empty."""
 
 _NOTES = ["warnings", "status", "run_status"]
-_LABELS = (
-    "part",
-    "model",
-    "variable",
-)  # label columns of summaries that no result has as dimensions
+_LABELS = "part", "model", "variable"  # label columns that no result has as dimensions
 
 
 @dataclass(eq=False)
 class Entry:
-    """An analysis as studies, commands and the report know it. Only `function` is required.
+    """An analysis as studies, commands and the report know it. Only the first three are required.
 
     `summary`, `plots`, `claims` and `tables` get the result and nothing else. They find the
     options in its provenance.
 
     Attributes:
-        function: the analysis. Its keyword parameters are the options of its table and command.
-        heading: of its section in the report; by default the first line of its docstring.
+        name: in a study file and in `results/`.
+        analysis: its keyword parameters are the options of its table and command.
+        heading: of its section in the report, and its line in the list of commands.
         summary: says what a result shows; by default the range and the table of `main`.
         plots: `Panels`, or functions that yield named figures; by default a plot of `main`.
         claims: judges a paper's claims on the runs that finished.
-        name: in a study file and in `results/`; by default the function's.
         command: by default `name`, with hyphens.
         about: what `--help` says, where the function's docstring doesn't fit.
         main: the variable whose entries are the rows of the CSV file; by default the first.
@@ -50,32 +50,49 @@ class Entry:
             selection of one value of it is summarised by that variable.
         tables: the CSV files, where those aren't `main` and one for each other shape of variable.
         defaults: of options, where they differ from the function's, and of `checkpoints`.
+        default_length: what `length=None` stands for, which a study shortens to fit all its runs.
+        in_study: from the options, those that a study changes in order to draw more.
         reading: its keyword parameters are further options, which change how the result is read
             and not how it is computed. It records them in the result's provenance.
-        recorded_as: the "analysis" in the provenance of its results; by default the function's name.
+        recorded_as: the "analysis" in its results' provenance; by default `command`, with underscores.
+        others: the analyses whose results `borrow` and `joint_plot` get, if a study has them all.
+        borrow: adds parts of those results to this one.
+        joint_plot: draws those results beside this one.
     """
 
-    function: Callable[..., xr.Dataset]
-    heading: str = ""
-    summary: Callable[[xr.Dataset], Summary] | None = None
-    plots: Sequence[Callable[[xr.Dataset], Figures]] | None = None
-    claims: Callable[[xr.Dataset], Iterable[Finding]] | None = None
-    name: str = ""
+    name: str
+    analysis: Lazy[Callable[..., xr.Dataset]]
+    heading: str
+    _: KW_ONLY
+    summary: Lazy[Callable[[xr.Dataset], Summary]] | None = None
+    plots: Lazy[Sequence[Callable[[xr.Dataset], "Figures"]]] | None = None
+    claims: Lazy[Callable[[xr.Dataset], Iterable["Finding"]]] | None = None
     command: str = ""
     about: str = ""
     main: str = ""
-    tables: Callable[[xr.Dataset], Tables] | None = None
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-    reading: Callable[..., xr.Dataset] | None = None
-    recorded_as: str = ""
     details: Mapping[str, str] = field(default_factory=dict)
+    tables: Lazy[Callable[[xr.Dataset], Tables]] | None = None
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    default_length: Lazy[int | Sequence[int]] | None = None
+    in_study: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
+    reading: Lazy[Callable[..., xr.Dataset]] | None = None
+    recorded_as: str = ""
+    others: Sequence[str] = ()
+    borrow: Lazy[Callable[[xr.Dataset, Results], xr.Dataset]] | None = None
+    joint_plot: Lazy[Callable[[xr.Dataset, Results], "Figures"]] | None = None
 
     def __post_init__(self) -> None:
-        self.name = self.name or self.function.__name__
         self.command = self.command or self.name.replace("_", "-")
-        self.recorded_as = self.recorded_as or self.function.__name__
-        first_line = (inspect.getdoc(self.function) or self.name).partition("\n")[0]
-        self.heading = self.heading or first_line.removesuffix(".")
+        self.recorded_as = self.recorded_as or self.command.replace("-", "_")
+
+    @property
+    def function(self) -> Callable[..., xr.Dataset]:
+        return self.analysis()
+
+    def others_in(self, results: Results) -> Results:
+        """The results of `others`, or none if one of them is missing."""
+        complete = all(name in results for name in self.others)
+        return {name: results[name] for name in self.others} if complete else {}
 
     def summarise(self, result: xr.Dataset) -> Summary:
         """Its own summary, or the generic one if the result lacks what that needs."""
@@ -84,26 +101,27 @@ class Entry:
             if variable in result and dim in result.coords and not result[dim].dims:
                 return generic_summary(result, variable)
         try:
-            own = self.summary(result) if self.summary else None
+            own = self.summary()(result) if self.summary else None
         except (LookupError, TypeError, ValueError):
             # A selection has dropped a dimension, or an earlier release didn't store a variable.
             own = None
         return _labelled(own, result) if own else generic_summary(result, self.main)
 
-    def figures(self, result: xr.Dataset) -> Figures:
-        plots = self.plots
-        if plots is None:
-            draw = partial(any_variable, variable=_main(result, self.main))
-            plots = [Panels(self.name, [draw], size=(4.4, 3.2), share=False)]
-        for plot in plots:
-            yield from plot(result)
+    def figures(self, result: xr.Dataset, others: Results | None = None) -> "Figures":
+        if self.plots is None:
+            yield from figures.generic.variable_figures(self.name, _main(result, self.main), result)
+        else:
+            for plot in self.plots():
+                yield from plot(result)
+        if self.joint_plot and others:
+            yield from self.joint_plot()(result, others)
 
-    def judge(self, result: xr.Dataset) -> list[Finding]:
-        return list(self.claims(finished_only(result))) if self.claims else []
+    def judge(self, result: xr.Dataset) -> list["Finding"]:
+        return list(self.claims()(finished_only(result))) if self.claims else []
 
     def export(self, result: xr.Dataset) -> Tables:
         if self.tables:
-            yield from self.tables(result)
+            yield from self.tables()(result)
         else:
             yield "", table(result, _main(result, self.main))
             yield from further_tables(result, _main(result, self.main))

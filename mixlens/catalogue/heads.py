@@ -1,16 +1,13 @@
-"""Summaries and figures of what heads do: knockouts, patching, attention, weights and probes."""
+"""Summaries of what heads do and attend to, and of probes."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Mapping
 from typing import Annotated
 
 import pandas as pd
 import xarray as xr
 from annotated_types import Ge
-from matplotlib.axes import Axes
 
 from mixlens.catalogue.entry import Tables
-from mixlens.catalogue.layout import Figures, panels
 from mixlens.catalogue.sentences import (
     estimate,
     largest,
@@ -19,9 +16,8 @@ from mixlens.catalogue.sentences import (
     setting,
 )
 from mixlens.catalogue.summary import Summary
-from mixlens.interp import plots
 from mixlens.interp.analyses.knockouts import TOLERANCE, ByPosition, ablate, by_head
-from mixlens.interp.axes import first_seed, in_space, last_checkpoint, run_axes, slices
+from mixlens.interp.axes import first_seed, in_space
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.batches import Data, Tokens
 from mixlens.interp.inputs.options import (
@@ -37,13 +33,10 @@ from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.lift import Source
-from mixlens.interp.plots.style import condition
 from mixlens.interp.scoring import Metric
 from mixlens.interp.tables import further_tables, table
 from mixlens.signatures import Count
 
-_MOST_MAPS, _MOST_TABLES = 24, 12
-_TABLE_SIZE = 3.8, 3.2
 _OF_DECOMPOSITION = ["ood_kl", "predicted_ood_kl", "weight", "explained"]
 
 
@@ -142,41 +135,10 @@ def _finest_effects(result: xr.Dataset) -> pd.DataFrame:
     return table(result.drop_vars(hidden, errors="ignore"), shown)
 
 
-def knockout_figures(result: xr.Dataset) -> Figures:
-    # Head 0.1 of one seed has nothing to do with head 0.1 of another.
-    runs = run_axes(result, seeds=None)
-    draw = plots.effects if "part" in result.dims else plots.head_map
-    n_parts = result.sizes.get("part") or result.sizes["layer"] * result.sizes["head"]
-    size = (3.6, 2.8) if runs and n_parts <= 12 else (5.6, 5.0 if "part" in result.dims else 4.2)
-    wide = 5.6, 3.0 if n_parts <= 12 else 4.2
-    yield from panels("knockout", result, runs, [draw], size=size, share=False)
-    if "group" in result.dims:
-        yield from panels(
-            "knockout_by_group", result, runs, [plots.effects_by_group], size=wide, share=False
-        )
-    for variable in ("effect_by_position", "effect_by_ablated_position"):
-        if variable in result:
-            maps = [partial(plots.effects_by_position, variable=variable)]
-            rows = [*runs, "group"] if "group" in result.dims else runs
-            yield from panels(
-                variable.replace("effect", "knockout"), result, rows, maps, size=wide, share=False
-            )
-    if "step" in result.dims:
-        draws = [plots.effects_over_training]
-        yield from panels("knockout_over_training", result, runs, draws, size=size, share=False)
-
-
 def patch_summary(result: xr.Dataset) -> Summary:
     heading = f"The largest changes in {setting(result, 'metric', 'the metric')} from patching"
     text = of_each_run(result, "effect", heading, lambda run: largest(run, "effect"))
     return Summary(text, table(result, "effect"))
-
-
-def patch_figures(name: str, result: xr.Dataset) -> Figures:
-    runs = run_axes(result, seeds=None)
-    if "direction" in result.dims:
-        runs.append("direction")
-    yield from panels(name, result, runs, [plots.patching_map], size=(4.6, 3.6), share=False)
 
 
 def logit_attribution_summary(result: xr.Dataset) -> Summary:
@@ -204,83 +166,21 @@ def pattern_summary(result: xr.Dataset) -> Summary:
     return Summary(text, table(own, "score"))
 
 
-def with_decomposition(result: xr.Dataset, decomposition: xr.Dataset) -> xr.Dataset:
-    fit = in_space(decomposition, None)
+def with_decomposition(result: xr.Dataset, others: Mapping[str, xr.Dataset]) -> xr.Dataset:
+    fit = in_space(others["decomposition"], None)
     return result.merge(fit[_OF_DECOMPOSITION], join="left")
 
 
-def pattern_figures(result: xr.Dataset) -> Figures:
-    result, runs = first_seed(result)
-    names = "previous_token", "induction", "current_token"
-    draws = [
-        partial(plots.pattern_scores, pattern=name) for name in names if name in result["pattern"]
-    ]
-    if "ood_kl" in result:
-        draws.append(partial(plots.ood_prediction))
-    yield from panels("patterns", result, runs, draws)
-
-
 def attention_tables(result: xr.Dataset) -> Tables:
-    run = _middle_run(result).drop_vars(["warnings", "status", "run_status"], errors="ignore")
+    run = middle_run(result).drop_vars(["warnings", "status", "run_status"], errors="ignore")
     yield "", table(run, "attention")
     yield from further_tables(result, "attention")
 
 
-def attention_figures(result: xr.Dataset) -> Figures:
-    """The maps of the first prompt, and those of the mean if the result has it."""
-    middle, runs = first_seed(_middle_run(result))
-    [(_, run)] = slices(middle, runs)
-    dims = ["step"] if "step" in run.dims else []
-    # A panel has room for each token's label, up to about 60 of them.
-    side = min(7.5, max(2.8, 0.11 * run.sizes["query"] + (1.3 if "word" in run else 0.5)))
-    for name, variable in (("attention", "attention"), ("attention_mean", "mean_attention")):
-        if variable not in run:
-            continue
-        maps = last_checkpoint(run, variable)[variable]
-        unusual = abs(maps - maps.mean(["layer", "head"])).mean(["query", "key"])
-        heads = unusual.to_series().dropna()
-        draws = [
-            partial(plots.attention_map, layer=layer, head=head, variable=variable)
-            for layer, head in sorted(heads.nlargest(_MOST_MAPS).index)
-        ]
-        subset = f"the {len(draws)} of {len(heads)} heads that differ most from the average head"
-        notes = [condition(run, runs), subset if len(draws) < len(heads) else ""]
-        note = "; ".join(filter(None, notes))
-        yield from panels(
-            name,
-            run,
-            dims,
-            draws,
-            size=(side, side),
-            share=False,
-            across=True,
-            most_pages=2,
-            note=note,
-        )
-
-
-def _middle_run(result: xr.Dataset) -> xr.Dataset:
+def middle_run(result: xr.Dataset) -> xr.Dataset:
     """The figure and the table show one run; the result has all."""
     result, runs = first_seed(result)
     return result.isel({axis: [(result.sizes[axis] - 1) // 2] for axis in runs})
-
-
-def table_figures(plot: Callable[..., Axes], result: xr.Dataset) -> Figures:
-    """A panel for each head, or of many heads for the one whose table varies most."""
-    result, dims = first_seed(result.isel(offset=0, missing_dims="ignore"))
-    note = ""
-    if result.sizes["part"] <= _MOST_TABLES:
-        dims.append("part")
-    else:
-        note = f"the head whose table varies most, of {result.sizes['part']}"
-    yield from panels(plot.__name__, result, dims, [plot], size=_TABLE_SIZE, share=False, note=note)
-
-
-def composition_figures(result: xr.Dataset) -> Figures:
-    draws = [partial(plots.composition, kind=kind) for kind in result["kind"].values.tolist()]
-    yield from panels(
-        "composition", *first_seed(result), draws, size=_TABLE_SIZE, share=False, across=True
-    )
 
 
 def probe_summary(result: xr.Dataset) -> Summary:
@@ -296,12 +196,3 @@ def probe_summary(result: xr.Dataset) -> Summary:
     heading = f"The best held-out {'R²' if name == 'r2' else name} of a linear probe"
     text = of_each_run(result, name, heading, clause)
     return Summary(text, table(result, "r2"))
-
-
-def simplex_figures(result: xr.Dataset) -> Figures:
-    """The exact beliefs beside those that the probe decodes."""
-    if "exact" in result and result["exact"].notnull().any("point").all("corner").any():
-        draws = [partial(plots.probe_simplex, points=name) for name in ("exact", "decoded")]
-        yield from panels(
-            "probe_simplex", *first_seed(result), draws, size=(4.8, 4.6), share=False, across=True
-        )

@@ -1,17 +1,14 @@
-"""Circuit hypotheses as tables of a file, and the summaries and figures of circuits."""
+"""Circuit hypotheses as tables of a file, and the summaries of circuits."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import pandas as pd
 import xarray as xr
 from annotated_types import Gt, Lt
-from matplotlib.axes import Axes
 
-from mixlens.catalogue.layout import Figures, panels
 from mixlens.catalogue.sentences import (
     MOST_RUNS,
     estimate,
@@ -25,10 +22,8 @@ from mixlens.interp.axes import (
     finished_only,
     last_checkpoint,
     last_step,
-    run_axes,
 )
 from mixlens.interp.circuits.checking import ALPHA
-from mixlens.interp.circuits.circuit import source_of
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.batches import Data, Tokens
 from mixlens.interp.inputs.options import (
@@ -44,8 +39,6 @@ from mixlens.interp.inputs.parts import PartSet
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.lift import Source
-from mixlens.interp.plots import circuits as plots
-from mixlens.interp.plots import style
 from mixlens.interp.scoring import Metric
 from mixlens.interp.tables import table
 from mixlens.signatures import Count
@@ -176,34 +169,6 @@ def final_verdicts(result: xr.Dataset) -> xr.Dataset:
     """Each run at its last checkpoint, even one that failed: an earlier verdict mustn't pass for it."""
     last = last_checkpoint(finished_only(result), "status")
     return last.assign_coords(step=last_step(result, "status")) if "step" in result.dims else last
-
-
-def hypothesis_figures(result: xr.Dataset) -> Figures:
-    names = [str(name) for name in result["hypothesis"].values]
-    if "step" in result.dims:
-        draws = [partial(_over_training, name) for name in names]
-        yield from panels("hypothesis_verdicts", result, run_axes(result), draws, size=(4.2, 2.9))
-    runs = run_axes(result) + run_axes(result, seeds=True)
-    last = last_checkpoint(result, "status")
-    # Hypotheses often share a circuit, which is then drawn once.
-    distinct = {str(last["circuit"].sel(hypothesis=name).values.tolist()): name for name in names}
-    drawings = [partial(_drawing, name) for name in distinct.values()]
-    longest = max(len(circuit.split()) for circuit in map(str, last["circuit"].values.flat))
-    size = (3.3, 2.7) if longest <= 10 else (5.8, 5.0) if longest <= 40 else (11, 7.8)
-    yield from panels("hypothesis_circuits", last, runs, drawings, size=size, share=False)
-
-
-def _over_training(name: str, result: xr.Dataset, ax: Axes) -> Axes:
-    ax.set_title(style.text(name), fontsize=10)
-    return plots.verdicts(result.sel(hypothesis=name), ax=ax)
-
-
-def _drawing(name: str, result: xr.Dataset, ax: Axes) -> Axes:
-    ax.set_title(style.text(name), fontsize=10)
-    circuit = circuits.Circuit(result["circuit"].sel(hypothesis=name).item())
-    # Of too many edges to draw, the parts that they leave.
-    shown = circuit if len(circuit) <= plots.MOST_EDGES else list(map(source_of, circuit))
-    return plots.circuit(shown, ax=ax)
 
 
 def read_hypotheses(path: Path) -> dict[str, Any]:

@@ -1,1 +1,8 @@
-"""The papers' claims, judged on a study's results."""
+"""The papers' claims, judged on a study's results.
+
+The modules that `__init__.pyi` lists load on first use.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

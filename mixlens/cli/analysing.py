@@ -12,18 +12,17 @@ import pydantic
 import xarray as xr
 from pydantic.fields import FieldInfo
 
-from mixlens.bars import working
+from mixlens.bars import bar
 from mixlens.catalogue.entry import Entry
 from mixlens.catalogue.options import file_options, options_model
 from mixlens.cli import printing
 from mixlens.cli.reading import check_answer_ids, read_inputs
 from mixlens.errors import MixlensError
 from mixlens.files import read_table
-from mixlens.interp.computing import adjusted, computing
+from mixlens.interp.computing import computing
 from mixlens.interp.lengths import limits_of
 from mixlens.interp.tables import troubles
-from mixlens.models.series import Series
-from mixlens.models.sweep import Sweep, open_any
+from mixlens.models.sweep import open_any
 from mixlens.models.training.trainer import require_device
 from mixlens.studies.document import STUDY_FILE
 from mixlens.studies.measuring import Measurement
@@ -54,7 +53,7 @@ class Analysed:
         printing.warn(troubles(result))
         if out is None:
             return
-        with working("writing the tables and figures"):
+        with bar("writing the tables and figures"):
             figures = write_analysis(out, entry, result, figure_files(entry, result, {}))
         for path in figures:
             printing.note(f"wrote {path}")
@@ -95,7 +94,7 @@ def analyse(
     earlier = None if out is None else earlier_result(out, name)
     task = flags["task"] and open_task(flags["task"], imports=True)
     over_steps = "checkpoints" in values
-    with working("loading the model"):
+    with bar("loading the model"):
         source, task = open_any(path, flags["config"], task, flags["trust"], over_steps=over_steps)
         measurement = measurement.fitted(limits_of(source, task))
     if out is not None and earlier is not None:
@@ -104,15 +103,13 @@ def analyse(
             options = Measurement.parse(entry, _command_options(table)).options
             if inputs or flags["task"] or options != measurement.options:
                 raise refusal(out, name, "is the study's result, which has other options")
-            measurement = measurement.with_both_spaces()
+            measurement = measurement.in_study()
     check_answer_ids(inputs, source)
 
     if flags["device"] is not None and flags["scheduler"] is None:
         require_device(flags["device"])
     where = computing(client=flags["scheduler"], device=flags["device"], jobs=flags["jobs"])
-    advice = " (a smaller --n-sequences is quicker)" if "n_sequences" in measurement.options else ""
-    alone = working(f"analysing the model{advice}", show=not isinstance(source, Series | Sweep))
-    with adjusted(show_progress=True), where, alone:
+    with where:
         result = measurement.run(source, **inputs)
     return Analysed(entry, result, out)
 

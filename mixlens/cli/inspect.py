@@ -32,13 +32,13 @@ def inspect(path: str, config: Path | None, task: Path | None, trust: bool, as_j
     Reads every checkpoint, and names those that are damaged, repeat another or belong to
     another run. Of a series on the hub it reads only the last.
     """
-    from mixlens.bars import working
+    from mixlens.bars import bar
     from mixlens.models.loading.reader import Reader
     from mixlens.models.series import Series
     from mixlens.models.sweep import Sweep, open_with_notes
     from mixlens.tasks.task_files import open_task
 
-    with warnings.catch_warnings(), working("reading the checkpoints"):
+    with warnings.catch_warnings(), bar("reading the checkpoints"):
         warnings.simplefilter("ignore", MixlensWarning)  # The records say it all, and in full.
         given = None if task is None else open_task(task, imports=True)
         reader = Reader(config, trust=trust, quiet=True, inspecting=True)

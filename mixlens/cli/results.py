@@ -66,7 +66,8 @@ def compare(
 
     The table has the 20 clearest differences, and --json and --out have all.
     """
-    from mixlens.catalogue.comparing import COMPARISON, NAME, chosen_analysis, parse_options
+    from mixlens.catalogue.analyses import COMPARISON
+    from mixlens.catalogue.comparing import NAME, chosen_analysis, parse_options
     from mixlens.cli.analysing import Analysed, study_table
     from mixlens.interp.results import load_result
     from mixlens.report.trained import models_of

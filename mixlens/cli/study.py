@@ -107,7 +107,6 @@ def train(
 
     Give a study, or the folder of a run to extend.
     """
-    from mixlens.bars import bar
     from mixlens.models.training import loop as training
     from mixlens.studies.document import run_document
     from mixlens.studies.running import default_out, require_counts
@@ -127,9 +126,7 @@ def train(
         return _carry_out(plan, out, jobs, stack, scheduler, overwrite, as_json, analyse=False)
     run = _plan(document).runs[0]
     try:
-        with bar("training", run.recipe.steps) as progress:
-            recipe = run.recipe.model_dump()
-            series = training.train(run.task, out, model=run.model, progress=progress, **recipe)
+        series = training.train(run.task, out, model=run.model, **run.recipe.model_dump())
     except KeyboardInterrupt:
         _say_how_to_continue(out)
         raise
@@ -148,12 +145,12 @@ def _read(source: Any, assignments: tuple[str, ...], device: str | None) -> "Doc
 
 def _plan(document: "Document", out: Path | None = None, overwrite: bool = False) -> "Study":
     """The study as it is given, or with `out` as it continues the one in that folder."""
-    from mixlens.bars import working
+    from mixlens.bars import bar
     from mixlens.cli.printing import note
     from mixlens.studies.continuing import kept_settings, plan_in
     from mixlens.studies.plan import plan_document
 
-    with working("checking the study"):
+    with bar("checking the study"):
         plan = plan_in(out, document, overwrite=overwrite) if out else plan_document(document)
     if kept := kept_settings(plan, document):
         note(f"Continuing the study in {out}, which has {joined(kept)}.")

@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from mixlens.catalogue.analyses import all_entries
-from mixlens.catalogue.comparing import COMPARISON
+from mixlens.catalogue.analyses import COMPARISON, all_entries
 from mixlens.catalogue.sentences import plural
 from mixlens.catalogue.summary import Summary
 from mixlens.report.wording import listed

@@ -4,16 +4,16 @@ A worker may be on another host, so it reports through a file in its run's folde
 """
 
 import itertools
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import xarray as xr
-from rich.progress import TaskID
 
-from mixlens.bars import bars, every, in_notebook
+from mixlens.bars import Bar, bar, every, quiet
 from mixlens.errors import DivergedError, MixlensError
 from mixlens.interp.computing import adjusted
 from mixlens.interp.workers import Workers, unshared
@@ -60,6 +60,7 @@ class Outcome:
     results: dict[str, xr.Dataset | MixlensError] = field(default_factory=dict)
 
 
+@quiet()  # it reports through its file
 def analysis_job(
     run: Run,
     folder: Path,
@@ -103,7 +104,7 @@ def _measure(
         here = adjusted(workers=Workers(), device=run.recipe.device, on_checkpoint=advance)
         remedy = f"give fewer --jobs, or lower analyses.{name}.n_sequences"
         with threads(run.recipe.threads), here, explaining_memory("the analysis", remedy):
-            outcome.results[name] = analysis.with_both_spaces().run(series)
+            outcome.results[name] = analysis.in_study().run(series)
     except MixlensError as error:
         outcome.results[name] = error
         outcome.failures.append(f"{name} of {run.name}: {error}")
@@ -127,7 +128,7 @@ class _Reporter:
             if not self._held.is_held():
                 raise _Abandoned(f"the study in {self._held.path.parent} was stopped")
             with suppress(OSError):
-                self._file.write_text(f"{stage} {done} {total}\n")
+                self._file.write_text(f"{stage} {done} {total}\n", encoding="utf-8")
 
 
 @contextmanager
@@ -140,31 +141,29 @@ def watch(folders: Mapping[str, Path], *, show: bool) -> Iterator[None]:
     if not show:
         yield
         return
-    shown: dict[str, TaskID] = {}
+    shown: dict[str, tuple[Bar, ExitStack]] = {}
 
     def refresh() -> None:
         for name, file in list(files.items()):
             try:
-                stage, *numbers = file.read_text().rsplit(maxsplit=2)
+                stage, *numbers = file.read_text(encoding="utf-8").rsplit(maxsplit=2)
                 done, total = map(int, numbers)
             except (OSError, ValueError):
                 continue
             if stage not in (_WAITING, _DONE):
                 if name not in shown:
-                    shown[name] = progress.add_task(name, total=1)
-                title = f"{name}: {stage}"
-                progress.update(shown[name], description=title, completed=done, total=total)
+                    opened = all_bars.enter_context(ExitStack())
+                    shown[name] = opened.enter_context(bar(name)), opened
+                own = shown[name][0]
+                own.name, own.done, own.total = f"{name}: {stage}", done, total
             elif name in shown:
-                progress.remove_task(shown.pop(name))
+                shown.pop(name)[1].close()
             if stage == _DONE:
-                progress.advance(overall)
+                overall.advance()
                 del files[name]
-                if not in_notebook():
-                    line = f"[{len(folders) - len(files)}/{len(folders)}] {name}"
-                    progress.console.print(line, markup=False, highlight=False)
+                print(f"[{overall.done}/{len(folders)}] {name}", file=sys.stderr)
 
-    with bars() as progress:
-        overall = progress.add_task("runs done", total=len(folders))
+    with bar("runs done", len(folders)) as overall, ExitStack() as all_bars:
         with every(_REPORT_SECONDS, refresh):
             yield
         refresh()

@@ -19,7 +19,7 @@ from mixlens.interp.declaring import collecting
 from mixlens.interp.inputs.parts import named_sets
 from mixlens.interp.interventions.edges import placed_sets
 from mixlens.interp.interventions.grafting import graft_sets
-from mixlens.interp.lengths import DEFAULT_LENGTHS, Limit, shortened
+from mixlens.interp.lengths import Limit, shortened
 from mixlens.interp.lift import UntrainedRun
 from mixlens.interp.scoring import as_lengths, prompts_of
 from mixlens.models.config import ModelConfig, resolve
@@ -58,18 +58,16 @@ class Measurement:
 
     def fitted(self, limits: Iterable[Limit]) -> "Measurement":
         """With a default length chosen now, as one that fits all these tasks and models."""
-        default = DEFAULT_LENGTHS.get(self.entry.function.__name__)
-        if default is None or self.options["length"] is not None:
+        if self.entry.default_length is None or self.options["length"] is not None:
             return self
         sampling = {k: v for k, v in self.options.items() if k in _SAMPLING_OPTIONS}
-        length = shortened(default, limits, **sampling)
+        length = shortened(self.entry.default_length(), limits, **sampling)
         return replace(self, options={**self.options, "length": length})
 
-    def with_both_spaces(self) -> "Measurement":
-        """A study draws the fit of logits beside that of probabilities, which leads."""
-        if self.entry.name == "decomposition" and self.options["space"] == "probability":
-            return replace(self, options={**self.options, "space": "both"})
-        return self
+    def in_study(self) -> "Measurement":
+        """With the options that a study changes in order to draw more."""
+        changes = self.entry.in_study(self.options) if self.entry.in_study else {}
+        return replace(self, options={**self.options, **changes})
 
     def covers(self, point: Point) -> bool:
         """Whether the run at this point of a sweep is analysed."""
@@ -88,7 +86,8 @@ class Measurement:
     def run(self, source: Any, **inputs: Any) -> xr.Dataset:
         """Analyse a model, a series or a sweep. `inputs` are what was read from a user's files."""
         result = self._measure(source, inputs)
-        if reading := self.entry.reading:
+        if self.entry.reading:
+            reading = self.entry.reading()
             return reading(result, **self._options_for(reading))
         return result
 

@@ -1,7 +1,6 @@
 """Writing an analysis's result, tables and figures, without losing another's."""
 
 import io
-import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -15,7 +14,6 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
-from mixlens.catalogue.causes import STORY, story_figures
 from mixlens.catalogue.entry import Entry
 from mixlens.claims.judging import Finding
 from mixlens.errors import MixlensError
@@ -135,15 +133,13 @@ def write_analysis(
 
 def figure_job(entry: Entry, results: Mapping[str, xr.Dataset]) -> Callable[[], Files]:
     """The drawing of one analysis of a study, for a worker. It holds only the results it needs."""
-    needed = STORY if entry.name == "causes" else ()
-    others = {name: results[name] for name in needed if name in results}
-    return partial(figure_files, entry, results[entry.name], others)
+    return partial(figure_files, entry, results[entry.name], entry.others_in(results))
 
 
 def figure_files(entry: Entry, result: xr.Dataset, others: Mapping[str, xr.Dataset]) -> Files:
     """Each figure as PNG and as SVG, with the analysis's name inside for the report to find."""
     files = {}
-    for stem, figure in itertools.chain(entry.figures(result), story_figures(result, others)):
+    for stem, figure in entry.figures(result, others):
         _lay_out(figure)
         for suffix in ("svg", "png"):
             files[f"figures/{stem}.{suffix}"] = _render(figure, suffix, entry.name)

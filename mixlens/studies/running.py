@@ -1,15 +1,16 @@
 """Carrying a study out: train each run, measure it, and write what the runs show together."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
 
-from mixlens.bars import working
+from mixlens.bars import bar, quiet
 from mixlens.catalogue import comparing
-from mixlens.catalogue.analyses import with_borrowed
+from mixlens.catalogue.analyses import COMPARISON, with_borrowed
 from mixlens.claims.judging import Finding
 from mixlens.errors import MixlensError, require_integer
 from mixlens.files import PathLike, remove_partial_files
@@ -166,7 +167,8 @@ def carry_out(
     require_lens()
     output = OutputFolder(out, overwrite)
     _require_room(study, output, analyse=analyse)
-    with lease(out) as held, place(recipes, jobs, client) as where:
+    shown = nullcontext() if progress else quiet()
+    with shown, lease(out) as held, place(recipes, jobs, client) as where:
         where.analysts.require_shared([held.path])
         for folder in (out, out / "results", out / "figures", out / RECORDS):
             remove_partial_files(folder)
@@ -174,7 +176,7 @@ def carry_out(
         with watch({run.name: run.folder(out) for run in runs}, show=progress):
             outcomes = _train_and_analyse(runs, analyses, where, held, stack)
         failures = [failure for outcome in outcomes for failure in outcome.failures]
-        with working("writing the tables, figures and report", show=progress):
+        with bar("writing the tables, figures and report"):
             results = _combine_runs(runs, analyses, outcomes)
             findings, figures = _judge_and_write(results, analyses, output, where.analysts)
             if study.comparison and study.comparison["of"] in results:
@@ -253,7 +255,7 @@ def _add_comparison(
     out: OutputFolder, results: dict[str, xr.Dataset], of: str, **options: Any
 ) -> list[Path]:
     """Add the study's comparison to `results`, write it, and return its figures."""
-    entry = comparing.COMPARISON
+    entry = COMPARISON
     results[entry.name] = entry.function(results[of], **options)
     return write_analysis(out, entry, results[entry.name], figure_job(entry, results)())
 

@@ -4,14 +4,14 @@ import json
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mixlens.bars import bar, in_notebook
+from mixlens.bars import bar, quiet
 from mixlens.errors import DivergedError, MixlensError, MixlensWarning
 from mixlens.files import PathLike, remove_partial_files
 from mixlens.memory import explaining_memory
@@ -68,7 +68,7 @@ def train(
         during: interventions, each over its own `steps`: a `Freeze`, a `Knockout` by "zero" or
             "noise", or a `Clamp` to a named pattern. Analyses of a checkpoint switch on the
             knockouts and clamps of the update that led to it; `Series.bare` leaves them off.
-        progress: called with each step that is done. A notebook by default shows a bar.
+        progress: called with each step that is done. By default long training shows a bar.
         recipe: the fields of `TrainConfig`, such as `steps`, `batch_size`, `lr` and `seed`.
 
     Returns:
@@ -89,9 +89,10 @@ def train(
     if not is_finished(run):
         with (
             explaining_memory("training", "lower batch_size, or the size of the model"),
-            bar("training", config.steps, show=progress is None and in_notebook()) as advance,
+            quiet() if progress else nullcontext(),
+            bar("training", config.steps) as shown,
         ):
-            [error] = train_stack([run], advance if progress is None else progress)
+            [error] = train_stack([run], progress or shown.move_to)
             if error is not None:
                 raise error
     return open_series(run.folder, task=task)

@@ -190,7 +190,11 @@ def entropy(
 
 @pytest.mark.usefixtures("legible_figures")
 def test_a_new_analysis_is_its_function_and_one_entry(cli, tmp_path, monkeypatch):
-    monkeypatch.setitem(ANALYSES, "entropy", Entry(entropy))
+    monkeypatch.setitem(
+        ANALYSES,
+        "entropy",
+        Entry("entropy", lambda: entropy, "The mean entropy of the predictions"),
+    )
     study = {
         "task": {"n_chains": 3, "length": 12},
         "model": {"d_model": 8, "n_heads": 2, "n_layers": 1},
@@ -219,7 +223,9 @@ def test_the_generic_plot_draws_the_largest_of_many_entries(over, text_faults):
     coords = {**over, "layer": range(3), "head": range(5)}
     shape = [len(values) for values in coords.values()]
     values = xr.DataArray(np.arange(math.prod(shape), dtype=float).reshape(shape), coords)
-    [(_, figure)] = Entry(entropy).figures(make_result("entropy", {"entropy": values}))
+    [(_, figure)] = Entry("entropy", lambda: entropy, "Entropy").figures(
+        make_result("entropy", {"entropy": values})
+    )
     ax = figure.axes[0]
     assert text_faults(figure) == []
     assert "10 largest of 15" in " ".join(f"{ax.get_xlabel()} {ax.get_ylabel()}".split())

@@ -86,7 +86,8 @@ def test_a_study_and_a_command_give_the_same_result(name, cli, tmp_path):
     entry, result = ANALYSES[name], done.results[name]
     said = ml.summary(result)
     assert f"{said}\n" == (done.out / "results" / f"{name}.txt").read_text()
-    assert entry.summary is None or said.text == entry.summary(result).text
+    assert entry.summary is None or said.text == entry.summary()(result).text
+    assert ml.provenance(result)["analysis"] == entry.recorded_as
     for dim in result.dims:
         assert str(ml.summary(result.isel({dim: -1})))
     assert [path.stem for path in done.figures if caption_key(path.stem) is None] == []

@@ -45,7 +45,7 @@ def test_every_command_is_listed_once_and_has_its_help(cli):
 
 
 def test_a_new_entry_is_a_command(cli, monkeypatch):
-    monkeypatch.setitem(ANALYSES, "own_loss", Entry(ml.loss, name="own_loss"))
+    monkeypatch.setitem(ANALYSES, "own_loss", Entry("own_loss", lambda: ml.loss, "Loss"))
     assert listed(cli("commands").out.partition("Others:")[2]) == ["own-loss"]
     assert "--n-sequences N" in cli("own-loss", "--help").out
 

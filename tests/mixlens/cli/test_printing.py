@@ -92,12 +92,11 @@ def test_a_line_of_progress_holds_whole_states():
 @pytest.mark.parametrize("long", [False, True])
 def test_only_long_work_reports_progress_to_a_log(long, capsys, monkeypatch):
     monkeypatch.setattr(bars, "FIRST_LINE", 0.05 if long else 3600)
-    with bars.bar("training", 10) as progress, bars.working("loading"):
-        progress(4)
-        time.sleep(0.5 * long)
+    monkeypatch.setattr(bars, "FIRST_BAR", 0)
+    monkeypatch.setattr(bars, "BETWEEN_LINES", 0.05)
+    for step in bars.track(range(10), "training"):
+        with bars.bar("saving"), bars.quiet(), bars.bar("hidden"):
+            time.sleep(0.3 * (long and step == 4))
     out, err = capsys.readouterr()
     assert out == ""
-    assert (
-        sorted(re.findall(r"training \d+/10|still loading", err))
-        == ["still loading", "training 4/10"] * long
-    )
+    assert ("] training 4/10; saving\n" in err) if long else err == ""

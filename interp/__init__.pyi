@@ -1,0 +1,4 @@
+# ruff: noqa: TID251
+from . import circuits as circuits
+from . import lengths as lengths
+from . import plots as plots

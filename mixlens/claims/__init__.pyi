@@ -1,0 +1,4 @@
+from . import bayes as bayes
+from . import beliefs as beliefs
+from . import causes as causes
+from . import markov as markov
