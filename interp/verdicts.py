@@ -10,8 +10,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeVar
 
 import numpy as np
-import scipy.spatial
-import scipy.stats
+import scipy
 from numpy.typing import ArrayLike
 
 from mixlens.errors import MixlensError

@@ -16,10 +16,10 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import scipy
 import xarray as xr
 from annotated_types import Ge, Lt
 from numpy.typing import NDArray
-from scipy.special import stdtr
 
 from mixlens.errors import MixlensError, brief, joined, require_choice
 from mixlens.interp.axes import finished_only, last_checkpoint, run_axes, seed_axes
@@ -313,7 +313,7 @@ def paired_tests(differences: Array, alpha: float) -> PairedTests:
         seeds = known[:, tested].any(axis=1)
         values, n = filled[seeds][:, tested], pairs[tested]
         error = _standard_error(mean[tested], (values**2).sum(axis=0), n)
-        raw = 2 * stdtr(n - 1, -abs(mean[tested]) / error)
+        raw = 2 * scipy.special.stdtr(n - 1, -abs(mean[tested]) / error)
         swapped = _least_p_values(values, n, _swaps(len(values), alpha))
         orders = len(swapped) + 1
         beaten = np.searchsorted(swapped, raw, side="right")
@@ -357,7 +357,7 @@ def _least_p_values(values: Array, pairs: NDArray[np.int64], signs: Array) -> Ar
             unequal = means.max(axis=1, where=means < 1 - _ROUNDING**2, initial=0)
             largest = np.stack([means.max(axis=1), unequal])
             t = (largest / _standard_error(largest, n, n)).max(axis=0)
-            least = np.minimum(least, 2 * stdtr(n - 1, -t))
+            least = np.minimum(least, 2 * scipy.special.stdtr(n - 1, -t))
     # A swap that ties with the data counts against them, whatever the rounding.
     return np.sort(least) * (1 - _ROUNDING)
 

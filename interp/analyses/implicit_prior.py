@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
-import scipy.stats
+import scipy
 import torch
 import xarray as xr
 from annotated_types import Ge, Le

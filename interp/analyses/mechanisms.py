@@ -6,10 +6,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import scipy.optimize
+import scipy
 import torch
 from jaxtyping import Bool, Float
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from mixlens.errors import MixlensError, require_choice
@@ -272,7 +271,7 @@ def confounded(gram: Array) -> list[list[int]]:
     # Adding the constant direction keeps it out of the null space: weights must sum to 1.
     values, vectors = np.linalg.eigh(centring @ gram @ centring / scale + 1)
     null = vectors[:, values < _SAME]
-    _, group = connected_components(abs(null @ null.T) > 0.01, directed=False)
+    _, group = scipy.sparse.csgraph.connected_components(abs(null @ null.T) > 0.01, directed=False)
     groups = [np.flatnonzero(group == label).tolist() for label in np.unique(group)]
     return [members for members in groups if len(members) > 1]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import scipy.optimize
+import scipy
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float

@@ -4,7 +4,7 @@ import textwrap
 from typing import Any
 
 import numpy as np
-import scipy.ndimage
+import scipy
 import xarray as xr
 from matplotlib import patheffects
 from matplotlib.axes import Axes

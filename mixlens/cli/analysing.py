@@ -27,8 +27,8 @@ from mixlens.models.training.trainer import require_device
 from mixlens.studies.document import STUDY_FILE
 from mixlens.studies.measuring import Measurement
 from mixlens.studies.outputs import (
+    draw,
     earlier_result,
-    figure_files,
     refusal,
     require_same_source,
     write_analysis,
@@ -54,7 +54,7 @@ class Analysed:
         if out is None:
             return
         with bar("writing the tables and figures"):
-            figures = write_analysis(out, entry, result, figure_files(entry, result, {}))
+            figures = write_analysis(out, entry, result, draw(entry, result, {}))
         for path in figures:
             printing.note(f"wrote {path}")
         printing.note(f"wrote {out.path / 'results' / entry.name}.nc and .csv")

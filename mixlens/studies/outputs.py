@@ -1,24 +1,20 @@
 """Writing an analysis's result, tables and figures, without losing another's."""
 
-import io
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import numpy as np
 import pandas as pd
 import xarray as xr
-from matplotlib.figure import Figure
 
-from mixlens.catalogue.entry import Entry
+from mixlens import catalogue
+from mixlens.catalogue.entry import Entry, Results
 from mixlens.claims.judging import Finding
 from mixlens.errors import MixlensError
 from mixlens.interp.lift import weights_digest
-from mixlens.interp.plots.keys import DPI
 from mixlens.interp.results import load_result, netcdf_bytes, provenance
 from mixlens.interp.tables import csv_text
 from mixlens.models.series import Series
@@ -131,37 +127,9 @@ def write_analysis(
     return [out.path / file for file in figures if file.endswith(".png")]
 
 
-def figure_job(entry: Entry, results: Mapping[str, xr.Dataset]) -> Callable[[], Files]:
-    """The drawing of one analysis of a study, for a worker. It holds only the results it needs."""
-    return partial(figure_files, entry, results[entry.name], entry.others_in(results))
-
-
-def figure_files(entry: Entry, result: xr.Dataset, others: Mapping[str, xr.Dataset]) -> Files:
-    """Each figure as PNG and as SVG, with the analysis's name inside for the report to find."""
-    files = {}
-    for stem, figure in entry.figures(result, others):
-        _lay_out(figure)
-        for suffix in ("svg", "png"):
-            files[f"figures/{stem}.{suffix}"] = _render(figure, suffix, entry.name)
-    return files
-
-
-def _lay_out(figure: Figure) -> None:
-    """Once for both files. A figure that has a layout engine is drawn twice for each."""
-    if engine := figure.get_layout_engine():
-        engine.execute(figure)
-        with matplotlib.rc_context(
-            {"figure.autolayout": False, "figure.constrained_layout.use": False}
-        ):
-            figure.set_layout_engine(None)
-
-
-def _render(figure: Figure, suffix: str, source: str) -> bytes:
-    buffer = io.BytesIO()
-    dpi = min(DPI, 8000 / max(figure.get_size_inches()))
-    with matplotlib.rc_context({"svg.hashsalt": "mixlens"}):
-        figure.savefig(buffer, format=suffix, dpi=dpi, metadata={"Date": None, "Source": source})
-    return buffer.getvalue()
+def draw(entry: Entry, result: xr.Dataset, others: Results) -> Files:
+    """The figures of one analysis. Only the process that draws them imports matplotlib."""
+    return catalogue.figures.files.figure_files(entry, result, others)
 
 
 def write_findings(out: OutputFolder, findings: Sequence[Finding]) -> None:

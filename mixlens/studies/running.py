@@ -30,8 +30,8 @@ from mixlens.studies.document import STUDY_FILE, Document, locate, read_document
 from mixlens.studies.jobs import Outcome, analysis_job, train_job, watch
 from mixlens.studies.measuring import Measurement
 from mixlens.studies.outputs import (
+    draw,
     earlier_result,
-    figure_job,
     require_same_models,
     write_analysis,
     write_findings,
@@ -243,7 +243,7 @@ def _judge_and_write(
 ) -> tuple[list[Finding], list[Path]]:
     """Write each result with its figures, which the workers draw while the claims are judged."""
     entries = [analyses[name].entry for name in results]
-    drawing = [workers.submit(figure_job(entry, results)) for entry in entries]
+    drawing = [workers.submit(draw, e, results[e.name], e.others_in(results)) for e in entries]
     findings = [finding for entry in entries for finding in entry.judge(results[entry.name])]
     figures = []
     for entry, drawn in zip(entries, drawing, strict=True):
@@ -257,7 +257,7 @@ def _add_comparison(
     """Add the study's comparison to `results`, write it, and return its figures."""
     entry = COMPARISON
     results[entry.name] = entry.function(results[of], **options)
-    return write_analysis(out, entry, results[entry.name], figure_job(entry, results)())
+    return write_analysis(out, entry, results[entry.name], draw(entry, results[entry.name], {}))
 
 
 def _is_finished(run: Training) -> bool:

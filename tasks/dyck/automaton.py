@@ -11,7 +11,7 @@ from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
-import scipy.optimize
+import scipy
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int

@@ -8,7 +8,7 @@ from fractions import Fraction
 from functools import cache
 
 import numpy as np
-import scipy.stats
+import scipy
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Int

@@ -49,7 +49,7 @@ def out(finished, tmp_path):
 @pytest.fixture
 def no_figures(monkeypatch):
     """They take most of a tiny study's time."""
-    monkeypatch.setattr("mixlens.studies.outputs.figure_files", lambda *_, **__: {})
+    monkeypatch.setattr("mixlens.studies.running.draw", lambda *_, **__: {})
 
 
 @pytest.mark.parametrize(
