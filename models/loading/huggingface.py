@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mixlens.bars import working
+from mixlens.bars import bar
 from mixlens.errors import MixlensError, brief, first_line
 from mixlens.files import read_table
 from mixlens.models.lens import HookedTransformer, is_hooked_transformer
@@ -178,7 +178,7 @@ def load_pretrained(
     source: Revision | Path, given: Mapping[str, Any], *, trust: bool
 ) -> Pretrained:
     """The model of a revision or a folder, in float32, with the attribute `tokenizer`."""
-    with working(f"loading {source}"):
+    with bar(f"loading {source}"):
         folder = base = _folder(source)
         sources = [source]
         if has_adapter(folder):
