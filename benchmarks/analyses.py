@@ -1,100 +1,93 @@
-"""Decomposition, decoding and sampling, against what a notebook would do."""
+"""Every analysis with default options, beside the forward passes that it needs, as Markdown.
 
-import tempfile
+Times are CPU seconds on one thread. Each ratio is between times of the same run, so it holds on a
+busy machine too.
+"""
 
-import numpy as np
-import scipy.optimize
+import functools
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
 import torch
-from torch import Tensor
-from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
 
-import mixlens as ml
-from benchmarks.harness import observe, race
+from benchmarks.harness import observe
+from benchmarks.jobs import ENTRIES, Job, Small, subjects
 
-
-def _decomposition(folder: str) -> None:
-    task = ml.MarkovMixture(64, 10, length=512)
-    recipe = {"steps": 4, "batch_size": 2, "first_checkpoint": 1}
-    series = ml.train(task, folder, model={"d_model": 64}, **recipe)
-
-    @torch.no_grad()
-    def notebook() -> list[np.ndarray]:
-        """Weights alone: no held-out check, no OOD KL and no intervals."""
-        tokens = task.sample(60).tokens
-        columns = [mechanism(tokens).exp().flatten() for mechanism in task.mechanisms().values()]
-        design = np.stack([*columns, np.full(len(columns[0]), 0.1)], axis=1).astype(float)
-        design, found = np.vstack([design, np.full(5, 1e4)]), []
-        for model in map(series.load, series.steps):
-            seen = torch.cat([model(part) for part in tokens.split(4)]).softmax(dim=-1).flatten()
-            found.append(scipy.optimize.nnls(design, np.append(seen, 1e4))[0])
-        return found
-
-    def ours() -> np.ndarray:
-        return ml.decompose(series, space="probability", n_sequences=60)["weight"].values
-
-    title = f"decomposition, paper: {len(series)} checkpoints, 60 x 512"
-    race(title, {"mixlens": ours, "TransformerLens": notebook}, 1)
+FOLDER = Path("out/bench")
+MODELS = list(subjects(FOLDER))
+MOST_BYTES = 2e9
+# An analysis that needs more passes than this ablates many parts, and may take four stock passes.
+_FEW_PASSES = 8
+# The most that these may cost on distilgpt2, as a share of the passes that they need.
+_TARGETS = {"knockout": 0.5, "path_patch": 2.5}
 
 
-def _mechanisms() -> None:
-    task = ml.MarkovMixture(2048, 10, length=512)
-    tokens = task.sample(300).tokens
-    _, seconds, peak = observe(lambda: [m(tokens) for m in task.mechanisms().values()])
-    print(f"four mechanisms, n = 2048, 300 x 512: {seconds:.1f} s, {peak / 1e6:.0f} MB")
+class Timing(NamedTuple):
+    seconds: float
+    needed: float
+    peak: float
 
 
-def _decoding() -> None:
-    task = ml.DyckMixture(["()[]", "(){}", "[]{}"])
-    model = ml.build_model(
-        task,
-        ml.ModelConfig(n_layers=3, d_model=20, n_heads=5, positional_embedding_type="sinusoidal"),
-    )
-    prompts = torch.randint(3, 9, (64, 10), generator=torch.Generator().manual_seed(0))
-
-    @torch.no_grad()
-    def cached(new: int) -> Tensor:
-        cache, parts = (
-            TransformerLensKeyValueCache.init_cache(model.cfg, "cpu", len(prompts)),
-            [prompts],
-        )
-        for _ in range(new):
-            logits = model(
-                parts[-1], past_kv_cache=cache, attention_mask=torch.ones_like(parts[-1])
-            )
-            parts.append(logits[:, -1:].argmax(dim=-1))
-        return torch.cat(parts, dim=1)
-
-    for new in (24, 200):
-        contenders = {
-            "mixlens": lambda new=new: ml.decode(model, prompts, max_new_tokens=new).tokens,
-            "TransformerLens": lambda new=new: cached(new),
-        }
-        race(f"greedy decoding, Dyck: 64 prompts, {new} tokens", contenders, 3)
+def _seconds(function: Callable[[], Any]) -> float:
+    start = time.process_time()
+    function()
+    return time.process_time() - start
 
 
-def _sampling() -> None:
-    task = ml.MarkovMixture(64, 10, length=512)
-
-    def notebook() -> Tensor:
-        chain = torch.multinomial(task.prior, 1024, replacement=True)
-        states = [torch.multinomial(task.stationary[chain], 1)[:, 0]]
-        for _ in range(511):
-            states.append(torch.multinomial(task.matrices[chain, states[-1]], 1)[:, 0])
-        return torch.stack(states, dim=1)
-
-    def shares(tokens: Tensor) -> Tensor:
-        return tokens.flatten().bincount() / tokens.numel()
-
-    contenders = {
-        "mixlens": lambda: shares(task.sample(1024).tokens),
-        "torch loop": lambda: shares(notebook()),
-    }
-    race("sampling, paper: 1,024 x 512", contenders, 5, tolerance=0.01)
+@functools.cache
+def _seconds_of_pass(one_pass: Callable[[], Any]) -> float:
+    return min(_seconds(one_pass) for _ in range(3))
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        _decomposition(folder)
-    _mechanisms()
-    _decoding()
-    _sampling()
+def _measure(job: Job) -> Timing:
+    """A quick analysis is run again, since a first call also imports and compiles."""
+    needed, runs = job.passes * _seconds_of_pass(job.one_pass), []
+    peak = observe(lambda: runs.append(_seconds(job.call)))[2]
+    if runs[0] < 3:
+        runs.append(_seconds(job.call))
+    return Timing(min(runs), needed, peak)
+
+
+def _marked(text: str, missed: bool) -> str:
+    return f"**{text}**" if missed else text
+
+
+def _cell(name: str, model: str, job: Job, stock: float | None) -> str:
+    seconds, needed, peak = _measure(job)
+    ratio = seconds / needed
+    missed = model == "distilgpt2" and ratio > _TARGETS.get(name, ratio)
+    cell = f"{seconds:.2f} / {needed:.2f} = {_marked(f'{ratio:.1f}', missed)}"
+    cell += ", " + _marked(f"{peak / 1e6:,.0f} MB", peak > MOST_BYTES)
+    if stock is not None:
+        limit = 1 if job.passes <= _FEW_PASSES else 4
+        cell += ", " + _marked(f"{seconds / stock:.2f} TL", seconds > limit * stock)
+    return cell
+
+
+def main(names: Sequence[str], models: Sequence[str]) -> bool:
+    """Print the table, and return whether every analysis ran. Bold figures miss their target."""
+    torch.set_num_threads(1)
+    cells: dict[tuple[str, str], str] = {}
+    for model in models:
+        subject, stock = subjects(FOLDER)[model], None
+        if model == "paper" and isinstance(subject, Small):
+            subject.job("loss")  # trains the model
+            stock = _seconds(subject.stock_pass)
+        for name in names:
+            if (job := subject.job(name)) is None:
+                continue
+            try:
+                cells[name, model] = note = _cell(name, model, job, stock)
+            except Exception as error:  # one failure mustn't cost the rest of a long run
+                cells[name, model], note = "failed", repr(error)
+            print(f"{model}, {name}: {note}", file=sys.stderr, flush=True)
+        if stock is not None:
+            print(f"{model}: 1 TL is {stock:.1f} s", file=sys.stderr)
+    print(f"\n| analysis | {' | '.join(models)} |\n|---|{'---|' * len(models)}")
+    for name in names:
+        row = " | ".join(cells.get((name, model), "") for model in models)
+        print(f"| `{ENTRIES[name].command}` | {row} |")
+    return "failed" not in cells.values()
