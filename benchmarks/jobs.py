@@ -20,7 +20,8 @@ from mixlens.catalogue.entry import Entry
 from mixlens.interp.calling import Caller
 from mixlens.interp.inputs.batches import as_batch, tokenised
 
-ENTRIES = ANALYSES | {"circuit_model_distance": Entry(ml.circuits.circuit_model_distance)}
+_DISTANCE = Entry("circuit_model_distance", lambda: ml.circuits.circuit_model_distance)
+ENTRIES = ANALYSES | {_DISTANCE.name: _DISTANCE}
 PROMPTS = 300
 """A pass of a small model is over this many sequences."""
 
@@ -138,7 +139,8 @@ class Pretrained:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        names = list(itertools.permutations("Mary John Tom Sarah Paul Anna".split(), 2))[:24]
+        people = "Mary", "John", "Tom", "Sarah", "Paul", "Anna"
+        names = list(itertools.permutations(people, 2))[:24]
         template = "When {} and {} went to the store, {} gave a drink to"
         self.prompts = [template.format(a, b, b) for a, b in names]
         self.counterfactuals = [template.format(a, b, a) for a, b in names]
