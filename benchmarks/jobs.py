@@ -20,7 +20,7 @@ from mixlens.catalogue.entry import Entry
 from mixlens.interp.calling import Caller
 from mixlens.interp.inputs.batches import as_batch, tokenised
 
-_DISTANCE = Entry("circuit_model_distance", lambda: ml.circuits.circuit_model_distance)
+_DISTANCE = Entry("circuit_model_distance", lambda: ml.circuits.circuit_model_distance, heading="")
 ENTRIES = ANALYSES | {_DISTANCE.name: _DISTANCE}
 PROMPTS = 300
 """A pass of a small model is over this many sequences."""
