@@ -1,7 +1,7 @@
 """What analyses know of a model: its shape, and the sites where it can be read and edited."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -66,6 +66,10 @@ Trace = dict[Site, Tensor]
 """Activations of an intact pass, from which an edited pass on the same tokens can start."""
 
 
+class StopPass(Exception):
+    """An edit raises this to end a pass of which it has seen enough. The caller suppresses it."""
+
+
 UNLIMITED = 2**31
 
 
@@ -119,11 +123,26 @@ def ends_with_heads(cfg: Any, layer: int) -> bool:
 
 
 class Unembedding(NamedTuple):
-    """The logits are `norm(stream) @ W_U + b_U`. `norm` has the attributes of TransformerLens's."""
+    """The logits are `norm(stream) @ W_U + b_U`. `norm` has TransformerLens's `w`, `b` and `eps`."""
 
     norm: Any
     W_U: Float[Tensor, "d_model vocab"]
     b_U: Float[Tensor, "vocab"]
+
+
+class HeadInputs(NamedTuple):
+    """A head's query is `norm(stream) @ W["Q"][head] + b["Q"][head]`, and so for "K" and "V".
+
+    A key or a value that heads share is repeated for each. `norm` is as in `Unembedding`.
+    """
+
+    norm: Any
+    W: Mapping[str, Float[Tensor, "head d_model d_head"]]
+    b: Mapping[str, Float[Tensor, "head d_head"]]
+
+
+PartKey = tuple[int, int | None] | str
+"""(layer, head), (layer, None) for the layer's MLP, "embed" or "unembed"."""
 
 
 class Backend(ABC):
@@ -171,6 +190,22 @@ class Backend(ABC):
 
     @abstractmethod
     def unembedding(self) -> Unembedding: ...
+
+    def head_inputs(self, layer: int) -> HeadInputs: ...
+
+    def score_matrices(
+        self, layer: int, query: int, keys: Sequence[int]
+    ) -> Float[Tensor, "key d_head d_head"]:
+        """M such that a head's score between two positions is `q @ M @ k`, with scale and rotation.
+
+        It refuses a key that the query doesn't see, and heads that aren't linear in q, k and v.
+        """
+
+    def weights_of(self, parts: Collection[PartKey]) -> dict[str, Any]:
+        """For each parameter that these parts have a share in, by its name, the index of that share.
+
+        A part comes with the norm that only it reads. What several parts share, it takes all to get.
+        """
 
     def lacks(self, site: Site) -> str | None:
         """Why this site can't be read or edited, if it can't."""

@@ -1,25 +1,37 @@
 """A module's own forward pass, with edits made by hooks and with shortcuts that were verified."""
 
+import copy
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mixlens.errors import MixlensError, first_line
-from mixlens.models.forward.backend import Backend, Edits, Site, Trace, Unembedding
-from mixlens.models.forward.modules import hooks, inputs
+from mixlens.models.forward.backend import (
+    Backend,
+    Edits,
+    HeadInputs,
+    PartKey,
+    Site,
+    Trace,
+    Unembedding,
+)
+from mixlens.models.forward.modules import hooks, linear, weights
 from mixlens.models.forward.modules.hooks import Attentions, Change, state_of
 from mixlens.models.forward.modules.inputs import INPUTS, Inputs
-from mixlens.models.forward.modules.probing import close, logits_of, require_positions, running
+from mixlens.models.forward.modules.layout import text_config
+from mixlens.models.forward.modules.probing import Setup, close, logits_of, require_positions
 from mixlens.models.forward.modules.wrapping import layout_of, unwrapped
 from mixlens.models.precision import dtype_of
 
 _ORDER = ("resid_pre", "pattern", "z", "attn_out", "resid_mid", "post", "mlp_out", "resid_post")
 _AFTER_HEADS = _ORDER[2:]
+_AFTER_MLP_INPUT = {"mlp_in", "post", "mlp_out", "resid_post"}
 _LATE = 4
 """Shortcuts are checked on this many last positions."""
 
@@ -28,16 +40,37 @@ class Shortcuts(NamedTuple):
     """What a pass leaves out.
 
     Attributes:
+        gelu: GPT-2's activation as eight operations, in favour of torch's one.
         logits: those at positions that aren't selected.
         last_mlp: the last MLP at those positions.
+        last_heads: the last output projection at those positions.
         below: this many layers, whose output is in the trace.
         attention: that of the next layer, whose `z` is in the trace.
     """
 
+    gelu: bool = False
     logits: bool = False
     last_mlp: bool = False
+    last_heads: bool = False
     below: int = 0
     attention: bool = False
+
+
+_FROM_MOST_TO_NONE = (
+    Shortcuts(gelu=True, logits=True, last_mlp=True, last_heads=True),
+    Shortcuts(gelu=True, logits=True, last_mlp=True),
+    Shortcuts(logits=True),
+    Shortcuts(),
+)
+
+
+class Verified(NamedTuple):
+    """The most shortcuts that an intact pass can take, and what it gave on the trial's prompts."""
+
+    shortcuts: Shortcuts
+    tokens: Tensor
+    logits: Tensor
+    trace: Trace
 
 
 class Pass(NamedTuple):
@@ -56,11 +89,13 @@ class ModuleBackend(Backend):
         self.model, self.module, self.layout = model, unwrapped(model), layout_of(model)
         self.cfg, self.unmodified = self.layout.shape, not hooks.has_hooks(self.module)
         self.submodule, self.extrapolates = self.module.get_submodule, self.layout.extrapolates
-        self._multi_head = any(isinstance(m, nn.MultiheadAttention) for m in self.module.modules())
+        self._setup = Setup(self.module)
+        modules = self._setup.modules
+        self._multi_head = [each for each in modules if isinstance(each, nn.MultiheadAttention)]
+        self._gelus = [each for each in modules if type(each).__name__ == "NewGELUActivation"]
         self._inputs = Inputs(self.module, self.layout)
         self._projections: dict[int, tuple[Any, Tensor, Tensor]] = {}
         self._unembedding: Unembedding | None = None
-        self._checked: tuple[Tensor, Tensor, Trace] | None = None
 
     def __call__(
         self,
@@ -75,8 +110,8 @@ class ModuleBackend(Backend):
         if select is None:
             select = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
         try:
-            shortcuts = self._shortcuts(tokens, select, edits, trace or {})
-            if trace is not None and not edits and self.unmodified and not self.layout.no_stream:
+            shortcuts = self._shortcuts(select, edits, trace or {})
+            if trace is not None and not edits and self.unmodified:
                 edits = self._recorders(trace)
             return self._run(tokens, select, edits, trace or {}, shortcuts)
         except torch.OutOfMemoryError:
@@ -101,10 +136,12 @@ class ModuleBackend(Backend):
             # Copies, since the model may go on to change either tensor in place.
             return edits[site](activation.clone()).to(activation.dtype).clone()
 
-        with running(self.module) as stack:
+        with self._setup.running() as stack:
+            if torch.is_grad_enabled():
+                hooks.with_frozen_weights(stack, self._setup.modules)
             attentions = None
             if self._multi_head or any(site.kind == "pattern" for site in edits):
-                attentions = stack.enter_context(Attentions(self.module, *select.shape))
+                attentions = stack.enter_context(Attentions(self._multi_head, *select.shape))
             this = Pass(stack, len(select), select.shape[1], attentions)
             for site in sorted(
                 edits, key=lambda s: _ORDER.index(s.kind) if s.kind in _ORDER else 1
@@ -205,50 +242,56 @@ class ModuleBackend(Backend):
 
         layers = range(self.cfg.n_layers)
         sites = [*(Site("resid_pre", i) for i in layers), *(Site("z", i) for i in layers)]
-        return {site: partial(record, site) for site in sites if not self.lacks(site)}
+        usable = [] if self.layout.no_stream else [site for site in sites if not self.lacks(site)]
+        return {site: partial(record, site) for site in usable}
 
     def _skip(self, stack: ExitStack, select: Tensor, trace: Trace, shortcuts: Shortcuts) -> None:
         layers = self.layout.layers
 
-        def instead(name: Any, compute: Callable[[], Tensor]) -> None:
-            rest = [None] * (self.layout.returns[name] - 1)
-
-            def forward(*_args: Any, **_kwargs: Any) -> Any:
-                return (compute(), *rest) if self.layout.returns[name] else compute()
-
-            hooks.set_for_now(stack, vars(self.submodule(name)), "forward", forward)
+        def skip(name: Any, output: Callable[[], Tensor]) -> None:
+            hooks.skip(stack, self.submodule(name), self.layout.returns[name], output)
 
         def selected(x: Tensor) -> Tensor:
             return x.reshape(*select.shape, -1)[select.to(x.device)][None]
 
-        for layer in layers[: shortcuts.below]:
-            instead(layer.block, trace[Site("resid_pre", shortcuts.below)].clone)
+        def spread(x: Tensor) -> Tensor:
+            # NaN shows if the other positions are read after all, but would spoil gradients.
+            unread = 0 if torch.is_grad_enabled() else torch.nan
+            whole = x.new_full((*select.shape, x.shape[-1]), unread)
+            return whole.index_put((select.to(x.device),), x.reshape(-1, x.shape[-1]))
+
+        for module in self._gelus if shortcuts.gelu else ():
+            hooks.set_for_now(stack, vars(module), "forward", partial(F.gelu, approximate="tanh"))
+        if shortcuts.below:
+            stream = trace[Site("resid_pre", shortcuts.below)]
+            if layers[0].block in self.layout.sequence_first:
+                stream = stream.transpose(0, 1)
+            stream = stream.clone(memory_format=torch.contiguous_format)
+            for layer in layers[: shortcuts.below]:
+                skip(layer.block, lambda: stream)
         if shortcuts.attention:
             layer, z = layers[shortcuts.below], trace[Site("z", shortcuts.below)]
-            instead(layer.attention, partial(self.submodule(str(layer.heads)), z.flatten(2)))
-        if shortcuts.last_mlp:
-
-            def spread(x: Tensor) -> Tensor:
-                # NaN shows if the other positions are read after all, but would spoil gradients.
-                unread = 0 if torch.is_grad_enabled() else torch.nan
-                whole = x.new_full((*select.shape, x.shape[-1]), unread)
-                return whole.index_put((select.to(x.device),), x.reshape(-1, x.shape[-1]))
-
-            hooks.on_input(stack, self.submodule(str(layers[-1].mlp)), selected)
-            hooks.on_output(stack, self.submodule(str(layers[-1].mlp)), spread)
+            skip(layer.attention, partial(self.submodule(str(layer.heads)), z.flatten(2)))
+        last = layers[-1]
+        for name, taken in ((last.heads, shortcuts.last_heads), (last.mlp, shortcuts.last_mlp)):
+            if taken and name:
+                hooks.on_input(stack, self.submodule(name), selected)
+                hooks.on_output(stack, self.submodule(name), spread)
         if shortcuts.logits:
             hooks.on_input(stack, self.submodule(str(self.layout.unembed)), selected)
 
-    def _shortcuts(self, tokens: Tensor, select: Tensor, edits: Edits, trace: Trace) -> Shortcuts:
-        """The most that this pass can leave out. Each shortcut is first tried without edits."""
-        taken, last = Shortcuts(), self.cfg.n_layers - 1
-        if not self.unmodified or self.layout.sequence_first:
-            return taken
-        if not select.all():
-            trial, taken = self.layout.tokens, Shortcuts(logits=self._lean())
-            late = (s for s in edits if s.layer == last and s.kind not in _ORDER[:5])
-            if self.layout.layers[last].mlp and not any(late):
-                taken = taken._replace(last_mlp=self._agrees(trial, taken._replace(last_mlp=True)))
+    def _shortcuts(self, select: Tensor, edits: Edits, trace: Trace) -> Shortcuts:
+        """The most that this pass can leave out."""
+        if not self.unmodified:
+            return Shortcuts()
+        taken = self._intact.shortcuts
+        in_last = {site.kind for site in edits if site.layer == self.cfg.n_layers - 1}
+        if select.all():
+            taken = Shortcuts(taken.gelu)
+        elif in_last & _AFTER_MLP_INPUT:
+            taken = Shortcuts(taken.gelu, taken.logits)
+        elif in_last & {"attn_out", "resid_mid"}:
+            taken = taken._replace(last_heads=False)
         first = min((site.layer for site in edits), default=0)
         if not edits or Site("resid_pre", first) not in trace:
             return taken
@@ -256,7 +299,7 @@ class ModuleBackend(Backend):
         known = all(own) and Site("z", first) in trace and self.layout.layers[first].attention
         for attention in (True, False):
             saves_work = known if attention else first > 0
-            if saves_work and self._agrees(tokens[:1], Shortcuts(below=first, attention=attention)):
+            if saves_work and self._resumes(first, attention):
                 return taken._replace(below=first, attention=attention)
         return taken
 
@@ -267,31 +310,41 @@ class ModuleBackend(Backend):
                 self.layout.verified[key] = check()
         return bool(self.layout.verified[key])
 
-    def _agrees(self, tokens: Tensor, shortcuts: Shortcuts) -> bool:
-        """Whether these shortcuts give the whole pass's logits, on one batch of this shape."""
+    @property
+    def _intact(self) -> Verified:
+        if Verified not in self.layout.verified:
+            self.layout.verified[Verified] = self._most_shortcuts()
+        return self.layout.verified[Verified]  # type: ignore[no-any-return]
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _most_shortcuts(self) -> Verified:
+        # The prompts get an order of their own, so that no other trial repeats their activations.
+        tokens, whole = (x.roll(1, dims=0) for x in (self.layout.tokens, self.layout.logits))
+        select = _late(tokens, tokens.shape[1])
+        expected = whole[select.to(whole.device)]
+        for shortcuts in _FROM_MOST_TO_NONE:
+            with suppress(Exception):  # the model's own code may raise anything
+                recorders = self._recorders(trace := Trace())
+                logits = self._run(tokens, select, recorders, {}, shortcuts)
+                if close(logits, expected, self.cfg.dtype):
+                    return Verified(shortcuts, tokens, logits, trace)
+        return Verified(Shortcuts(), tokens, expected, {})
+
+    def _resumes(self, layer: int, attention: bool) -> bool:
+        """Whether a pass that starts from the trace at this layer gives the intact pass's logits.
+
+        The skipped layers last ran on the user's prompts, so it shows if they leave anything behind.
+        """
+        shortcuts, tokens, expected, trace = self._intact
+        shortcuts = shortcuts._replace(below=layer, attention=attention)
 
         def check() -> bool:
-            select = _late(tokens, tokens.shape[1])
-            lean = not shortcuts.logits and self._lean()
-            if self._checked is None or self._checked[0].shape != tokens.shape:
-                trace = Trace()
-                whole = self._run(tokens, select, self._recorders(trace), {}, Shortcuts(lean))
-                self._checked = tokens, whole, trace
-            same, whole, trace = self._checked
-            taken = shortcuts._replace(logits=lean or shortcuts.logits)
-            if shortcuts.logits or shortcuts.last_mlp:
-                return close(self._run(same, select, {}, trace, taken), whole, self.cfg.dtype)
-            # Other prompts come first, in case a skipped layer leaves something for later layers.
-            trial = self.layout.tokens
-            self._run(trial, _late(trial, trial.shape[1]), {}, {}, Shortcuts(lean))
+            logits = self._run(tokens, _late(tokens, tokens.shape[1]), {}, trace, shortcuts)
             # The remaining layers repeat the same arithmetic, so half precision excuses nothing.
-            return close(self._run(same, select, {}, trace, taken), whole, torch.float32)
+            return close(logits, expected, torch.float32)
 
-        return self._verified((tokens.shape, shortcuts), check)
-
-    def _lean(self) -> bool:
-        trial = self.layout.tokens
-        return bool(self.layout.unembed) and self._agrees(trial, Shortcuts(logits=True))
+        return self._verified((layer, attention), check)
 
     def may_cut(self, prompt: Tensor, lengths: Tensor) -> bool:
         """Tried on the shortest, a middling and the longest cut, as positions may depend on length."""
@@ -320,7 +373,7 @@ class ModuleBackend(Backend):
     def floats_per_token(self, length: int, *, edited: bool) -> int:
         cfg = self.cfg
         floats = 3 * (cfg.d_mlp or 4 * cfg.d_model) + (8 + 4 * cfg.n_layers) * cfg.d_model
-        logits = 0 if self.unmodified and self._lean() else 2 * cfg.d_vocab_out
+        logits = 0 if self.unmodified and self._intact.shortcuts.logits else 2 * cfg.d_vocab_out
         return int(floats + logits + cfg.n_heads * (4 + 2 * cfg.n_layers) * length)
 
     def _projection(self, layer: int) -> tuple[Tensor, Tensor]:
@@ -329,7 +382,7 @@ class ModuleBackend(Backend):
         own = self.layout.layers[layer]
         state = state_of(module := self.submodule(str(own.heads)))
         if layer not in self._projections or self._projections[layer][0] != state:
-            weight, bias = inputs.affine(module, own.n_heads * own.d_head, dtype_of(self.module))
+            weight, bias = linear.affine(module, own.n_heads * own.d_head, dtype_of(self.module))
             self._projections[layer] = state, weight.unflatten(0, (own.n_heads, -1)), bias
         return self._projections[layer][1:]
 
@@ -340,8 +393,37 @@ class ModuleBackend(Backend):
         return self._projection(layer)[1]
 
     def unembedding(self) -> Unembedding:
-        self._unembedding = self._unembedding or inputs.unembedding(self.module, self.layout)
+        self._unembedding = self._unembedding or linear.unembedding(self.module, self.layout)
         return self._unembedding
+
+    def head_inputs(self, layer: int) -> HeadInputs:
+        return weights.head_inputs(self.module, self.layout, self._inputs, layer)
+
+    def score_matrices(self, layer: int, query: int, keys: Sequence[int]) -> Tensor:
+        self.require(Site("pattern", layer))
+        offsets = [query - key for key in keys]
+        return weights.score_matrices(self.module, self.layout, self._inputs, layer, offsets)
+
+    def parameters(self) -> dict[str, Tensor]:
+        return dict(self.module.named_parameters(remove_duplicate=False))
+
+    def weights_of(self, parts: Collection[PartKey]) -> dict[str, Any]:
+        return weights.weights_of(self.module, self.layout, self._inputs, parts)
+
+    @torch.inference_mode(False)
+    def with_parameters(self, changed: Mapping[str, Tensor]) -> nn.Module:
+        """Each changed weight is a parameter of its own in the copy, even if it was tied."""
+        tokenizers = (getattr(each, "tokenizer", None) for each in (self.model, self.module))
+        model = copy.deepcopy(self.model, {id(tokenizer): tokenizer for tokenizer in tokenizers})
+        module = unwrapped(model)
+        n_distinct = len(list(module.parameters()))
+        for name, value in changed.items():
+            owner, _, own = name.rpartition(".")
+            new = nn.Parameter(value, module.get_parameter(name).requires_grad)
+            module.get_submodule(owner).register_parameter(own, new)
+        if len(list(module.parameters())) > n_distinct and (config := text_config(module)):
+            config.tie_word_embeddings = False  # or else saving it would drop one of the two
+        return model
 
 
 def _late(tokens: Tensor, end: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Changing what a module takes, returns or does, until an `ExitStack` closes."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -82,6 +82,23 @@ def set_for_now(stack: ExitStack, table: dict[str, Any], key: str, value: Any) -
     table[key] = value
 
 
+def skip(stack: ExitStack, module: nn.Module, length: int, output: Callable[[], Tensor]) -> None:
+    """The module returns `output()` without running, in a tuple of this `length` unless that is 0."""
+
+    def forward(*_args: Any, **_kwargs: Any) -> Any:
+        return (output(), *[None] * (length - 1)) if length else output()
+
+    set_for_now(stack, vars(module), "forward", forward)
+
+
+def with_frozen_weights(stack: ExitStack, modules: Iterable[nn.Module]) -> None:
+    """No gradient reaches the weights, and a pass keeps nothing to compute one."""
+    for module in modules:
+        for name, weight in module._parameters.items():
+            if weight is not None and weight.requires_grad:
+                set_for_now(stack, module._parameters, name, weight.detach())
+
+
 def _of_user(hook: Any) -> bool:
     """Transformers leaves hooks of its own on a model once it has returned hidden states."""
     return not str(getattr(hook, "__module__", "")).startswith("transformers.")
@@ -135,13 +152,13 @@ class Attentions(TorchFunctionMode):
     that hooks on it run.
     """
 
-    def __init__(self, model: nn.Module, batch: int, length: int) -> None:
+    def __init__(self, modules: Iterable[nn.Module], batch: int, length: int) -> None:
         super().__init__()
         self.edit: PatternEdit | None = None
         self._batch, self._length = batch, length
         self._multi_head = {
             id(module.out_proj.weight): module
-            for module in model.modules()
+            for module in modules
             if isinstance(module, nn.MultiheadAttention)
         }
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from mixlens.errors import MixlensError, brief, suggest
 from mixlens.models.forward.modules import hooks
-from mixlens.models.forward.modules.probing import Call, Probe, close, has_matrix
+from mixlens.models.forward.modules.probing import Call, Probe, close, has_matrix, upstream
 from mixlens.models.precision import dtype_of
 
 Names = str | Sequence[str]
@@ -65,21 +65,24 @@ def _numbered(name: str) -> str:
 
 
 class Survey:
-    """Two recorded passes: one intact, and one in which some heads attend to nothing.
+    """One recorded pass, in which some heads attend to nothing.
 
-    Neither depends on the weights' values, so an untrained model with zeros in it is read rightly.
+    What it shows doesn't depend on the weights' values, so a model with zeros in it is read rightly.
 
     Attributes:
+        logits: those of the intact model on the probe's prompts.
         no_mlps: why the MLPs weren't found, if they weren't.
     """
 
-    def __init__(self, probe: Probe) -> None:
-        self.probe, self.intact, self.no_mlps = probe, probe.record(), ""
+    def __init__(self, probe: Probe, logits: Tensor) -> None:
+        self.probe, self.logits, self.no_mlps = probe, logits, ""
+        self.recording = probe.record(lambda x: x * ~_muted(x.shape[1])[:, None, None].to(x.device))
+        self._used = upstream([self.recording.last_node])
         self._model = type(probe.model).__name__
-        self._matrices = {c.node_after: c for c in self.intact.calls if c.node_after is not None}
+        self._matrices = {c.node_after: c for c in self.recording.calls if c.node_after is not None}
 
     def call(self, name: str) -> Call:
-        return self.intact.of(name)[0]
+        return self.recording.of(name)[0]
 
     def layers(self, heads: Names | None, n_heads: int | None, mlps: Names | None) -> list[Layer]:
         if heads is None:
@@ -112,7 +115,7 @@ class Survey:
     @cached_property
     def _projections(self) -> dict[str, Tensor]:
         """For each softmax, the next matrix whose input is zero just where the muted heads lie."""
-        muted = self.probe.record(lambda x: x * ~_muted(x.shape[1])[:, None, None].to(x.device))
+        muted = self.recording
         times, projections = [*muted.patterns, sys.maxsize], {}
         for time, later in pairwise(times):
             n_heads = muted.patterns[time].shape[1]
@@ -126,12 +129,12 @@ class Survey:
         return projections
 
     def _require_all_attention(self, counts: dict[str, int]) -> None:
-        if not counts and not self.intact.patterns:
+        if not counts and not self.recording.patterns:
             raise MixlensError(
                 f"no softmax attention ran in this {self._model}: if it has heads, {_NAME_THEM}"
             )
         # A router's softmax can have the shape of one head's pattern.
-        several = [pattern for pattern in self.intact.patterns.values() if pattern.shape[1] > 1]
+        several = [pattern for pattern in self.recording.patterns.values() if pattern.shape[1] > 1]
         if not counts or len(counts) < len(several):
             raise MixlensError(
                 f"this {self._model}'s heads don't each fill their own part of one projection's "
@@ -150,7 +153,7 @@ class Survey:
                 )
             matched += own
         for name in matched:
-            if (times := len(self.intact.of(name))) != 1:
+            if (times := len(self.recording.of(name))) != 1:
                 raise MixlensError(
                     f"{name} is called {times} times in a forward pass: name in {option} modules "
                     "that are called once"
@@ -175,13 +178,15 @@ class Survey:
                 f"{list(self.probe.tokens.shape)}: name in {option} modules that work on "
                 "[batch, pos, width]"
             )
+        if (call.node_in if heads else call.node_out) in self._used:
+            return
         on = hooks.on_input if heads else hooks.on_output
         spoil = partial(on, module=call.module, change=lambda x: x * torch.nan)
         try:  # NaN passes even through weights that are zero
             logits = self.probe.logits(prepare=spoil)
         except (RuntimeError, AssertionError, ValueError):
             return
-        if close(logits, self.intact.logits, dtype_of(self.probe.model)):
+        if close(logits, self.logits, dtype_of(self.probe.model)):
             raise MixlensError(
                 f"changing {name} doesn't change the model's output: name in {option} modules whose "
                 "results are used"
@@ -192,7 +197,7 @@ class Survey:
         between = {}
         for projection in self._projections:
             end = self.call(projection).start
-            start = max((time for time in self.intact.patterns if time < end), default=0)
+            start = max((time for time in self.recording.patterns if time < end), default=0)
             between[projection] = [name for name in names if start < self.call(name).start <= end]
         for name in (name for name in names if not any(name in own for own in between.values())):
             beside = [other for other in between if _numbered(other) == _numbered(name) != ""]
@@ -231,17 +236,19 @@ class Survey:
             return []
         if siblings and paths[0][levels[0]].isdigit():
             parent = blocks[0].rpartition(".")[0]
-            blocks = [c.name for c in self.intact.calls if c.name.rpartition(".")[0] == parent]
+            blocks = [c.name for c in self.recording.calls if c.name.rpartition(".")[0] == parent]
         covered = all(any(_inside(name, block) for block in blocks) for name in names)
-        return blocks if covered and all(len(self.intact.of(b)) == 1 for b in blocks) else []
+        return blocks if covered and all(len(self.recording.of(b)) == 1 for b in blocks) else []
 
     def _with_heads(self, layer: Layer, name: str, n_heads: int) -> Layer:
         projection = self.call(name)
-        around = [c for c in self.intact.calls if c.holds(projection) and c is not projection]
+        around = [c for c in self.recording.calls if c.holds(projection) and c is not projection]
         # BERT's projection lies in a module of its own, beside the one that attends.
         attention, inside = around[-1] if around else None, list[Tensor]()
         for call in reversed(around):
-            if inside := [p for t, p in self.intact.patterns.items() if call.start < t < call.end]:
+            if inside := [
+                p for t, p in self.recording.patterns.items() if call.start < t < call.end
+            ]:
                 attention = call
                 break
         length = self.probe.tokens.shape[1]
@@ -262,27 +269,20 @@ class Survey:
 
     def sources(self, node: Any, block: str) -> set[str]:
         """Going back from a node in a block, the first matrices; "" is the block's own input."""
-        start, todo, seen, names = self.call(block).node_in, [node], set(), set()
-        while todo:
-            if (node := todo.pop()) is None or node in seen:
-                continue
-            seen.add(node)
-            if node is start:
-                names.add("")
-            elif node in self._matrices:
-                names |= {name for name in [self._matrices[node].name] if _inside(name, block)}
-            else:
-                todo += [following for following, _ in node.next_functions]
-        return names
+        start = self.call(block).node_in
+        reached = upstream([node], lambda each: each is start or each in self._matrices)
+        names = {self._matrices[each].name for each in reached - {start} if each in self._matrices}
+        own = {name for name in names if _inside(name, block)}
+        return own | {""} if start in reached else own
 
     def _writes(self, block: str, matrices: set[str]) -> str | None:
         """The last module whose output comes from just these matrices, without the stream."""
-        own = [call for call in self.intact.calls if _inside(call.name, block)]
+        own = [call for call in self.recording.calls if _inside(call.name, block)]
         for call in sorted(own, key=lambda call: -call.end):
             if (
                 self.probe.by_position(call.output) is not None
                 and self.sources(call.node_after or call.node_out, block) == matrices
-                and len(self.intact.of(call.name)) == 1
+                and len(self.recording.of(call.name)) == 1
             ):
                 return call.name
         return None
@@ -316,7 +316,7 @@ class Survey:
     def _branch(self, layer: Layer, matrix: str) -> str:
         """The outermost module around a matrix that is less than its whole block."""
         block, own = self.call(str(layer.block)), self.call(matrix)
-        for call in self.intact.calls:
+        for call in self.recording.calls:
             if block.holds(call) and call.holds(own):
                 ends = (call.given, block.given), (call.output, block.output)
                 whole = all(
@@ -329,16 +329,17 @@ class Survey:
     def _add_up(self, first: str, second: str) -> bool:
         """Whether only the sum of two outputs matters, as of routed and shared experts."""
         pair = self.call(first), self.call(second)
-        outputs = [torch.as_tensor(call.output) for call in pair]
-        if outputs[0].numel() != outputs[1].numel():
+        if len({torch.as_tensor(call.output).numel() for call in pair}) > 1:
             return False
+        moved: list[Tensor] = []
 
         def prepare(stack: ExitStack) -> None:
+            hooks.on_output(stack, pair[0].module, hooks.keeping(moved))
             hooks.on_output(stack, pair[0].module, torch.zeros_like)
-            hooks.on_output(stack, pair[1].module, lambda x: x + outputs[0].reshape(x.shape))
+            hooks.on_output(stack, pair[1].module, lambda x: x + moved[0].reshape(x.shape))
 
         logits = self.probe.logits(prepare=prepare)
-        return close(logits, self.intact.logits, dtype_of(self.probe.model))
+        return close(logits, self.logits, dtype_of(self.probe.model))
 
     def _mixes(self, name: str) -> bool:
         """Whether a module reads other positions, as a state-space layer does."""
@@ -346,16 +347,16 @@ class Survey:
         if any(isinstance(module, nn.Conv1d) for module in call.module.modules()):
             return True
 
-        def first_negated(x: Tensor) -> Tensor:
-            changed = x.clone(memory_format=torch.contiguous_format)
-            self._by_position(changed)[:, 0] *= -1
-            return changed
+        def later_outputs(sign_of_first: int) -> Tensor:
+            given = torch.as_tensor(call.given).clone(memory_format=torch.contiguous_format)
+            self._by_position(given)[:, 0] *= sign_of_first
+            with self.probe.trial() as stack:
+                hooks.on_input(stack, call.module, lambda _: given)
+                output = call.module(*call.arguments[0], **call.arguments[1])
+            return self._by_position(hooks.first_tensor(output))[:, 1:]
 
-        with suppress(Exception), self.probe.trial() as stack:
-            hooks.on_input(stack, call.module, lambda _: first_negated(torch.as_tensor(call.given)))
-            output = hooks.first_tensor(call.module(*call.arguments[0], **call.arguments[1]))
-            after, before = (self._by_position(x)[:, 1:] for x in (output, call.output))
-            return not close(after, before, dtype_of(self.probe.model))
+        with suppress(Exception):
+            return not close(later_outputs(-1), later_outputs(1), dtype_of(self.probe.model))
         raise MixlensError(f"it isn't clear whether {name} is an MLP")
 
     def _by_position(self, values: Any) -> Tensor:
@@ -363,7 +364,7 @@ class Survey:
         return torch.reshape(values, (*self.probe.tokens.shape[:2], -1))
 
     def _with_neurons(self, layer: Layer, matrices: set[str]) -> Layer:
-        calls = [call for name in matrices for call in self.intact.of(name)]
+        calls = [call for name in matrices for call in self.recording.of(name)]
         if len(calls) != 1 or (post := self.probe.by_position(calls[0].given)) is None:
             return layer
         linear = "in_features" in vars(calls[0].module) or hasattr(calls[0].module, "nf")

@@ -1,7 +1,7 @@
 """All that trial passes show about a module: its layers, and how they read and write."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -13,7 +13,14 @@ from mixlens.errors import MixlensError
 from mixlens.models.forward.backend import UNLIMITED, Shape
 from mixlens.models.forward.modules import hooks
 from mixlens.models.forward.modules.layers import Layer, Names, Survey
-from mixlens.models.forward.modules.probing import Call, Probe, close, has_matrix, probe_for
+from mixlens.models.forward.modules.probing import (
+    Call,
+    Probe,
+    close,
+    has_matrix,
+    probe_for,
+    upstream,
+)
 from mixlens.models.precision import dtype_of
 
 
@@ -37,7 +44,7 @@ class Readers:
 
 
 def readers_of(seen: Survey, layer: Layer, *, parallel: bool) -> Readers:
-    """By which modules took which values in the intact pass, of a block that adds to the stream."""
+    """By which modules took which values in the recorded pass."""
     if layer.block is None or layer.heads is None:
         return Readers()
     probe, block, heads = seen.probe, seen.call(layer.block), seen.call(layer.heads)
@@ -46,8 +53,8 @@ def readers_of(seen: Survey, layer: Layer, *, parallel: bool) -> Readers:
         a, b = probe.by_position(a), probe.by_position(b)
         return a is not None and b is not None and close(a, b, dtype_of(probe.model))
 
-    calls = [c for c in seen.intact.calls if block.holds(c) and not c.holds(heads)]
-    calls = [c for c in calls if len(seen.intact.of(c.name)) == 1 and c.output is not None]
+    calls = [c for c in seen.recording.calls if block.holds(c) and not c.holds(heads)]
+    calls = [c for c in calls if len(seen.recording.of(c.name)) == 1 and c.output is not None]
     mlp = None if layer.mlp is None else seen.call(layer.mlp)
     before = [c for c in calls if c.end < heads.start and not (mlp and mlp.holds(c))]
     matrices = _outermost(c for c in before if has_matrix(c.module))
@@ -67,7 +74,7 @@ def readers_of(seen: Survey, layer: Layer, *, parallel: bool) -> Readers:
     if parallel:
         taken = [*projections, *filter(None, [norm])]
         later = [c for c in calls if not any(own.holds(c) or c.holds(own) for own in taken)]
-    else:
+    elif heads.output is not None and heads.output.numel() == stream.numel():  # type: ignore[union-attr]
         stream = stream + probe.by_position(heads.output)  # type: ignore[operator]
     entry = next((c for c in later if same(c.given, stream)), None)
     shared = entry is None and mlp is not None and parallel and same(mlp.given, normed)
@@ -109,9 +116,11 @@ class Layout:
 
     Attributes:
         tokens, options: the trial's prompts, and the keywords with which the model is called.
+        logits: the model's, on those prompts.
         no_stream: why the blocks' inputs aren't the residual stream, if they aren't.
         unembed, final_norm: the modules that turn the stream into logits.
         returns: the length of the tuple that a module returns; 0 for a tensor.
+        times: when each module's last call started and ended, in the order of events.
         by_length: whether positions are encoded differently in longer prompts.
         extrapolates: whether `shape.n_ctx` is only what the config of a rotary model declares.
         sequence_first: the modules of the layers that work on `[pos, batch, width]`.
@@ -124,10 +133,12 @@ class Layout:
     shape: Shape
     tokens: Tensor
     options: dict[str, Any]
+    logits: Tensor
     no_stream: str
     unembed: str | None
     final_norm: str | None
     returns: dict[str, int]
+    times: dict[str, tuple[int, int]]
     by_length: bool
     extrapolates: bool
     sequence_first: frozenset[str]
@@ -154,11 +165,12 @@ def survey(model: nn.Module, naming: Naming) -> Layout:
 
 
 def _layout(model: nn.Module, naming: Naming, n_ctx: int, config: Any) -> Layout:
-    probe = probe_for(model, naming.example, n_ctx, cached=config is not None)
-    seen = Survey(probe)
-    causal = _is_causal(seen)
+    probe, logits = probe_for(model, naming.example, n_ctx)
+    probe, changed = _with_one_token_changed(probe, logits, cached=config is not None)
+    seen = Survey(probe, logits)
+    causal = _is_causal(seen, changed)
     layers = seen.layers(naming.heads, naming.n_heads, naming.mlps)
-    no_stream, calls, logits = _no_stream(seen, layers), seen.intact.calls, seen.intact.logits
+    no_stream, calls = _no_stream(seen, layers), seen.recording.calls
     attending = next(layer for layer in layers if layer.heads)
     d_mlps = {layer.d_mlp for layer in layers if layer.mlp_out}
     written: Any = seen.call(str(attending.heads)).output
@@ -167,9 +179,7 @@ def _layout(model: nn.Module, naming: Naming, n_ctx: int, config: Any) -> Layout
     n_heads, shared = max(x.n_heads for x in layers), getattr(config, "num_key_value_heads", None)
     parallel = not no_stream and any(_is_parallel(seen, layer) for layer in layers)
     not_additive = no_stream or _not_additive(seen, layers)
-    readers = [
-        Readers() if not_additive else readers_of(seen, x, parallel=parallel) for x in layers
-    ]
+    readers = [Readers() if no_stream else readers_of(seen, x, parallel=parallel) for x in layers]
     shared = max(each.n_key_value_heads for each in readers) or shared
     unseen = bool(not_additive) and not any(layer.mlp_out for layer in layers)
     shape = Shape(
@@ -187,19 +197,30 @@ def _layout(model: nn.Module, naming: Naming, n_ctx: int, config: Any) -> Layout
         n_key_value_heads=shared if isinstance(shared, int) and shared < n_heads else None,
         heads_by_layer=tuple(layer.n_heads for layer in layers),
         mlp_by_layer=tuple(layer.mlp_out is not None for layer in layers),
-        no_mlps=seen.no_mlps or _NO_MLP_FOUND * unseen,
+        no_mlps=seen.no_mlps or (_NO_MLP_FOUND if unseen else ""),
         not_additive=not_additive,
     )
     last = seen.call(str(layers[-1].block or attending.heads)).end
-    after = [c for c in calls if c.start > last and len(seen.intact.of(c.name)) == 1]
+    after = [c for c in calls if c.start > last and len(seen.recording.of(c.name)) == 1]
     after = [c for c in after if c.output is not None and probe.by_position(c.given) is not None]
     unembed = next((c.name for c in after if has_matrix(c.module)), None)
     norm = next((c.name for c in after if "norm" in type(c.module).__name__.lower()), None)
-    returns = {call.name: call.length for call in calls}
-    by_length = any(kind in str(_rope_types(model)) for kind in ("dynamic", "longrope"))
-    extrapolates = bool(_rope_types(model)) and not naming.n_ctx and positions == UNLIMITED
-    rest = no_stream, unembed, norm, returns, by_length, extrapolates, _sequence_first(seen, layers)
-    return Layout(tuple(layers), tuple(readers), shape, probe.tokens, dict(probe.options), *rest)
+    return Layout(
+        layers=tuple(layers),
+        readers=tuple(readers),
+        shape=shape,
+        tokens=probe.tokens,
+        options=dict(probe.options),
+        logits=logits,
+        no_stream=no_stream,
+        unembed=unembed,
+        final_norm=norm,
+        returns={call.name: call.length for call in calls},
+        times={call.name: (call.start, call.end) for call in calls},
+        by_length=any(kind in str(_rope_types(model)) for kind in ("dynamic", "longrope")),
+        extrapolates=bool(_rope_types(model)) and not naming.n_ctx and positions == UNLIMITED,
+        sequence_first=_sequence_first(seen, layers),
+    )
 
 
 def _sequence_first(seen: Survey, layers: list[Layer]) -> frozenset[str]:
@@ -207,7 +228,7 @@ def _sequence_first(seen: Survey, layers: list[Layer]) -> frozenset[str]:
     names = set()
     for x in layers:
         for name in filter(None, (x.block, x.heads, x.attn_out, x.mlp_out, x.neurons)):
-            around = [call for call in seen.intact.calls if call.holds(seen.call(name))]
+            around = [call for call in seen.recording.calls if call.holds(seen.call(name))]
             shown = [values for call in around for values in (call.given, call.output)]
             apart = [v for v in shown if seen.probe.by_position(v) is not None and v.ndim > 2]  # type: ignore[union-attr]
             if apart and seen.probe.is_sequence_first(apart[-1]):
@@ -231,7 +252,7 @@ def _declared_context(model: nn.Module, config: Any) -> int:
 def _table_sizes(seen: Survey) -> tuple[int | None, int]:
     """The rows of the embeddings that look up the tokens and the positions."""
     tokens, d_vocab, n_ctx = seen.probe.tokens, None, UNLIMITED
-    for call in seen.intact.calls:
+    for call in seen.recording.calls:
         if isinstance(call.module, nn.Embedding) and call.given is not None:
             given, size = call.given.to(tokens.device), call.module.num_embeddings
             places = torch.arange(tokens.shape[1], device=tokens.device)
@@ -242,24 +263,37 @@ def _table_sizes(seen: Survey) -> tuple[int | None, int]:
     return d_vocab, n_ctx
 
 
-def _is_causal(seen: Survey) -> bool:
-    """Change the end of one prompt. No other prompt may notice, and if it is causal, no position."""
-    probe: Probe = seen.probe
-    changed, dtype = probe.tokens.clone(), dtype_of(probe.model)
+def _with_one_token_changed(probe: Probe, logits: Tensor, *, cached: bool) -> tuple[Probe, Tensor]:
+    """The logits when the first prompt ends otherwise, which no other prompt may notice.
+
+    A `cached` model is first tried without its cache, which the probe that is returned then leaves
+    out. Some families need it, to share keys between layers.
+    """
+    tokens, dtype = probe.tokens.clone(), dtype_of(probe.model)
     others = probe.tokens.flatten(0, 1)
-    differing = (others != changed[0, -1]).reshape(len(others), -1).any(dim=1)
-    changed[0, -1] = others[differing.int().argmax()]
-    before, after = probe.logits(), probe.logits(changed)
-    if not close(after[1:], before[1:], dtype):
+    differing = (others != tokens[0, -1]).reshape(len(others), -1).any(dim=1)
+    tokens[0, -1] = others[differing.int().argmax()]
+    if cached:
+        with suppress(Exception):  # the model's own code may raise anything
+            uncached = replace(probe, options={"use_cache": False})
+            if close((changed := uncached.logits(tokens))[1:], logits[1:], dtype):
+                return uncached, changed
+    if not close((changed := probe.logits(tokens))[1:], logits[1:], dtype):
         raise MixlensError(
             f"this {type(probe.model).__name__}'s output for one prompt changes with the others in "
             "the batch, or from call to call: it must take [batch, pos], and be deterministic in "
             "eval mode"
         )
-    length = changed.shape[1]
-    patterns = (p for p in seen.intact.patterns.values() if p.shape[1] > 1 and p.shape[3] == length)
-    ahead = any(pattern.triu(1).gt(0).any() for pattern in patterns)
-    return not ahead and (length == 1 or close(after[0, :-1], before[0, :-1], dtype))
+    return probe, changed
+
+
+def _is_causal(seen: Survey, changed: Tensor) -> bool:
+    """No head looks ahead, and no position noticed that the first prompt's last token `changed`."""
+    length, dtype = changed.shape[1], dtype_of(seen.probe.model)
+    patterns = seen.recording.patterns.values()
+    if any(p.shape[1] > 1 and p.shape[3] == length and p.triu(1).gt(0).any() for p in patterns):
+        return False
+    return length == 1 or close(changed[0, :-1], seen.logits[0, :-1], dtype)
 
 
 def _no_stream(seen: Survey, layers: list[Layer]) -> str:
@@ -283,15 +317,11 @@ def _is_parallel(seen: Survey, layer: Layer) -> bool:
     if layer.heads is None or layer.mlp is None:
         return False
     inner = [
-        c for c in seen.intact.calls if seen.call(layer.mlp).holds(c) and c.node_in is not None
+        c for c in seen.recording.calls if seen.call(layer.mlp).holds(c) and c.node_in is not None
     ]
     goal, start = seen.call(layer.heads).node_after, seen.call(str(layer.block)).node_in
-    todo, visited = [call.node_in for call in inner], {None, start}
-    while todo:
-        if (node := todo.pop()) not in visited:
-            visited.add(node)
-            todo += [following for following, _ in node.next_functions]
-    return bool(inner) and goal is not None and goal not in visited
+    read = upstream((call.node_in for call in inner), lambda node: node is start)
+    return bool(inner) and goal is not None and goal not in read
 
 
 def _not_additive(seen: Survey, layers: list[Layer]) -> str:
@@ -300,7 +330,7 @@ def _not_additive(seen: Survey, layers: list[Layer]) -> str:
     terms: dict[Layer, list[Tensor]] = {layer: [] for layer in layers}
 
     def made_up(x: Tensor) -> Tensor:
-        return torch.randn(x.shape, generator=generator, device="cpu").to(x)
+        return torch.randn(x.shape, generator=generator, device="cpu").to(x.dtype).to(x.device)
 
     def prepare(stack: ExitStack) -> None:
         module = probe.model.get_submodule

@@ -1,7 +1,7 @@
 """Trial passes on a few tokens, which show what a module's parts do."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -12,10 +12,10 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from mixlens.errors import MixlensError, first_line
-from mixlens.models.forward.hooked import eval_mode, uncompiled
+from mixlens.models.forward.hooked import uncompiled
 from mixlens.models.forward.modules import hooks
 from mixlens.models.forward.modules.hooks import Attentions
-from mixlens.models.precision import dtype_of, full_precision, in_float32, needs_widening
+from mixlens.models.precision import Widening, dtype_of, full_precision, needs_widening
 
 # Lengths that few other axes have come first, so that an axis is known by its size.
 _LENGTHS = (7, 11, 5, 3, 2)
@@ -56,7 +56,8 @@ def require_positions(logits: Tensor, tokens: Tensor) -> Tensor:
 
 def close(a: Tensor, b: Tensor, dtype: torch.dtype) -> bool:
     """Equal up to the rounding of a model in this precision."""
-    a, b = a.detach().double(), b.detach().to(a.device).double()
+    a = a.detach().to(torch.promote_types(a.dtype, torch.float32))
+    b = b.detach().to(a.device).to(a.dtype)
     size = float(b.nan_to_num(0, 0, 0).abs().max())
     tolerance = max(1e-5, 2 * torch.finfo(dtype).eps) * size
     return a.shape == b.shape and torch.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True)
@@ -68,19 +69,33 @@ def has_matrix(module: nn.Module) -> bool:
     return "in_features" in vars(module) or any(weight.ndim > 1 for weight in own)
 
 
-@contextmanager
-def running(model: nn.Module) -> Iterator[ExitStack]:
-    """A pass in eval mode and in at least float32. The stack takes its hooks."""
-    # A `TransformerBridge` doesn't list all of the modules that it runs.
-    inner = vars(model).get("original_model", model)
-    with ExitStack() as stack, eval_mode(model), eval_mode(inner), uncompiled(), full_precision():
-        for module in model.modules():
-            if "original_max_seq_len" in vars(module):
+class Setup:
+    """What each pass of a model needs around it, worked out once since that walks all modules."""
+
+    def __init__(self, model: nn.Module) -> None:
+        # A `TransformerBridge` doesn't list all of the modules that it runs.
+        inner = vars(model).get("original_model", model)
+        self.modules = list(dict.fromkeys([*model.modules(), *inner.modules()]))
+        self._rotary = [each for each in self.modules if "original_max_seq_len" in vars(each)]
+        self._eager, self._widens = list(_with_inexact_kernels(inner)), needs_widening(model)
+
+    @contextmanager
+    def running(self) -> Iterator[ExitStack]:
+        """A pass in eval mode and in at least float32. The stack takes its hooks."""
+        with ExitStack() as stack, uncompiled(), full_precision():
+            for module in self.modules:
+                if module.training:
+                    hooks.set_for_now(stack, vars(module), "training", False)
+            for module in self._rotary:
                 hooks.with_fresh_rotary(stack, module)
-        for config in _with_inexact_kernels(inner):
-            hooks.with_eager_attention(stack, config)
-        with in_float32(model), ExitStack() as of_pass:
-            yield of_pass
+            for config in self._eager:
+                hooks.with_eager_attention(stack, config)
+            with Widening() if self._widens else nullcontext(), ExitStack() as of_pass:
+                yield of_pass
+
+
+def running(model: nn.Module) -> AbstractContextManager[ExitStack]:
+    return Setup(model).running()
 
 
 def _with_inexact_kernels(model: nn.Module) -> Iterator[Any]:
@@ -131,10 +146,22 @@ class Recording:
 
     calls: list[Call] = field(default_factory=list)
     patterns: dict[int, Tensor] = field(default_factory=dict)
-    logits: Tensor = field(init=False)
+    last_node: Any = None
+    by_name: dict[str, list[Call]] = field(default_factory=dict)
 
     def of(self, name: str) -> list[Call]:
-        return [call for call in self.calls if call.name == name]
+        return self.by_name.get(name, [])
+
+
+def upstream(nodes: Iterable[Any], is_end: Callable[[Any], bool] = lambda _: False) -> set[Any]:
+    """These nodes of a backward graph, and all that they were computed from, up to the ends."""
+    todo, reached = list(nodes), set()
+    while todo:
+        if (node := todo.pop()) is not None and node not in reached:
+            reached.add(node)
+            if not is_end(node):
+                todo += [earlier for earlier, _ in node.next_functions]
+    return reached
 
 
 @dataclass(frozen=True)
@@ -155,21 +182,22 @@ class Probe:
         self, tokens: Tensor | None = None, prepare: Callable[[ExitStack], object] | None = None
     ) -> Tensor:
         with self.trial() as stack:
-            stack.enter_context(Attentions(self.model, *self.tokens.shape[:2]))
+            stack.enter_context(Attentions(self.model.modules(), *self.tokens.shape[:2]))
             if prepare is not None:
                 prepare(stack)
             return logits_of(self.model, self.tokens if tokens is None else tokens, self.options)
 
-    def record(self, edit: Callable[[Tensor], Tensor] | None = None) -> Recording:
-        """Without an `edit` for all attention patterns, the pass also builds its backward graph."""
+    def record(self, edit: Callable[[Tensor], Tensor]) -> Recording:
+        """A pass with this `edit` of all attention patterns, and its backward graph."""
         recording, clock, under_way = Recording(), count(1), list[Call]()
-        graph = edit is None and not any(map(torch.is_inference, self.model.parameters()))
+        graph = not any(map(torch.is_inference, self.model.parameters()))
 
         def before(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
             given = hooks.main_input(args, kwargs)[1]
             copy, node = (None, None) if given is None else (given.detach().clone(), given.grad_fn)
             under_way.append(Call(name, module, next(clock), copy, node, (args, kwargs)))
             recording.calls.append(under_way[-1])
+            recording.by_name.setdefault(name, []).append(under_way[-1])
 
         def after(module: nn.Module, _args: Any, returned: Any) -> Any:
             call, output = under_way.pop(), hooks.first_tensor(returned)
@@ -187,7 +215,7 @@ class Probe:
 
         def see(pattern: Tensor) -> Tensor:
             recording.patterns[next(clock)] = pattern.detach().clone()
-            return pattern if edit is None else edit(pattern)
+            return edit(pattern)
 
         # The graph is only walked, so it needn't keep the tensors for a backward pass.
         unsaved = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
@@ -197,8 +225,8 @@ class Probe:
                     hook = partial(before, name)
                     stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
                     stack.enter_context(module.register_forward_hook(after))
-            stack.enter_context(Attentions(self.model, *self.tokens.shape[:2])).edit = see
-            recording.logits = logits_of(self.model, self.tokens, self.options).detach()
+            stack.enter_context(Attentions(self.model.modules(), *self.tokens.shape[:2])).edit = see
+            recording.last_node = logits_of(self.model, self.tokens, self.options).grad_fn
         return recording
 
     def by_position(self, values: Tensor | None) -> Float[Tensor, "batch pos width"] | None:
@@ -216,22 +244,15 @@ class Probe:
         return values is not None and values.ndim > 2 and values.shape[:2] == (length, rows)
 
 
-def probe_for(model: nn.Module, example: Tensor | None, n_ctx: int, *, cached: bool) -> Probe:
-    """The first prompts that the model takes. `cached` is for one that has a `use_cache` argument."""
+def probe_for(model: nn.Module, example: Tensor | None, n_ctx: int) -> tuple[Probe, Tensor]:
+    """The first prompts that the model takes, and its logits on them."""
     device, errors = next(model.parameters(), torch.empty(0)).device, []
     for tokens in _guesses(model, n_ctx) if example is None else [_varied(example)]:
         probe = Probe(model, tokens.to(device), {})
         try:
-            logits = require_positions(probe.logits(), tokens)
+            return probe, require_positions(probe.logits(), tokens)
         except Exception as error:  # the model's own code may raise anything
             errors.append(error if isinstance(error, MixlensError) else first_line(error))
-            continue
-        if cached:
-            # Some families share keys between layers through the cache, and so need it.
-            with suppress(Exception):
-                uncached = Probe(model, probe.tokens, {"use_cache": False})
-                return uncached if close(uncached.logits(), logits, dtype_of(model)) else probe
-        return probe
     for refusal in errors:
         if isinstance(refusal, MixlensError):
             raise refusal

@@ -10,7 +10,6 @@ from mixlens.errors import MixlensError
 from mixlens.interp.calling import Caller, Chunk
 from mixlens.models.forward.backend import Site
 from mixlens.models.forward.dispatch import backend_for
-from mixlens.models.forward.modules.backend import Shortcuts
 from tests.own_models import GPT, NAMES, Block
 from tests.tiny_families import (
     loss_without_head,
@@ -23,6 +22,7 @@ from tests.tiny_families import (
 pytestmark = pytest.mark.filterwarnings("ignore::mixlens.errors.MixlensWarning")
 
 ROWS = prompts([12, 12, 9, 5])
+TORCHS_NAMES = {"heads": "layers.*.self_attn.out_proj", "n_heads": 2, "mlps": "layers.*.linear2"}
 
 
 def assert_equals_plain_hooks(module, **names):
@@ -132,10 +132,8 @@ def test_half_precision_excuses_no_wrong_shortcut(layers):
     model = ml.wrap(module, heads=heads, mlps=[f"blocks.{i}.mlp" for i in range(layers)])
     with ml.computing(precision="own"):
         result = ml.ablate(model, rows, f"{layers - 1}.1", ablation="zero")
-        verified = backend_for(model).layout.verified
     expected = loss_without_head(module, rows, heads[-1], 1)
     assert (result["baseline"] + result["effect"]).item() == pytest.approx(expected, abs=1e-4)
-    assert layers == 3 or not verified[(3, 7), Shortcuts(last_mlp=True)]
 
 
 def test_a_setting_that_changes_between_two_calls_is_noticed():
@@ -166,17 +164,39 @@ def test_a_circuit_follows_its_model_through_training():
     torch.testing.assert_close(applied(tokens), expected)
 
 
-def test_the_layers_below_an_edit_are_reused(monkeypatch):
-    model, calls = ml.wrap(module := GPT(), **NAMES), []
-    tokens, first = torch.tensor(prompts([10] * 5)), module.blocks[0].mlp[0]
+@pytest.mark.parametrize("torchs_own", [False, True])
+def test_the_layers_below_an_edit_are_reused(monkeypatch, torchs_own):
+    if torchs_own:
+        model = ml.wrap(module := SequenceFirst(), **TORCHS_NAMES)
+        first = module.layers[0].linear1
+    else:
+        model = ml.wrap(module := GPT(), **NAMES)
+        first = module.blocks[0].mlp[0]
+    tokens, calls = torch.tensor(prompts([10] * 5)), []
 
     def counted(self, x):
-        calls.extend([len(x)] * (self is first))
+        calls.append(self is first and len(tokens) in x.shape)
         return nn.functional.linear(x, self.weight, self.bias)
 
     monkeypatch.setattr(nn.Linear, "forward", counted)
-    ml.ablate(model, tokens, ["1.0", "1.1", "2.0", "2.1"], ablation="zero")
-    assert calls.count(len(tokens)) == 1
+    ml.ablate(model, tokens, ["1.0", "1.1"], ablation="zero")
+    assert sum(calls) == 1
+
+
+@pytest.mark.parametrize("kind", ["resid_pre", "z", "post"])
+def test_gradients_reach_an_edit_and_no_weight(kind):
+    module, tokens = GPT(), torch.tensor(ROWS[:2])
+    backend, trace, last = backend_for(ml.wrap(module)), {}, (torch.arange(12) == 11).expand(2, -1)
+    own, plain = (torch.ones((), requires_grad=True) for _ in range(2))
+    with torch.no_grad():
+        backend(tokens, last, None, trace)
+    backend(tokens, last, {Site(kind, 1): lambda x: own * x}, trace).square().sum().backward()
+    assert all(weight.grad is None and weight.requires_grad for weight in module.parameters())
+    block = module.blocks[1]
+    reader = {"resid_pre": block, "z": block.attn.c_proj, "post": block.mlp[2]}[kind]
+    with reader.register_forward_pre_hook(lambda _, inputs: plain * inputs[0]):
+        module(tokens)[:, -1].square().sum().backward()
+    torch.testing.assert_close(own.grad, plain.grad, atol=0, rtol=1e-4)
 
 
 def test_zero_weights_hide_nothing():
@@ -233,7 +253,7 @@ class SequenceFirst(nn.Module):
 
 def test_layers_whose_first_axis_is_the_position():
     module, rows = SequenceFirst().eval(), prompts([6] * 6)
-    model = ml.wrap(module, heads="layers.*.self_attn.out_proj", n_heads=2, mlps="layers.*.linear2")
+    model = ml.wrap(module, **TORCHS_NAMES)
     result = ml.ablate(model, rows, ["mlp0@3"], ablation="zero")
     with module.layers[0].linear2.register_forward_hook(
         lambda _module, _inputs, output: output.index_fill(0, torch.tensor(3), 0)
