@@ -341,13 +341,13 @@ class MarkovMixture(BuiltInMixture):
         require_size("each chain's predictions", tokens.numel() * self.n_chains * self.d_vocab_out)
         rows = ngram_index(self.decode(tokens), self.n_states, self.order)
         rows = F.pad(rows, (self._state_tokens.offset, 0), value=-1)
-        return self._state_tokens.spread(self._rows.float().transpose(0, 1)[rows].log())
+        return self._state_tokens.spread(self._log_rows.float()[rows])
 
     def log_likelihoods(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos chain"]:
         require_size("each chain's likelihoods", 2 * tokens.numel() * self.n_chains)
         events = ngram_index(self.decode(tokens), self.n_states, self.order + 1)
-        totals = self._rows.flatten(1).T[events].log().cumsum(1)
-        return F.pad(totals, (0, 0, self._state_tokens.offset, 0))
+        totals = F.embedding(events, self._log_rows.mT.flatten(0, 1)).cumsum_(1)
+        return F.pad(totals, (0, 0, 1, 0)) if self._state_tokens.offset else totals
 
     def to_dict(self) -> dict[str, Any]:
         data = super().to_dict()
@@ -368,6 +368,10 @@ class MarkovMixture(BuiltInMixture):
     @cached_property
     def _rows(self) -> Float[Tensor, "chain row state"]:
         return torch.tensor(all_rows(self.matrices.numpy(), self._start))
+
+    @cached_property
+    def _log_rows(self) -> Float[Tensor, "row chain state"]:
+        return self._rows.log().transpose(0, 1).contiguous()
 
     @cached_property
     def _walks(self) -> Walks:

@@ -86,6 +86,18 @@ class BaseMixture(ABC):
         component = self._draw_components(n, rng)
         return replace(self._draw_sequences(component, rng), component=torch.from_numpy(component))
 
+    def sample_components(self, components: ArrayLike, *, seed: int = 0) -> Batch:
+        """One sequence from each of these training components, whatever their prior.
+
+        Args:
+            components: `[batch]`, indices that may repeat.
+            seed: the random seed.
+        """
+        chosen = np.arange(len(self.prior))[np.asarray(components)]
+        self._require_sample_size(len(chosen))
+        batch = self._draw_sequences(chosen, stream(seed, "sample_components"))
+        return replace(batch, component=torch.from_numpy(chosen))
+
     def sample_ood(self, n: int, *, seed: int = 0) -> Batch:
         """Sequences from components outside the mixture. The task's description says which.
 
