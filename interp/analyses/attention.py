@@ -1,6 +1,7 @@
 """Where heads attend: chance-corrected pattern scores, distances and maps."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ import xarray as xr
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from mixlens.bars import track
 from mixlens.errors import MixlensError, first_line, require_choice
 from mixlens.interp import bootstrap
 from mixlens.interp.analyses.loss import load_prompts
@@ -39,6 +41,7 @@ Pattern = Keys
 PatternName = Literal["previous_token", "induction", "duplicate_token", "current_token"]
 Patterns = Mapping[str, Pattern] | Sequence[PatternName] | PatternName | None
 
+_BLOCK_ELEMENTS = 2**17
 
 PATTERNS: dict[str, Pattern] = {
     "previous_token": previous_token,
@@ -69,22 +72,27 @@ def patterns_on(
     return {name: each for name, each in named.items() if name not in of_repeats}
 
 
-def attention_weights(
-    predictor: Any, batch: Batch, chosen: Bool[Tensor, "batch pos"]
-) -> Iterator[tuple[Chunk, Float[Tensor, "batch layer head query key"]]]:
-    caller = Caller(predictor, hooked=True)
-    cfg = caller.backend.cfg
-    sites = [Site("pattern", layer) for layer in range(cfg.n_layers) if heads_in(cfg, layer)]
-    for chunk in caller.chunks(batch, chosen):
-        by_site, (rows, length) = caller.recorded(chunk, sites)[1], chunk.mask.shape
-        # NaN stays only for heads that a layer doesn't have.
-        weights = torch.full((rows, cfg.n_layers, cfg.n_heads, length, length), torch.nan)
-        for site in sites:
-            pattern = by_site.pop(site)
-            if pattern.isnan().any():
-                raise MixlensError("the model's attention holds NaN")
-            weights[:, site.layer, : pattern.shape[1]] = pattern
-        yield chunk, weights
+def _read_attention(
+    caller: Caller, chunk: Chunk, reduce: Callable[[Float[Tensor, "batch head query key"]], Tensor]
+) -> Float[Tensor, "layer head *more"]:
+    """`reduce` each layer's attention to `[head, ...]` as it is computed, so that none is kept.
+
+    Heads that a layer doesn't have are NaN.
+    """
+    cfg, reduced = caller.backend.cfg, dict[int, Tensor]()
+
+    def read(layer: int, pattern: Tensor) -> Tensor:
+        reduced[layer] = reduce(pattern.float())
+        return pattern
+
+    layers = [layer for layer in range(cfg.n_layers) if heads_in(cfg, layer)]
+    caller(chunk, {Site("pattern", layer): partial(read, layer) for layer in layers})
+    out = torch.full((cfg.n_layers, cfg.n_heads, *reduced[layers[0]].shape[1:]), torch.nan)
+    for layer, values in reduced.items():
+        if values.isnan().any():
+            raise MixlensError("the model's attention holds NaN")
+        out[layer, : len(values)] = values.cpu()
+    return out
 
 
 def _symbols(task: Task | None, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
@@ -124,6 +132,51 @@ def _custom_mask(
     return masks
 
 
+@dataclass(frozen=True)
+class _Keys:
+    """The patterns' keys on one chunk, and after them each key's distance from its query.
+
+    As floats these are large, so they are made for one of the `blocks` of queries at a time.
+    """
+
+    masks: list[Bool[Tensor, "#batch query key"]]
+    selected: Bool[Tensor, "batch query"]
+    blocks: Sequence[slice]
+    causal: bool
+
+    def totals(
+        self, attention: Float[Tensor, "batch head query key"]
+    ) -> Float[Tensor, "head batch pattern+1"]:
+        """The attention on each pattern's keys, summed over the selected queries."""
+        products = (
+            attention[:, :, queries].flatten(2) @ self._of(queries, attention.device).flatten(2).mT
+            for queries in self.blocks
+        )
+        return torch.stack(list(products)).sum(dim=0).transpose(0, 1)
+
+    def chance_and_queries(self) -> Float[Tensor, "2 batch pattern+1"]:
+        """What uniform attention puts on each pattern's keys, and how many queries have any."""
+        counts = torch.cat([self._of(queries, "cpu").sum(dim=-1) for queries in self.blocks], dim=2)
+        length = self.selected.shape[1]
+        visible = torch.arange(self.blocks[0].start, length) + 1 if self.causal else length
+        chance, counted = (counts / visible).sum(dim=2), (counts > 0).sum(dim=2).float()
+        # The distance isn't corrected for chance.
+        chance[:, -1], counted[:, -1] = 0, self.selected.sum(dim=1)
+        return torch.stack([chance, counted])
+
+    def _of(
+        self, queries: slice, device: torch.device | str
+    ) -> Float[Tensor, "batch pattern+1 query key"]:
+        rows, length = self.selected.shape
+        behind = torch.arange(float(length))[queries, None] - torch.arange(float(length))
+        keys = torch.empty(rows, len(self.masks) + 1, *behind.shape)
+        for index, mask in enumerate(self.masks):
+            keys[:, index] = mask[:, queries]
+        keys[:, -1] = behind.abs()
+        keys *= self.selected[:, None, queries, None].float()
+        return (keys.mul_((behind >= 0).float()) if self.causal else keys).to(device)
+
+
 @full_precision()
 def pattern_sums(
     predictor: Any,
@@ -136,30 +189,27 @@ def pattern_sums(
 
     Patterns see a task's symbols, so that transition tokens count as the states they arrive at.
     """
-    cfg = Caller(predictor, hooked=True).backend.cfg
+    caller = Caller(predictor, hooked=True)
+    cfg = caller.backend.cfg
     sums = torch.zeros(len(batch), len(patterns) + 1, cfg.n_layers, cfg.n_heads)
     sizes = torch.zeros(sums.shape[:2])
-    for chunk, weights in attention_weights(predictor, batch, chosen):
+    for chunk in track(list(caller.chunks(batch, chosen)), "reading attention"):
         symbols = _symbols(task, chunk.tokens)
-        behind = distances(symbols)
-        visible = (behind >= 0) | (cfg.attention_dir != "causal")
         masks = [
             each(symbols)
             if each in PATTERNS.values()
             else _custom_mask(name, each, batch, chunk, task)
             for name, each in patterns.items()
         ]
-        masks = [mask & visible for mask in masks]
-        for index, keys in enumerate([*masks, behind.abs()]):
-            keys = keys * chunk.select[..., None]
-            total = torch.einsum("blhqk,bqk->blh", weights, keys.float())
-            if index < len(masks):
-                chance = (keys.sum(dim=-1) / visible.sum(dim=-1)).sum(dim=1)
-                queries = keys.any(dim=-1)
-            else:  # the distance isn't corrected for chance
-                chance, queries = torch.zeros(len(keys)), chunk.select
-            sums[chunk.rows, index] = total - chance[:, None, None]
-            sizes[chunk.rows, index] = queries.sum(dim=1) - chance
+        first, size = (
+            int(chunk.select.any(dim=0).nonzero()[0]),
+            1 + _BLOCK_ELEMENTS // chunk.select.numel(),
+        )
+        blocks = [slice(at, at + size) for at in range(first, chunk.select.shape[1], size)]
+        keys = _Keys(masks, chunk.select, blocks, causal=cfg.attention_dir == "causal")
+        totals = _read_attention(caller, chunk, keys.totals).permute(2, 3, 0, 1)
+        chance, counted = keys.chance_and_queries()
+        sums[chunk.rows], sizes[chunk.rows] = totals - chance[..., None, None], counted - chance
     return sums, sizes
 
 
@@ -233,8 +283,13 @@ def _mean_attention(
 ) -> Float[Tensor, "layer head query key"]:
     """At the first `size` positions. Each query is averaged over the prompts that reach it."""
     chosen, total = select(slice(size), batch.mask), torch.zeros(())
-    for chunk, weights in attention_weights(predictor, batch, chosen):
-        sums = torch.where(chunk.select[:, None, None, :, None], weights, 0).sum(dim=0)
+    caller = Caller(predictor, hooked=True)
+
+    def summed(selected: Bool[Tensor, "batch query"], attention: Tensor) -> Tensor:
+        return attention.where(selected.to(attention.device)[:, None, :, None], 0).sum(dim=0)
+
+    for chunk in caller.chunks(batch, chosen):
+        sums = _read_attention(caller, chunk, partial(summed, chunk.select))
         total = total + F.pad(sums, (0, size - sums.shape[-1]) * 2)
     return total / F.pad(chosen.sum(dim=0), (0, size - chosen.shape[1]))[:, None]
 

@@ -14,6 +14,8 @@ from torch import Tensor
 from mixlens.errors import MixlensError, require_choice
 from mixlens.interp import bootstrap
 from mixlens.interp.analyses.decomposition import CLOSE_KL, EPSILON
+from mixlens.interp.analyses.points import at_points, log_joint, thinned
+from mixlens.interp.analyses.reweighting import nearest_reweighting
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.batches import Tokens, as_batch, describe_data
 from mixlens.interp.inputs.options import Seed, Sequences
@@ -21,19 +23,20 @@ from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result, with_source
 from mixlens.interp.scoring import log_probs, truth_of
+from mixlens.seeds import stream
 from mixlens.signatures import Positive
 from mixlens.tasks.capabilities import Mixed, roles_of
 from mixlens.tasks.mixture import posterior
 from mixlens.tasks.output import Categorical
-from mixlens.tasks.sampling import component_prior, distributions
+from mixlens.tasks.sampling import component_prior, distributions, in_chunks
 from mixlens.tasks.storage import describe_task
-from mixlens.tasks.task import Batch, Predictor, Task, require_discrete, require_size, require_task
+from mixlens.tasks.task import Batch, Predictor, Task, require_discrete, require_task
 
 REWEIGHTED = "reweighted components"
 BEHAVIOURS = ("extrapolated Bayes", REWEIGHTED, "generalist")
 N_SEQUENCES = 100
-_GAP = 2e-4
-_MOST_ROUNDS = 3000
+_MOST_ENTRIES = 2**25
+_FEWEST_FOR_A_WARNING = 500
 _NOT_BAYES = (
     "the model isn't Bayesian on its training data (id_distance is past the tolerance), as all three "
     "behaviours assume, so train it further before you rely on the verdict"
@@ -58,17 +61,14 @@ def ood_batch(task: Task, data: Batch | Tokens | None, n: int, seed: int) -> Bat
     return replace(batch, scored_tokens=tuple(task.scored_tokens))
 
 
-def components_at(
-    task: Any, batch: Batch, chosen: Bool[Tensor, "batch pos"]
-) -> tuple[Float[Tensor, "selected component scored"], Float[Tensor, "selected component"]]:
-    """Each component's log-probabilities, and the log of its prior times its likelihood."""
-    size = 4 * chosen.numel() * len(task.prior) * task.d_vocab_out
-    require_size("each component's predictions", size)
-    predicted = task.component_log_probs(batch.tokens)[chosen][..., list(task.scored_tokens)]
-    joint = task.log_likelihoods(batch.tokens)[chosen].double() + task.prior.log()
+def _components(
+    task: Any, tokens: Tensor, chosen: Bool[Tensor, "batch pos"]
+) -> Float[Tensor, "selected component scored"]:
+    """Each component's log-probabilities."""
+    predicted = task.component_log_probs(tokens)[chosen][..., list(task.scored_tokens)]
     # A component that is ruled out may predict anything, NaN included.
-    predicted = predicted.double().nan_to_num(0, neginf=-np.inf).log_softmax(dim=-1)
-    return predicted.nan_to_num(-np.log(predicted.shape[-1]), neginf=-np.inf), joint
+    predicted = predicted.nan_to_num(0, neginf=-np.inf).log_softmax(dim=-1)
+    return predicted.nan_to_num(-np.log(predicted.shape[-1]), neginf=-np.inf)
 
 
 @analysis()
@@ -88,7 +88,9 @@ def behaviour(
     A distance is KL(predictor ‖ behaviour) in nats, averaged over positions, with both sides blended
     with a thousandth of the uniform distribution. "extrapolated Bayes" is the posterior predictive,
     and NaN if some prompt is impossible. "reweighted components" is the nearest blend of the
-    components' predictions, fitted afresh at each position.
+    components' predictions, fitted afresh at each position. Past 2²⁵ of those predictions
+    (positions × components × tokens) it is fitted at a random sample of the positions, and its
+    interval includes the error of that sample.
 
     Args:
         model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
@@ -116,25 +118,34 @@ def behaviour(
 
     def prepare(own: Task | None) -> Analysis:
         used = mixed_task("behaviour", task, own)
-        ood = _Candidates(used, ood_batch(used, data, n_sequences, seed), positions, seed)
+        ood = _Prompts(used, ood_batch(used, data, n_sequences, seed), positions, seed)
         trained = ood_batch(used, used.sample(n_sequences, seed=seed), 0, 0)
-        inside = _Candidates(used, trained, positions, seed)
+        inside, in_support = _Prompts(used, trained, positions, seed), ood.in_support()
+        inside_bayes, blends = inside.bayes(), _Reweightings(ood)
+        bayes = ood.bayes() if in_support == 1 else None
         rival = _generalist(used, generalist)
         general = None if rival is None else ood.predictions(rival)
-        caveats = cache(lambda: _caveats(ood, general, tolerance))
+        caveats = cache(lambda: _caveats(in_support, blends, general, tolerance))
         drawn = {"task": describe_task(used), "data": describe_data(None, ood.batch)}
         settings = drawn | {"generalist": f"{generalist or rival!s:.200}"}
+        settings["n_reweighted"] = int(blends.kept.sum())
 
         def analyse(predictor: Any) -> xr.Dataset:
             p = ood.predictions(predictor)
-            to_bayes = _kl(p, ood.bayes)
-            to_general = to_bayes * np.nan if general is None else _kl(p, general)
-            to_reweighted = ood.to_reweighting(p).fmin(to_bayes)
-            distance = ood.mean(torch.stack([to_bayes, to_reweighted, to_general], 1))
-            id_distance = inside.mean(_kl(inside.predictions(predictor), inside.bayes))
+            to_bayes, to_general = _kl(p, bayes), _kl(p, general)
+            to_reweighted = torch.zeros_like(to_bayes)
+            # Bayes is itself a reweighting.
+            to_reweighted[blends.kept] = blends.distances(p).fmin(to_bayes[blends.kept])
+            every = torch.ones_like(blends.kept)
+            distance = ood.mean(
+                torch.stack([to_bayes, to_reweighted, to_general], dim=1),
+                torch.stack([every, blends.kept, every], dim=1),
+            )
+            to_inside = _kl(inside.predictions(predictor), inside_bayes)
+            id_distance = inside.mean(to_inside, torch.ones_like(to_inside))
             variables = distance.variables("distance", ["behaviour"])
             variables |= id_distance.variables("id_distance")
-            variables |= {"verdict": _verdict(distance, tolerance), "in_support": ood.in_support}
+            variables |= {"verdict": _verdict(distance, tolerance), "in_support": in_support}
             warnings = [*caveats(), _NOT_BAYES] if id_distance.value > tolerance else caveats()
             coords = {"behaviour": list(BEHAVIOURS)}
             return make_result("behaviour", variables, coords, settings=settings, warnings=warnings)
@@ -144,50 +155,70 @@ def behaviour(
     return lift(model, prepare)
 
 
-class _Candidates:
-    """The components and Bayes at the selected positions, as floored probabilities."""
+class _Prompts:
+    """A batch and its selected positions, at which predictions are floored probabilities."""
 
     def __init__(self, task: Any, batch: Batch, positions: Positions, seed: int) -> None:
-        self.batch, self._chosen, self._seed = batch, select(positions, batch.mask), seed
-        predicted, joint = components_at(task, batch, self._chosen)
-        self._components = _floored(predicted)
-        self.bayes = (joint.softmax(dim=-1)[:, None] @ self._components)[:, 0]
-        self._rows = self._chosen.nonzero()[:, 0]
-        impossible = self._rows[joint.isneginf().all(dim=-1)].unique()
-        self.in_support = 1 - len(impossible) / len(self._rows.unique())
+        self.task, self.batch, self.seed = task, batch, seed
+        self.chosen = select(positions, batch.mask)
+        self._rows = self.chosen.nonzero()[:, 0]
+
+    def in_support(self) -> float:
+        """The share of the sequences that some component can generate."""
+
+        def possible(tokens: Tensor, chosen: Tensor) -> Tensor:
+            return log_joint(self.task, tokens, chosen).amax(dim=-1) > -np.inf
+
+        # A prompt that is impossible stays so, and so its last selected position decides.
+        last = self.chosen & (self.chosen.flip(1).cumsum(dim=1).flip(1) == 1)
+        return float(at_points(possible, self.batch, last, len(self.task.prior)).double().mean())
 
     def predictions(self, predictor: Predictor) -> Float[Tensor, "selected scored"]:
-        return _floored(log_probs(predictor, self.batch, self._chosen)[self._chosen])
+        return _floored(log_probs(predictor, self.batch, self.chosen)[self.chosen].double())
 
-    def mean(self, values: Float[Tensor, "selected *more"]) -> bootstrap.Estimate:
-        sums = values.new_zeros(len(self.batch), *values.shape[1:])
-        sums.index_add_(0, self._rows, values)
-        return bootstrap.mean(sums, self._chosen.sum(dim=1), seed=self._seed)
+    def bayes(self) -> Float[Tensor, "selected scored"]:
+        """It reads no further than the last selected position, after which it may be undefined."""
+        read = replace(self.batch, mask=self.chosen.flip(1).cumsum(dim=1).flip(1) > 0)
+        return _floored(log_probs(self.task.bayes, read, self.chosen)[self.chosen].double())
 
-    def to_reweighting(self, p: Float[Tensor, "selected scored"]) -> Float[Tensor, "selected"]:
-        """min over the simplex of KL(p ‖ Σᵢ wᵢ qᵢ), by expectation maximisation."""
-        q, rows, distance = self._components, torch.arange(len(p)), p.new_empty(len(p))
-        weights = torch.full(q.shape[:2], 1 / q.shape[1], dtype=q.dtype)
-        for _ in range(_MOST_ROUNDS // 10):
-            for _ in range(10):
-                blend = (weights[:, None] @ q)[:, 0]
-                gain = (q * (p / blend)[:, None]).sum(dim=-1)
-                weights *= gain
-            distance[rows] = _kl(p, blend)
-            # The minimum is at least 0, and no more than log(max gain) below the present value.
-            unsettled = torch.minimum(gain.amax(dim=1).log(), distance[rows]) > _GAP
-            if not unsettled.any():
-                break
-            p, q, weights, rows = (x[unsettled] for x in (p, q, weights, rows))
-        return distance
+    def mean(self, values: Float[Tensor, "selected *more"], counted: Tensor) -> bootstrap.Estimate:
+        empty = values.new_zeros(len(self.batch), *values.shape[1:])
+        sums, sizes = (empty.index_add(0, self._rows, x.to(empty)) for x in (values, counted))
+        return bootstrap.mean(sums, sizes, seed=self.seed)
+
+
+class _Reweightings:
+    """The components' predictions at the selected positions that are `kept`."""
+
+    def __init__(self, prompts: _Prompts) -> None:
+        task, batch = prompts.task, prompts.batch
+        most = _MOST_ENTRIES // (len(task.prior) * len(task.scored_tokens))
+        chosen = thinned(prompts.chosen, most, stream(prompts.seed, "reweighting"))
+        self.kept: Bool[Tensor, "selected"] = chosen[prompts.chosen]
+        self._components = at_points(
+            lambda tokens, some: _floored(_components(task, tokens, some).float()),
+            batch,
+            chosen,
+            len(task.prior) * task.d_vocab_out,
+        )
+        self._order = stream(prompts.seed, "order").permutation(len(self._components))
+
+    def distances(self, p: Float[Tensor, "selected scored"]) -> Float[Tensor, "kept"]:
+        return nearest_reweighting(p[self.kept], self._components)
+
+    def rough_distance(self, p: Float[Tensor, "selected scored"]) -> float:
+        """The mean of `distances` over fewer positions."""
+        some = self._order[: len(self._order) // 16 + _FEWEST_FOR_A_WARNING]
+        return float(nearest_reweighting(p[self.kept][some], self._components[some]).mean())
 
 
 def _floored(log_probs: Float[Tensor, "*shape scored"]) -> Float[Tensor, "*shape scored"]:
-    return (1 - EPSILON) * log_probs.double().softmax(dim=-1) + EPSILON / log_probs.shape[-1]
+    return (1 - EPSILON) * log_probs.exp() + EPSILON / log_probs.shape[-1]
 
 
-def _kl(p: Float[Tensor, "selected scored"], q: Float[Tensor, "selected scored"]) -> Tensor:
-    return (p * (p / q).log()).sum(dim=-1).clamp(min=0)
+def _kl(p: Float[Tensor, "selected scored"], q: Tensor | None) -> Float[Tensor, "selected"]:
+    """NaN if there is no `q`."""
+    return p[:, 0] * np.nan if q is None else (p * (p / q).log()).sum(dim=-1).clamp(min=0)
 
 
 def _generalist(task: Task, given: str | Predictor | None) -> Predictor | None:
@@ -201,11 +232,13 @@ def _generalist(task: Task, given: str | Predictor | None) -> Predictor | None:
     return mechanisms[given]
 
 
-def _caveats(ood: _Candidates, general: Tensor | None, tolerance: float) -> list[str]:
+def _caveats(
+    in_support: float, blends: _Reweightings, general: Tensor | None, tolerance: float
+) -> list[str]:
     notes = []
-    if ood.in_support < 1:
+    if in_support < 1:
         notes.append(
-            f"{1 - ood.in_support:.0%} of the data fit no training component, so the distance to "
+            f"{1 - in_support:.0%} of the data fit no training component, so the distance to "
             "Bayes is undefined: read the other distances, or give data that a component can make"
         )
     if general is None:
@@ -213,7 +246,7 @@ def _caveats(ood: _Candidates, general: Tensor | None, tolerance: float) -> list
             "the task has no mechanism that learns in context, so the distance to the generalist "
             "is NaN: give a predictor as generalist"
         )
-    elif ood.to_reweighting(general).mean() <= tolerance:
+    elif blends.rough_distance(general) <= tolerance:
         notes.append(
             "reweighted components can pass for the generalist on this data, so use data further "
             "from the training components to tell them apart"
@@ -323,8 +356,14 @@ def information_sharing(
     used = mixed_task("information_sharing", task)
     batch = ood_batch(used, data, n_sequences, seed)
     chosen, truth = select(positions, batch.mask), truth_of(batch)
-    weights = posterior(used, batch.tokens, temperature)[chosen]
-    terms = _terms(truth[chosen].double(), components_at(used, batch, chosen)[0], weights)
+    width = len(used.prior) * used.d_vocab_out
+
+    def of_rows(rows: Tensor) -> Float[Tensor, "selected 4"]:
+        tokens, some = batch.tokens[rows], chosen[rows]
+        weights = posterior(used, tokens, temperature)[some]
+        return _terms(truth[rows][some].double(), _components(used, tokens, some).double(), weights)
+
+    terms = in_chunks(of_rows, chosen.shape[1] * width, torch.arange(len(batch)))
     sums = terms.new_zeros(len(batch), 4).index_add_(0, chosen.nonzero()[:, 0], terms)
     means = bootstrap.mean(sums, chosen.sum(dim=1), seed=seed)
     variables: dict[str, Any] = {}

@@ -3,22 +3,18 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 import xarray as xr
 from jaxtyping import Bool, Float, Int
 from numpy.typing import NDArray
-from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.interp import bootstrap
+from mixlens.interp.analyses.points import at_points, point_numbers, posterior_at, thinned
 from mixlens.interp.bootstrap import Array, Estimate
 from mixlens.interp.calling import Caller
 from mixlens.interp.declaring import analysis
@@ -31,7 +27,6 @@ from mixlens.interp.results import make_result
 from mixlens.models.forward.backend import Site
 from mixlens.seeds import stream
 from mixlens.tasks.capabilities import Believing, Mixed, belief_names
-from mixlens.tasks.mixture import posterior
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import IGNORE, Batch, Task, require_size, require_task
 
@@ -131,35 +126,43 @@ def _array(row: Any, index: int) -> NDArray[Any]:
 
 Target = Literal["auto", "posterior", "belief"]
 _RIDGE = 1e-2
-_MOST_POINTS = 4000
+_MOST_SHOWN = 4000
 _MOST_CORNERS = 12
 _FEWEST_OF_A_CLASS = 3
+# The positions of a sequence are so alike that more than these would hardly narrow an interval.
+_MOST_POINTS, _MOST_TARGETS = 2**17, 2**24
 
 
-def probe_targets(
-    task: Task, batch: Batch, target: str
-) -> tuple[str, list[str], Float[Tensor, "batch pos corner"]]:
+def affordable(
+    chosen: Bool[Tensor, "batch pos"], n_targets: int, seed: int
+) -> Bool[Tensor, "batch pos"]:
+    """The positions of a regression with this many targets at each."""
+    return thinned(chosen, min(_MOST_POINTS, _MOST_TARGETS // n_targets), stream(seed, "thinned"))
+
+
+def _of_the_task(
+    task: Task, batch: Batch, chosen: Bool[Tensor, "batch pos"], target: str, seed: int
+) -> tuple[str, list[str], Labelled]:
+    """Which target it is, the names of its corners, and its values."""
     if target != "posterior" and isinstance(task, Believing):
-        beliefs = _without_padding(task.belief, batch)
-        return "belief", belief_names(task, beliefs.shape[-1]), beliefs
-    if target == "belief" or not isinstance(task, Mixed):
+        n = task.belief(batch.tokens[:1, : int(batch.mask[0].sum())]).shape[-1]
+        kind, names, chosen = "belief", belief_names(task, n), affordable(chosen, n, seed)
+        values = at_points(lambda tokens, some: task.belief(tokens)[some], batch, chosen, n)
+    elif target != "belief" and isinstance(task, Mixed):
+        kind, names = "posterior", list(task.component_names)
+        chosen = affordable(chosen, len(names), seed)
+        values = posterior_at(task, batch, chosen)
+    else:
         needed = "belief(tokens)" if target == "belief" else "log_likelihoods(tokens)"
         raise MixlensError(f"this task has no {needed} to take the probe's target from")
-    posteriors = _without_padding(partial(posterior, task), batch).exp()
-    return "posterior", list(task.component_names), posteriors
-
-
-def _without_padding(function: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
-    """Padding could make a prompt impossible, so each length is computed separately."""
-    rows, width = for_each_prompt(function, batch), batch.mask.shape[1]
-    return torch.stack([F.pad(row, (0, 0, 0, width - len(row))) for row in rows])
+    return kind, names, Labelled(chosen, values.double().numpy())
 
 
 def residual_streams(
     model: Any, batch: Batch, chosen: Bool[Tensor, "batch pos"], *, between: bool = False
 ) -> Float[Tensor, "depth selected d_model"]:
     """The stream before the first block and after each; with `between`, also before each MLP."""
-    caller = Caller(model, hooked=True)
+    caller = Caller(model)
     cfg, sites = caller.backend.cfg, list[Site]()
     for layer in range(cfg.n_layers):
         sites.append(Site("resid_pre", layer))
@@ -168,14 +171,56 @@ def residual_streams(
     sites.append(Site("resid_post", cfg.n_layers - 1))
     require_size("the residual streams to probe", len(sites) * int(chosen.sum()) * cfg.d_model)
     out = torch.empty(len(sites), int(chosen.sum()), cfg.d_model, dtype=torch.float32)
-    place = chosen.flatten().cumsum(dim=0).view(chosen.shape) - 1
+    numbers = point_numbers(chosen)
     for chunk in caller.chunks(batch, chosen):
         _, trace = caller.recorded(chunk, sites)
-        for into, site in zip(out, sites, strict=True):
-            into[chunk.take(place)] = trace[site].float().cpu()[chunk.select]
-    if not out.isfinite().all():
-        raise MixlensError("the model's residual stream holds NaN or infinity")
+        streams = torch.stack([trace[site][chunk.select] for site in sites]).float().cpu()
+        if not streams.sum().isfinite():
+            raise MixlensError("the model's residual stream holds NaN or infinity")
+        out[:, chunk.take(numbers)] = streams
     return out
+
+
+def _standardised(features: Float[Tensor, "point d"]) -> tuple[Tensor, Tensor, Tensor]:
+    """In float64, with the mean and the scale that were taken out."""
+    centred = features.to(torch.float64, copy=True)
+    mean = centred.mean(dim=0)
+    scale = centred.sub_(mean).square().mean(dim=0).sqrt()
+    scale = scale.where(scale > 1e-12 * mean.abs(), 1)  # what is constant stays 0
+    return centred.div_(scale), mean, scale
+
+
+def ridge(
+    features: Float[Tensor, "point d"], values: Float[Tensor, "point k"]
+) -> tuple[Float[Tensor, "k d"], Float[Tensor, "k"]]:
+    """Directions and intercepts in float64, by ridge regression on the standardised features."""
+    x, mean, scale = _standardised(features)
+    gram = x.T @ x + _RIDGE * torch.eye(len(mean), dtype=x.dtype)
+    directions = torch.linalg.solve(gram, x.T @ values.double()).T / scale
+    return directions, values.double().mean(dim=0) - directions @ mean
+
+
+def _logistic(
+    features: Float[Tensor, "point d"], one_hot: Float[Tensor, "point k"]
+) -> tuple[Float[Tensor, "k d"], Float[Tensor, "k"]]:
+    """As `ridge`, for the logits of classes."""
+    from sklearn.linear_model import LogisticRegression  # slow to import
+
+    x, mean, scale = _standardised(features)
+    fit = LogisticRegression(max_iter=1000).fit(x.numpy(), one_hot.argmax(dim=1).numpy())
+    weights, intercepts = torch.tensor(fit.coef_), torch.tensor(fit.intercept_)
+    if len(weights) == 1:  # for two classes it gives the difference of their logits
+        weights, intercepts = (torch.cat([-each, each]) / 2 for each in (weights, intercepts))
+    return weights / scale, intercepts - (weights / scale) @ mean
+
+
+class _Fit(NamedTuple):
+    """One probe. For each held-out point, its squared error and whether its class is right."""
+
+    direction: Float[Tensor, "label d_model"]
+    errors: Array
+    correct: Array | None
+    shown: Array
 
 
 class _Probe:
@@ -185,7 +230,7 @@ class _Probe:
     """
 
     def __init__(self, labelled: Labelled, kinds: Int[Tensor, "batch"], seed: int) -> None:
-        chosen, self.values, self.classes = labelled.chosen, labelled.values, labelled.classes
+        chosen, values, self.classes = labelled.chosen, labelled.values, labelled.classes
         self._rows, positions = (index.numpy() for index in chosen.nonzero(as_tuple=True))
         self._seed, rng = seed, stream(seed, "probe")
         # Kinds are numbered as they first occur, so that the halves don't depend on the tokens.
@@ -196,7 +241,7 @@ class _Probe:
             raise MixlensError(
                 "a probe needs more sequences that differ: at least two to fit and two to score"
             )
-        for name, present in zip(self.classes or (), self.values.T > 0, strict=False):
+        for name, present in zip(self.classes or (), values.T > 0, strict=False):
             counts = [
                 len(set(self._rows[present & half])) for half in (~self.held_out, self.held_out)
             ]
@@ -206,42 +251,61 @@ class _Probe:
                     f"prompts, and needs {_FEWEST_OF_A_CLASS} of each. Add prompts, merge it with "
                     'another, or for numbers set label_type to "values"'
                 )
-        if np.ptp(self.values[self.held_out], axis=0).max() < 1e-9:
+        self._fitted, self._truth = values[~self.held_out], values[self.held_out]
+        if np.ptp(self._truth, axis=0).max() < 1e-9:
             raise MixlensError(
                 "the probe's target is the same everywhere: there is nothing to find"
             )
+        self._spread = np.square(self._truth - self._truth.mean(axis=0)).sum(axis=1)
         # The control keeps what the position alone tells, and nothing of the sequence.
-        self.shuffled = self.values.copy()
+        positions, self._shuffled = positions[~self.held_out], np.arange(len(self._fitted))
         for position in np.unique(positions):
-            places = np.flatnonzero((positions == position) & ~self.held_out)
-            self.shuffled[places] = self.values[rng.permutation(places)]
+            places = np.flatnonzero(positions == position)
+            self._shuffled[places] = rng.permutation(places)
 
-    def predictions(self, features: Array, values: Array) -> Array:
-        """At the held-out positions: values, or the probabilities of the classes."""
-        fitted, held_out = ~self.held_out, features[self.held_out]
-        if self.classes is None:
-            regression = make_pipeline(StandardScaler(), Ridge(_RIDGE))
-            predicted = regression.fit(features[fitted], values[fitted]).predict(held_out)
-        else:
-            classifier = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
-            classifier.fit(features[fitted], values[fitted].argmax(axis=1))
-            predicted = classifier.predict_proba(held_out)
-        return np.asarray(predicted, dtype=np.float64).reshape(len(held_out), -1)
+    def distinct_points(self) -> tuple[NDArray[np.intp], Array]:
+        """Some held-out points and their targets. Most lie in a few corners, and are shown once."""
+        distinct = np.unique(self._truth.round(4), axis=0, return_index=True)[1]
+        shown = np.sort(stream(self._seed, "points").permutation(distinct)[:_MOST_SHOWN])
+        return shown, self._truth[shown]
 
-    def accuracy(self, predictions: list[Array]) -> Estimate:
-        truth, rows = self.values[self.held_out].argmax(axis=1), self._rows[self.held_out]
-        right = np.stack([np.bincount(rows, _correct(p, truth)) for p in predictions], 1)
-        return bootstrap.mean(right, np.bincount(rows), seed=self._seed)
+    def fits(self, features: Float[Tensor, "point d_model"], shown: NDArray[np.intp]) -> list[_Fit]:
+        """The probe and its control, with their predictions at the held-out points `shown`."""
+        held_out, fitted = features[self.held_out].double(), features[~self.held_out]
+        regress, fits = ridge if self.classes is None else _logistic, []
+        for values in (self._fitted, self._fitted[self._shuffled]):
+            direction, intercept = regress(fitted, torch.from_numpy(values))
+            outputs, correct = torch.addmm(intercept, held_out, direction.T), None
+            predicted = (outputs if self.classes is None else outputs.softmax(dim=1)).numpy()
+            if self.classes is not None:
+                correct = _correct(predicted, self._truth.argmax(axis=1))
+            errors = np.square(predicted - self._truth).sum(axis=1)
+            fits.append(_Fit(direction, errors, correct, predicted[shown]))
+        return fits
 
-    def r2(self, predictions: list[Array]) -> Estimate:
-        truth = self.values[self.held_out]
-        rows = np.unique(self._rows[self.held_out], return_inverse=True)[1]
-        squares = [((p - truth) ** 2).sum(axis=1) for p in [*predictions, truth.mean(axis=0)]]
-        sums = np.stack([np.bincount(rows, square) for square in squares], axis=1)
-        errors, spread = sums[:, :-1], sums[:, -1:]
-        return bootstrap.estimate(
-            lambda c: 1 - (c @ errors) / (c @ spread), len(sums), seed=self._seed
+    def scores(self, fits: Sequence[_Fit], suffix: str) -> dict[str, Any]:
+        """`r2` by depth, and for classes `accuracy`."""
+        errors, spread = self._sums([fit.errors for fit in fits]), self._sums([self._spread])
+        r2 = bootstrap.estimate(
+            lambda counts: 1 - (counts @ errors) / (counts @ spread), len(errors), seed=self._seed
         )
+        variables = r2.variables(f"r2{suffix}", ["depth"])
+        if correct := [fit.correct for fit in fits if fit.correct is not None]:
+            variables |= self._mean(correct).variables(f"accuracy{suffix}", ["depth"])
+        return variables
+
+    def majority(self) -> Estimate:
+        """The accuracy of always naming the commonest class."""
+        return self._mean([_correct(self._fitted.mean(axis=0), self._truth.argmax(axis=1))]).at(0)
+
+    def _sums(self, columns: Sequence[Array]) -> Array:
+        """From values at the held-out points to `[sequence, column]`."""
+        rows = np.unique(self._rows[self.held_out], return_inverse=True)[1]
+        return np.stack([np.bincount(rows, column) for column in columns], axis=1)
+
+    def _mean(self, columns: Sequence[Array]) -> Estimate:
+        sizes = self._sums([np.ones(len(self._truth))])
+        return bootstrap.mean(self._sums(columns), sizes, seed=self._seed)
 
 
 def _correct(probabilities: Array, truth: NDArray[np.intp]) -> Array:
@@ -282,7 +346,9 @@ def probe(
         label_type: "classes" are fitted by logistic regression, and "values" by ridge regression.
             "auto" takes floats as values, and integers, booleans and text as classes.
         positions: the positions that are scored, such as "9:13", -1, "3,5" or "50%:", or a list for
-            each prompt, as [[4], [6]]. By default all.
+            each prompt, as [[4], [6]]. By default all. Past 131,072 positions in all, or fewer with
+            over 128 components, a random sample of them is used, and the intervals include its
+            error. Labels on prompts of your own are all used.
         pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
         bos: whether text gets the tokenizer's start token, and whether padded tokens keep one. By
             default as the tokenizer or the model does.
@@ -291,7 +357,9 @@ def probe(
 
     Returns:
         `r2[depth]` on held-out sequences, where depth counts the blocks passed; `r2_control`, of a
-        probe fitted to targets shuffled among sequences. With up to 12 components or states (the
+        probe fitted to targets shuffled among sequences; `direction[depth, label, d_model]`, whose
+        product with the stream is, up to a constant, the probe's value or logit for each component,
+        state, class or column of the labels. With up to 12 components or states (the
         corners of the simplex), the target `exact[point, corner]` and the deepest probe's
         `decoded[point, corner]`, at up to 4,000 distinct held-out points. Labels have no points.
         Classes add `accuracy[depth]`, `accuracy_control[depth]` and `accuracy_majority`, of always
@@ -327,13 +395,13 @@ def probe(
         settings: dict[str, Any] = {"data": describe_data(source, batch)}
         if labels is None:
             used = require_task(task_or_default(task, own))
-            kind, corners, values = probe_targets(used, batch, target)
-            labelled = Labelled(chosen, values[chosen].double().numpy())
+            kind, corners, labelled = _of_the_task(used, batch, chosen, target, seed)
             settings |= {"task": describe_task(used), "target": kind}
         else:
             # Removing padding or adding a start token shifts the positions of a prompt.
             may_be_padded = pad_token is not None or isinstance(source, Ids)
             aligned = not may_be_padded and not isinstance(source, Text)
+            chosen = affordable(chosen, 1, seed) if isinstance(source, Task) else chosen
             labelled = read_labels(labels, label_type, batch, chosen, aligned=aligned)
             settings |= {
                 "target": "labels",
@@ -343,28 +411,24 @@ def probe(
         # With copies of a prompt in both halves, a probe could score by memorising their labels.
         kinds = torch.arange(len(batch)) if labels is None else prompt_numbers(batch)
         fitter = _Probe(labelled, kinds, seed)
-        exact = fitter.values[fitter.held_out]
-        # Most sequences end up in a few corners, so each distinct target is shown once.
-        distinct = np.unique(exact.round(4), axis=0, return_index=True)[1]
-        shown = np.sort(stream(seed, "points").permutation(distinct)[:_MOST_POINTS])
+        names = corners or labelled.classes or [str(i) for i in range(labelled.values.shape[1])]
+        chosen, drawn = labelled.chosen, 0 < len(corners) <= _MOST_CORNERS
+        shown, exact = fitter.distinct_points() if drawn else (np.arange(0), np.empty(0))
+        settings["n_points"] = int(chosen.sum())
 
         def analyse(predictor: Any) -> xr.Dataset:
-            streams = residual_streams(predictor, batch, labelled.chosen)
-            real, control = (
-                [fitter.predictions(depth.double().numpy(), wanted) for depth in streams]
-                for wanted in (fitter.values, fitter.shuffled)
-            )
-            variables = fitter.r2(real).variables("r2", ["depth"])
-            variables |= fitter.r2(control).variables("r2_control", ["depth"])
-            coords: dict[str, Any] = {"depth": np.arange(len(streams))}
+            streams = residual_streams(predictor, batch, chosen)
+            real, control = zip(*(fitter.fits(depth, shown) for depth in streams), strict=True)
+            variables = fitter.scores(real, "") | fitter.scores(control, "_control")
+            directions = torch.stack([fit.direction for fit in real]).float().numpy()
+            variables["direction"] = ("depth", "label", "d_model"), directions
+            coords: dict[str, Any] = {"depth": np.arange(len(streams)), "label": names}
+            coords["d_model"] = np.arange(streams.shape[-1])
             if fitter.classes is not None:
-                variables |= fitter.accuracy(real).variables("accuracy", ["depth"])
-                variables |= fitter.accuracy(control).variables("accuracy_control", ["depth"])
-                shares = fitter.values[~fitter.held_out].mean(axis=0)
-                variables |= fitter.accuracy([shares]).at(0).variables("accuracy_majority")
-            if 0 < len(corners) <= _MOST_CORNERS:
-                for name, points in {"exact": exact, "decoded": real[-1]}.items():
-                    variables[name] = ("point", "corner"), points[shown].astype(np.float32)
+                variables |= fitter.majority().variables("accuracy_majority")
+            if drawn:
+                for name, points in {"exact": exact, "decoded": real[-1].shown}.items():
+                    variables[name] = ("point", "corner"), points.astype(np.float32)
                 coords |= {"point": np.arange(len(shown)), "corner": corners}
             return make_result("probe", variables, coords, settings=settings)
 

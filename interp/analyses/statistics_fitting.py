@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.interp import bootstrap
+from mixlens.interp.analyses.points import thinned
 from mixlens.interp.analyses.statistics_inputs import (
     COMBINED,
     Statistics,
@@ -121,10 +122,7 @@ class StatisticsFitter:
                 f"only {n} different sequences have a selected position, which is too few to fit "
                 f"some and hold out others: give at least {MIN_SEQUENCES}, and better several hundred"
             )
-        # Each position is kept with the same probability, so long prompts keep their weight.
-        share = max(_POINTS, _POINTS_OF_A_SEQUENCE * n) / int(chosen.sum())
-        draws = torch.from_numpy(rng.random(chosen.shape)).masked_fill(~chosen, math.inf)
-        self.chosen = chosen & ((draws < share) | (draws == draws.amin(dim=1, keepdim=True)))
+        self.chosen = thinned(chosen, max(_POINTS, _POINTS_OF_A_SEQUENCE * n), rng)
         self._sequence, positions = self.chosen[sequences].nonzero(as_tuple=True)
         self.contexts = contexts_of(task, batch, sequences[self._sequence], positions)
         self._statistics, self.names = named_statistics(task, self.contexts, statistics)

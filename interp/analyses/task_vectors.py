@@ -14,7 +14,8 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError, split_warnings
 from mixlens.interp import bootstrap
-from mixlens.interp.analyses.probes import probe_targets, residual_streams
+from mixlens.interp.analyses.points import point_numbers, posterior_at
+from mixlens.interp.analyses.probes import affordable, residual_streams
 from mixlens.interp.bootstrap import Array
 from mixlens.interp.calling import Caller
 from mixlens.interp.declaring import analysis
@@ -36,6 +37,8 @@ from mixlens.tasks.task import Batch, Task, require_size, require_task
 _FEWEST_SEQUENCES = 3
 # A share of variance below this is rounding.
 _ROUNDING = 1e-9
+# What one position, whose component is certain, adds to the regression's sums of squares.
+_ONE_POSITION = 1.0
 
 
 def _streams(model: Any, batch: Batch, chosen: Bool[Tensor, "batch pos"]) -> dict[str, Tensor]:
@@ -63,7 +66,14 @@ class _Regression:
         evidence: for each component, how many fitted sequences the posterior assigns to it.
     """
 
-    def __init__(self, task: Task, batch: Batch, chosen: Tensor, seed: int) -> None:
+    def __init__(self, task: Mixed, batch: Batch, chosen: Tensor, seed: int) -> None:
+        self.names = list(task.component_names)
+        if len(self.names) < 2:
+            raise MixlensError("task vectors tell components apart: give a task with at least two")
+        real = batch.tokens.ndim == 3
+        width = batch.tokens.shape[2] if real else len(batch.tokens[chosen].unique())
+        require_size("the regression", 16 * (width + len(self.names)) ** 2)
+        chosen = affordable(chosen, width + len(self.names), seed)
         order = torch.from_numpy(stream(seed, "task vectors").permutation(len(batch)))
         fitted = order[::2]
         self.chosen = chosen & chosen[fitted].any(dim=0)
@@ -71,42 +81,59 @@ class _Regression:
         self._fits = torch.isin(self._rows, fitted)
         if min(len(self._rows[part].unique()) for part in (self._fits, ~self._fits)) < 2:
             raise MixlensError("task vectors need more sequences: two to fit and two to score")
-        _, self.names, posterior = probe_targets(task, batch, "posterior")
-        if len(self.names) < 2:
-            raise MixlensError("task vectors tell components apart: give a task with at least two")
-        tokens, real = batch.tokens[self.chosen], batch.tokens.ndim == 3
-        tokens = tokens if real else tokens.unique(return_inverse=True)[1]
-        width = tokens.shape[1] if real else int(tokens.max())
-        require_size("the regression", 12 * len(tokens) * (width + len(self.names)))
+        own, shuffled, self.evidence = self._posteriors(task, batch, fitted)
+        tokens = batch.tokens[self.chosen]
+        token = (tokens if real else F.one_hot(tokens.unique(return_inverse=True)[1])).float()
+        designs = (torch.cat([token, *beta], dim=1) for beta in ([own], [shuffled], []))
+        self._designs = [self._centred(design) for design in designs]
+        # Posteriors sum to 1, so only differences between vectors are determined. The solution of
+        # least norm is the one whose vectors sum to 0. A component that no fitted sequence has
+        # would get a huge vector from its traces in the posteriors, so those are left out.
+        least = _ONE_POSITION if self.evidence.min() < _FEWEST_SEQUENCES else 0.0
+        self._inverses = [
+            torch.linalg.pinv(x.T @ x, atol=least, rtol=_ROUNDING, hermitian=True)
+            for x, _ in self._designs
+        ]
+
+    def _posteriors(
+        self, task: Mixed, batch: Batch, fitted: Tensor
+    ) -> tuple[Tensor, Tensor, Float[Tensor, "component"]]:
+        """At each point its own posterior and the control's, and then the `evidence`."""
         last = batch.mask.sum(dim=1) - 1
-        self.evidence = posterior[fitted, last[fitted]].sum(dim=0)
         # The control fits each sequence's stream to the posteriors of another sequence.
         others = torch.arange(len(batch)).index_copy(0, fitted, fitted.roll(1))[self._rows]
-        shuffled = posterior[others, self._positions.minimum(last[others])]
-        token = (tokens if real else F.one_hot(tokens)).double()
-        designs = [torch.cat([token, beta], dim=1) for beta in (posterior[self.chosen], shuffled)]
-        self._designs = [self._centred(design) for design in (*designs, token)]
-        # Posteriors sum to 1, so only differences between vectors are determined. The solution of
-        # least norm is the one whose vectors sum to 0.
-        grams = (x[self._fits].T @ x[self._fits] for x in self._designs)
-        self._inverses = [torch.linalg.pinv(g, rtol=_ROUNDING, hermitian=True) for g in grams]
+        places = [
+            (self._rows, self._positions),
+            (others, self._positions.minimum(last[others])),
+            (fitted, last[fitted]),
+        ]
+        needed = torch.zeros_like(self.chosen)
+        for place in places:
+            needed[place] = True
+        posterior, numbers = posterior_at(task, batch, needed), point_numbers(needed)
+        own, shuffled, final = (posterior[numbers[place]] for place in places)
+        return own, shuffled, final.sum(dim=0)
 
-    def _centred(self, values: Float[Tensor, "selected width"]) -> Float[Tensor, "selected width"]:
+    def _centred(self, values: Float[Tensor, "selected width"]) -> tuple[Tensor, Tensor]:
+        """The fitted points and the held-out ones, in float64, less each position's fitted mean."""
+        fitted, held_out = values[self._fits].double(), values[~self._fits].double()
         places, length = self._positions[self._fits], self.chosen.shape[1]
-        sums = values.new_zeros(length, values.shape[1]).index_add(0, places, values[self._fits])
-        return values - (sums / places.bincount(minlength=length)[:, None])[self._positions]
+        sums = fitted.new_zeros(length, values.shape[1]).index_add_(0, places, fitted)
+        means = sums / places.bincount(minlength=length)[:, None]
+        return fitted.sub_(means[places]), held_out.sub_(means[self._positions[~self._fits]])
 
     def __call__(self, resid: Float[Tensor, "selected d_model"]) -> tuple[Array, Array]:
         """The task vectors, and squared errors `[held-out sequence, 4]`.
 
         The errors are those of the full model, the control, the token alone and the position alone.
         """
-        y, fits = self._centred(resid.double()), self._fits
+        fitted, held_out = self._centred(resid)
         pairs = zip(self._inverses, self._designs, strict=True)
-        solved = [inverse @ (x[fits].T @ y[fits]) for inverse, x in pairs]
-        errors = [y[~fits] - x[~fits] @ w for x, w in zip(self._designs, solved, strict=True)]
-        squares = torch.stack([error.square().sum(dim=1) for error in (*errors, y[~fits])], dim=1)
-        rows, index = self._rows[~fits].unique(return_inverse=True)
+        solved = [inverse @ (x.T @ fitted) for inverse, (x, _) in pairs]
+        fits = zip(self._designs, solved, strict=True)
+        errors = [torch.addmm(held_out, x, w, alpha=-1).norm(dim=1) for (_, x), w in fits]
+        squares = torch.stack([*errors, held_out.norm(dim=1)], dim=1).square()
+        rows, index = self._rows[~self._fits].unique(return_inverse=True)
         sums = squares.new_zeros(len(rows), 4).index_add(0, index, squares)
         return solved[0][-len(self.names) :].numpy(), sums.numpy()
 
@@ -145,7 +172,8 @@ def task_vectors(
         model: a transformer; or a `Series` or a `Sweep`, which add the dimension `step` and the
             sweep's axes to the result.
         task: the task that the model was trained on. A series or a sweep knows its own.
-        positions: the positions that are fitted and scored, such as "50%:". By default all.
+        positions: the positions that are fitted and scored, such as "50%:". By default all. As in
+            `probe`, a random sample of them is used past 131,072 in all.
         n_sequences: how many sequences to sample. Half fit the vectors, and half score them.
         seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
@@ -191,7 +219,7 @@ def task_vectors(
                 "component": regression.names,
                 "d_model": np.arange(vectors[0].shape[1]),
             }
-            settings = {"task": describe_task(used)}
+            settings = {"task": describe_task(used), "n_points": int(regression.chosen.sum())}
             return make_result("task_vectors", variables, coords, settings=settings, warnings=notes)
 
         return analyse
