@@ -61,6 +61,11 @@ def load_prompts(
     return batch, {"data": describe_data(source, batch)}
 
 
+def outside_mass(logits: Float[Tensor, "*shape vocab"], task: Task) -> Float[Tensor, "*shape"]:
+    """The probability of the tokens that a model has beyond those of its task."""
+    return (logits[..., task.d_vocab_out :].logsumexp(dim=-1) - logits.logsumexp(dim=-1)).exp()
+
+
 Score = Callable[[Float[Tensor, "selected vocab"], Chunk], Float[Tensor, "selected"]]
 
 
