@@ -60,6 +60,10 @@ class ForwardChanges:
         self._clamps: list[tuple[int, list[int], PatternName]] = []
         self._knocked: dict[Site, list[_Knocked]] = {}
         self._dtype = torch.promote_types(cfg.dtype, torch.float32)
+        # Kept as a tensor: compiled, a range would put a 64-bit constant into a 32-bit index.
+        noisy = any(each.ablation == "noise" for each in active)
+        width = max(cfg.d_model, cfg.n_heads * cfg.d_head)
+        self._entries = torch.arange(cfg.n_ctx * width if noisy else 0, device=device)
         for each in active:
             parts = each.keys(cfg)
             for layer in range(cfg.n_layers):
@@ -84,17 +88,18 @@ class ForwardChanges:
     ) -> Edits:
         """`rows` are places in the batch. With the step and the position they key the noise."""
         knockouts = {
-            site: partial(_replaced, own, rows, step) for site, own in self._knocked.items()
+            site: partial(self._replaced, own, rows, step) for site, own in self._knocked.items()
         }
         return {**clamp_edits(self._clamps, tokens, self._dtype), **knockouts}
 
-
-def _replaced(knockouts: Sequence[_Knocked], rows: Tensor, step: Tensor, x: Tensor) -> Tensor:
-    for mask, key in knockouts:
-        if key is None:
-            x = x.masked_fill(mask, 0)
-            continue
-        entries = torch.arange(math.prod(x.shape[1:]), device=x.device)
-        drawn = uniform(bits(bits(key, step)[:, None], rows)[..., None], entries)
-        x = torch.where(mask, standard_normal(drawn).view(x.shape).to(x.dtype), x)
-    return x
+    def _replaced(
+        self, knockouts: Sequence[_Knocked], rows: Tensor, step: Tensor, x: Tensor
+    ) -> Tensor:
+        for mask, key in knockouts:
+            if key is None:
+                x = x.masked_fill(mask, 0)
+                continue
+            entries = self._entries[: math.prod(x.shape[1:])]
+            drawn = uniform(bits(bits(key, step)[:, None], rows)[..., None], entries)
+            x = torch.where(mask, standard_normal(drawn).view(x.shape).to(x.dtype), x)
+        return x

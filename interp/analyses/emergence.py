@@ -1,20 +1,21 @@
 """When in-context learning sets in: the loss on unseen components beside the induction score."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import xarray as xr
 
 from mixlens.interp import bootstrap
 from mixlens.interp.analyses.attention import PATTERNS, pattern_sums
 from mixlens.interp.analyses.loss import outside_mass
 from mixlens.interp.calling import Caller
+from mixlens.interp.computing import chosen_device
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.options import N_SEQUENCES, Seed, Sequences
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result
-from mixlens.interp.scoring import loss_at, with_target
+from mixlens.interp.scoring import with_target
 from mixlens.models.forward.backend import Site
 from mixlens.tasks.capabilities import Chains
 from mixlens.tasks.storage import describe_task
@@ -64,19 +65,18 @@ def emergence(
         used = task_or_default(task, own)
         batch = used.sample_ood(n_sequences, seed=seed)
         require_discrete("emergence", batch, "use kl with ood=True")
-        chosen, whole_vocabulary = (
-            with_target(batch, batch.mask),
-            replace(batch, scored_tokens=None),
-        )
+        chosen = with_target(batch, batch.mask)
         counts, few = chosen.sum(dim=1), batch[:_ATTENDED_SEQUENCES]
         published, settings = _published(used), {"task": describe_task(used)}
 
         def analyse(predictor: Any) -> xr.Dataset:
-            caller, values = Caller(predictor), torch.zeros(*chosen.shape, 2)
+            # Logits over a large vocabulary are reduced where the model is.
+            caller, values = Caller(predictor, onto=chosen_device()), torch.zeros(*chosen.shape, 2)
             for chunk in caller.chunks(batch, chosen):
                 logits = caller(chunk)
-                both = loss_at(whole_vocabulary, logits, chunk), outside_mass(logits, used)
-                values[chunk.places()] = torch.stack(both, dim=1)
+                targets = chunk.take(batch.targets).to(logits.device)
+                losses = F.cross_entropy(logits, targets, reduction="none")
+                values[chunk.places()] = torch.stack([losses, outside_mass(logits, used)], 1).cpu()
             means = bootstrap.mean(values.sum(dim=1), counts, seed=seed)
             variables: dict[str, Any] = {
                 **means.at(0).variables("ood_loss"),

@@ -54,9 +54,9 @@ def attend(
 def rotate(
     x: Float[Tensor, "batch pos head d_head"], turn: Float[Tensor, "pos pair 2"]
 ) -> Float[Tensor, "batch pos head d_head"]:
-    """The pairs' first numbers come out before their second ones, which changes no q·k."""
-    (a, b), (cos, sin) = x.unflatten(-1, (-1, 2)).unbind(-1), turn[:, None].unbind(-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+    """Turn each adjacent pair (a, b) into (a cos − b sin, b cos + a sin)."""
+    pairs, (cos, sin) = x.unflatten(-1, (-1, 2)), turn[:, None].split(1, dim=-1)
+    return (pairs * cos + pairs.flip(-1) * torch.cat([-sin, sin], dim=-1)).flatten(-2)
 
 
 def native_kernel(d_head: int, like: Tensor) -> Any:

@@ -86,11 +86,17 @@ def _linear(
     pieces = max(1, rows // _ROWS_IN_A_PIECE)
     while rows % pieces:
         pieces -= 1
-    if d_out % 8:  # a GPU's fast products need aligned rows
-        weight = F.pad(weight, (0, -d_out % 8))
-    weight = weight[:, None].expand(-1, pieces, -1, -1).flatten(0, 1)
-    out = torch.bmm(x.reshape(runs * pieces, rows // pieces, d_in), weight)
-    return out.view(runs, rows, weight.shape[-1])[..., :d_out] + bias[:, None]
+    # As one more row of the matrix, a bias gets its gradient without another read of the output's.
+    inside = d_out > d_in
+    if inside:
+        x, weight = F.pad(x, (0, 1), value=1.0), torch.cat([weight, bias[:, None]], dim=1)
+    spare = -x.shape[-1] % 8  # a GPU's fast products need aligned rows
+    x = F.pad(x, (0, spare)) if spare else x
+    padded = F.pad(weight, (0, -d_out % 8, 0, spare))
+    padded = padded[:, None].expand(-1, pieces, -1, -1).flatten(0, 1)
+    out = torch.bmm(x.reshape(runs * pieces, rows // pieces, x.shape[-1]), padded)
+    out = out.view(runs, rows, padded.shape[-1])[..., :d_out]
+    return out.to(weight.dtype) if inside else out + bias[:, None]
 
 
 def _launch(
