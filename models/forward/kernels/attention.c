@@ -11,6 +11,7 @@
  * Queries are scaled already.
  */
 #include "vectors.h"
+#include "threads.h"
 
 #define BLOCK 16              /* positions that lie side by side in lanes */
 #define V (BLOCK / W)         /* vectors that hold them */
@@ -202,30 +203,40 @@ static void backward_head(const float *qkv, const float *turn, const float *z, c
     }
 }
 
+typedef struct {
+    const float *qkv, *turn;
+    const char *wanted;
+    float *z, *softmax;
+    const float *grad_z;
+    float *grad;
+    long batch, length, heads;
+} Job;
+
+static int some_heads(const void *job, int part, int parts) {
+    Job j = *(const Job *)job;
+    int padded = (j.length + BLOCK - 1) / BLOCK * BLOCK;
+    void *scratch = allocate(sizeof(float) * padded * (4 * BLOCK + 4 * D + 2));
+    if (!scratch) return 1;
+    long count = j.batch * j.heads;
+    for (long index = count * part / parts; index < count * (part + 1) / parts; index++) {
+        long row = index / j.heads * j.length * j.heads * D, head = index % j.heads * D;
+        const float *qkv = j.qkv + 3 * row + head;
+        float *z = j.z + row + head, *kept = j.softmax ? j.softmax + 2 * index * j.length : NULL;
+        const char *wanted = j.wanted ? j.wanted + index / j.heads * j.length : NULL;
+        if (j.grad_z)
+            backward_head(qkv, j.turn, z, kept, j.grad_z + row + head, j.grad + 3 * row + head,
+                          j.length, padded, j.heads, scratch);
+        else
+            forward_head(qkv, j.turn, wanted, z, kept, j.length, padded, j.heads, scratch);
+    }
+    release(scratch);
+    return 0;
+}
+
 /* Forward when grad_z is NULL, else backward. Returns 1 when memory ran out. Heads are
  * independent, so the number of threads changes no bit. */
 int attention(const float *qkv, const float *turn, const char *wanted, float *z, float *softmax,
               const float *grad_z, float *grad, long batch, long length, long heads, int threads) {
-    int padded = (length + BLOCK - 1) / BLOCK * BLOCK, failed = 0;
-#pragma omp parallel num_threads(threads) reduction(| : failed)
-    {
-        void *scratch = aligned_alloc(64, sizeof(float) * padded * (4 * BLOCK + 4 * D + 2));
-        unsigned mode = flush_denormals();
-        failed = !scratch;
-#pragma omp for schedule(static)
-        for (long index = 0; index < batch * heads; index++) {
-            long row = index / heads * length * heads * D, head = index % heads * D;
-            float *kept = softmax ? softmax + 2 * index * length : NULL;
-            const char *own = wanted ? wanted + index / heads * length : NULL;
-            if (scratch && grad_z)
-                backward_head(qkv + 3 * row + head, turn, z + row + head, kept, grad_z + row + head,
-                              grad + 3 * row + head, length, padded, heads, scratch);
-            else if (scratch)
-                forward_head(qkv + 3 * row + head, turn, own, z + row + head, kept, length,
-                             padded, heads, scratch);
-        }
-        restore_mode(mode);
-        free(scratch);
-    }
-    return failed;
+    Job job = {qkv, turn, wanted, z, softmax, grad_z, grad, batch, length, heads};
+    return in_parts(some_heads, &job, threads);
 }

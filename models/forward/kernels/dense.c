@@ -5,6 +5,7 @@
  * layer again. `dense.py` has the same computation in torch, for every other case.
  */
 #include "vectors.h"
+#include "threads.h"
 
 #define TILE 48
 #define UNIT (W < 8 ? 8 : W) /* widths are padded with zeros to a multiple of this */
@@ -267,6 +268,29 @@ static void run(Work *w, const float *const *given, float *out, const float *gra
     }
 }
 
+typedef struct {
+    Work *work;
+    float *arena;
+    const float *const *given;
+    float *out;
+    const float *grad_out;
+    float *grad_x;
+    long size, rows;
+    int d_in, d_hidden, d_out, norm, act;
+    float eps;
+} Job;
+
+static int some_tiles(const void *job, int part, int parts) {
+    Job j = *(const Job *)job;
+    long tiles = (j.rows + TILE - 1) / TILE;
+    long first = tiles * part / parts * TILE, last = tiles * (part + 1) / parts * TILE;
+    float *own = memset(j.arena + part * j.size, 0, sizeof(float) * j.size);
+    lay_out(j.work + part, own, j.d_in, j.d_hidden, j.d_out, j.grad_out != NULL);
+    run(j.work + part, j.given, j.out, j.grad_out, j.grad_x, first, last < j.rows ? last : j.rows,
+        j.norm, j.eps, j.act);
+    return 0;
+}
+
 static int one_run(const float *const *given, float *out, const float *grad_out,
                    float *const *grads, long rows, int d_in, int d_hidden, int d_out, int norm,
                    float eps, int act, int threads) {
@@ -274,18 +298,11 @@ static int one_run(const float *const *given, float *out, const float *grad_out,
     int backward = grad_out != NULL, parts = tiles < 4 * threads ? 1 : threads;
     Work work[parts];
     long size = lay_out(work, NULL, d_in, d_hidden, d_out, backward);
-    float *arena = aligned_alloc(sizeof(vec), sizeof(float) * size * parts);
+    float *arena = allocate(sizeof(float) * size * parts);
     if (!arena) return 1;
-#pragma omp parallel for num_threads(parts) schedule(static)
-    for (int p = 0; p < parts; p++) {
-        long first = tiles * p / parts * TILE, last = tiles * (p + 1) / parts * TILE;
-        unsigned mode = flush_denormals();
-        memset(arena + p * size, 0, sizeof(float) * size);
-        lay_out(work + p, arena + p * size, d_in, d_hidden, d_out, backward);
-        run(work + p, given, out, grad_out, backward ? grads[X] : NULL, first,
-            last < rows ? last : rows, norm, eps, act);
-        restore_mode(mode);
-    }
+    Job job = {work, arena, given, out, grad_out, backward ? grads[X] : NULL,
+               size, rows, d_in, d_hidden, d_out, norm, act, eps};
+    in_parts(some_tiles, &job, parts);
     for (int i = GAIN; backward && i < ARRAYS; i++) {
         if (!given[i]) continue;
         Matrix sum = work[0].grad[i];
@@ -295,7 +312,7 @@ static int one_run(const float *const *given, float *out, const float *grad_out,
         if (i == W2) store_transposed(grads[i], sum);
         else store(grads[i], sum, sum.rows);
     }
-    free(arena);
+    release(arena);
     return 0;
 }
 

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import platform
 import shutil
 import subprocess
 import tempfile
@@ -23,7 +24,9 @@ from mixlens.errors import MixlensError, MixlensWarning, first_line
 from mixlens.files import write_bytes
 
 _FOLDER = Path(__file__).parent
-_FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fno-strict-aliasing", "-fno-math-errno"]
+# Clang before version 15 knows only the first of these on Arm.
+_PROCESSOR = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+_FLAGS = ["-O2", _PROCESSOR, "-ffp-contract=fast", "-fno-strict-aliasing", "-fno-math-errno"]
 _failed_compilers: set[str] = set()
 
 
@@ -54,14 +57,14 @@ def compiler() -> list[str]:
 def _load(name: str, macros: tuple[str, ...]) -> Any:
     if not (command := compiler()):
         return None
-    for threading in (["-fopenmp"], []):
-        try:
-            library = _library(_FOLDER / f"{name}.c", [*command, *_FLAGS, *threading, *macros])
-            return getattr(library, name)
-        except (OSError, RuntimeError, AttributeError, subprocess.SubprocessError) as error:
-            lines = (getattr(error, "stderr", None) or b"").decode(errors="replace").splitlines()
-            errors = [line for line in lines if "error" in line.lower()]
-            reason = (errors or lines or [first_line(error)])[0].strip()[:300]
+    try:
+        library = _library(_FOLDER / f"{name}.c", [*command, *_FLAGS, *macros])
+        ctypes.c_void_p.in_dll(library, "parallel").value = _torch_threads()
+        return getattr(library, name)
+    except (OSError, ValueError, RuntimeError, subprocess.SubprocessError) as error:
+        lines = (getattr(error, "stderr", None) or b"").decode(errors="replace").splitlines()
+        errors = [line for line in lines if "error" in line.lower()]
+        reason = (errors or lines or [first_line(error)])[0].strip()[:300]
     if command[0] not in _failed_compilers:
         _failed_compilers.add(command[0])
         warnings.warn(
@@ -73,6 +76,20 @@ def _load(name: str, macros: tuple[str, ...]) -> Any:
     return None
 
 
+@functools.cache
+def _torch_threads() -> int | None:
+    """The address of the function that starts torch's threads, which `threads.h` explains."""
+    if start := getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None):
+        return ctypes.cast(start, ctypes.c_void_p).value
+    warnings.warn(
+        "mixlens's C kernels use one core, because this build of torch has neither GNU's nor LLVM's "
+        "OpenMP: for one large model, MIXLENS_NATIVE=0 may be faster",
+        MixlensWarning,
+        stacklevel=2,
+    )
+    return None
+
+
 def _output(*command: str) -> bytes:
     return subprocess.run(command, check=True, capture_output=True, timeout=120).stdout
 
@@ -80,7 +97,7 @@ def _output(*command: str) -> bytes:
 def _library(source: Path, command: list[str]) -> ctypes.CDLL:
     # The compiler's macros name the processor's instructions, so machines can share a home folder.
     macros = sorted(_output(*command, "-E", "-dM", str(source)).splitlines())
-    code = [file.read_bytes() for file in (source, _FOLDER / "vectors.h")]
+    code = [file.read_bytes() for file in (source, *sorted(_FOLDER.glob("*.h")))]
     key = hashlib.sha256(repr((command, macros, code)).encode()).hexdigest()[:24]
     cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     cached = Path(cache, "mixlens", f"{key}.so")

@@ -1,6 +1,5 @@
 /* Vectors as wide as the processor's, in the extension that GCC and Clang share. */
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 #if defined(__AVX512F__)
@@ -11,7 +10,12 @@
 #define W 4
 #endif
 #define LOG2E 1.44269504088896341f
+/* A loop of a constant length, unrolled. Clang reads GCC's words as a step of 32, before inlining. */
+#if defined(__clang__)
+#define EACH(i, n) _Pragma("clang loop unroll(full)") for (int i = 0; i < (n); i++)
+#else
 #define EACH(i, n) _Pragma("GCC unroll 32") for (int i = 0; i < (n); i++)
+#endif
 #define INLINE static inline __attribute__((always_inline))
 
 /* With a float's alignment, a vector can be read at any place of an array. */
