@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+# Editors, mypy and import-linter follow these links to see the tree that a wheel has.
+LINKS := mixlens/interp mixlens/models mixlens/tasks
 # Tests run one process for each core, so each gets one thread.
 PYTEST := OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/pytest -q -n 2
 
@@ -9,7 +11,7 @@ PYTEST := OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/pytest -q -n 2
 demo: $(READY)
 	$(BIN)/mixlens study markov --out out/markov
 
-install: $(READY)
+install: $(READY) $(LINKS)
 
 test: $(READY)
 	$(PYTEST) -m "not slow"
@@ -20,7 +22,7 @@ test-slow: $(READY)
 test-readme: demo
 	$(BIN)/python tests/run_readme.py
 
-lint: $(READY)
+lint: $(READY) $(LINKS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -30,9 +32,12 @@ bench: $(READY)
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'
 	$(BIN)/python -m benchmarks $(ONLY)
 
-docs: $(READY)
+docs: $(READY) $(LINKS)
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[docs]'
 	$(BIN)/mkdocs build --strict
+
+$(LINKS):
+	ln -s ../$(@F) $@
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

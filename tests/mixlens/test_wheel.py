@@ -49,6 +49,12 @@ def install(requirement, folder):
     return folder / "bin"
 
 
+def test_a_clone_runs_from_its_root_beside_an_installed_wheel(source, wheel, tmp_path):
+    code = "import mixlens as ml, inspect; print(inspect.getfile(ml.MarkovMixture))"
+    where = run(install(wheel, tmp_path) / "python", "-c", code, cwd=source)
+    assert where.strip() == str(source / "tasks" / "markov.py")
+
+
 def test_wheel_holds_every_source_file(source, wheel):
     files = [file for name in FOLDERS for file in (source / name).rglob("*") if file.is_file()]
     names = {file.relative_to(source).as_posix().removeprefix("mixlens/") for file in files}
