@@ -32,7 +32,7 @@ class Cache:
 
 def cache_file(folder: Path, *key: object) -> Path:
     """The file in a run's folder for the result that depends on exactly `key`."""
-    return folder / "cache" / f"{_digest(_code(), key)}.npz"
+    return folder / "cache" / f"{digest_with_code(*key)}.npz"
 
 
 def read_cached(file: Path) -> xr.Dataset | None:
@@ -59,6 +59,11 @@ def write_cached(file: Path, result: xr.Dataset) -> None:
     np.savez(buffer, json.dumps([names, result.attrs]), *arrays)
     with contextlib.suppress(MixlensError):
         write_bytes(file, buffer.getvalue())
+
+
+def digest_with_code(*parts: object) -> str:
+    """A digest that also changes with any source file of mixlens, and with the libraries."""
+    return _digest(_code(), parts)
 
 
 def _digest(*parts: object) -> str:

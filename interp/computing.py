@@ -58,7 +58,7 @@ def computing(
     Args:
         client: a `dask.distributed.Client` or a scheduler's address. Its workers must see the
             checkpoints under the same path.
-        device: "cuda", "cuda:N" or "cpu", to which each checkpoint is moved once it is loaded.
+        device: "cuda", "cuda:N", "mps" or "cpu", to which each checkpoint is moved once it is loaded.
         jobs: without a client, how many local processes share the checkpoints. Each takes some
             seconds to start, once for the block.
         precision: by default "float32": a model in float16 or bfloat16 computes in float32 and stays as
@@ -72,7 +72,9 @@ def computing(
     """
     require_valid("precision", precision, Precision | None)
     outer = current.get()
-    with start_workers(1 if jobs is None else jobs, client) as workers:
+    with start_workers(
+        1 if jobs is None else jobs, client, all_gpus=(device or outer.device) == "cuda"
+    ) as workers:
         chosen = outer.workers if client is None and jobs is None else workers
         device, precision = device or outer.device, precision or outer.precision
         with adjusted(workers=chosen, device=device, precision=precision):

@@ -58,6 +58,8 @@ def analysis() -> Callable[[Callable[P, xr.Dataset]], Callable[P, xr.Dataset]]:
             settings = {name: _recorded(call.arguments[name]) for name in options}
             with collecting() as raised, bar(function.__name__):
                 result = with_settings(function(*args, **kwargs), settings)
+            if not result:  # of an `UntrainedRun`
+                return result
             result = with_notes(result, [*raised, *_small_sample(result)])
             raise_warnings(result)
             return result

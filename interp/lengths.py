@@ -11,7 +11,7 @@ from mixlens.interp.calling import Caller
 from mixlens.interp.inputs.options import N_SEQUENCES
 from mixlens.models.loading.origin import origin_of
 from mixlens.models.series import Series
-from mixlens.models.sweep import Sweep
+from mixlens.models.sweep import Sweep, open_runs
 from mixlens.tasks.capabilities import Grammatical, Prompted
 from mixlens.tasks.task import Task
 
@@ -34,15 +34,12 @@ def default_length(length: Any, source: Any, task: Task | None, **sampling: int)
 
 def limits_of(source: Any, task: Task | None) -> Iterator[Limit]:
     """One for each run that can be read. The analysis itself reports the others."""
-    if isinstance(source, Sweep):
-        for point in source.points:
-            with suppress(MixlensError):
-                yield from limits_of(source.series(**point), task)
-    elif isinstance(source, Series):
-        for step in reversed(source.steps):
-            with suppress(MixlensError):
-                yield from limits_of(source.read(step).model, task or source.task)
-                break
+    if isinstance(source, Series | Sweep):
+        for run in (run for run in open_runs(source) if isinstance(run, Series)):
+            for step in reversed(run.steps):
+                with suppress(MixlensError):
+                    yield from limits_of(run.read(step).model, task or run.task)
+                    break
     else:
         caller = Caller(source)
         n_ctx = None if caller.model is None else caller.backend.cfg.n_ctx

@@ -15,7 +15,7 @@ import torch
 import xarray as xr
 
 from mixlens.bars import bar
-from mixlens.errors import MixlensError, NoCheckpointsError, joined
+from mixlens.errors import MixlensError, joined
 from mixlens.files import without_folders
 from mixlens.interp.cache import cache_file, read_cached, write_cached
 from mixlens.interp.calling import Caller, EditedModel, as_trained
@@ -27,7 +27,7 @@ from mixlens.models.lens import is_hooked_transformer
 from mixlens.models.loading.origin import Origin, origin_of
 from mixlens.models.precision import full_precision
 from mixlens.models.series import Series
-from mixlens.models.sweep import Sweep
+from mixlens.models.sweep import Sweep, open_runs
 from mixlens.models.training.trainer import require_device
 from mixlens.tasks.capabilities import roles_of
 from mixlens.tasks.task import Predictor, Task
@@ -41,34 +41,34 @@ Outcome = xr.Dataset | MixlensError
 
 @dataclass(frozen=True)
 class UntrainedRun:
-    """A run that is only planned: an analysis prepares for its task, and finds no checkpoints."""
+    """A run that is only planned. An analysis prepares for its task, and its result is empty."""
 
     task: Task
 
 
-@torch.inference_mode(False)
-@full_precision()
 def lift(source: Source, prepare: Prepare) -> xr.Dataset:
     """A series adds the dimension `step` and the variable `status`; a sweep adds its axes too."""
-    if isinstance(source, UntrainedRun):
-        with adjusted(device=None):
-            prepare(source.task)
-        raise NoCheckpointsError("this run isn't trained yet")
+    with torch.inference_mode(False), full_precision():
+        if isinstance(source, UntrainedRun):
+            with adjusted(device=None):
+                prepare(source.task)
+            return xr.Dataset()
+        if not isinstance(source, Series | Sweep):
+            return _analyse_model(source, prepare)
+        outcomes = _analyse_runs(open_runs(source), prepare)
     if isinstance(source, Sweep):
-        return _analyse_sweep(source, prepare)
-    if isinstance(source, Series):
-        outcome = _analyse_runs([source], prepare)[source]
-        if isinstance(outcome, MixlensError):
-            raise outcome
-        return outcome
-    return _analyse_model(source, prepare)
+        return combine(source.points, outcomes)
+    if isinstance(outcome := outcomes[0], MixlensError):
+        raise outcome
+    return outcome
 
 
 def _analyse_model(model: Predictor, prepare: Prepare) -> xr.Dataset:
     origin = origin_of(model)
     # A single model stays where it is, so the analysis is prepared for that device.
     weight = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
-    with adjusted(device=str(weight.device) if weight is not None and weight.is_cuda else None):
+    device = None if weight is None or weight.is_cpu or weight.is_meta else str(weight.device)
+    with adjusted(device=device):
         analyse = prepare(origin.own_task)
     _require_interventions(model, prepare)
     result = analyse(as_trained(model))
@@ -82,21 +82,9 @@ def _analyse_model(model: Predictor, prepare: Prepare) -> xr.Dataset:
     return with_source(result, source)
 
 
-def _analyse_sweep(sweep: Sweep, prepare: Prepare) -> xr.Dataset:
-    opened: list[Series | MixlensError] = []
-    for point in sweep.points:
-        try:
-            opened.append(sweep.series(**point))
-        except MixlensError as error:
-            opened.append(error)
-    outcomes = _analyse_runs([run for run in opened if isinstance(run, Series)], prepare)
-    return combine(
-        sweep.points, [outcomes[run] if isinstance(run, Series) else run for run in opened]
-    )
-
-
-def _analyse_runs(runs: Sequence[Series], prepare: Prepare) -> dict[Series, Outcome]:
+def _analyse_runs(opened: Sequence[Series | MixlensError], prepare: Prepare) -> list[Outcome]:
     """Share the checkpoints among the workers, and join each run's results along `step`."""
+    runs = [run for run in opened if isinstance(run, Series)]
     how, workers = current.get(), current.get().workers
     workers.require_shared(run.path for run in runs if not run.hub_name)
     key = None if how.cache is None else how.cache.next_key()
@@ -118,7 +106,9 @@ def _analyse_runs(runs: Sequence[Series], prepare: Prepare) -> dict[Series, Outc
             if not here:
                 for _ in outcomes:
                     advance()
-    return {run: _join_steps(run, by_step.pop(run)) for run in runs}
+    return [
+        _join_steps(run, by_step.pop(run)) if isinstance(run, Series) else run for run in opened
+    ]
 
 
 class _Job(NamedTuple):

@@ -23,6 +23,8 @@ Job = TypeVar("Job")
 T = TypeVar("T")
 
 _CONNECT_SECONDS = 10
+# loky restarts a worker that has grown by 300 MB, which ours do without any leak.
+_ENVIRONMENT = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
 
 
 @dataclass(frozen=True)
@@ -101,10 +103,13 @@ def default_jobs(devices: set[str], threads: int) -> int:
 
 
 @contextmanager
-def start_workers(jobs: int = 1, client: Any = None) -> Iterator[Workers]:
+def start_workers(
+    jobs: int = 1, client: Any = None, *, all_gpus: bool = False
+) -> Iterator[Workers]:
     """The workers of a Dask client or scheduler address, or else `jobs` local processes.
 
-    Local workers need no `__main__` guard in a script, and never outlive this process.
+    Local workers need no `__main__` guard in a script, and never outlive this process. With
+    `all_gpus` they take the CUDA devices in turn as their "cuda". Otherwise they touch none.
     """
     require_integer("jobs", jobs, 1)
     with ExitStack() as stack:
@@ -115,10 +120,12 @@ def start_workers(jobs: int = 1, client: Any = None) -> Iterator[Workers]:
             workers = Workers(pool, max(1, len(client.nthreads())), client)
         elif jobs > 1:
             seats = None  # a folder in which each worker claims a number, and so a GPU
-            if torch.cuda.device_count() > 1:
+            if all_gpus and torch.cuda.device_count() > 1:
                 seats = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
             setup = os.getpid(), seats, max(1, torch.get_num_threads() // jobs)
-            pool = loky.ProcessPoolExecutor(jobs, initializer=_set_up_worker, initargs=setup)
+            pool = loky.ProcessPoolExecutor(
+                jobs, initializer=_set_up_worker, initargs=setup, env=_ENVIRONMENT
+            )
             stack.callback(pool.shutdown, kill_workers=True)
             workers = Workers(pool, jobs)
         try:

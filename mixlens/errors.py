@@ -12,10 +12,6 @@ class DivergedError(MixlensError):
     """Training produced a loss or a weight that is not finite."""
 
 
-class NoCheckpointsError(MixlensError):
-    """An analysis was given a run that hasn't been trained yet."""
-
-
 class MixlensWarning(UserWarning):
     """Something that was assumed or left out, and that could change a result."""
 

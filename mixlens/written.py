@@ -74,7 +74,8 @@ class OutputFolder:
 
     def require_room(self, group: str, names: Iterable[str]) -> None:
         """Refuse to go on if one of these files is in the way."""
-        for name in self.in_the_way(group, names):
+        if blocking := self.in_the_way(group, names):
+            name = blocking[0]
             changed = name in (self.recorded(group) or {})
             cause = "has changed since mixlens wrote it" if changed else "wasn't written by mixlens"
             raise MixlensError(

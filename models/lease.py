@@ -112,7 +112,7 @@ def _acquire(held: Lease) -> None:
     held.path.parent.mkdir(parents=True, exist_ok=True)
     while True:
         try:
-            file = held.path.open("x")
+            file = held.path.open("x", encoding="utf-8")
         except FileExistsError:
             _wait_for_release(held.path)
             continue

@@ -139,6 +139,19 @@ class Sweep:
         return f"{names}Sweep({str(self.path)!r}, {len(self)} runs, axes={self.axes}{bare})"
 
 
+def open_runs(source: Series | Sweep) -> list[Series | MixlensError]:
+    """The run at each point of a sweep, or why it can't be opened. A series is a sweep of one."""
+    if isinstance(source, Series):
+        return [source]
+    runs: list[Series | MixlensError] = []
+    for point in source.points:
+        try:
+            runs.append(source.series(**point))
+        except MixlensError as error:
+            runs.append(error)
+    return runs
+
+
 def _misplaced(point: Point, series: Series) -> list[str]:
     """Where a study's run has other settings than its place on the axes says."""
     settings = series.record.get("settings", {})

@@ -325,6 +325,8 @@ def _effects(
 
 def by_head(result: xr.Dataset) -> xr.Dataset:
     """The dimension `part` of single heads, as `layer` and `head` in its place."""
+    if not result:  # of an `UntrainedRun`
+        return result
     places = np.array([str(name).split(".") for name in result["part"].values], dtype=int)
     layers, heads = (np.arange(column.max() + 1) for column in places.T)
     names = [[f"{layer}.{head}" for head in heads] for layer in layers]

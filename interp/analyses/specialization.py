@@ -242,6 +242,8 @@ def best_specialization(
 
     def of_run(run: Any) -> xr.Dataset:
         accuracy = grammar_accuracy(run, task, baselines=False, n_sequences=n_sequences, seed=seed)
+        if not accuracy:  # of an `UntrainedRun`
+            return accuracy
         chosen = select_runs(accuracy, rule=rule, threshold=threshold)
         if isinstance(run, Series):
             step = int(chosen["selected_step"])

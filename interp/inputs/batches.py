@@ -360,8 +360,8 @@ def _aligned(
 
 
 def _next_token_batch(tokens: Int[Tensor, "batch pos"], real: Bool[Tensor, "batch pos"]) -> Batch:
-    for row in (~real.any(dim=1)).nonzero()[:1]:
-        raise MixlensError(f"prompt {int(row)} has no tokens but padding: remove it")
+    if empty := (~real.any(dim=1)).nonzero().flatten().tolist():
+        raise MixlensError(f"prompt {empty[0]} has no tokens but padding: remove it")
     mask = _flush_left(real, real, False)
     tokens = _flush_left(tokens, real, 0)
     if (lowest := int(tokens.min())) < 0:
@@ -392,9 +392,9 @@ def _label_targets(
         raise MixlensError(
             f"there are {len(values)} labels or rows of them for {len(real)} prompts"
         )
-    for label in values[(values < 0) & (values != IGNORE)][:1]:
+    if negative := values[(values < 0) & (values != IGNORE)].tolist():
         raise MixlensError(
-            f"label {int(label)} is below 0: write {IGNORE} for a position to ignore"
+            f"label {negative[0]} is below 0: write {IGNORE} for a position to ignore"
         )
     counts = given.sum(dim=1)
     if values.shape[1] == 1:
@@ -408,9 +408,10 @@ def _label_targets(
     filled = values.shape == real.shape and given.all() and (values[~real] == IGNORE).all()
     if torch.equal(counts, width) or filled:
         return _flush_left(F.pad(values, (0, real.shape[1] - values.shape[1])), real, IGNORE), True
-    for row in (counts != real.sum(dim=1)).nonzero()[:1]:
+    if (unequal := counts != real.sum(dim=1)).any():
+        row = int(unequal.nonzero()[0])
         raise MixlensError(
-            f"prompt {int(row)} has {int(width[row])} tokens and {int(counts[row])} labels: "
+            f"prompt {row} has {int(width[row])} tokens and {int(counts[row])} labels: "
             "give one for each token, or one for each prompt"
         )
     return torch.where(given, values, IGNORE), True

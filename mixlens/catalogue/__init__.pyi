@@ -7,3 +7,4 @@ from . import dyck as dyck
 from . import figures as figures
 from . import heads as heads
 from . import hypotheses as hypotheses
+from . import parts as parts

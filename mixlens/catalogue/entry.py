@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pandas as pd
 import xarray as xr
 
-from mixlens.catalogue import figures
+from mixlens import catalogue
 from mixlens.catalogue.sentences import range_in_words
 from mixlens.catalogue.summary import Summary
 from mixlens.errors import MixlensError
@@ -51,6 +51,8 @@ class Entry:
         tables: the CSV files, where those aren't `main` and one for each other shape of variable.
         defaults: of options, where they differ from the function's, and of `checkpoints`.
         default_length: what `length=None` stands for, which a study shortens to fit all its runs.
+        length_is_of_prompts: whether the option `length` must fit the model's context.
+        read_parts: takes an option that names parts and a model's shape, and refuses absent ones.
         in_study: from the options, those that a study changes in order to draw more.
         reading: its keyword parameters are further options, which change how the result is read
             and not how it is computed. It records them in the result's provenance.
@@ -74,6 +76,8 @@ class Entry:
     tables: Lazy[Callable[[xr.Dataset], Tables]] | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     default_length: Lazy[int | Sequence[int]] | None = None
+    length_is_of_prompts: bool = True
+    read_parts: Lazy[Callable[[Any, Any], object]] = lambda: catalogue.parts.ablated
     in_study: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
     reading: Lazy[Callable[..., xr.Dataset]] | None = None
     recorded_as: str = ""
@@ -109,7 +113,9 @@ class Entry:
 
     def figures(self, result: xr.Dataset, others: Results | None = None) -> "Figures":
         if self.plots is None:
-            yield from figures.generic.variable_figures(self.name, _main(result, self.main), result)
+            yield from catalogue.figures.generic.variable_figures(
+                self.name, _main(result, self.main), result
+            )
         else:
             for plot in self.plots():
                 yield from plot(result)

@@ -218,8 +218,9 @@ def _circuit(spec: object) -> Any:
 
 def _made(kind: Any, values: Mapping[str, Any]) -> Any:
     name, fields = kind.__name__.lower(), {field.name: field for field in dataclasses.fields(kind)}
-    for key in (key for key in values if key not in fields):
-        raise MixlensError(f"{key} is not a setting of {name}: {suggest(key, fields)}")
+    for key in values:
+        if key not in fields:
+            raise MixlensError(f"{key} is not a setting of {name}: {suggest(key, fields)}")
     for key, field in fields.items():
         if field.default is dataclasses.MISSING and key not in values:
             raise MixlensError(f"{key} is missing: add it")

@@ -5,6 +5,9 @@ results.py. Every other command is an entry of the catalogue, which commands.py 
 Whatever would load torch is imported only when a command needs it, so that `--help` is quick.
 """
 
+import codecs
+import gc
+import io
 import os
 import sys
 import warnings
@@ -54,18 +57,25 @@ QUESTIONS = {
     "Whether it is Bayesian": "response span profile markov-test behaviour sharing",
 }
 """The headings of `mixlens commands`. A command that isn't named here is listed under "Others"."""
-_FIXED = {
-    "study": study.study,
-    "train": study.train,
-    "inspect": inspect.inspect,
-    "report": results.report,
-    "compare": results.compare,
-}
 _LESS_MEMORY = "give fewer prompts or --n-sequences, a smaller --batch-size, or fewer --jobs"
+_IN_ASCII = {"−": "-", "‖": "||", "≥": ">=", "≤": "<=", "→": "->", "√": "sqrt", "Σ": "sum"}
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    codecs.register_error("spelled", _spelled)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="spelled")
+    status = run(sys.argv[1:])
+    gc.freeze()  # or Python takes half a second to collect torch's objects as it ends
+    sys.exit(status)
+
+
+def _spelled(error: UnicodeError) -> tuple[str, int]:
+    """For a stream that lacks a character, as a pipe on Windows does: its ASCII, or its escape."""
+    assert isinstance(error, UnicodeEncodeError)
+    text = error.object[error.start : error.end].translate(str.maketrans(_IN_ASCII))
+    return text.encode("ascii", "backslashreplace").decode(), error.end
 
 
 def run(arguments: list[str]) -> int:
@@ -91,32 +101,21 @@ def run(arguments: list[str]) -> int:
     return 2
 
 
-def all_commands() -> dict[str, click.Command]:
-    """By name. This imports the catalogue, and so torch."""
-    from mixlens.cli.commands import analysis_command, command_entries
-
-    analyses = {name: analysis_command(name, entry) for name, entry in command_entries().items()}
-    return _FIXED | analyses
-
-
 @click.command("commands")
 def list_commands() -> None:
     """List all commands, by the question that they answer."""
-    commands, page = all_commands(), click.HelpFormatter(max_width=100)
+    from mixlens.cli.commands import command_entries
+
+    about = {name: entry.heading for name, entry in command_entries().items()} | MAIN_COMMANDS
     groups = {question: names.split() for question, names in QUESTIONS.items()}
     grouped = {name for names in groups.values() for name in names}
-    groups["Others"] = [name for name in commands if name not in grouped]
-    width = max(map(len, commands))
+    groups["Others"] = [name for name in about if name not in grouped]
+    page, width = click.HelpFormatter(max_width=100), max(map(len, about))
     for question, names in groups.items():
         if names:
             with page.section(question):
-                page.write_dl([(n.ljust(width), _first_sentence(commands[n])) for n in names])
+                page.write_dl([(name.ljust(width), about[name]) for name in names])
     print(page.getvalue(), end="")
-
-
-def _first_sentence(command: click.Command) -> str:
-    paragraph = " ".join((command.help or "").partition("\n\n")[0].split())
-    return paragraph.partition(". ")[0].removesuffix(".").replace("`", "")
 
 
 class _Mixlens(click.Group):
@@ -138,7 +137,14 @@ class _Mixlens(click.Group):
 
 _MIXLENS = _Mixlens(
     "mixlens",
-    commands=[*_FIXED.values(), list_commands],
+    commands=[
+        study.study,
+        study.train,
+        inspect.inspect,
+        results.report,
+        results.compare,
+        list_commands,
+    ],
     help=_HELP,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -14,7 +14,6 @@ from pydantic.fields import FieldInfo
 
 from mixlens.catalogue.analyses import ANALYSES
 from mixlens.catalogue.entry import Entry
-from mixlens.catalogue.hypotheses import final_verdicts, read_hypotheses
 from mixlens.catalogue.options import file_options, options_model
 from mixlens.cli import printing
 from mixlens.cli.analysing import analyse
@@ -31,9 +30,7 @@ from mixlens.cli.flags import (
 )
 from mixlens.errors import MixlensError
 from mixlens.interp.axes import seed_axes
-from mixlens.interp.circuits import across_seeds
 from mixlens.interp.tables import table
-from mixlens.interp.verdicts import all_of
 from mixlens.signatures import alternatives, descriptions, parameters
 
 _PHASE_DIAGRAM = (
@@ -189,6 +186,10 @@ _EXIT_STATUS_HELP = (
 
 
 def _hypothesis(entry: Entry, file: Path, **flags: Any) -> int:
+    from mixlens.catalogue.hypotheses import final_verdicts, read_hypotheses
+    from mixlens.interp.circuits import across_seeds
+    from mixlens.interp.verdicts import all_of
+
     done = analyse(entry, flags, read_hypotheses(file))
     done.print_and_save(flags["as_json"])
     result, last = done.result, final_verdicts(done.result).drop_vars("step", errors="ignore")

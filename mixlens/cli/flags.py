@@ -21,7 +21,7 @@ TRUST = Option(
     is_flag=True,
     help="Open pickles that run code. Only for files whose author you trust.",
 )
-DEVICE = Option(["--device"], metavar="cpu|cuda[:N]", help="Where models compute.")
+DEVICE = Option(["--device"], metavar="cpu|cuda[:N]|mps", help="Where models compute.")
 SCHEDULER = Option(
     ["--scheduler"], metavar="ADDRESS", help="Compute on the workers of this Dask scheduler."
 )

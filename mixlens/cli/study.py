@@ -79,7 +79,7 @@ def study(
     out = out or default_out(name, document)
     plan = _plan(document, out, overwrite)
     if dry_run:
-        print(plan.to_toml(), end="", flush=True)
+        click.echo(plan.to_toml().encode(), nl=False)  # a TOML file is UTF-8, whatever the locale
         _print_estimate(plan, jobs, stack)
         return 0
     return _carry_out(plan, out, jobs, stack, scheduler, overwrite, as_json, analyse=True)

@@ -4,16 +4,18 @@ from mixlens.catalogue.analyses import summary
 from mixlens.catalogue.sentences import plural
 from mixlens.cli import printing
 from mixlens.interp.tables import troubles
-from mixlens.report.overview import main_finding, verdicts_in_words
+from mixlens.report.overview import main_finding, section_rank, verdicts_in_words
 from mixlens.studies.running import StudyResult
 
 _ABOUT_PARTS = ("attribution", "knockout", "specialization", "hypothesis")
 
 
 def print_summary(done: StudyResult) -> None:
-    summaries = {name: summary(result) for name, result in done.results.items()}
-    parts = [summaries[name].paragraphs[0] for name in _ABOUT_PARTS if name in summaries]
-    printing.print_words(dict.fromkeys([*main_finding(summaries), *parts[:1]]))
+    first = sorted(done.results, key=section_rank)[:2]
+    about_parts = [name for name in _ABOUT_PARTS if name in done.results][:1]
+    finding = main_finding({name: summary(done.results[name]) for name in first})
+    parts = [summary(done.results[name]).paragraphs[0] for name in about_parts]
+    printing.print_words(dict.fromkeys([*finding, *parts]))
     if done.findings:
         printing.print_words([verdicts_in_words([(f.verdict, f.note) for f in done.findings])])
 

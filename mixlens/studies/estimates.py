@@ -119,5 +119,7 @@ def _analysis_seconds(run: Run, analysis: Measurement) -> float:
 
 def _peak_memory() -> float:
     with contextlib.suppress(OSError, IndexError):
-        return 1024.0 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+        return 1024.0 * int(
+            Path("/proc/self/status").read_text("utf-8").split("VmHWM:")[1].split()[0]
+        )
     return 0.0

@@ -1,7 +1,6 @@
 """An analysis with its options chosen: checking it before training, and running it afterwards."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,16 +8,10 @@ import xarray as xr
 
 from mixlens.catalogue.entry import Entry
 from mixlens.catalogue.options import options_model
-from mixlens.errors import MixlensError, NoCheckpointsError
-from mixlens.interp.analyses.causes import graft_sweep
-from mixlens.interp.analyses.mechanisms import named_mechanisms
+from mixlens.errors import MixlensError
 from mixlens.interp.cache import Cache
-from mixlens.interp.circuits.circuit import elements_of
 from mixlens.interp.computing import adjusted, current, on_device
 from mixlens.interp.declaring import collecting
-from mixlens.interp.inputs.parts import named_sets
-from mixlens.interp.interventions.edges import placed_sets
-from mixlens.interp.interventions.grafting import graft_sets
 from mixlens.interp.lengths import Limit, shortened
 from mixlens.interp.lift import UntrainedRun
 from mixlens.interp.scoring import as_lengths, prompts_of
@@ -83,44 +76,50 @@ class Measurement:
             return self
         return replace(self, options={**self.options, "n_sequences": most})
 
+    @property
+    def is_ours(self) -> bool:
+        return self.entry.function.__module__.startswith("mixlens.")
+
+    @property
+    def is_cacheable(self) -> bool:
+        """A cached result is keyed by its options and by our own code, and knows of nothing else."""
+        return self.is_ours and not self.options.get("extra")
+
     def run(self, source: Any, **inputs: Any) -> xr.Dataset:
         """Analyse a model, a series or a sweep. `inputs` are what was read from a user's files."""
-        result = self._measure(source, inputs)
+        if STEP in self.only and isinstance(source, Series):
+            source = source.at(source.steps[-1] if s == LAST else s for s in self.only[STEP])
+        if not isinstance(source, Series | Sweep):
+            source = on_device(source, current.get().device)
+        elif (count := self.options["checkpoints"]) is not None:
+            source = source.thinned(count)
+        function = self.entry.function  # as catalogue/analyses.py names it
+        key = function.__module__, function.__name__, self._options_for(function)
+        cache = Cache(*key) if self.is_cacheable and not inputs else None
+        with adjusted(cache=cache), collecting():  # commands and studies show the warnings
+            result = function(model=source, **self._arguments() | inputs)
         if self.entry.reading:
             reading = self.entry.reading()
             return reading(result, **self._options_for(reading))
         return result
 
-    def _measure(self, source: Any, inputs: Mapping[str, Any]) -> xr.Dataset:
-        if not isinstance(source, Series | Sweep):
-            return self._call(on_device(source, current.get().device), inputs)
-        if STEP in self.only and isinstance(source, Series):
-            source = source.at(source.steps[-1] if s == LAST else s for s in self.only[STEP])
-        if (count := self.options["checkpoints"]) is not None:
-            source = source.thinned(count)
-        # A cached result is keyed by its options and by our own code, and knows of nothing else.
-        function = self.entry.function
-        ours = function.__module__.startswith("mixlens.")
-        cached = ours and not inputs and not self.options.get("extra")
-        key = function.__module__, function.__name__, self._options_for(function)
-        with adjusted(cache=Cache(*key) if cached else None):
-            return self._call(source, inputs)
-
     def check(self, task: Task, model: ModelConfig) -> None:
         """Raise, before any training, what `run` would raise after it."""
         options, shape = self.options, resolve(model, task)
         require_sample_size(options.get("n_sequences") or 1, task.length, 16 * task.d_vocab_out)
-        try:
-            self.with_sequences(_CHECKED_SEQUENCES)._prepare(task)
-        except MixlensError:  # perhaps only because so few sequences miss a late position
-            self._prepare(task)
+        if self.is_ours:
+            try:
+                self.with_sequences(_CHECKED_SEQUENCES)._prepare(task)
+            except MixlensError:  # perhaps only because so few sequences miss a late position
+                self._prepare(task)
         for name in _NAMING_PARTS:
             if options.get(name):
-                self._check_parts(options[name], shape)
+                self.entry.read_parts()(options[name], shape)
         if isinstance(options.get("circuit"), str):
+            from mixlens.interp.circuits.circuit import elements_of
+
             list(elements_of(options["circuit"], shape))
-        # The length of `attention` is that of the map that is shown, and not of a prompt.
-        if options.get("length") and self.entry.name != "attention":
+        if options.get("length") and self.entry.length_is_of_prompts:
             length = max(as_lengths(options["length"])) + options.get("completion", 0)
             needed = prompts_of(task, _CHECKED_SEQUENCES, length, 0).tokens.shape[1]
             if needed > (shape.n_ctx or 0):
@@ -130,33 +129,19 @@ class Measurement:
 
     def _prepare(self, task: Task) -> None:
         """Do all of the analysis that needs no model, such as sampling and choosing positions."""
-        with suppress(NoCheckpointsError):
-            self._call(UntrainedRun(task))
-
-    def _check_parts(self, parts: Any, shape: ModelConfig) -> None:
-        """Refuse heads and MLPs that the model lacks. Grafts and patches may name "embed" too."""
-        if self.entry.function is graft_sweep:
-            graft_sets(parts, shape)
-        elif "counterfactuals" in self.options:
-            listed = [parts] if isinstance(parts, str) else parts
-            if "embed" in listed:
-                parts = [part for part in listed if part != "embed"] or "all"
-            named_sets(parts, shape)
-        else:
-            placed_sets(parts, shape)
+        with collecting():
+            self.entry.function(model=UntrainedRun(task), **self._arguments())
 
     def _options_for(self, function: Callable[..., xr.Dataset]) -> dict[str, Any]:
         taken = parameters(function)
         return {name: value for name, value in self.options.items() if name in taken}
 
-    def _call(self, source: Any, inputs: Mapping[str, Any] | None = None) -> xr.Dataset:
-        arguments = self._options_for(self.entry.function) | dict(inputs or {})
-        if self.options.get("extra"):
-            arguments["mechanisms"] = self._with_extra
-        # The entries are in catalogue/analyses.py: that of "decomposition" has `decompose`.
-        with collecting():  # commands and studies show the result's warnings themselves
-            return self.entry.function(model=source, **arguments)
+    def _arguments(self) -> dict[str, Any]:
+        extra = {"mechanisms": self._with_extra} if self.options.get("extra") else {}
+        return self._options_for(self.entry.function) | extra
 
     def _with_extra(self, task: Task) -> dict[str, Predictor]:
+        from mixlens.interp.analyses.mechanisms import named_mechanisms
+
         own = {name: imported(path)(task) for name, path in self.options["extra"].items()}
         return named_mechanisms(task, self.options["mechanisms"]) | own

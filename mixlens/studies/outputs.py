@@ -1,25 +1,21 @@
 """Writing an analysis's result, tables and figures, without losing another's."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from mixlens import catalogue
 from mixlens.catalogue.entry import Entry, Results
-from mixlens.claims.judging import Finding
 from mixlens.errors import MixlensError
 from mixlens.interp.lift import weights_digest
 from mixlens.interp.results import load_result, netcdf_bytes, provenance
 from mixlens.interp.tables import csv_text
 from mixlens.models.series import Series
-from mixlens.models.sweep import Sweep
-from mixlens.report.page import FINDINGS_FILE
+from mixlens.models.sweep import Sweep, open_runs
 from mixlens.report.trained import model_key, models_of, sources_of
 from mixlens.studies.measuring import Measurement
 from mixlens.written import OutputFolder
@@ -60,22 +56,12 @@ def require_same_source(
         return require_same_models(out, name, earlier, [str(weights_digest(source))])
     if isinstance(source, Sweep) != ("runs" in (provenance(earlier).get("source") or {})):
         raise refusal(out, name, _OTHER_SOURCE)
-    runs = _runs_of(source)
+    runs = [run for run in open_runs(source) if isinstance(run, Series)]
     steps = {each["last"]["step"] for each in sources_of(earlier) if "last" in each}
     require_same_models(out, name, earlier, {key for run in runs for key in _keys(run, steps)})
     before = int((earlier["status"] != "missing").sum()) if "status" in earlier else 0
     if (now := sum(analysis.count(len(run)) for run in runs)) < before:
         raise refusal(out, name, f"has {before} checkpoints, and this command analyses {now}")
-
-
-def _runs_of(source: Series | Sweep) -> list[Series]:
-    if isinstance(source, Series):
-        return [source]
-    runs = []
-    for point in source.points:
-        with suppress(MixlensError):  # the analysis reports it
-            runs.append(source.series(**point))
-    return runs
 
 
 def _keys(run: Series, steps: Collection[int]) -> set[str]:
@@ -130,9 +116,3 @@ def write_analysis(
 def draw(entry: Entry, result: xr.Dataset, others: Results) -> Files:
     """The figures of one analysis. Only the process that draws them imports matplotlib."""
     return catalogue.figures.files.figure_files(entry, result, others)
-
-
-def write_findings(out: OutputFolder, findings: Sequence[Finding]) -> None:
-    columns = ["claim", "where", "measured", "verdict", "rule", "note"]
-    frame = pd.DataFrame(map(asdict, findings), columns=columns)
-    out.write("findings", {FINDINGS_FILE: csv_text(frame).encode()}, keep_earlier=bool(out.earlier))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -96,9 +97,10 @@ def place(recipes: Sequence[TrainConfig], jobs: int | None, client: Any) -> Iter
             yield _on_gpus(workers, on_gpu[0], opened) if on_gpu else Placement(workers, workers)
             return
         counts = local_processes(recipes, jobs)
-        trainers = analysts = opened.enter_context(start_workers(counts.training))
+        start = partial(start_workers, all_gpus=any(r.device == "cuda" for r in recipes))
+        trainers = analysts = opened.enter_context(start(counts.training))
         if counts.analysing > counts.training:
-            analysts = opened.enter_context(start_workers(counts.analysing))
+            analysts = opened.enter_context(start(counts.analysing))
         yield Placement(trainers, analysts, counts.gpu_memory)
 
 
@@ -148,6 +150,8 @@ def _on_gpus(workers: Workers, recipe: TrainConfig, opened: ExitStack) -> Placem
 
 def find_gpu(device: str) -> tuple[str, int] | None:
     """The identity and the bytes of the GPU that `device` names in this process."""
+    if device == "mps":
+        return (device, torch.mps.recommended_max_memory()) if torch.mps.device_count() else None
     if (torch.device(device).index or 0) >= torch.cuda.device_count():
         return None
     properties = torch.cuda.get_device_properties(device)

@@ -1,21 +1,22 @@
 """Carrying a study out: train each run, measure it, and write what the runs show together."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import xarray as xr
 
 from mixlens.bars import bar, quiet
-from mixlens.catalogue import comparing
 from mixlens.catalogue.analyses import COMPARISON, with_borrowed
 from mixlens.claims.judging import Finding
 from mixlens.errors import MixlensError, require_integer
 from mixlens.files import PathLike, remove_partial_files
 from mixlens.interp.declaring import raise_warnings
-from mixlens.interp.results import combine
+from mixlens.interp.results import combine, load_result
+from mixlens.interp.tables import csv_text
 from mixlens.interp.workers import Workers
 from mixlens.models.lease import Lease, lease
 from mixlens.models.lens import require_lens
@@ -27,6 +28,7 @@ from mixlens.report.page import FINDINGS_FILE, REPORT_FILE, report_into
 from mixlens.report.trained import model_key
 from mixlens.studies.continuing import plan_in, require_study_files, write_study_files
 from mixlens.studies.document import STUDY_FILE, Document, locate, read_document
+from mixlens.studies.done import WHOLE, record_done, up_to_date
 from mixlens.studies.jobs import Outcome, analysis_job, train_job, watch
 from mixlens.studies.measuring import Measurement
 from mixlens.studies.outputs import (
@@ -34,7 +36,6 @@ from mixlens.studies.outputs import (
     earlier_result,
     require_same_models,
     write_analysis,
-    write_findings,
 )
 from mixlens.studies.placement import MAX_STACK, Placement, form_stacks, place, require_gpus
 from mixlens.studies.plan import Run, Study
@@ -173,26 +174,41 @@ def carry_out(
         for folder in (out, out / "results", out / "figures", out / RECORDS):
             remove_partial_files(folder)
         write_study_files(study, output)
-        with watch({run.name: run.folder(out) for run in runs}, show=progress):
-            outcomes = _train_and_analyse(runs, analyses, where, held, stack)
+        unfinished = [each for run in runs if not _is_finished(each := run.training(out))]
+        done = up_to_date(study, out) if analyses and not unfinished and not overwrite else set()
+        to_do = {name: analysis for name, analysis in analyses.items() if name not in done}
+        with watch(
+            {run.name: run.folder(out) for run in runs}, show=progress and WHOLE not in done
+        ):
+            outcomes = _train_and_analyse(runs, unfinished, to_do, where, held, stack)
         failures = [failure for outcome in outcomes for failure in outcome.failures]
         with bar("writing the tables, figures and report"):
-            results = _combine_runs(runs, analyses, outcomes)
-            findings, figures = _judge_and_write(results, analyses, output, where.analysts)
+            stored = {name: _stored(out, name) for name in analyses if name in done}
+            measured = stored | _combine_runs(runs, to_do, outcomes)
+            results = {name: measured[name] for name in analyses if name in measured}
+            results = with_borrowed(results) | stored
+            findings = _judge_and_write(results, analyses, done, output, where.analysts)
             if study.comparison and study.comparison["of"] in results:
                 try:
-                    figures += _add_comparison(output, results, **study.comparison)
+                    results[COMPARISON.name] = _comparison(
+                        output, results, done, **study.comparison
+                    )
                 except MixlensError as error:
-                    failures.append(f"analyses.{comparing.NAME}: {error}")
-            if analyses:
+                    failures.append(f"analyses.{COMPARISON.name}: {error}")
+            if analyses and WHOLE not in done:
                 write_findings(output, findings)
-            if results:
-                report_into(output)
+                if results:
+                    report_into(output)
+                if not failures:
+                    record_done(study, out, results)
+    written = [file for name in results for file in output.recorded(name) or ()]
+    figures = [out / file for file in written if file.endswith(".png")]
     return StudyResult(out, open_sweep(out), results, findings, figures, failures, output.earlier)
 
 
 def _train_and_analyse(
     runs: list[Run],
+    unfinished: list[Training],
     analyses: dict[str, Measurement],
     where: Placement,
     held: Lease,
@@ -201,9 +217,8 @@ def _train_and_analyse(
     """Train the unfinished runs in stacks, and analyse each run as soon as it is trained."""
     out = held.path.parent
     by_folder = {run.folder(out): run for run in runs}
-    trainings = [run.training(out) for run in runs]
-    unfinished = {each.folder: each for each in trainings if not _is_finished(each)}
-    stacks = form_stacks(list(unfinished.values()), where.trainers.count, where.gpu_memory, stack)
+    to_train = {each.folder for each in unfinished}
+    stacks = form_stacks(unfinished, where.trainers.count, where.gpu_memory, stack)
     analysts = where.analysts if analyses else Workers()
     if analysts is not where.trainers:
         for _ in range(analysts.count):
@@ -213,7 +228,7 @@ def _train_and_analyse(
     analysing = {
         folder: analysts.submit(analysis_job, run, folder, analyses, held)
         for folder, run in by_folder.items()
-        if folder not in unfinished
+        if folder not in to_train
     }
     for members, errors in trained:
         for member, error in zip(members, errors, strict=True):
@@ -232,32 +247,48 @@ def _combine_runs(
         parts = [outcomes[i].results[name] for i in covered]
         if any(isinstance(part, xr.Dataset) for part in parts):
             results[name] = combine([runs[i].point for i in covered], parts)
-    return with_borrowed(results)
+    return results
+
+
+def _stored(out: Path, name: str) -> xr.Dataset:
+    return load_result(out / "results" / f"{name}.nc")
 
 
 def _judge_and_write(
     results: dict[str, xr.Dataset],
     analyses: dict[str, Measurement],
+    done: set[str],
     out: OutputFolder,
     workers: Workers,
-) -> tuple[list[Finding], list[Path]]:
-    """Write each result with its figures, which the workers draw while the claims are judged."""
+) -> list[Finding]:
+    """Write each new result with its figures, which the workers draw while the claims are judged."""
     entries = [analyses[name].entry for name in results]
-    drawing = [workers.submit(draw, e, results[e.name], e.others_in(results)) for e in entries]
+    drawing = {
+        entry: workers.submit(draw, entry, results[entry.name], entry.others_in(results))
+        for entry in entries
+        if entry.name not in done
+    }
     findings = [finding for entry in entries for finding in entry.judge(results[entry.name])]
-    figures = []
-    for entry, drawn in zip(entries, drawing, strict=True):
-        figures += write_analysis(out, entry, results[entry.name], drawn.result())
-    return findings, figures
+    for entry, drawn in drawing.items():
+        write_analysis(out, entry, results[entry.name], drawn.result())
+    return findings
 
 
-def _add_comparison(
-    out: OutputFolder, results: dict[str, xr.Dataset], of: str, **options: Any
-) -> list[Path]:
-    """Add the study's comparison to `results`, write it, and return its figures."""
-    entry = COMPARISON
-    results[entry.name] = entry.function(results[of], **options)
-    return write_analysis(out, entry, results[entry.name], draw(entry, results[entry.name], {}))
+def _comparison(
+    out: OutputFolder, results: dict[str, xr.Dataset], done: set[str], of: str, **options: Any
+) -> xr.Dataset:
+    """The study's comparison, which is written unless it is done."""
+    if WHOLE in done:
+        return _stored(out.path, COMPARISON.name)
+    result = COMPARISON.function(results[of], **options)
+    write_analysis(out, COMPARISON, result, draw(COMPARISON, result, {}))
+    return result
+
+
+def write_findings(out: OutputFolder, findings: Sequence[Finding]) -> None:
+    columns = ["claim", "where", "measured", "verdict", "rule", "note"]
+    frame = pd.DataFrame(map(asdict, findings), columns=columns)
+    out.write("findings", {FINDINGS_FILE: csv_text(frame).encode()}, keep_earlier=bool(out.earlier))
 
 
 def _is_finished(run: Training) -> bool:
@@ -275,7 +306,7 @@ def _require_room(study: Study, out: OutputFolder, *, analyse: bool) -> None:
     require_study_files(study, out)
     if not (analyse and study.analyses):
         return
-    for name in [*study.analyses, comparing.NAME] if study.comparison else study.analyses:
+    for name in [*study.analyses, COMPARISON.name] if study.comparison else study.analyses:
         if (earlier := earlier_result(out, name)) is not None:
             require_same_models(out, name, earlier, models)
     out.require_room("findings", [FINDINGS_FILE])

@@ -283,7 +283,11 @@ def _cached_revisions(repository: str) -> dict[str, str]:
     """The commit of each branch and tag that any program has downloaded."""
     with _client() as hub:
         folder = Path(hub.constants.HF_HUB_CACHE, f"models/{repository}".replace("/", "--"), "refs")
-    return {file.name: file.read_text() for file in folder.glob("[!.]*") if file.is_file()}
+    return {
+        file.name: file.read_text(encoding="utf-8")
+        for file in folder.glob("[!.]*")
+        if file.is_file()
+    }
 
 
 def _listing(repository: str) -> dict[str, Revision]:

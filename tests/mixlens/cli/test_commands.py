@@ -118,6 +118,13 @@ def test_a_study_and_a_command_give_the_same_result(name, cli, tmp_path):
             xr.testing.assert_allclose(ours.astype(theirs.dtype), theirs)
 
 
+@pytest.mark.parametrize("name", ANALYSES)
+def test_every_analysis_can_be_planned(name):
+    """What an analysis does after `lift` must let the empty result of an `UntrainedRun` pass."""
+    kind, options = NEEDS.get(name, ("markov", {}))
+    assert name in plan_study(study(kind, **{name: options})).analyses
+
+
 def test_every_public_analysis_is_in_the_catalogue():
     public = [getattr(module, name) for module in (ml, ml.circuits) for name in module.__all__]
     analyses = {f for f in public if inspect.isfunction(f) and hasattr(f, "__wrapped__")}

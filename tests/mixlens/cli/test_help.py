@@ -7,9 +7,11 @@ import sys
 import pytest
 
 import mixlens as ml
+import mixlens.cli
 from mixlens.catalogue.analyses import ANALYSES
 from mixlens.catalogue.entry import Entry
-from mixlens.cli import QUESTIONS, all_commands
+from mixlens.cli import QUESTIONS
+from mixlens.cli.commands import analysis_command, command_entries
 
 MAIN = "study train inspect report identify decompose knockout hypothesis compare"
 
@@ -38,7 +40,7 @@ def test_every_command_is_listed_once_and_has_its_help(cli):
     names = listed(cli("commands").out)
     grouped = " ".join(QUESTIONS.values()).split()
     assert names[: len(grouped)] == grouped
-    assert sorted(names) == sorted(all_commands())
+    assert sorted(names) == sorted({*command_entries(), *MAIN.split()})
     for name in names:
         done = cli(name, "--help")
         assert (done.status, done.out.split()[:3]) == (0, ["Usage:", "mixlens", name])
@@ -51,7 +53,9 @@ def test_a_new_entry_is_a_command(cli, monkeypatch):
 
 
 def test_every_flag_is_described():
-    flags = [(name, flag) for name, command in all_commands().items() for flag in command.params]
+    commands = {name: analysis_command(name, entry) for name, entry in command_entries().items()}
+    commands |= mixlens.cli._MIXLENS.commands
+    flags = [(name, flag) for name, command in commands.items() for flag in command.params]
     options = [(name, flag) for name, flag in flags if flag.param_type_name == "option"]
     assert [(name, flag.name) for name, flag in options if not flag.help] == []
 

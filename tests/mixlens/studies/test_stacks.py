@@ -198,7 +198,7 @@ class PretendedGpus:
 @pytest.mark.parametrize(("gpus", "stacks"), [(1, [4]), (2, [2, 2])])
 def test_one_process_trains_on_each_gpu_and_all_analyse(tmp_path, monkeypatch, gpus, stacks):
     @contextmanager
-    def threads(count):
+    def threads(count, all_gpus):
         with ThreadPoolExecutor(count) as pool:
             yield Workers(pool, count) if count > 1 else Workers()
 

@@ -24,6 +24,8 @@ from mixlens.interp.workers import take_seat
 from mixlens.models import lease as leases
 from mixlens.models.loading.stored import read_tensors
 from mixlens.models.training.trainer import Trainer
+from mixlens.studies import running
+from mixlens.studies.measuring import Measurement
 
 STUDY = {
     "task": {"n_chains": 2, "length": 8},
@@ -66,6 +68,22 @@ def test_a_larger_study_computes_only_what_is_new(tmp_path, monkeypatch):
         file.write_bytes(file.read_bytes()[:100])
     run(tmp_path, tmp_path)
     assert len(analysed) == len(larger.sweep.series(seed=0))
+
+
+@pytest.mark.slow
+def test_a_study_does_again_only_what_has_changed(tmp_path, monkeypatch):
+    first = run(STUDY, tmp_path)
+    drawn, reports = (counting(monkeypatch, running, name) for name in ("draw", "report_into"))
+    analysed = counting(monkeypatch, Measurement, "run")
+    again = run(STUDY, tmp_path)
+    assert (len(analysed), len(drawn), len(reports)) == (0, 0, 0)
+    assert (again.figures, again.findings) == (first.figures, first.findings)
+    more = {"analyses.loss": {"n_sequences": 8}}
+    assert list(run(STUDY, tmp_path, overrides=more).results) == ["context", "loss"]
+    assert (len(analysed), len(drawn), len(reports)) == (2, 1, 1)
+    first.figures[0].unlink()
+    run(STUDY, tmp_path)
+    assert first.figures[0].is_file()
 
 
 @pytest.mark.slow

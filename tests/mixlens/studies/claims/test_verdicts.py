@@ -11,7 +11,7 @@ from mixlens.claims.bayes import specialization_findings
 from mixlens.claims.judging import Finding, claim, evidence
 from mixlens.interp.axes import finished_only
 from mixlens.interp.verdicts import Criterion
-from mixlens.studies.outputs import write_findings
+from mixlens.studies.running import write_findings
 from mixlens.written import OutputFolder
 from tests import planted_results as p
 
