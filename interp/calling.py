@@ -20,11 +20,10 @@ from mixlens.interp.inputs.batches import as_batch
 from mixlens.models.during_edits import ForwardChanges
 from mixlens.models.forward.backend import UNLIMITED, Backend, Edits, Site, Trace
 from mixlens.models.forward.dispatch import backend_for
-from mixlens.models.forward.hooked import uncompiled
-from mixlens.models.forward.modules.probing import close, running
+from mixlens.models.forward.modules.probing import close, running, uncompiled
 from mixlens.models.forward.modules.wrapping import require_one_sequence
 from mixlens.models.forward.patterns import chained
-from mixlens.models.lens import HookedTransformer, has_real_input, is_hooked_transformer
+from mixlens.models.lens import has_real_input, is_transformer
 from mixlens.models.loading.origin import origin_of
 from mixlens.models.precision import Widening, dtype_of, full_precision
 from mixlens.tasks.state_tokens import OnTokens
@@ -69,7 +68,7 @@ class Chunk:
 
 
 class Caller:
-    """A predictor, made ready to be called many times. `hooked` keeps to the stock forward pass.
+    """A predictor, made ready to be called many times. `hooked` leaves room for attention patterns.
 
     `floats_per_token` is the memory that the edits of its calls will take. Logits are returned on
     the device `onto`. A task's own mechanism runs there too; any other function runs on the CPU.
@@ -89,11 +88,11 @@ class Caller:
             )
         self._predictor = predictor = as_trained(predictor)
         own = predictor.floats_per_token if isinstance(predictor, EditedModel) else 0
-        self._floats_per_token = floats_per_token + own
+        self._floats_per_token = floats_per_token + own + hooked
         model: Any = predictor.model if isinstance(predictor, EditedModel) else predictor
         self._backend: Backend | None = None
         try:
-            self._backend = backend_for(model, hooked=hooked)
+            self._backend = backend_for(model)
         except MixlensError as error:  # it is still a predictor, whose heads can't be reached
             require_one_sequence(model)
             self._no_backend, self._function = str(error), Function(predictor)
@@ -165,7 +164,7 @@ class Caller:
                 self.backend.require_length(int(chunk.lengths.max()))
             if isinstance(self._predictor, EditedModel):
                 edits, trace = chained(self._predictor.edits(chunk), edits or {}), None
-            # A `LensBackend` for a HookedTransformer, and a `ModuleBackend` for any other model.
+            # A `LensBackend` for our model or TransformerLens's, and else a `ModuleBackend`.
             logits = self.backend(tokens, select, edits, trace)
         return logits.to(self.onto, torch.promote_types(logits.dtype, torch.float32))
 
@@ -254,21 +253,22 @@ class EditedModel:
 class _AsTrained(EditedModel):
     """A checkpoint under the clamps and knockouts of its training. Its noise is one fixed draw."""
 
-    def __init__(self, model: HookedTransformer) -> None:
-        self.model, self._device, self._active = model, model.W_E.device, origin_of(model).active
-        self._changes = ForwardChanges(self._active, model.cfg, [0], self._device)
+    def __init__(self, model: Any) -> None:
+        backend, self._active = backend_for(model), origin_of(model).active
+        self.model, self._device = model, backend.device
+        self._changes = ForwardChanges(self._active, backend.cfg, [0], self._device)
 
     def edits(self, chunk: Chunk) -> Edits:
         tokens, rows = chunk.tokens.to(self._device), chunk.rows.to(self._device)
         return self._changes.edits(tokens, rows[None], rows.new_zeros(()))
 
     def __repr__(self) -> str:
-        return f"a HookedTransformer with {' and '.join(each.label() for each in self._active)}"
+        return f"a transformer with {' and '.join(each.label() for each in self._active)}"
 
 
 def as_trained(predictor: Any) -> Any:
     """The predictor itself, unless it is a checkpoint that was trained under interventions."""
-    trained_under = is_hooked_transformer(predictor) and origin_of(predictor).active
+    trained_under = is_transformer(predictor) and origin_of(predictor).active
     return _AsTrained(predictor) if trained_under else predictor
 
 

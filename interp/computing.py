@@ -10,7 +10,7 @@ import torch
 
 from mixlens.interp.cache import Cache
 from mixlens.interp.workers import Workers, start_workers
-from mixlens.models.lens import is_hooked_transformer
+from mixlens.models.lens import is_lens_model
 from mixlens.models.precision import Precision, using_precision
 from mixlens.signatures import require_valid
 
@@ -89,4 +89,4 @@ def on_device(model: Any, device: str | None) -> Any:
     if device is None or not isinstance(model, torch.nn.Module):
         return model
     lens: Any = model
-    return lens.to(device, print_details=False) if is_hooked_transformer(model) else lens.to(device)
+    return lens.to(device, print_details=False) if is_lens_model(model) else lens.to(device)

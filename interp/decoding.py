@@ -18,7 +18,7 @@ from mixlens.interp.inputs.text import tokenised
 from mixlens.interp.interventions.experiment import AblatedModel
 from mixlens.models.forward.backend import Edits
 from mixlens.models.forward.fused import FusedPass
-from mixlens.models.forward.hooked import LensBackend, stock_pass
+from mixlens.models.forward.hooked import HookedPass, LensBackend, stock_pass
 from mixlens.models.forward.kernels.attention import KeyValueCache
 from mixlens.models.lens import transformer_lens
 from mixlens.models.precision import full_precision
@@ -226,6 +226,7 @@ class Stepper:
             and backend.cfg.attention_dir == "causal"
             and kinds <= {"noise", "zero", "mean"}
             and backend.unmodified
+            and isinstance(backend.fastest, FusedPass | HookedPass)
         )
         # Draw the noise for many positions at once, which is faster. Means are looked up one
         # position at a time, since the reference may be shorter.

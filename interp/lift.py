@@ -23,7 +23,7 @@ from mixlens.interp.computing import Computing, adjusted, current, on_device
 from mixlens.interp.declaring import collecting, task_notes, with_notes
 from mixlens.interp.results import combine, provenance, stack, with_provenance, with_source
 from mixlens.models.forward.modules.wrapping import Wrapped
-from mixlens.models.lens import is_hooked_transformer
+from mixlens.models.lens import is_native_bridge, is_transformer, parameters_of
 from mixlens.models.loading.origin import Origin, origin_of
 from mixlens.models.precision import full_precision
 from mixlens.models.series import Series
@@ -184,7 +184,7 @@ class _Analyser:
         _require_interventions(model, self.prepare)
         origin, digest = origin_of(model), weights_digest(model)
         # The weights of any other module don't say what its code computes.
-        if self.key is not None and self.series.record and is_hooked_transformer(model):
+        if self.key is not None and self.series.record and is_transformer(model):
             file = cache_file(self.folder, self.key, digest, repr(model.cfg), origin.active)
             if (result := read_cached(file)) is None:
                 result = self._analyse(model)
@@ -244,7 +244,7 @@ def _require_interventions(predictor: Any, prepare: Prepare) -> None:
     if isinstance(prepare, Paired) and prepare.weights_only:
         return
     active = origin_of(predictor).active
-    if active and not (is_hooked_transformer(predictor) or isinstance(predictor, EditedModel)):
+    if active and not (is_transformer(predictor) or isinstance(predictor, EditedModel)):
         raise MixlensError(
             f"this model was trained with {joined(each.label() for each in active)}, which can't "
             "be switched on through a wrapper: give the model itself, or load it from run.bare() "
@@ -264,7 +264,9 @@ def weights_digest(predictor: object) -> str | None:
     if not isinstance(predictor, torch.nn.Module):
         return None
     digest = hashlib.sha256()
-    for value in predictor.parameters():
+    # A bridge has the digest of the checkpoint that it was made from.
+    bridge = is_native_bridge(predictor)
+    for value in parameters_of(predictor).values() if bridge else predictor.parameters():
         digest.update(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
 
@@ -298,7 +300,7 @@ class Paired:
             return self, weights_digest(Caller(self.partner).model)
         step = series.steps[-1] if self.partner is None else int(self.partner)
         with collecting():  # the result repeats the warnings of loading
-            model = on_device(series.without_edits().load(step), device)
+            model = on_device(series.without_edits().predictor(step), device)
         return replace(self, partner=Partner(model, step, series.edit)), weights_digest(model)
 
     def __call__(self, own: Task | None) -> Analysis:

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from mixlens.errors import MixlensError
 from mixlens.models.during import Intervention
-from mixlens.models.lens import REAL_INPUT
+from mixlens.models.lens_config import REAL_INPUT
 from mixlens.settings import SettingError, Settings
 from mixlens.signatures import Count, Positive
 from mixlens.tasks.output import is_real

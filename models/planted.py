@@ -1,6 +1,6 @@
 """Transformers whose weights are set by hand, so that their circuits are known.
 
-Each is a stock two-layer `HookedTransformer` for a `MarkovMixture` whose tokens are its states.
+Each is a stock two-layer TransformerLens model for a `MarkovMixture` whose tokens are its states.
 Its attribute `planted` holds the answer that a method should find.
 """
 
@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from mixlens.errors import MixlensError, require_integer
-from mixlens.models.lens import HookedTransformer, empty_model
+from mixlens.models.lens import LensModel, lens_model
+from mixlens.models.lens_config import LensConfig
+from mixlens.models.transformer import Transformer
 from mixlens.seeds import derive_seed
 from mixlens.tasks.capabilities import Mixed, require_chains
 from mixlens.tasks.task import Task, require_size
@@ -54,7 +56,7 @@ class Planted:
 
 def induction_model(
     n_states: int = 4, *, length: int = 96, inert: int = 0, redundant: bool = False, seed: int = 0
-) -> HookedTransformer:
+) -> LensModel:
     """Bigram in-context learning (BICL), by the circuit "0.0 1.0 mlp1".
 
     Head 0.0 copies the previous token. Head 1.0 averages the tokens that followed the current one,
@@ -71,7 +73,7 @@ def induction_model(
         seed: draws the weights of the inert heads.
 
     Returns:
-        A `HookedTransformer`, whose attribute `planted` is the `Planted` answer.
+        A TransformerLens model, whose attribute `planted` is the `Planted` answer.
 
     Example:
         >>> ml.circuits.induction_model().planted.circuits
@@ -84,7 +86,7 @@ def induction_model(
     attention.W_Q[0, layout.token, :k] = _TOKEN_LEAD * torch.eye(k)
     attention.W_K[0, previous, :k] = torch.eye(k)
     # A massive activation, beside which normalisation leaves nothing of the first position.
-    model.W_pos[0, layout.first] = 2**12 * _OFFSET
+    model.pos_embed.W_pos[0, layout.first] = 2**12 * _OFFSET
     attention.b_Q[0, k] = _TOKEN_LEAD + math.log(k)
     attention.W_K[0, layout.first, k] = 1 / _OFFSET
     attention.W_V[0, layout.first, :k] = 1 / (k * _OFFSET)
@@ -94,7 +96,7 @@ def induction_model(
 
 def unigram_model(
     n_states: int = 4, *, length: int = 96, inert: int = 0, redundant: bool = False, seed: int = 0
-) -> HookedTransformer:
+) -> LensModel:
     """Unigram in-context learning (UICL), by the circuit "1.0 mlp1".
 
     Head 1.0 attends evenly, which gives each token's frequency p, and MLP 1 writes log(p + 1 / (t +
@@ -110,7 +112,7 @@ def unigram_model(
         seed: draws the weights of the inert heads.
 
     Returns:
-        A `HookedTransformer`, whose attribute `planted` is the `Planted` answer.
+        A TransformerLens model, whose attribute `planted` is the `Planted` answer.
 
     Example:
         >>> ml.circuits.unigram_model(redundant=True).planted.circuits
@@ -122,7 +124,7 @@ def unigram_model(
     return layout.finish("UICL", reads="v" if redundant else None)
 
 
-def retrieval_model(task: Task, *, inert: int = 1, seed: int = 0) -> HookedTransformer:
+def retrieval_model(task: Task, *, inert: int = 1, seed: int = 0) -> LensModel:
     """Bigram retrieval (BLBA) of a task's own chains, by the circuit "0.0 mlp0 1.0 mlp1".
 
     Head 0.0 copies the previous token, and MLP 0 writes which pair of tokens this is. Head 1.0
@@ -141,7 +143,7 @@ def retrieval_model(task: Task, *, inert: int = 1, seed: int = 0) -> HookedTrans
         seed: draws the weights of the inert heads.
 
     Returns:
-        A `HookedTransformer`, whose attribute `planted` is the `Planted` answer.
+        A TransformerLens model, whose attribute `planted` is the `Planted` answer.
 
     Example:
         >>> ml.circuits.retrieval_model(ml.MarkovMixture(n_chains=4)).planted.circuits
@@ -165,7 +167,7 @@ def retrieval_model(task: Task, *, inert: int = 1, seed: int = 0) -> HookedTrans
     # SoLU is x · softmax(x), so only the leading neuron fires: that of the pair of tokens, or at
     # the first position that of the token alone.
     mlp, pairs, firsts = model.blocks[0].mlp, slice(n_pairs), slice(n_pairs, n_pairs + k)
-    model.W_pos[0, layout.first] = 1
+    model.pos_embed.W_pos[0, layout.first] = 1
     mlp.W_in[previous, pairs] = _POSITION_LEAD * same.repeat_interleave(k, dim=1)
     mlp.W_in[layout.token, : firsts.stop] = _POSITION_LEAD * same.repeat(1, k + 1)
     mlp.W_in[layout.first, firsts] = 2 * _POSITION_LEAD
@@ -222,15 +224,17 @@ class _Layout:
         columns = 8 * sizes["n_heads"] * sizes["d_head"] + 4 * sizes["d_mlp"]
         require_size("this model", columns * ends[-1] + 2 * length**2)
         choices = {"normalization_type": "RMS", "use_attn_scale": False}
-        self.model = empty_model(sizes | choices).requires_grad_(False)
+        self.model: Any = Transformer(LensConfig(**sizes | choices)).requires_grad_(False)
         for name, parameter in self.model.named_parameters():
             parameter.fill_(_OFFSET / math.sqrt(ends[-1]) if name.endswith(".w") else 0)
         self.speeds = 2 * math.pi / _PERIOD_RATIO ** torch.arange(1, clocks + 1).double()
         angles = torch.arange(length)[:, None] * self.speeds
-        self.model.W_E[:, self.token] = torch.eye(k)
-        self.model.W_pos[:, self.position] = torch.stack([angles.cos(), angles.sin()], 2).flatten(1)
-        self.model.W_pos[:, offset] = _OFFSET
-        self.model.W_U[self.logits] = torch.eye(k)
+        self.model.embed.W_E[:, self.token] = torch.eye(k)
+        self.model.pos_embed.W_pos[:, self.position] = torch.stack(
+            [angles.cos(), angles.sin()], 2
+        ).flatten(1)
+        self.model.pos_embed.W_pos[:, offset] = _OFFSET
+        self.model.unembed.W_U[self.logits] = torch.eye(k)
         self._seed = derive_seed(seed, "inert heads")
 
     def copy_token(self, back: int) -> slice:
@@ -242,7 +246,9 @@ class _Layout:
         planted, width, same = slice(self.copies), len(rewind), torch.eye(k)
         attention.W_Q[planted, self.position, :width] = gain * rewind
         attention.W_K[planted, self.position, :width] = torch.eye(width)
-        attention.W_K[planted, self.first, :width] = self.model.W_pos[0, self.position] / _OFFSET
+        attention.W_K[planted, self.first, :width] = (
+            self.model.pos_embed.W_pos[0, self.position] / _OFFSET
+        )
         attention.W_V[planted, self.token, :k] = same
         attention.W_O[planted, :k, self.copy] = same
         if self.copies == 1:
@@ -259,16 +265,16 @@ class _Layout:
         same = torch.eye(self.k)
         attention.W_V[0, counted, : self.k] = same
         attention.W_O[0, : self.k, self.pooled] = same
-        self.model.W_pos[:, self.smoothing] = smoothing
+        self.model.pos_embed.W_pos[:, self.smoothing] = smoothing
         slopes = self.knots.log().diff() / self.knots.diff()
         bends = slopes.diff(prepend=torch.zeros(1))
         mlp.W_in[self.pooled], mlp.W_in[self.smoothing] = same.repeat(1, len(bends)), 1
         mlp.b_in[:] = -self.knots[:-1].repeat_interleave(self.k)
         mlp.W_out[:, self.logits] = torch.kron(bends[:, None].float(), same)
 
-    def finish(self, mechanism: str, reads: str | None) -> HookedTransformer:
+    def finish(self, mechanism: str, reads: str | None) -> LensModel:
         """Fill the unused heads. `reads` is the input through which head 1.0 uses layer 0."""
-        model, gated = self.model, bool(self.model.W_out[0].any())
+        model, gated = self.model, bool(self.model.blocks[0].mlp.W_out.any())
         copiers = [f"0.{head}" for head in range(self.copies)] if reads else []
         generator, inert = torch.Generator().manual_seed(self._seed), [] if gated else ["mlp0"]
         for layer, used in enumerate((len(copiers), 1)):
@@ -282,11 +288,12 @@ class _Layout:
         start = f"->mlp0 mlp0->1.0.{reads} " if gated else f"->1.0.{reads} "
         parts = [f"{head} {'mlp0 ' * gated}" for head in copiers] or [""]
         edges = [head + start for head in copiers] or [""]
-        model.planted = Planted(
+        finished = lens_model(model)
+        finished.planted = Planted(
             mechanism,
             circuits=tuple(f"{text}1.0 mlp1" for text in parts),
             edges=tuple(f"{text}1.0->mlp1 mlp1->logits" for text in edges),
             redundant=" ".join(copiers) if self.copies > 1 else "",
             inert=" ".join(inert),
         )
-        return model.requires_grad_(True)
+        return finished

@@ -11,7 +11,7 @@ import numpy as np
 from mixlens.errors import MixlensError, brief, joined, require_integer
 from mixlens.files import PathLike
 from mixlens.models.during import Intervention, forward_changes, interventions
-from mixlens.models.lens import is_hooked_transformer
+from mixlens.models.lens import is_transformer, lens_model
 from mixlens.models.loading import hub
 from mixlens.models.loading.hub import Revision
 from mixlens.models.loading.huggingface import folder_of
@@ -105,17 +105,31 @@ class Series:
     def load(self, step: int | None = None) -> Any:
         """The model at one step, read from its file at each call, with any interventions applied.
 
+        It is a `HookedTransformer`, or on TransformerLens 4 a bridge. A Hugging Face model, or what
+        a loader returns, comes as itself.
+
         Args:
             step: one of `steps`; by default the last.
         """
+        return self._load(step, lens_model)
+
+    def predictor(self, step: int | None = None) -> Any:
+        """As `load`, but for analyses only. It saves the seconds of importing TransformerLens.
+
+        Args:
+            step: one of `steps`; by default the last.
+        """
+        return self._load(step, lambda model: model)
+
+    def _load(self, step: int | None, convert: Callable[[Any], Any]) -> Any:
         step = self.steps[-1] if step is None else step
         if step not in self._sources:
             nearest = sorted(sorted(self.steps, key=lambda other: abs(other - step))[:4])
             raise MixlensError(f"{self.name} has no step {step}: the nearest are {brief(nearest)}")
         loaded = self.read(step)
         self._reader.warn(loaded.notes if self._applied else loaded.warnings())
-        model = replace(loaded, notes=self.warnings + loaded.notes).model_with_origin()
-        return self.edit(model)
+        loaded = replace(loaded, model=convert(loaded.model), notes=self.warnings + loaded.notes)
+        return self.edit(loaded.model_with_origin())
 
     def read(self, step: int) -> Loaded:
         """The first half of `load`: the model as it was saved, with a record of how it was read.
@@ -225,10 +239,10 @@ class Series:
         own, recorded = origin_of(loaded.model), forward_changes(self.during, step)
         if own.active or own.released:
             return replace(loaded, active=own.active, released=own.released)
-        if recorded and not self._bare and not is_hooked_transformer(loaded.model):
+        if recorded and not self._bare and not is_transformer(loaded.model):
             raise MixlensError(
                 f"step {step} was trained with {joined(each.label() for each in recorded)}, which "
-                "only a HookedTransformer can run under: let the loader return one, or analyse the "
+                "only a TransformerLens model can run under: let the loader return one, or analyse the "
                 "series' bare()"
             )
         return replace(loaded, active=recorded)

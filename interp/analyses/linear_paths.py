@@ -36,7 +36,7 @@ from mixlens.interp.results import make_result
 from mixlens.interp.scoring import normalised
 from mixlens.models.forward.backend import Site
 from mixlens.models.forward.hooked import is_stock
-from mixlens.models.lens import HookedTransformer, is_hooked_transformer
+from mixlens.models.lens import LensModel, is_hooked_transformer, lens_model
 from mixlens.models.precision import full_precision, widened
 from mixlens.seeds import stream
 from mixlens.tasks.storage import describe_task
@@ -65,9 +65,9 @@ def folded(
     return weight - weight.mean(dim=-2, keepdim=True) if centres(norm) else weight, bias
 
 
-def unedited(predictor: Any, what: str) -> HookedTransformer:
+def unedited(predictor: Any, what: str) -> LensModel:
     """The model, for an analysis of weights, in which an edit of activations wouldn't show."""
-    model = Caller(predictor).backend.model
+    model = lens_model(Caller(predictor).backend.model)
     if not is_hooked_transformer(model):
         raise MixlensError(
             f"{what} are read from the weights of a HookedTransformer, and this is a "

@@ -23,7 +23,7 @@ from mixlens.models.forward.modules.wrapping import (
     tokenizer_of,
     unwrapped,
 )
-from mixlens.models.lens import is_hooked_transformer
+from mixlens.models.lens import is_transformer
 from mixlens.models.series import Series
 from mixlens.models.sweep import Sweep
 from mixlens.tasks.task import Batch, Task, require_size
@@ -94,7 +94,7 @@ def last_model(source: Any) -> Any:
         series = source.series(**source.points[0]) if isinstance(source, Sweep) else source
         for step in reversed(series.steps):
             with suppress(MixlensError):
-                return series.without_edits().load(step)  # interventions are slow to apply
+                return series.without_edits().predictor(step)  # interventions are slow to apply
     return None
 
 
@@ -102,13 +102,13 @@ def language_of(source: Any) -> Language:
     """Of a model, perhaps with a knockout applied, or of a series' or a sweep's checkpoint."""
     model = last_model(source)
     if model is None and isinstance(source, Series):
-        source.load()  # raises the cause
+        source.predictor()  # raises the cause
     # A predictor with edits keeps the model itself as `model`.
     model = model if isinstance(model, torch.nn.Module) else getattr(model, "model", model)
     model, causal = before_compiling(model), True
     with suppress(MixlensError):  # a language model may have no attention
         causal = backend_for(model).cfg.attention_dir == "causal"
-    has_text = is_hooked_transformer(model) or isinstance(model, Wrapped) or needs_no_wrap(model)
+    has_text = is_transformer(model) or isinstance(model, Wrapped) or needs_no_wrap(model)
     tokenizer = tokenizer_of(model) if has_text else None
     if tokenizer is None:
         config = getattr(unwrapped(model), "config", None)

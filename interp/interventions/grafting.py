@@ -14,7 +14,8 @@ from mixlens.interp.inputs.parts import PartSet, as_text, is_pair, named_sets, r
 from mixlens.interp.lift import weights_digest
 from mixlens.models.during import ENDS, PartKey, part_weights
 from mixlens.models.forward.dispatch import backend_for
-from mixlens.models.lens import HookedTransformer, is_hooked_transformer
+from mixlens.models.lens import LensModel as HookedTransformer
+from mixlens.models.lens import is_transformer
 from mixlens.models.loading.origin import origin_of, remember
 
 # Fields of a config that don't change what given weights compute.
@@ -70,7 +71,7 @@ def donor_notes(model: HookedTransformer, donor: HookedTransformer) -> list[str]
 
 def require_graftable(model: Any, donor: Any) -> None:
     for each in (model, donor):
-        if not is_hooked_transformer(each):
+        if not is_transformer(each):
             raise MixlensError(
                 f"a graft needs the weights of a HookedTransformer, not a {type(each).__name__}: "
                 "load a checkpoint, graft, and then apply any intervention"
@@ -102,7 +103,7 @@ def with_weights(
     new: Callable[[str, Tensor, Tensor], Tensor] = lambda _name, _own, donated: donated,
 ) -> HookedTransformer:
     """A copy whose `parts` have the weights `new(name, the model's, the donor's)`."""
-    result = copy.deepcopy(model, {id(model.tokenizer): model.tokenizer})
+    result = copy.deepcopy(model, {id(tokenizer := getattr(model, "tokenizer", None)): tokenizer})
     vars(result).pop("planted", None)  # the known answer of a planted model no longer holds
     own, other = dict(result.named_parameters()), dict(donor.named_parameters())
     for name, index in part_weights(parts, own, model.cfg).items():

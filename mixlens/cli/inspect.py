@@ -60,7 +60,8 @@ def inspect(path: str, config: Path | None, task: Path | None, trust: bool, as_j
 
 
 def _of_model(loaded: "Loaded", task: "Task | None") -> Record:
-    from mixlens.models.lens import REAL_INPUT, has_real_input
+    from mixlens.models.lens import has_real_input
+    from mixlens.models.lens_config import REAL_INPUT
     from mixlens.tasks.storage import describe_task
 
     pretrained = loaded.layout == "Hugging Face"

@@ -17,7 +17,7 @@ from mixlens.models.loading.reader import Reader
 from mixlens.models.precision import threads
 from mixlens.models.series import Series
 from mixlens.models.training.data import parameter_count, step_flops
-from mixlens.models.training.stack import Training, build_model
+from mixlens.models.training.stack import Training, initial_model
 from mixlens.models.training.trainer import Trainer
 from mixlens.studies.measuring import Measurement
 from mixlens.studies.placement import form_stacks, local_processes, require_gpus
@@ -103,7 +103,7 @@ def _analysis_seconds(run: Run, analysis: Measurement) -> float:
     sequences: int = analysis.options.get("n_sequences") or 1
     few = min(sequences, max(16, _ANALYSED_TOKENS // run.task.length))
     count = analysis.count(len(checkpoint_steps(run.recipe)))
-    model, marks = build_model(run.task, run.model), [time.perf_counter()]
+    model, marks = initial_model(run.task, run.model), [time.perf_counter()]
     sources = dict.fromkeys(range(min(count, 2)), Path())
     series = Series(Path(), sources, Reader(loader=lambda _: model), run.task)
     timing = adjusted(

@@ -71,7 +71,7 @@ def _keys(run: Series, steps: Collection[int]) -> set[str]:
     keys = {model_key({"path": run.name})}
     for step in set(steps) & set(run.steps):
         with suppress(MixlensError):
-            keys.add(str(weights_digest(run.load(step))))
+            keys.add(str(weights_digest(run.predictor(step))))
     return keys
 
 

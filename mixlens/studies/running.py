@@ -19,8 +19,7 @@ from mixlens.interp.results import combine, load_result
 from mixlens.interp.tables import csv_text
 from mixlens.interp.workers import Workers
 from mixlens.models.lease import Lease, lease
-from mixlens.models.lens import require_lens
-from mixlens.models.run_folder import RunFolder
+from mixlens.models.run_folder import RunFolder, versions
 from mixlens.models.sweep import MANIFEST, Sweep, folder_name, is_study, open_sweep
 from mixlens.models.training.loop import is_finished
 from mixlens.models.training.stack import Training
@@ -165,7 +164,6 @@ def carry_out(
     require_counts(jobs, stack)
     if client is None:
         require_gpus(recipes)
-    require_lens()
     output = OutputFolder(out, overwrite)
     _require_room(study, output, analyse=analyse)
     shown = nullcontext() if progress else quiet()
@@ -222,7 +220,7 @@ def _train_and_analyse(
     analysts = where.analysts if analyses else Workers()
     if analysts is not where.trainers:
         for _ in range(analysts.count):
-            analysts.submit(require_lens)  # so that they start up during training
+            analysts.submit(versions)  # so that they start up during training
 
     trained = where.trainers.map(train_job, stacks, held)
     analysing = {

@@ -12,9 +12,20 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError
 
-FusedKind = Literal["resid_pre", "pattern", "z", "attn_out", "resid_mid", "post", "mlp_out"]
-InputKind = Literal["q_input", "k_input", "v_input", "mlp_in", "resid_post"]
-"""What one reader takes from the residual stream. The fused pass has none of these."""
+SiteKind = Literal[
+    "resid_pre",
+    "q_input",
+    "k_input",
+    "v_input",
+    "pattern",
+    "z",
+    "attn_out",
+    "resid_mid",
+    "mlp_in",
+    "post",
+    "mlp_out",
+    "resid_post",
+]
 
 _WORDS = {
     "resid_pre": "the residual stream before",
@@ -38,7 +49,7 @@ class Site(NamedTuple):
     and `post`, an MLP's neurons after their activation function, is `[batch, pos, d_mlp]`. The
     others are `[batch, pos, d_model]`."""
 
-    kind: FusedKind | InputKind
+    kind: SiteKind
     layer: int
 
     @property
@@ -150,7 +161,7 @@ class Backend(ABC):
 
     Attributes:
         model: the object that the user gave.
-        cfg: a `Shape`, or the config of a `HookedTransformer`, which has the same fields.
+        cfg: a `Shape`, or a `LensConfig`, which has the same fields.
         unmodified: whether no hook or patch of the user's runs in it.
         extrapolates: whether a pass that reads and edits nothing may be longer than `cfg.n_ctx`.
     """

@@ -7,17 +7,14 @@ from mixlens.models.forward.backend import Backend
 from mixlens.models.forward.hooked import LensBackend
 from mixlens.models.forward.modules.backend import ModuleBackend
 from mixlens.models.forward.modules.wrapping import Wrapped, before_compiling, needs_no_wrap
-from mixlens.models.lens import is_hooked_transformer
+from mixlens.models.lens import is_transformer
 
 
-def backend_for(model: Any, *, hooked: bool = False) -> Backend:
-    """The back end of a model. For any other predictor, a `MixlensError` says why it has none.
-
-    `hooked` keeps a `HookedTransformer` to its stock forward pass.
-    """
+def backend_for(model: Any) -> Backend:
+    """The back end of a model. For any other predictor, a `MixlensError` says why it has none."""
     model = before_compiling(model)
-    if is_hooked_transformer(model):
-        return LensBackend(model, hooked=hooked)
+    if is_transformer(model):
+        return LensBackend(model)
     if isinstance(model, Wrapped) or needs_no_wrap(model):
         return ModuleBackend(model)
     raise MixlensError(

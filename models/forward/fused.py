@@ -1,26 +1,30 @@
-"""The fused forward pass: a pure function of a `HookedTransformer`'s own parameters and config.
+"""The fused forward pass: a pure function of a transformer's parameters and config, with every site.
 
-Queries, keys and values come from one matrix product, no attention matrix is kept, and logits are
-computed only where they are asked for. `hooked.py` takes the models that `supports` turns down.
+Queries, keys and values come from one matrix product, an attention pattern is made only for an edit
+that reads it, and logits are computed only where they are asked for. `hooked.py` takes the models
+that `supports` turns down.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mixlens.models.forward.backend import Edits, FusedKind, Pointwise, Site, Trace
-from mixlens.models.forward.kernels.attention import KeyValueCache, attend
+from mixlens.models.forward.backend import Edits, Pointwise, Site, SiteKind, Trace
+from mixlens.models.forward.kernels.attention import KeyValueCache, attend, rotate
 from mixlens.models.forward.kernels.dense import ACTIVATIONS, NO_NORM, Linear, Norm, dense
 from mixlens.models.forward.patterns import FixedPatterns
+from mixlens.models.lens_config import INERT, REAL_INPUT, LensConfig, score_divisor
 
+_ACTIVATIONS = {name: function for name, (_, function) in ACTIVATIONS.items()}
+_ACTIVATIONS["solu"] = lambda x: x * x.softmax(dim=-1)
 _CHOICES: dict[str, tuple[object, ...]] = {
-    "act_fn": tuple(ACTIVATIONS),
+    "act_fn": tuple(_ACTIVATIONS),
     "normalization_type": ("LN", "LNPre", "RMS", "RMSPre", None),
     "positional_embedding_type": ("standard", "rotary"),
     "attention_dir": ("causal", "bidirectional"),
@@ -31,38 +35,25 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 _READ = {
     *("d_model", "d_head", "n_layers", "n_ctx", "n_heads", "d_mlp", "d_vocab", "d_vocab_out"),
     *("attn_only", "eps", "use_attn_scale", "attn_scale", "scale_attn_by_inverse_layer_idx"),
-    *("rotary_dim", "rotary_base", "rotary_adjacent_pairs"),
+    *("rotary_dim", "rotary_base", "rotary_adjacent_pairs", REAL_INPUT),
 }
-# Fields that don't change the logits.
-INERT = {
-    *("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in"),
-    *("use_hook_tokens", "device", "model_name", "seed", "n_params", "layer_norm_folding"),
-    *("init_mode", "init_weights", "initializer_range", "tie_word_embeddings"),
-    *("tokenizer_name", "tokenizer_prepends_bos", "default_prepend_bos", "trust_remote_code"),
-    *("from_checkpoint", "checkpoint_index", "checkpoint_label_type", "checkpoint_value"),
-}
-_AFTER_ATTENTION: tuple[FusedKind, ...] = ("attn_out", "resid_mid", "post", "mlp_out")
+_INPUTS: tuple[SiteKind, ...] = ("q_input", "k_input", "v_input")
+_BEFORE_Z: tuple[SiteKind, ...] = ("resid_pre", *_INPUTS, "pattern")
 # Up to this vocabulary a stack embeds by a product, whose gradient is faster than a look-up's.
 _LARGEST_ONE_HOT = 128
 
+LayerEdits = Mapping[SiteKind, Callable[[Tensor], Tensor]]
+
 
 def supports(cfg: Any) -> bool:
-    if cfg.positional_embedding_type == "rotary" and (cfg.d_head % 2 or cfg.rotary_dim % 2):
+    """Whether this pass computes the model of a `LensConfig` or a `HookedTransformerConfig`."""
+    rotary = cfg.positional_embedding_type == "rotary"
+    if rotary and (cfg.d_head % 2 or cfg.rotary_dim % 2 or cfg.rotary_dim > cfg.d_head):
         return False
     return all(
         getattr(cfg, field.name) in _CHOICES.get(field.name, (field.default,))
         for field in dataclasses.fields(cfg)
         if field.name not in _READ | INERT and not (field.name == "act_fn" and cfg.attn_only)
-    )
-
-
-def takes(edits: Edits) -> bool:
-    """Whether this pass can make these edits. It has no attention pattern to show to a function."""
-    return all(
-        isinstance(edit, FixedPatterns)
-        if site.kind == "pattern"
-        else site.kind in get_args(FusedKind)
-        for site, edit in edits.items()
     )
 
 
@@ -73,7 +64,7 @@ class FusedPass:
     many rows for each run in turn, and all its positions are selected.
     """
 
-    def __init__(self, parameters: Mapping[str, Tensor], cfg: Any) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], cfg: LensConfig) -> None:
         self._weights, self._cfg = parameters, cfg
         self._qkv = [self._pack(layer) for layer in range(cfg.n_layers)]
 
@@ -109,22 +100,25 @@ class FusedPass:
         resid = known[Site("resid_pre", first)] if known else self._embed(tokens, start)
         for layer in range(first, cfg.n_layers):
             resid = at(Site("resid_pre", layer), resid)
-            clamps = edits.get(Site("pattern", layer))
-            if known and layer == first and Site("resid_pre", layer) not in edits and not clamps:
+            own = {site.kind: edit for site, edit in edits.items() if site.layer == layer}
+            last = layer == cfg.n_layers - 1
+            if known and layer == first and not own.keys() & _BEFORE_Z:
                 z = known[Site("z", layer)]
             else:
-                unread = layer == cfg.n_layers - 1 and record is None and _pointwise(edits, layer)
-                z = self._attend(layer, resid, turn, past, select if unread else None, clamps)
+                wanted = select if last and record is None and _pointwise(own) else None
+                qkv = self._project(layer, resid, own)
+                z = self._attend(qkv, turn, past[layer] if past else None, wanted, own)
             z = at(Site("z", layer), z).flatten(-2)
-            after = [Site(kind, layer) for kind in _AFTER_ATTENTION]
-            if select is not None and layer == cfg.n_layers - 1 and not edits.keys() & after:
+            if select is not None and last and own.keys() <= {*_BEFORE_Z, "z"}:
                 # No position reads another from here on, so the unscored ones can go.
                 resid, z, select = resid[select], z[select], None
             attn_out = dense(z, NO_NORM, self._linear(f"blocks.{layer}.attn", "O"))
-            resid = resid + at(after[0], attn_out)
+            resid = resid + at(Site("attn_out", layer), attn_out)
             if not cfg.attn_only:
-                resid = at(after[1], resid)
-                resid = resid + at(after[3], self._mlp(layer, resid, edits.get(after[2])))
+                resid = at(Site("resid_mid", layer), resid)
+                mlp_out = self._mlp(layer, at(Site("mlp_in", layer), resid), own.get("post"))
+                resid = resid + at(Site("mlp_out", layer), mlp_out)
+            resid = at(Site("resid_post", layer), resid)
         resid = resid.flatten(0, -2) if select is None else resid[select]
         return dense(resid, self._norm("ln_final"), self._linear("unembed", "U"))
 
@@ -140,34 +134,52 @@ class FusedPass:
             resid = resid + W_pos[..., None, start : start + tokens.shape[1], :]
         return resid.flatten(0, -3)
 
+    def _project(
+        self, layer: int, resid: Tensor, edits: LayerEdits
+    ) -> Float[Tensor, "batch pos 3 head d_head"]:
+        norm, heads = self._norm(f"blocks.{layer}.ln1"), self._cfg.n_heads
+        qkv = dense(resid, norm, self._qkv[layer]).unflatten(-1, (3, heads, -1))
+        if not edits.keys() & _INPUTS:
+            return qkv
+        # Each head reads a stream of its own, so the heads are computed like the runs of a stack.
+        weight, bias = (x.unflatten(-1, (3, heads, -1)) for x in self._qkv[layer])
+        gain, shift = (x if x is None else x.expand(heads, -1) for x in (norm.gain, norm.bias))
+        norm, projected = norm._replace(gain=gain, bias=shift), list(qkv.unbind(2))
+        for index, kind in enumerate(_INPUTS):
+            if kind in edits:
+                streams = edits[kind](resid[:, :, None].expand(-1, -1, heads, -1)).movedim(2, 0)
+                linear = weight[:, index].transpose(0, 1), bias[index]
+                projected[index] = dense(streams, norm, linear).movedim(0, 2)
+        return torch.stack(projected, dim=2)
+
     def _attend(
         self,
-        layer: int,
-        resid: Tensor,
+        qkv: Tensor,
         turn: Tensor | None,
-        past: Sequence[KeyValueCache],
+        cache: KeyValueCache | None,
         wanted: Tensor | None,
-        clamps: Callable[[Tensor], Tensor] | None,
-    ) -> Tensor:
-        qkv = dense(resid, self._norm(f"blocks.{layer}.ln1"), self._qkv[layer])
-        qkv = qkv.unflatten(-1, (3, self._cfg.n_heads, self._cfg.d_head))
-        causal = self._cfg.attention_dir == "causal"
-        if clamps is None:
-            return (
-                past[layer].attend(qkv, turn)
-                if past
-                else attend(qkv, turn, causal=causal, wanted=wanted)
-            )
-        if past or not isinstance(clamps, FixedPatterns):
-            raise ValueError("the fused pass takes only FixedPatterns, and those without a cache")
-        return clamps.outputs(qkv[:, :, 2], lambda: attend(qkv, turn, causal=causal, wanted=wanted))
+        edits: LayerEdits,
+    ) -> Float[Tensor, "batch pos head d_head"]:
+        causal, edit = self._cfg.attention_dir == "causal", edits.get("pattern")
+        if cache is not None:
+            if edit is not None:
+                raise ValueError("a pass with a key-value cache has no pattern to edit")
+            return cache.attend(qkv, turn)
+        unedited = functools.partial(attend, qkv, turn, causal=causal, wanted=wanted)
+        if edit is None:
+            return unedited()
+        if isinstance(edit, FixedPatterns):
+            return edit.outputs(qkv[:, :, 2], unedited)
+        pattern = edit(_pattern(qkv, turn, causal=causal))
+        return (pattern @ qkv[:, :, 2].transpose(1, 2)).transpose(1, 2)
 
     def _mlp(self, layer: int, resid: Tensor, edit: Callable[[Tensor], Tensor] | None) -> Tensor:
         first, second = (self._linear(f"blocks.{layer}.mlp", name) for name in ("in", "out"))
         norm, act_fn = self._norm(f"blocks.{layer}.ln2"), self._cfg.act_fn
-        if edit is None:
+        if edit is None and act_fn in ACTIVATIONS:
             return dense(resid, norm, first, second, act_fn)
-        return dense(edit(ACTIVATIONS[act_fn][1](dense(resid, norm, first))), NO_NORM, second)
+        neurons = _ACTIVATIONS[act_fn](dense(resid, norm, first))
+        return dense(neurons if edit is None else edit(neurons), NO_NORM, second)
 
     def _linear(self, module: str, name: str) -> Linear:
         weight, bias = (self._weights[f"{module}.{kind}_{name}"] for kind in "Wb")
@@ -180,21 +192,34 @@ class FusedPass:
     def _pack(self, layer: int) -> Linear:
         """One matrix and one bias, with the queries scaled and rotary partners side by side."""
         cfg, prefix = self._cfg, f"blocks.{layer}.attn"
-        scale = float(cfg.attn_scale) if cfg.use_attn_scale else 1.0
-        scale *= layer + 1 if cfg.scale_attn_by_inverse_layer_idx else 1
         W = torch.stack([self._weights[f"{prefix}.W_{name}"] for name in "QKV"], dim=-4)
         b = torch.stack([self._weights[f"{prefix}.b_{name}"] for name in "QKV"], dim=-3)
         halves = cfg.positional_embedding_type == "rotary" and not cfg.rotary_adjacent_pairs
-        maps = _head_maps(cfg.d_head, cfg.rotary_dim if halves else 0, scale, W.dtype, W.device)
+        turned, divisor = cfg.rotary_dim if halves else 0, score_divisor(cfg, layer)
+        maps = _head_maps(cfg.d_head, turned, divisor, W.dtype, W.device)
         packed = torch.cat([W, b.unsqueeze(-2)], dim=-2).flatten(-3, -2) @ maps
         by_input = packed.unflatten(-2, (cfg.n_heads, -1)).movedim(-2, -4).flatten(-3)
         weight, bias = by_input.split(cfg.d_model, dim=-2)
         return weight, bias.squeeze(-2)
 
 
-def _pointwise(edits: Edits, layer: int) -> bool:
-    own = (edit for site, edit in edits.items() if site.layer == layer and site.kind != "pattern")
-    return all(isinstance(edit, Pointwise) for edit in own)
+def _pointwise(edits: LayerEdits) -> bool:
+    """Whether no edit looks at the heads' outputs at a position that isn't scored."""
+    later = (edit for kind, edit in edits.items() if kind not in _BEFORE_Z)
+    return all(isinstance(edit, Pointwise) for edit in later)
+
+
+def _pattern(
+    qkv: Float[Tensor, "batch pos 3 head d_head"], turn: Tensor | None, *, causal: bool
+) -> Float[Tensor, "batch head query key"]:
+    (batch, length, _, heads, _), (q, k, _) = qkv.shape, qkv.unbind(2)
+    if turn is not None:
+        q, k = rotate(q, turn), rotate(k, turn)
+    hidden = qkv.new_full((length, length), -torch.inf if causal else 0).triu_(1)
+    pattern = qkv.new_empty(batch, heads, length, length)
+    for head in range(heads):  # so that only one head's scores are held beside the result
+        pattern[:, head] = torch.baddbmm(hidden, q[:, :, head], k[:, :, head].mT).softmax(dim=-1)
+    return pattern
 
 
 def _embed_runs(
@@ -220,13 +245,19 @@ def _kept_on_cpu(table: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return get
 
 
+def adjacent_order(d_head: int, rotary_dim: int, device: torch.device) -> Int[Tensor, "d_head"]:
+    """An order of a head's dimensions that puts partners from the two halves side by side."""
+    column = torch.arange(d_head, device=device)
+    return torch.where(column < rotary_dim, column // 2 + column % 2 * (rotary_dim // 2), column)
+
+
 @_kept_on_cpu
 def _head_maps(
     d_head: int, rotary_dim: int, scale: float, dtype: torch.dtype, device: torch.device
 ) -> Float[Tensor, "3 d_head d_head"]:
     """What packing does to q, k and v. Reordering q and k alike leaves their products as they are."""
     column = torch.arange(d_head, device=device)
-    source = torch.where(column < rotary_dim, column // 2 + column % 2 * (rotary_dim // 2), column)
+    source = adjacent_order(d_head, rotary_dim, device)
     reorder, same = ((column[:, None] == rows).to(dtype) for rows in (source, column))
     return torch.stack([reorder / scale, reorder, same])
 

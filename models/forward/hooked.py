@@ -1,30 +1,42 @@
-"""A `HookedTransformer`'s back end: the fused pass where that is exact, else its own with hooks.
+"""The back end of our own model and TransformerLens's: the fused pass, or else the model's own.
 
 The fused pass is exact only for a model that the user hasn't changed. A trial on a few tokens would
 miss a change that acts at later positions or on other tokens, so the checks here look at the model
 itself: at its hooks, its code and its tables.
 """
 
+import copy
 import inspect
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.utils._device import DeviceContext
 
 from mixlens.errors import MixlensError
 from mixlens.models.forward import fused
 from mixlens.models.forward.backend import Backend, Edits, Site, Trace, Unembedding
-from mixlens.models.forward.fused import FusedPass, takes
-from mixlens.models.lens import HookedTransformer, has_real_input
-from mixlens.models.precision import Widening, full_precision, in_float32, widened
+from mixlens.models.forward.fused import FusedPass
+from mixlens.models.forward.modules.backend import ModuleBackend
+from mixlens.models.forward.modules.probing import running
+from mixlens.models.lens import (
+    LensModel,
+    config_of,
+    is_native_bridge,
+    parameters_of,
+    set_parameters,
+)
+from mixlens.models.lens_config import LensConfig
+from mixlens.models.precision import Widening, full_precision, widened
+from mixlens.models.transformer import Transformer, rotary_angles
 
 # Besides TransformerLens's own functions and ours, those of the packages whose decorators it uses.
 _OWN_CODE = {
@@ -38,17 +50,26 @@ _OWN_CODE = {
 }
 
 
-def is_stock(model: HookedTransformer) -> bool:
+_TORCH_MODULES = (nn.ModuleList, nn.Identity, nn.Linear, nn.Embedding, nn.LayerNorm)
+
+
+def is_stock(model: Transformer | LensModel) -> bool:
     """Whether only TransformerLens's code runs: no hook, subclass or patched method."""
+    if isinstance(model, Transformer):
+        return True
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return False
     # A mode may replace any torch function. That of `set_default_device` only places tensors.
     modes = torch.overrides._get_current_function_mode_stack()
     if not all(isinstance(mode, DeviceContext | Widening) for mode in modes):
         return False
-    modules = list(model.modules())
+    modules = _modules(model)
     classes = {cls for kind in set(map(type, modules)) for cls in kind.__mro__ if _of_lens(cls)}
     return all(map(_is_plain, modules)) and not any(map(_is_patched, classes))
+
+
+def _modules(model: LensModel) -> list[nn.Module]:
+    return [*model.modules(), *([model.original_model] if is_native_bridge(model) else [])]
 
 
 def _of_lens(cls: type) -> bool:
@@ -56,14 +77,15 @@ def _of_lens(cls: type) -> bool:
     return cls.__module__.startswith(("transformer_lens.", "mixlens.models.real_input"))
 
 
-def _is_plain(module: torch.nn.Module) -> bool:
-    cls = type(module)
+def _is_plain(module: nn.Module) -> bool:
+    cls, own = type(module), vars(module)
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     return (
-        (_of_lens(cls) or cls in (torch.nn.ModuleList, torch.nn.Identity))
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        and not (
-            any(map(callable, vars(module).values()))  # seldom true, and quick to test
-            and any(callable(value) and hasattr(cls, key) for key, value in vars(module).items())
+        (_of_lens(cls) or cls in _TORCH_MODULES)
+        # The blocks of a bridge have hooks of their own, which are their methods.
+        and all(_of_lens(type(getattr(hook, "__self__", None))) for hook in hooks)
+        and not any(
+            callable(own[key]) and inspect.isroutine(getattr(cls, key, None)) for key in own
         )
     )
 
@@ -90,42 +112,53 @@ def _packages(function: Any) -> Iterator[str]:
         function = vars(function).get("__wrapped__") if hasattr(function, "__dict__") else None
 
 
-def follows_config(model: HookedTransformer) -> bool:
+def _follows_config(model: LensModel, cfg: LensConfig) -> bool:
     """Whether the settings and tables of a stock model's blocks are those that its config gives."""
+    if any(type(x) is not nn.Parameter or x.dtype != cfg.dtype for x in model.parameters()):
+        return False
+    follows = _follows_in_bridge if is_native_bridge(model) else _follows_in_hooked_transformer
+    return all(
+        vars(module).get("eps", cfg.eps) == cfg.eps and follows(module, model.cfg, cfg)
+        for module in _modules(model)
+    )
+
+
+def _follows_in_hooked_transformer(module: Any, stated: Any, cfg: LensConfig) -> bool:
     from transformer_lens.utilities.activation_functions import SUPPORTED_ACTIVATIONS
 
-    cfg = model.cfg
-    if any(type(value) is not torch.nn.Parameter for value in model.parameters()):
+    own = vars(module)
+    if own.get("cfg", stated) is not stated and vars(own["cfg"]) != vars(stated):
         return False
-    for module in model.modules():
-        own = vars(module)
-        if own.get("cfg", cfg) is not cfg and vars(own["cfg"]) != vars(cfg):
-            return False
-        if "act_fn" in own and own["act_fn"] is not SUPPORTED_ACTIVATIONS.get(cfg.act_fn):
-            return False
-        if own.get("eps", cfg.eps) != cfg.eps:
-            return False
-        if "attn_type" in own and not _attends_by_config(module, cfg):
-            return False
-    return True
-
-
-def _attends_by_config(attention: Any, cfg: Any) -> bool:
-    # Some versions of TransformerLens store the causal mask, and others leave it empty.
-    mask = attention.mask
-    causal = torch.equal(mask, torch.ones_like(mask).tril())
-    if attention.attn_type != "global" or not causal or not attention.IGNORE <= -1e5:
+    if "act_fn" in own and own["act_fn"] is not SUPPORTED_ACTIVATIONS.get(cfg.act_fn):
         return False
-    if cfg.positional_embedding_type != "rotary":
+    if "attn_type" not in own:
         return True
-    stored = attention.rotary_sin, attention.rotary_cos
-    tables = attention.calculate_sin_cos_rotary(
-        cfg.rotary_dim, len(stored[0]), base=cfg.rotary_base, dtype=cfg.dtype
-    )
-    return all(
-        own.shape == table.shape and torch.allclose(own, table.to(own), rtol=0, atol=1e-6)
-        for own, table in zip(stored, tables, strict=True)
-    )
+    # Some versions of TransformerLens store the causal mask, and others leave it empty.
+    causal = torch.equal(module.mask, torch.ones_like(module.mask).tril())
+    if module.attn_type != "global" or not causal or not module.IGNORE <= -1e5:
+        return False
+    rotary = cfg.positional_embedding_type == "rotary"
+    return not rotary or _turns_by(cfg, module.rotary_sin, module.rotary_cos)
+
+
+def _follows_in_bridge(module: Any, stated: Any, cfg: LensConfig) -> bool:
+    from transformer_lens.model_bridge.sources.native.model import _ACTIVATIONS
+
+    own, tables = vars(module), module._buffers
+    if "act" in own and own["act"] is not _ACTIVATIONS.get(stated.act_fn.lower()):
+        return False
+    if "causal_mask" in tables:
+        return torch.equal(module.causal_mask, torch.ones_like(module.causal_mask).triu(1))
+    adjacent = replace(cfg, rotary_adjacent_pairs=True)
+    return "sin_cached" not in tables or _turns_by(adjacent, module.sin_cached, module.cos_cached)
+
+
+def _turns_by(cfg: LensConfig, sin: Tensor, cos: Tensor) -> bool:
+    angles = rotary_angles(cfg, len(sin))
+    if not sin.shape == cos.shape == angles.shape:
+        return False
+    gap = torch.hypot(sin.cpu() - angles.sin(), cos.cpu() - angles.cos())
+    return bool((gap <= 1e-6 * (1 + angles)).all())  # an angle's rounding grows with it
 
 
 Hook = Callable[[Tensor], Tensor | None]
@@ -139,51 +172,37 @@ _FLAGS = {
 }
 
 
-def forward_pass(model: HookedTransformer) -> "fused.FusedPass | HookedPass":
+def forward_pass(model: Transformer | LensModel) -> "FusedPass | HookedPass | ModuleBackend":
     """The fastest pass that computes what `model(tokens)` does."""
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    same_dtype = all(value.dtype == model.cfg.dtype for value in parameters.values())
-    if is_stock(model) and same_dtype and fused.supports(model.cfg) and follows_config(model):
+    cfg, bridge = config_of(model), is_native_bridge(model)
+    if isinstance(model, Transformer):
+        return FusedPass(parameters_of(model), cfg)
+    # A later `HookedTransformerConfig` may have fields that ours lacks.
+    supported = fused.supports(cfg if bridge else model.cfg)
+    if supported and is_stock(model) and _follows_config(model, cfg):
         with suppress(KeyError):
-            if _agrees(fast := fused.FusedPass(parameters, model.cfg), model):
+            if _agrees(fast := FusedPass(parameters_of(model), cfg), model, cfg):
                 return fast
-    return HookedPass(model)
+    # Several hook points of a bridge are silent, or show the stream without changing it.
+    return ModuleBackend(model) if bridge else HookedPass(model)
 
 
 @torch.no_grad()
-def _agrees(fast: fused.FusedPass, model: HookedTransformer) -> bool:
+def _agrees(fast: FusedPass, model: LensModel, cfg: LensConfig) -> bool:
     """A short trial, for edits by hand that act at every position, such as a removed block."""
-    places = torch.arange(min(model.cfg.n_ctx, 12), device=model.W_E.device)
-    tokens = (places * (places + 1) // 2 % model.cfg.d_vocab)[None]
-    if has_real_input(model):
-        tokens = (tokens[..., None] + torch.arange(model.cfg.d_vocab, device=tokens.device)).cos()
-    logits, expected = fast(tokens), HookedPass(model)(tokens)
+    places = torch.arange(min(cfg.n_ctx, 12), device=model.W_E.device)
+    tokens = (places * (places + 1) // 2 % cfg.d_vocab)[None]
+    if cfg.real_input:
+        tokens = (tokens[..., None] + torch.arange(cfg.d_vocab, device=tokens.device)).cos()
+    with stock_pass(model, {}):
+        mask = torch.ones(tokens.shape[:2], dtype=torch.long, device=tokens.device)
+        logits, expected = fast(tokens), model(tokens, attention_mask=mask)[0]
     same_shape = logits.shape == expected.shape
     return same_shape and bool((logits - expected).abs().max() <= 1e-4 * expected.abs().max())
 
 
-def uncompiled() -> AbstractContextManager[object]:
-    """Compiled code runs as plain Python, since it would skip the hooks that are added later."""
-    nothing_compiled = "torch._dynamo" not in sys.modules  # importing it takes seconds
-    return nullcontext() if nothing_compiled else torch.compiler.set_stance("force_eager")
-
-
 @contextmanager
-def eval_mode(module: object) -> Iterator[None]:
-    """Evaluate a module for a while; each submodule then gets its own mode back."""
-    modules = module.modules() if isinstance(module, torch.nn.Module) else ()
-    training = [submodule for submodule in modules if submodule.training]
-    try:
-        for submodule in training:
-            submodule.training = False
-        yield
-    finally:
-        for submodule in training:
-            submodule.training = True
-
-
-@contextmanager
-def hooks(model: HookedTransformer, functions: Mapping[str, Hook]) -> Iterator[None]:
+def hooks(model: LensModel, functions: Mapping[str, Hook]) -> Iterator[None]:
     """Hooks by name that run after the user's own, and are gone afterwards whatever happens.
 
     Those on the inputs of q, k, v and an MLP work whether or not the config turns them on.
@@ -205,13 +224,13 @@ def hooks(model: HookedTransformer, functions: Mapping[str, Hook]) -> Iterator[N
 
 
 @contextmanager
-def stock_pass(model: HookedTransformer, functions: Mapping[str, Hook]) -> Iterator[None]:
+def stock_pass(model: LensModel, functions: Mapping[str, Hook]) -> Iterator[None]:
     """Within this block the model has these hooks, and runs in eval mode and in float32."""
-    with eval_mode(model), uncompiled(), hooks(model, functions), in_float32(model):
+    with running(model), hooks(model, functions):
         yield
 
 
-def _substitutes(model: HookedTransformer, name: str, flag: str, function: Hook) -> Iterator[Any]:
+def _substitutes(model: LensModel, name: str, flag: str, function: Hook) -> Iterator[Any]:
     """Handles of hooks that do the work of one that is turned off. The config stays as it is."""
     match = re.fullmatch(r"blocks\.(\d+)\.hook_(?:([qkv])_input|mlp_in)", name)
     if match is None:
@@ -247,9 +266,12 @@ def _substitutes(model: HookedTransformer, name: str, flag: str, function: Hook)
 
 
 class HookedPass:
-    """Called like `FusedPass`. A model with hooks of the user's always runs from end to end."""
+    """A `HookedTransformer`'s own pass, called like `FusedPass`.
 
-    def __init__(self, model: HookedTransformer) -> None:
+    A model with hooks of the user's always runs from end to end.
+    """
+
+    def __init__(self, model: LensModel) -> None:
         self._model, self._stock = model, is_stock(model)
 
     def __call__(
@@ -286,22 +308,16 @@ class HookedPass:
 
 
 class LensBackend(Backend):
-    """`hooked` keeps to the stock pass, through which gradients reach every edit."""
+    """For our own `Transformer`, a `HookedTransformer` and a native bridge."""
 
-    def __init__(self, model: HookedTransformer, *, hooked: bool = False) -> None:
-        self.model, self.cfg, self.unmodified = model, model.cfg, is_stock(model)
-        if hooked:
-            self.fastest = self._hooked
+    def __init__(self, model: Transformer | LensModel) -> None:
+        self.model, self.cfg, self.unmodified = model, config_of(model), is_stock(model)
 
     @cached_property
-    def fastest(self) -> FusedPass | HookedPass:
+    def fastest(self) -> FusedPass | HookedPass | ModuleBackend:
         """Made on first use: packing and checking it is slow, and many callers need only `cfg`."""
         with torch.no_grad(), full_precision():
             return forward_pass(self.model)
-
-    @cached_property
-    def _hooked(self) -> HookedPass:
-        return HookedPass(self.model)
 
     def __call__(
         self,
@@ -310,9 +326,21 @@ class LensBackend(Backend):
         edits: Edits | None = None,
         trace: Trace | None = None,
     ) -> Tensor:
-        forward = self.fastest if takes(edits or {}) else self._hooked
         with full_precision():
-            return forward(tokens, select, edits, trace)
+            return self.fastest(tokens, select, edits, trace)
+
+    def parameters(self) -> dict[str, Tensor]:
+        """The weights under a `HookedTransformer`'s names, as `cfg` describes them."""
+        return parameters_of(self.model)
+
+    @torch.inference_mode(False)
+    def with_parameters(self, changed: Mapping[str, Tensor]) -> Transformer | LensModel:
+        """A copy of the model, with its hooks, in which some of `parameters()` are replaced."""
+        tokenizer = getattr(self.model, "tokenizer", None)
+        model = copy.deepcopy(self.model, {id(tokenizer): tokenizer})
+        vars(model).pop("planted", None)  # the known answer of a planted model no longer holds
+        set_parameters(model, changed)
+        return model
 
     def may_cut(self, prompt: Tensor, lengths: Tensor) -> bool:
         # A user's hook may read "the last position", so it never sees padding either.
@@ -333,4 +361,11 @@ class LensBackend(Backend):
         return torch.detach(widened(self.model.blocks[layer].attn.b_O))
 
     def unembedding(self) -> Unembedding:
-        return Unembedding(getattr(self.model, "ln_final", None), self.model.W_U, self.model.b_U)
+        own, kind = self.parameters(), self.cfg.normalization_type
+        norm = {x: own[f"ln_final.{x}"] for x in "wb" if f"ln_final.{x}" in own}
+        if kind is not None:
+            norm |= {
+                "eps": self.cfg.eps,
+                "centres": kind.startswith("LN") and not self.cfg.final_rms,
+            }
+        return Unembedding(SimpleNamespace(**norm), own["unembed.W_U"], own["unembed.b_U"])

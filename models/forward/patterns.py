@@ -79,7 +79,7 @@ class Clamped(NamedTuple):
 
 @dataclass(frozen=True)
 class FixedPatterns:
-    """The one edit at a "pattern" site that the fused pass takes too. Later clamps win."""
+    """An edit at a "pattern" site that needs no pattern of the model's own. Later clamps win."""
 
     clamps: tuple[Clamped, ...]
 

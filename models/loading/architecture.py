@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mixlens.errors import MixlensError, brief, first_line, require_choice
-from mixlens.models.lens import HookedTransformer, empty_model, transformer_lens
+from mixlens.errors import MixlensError, brief, require_choice
+from mixlens.models import bridge
+from mixlens.models.forward import fused
+from mixlens.models.lens import LensModel, empty_model, filled, parameters_of
+from mixlens.models.lens_config import LensConfig
 from mixlens.models.loading.configs import is_complete
 from mixlens.models.loading.contents import Tensors
 from mixlens.models.loading.layouts import (
+    BRIDGE,
     BUFFER,
     Converted,
     KeysError,
@@ -20,6 +24,7 @@ from mixlens.models.loading.layouts import (
     key_error,
     read_rotary,
 )
+from mixlens.models.transformer import Transformer
 
 UNKNOWN = "?"
 _DIMENSIONS = {
@@ -34,6 +39,11 @@ _DIMENSIONS = {
     "mlp.W_in": ("d_model", "d_mlp"),
     "mlp.W_out": ("d_mlp", "d_model"),
 }
+_NEEDED = {"d_vocab": "embed.W_E", "d_model": "embed.W_E", "d_head": "blocks.0.attn.W_Q"}
+_ACTIVATIONS = (
+    *("relu", "relu2", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"),
+    *("silu", "solu", "solu_ln", "xielu"),
+)
 _CHOICES: dict[str, dict[str, Any]] = {
     "attention_dir": {"causal": "causal", "bidirectional": "bidirectional"},
     "normalization_type": {n.lower(): n for n in ("LN", "LNPre", "RMS", "RMSPre")} | {"none": None},
@@ -53,7 +63,7 @@ _LENS_KEY = re.compile(
 class Built(NamedTuple):
     """`guessed` has each field that is still open, with its usual value or `UNKNOWN`."""
 
-    model: HookedTransformer
+    model: Transformer | LensModel
     guessed: dict[str, Any]
 
 
@@ -69,11 +79,13 @@ def build(converted: Converted, given: Mapping[str, Any]) -> Built:
 
 
 def _build(converted: Converted, given: Mapping[str, Any]) -> Built:
+    if converted.layout == BRIDGE:
+        given = converted.implied | bridge.settings_in_effect(given)
     tensors, fields = converted.tensors, _normalised(given)
     for name, value in _measured(tensors).items():
         if fields.setdefault(name, value) != value:
             raise _disagreement(name, fields[name], value)
-    for name, key in (("d_vocab", "embed.W_E"), ("d_head", "blocks.0.attn.W_Q")):
+    for name, key in _NEEDED.items():
         if name not in fields:
             raise key_error([key], [])
     guessed = _complete(fields, converted, complete=is_complete(given))
@@ -82,20 +94,18 @@ def _build(converted: Converted, given: Mapping[str, Any]) -> Built:
     if guessed.get("act_fn") == "relu":  # no more likely than another, so it isn't offered
         guessed["act_fn"] = UNKNOWN
     double = any(v.dtype == torch.float64 for k, v in tensors.items() if not BUFFER.search(k))
-    try:
-        model = empty_model(fields | {"dtype": torch.float64 if double else torch.float32})
-    except (AssertionError, ValueError, TypeError, LookupError, RuntimeError) as error:
-        raise MixlensError(f"TransformerLens refuses the config: {first_line(error)}") from error
-    check_rotary(model, tensors)
-    check_masks(model, tensors)
-    fill(model, tensors)
-    return Built(model, guessed)
+    cfg = LensConfig.among(fields | {"dtype": torch.float64 if double else torch.float32})
+    model = Transformer(cfg) if fused.supports(cfg) else empty_model(vars(cfg))
+    check_rotary(model, cfg, tensors)
+    check_masks(cfg, tensors)
+    weights = {key: value.detach() for key, value in tensors.items() if not BUFFER.search(key)}
+    _require_fitting(parameters_of(model), weights)
+    require_finite((key, value.to(cfg.dtype)) for key, value in weights.items())
+    return Built(filled(model, cfg, weights), guessed)
 
 
-def fill(model: HookedTransformer, tensors: Tensors) -> None:
-    """Set every parameter, and use every tensor."""
-    own = {key: value for key, value in model.state_dict().items() if not BUFFER.search(key)}
-    stored = {key: value for key, value in tensors.items() if not BUFFER.search(key)}
+def _require_fitting(own: Tensors, stored: Tensors) -> None:
+    """Every parameter is stored, and every stored tensor is used."""
     if own.keys() != stored.keys():
         raise key_error([k for k in own if k not in stored], [k for k in stored if k not in own])
     for key, value in stored.items():
@@ -106,8 +116,6 @@ def fill(model: HookedTransformer, tensors: Tensors) -> None:
             )
         if not value.is_floating_point() or value.is_meta or value.layout != torch.strided:
             raise MixlensError(f"{key} is quantised, sparse or has no data: save plain weights")
-        own[key].copy_(value.detach())
-    require_finite(own.items())
 
 
 def require_finite(weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -132,10 +140,8 @@ def _normalised(given: Mapping[str, Any]) -> dict[str, Any]:
             fields[name] = choices[str(fields[name]).lower()]
     if "act_fn" in fields:
         fields["act_fn"] = fields["act_fn"].lower()
-        with transformer_lens() as lens:
-            known = lens.utilities.activation_functions.SUPPORTED_ACTIVATIONS
         if not fields.get("attn_only"):
-            require_choice("act_fn", fields["act_fn"], known)
+            require_choice("act_fn", fields["act_fn"], _ACTIVATIONS)
     for name in ("eps", "n_ctx", "rotary_base", "rotary_dim"):
         if fields.get(name, 1) <= 0 and (name, fields[name]) != ("eps", 0):
             raise MixlensError(f"the config has {name} = {fields[name]}: it must be positive")
@@ -168,7 +174,7 @@ def _measured(tensors: Tensors) -> dict[str, Any]:
 def _complete(fields: dict[str, Any], converted: Converted, *, complete: bool) -> dict[str, Any]:
     """Add the fields that neither the config nor the tensors gave, and return the doubtful ones."""
     tensors, guessed = converted.tensors, {}
-    lens = converted.layout == "TransformerLens"  # which also has shortformers and partial rotation
+    lens = converted.layout in ("TransformerLens", BRIDGE)  # with shortformers and partial rotation
 
     def assume(name: str, value: Any, *, doubtful: bool = True) -> None:
         if name not in fields:

@@ -1,6 +1,5 @@
 """Finding other people's configs, and translating them to `HookedTransformerConfig`'s names."""
 
-import dataclasses
 import difflib
 import json
 import os
@@ -15,15 +14,24 @@ import pydantic
 
 from mixlens.errors import MixlensError, brief
 from mixlens.files import STRUCTURED_SUFFIXES, parse_structured, read_table
-from mixlens.models.lens import REAL_INPUT, transformer_lens
+from mixlens.models.bridge import NATIVE
+from mixlens.models.lens_config import INERT, LensConfig
 from mixlens.models.loading import markov_runs
 from mixlens.models.loading.markov_runs import Doubt, all_keys, doubtful_keys, is_training_key
 from mixlens.models.loading.stored import WEIGHT_SUFFIXES, read_stored
 
-# With these the constructor would fetch and run code, reseed, or leave the CPU and its precision.
+# These say nothing of the model. With some, TransformerLens would fetch and run code, or reseed.
 _DROPPED = {
-    *("trust_remote_code", "tokenizer_name", "device", "seed", "n_devices", "init_weights"),
-    *("dtype", "load_in_4bit", "quantization_method", "n_params"),
+    *(INERT - get_type_hints(LensConfig).keys()),
+    *("n_devices", "dtype", "load_in_4bit", "quantization_method"),
+}
+# What the config of every native bridge has, besides the fields of a `LensConfig`.
+_OF_A_BRIDGE: dict[str, object] = {
+    "architecture": NATIVE,
+    **dict.fromkeys(("is_audio_model", "is_audio_seq2seq", "is_visual_model"), False),
+    **dict.fromkeys(("is_multimodal", "is_stateful", "split_attention_weights"), False),
+    **dict.fromkeys(("qk_norm_after_rope", "rotary_interleaved_cos_sin"), False),
+    "rmsnorm_uses_offset": False,
 }
 _SYNONYMS = {
     "n_layers": ("n_layer", "num_layers", "num_hidden_layers"),
@@ -86,12 +94,10 @@ def is_complete(fields: Mapping[str, Any]) -> bool:
 
 @cache
 def _validators() -> dict[str, pydantic.TypeAdapter[Any]]:
-    with transformer_lens() as lens:
-        cls = lens.HookedTransformerConfig
-    hints = get_type_hints(cls) | {REAL_INPUT: bool}
-    names = {REAL_INPUT, *(item.name for item in dataclasses.fields(cls))}
+    hints = get_type_hints(LensConfig)
+    names = hints.keys() - _DROPPED
     finite = pydantic.ConfigDict(allow_inf_nan=False)
-    return {name: pydantic.TypeAdapter(hints[name], config=finite) for name in names - _DROPPED}
+    return {name: pydantic.TypeAdapter(hints[name], config=finite) for name in names}
 
 
 def given_config(config: Any, *, trust: bool) -> Config:
@@ -275,7 +281,7 @@ def _doubts(document: dict[str, Any], fields: dict[str, Any]) -> Iterator[Doubt]
     doubtful = dict(doubtful_keys(document))
     for name, value in all_keys(document):
         table, _, key = name.rpartition(".")
-        if value is None or key in _DROPPED:
+        if value is None or key in _DROPPED or _OF_A_BRIDGE.get(key) == value:
             continue
         meant, setting = _field_of(key), value
         if key in _SWITCHES and value in (True, False):

@@ -19,7 +19,7 @@ _WEIGHT_KEYS = ("model", "state_dict", "model_state_dict")
 _CONFIG_KEYS = ("model_args", "cfg", "model_config", "config", "hyper_parameters", "args")
 _STEP_KEYS = ("step", "global_step", "iter_num", "iteration", "iter", "epoch")
 _KNOWN_TENSOR = re.compile(
-    r"(^|\.)(embed\.W_E|blocks\.\d+\.attn\.W_[QO]|wte\.weight|attn\.c_attn\.weight)$"
+    r"(^|\.)(embed\.W_E|blocks\.\d+\.attn\.(W_[QO]|q\.weight)|wte\.weight|attn\.c_attn\.weight)$"
 )
 
 

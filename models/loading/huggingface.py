@@ -16,7 +16,7 @@ from torch import Tensor
 from mixlens.bars import bar
 from mixlens.errors import MixlensError, brief, first_line
 from mixlens.files import read_table
-from mixlens.models.lens import HookedTransformer, is_hooked_transformer
+from mixlens.models.lens import LensModel, is_hooked_transformer
 from mixlens.models.loading import hub
 from mixlens.models.loading.architecture import require_finite
 from mixlens.models.loading.hub import (
@@ -272,7 +272,7 @@ def _tokenizer(folder: Path, *, own_code: bool) -> Any:
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-def add_lens_tokenizer(model: HookedTransformer, name: str) -> tuple[str, ...]:
+def add_lens_tokenizer(model: LensModel, name: str) -> tuple[str, ...]:
     """For TransformerLens's own models, which were trained with a start token. Gives warnings."""
     try:
         with _transformers("a tokenizer") as transformers:

@@ -12,17 +12,19 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mixlens.errors import MixlensError, brief
-from mixlens.models.lens import HookedTransformer
+from mixlens.models import bridge
+from mixlens.models.lens_config import LensConfig
 from mixlens.models.loading.contents import Tensors, refuse_adapter
 from mixlens.models.loading.stored import USE_A_LOADER
 
-_LENS_ROOT = re.compile(r"(.*\.|)(?:embed\.W_E|blocks\.\d+\.attn\.W_[QO])")
+_LENS_ROOT = re.compile(r"(.*\.|)(?:embed\.W_E|blocks\.\d+\.attn\.(?:W_[QO]|q\.weight))")
 _GPT_ROOT = re.compile(r"(?:.*\.|)((?:wte|wpe|ln_f|lm_head)\.\w+|h\.\d+\..*)")
 _GPT_UNUSED = re.compile(r"(^|\.)(lin\.\w+|attn\.masked_bias)$")
 _PLACE = re.compile(r"(?:.*\.|)((?:blocks|h)\.\d+\..*|(?:ln_final|ln_f|unembed|lm_head)\.\w+)")
 _EMBEDDING = re.compile(r"(W_E|W_U|W_pos|(wte|wpe|lm_head)\.weight)$")
 # The model makes these from its config. Their size and value differ between versions.
 BUFFER = re.compile(r"\.attn\.(mask|IGNORE|rotary_sin|rotary_cos)$")
+BRIDGE = "TransformerBridge"
 
 
 @dataclass(frozen=True)
@@ -100,12 +102,42 @@ def to_lens(stored: Tensors, fields: Mapping[str, Any]) -> Converted:
     if outside := [key for key in tensors if not key.startswith(prefix)]:
         raise key_error([], outside)
     tensors = {key.removeprefix(prefix): value for key, value in tensors.items()}
+    if "blocks.0.attn.q.weight" in tensors:
+        return _from_bridge(tensors, fields)
     query, output = (tensors.get(f"blocks.0.attn.W_{name}", torch.empty(0)) for name in "QO")
     n_parameters = _n_parameters(tensors, "embed.W_E", "unembed.W_U")
     if query.ndim == 3 and output.ndim == 2:
         implied = {"normalization_type": None}
         return Converted("grokking", _from_grokking(tensors), n_parameters, implied)
     return Converted("TransformerLens", tensors, n_parameters)
+
+
+def _from_bridge(stored: Tensors, fields: Mapping[str, Any]) -> Converted:
+    """The state dict of a native bridge, whose flat matrices don't show the number of heads."""
+    names = ("embed.weight", "blocks.0.attn.q.weight", "blocks.0.attn.k.weight")
+    if missing := [name for name in names if name not in stored]:
+        raise key_error(missing, [])
+    d_vocab, queries, keys = (len(stored[name]) for name in names)
+    d_head = fields.get("d_head") or queries // max(1, fields.get("n_heads", 1))
+    groups = fields.get("n_key_value_heads") or (None if keys == queries else keys // d_head)
+    layers = {key.split(".")[1] for key in stored if key.startswith("blocks.")}
+    cfg = LensConfig(len(layers), queries, d_head, 0, d_vocab, n_key_value_heads=groups)
+    cfg.gated_mlp = "blocks.0.mlp.gate.weight" in stored
+    try:
+        tensors = bridge.from_bridge(stored, cfg)
+    except (RuntimeError, IndexError):
+        raise MixlensError(
+            f"its attention has {queries} queries and {keys} keys in a layer, which don't make heads "
+            f"of the width {d_head}: correct the config's n_heads or d_head"
+        ) from None
+    rotary = "pos_embed.weight" not in stored
+    return Converted(
+        BRIDGE,
+        tensors,
+        _n_parameters(stored, "embed.weight", "unembed.weight"),
+        {"positional_embedding_type": "rotary"} if rotary else {},
+        bool(fields.keys() & {"n_heads", "d_head"}),
+    )
 
 
 def _from_grokking(stored: Tensors) -> Tensors:
@@ -228,8 +260,7 @@ def _from_gpt(stored: Tensors, fields: Mapping[str, Any]) -> Converted:
     )
 
 
-def check_masks(model: HookedTransformer, tensors: Tensors) -> None:
-    cfg = model.cfg
+def check_masks(cfg: LensConfig, tensors: Tensors) -> None:
     stored = {layer: tensors.get(f"blocks.{layer}.attn.mask") for layer in range(cfg.n_layers)}
     masks = {
         layer: _visible(mask)
@@ -237,7 +268,7 @@ def check_masks(model: HookedTransformer, tensors: Tensors) -> None:
         if mask is not None and mask.ndim == 2 and mask.any()  # some versions store a placeholder
     }
     for layer, mask in masks.items():
-        local = cfg.use_local_attn and cfg.attn_types[layer] == "local"
+        local = cfg.use_local_attn and (cfg.attn_types or [])[layer : layer + 1] == ["local"]
         # TransformerLens stores a causal mask for a bidirectional model too, and doesn't use it.
         unused = cfg.attention_dir == "bidirectional" and mask.all()
         if not unused and not mask.equal(_causal(mask, cfg.window_size if local else None)):
@@ -305,7 +336,7 @@ def read_rotary(tensors: Tensors) -> dict[str, Any]:
     return {"rotary_adjacent_pairs": adjacent}
 
 
-def check_rotary(model: HookedTransformer, tensors: Tensors) -> None:
+def check_rotary(model: torch.nn.Module, cfg: LensConfig, tensors: Tensors) -> None:
     """TransformerLens would prefer the stored tables to the config, until a prompt outgrows them."""
     for key, own in model.named_buffers():
         if ".rotary_" not in key or (stored := tensors.get(key)) is None:
@@ -315,12 +346,12 @@ def check_rotary(model: HookedTransformer, tensors: Tensors) -> None:
             if ((stored[:rows] - own[:rows]).abs() <= _tolerance(stored)).all():
                 continue
         for name, value in read_rotary(tensors).items():
-            if (given := getattr(model.cfg, name)) != value:
+            if (given := getattr(cfg, name)) != value:
                 raise MixlensError(
                     f"the config has {name} = {given}, but the stored rotary_sin and rotary_cos "
                     f"have {value}: correct the config"
                 )
         raise MixlensError(
-            f"the stored {key} doesn't follow from rotary_base = {model.cfg.rotary_base} and the "
+            f"the stored {key} doesn't follow from rotary_base = {cfg.rotary_base} and the "
             "config's other rotary fields: give the config that it was trained with"
         )

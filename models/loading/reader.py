@@ -14,7 +14,7 @@ from typing import Any
 from mixlens.errors import MixlensError, MixlensWarning, brief, first_line, joined
 from mixlens.files import PathLike
 from mixlens.models.during import Intervention
-from mixlens.models.lens import HookedTransformer, version
+from mixlens.models.lens import lens_model, version
 from mixlens.models.loading import hub, huggingface, markov_runs
 from mixlens.models.loading.architecture import UNKNOWN, Built, build
 from mixlens.models.loading.configs import (
@@ -235,7 +235,9 @@ class Reader:
         reader.config = own if self.config is None else self.config.over(own)
         loaded = reader.open(weights)
         if tokenizer := own.document.get("tokenizer_name"):
-            return replace(loaded, notes=huggingface.add_lens_tokenizer(loaded.model, tokenizer))
+            model = lens_model(loaded.model)
+            notes = huggingface.add_lens_tokenizer(model, tokenizer)
+            return replace(loaded, model=model, notes=notes)
         return loaded
 
     def _pretrained(self, source: Revision | Path) -> Loaded:
@@ -326,9 +328,7 @@ def callers_level() -> int:
     return level
 
 
-def load_checkpoint(
-    path: PathLike, config: Any = None, *, trust: bool = False
-) -> HookedTransformer:
+def load_checkpoint(path: PathLike, config: Any = None, *, trust: bool = False) -> Any:
     """One model, on the CPU and in eval mode, with its weights neither folded nor centred.
 
     Half precision is widened to float32. Nothing is guessed: if the activation isn't known, or a
@@ -337,15 +337,16 @@ def load_checkpoint(
     Args:
         path: a TransformerLens or nanoGPT checkpoint, a Hugging Face folder, or a pretrained name
             such as "gpt2", "hf://OWNER/NAME" or "hf://OWNER/NAME@REVISION".
-        config: a JSON, YAML, TOML or pickle file, a dict or its JSON, or a
-            `HookedTransformerConfig`. By default the one in the checkpoint, else the one beside it.
+        config: a JSON, YAML, TOML or pickle file, a dict or its JSON, or a config of
+            TransformerLens. By default the one in the checkpoint, else the one beside it.
             Sizes are read from the tensors. A few fields alone correct that config, and a key that
             is null says that the same key there has no effect.
         trust: also open pickles that can run code. Only for files whose author you trust.
 
     Returns:
-        A `HookedTransformer`, or a Hugging Face model as `transformers` gives it, whose output has
-        `.logits`. A pretrained model has its `tokenizer`, and reads the tokens that this gives.
+        A `HookedTransformer`, or on TransformerLens 4 a bridge. A Hugging Face model comes as
+        `transformers` gives it, and its output has `.logits`. A pretrained model has its
+        `tokenizer`, and reads the tokens that this gives.
 
     Example:
         >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
@@ -355,4 +356,4 @@ def load_checkpoint(
     reader = Reader(config, trust=trust)
     loaded = reader.open(path)
     reader.warn(loaded.warnings())
-    return loaded.model_with_origin()
+    return replace(loaded, model=lens_model(loaded.model)).model_with_origin()

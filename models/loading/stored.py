@@ -131,6 +131,7 @@ _REPLACEMENTS: dict[str, Any] = {
     "transformer_lens.config.hooked_transformer_config.HookedTransformerConfig": _Fields,
     "transformer_lens.config.HookedTransformerConfig.HookedTransformerConfig": _Fields,
     "transformer_lens.HookedTransformerConfig.HookedTransformerConfig": _Fields,
+    "transformer_lens.config.transformer_bridge_config.TransformerBridgeConfig": _Fields,
     "easy_transformer.EasyTransformerConfig.EasyTransformerConfig": _Fields,
     "argparse.Namespace": _Fields,
     "types.SimpleNamespace": _Fields,

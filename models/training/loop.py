@@ -18,7 +18,7 @@ from mixlens.memory import explaining_memory
 from mixlens.models.config import ModelConfig, TrainConfig, checkpoint_steps, lens_fields
 from mixlens.models.during import format_version, interventions
 from mixlens.models.lease import Lease, lease
-from mixlens.models.lens import HookedTransformer
+from mixlens.models.lens import LensModel
 from mixlens.models.loading.stored import (
     REAL_INPUT_VERSION,
     read_tensors,
@@ -48,12 +48,12 @@ def train(
     out: PathLike,
     *,
     model: ModelConfig | Mapping[str, Any] | None = None,
-    init: HookedTransformer | PathLike | None = None,
+    init: LensModel | PathLike | None = None,
     during: Sequence[Any] | None = None,
     progress: Callable[[int], None] | None = None,
     **recipe: Any,
 ) -> Series:
-    """Train a `HookedTransformer` on `task`, saving log-spaced checkpoints in the folder `out`.
+    """Train a transformer on `task`, saving log-spaced checkpoints in the folder `out`.
 
     Called again, it continues an interrupted run or extends a finished one, exactly as if it had
     never stopped, and trains again what is missing or damaged. It refuses a folder that holds a run
@@ -63,8 +63,8 @@ def train(
         task: the source of the training sequences.
         out: the folder of the run: a new one, an empty one, or one that holds this same run.
         model: the architecture, as a `ModelConfig` or its fields.
-        init: a `HookedTransformer` or a checkpoint's path, which gives the starting weights and the
-            architecture, and is left as it is. Steps, the schedule and the optimiser start anew.
+        init: a TransformerLens model or a checkpoint's path, which gives the starting weights and
+            the architecture, and is left as it is. Steps, schedule and optimiser start anew.
         during: interventions, each over its own `steps`: a `Freeze`, a `Knockout` by "zero" or
             "noise", or a `Clamp` to a named pattern. Analyses of a checkpoint switch on the
             knockouts and clamps of the update that led to it; `Series.bare` leaves them off.

@@ -17,25 +17,20 @@ from mixlens.models.config import ModelConfig, TrainConfig, lens_fields, resolve
 from mixlens.models.during import interventions
 from mixlens.models.forward import fused
 from mixlens.models.forward.hooked import forward_pass
-from mixlens.models.lens import (
-    HookedTransformer,
-    empty_model,
-    has_real_input,
-    is_hooked_transformer,
-)
+from mixlens.models.lens import LensModel, config_of, is_transformer, lens_model, parameters_of
+from mixlens.models.lens_config import INERT, LensConfig
 from mixlens.models.loading.origin import origin_of
 from mixlens.models.loading.reader import Reader, callers_level
 from mixlens.models.loading.stored import tensors_digest
 from mixlens.models.run_folder import identity
+from mixlens.models.transformer import Transformer
 from mixlens.seeds import derive_seed
 from mixlens.tasks.output import is_real
 from mixlens.tasks.task import Task
 
 
-def build_model(
-    task: Task, model: ModelConfig | None = None, *, seed: int = 0
-) -> HookedTransformer:
-    """An untrained `HookedTransformer` for `task`: step 0 of the run with this seed.
+def build_model(task: Task, model: ModelConfig | None = None, *, seed: int = 0) -> LensModel:
+    """An untrained model for `task`: step 0 of the run with this seed.
 
     Args:
         task: sets the vocabulary, and by default the longest prompt.
@@ -43,15 +38,18 @@ def build_model(
         seed: draws the initial weights.
 
     Returns:
-        The model, on the CPU and in eval mode.
+        A `HookedTransformer`, or on TransformerLens 4 a bridge, on the CPU and in eval mode.
 
     Example:
         >>> model = ml.build_model(ml.MarkovMixture(), ml.ModelConfig(d_model=16))
         >>> model.W_E.shape
         torch.Size([4, 16])
     """
-    model = ModelConfig.parse(model or {}, "model")
-    built = empty_model(lens_fields(model, task))
+    return lens_model(initial_model(task, ModelConfig.parse(model or {}, "model"), seed=seed))
+
+
+def initial_model(task: Task, model: ModelConfig, *, seed: int = 0) -> Transformer:
+    built: Any = Transformer(LensConfig(**lens_fields(model, task)))
     with torch.no_grad():
         for name, parameter in built.named_parameters():
             if ".W_" in name:
@@ -104,9 +102,9 @@ def starting_point(
         reader = Reader()
         reader.warn((loaded := reader.open_to_train(init)).notes)
         init = loaded.model_with_origin()
-    if not is_hooked_transformer(init):
+    if not is_transformer(init):
         raise MixlensError(
-            "init must be a HookedTransformer or a checkpoint's path, not "
+            "init must be a TransformerLens model or a checkpoint's path, not "
             f"{init!r:.60}: give interventions under during, and a series' model by load()"
         )
     labels = [each.label() for each in interventions(recipe.during)]
@@ -121,7 +119,7 @@ def starting_point(
         raise MixlensError(f"model must be a table of settings, not {model!r:.60}")
     stated = {key: value for key, value in stated.items() if value is not None}
     config = _architecture(init, task, stated)
-    parameters = init.named_parameters(remove_duplicate=False)
+    parameters = parameters_of(init).items()
     weights = {name: value.detach().to("cpu", copy=True) for name, value in parameters}
     for name, value in weights.items():
         if not value.isfinite().all():
@@ -139,10 +137,10 @@ def starting_point(
     return config, Given(weights, tensors_digest(weights))
 
 
-def _architecture(init: HookedTransformer, task: Task, stated: Mapping[str, Any]) -> ModelConfig:
-    cfg = init.cfg
-    if has_real_input(init) != is_real(task):
-        reads, needed = ("real", "discrete") if has_real_input(init) else ("discrete", "real")
+def _architecture(init: LensModel, task: Task, stated: Mapping[str, Any]) -> ModelConfig:
+    cfg = config_of(init)
+    if cfg.real_input != is_real(task):
+        reads, needed = ("real", "discrete") if cfg.real_input else ("discrete", "real")
         raise MixlensError(
             f"init reads {reads} tokens, but the task's are {needed}: give a task with the model's "
             "tokens"
@@ -172,8 +170,8 @@ def _architecture(init: HookedTransformer, task: Task, stated: Mapping[str, Any]
     except MixlensError as error:
         raise MixlensError(f"mixlens can't train init: {error}") from None
     config = ModelConfig.parse(own | dict(stated), "model")
-    built = empty_model(lens_fields(config, task)).cfg
-    ignored = fused.INERT | unused | {"original_architecture"}
+    built = LensConfig(**lens_fields(config, task))
+    ignored = INERT | unused | {"original_architecture"}
     differing = [
         field.name
         for field in dataclasses.fields(built)

@@ -25,7 +25,7 @@ from mixlens.models.precision import matmul_precision
 from mixlens.models.training import data
 from mixlens.models.training.data import Examples, Feed, Piece
 from mixlens.models.training.optimiser import Optimiser, frozen_in, missed_before
-from mixlens.models.training.stack import Training, build_model, stack_key
+from mixlens.models.training.stack import Training, initial_model, stack_key
 from mixlens.seeds import derive_seed
 from mixlens.tasks.output import output_of
 
@@ -316,7 +316,7 @@ class Trainer:
         """What is trained, at step 0. This also keeps what isn't."""
         each_run = []
         for run in runs:
-            built = build_model(run.task, run.model, seed=run.recipe.seed)
+            built = initial_model(run.task, run.model, seed=run.recipe.seed)
             given = {} if run.init is None else run.init.weights
             each_run.append({k: given.get(k, v.detach()) for k, v in built.named_parameters()})
         self._cfg, self._state_dict = built.cfg, dict(built.state_dict())

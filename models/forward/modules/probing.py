@@ -1,5 +1,6 @@
 """Trial passes on a few tokens, which show what a module's parts do."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -12,7 +13,6 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from mixlens.errors import MixlensError, first_line
-from mixlens.models.forward.hooked import uncompiled
 from mixlens.models.forward.modules import hooks
 from mixlens.models.forward.modules.hooks import Attentions
 from mixlens.models.precision import Widening, dtype_of, full_precision, needs_widening
@@ -67,6 +67,12 @@ def has_matrix(module: nn.Module) -> bool:
     """Whether it is a linear layer of any kind, or computes with matrices of its own."""
     own = module.parameters(recurse=False)
     return "in_features" in vars(module) or any(weight.ndim > 1 for weight in own)
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """Compiled code runs as plain Python, since it would skip the hooks that are added later."""
+    nothing_compiled = "torch._dynamo" not in sys.modules  # importing it takes seconds
+    return nullcontext() if nothing_compiled else torch.compiler.set_stance("force_eager")
 
 
 class Setup:

@@ -210,13 +210,6 @@ def test_findings_take_each_runs_own_end_and_no_failed_run(tmp_path):
     assert (tmp_path / "report.html").read_text().count("from an earlier run") == 1
 
 
-def test_transformer_lens_4_is_named_before_any_work(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("mixlens.models.lens.version", lambda name: "4.5.0")
-    done = cli("study", "mess3", "--out", tmp_path / "out")
-    assert (done.status, (tmp_path / "out").exists()) == (2, False)
-    assert "pip install 'transformer-lens>=3,<4'" in done.err
-
-
 def test_an_optional_analysis_that_does_not_suit_the_task_is_left_out():
     with pytest.warns(ml.MixlensWarning, match="left out analyses.statistics"):
         study = plan_study("markov", {"n_states": 40, "length": 16, "sweep.n_chains": [2]})
