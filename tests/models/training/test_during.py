@@ -289,7 +289,7 @@ def test_an_init_that_cant_be_trained_as_it_is_is_refused(tmp_path):
     refused("model.tie_word_embeddings is True", model={"tie_word_embeddings": True})
     refused("d_vocab = 3", ml.MarkovMixture(2, 4, length=10))
     refused("n_ctx = 10", ml.MarkovMixture(2, 3, length=20))
-    refused("must be a HookedTransformer", init=ml.Clamp("0.0").apply(model))
+    refused("must be a TransformerLens model", init=ml.Clamp("0.0").apply(model))
     with model.hooks([CLAMP_HOOK]):
         refused("has hooks")
     model.cfg.attention_dir = "bidirectional"
