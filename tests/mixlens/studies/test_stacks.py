@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -208,6 +209,35 @@ def test_one_process_trains_on_each_gpu_and_all_analyse(tmp_path, monkeypatch, g
     seen = PretendedGpus(monkeypatch)
     run(tmp_path, {"device": "cuda"}, jobs=None)
     assert (seen.stacks, seen.most, len(seen.analysts)) == (stacks, gpus, 4)
+
+
+def test_a_study_on_mps_trains_in_one_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 0)
+    with pytest.raises(ml.MixlensError, match="device is mps, but torch sees no such GPU"):
+        run(tmp_path, {"device": "mps"})
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: H100)
+    seen = PretendedGpus(monkeypatch)
+    run(tmp_path, {"device": "mps"})
+    assert seen.stacks == [4]
+
+
+@pytest.mark.parametrize(("device", "claimed"), [("cpu", False), ("cuda:1", False), ("cuda", True)])
+def test_workers_claim_a_gpu_only_if_any_will_do(monkeypatch, device, claimed):
+    seats = []
+
+    def pool(count, initializer, initargs, env):
+        seats.append(initargs[1])
+        return SimpleNamespace(shutdown=lambda kill_workers: None)
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(placement, "find_gpu", a_shared_gpu)
+    monkeypatch.setattr("loky.ProcessPoolExecutor", pool)
+    with placement.place([ml.TrainConfig(device=device)] * 2, 2, None):
+        pass
+    with ml.computing(jobs=2, device=device):
+        pass
+    assert [folder is not None for folder in seats] == [claimed, claimed]
 
 
 @pytest.fixture(scope="module")
