@@ -2,6 +2,8 @@
 
 Seeds are averaged, and a band shows their range; with one seed it shows the 95% interval. Select
 one value of any other dimension that a plot has no room for, as in `result.sel(n_chains=64)`.
+
+`save(ax, "figure.pdf", width=3.25)` writes a plot at the width of a paper's column.
 """
 
 from mixlens.interp.plots.algorithms import (
@@ -62,6 +64,7 @@ from mixlens.interp.plots.mechanisms import (
     residuals,
 )
 from mixlens.interp.plots.phases import ood_map, phase_diagram
+from mixlens.interp.plots.saving import save
 
 __all__ = [
     "accuracy_over_training",
@@ -102,6 +105,7 @@ __all__ = [
     "residuals",
     "response_curve",
     "response_error",
+    "save",
     "span",
     "specialization",
     "specialization_over_training",

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.collections import PatchCollection
 from matplotlib.colors import LogNorm, to_rgb
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator
@@ -14,17 +13,15 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from mixlens.errors import MixlensError, require_integer
 from mixlens.interp.analyses.statistics_fitting import MIN_R2, NONE_OF_THESE, NOTHING, named_in
 from mixlens.interp.axes import is_seed, last_checkpoint, require, seed_axes, slices
-from mixlens.interp.plots import cells, style
+from mixlens.interp.plots import cells, spacing, style
 from mixlens.interp.plots.keys import colour_bar
-from mixlens.interp.plots.spacing import legend_beside
 from mixlens.interp.plots.style import (
     BLUE,
-    CYCLE,
-    DASHES,
     INK,
     RED,
     axes,
     band,
+    brief_text,
     condition,
     curve,
     finish,
@@ -34,22 +31,23 @@ from mixlens.interp.plots.style import (
     require_single,
     short,
     text,
+    title,
     title_step,
 )
 
 _UNDECIDED = "undecided"
-# The colours of the mechanisms that read the same: ULBA, BICL, BLBA, TICL and TLBA.
+# No statistic has a mechanism's colour: retrieval and in-context learning can read the same one.
 _COLOURS = {
-    **{NOTHING: style.GREY, NONE_OF_THESE: "#ffffff", "token": style.GREEN},
-    **{"unigram": style.ORANGE, "successors": style.BLUE, "bigram": style.RED},
-    **{"trigram successors": style.PALE_BLUE, "trigram": style.WINE, _UNDECIDED: "#e8e4d8"},
+    **{NOTHING: style.GREY, NONE_OF_THESE: "#ffffff", _UNDECIDED: "#e8e4d8"},
+    **{"token": style.OLIVE, "unigram": "#e8a9d2", "successors": "#a08bd6", "bigram": "#4b2a87"},
+    **{"trigram successors": "#b98d6f", "trigram": "#5c3b28"},
 }
+_SPARE = ["#b5338a", "#555555", "#c9c76b", "#d9ccf2", "#3d5a5a", "#e0c3a8"]
 
 
 def _colours(names: list[str]) -> dict[str, str]:
-    spare = [colour for colour in style.CYCLE if colour not in _COLOURS.values()]
     others = [name for name in names if name not in _COLOURS]
-    return {name: _COLOURS.get(name) or spare[others.index(name) % len(spare)] for name in names}
+    return {name: _COLOURS.get(name) or _SPARE[others.index(name) % len(_SPARE)] for name in names}
 
 
 def statistics_diagram(
@@ -70,7 +68,7 @@ def statistics_diagram(
         result: the result of that analysis.
         x: the dimension along the horizontal axis.
         y: the dimension along the vertical axis; by default the sweep's axis.
-        legend: draw the colour key beside the diagram.
+        legend: draw the colour key.
         ax: the axes to draw on; by default those of a new figure.
 
     Example:
@@ -80,7 +78,7 @@ def statistics_diagram(
     """
     require(result, "reads", "statistics_used")
     require(result, "best_r2", "statistics_used")
-    ax = axes(ax, (6.4, 4.4))
+    ax = axes(ax, 3.2)
     result, y = cells.with_rows(result, "reads", x, y)
     names = [NOTHING, *map(str, np.atleast_1d(result["statistic"].values)), NONE_OF_THESE]
     reads = result["reads"]
@@ -96,25 +94,17 @@ def statistics_diagram(
     colours = _colours([name for index, name in enumerate(names) if (leader == index).any()])
     table = np.array([to_rgb(colours.get(name, "white")) for name in [*names, ""]])
     xs, ys = cells.edges(shares[x]), cells.edges(shares[y])
-    ax.pcolormesh(xs, ys, table[leader], rasterized=True)
-    boxes = [
-        Rectangle((xs[j], ys[i]), xs[j + 1] - xs[j], ys[i + 1] - ys[i])
-        for i, j in np.argwhere(leader == names.index(NONE_OF_THESE))
-    ]
-    ax.add_collection(PatchCollection(boxes, **cells.HATCH))
+    cells.paint(ax, xs, ys, table[leader])
+    cells.hatch(ax, leader == names.index(NONE_OF_THESE), xs, ys)
     cells.outline(ax, leader, xs, ys)
-    # Hatching already names the unexplained cells, and a label would hide a single one.
-    labelled = (
-        leader if len(boxes) > leader.size / 10 else np.where(leader == len(names) - 2, -1, leader)
-    )
-    cells.label_regions(ax, labelled, names, xs, ys)
+    cells.label_regions(ax, leader, names, xs, ys)
     cells.label_axes(ax, shares[x], shares[y])
-    ax.set_title("what is read of the context", fontsize=10)
     if legend:
-        handles = [Patch(color=c, label=text(n)) for n, c in colours.items() if n != NONE_OF_THESE]
-        handles.append(Patch(label=f"{NONE_OF_THESE}\n(R² < {MIN_R2})", **cells.HATCH))
-        legend_beside(ax, {str(handle.get_label()): handle for handle in handles})
-    return ax
+        keys = {text(n): Patch(color=c) for n, c in colours.items() if n != NONE_OF_THESE}
+        if NONE_OF_THESE in colours:
+            keys[f"{NONE_OF_THESE} (R² < {MIN_R2})"] = Patch(**cells.HATCH)
+        spacing.legend(ax, keys)
+    return spacing.arranged(title(ax, "what is read of the context"))
 
 
 def statistics_used(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
@@ -157,24 +147,22 @@ def statistics_used(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
             curve(ax, result, "ceiling", "step", **ceiling)
         ax.set_ylim(0, 1.02)
         return finish_over_training(ax, result, "held-out R²")
-    ax = axes(ax, (6.0, 1.2 + 0.24 * len(names)))
+    ax = axes(ax, 1.3 + 0.17 * len(names))
     r2, places = reduce(result["r2"], "statistic").values, np.arange(len(names))
-    ax.barh(places, r2, color=[style.BLUE if name in read else style.GREY for name in names])
+    ax.barh(
+        places, r2, color=[_COLOURS["bigram"] if name in read else style.GREY for name in names]
+    )
     if edges := band(result, "r2", "statistic"):
         ax.hlines(places, edges[0], edges[1], color=style.INK, linewidth=1)
     ax.set_yticks(places, [text(f"▶ {name}" if name in read else name) for name in names])
     if has_ceiling:
-        line = ax.axvline(float(reduce(result["ceiling"])), **ceiling)
-        legend_beside(ax, {ceiling["label"]: line})
+        ax.axvline(float(reduce(result["ceiling"])), **ceiling)
     seeds = " (by seed)" if len(answers) > 1 and seed_axes(result) else ""
-    ax.set_title(text(f"reads {', '.join(answers)}{seeds}"), fontsize=10, loc="left")
-    ax.set(xlabel="held-out R²", xlim=(0, 1.02), ylim=(len(names) - 0.5, -0.5))
-    ax.spines[["top", "right"]].set_visible(False)
-    return ax
+    ax.set(xlim=(0, 1.02), ylim=(len(names) - 0.5, -0.5))
+    return finish(title(ax, text(f"reads {', '.join(answers)}{seeds}")), "held-out R²", "")
 
 
-_MOST_NAMES = 24
-_PAIRS_ACROSS = 4
+_PAIRS_ACROSS = 3
 
 
 def _one_run(result: xr.Dataset) -> xr.Dataset:
@@ -198,9 +186,9 @@ def _one_run(result: xr.Dataset) -> xr.Dataset:
 def memorisation(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """When each training component is memorised, from `implicit_prior` of a series or a sweep.
 
-    Of one run it draws each component's distance to the nearest atom at each step, earliest
-    memorised first, with a dot where it is memorised. Of several runs it draws the share of
-    memorised components over training, with a curve for each value of the sweep's axis.
+    Of one run it draws each component's distance to the nearest atom at each step, with a dot where
+    it is memorised. Of several runs it draws the share of memorised components over training, with a
+    curve for each value of the sweep's axis.
 
     Args:
         result: of `implicit_prior`, over a series or a sweep. Seeds are averaged.
@@ -222,27 +210,30 @@ def memorisation(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         return _shares(result, ax)
     result = _one_run(result)
     result = result.isel(step=result["r2"].notnull())
-    last = result["distance"].isel(step=-1, drop=True)
-    result = result.isel(component=np.lexsort([last.values, result["memorised_from"].values]))
     distance, memorised = (
         result[v].transpose("component", "step") for v in ("distance", "memorised")
     )
-    ax, n = axes(ax), result.sizes["component"]
+    n = result.sizes["component"]
+    ax = axes(ax, min(5, max(2.6, 0.9 + 0.125 * n)))
     scale = LogNorm(0.02, 0.5) if "matrices" in result else LogNorm(0.002, 0.5)
-    image = ax.imshow(distance.clip(min=1e-6), aspect="auto", cmap="Blues_r", norm=scale)
+    image = ax.imshow(
+        distance.clip(min=1e-6), "Purples_r", scale, aspect="auto", interpolation="nearest"
+    )
     ticks = [0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5]
     written = FuncFormatter(lambda value, _: f"{value:g}")
     ticks = [tick for tick in ticks if tick >= (scale.vmin or 0)]
     colour_bar(ax, image, "distance to the nearest atom", format=written, ticks=ticks)
     rows, columns = memorised.values.nonzero()
-    ax.scatter(columns, rows, s=min(20, max(1, 400 / n)), color=RED, linewidths=0)
+    ax.scatter(
+        columns, rows, s=min(16, max(1, 400 / n)), color="white", edgecolors=INK, linewidths=0.4
+    )
     steps, every = result["step"].values, slice(None, None, -1 - result.sizes["step"] // 9)
     ax.set_xticks(np.arange(len(steps))[every], [short(step) for step in steps[every]])
-    if n <= _MOST_NAMES:
-        ax.set_yticks(range(n), [text(name) for name in result["component"].values], fontsize=8)
-    ax.set(xlabel=label("step"), ylabel="" if n <= _MOST_NAMES else "components, earliest first")
-    ax.set_title(f"memorised (dots): {int(memorised[:, -1].sum())} of {n} at the end", fontsize=10)
-    return ax
+    named = slice(None, None, 1 + n // 33)
+    ax.set_yticks(np.arange(n)[named], list(map(brief_text, result["component"].values[named])))
+    ax.set_xlabel(label("step"))
+    count = f"{int(memorised[:, -1].sum())} of {n} at step {steps[-1]}"
+    return spacing.arranged(title(ax, f"memorised (dots): {count}"))
 
 
 def _shares(result: xr.Dataset, ax: Axes | None) -> Axes:
@@ -252,9 +243,8 @@ def _shares(result: xr.Dataset, ax: Axes | None) -> Axes:
     names = [condition(run, varied) for _, run in slices(result, varied) if varied]
     ax = axes(ax)
     for index, values in enumerate(np.atleast_2d(share.values)):
-        known, style = np.isfinite(values), {"marker": "o", "markersize": 3}
-        (line,) = ax.plot(share["step"].values[known], values[known], **style)  # type: ignore[arg-type]
-        line.set(color=CYCLE[index % len(CYCLE)], ls=DASHES[index // len(CYCLE) % len(DASHES)])
+        known, look = np.isfinite(values), style.line_style(index) | {"marker": "o", "ms": 3}
+        (line,) = ax.plot(share["step"].values[known], values[known], **look)
         if names:
             line.set_label(names[index])
     ax.set_ylim(-0.03, 1.03)
@@ -270,8 +260,8 @@ def recovered_matrices(result: xr.Dataset, *, most: int = 16, ax: Axes | None = 
     Args:
         result: of `implicit_prior`, for one run. Select one value of each axis of a sweep, seeds
             too.
-        most: the largest number of matrices to draw. Of a larger pool they are spread evenly from
-            the best recovered to the worst.
+        most: the largest number of matrices to draw, if `ax` has the room. Of a larger pool they are
+            spread evenly from the best recovered to the worst.
         ax: the axes to draw on; by default those of a new figure.
 
     Example:
@@ -283,38 +273,37 @@ def recovered_matrices(result: xr.Dataset, *, most: int = 16, ax: Axes | None = 
     require_integer("most", most, 1)
     result = last_checkpoint(_one_run(result), "r2")
     if "biases" in result:
-        return title_step(_biases(result, axes(ax)), result)
+        return _biases(result, title_step(axes(ax), result))
     n, name = result.sizes["component"], "urns" if "urns" in result else "matrices"
+    if ax is not None:  # a row needs 0.45 inches
+        most = min(
+            most, _PAIRS_ACROSS * max(1, int((spacing.room(ax)[1] / ax.figure.dpi - 0.5) / 0.45))
+        )
     shown = result["distance"].values.argsort()[
         np.linspace(0, n - 1, min(most, n)).round().astype(int)
     ]
-    across = min(_PAIRS_ACROSS, len(shown))
-    down = math.ceil(len(shown) / across)
-    ax = axes(ax, (1.2 + max(4.4, 1.7 * across), 0.8 + 1.1 * down))
+    down = math.ceil(len(shown) / _PAIRS_ACROSS)
+    across = math.ceil(len(shown) / down)
+    ax = axes(ax, 0.8 + 0.75 * down)
     for place, index in enumerate(shown):
         one = result.isel(component=index)
         pair = one[f"true_{name}"], result[name].sel(atom=int(one["nearest_atom"]))
-        left, top = 2.5 * (place % across), 1.55 * (place // across)
+        left, top = 2.4 * (place % across), 1.55 * (place // across)
         for x, matrix in zip((left, left + 1.08), pair, strict=True):
             values = np.atleast_2d(matrix.transpose("state", ..., missing_dims="ignore").values)
             ys, xs = (np.linspace(0, 1, size + 1) for size in values.shape)
-            mesh = ax.pcolormesh(x + xs, top + ys, values, cmap="Blues", vmin=0, vmax=1)
+            mesh = ax.pcolormesh(x + xs, top + ys, values, cmap="Purples", vmin=0, vmax=1)
             ax.add_patch(Rectangle((x, top), 1, 1, fill=False, edgecolor=INK, linewidth=0.5))
-        caption = f"{text(one['component'].item())}: {float(one['distance']):.2f}"
-        style = {"color": RED, "weight": "bold"} if one["memorised"] else {"color": INK}
-        ax.text(left + 1.04, top - 0.08, caption, style, ha="center", fontsize=8)
-    ax.set(xlim=(-0.4, 2.5 * across), ylim=(1.55 * down - 0.5, -0.35), aspect="equal")
+        caption = f"{brief_text(one['component'].item(), 10)}: {float(one['distance']):.2f}"
+        weight = "bold" if one["memorised"] else "normal"
+        ax.text(left + 1.04, top - 0.1, caption, weight=weight, ha="center", size=spacing.SMALL)
+    ax.set(xlim=(-0.15, 2.4 * across - 0.2), ylim=(1.55 * down - 0.5, -0.45))
     ax.set_axis_off()
-    ax.set_anchor("N")
-    colour_bar(
-        ax, mesh, "transition probability" if name == "matrices" else "probability", shrink=0.8
-    )
+    colour_bar(ax, mesh, "transition probability" if name == "matrices" else "probability")
     step = f"step {result['step'].item()}: " if "step" in result.coords else ""
-    summary = f"{int(result['n_memorised'])} of {n} memorised (bold), R² {float(result['r2']):.2f}"
-    ax.set_title(
-        f"{step}{summary}\ntrue (left), recovered (right), and their distance", fontsize=10
-    )
-    return ax
+    summary = f"{int(result['n_memorised'])} of {n} memorised (bold)"
+    pairs = f"true | recovered, with distance; R² {float(result['r2']):.2f}"
+    return spacing.arranged(title(ax, f"{step}{summary}\n{pairs}"))
 
 
 def _biases(result: xr.Dataset, ax: Axes) -> Axes:

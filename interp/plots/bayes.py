@@ -9,12 +9,13 @@ from matplotlib.ticker import LogFormatter
 from mixlens.errors import require_choice
 from mixlens.interp.axes import last_checkpoint, require
 from mixlens.interp.interventions.knockout import INTACT
+from mixlens.interp.plots.spacing import SMALL, arranged
 from mixlens.interp.plots.style import (
     BLUE,
-    CYCLE,
     DASHES,
     GREY,
     INK,
+    MOST_BANDS,
     PURPLE,
     RED,
     axes,
@@ -29,6 +30,7 @@ from mixlens.interp.plots.style import (
     reduce,
     step_axis,
     text,
+    title,
 )
 from mixlens.interp.results import provenance
 
@@ -44,7 +46,7 @@ def _lines(result: xr.Dataset) -> list[tuple[xr.Dataset, dict[str, object]]]:
     lines = []
     if result.sizes.get("part", 1) > 1:
         for index, name in enumerate(map(str, result["part"].values)):
-            style = {"color": CYCLE[(index - 1) % len(CYCLE)], "linestyle": DASHES[index // 5 % 4]}
+            style = line_style(index - 1) | {"banded": result.sizes["part"] <= MOST_BANDS}
             style = {"color": INK, "linewidth": 2.2} if name == INTACT else style
             lines.append((result.sel(part=name), style | {"label": text(part_name(name))}))
         return lines
@@ -54,13 +56,14 @@ def _lines(result: xr.Dataset) -> list[tuple[xr.Dataset, dict[str, object]]]:
     for length, shade in zip(result["length"].values, shades, strict=True):
         beyond = _beyond(part := result.sel(length=length))
         name = f"length {length}, past training" if beyond else f"length {length}"
-        lines.append((part, {"color": shade, "linestyle": "--" if beyond else "-", "label": name}))
+        style = {"color": shade, "linestyle": "--" if beyond else "-", "label": name}
+        lines.append((part, style | {"banded": len(shades) <= MOST_BANDS}))
     return lines
 
 
 def _name_length(ax: Axes, result: xr.Dataset) -> bool:
     if single := "length" in result.coords and result["length"].size == 1:
-        ax.set_title(f"length {result['length'].item()}" + f", {_BEYOND}" * _beyond(result), size=9)
+        title(ax, f"length {result['length'].item()}" + f", {_BEYOND}" * _beyond(result))
     return single
 
 
@@ -80,7 +83,7 @@ def response_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         >>> ax = ml.plots.response_curve(result)
     """
     require(result, "p_heads", "response_curve")
-    ax, result = axes(ax, (5.0, 4.2)), last_checkpoint(result, "p_heads")
+    ax, result = axes(ax, 3.4), last_checkpoint(result, "p_heads")
     trained = provenance(result)["settings"]["training_biases"]
     ax.axvspan(min(trained), max(trained), color=GREY, alpha=0.25, linewidth=0)
     ax.plot([0, 1], [0, 1], color=GREY, linewidth=1, label="true bias")
@@ -91,7 +94,7 @@ def response_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         curve(ax, intact, "bayes", "bias", color=RED, linestyle=":", label="Bayes")
         if result.sizes.get("part", 1) == 1:
             temperature = np.exp(reduce(xr.ufuncs.log(intact["temperature"])).item())
-            ax.set_title(f"{ax.get_title()}, t = {temperature:.1f}", size=9)
+            title(ax, f"{ax.get_title()}, t = {temperature:.1f}")
             name = "tempered by t"
             curve(ax, intact, "tempered", "bias", color=PURPLE, linestyle="--", label=name)
     ax.set(xlim=(0, 1), ylim=(0, 1))
@@ -116,7 +119,7 @@ def response_error(result: xr.Dataset, *, region: str = "inside", ax: Axes | Non
     ax, result = axes(ax), last_checkpoint(result, "error").sel(region=region)
     curve(ax, result, "error", "length", color=INK, marker="o", label="model")
     curve(ax, result, "bayes_error", "length", color=RED, marker="s", linestyle=":", label="Bayes")
-    ax.set_title(f"{region} the training biases", size=9)
+    title(ax, f"{region} the training biases")
     return finish(_length_axis(ax, result), label("length"), "mean |P(heads) − bias|")
 
 
@@ -127,7 +130,6 @@ def _length_axis(ax: Axes, result: xr.Dataset) -> Axes:
     ax.set_xticks(
         lengths, [f"{n}*" if past else f"{n}" for n, past in zip(lengths, beyond, strict=True)]
     )
-    ax.tick_params(axis="x", labelsize=8)
     if any(beyond):
         ax.plot([], [], " ", label=f"* {_BEYOND}")
     return ax
@@ -261,7 +263,7 @@ def accuracy_table(table: xr.Dataset, *, model: str | None = None, ax: Axes | No
     places = np.ndindex(*(table.sizes[dim] for dim in dims))
     cells = (zip(dims, at, strict=True) for at in places)
     rows = [", ".join(text(table[dim].values[i]) for dim, i in cell) for cell in cells]
-    ax = axes(ax, (4.4, 1.2 + 0.5 * len(rows)))
+    ax = axes(ax, 1.2 + 0.36 * len(rows))
     ax.imshow(mean, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     for at, value in np.ndenumerate(mean):
         written = f"{value:.2f}" + (f"\n± {spread[at]:.2f}" if np.isfinite(spread[at]) else "")
@@ -269,13 +271,12 @@ def accuracy_table(table: xr.Dataset, *, model: str | None = None, ax: Axes | No
         colour = "white" if value > 0.6 else INK
         written = "no run" if np.isnan(value) else written
         ax.text(
-            at[1], at[0], written, ha="center", va="center", color=colour, size=8, weight=weight
+            at[1], at[0], written, ha="center", va="center", color=colour, size=SMALL, weight=weight
         )
     ax.set_xticks(range(mean.shape[1]), [text(name) for name in table["language"].values])
     ax.set_yticks(range(len(rows)), rows)
-    ax.tick_params(length=0, labelsize=8)
-    ax.set_title(text(model), fontsize=9)
-    return ax
+    ax.tick_params(length=0)
+    return arranged(title(ax, text(model)))
 
 
 def accuracy_over_training(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:

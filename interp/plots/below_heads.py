@@ -10,6 +10,7 @@ from mixlens.errors import MixlensError, require_choice
 from mixlens.interp.axes import last_checkpoint, require
 from mixlens.interp.plots.components import polygon_axes, ternary_axes
 from mixlens.interp.plots.heads import heat_map
+from mixlens.interp.plots.spacing import arranged
 from mixlens.interp.plots.style import (
     BLUE,
     CYCLE,
@@ -27,6 +28,7 @@ from mixlens.interp.plots.style import (
     part_name,
     reduce,
     text,
+    title,
     title_step,
 )
 from mixlens.interp.results import provenance
@@ -39,11 +41,10 @@ def _token_table(table: xr.DataArray, head: str | None, unit: str, ax: Axes | No
             head = (table**2).mean([d for d in table.dims if d != "part"]).idxmax("part").item()
         require_choice("head", head, table["part"].values.tolist())
         table = table.sel(part=head)
-    ax = heat_map(reduce(table, *map(str, table.dims[-2:])), unit, axes(ax, (4.6, 3.6)))
+    ax = heat_map(reduce(table, *map(str, table.dims[-2:])), unit, axes(ax, 3.4))
     names = {"part": "head", "offset": "offset", "step": "step"}
-    title = [f"{word} {table[key].item()}" for key, word in names.items() if key in table.coords]
-    ax.set_title(", ".join(title), fontsize=10)
-    return ax
+    words = [f"{word} {table[key].item()}" for key, word in names.items() if key in table.coords]
+    return title(ax, ", ".join(words))
 
 
 def _token_label(result: xr.Dataset, direct: str) -> str:
@@ -68,7 +69,7 @@ def qk_table(result: xr.Dataset, *, head: str | None = None, ax: Axes | None = N
     scores = last_checkpoint(result, "score")["score"]
     ax = _token_table(scores - scores.mean("key"), head, "score, less the query's mean", ax)
     ax.set(xlabel=_token_label(result, "key token"), ylabel="query token")
-    return ax
+    return arranged(ax)
 
 
 def ov_table(result: xr.Dataset, *, head: str | None = None, ax: Axes | None = None) -> Axes:
@@ -86,7 +87,7 @@ def ov_table(result: xr.Dataset, *, head: str | None = None, ax: Axes | None = N
     require(result, "logit", "ov_table")
     ax = _token_table(last_checkpoint(result, "logit")["logit"], head, "logit added", ax)
     ax.set(xlabel="output token", ylabel=_token_label(result, "attended token"))
-    return ax
+    return arranged(ax)
 
 
 def composition(result: xr.Dataset, *, kind: str = "K", ax: Axes | None = None) -> Axes:
@@ -108,8 +109,8 @@ def composition(result: xr.Dataset, *, kind: str = "K", ax: Axes | None = None) 
     score, baseline, high = (
         reduce(result[name], "writer", "reader") for name in ("score", "baseline", "baseline_high")
     )
-    ax = title_step(axes(ax, (4.6, 3.6)), result)
-    ax.set_title(", ".join(filter(None, [f"{kind}-composition", ax.get_title()])), fontsize=10)
+    ax = title_step(axes(ax, 3.4), result)
+    title(ax, ", ".join(filter(None, [f"{kind}-composition", ax.get_title()])))
     heat_map(score - baseline, "composition above random", ax, limit=limit)
     for row, column in np.argwhere((score > high).values):
         corner = column - 0.46, row - 0.46
@@ -140,14 +141,13 @@ def logits_by_part(result: xr.Dataset, *, most: int = 24, ax: Axes | None = None
     rows |= {} if shown.all() else {"others": values[~shown].sum(axis=0)}
     rows["total"] = values.sum(axis=0)
     coords = {"part": list(rows), "mechanism": [*result["mechanism"].values, "unexplained"]}
-    ax = title_step(axes(ax, (5.6, 1.2 + 0.24 * len(rows))), result)
+    ax = title_step(axes(ax, 1.4 + 0.17 * len(rows)), result)
     table = xr.DataArray(np.stack(list(rows.values())), coords, list(coords))
     heat_map(table, "coefficient, or share unexplained", ax, most_numbers=200)
     ax.set_yticks(range(len(rows)), [text(part_name(row)) for row in rows])
-    ax.tick_params(labelsize=8)
     ax.axhline(len(rows) - 1.5, color=INK, linewidth=1)
     ax.axvline(values.shape[1] - 1.5, color=INK, linewidth=1)
-    return ax
+    return arranged(ax)
 
 
 def logits_by_depth(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
@@ -170,7 +170,7 @@ def logits_by_depth(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         ax.plot(places, reduce(own["cumulative"], "depth"), "o-", color=colour, label=text(name))
         low, high = band(own, "cumulative", "depth")
         ax.fill_between(places, low, high, color=colour, alpha=0.18, linewidth=0)
-    ax.set_xticks(places, result["depth"].values, fontsize=8)
+    ax.set_xticks(places, result["depth"].values)
     return finish(ax, "residual stream after", "cumulative coefficient")
 
 
@@ -240,9 +240,8 @@ def probe_simplex(result: xr.Dataset, *, points: str = "decoded", ax: Axes | Non
         ax, vertices = polygon_axes(ax, corners)
         ax.scatter(*(shown @ vertices).T, **dots)
     assert ax is not None
-    title = points
+    words = points
     if points == "decoded":
-        title += f", step {result['step'].item()}" if "step" in result.coords else ""
-        title += f", R² {reduce(result['r2']).item():.3f}"
-    ax.set_title(title, fontsize=10, pad=26)
-    return ax
+        words += f", step {result['step'].item()}" if "step" in result.coords else ""
+        words += f", R² {reduce(result['r2']).item():.3f}"
+    return arranged(title(ax, words, pad=24 if len(corners) == 3 else 6))

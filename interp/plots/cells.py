@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import scipy
 import xarray as xr
-from matplotlib import patheffects
 from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection, PathCollection
+from matplotlib.collections import LineCollection, PatchCollection, PathCollection
+from matplotlib.patches import Rectangle
 from numpy.typing import NDArray
 
 from mixlens.errors import MixlensError
 from mixlens.interp.analyses.boundaries import log_steps
 from mixlens.interp.axes import is_seed
-from mixlens.interp.plots.spacing import OPTIONAL
+from mixlens.interp.plots.spacing import OPTIONAL, SMALL
 from mixlens.interp.plots.style import INK, brief_text, label, short, text
 
 FAILS = "fails a control"
@@ -86,10 +86,23 @@ def fill_gaps(array: xr.DataArray, result: xr.Dataset) -> xr.DataArray:
 
 HATCH: dict[str, Any] = {
     "facecolor": (1, 1, 1, 0.35),
-    "edgecolor": "#555555",
+    "edgecolor": (0, 0, 0, 0.3),
     "hatch": "///",
     "linewidth": 0,
 }
+
+
+def paint(ax: Axes, xs: np.ndarray, ys: np.ndarray, values: np.ndarray, **options: Any) -> Any:
+    """Cells as shapes, which stay sharp in a PDF. Their edges hide the seams between them."""
+    many = len(xs) * len(ys) > 2000
+    style: dict[str, Any] = {"edgecolors": "face", "linewidth": 0.2, "rasterized": many}
+    return ax.pcolormesh(xs, ys, values, **style, **options)
+
+
+def hatch(ax: Axes, where: NDArray[np.bool_], xs: np.ndarray, ys: np.ndarray) -> None:
+    widths, heights = np.diff(xs), np.diff(ys)
+    boxes = [Rectangle((xs[j], ys[i]), widths[j], heights[i]) for i, j in np.argwhere(where)]
+    ax.add_collection(PatchCollection(boxes, **HATCH))
 
 
 def with_rows(result: xr.Dataset, variable: str, x: str, y: str | None) -> tuple[xr.Dataset, str]:
@@ -105,43 +118,37 @@ def outline(ax: Axes, leader: NDArray[np.int64], xs: np.ndarray, ys: np.ndarray)
     ax.add_collection(LineCollection(lines, colors="white", linewidths=1.1))
 
 
+_POINTS = 100
+_NAME: dict[str, Any] = {
+    **{"color": INK, "fontsize": SMALL, "ha": "center", "va": "center", "label": OPTIONAL},
+    "bbox": {"boxstyle": "round,pad=0.15", "fc": (1, 1, 1, 0.85), "ec": "none"},
+    "in_layout": False,
+}
+
+
 def label_regions(
     ax: Axes, leader: NDArray[np.int64], names: list[str], xs: np.ndarray, ys: np.ndarray
 ) -> None:
-    """Name each mechanism's largest region, and any other large one, near its innermost point.
+    """Write each name once, deep inside its region and clear of all marks, if there is room.
 
-    A name keeps clear of the marks and texts that are drawn already, if its region has the room.
+    The room is that of the smallest diagram, 2.5 by 1.5 inches. The legend has every name.
     """
-    fine_x, fine_y = (np.linspace(e[0], e[-1], 241)[1::2] for e in (xs, ys))
+    fine_x, fine_y = (np.linspace(e[0], e[-1], 2 * _POINTS + 1)[1::2] for e in (xs, ys))
     image = leader[np.ix_(np.searchsorted(ys, fine_y) - 1, np.searchsorted(xs, fine_x) - 1)]
-    halo = [patheffects.withStroke(linewidth=2.2, foreground=INK)]
-    style: dict[str, Any] = {"color": "white", "fontsize": 9, "fontweight": "bold"}
-    style |= {"ha": "center", "va": "center", "path_effects": halo, "label": OPTIONAL}
     marks = [np.asarray(line.get_xydata()) for line in ax.lines]
     marks += [np.asarray(c.get_offsets()) for c in ax.collections if isinstance(c, PathCollection)]
     across, up = np.vstack([np.empty((0, 2)), *marks, *(t.get_position() for t in ax.texts)]).T
     taken = np.zeros(image.shape, dtype=bool)
     taken[np.searchsorted(fine_y[:-1], up), np.searchsorted(fine_x[:-1], across)] = True
+    free, point = ~scipy.ndimage.maximum_filter(taken, 5), np.array([1.5, 2.5]) / _POINTS
     for index, name in enumerate(names):
-        regions, count = scipy.ndimage.label(image == index)
-        sizes = np.bincount(regions.ravel())[1:]
-        for number in range(count):
-            if number == sizes.argmax() or sizes[number] > 0.04 * image.size:
-                inside = np.pad(regions == number + 1, 1)
-                depth = scipy.ndimage.distance_transform_edt(inside, sampling=(2, 1))[1:-1, 1:-1]
-                smoothed = scipy.ndimage.gaussian_filter(depth, 2)
-                i, j = np.unravel_index(smoothed.argmax(), depth.shape)
-                rotation = 90 if inside[i + 1].sum() < 1.9 * len(name) else 0
-                # The name's height and width, in the 120 × 120 points of `image`.
-                tall, wide = (3 * len(name) + 5, 7) if rotation else (7, 3 * len(name))
-                free = ~scipy.ndimage.maximum_filter(taken, (tall + 3, wide + 6))
-                within = scipy.ndimage.minimum_filter(inside, (tall - 2, wide // 2))[1:-1, 1:-1]
-                if (free & within).any():
-                    i, j = np.unravel_index((smoothed * (free & within)).argmax(), depth.shape)
-                top, left = (
-                    int(np.clip(middle - size // 2, 0, max(0, len(image) - size)))
-                    for middle, size in ((i, tall), (j, wide))
-                )
-                taken[top : top + tall, left : left + wide] = True
-                i, j = min(top + tall // 2, len(image) - 1), min(left + wide // 2, len(image) - 1)
-                ax.text(float(fine_x[j]), float(fine_y[i]), text(name), rotation=rotation, **style)
+        inches = np.array([0.14, 0.06 * len(name) + 0.06])
+        for rotation, shape in ((0, inches), (90, inches[::-1])):
+            size = (shape / point).round().astype(int)
+            fits = scipy.ndimage.minimum_filter(free & (image == index), size, mode="constant")
+            if fits.any():
+                depth = scipy.ndimage.distance_transform_edt(fits, sampling=point)
+                depth = scipy.ndimage.gaussian_filter(depth, 3)  # for the middle of a ridge
+                i, j = np.unravel_index((depth * fits).argmax(), fits.shape)
+                ax.text(float(fine_x[j]), float(fine_y[i]), text(name), rotation=rotation, **_NAME)
+                break

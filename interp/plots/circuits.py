@@ -16,6 +16,7 @@ from mixlens.interp.circuits.circuit import Circuit, CircuitLike, source_of
 from mixlens.interp.inputs.parts import Part
 from mixlens.interp.interventions.edges import EMBED, Edge, bare, depth
 from mixlens.interp.plots.heads import heat_map, largest_rows
+from mixlens.interp.plots.spacing import SMALL, arranged, legend
 from mixlens.interp.plots.style import (
     BLUE,
     GREEN,
@@ -35,6 +36,7 @@ from mixlens.interp.plots.style import (
 )
 
 MOST_EDGES = 2000
+_MOST_ABREAST = 6
 _INPUTS: dict[str, Any] = {
     "q": (ORANGE, "--"),
     "k": (GREEN, "-."),
@@ -42,7 +44,7 @@ _INPUTS: dict[str, Any] = {
     "": (INK, "-"),
 }
 _USED, _UNUSED = ("#dcebf5", BLUE, INK), ("white", GREY, "#999999")
-_NAMES: dict[str, Any] = {"fontsize": 8, "ha": "center", "va": "center", "zorder": 3}
+_NAMES: dict[str, Any] = {"fontsize": SMALL, "ha": "center", "va": "center", "zorder": 3}
 _VERDICTS: dict[str, Any] = {
     "supported": {"marker": "o", "color": BLUE},
     "inconclusive": {"marker": "o", "color": "#777777", "markerfacecolor": "white"},
@@ -90,10 +92,8 @@ def circuit(
     shown = sorted({*filter(None, used), *unused})
     for part in [*shown, None]:
         rows.setdefault(depth(part), []).append(part)
-    widest, words = max(map(len, rows.values())), labels or {}
-    width = max(3.4, (1.15 if words or places else 0.62) * widest + 0.6)
-    size = width, 0.7 + min(0.7, 9 / len(rows)) * len(rows)
-    ax, boxes = axes(ax, size), {}
+    words, staggered = labels or {}, max(map(len, rows.values())) > _MOST_ABREAST
+    ax, boxes = axes(ax, 0.7 + min(0.8 if staggered else 0.6, 8 / len(rows)) * len(rows)), {}
     for height, row in enumerate(rows.values()):
         for index, part in enumerate(row):
             name = "logits" if part is None else str(part)
@@ -102,13 +102,15 @@ def circuit(
             lines = [name, *places.get(name, []), *([words[name]] if name in words else [])]
             written = text("\n".join(lines))
             x = (index + 0.5) / len(row)
-            boxes[part] = ax.text(x, height, written, bbox=box, color=ink, **_NAMES)
+            # Every other part of a long row is raised, so that the row fits a narrow figure.
+            y = height + (0.36 * (index % 2 - 0.5) if len(row) > _MOST_ABREAST else 0)
+            boxes[part] = ax.text(x, y, written, bbox=box, color=ink, **_NAMES)
     for edge in sorted(edges, key=str):
         start, end = boxes[edge.source], boxes[edge.target.part]
         colour, dash = _INPUTS[letter := edge.target.letter]
         ends = start.get_position(), end.get_position()
         # Arrows bend around the rows that they pass, and apart where they join the same two parts.
-        bend = 0.22 * (ends[1][1] - ends[0][1] > 1) + {"q": -0.14, "v": 0.14}.get(letter, 0)
+        bend = 0.22 * (ends[1][1] - ends[0][1] > 1.5) + {"q": -0.14, "v": 0.14}.get(letter, 0)
         arrow = FancyArrowPatch(
             *ends,
             patchA=start.get_bbox_patch(),
@@ -126,15 +128,14 @@ def circuit(
     letters = [letter for letter in "qkv" if any(e.target.letter == letter for e in edges)]
     if letters:
         keys = [Line2D([], [], color=_INPUTS[key][0], linestyle=_INPUTS[key][1]) for key in letters]
-        names = [f"into {letter}" for letter in letters]
-        ax.legend(keys, names, fontsize=8, frameon=False, loc="upper left")
+        legend(ax, {f"into {letter}": key for letter, key in zip(letters, keys, strict=True)})
     ax.set(xlim=(0, 1), ylim=(-0.5, len(rows) - 0.6))
     ax.set_axis_off()
-    return ax
+    return arranged(ax)
 
 
 def _write_on_arrow(ax: Axes, words: str, ends: Any, bend: float, colour: str) -> None:
-    rows = ends[1][1] - ends[0][1]
+    rows = round(ends[1][1] - ends[0][1])
     along = (rows // 2 + 0.5) / rows  # between two rows, where it covers no part
 
     def middle(_renderer: Any) -> Affine2D:
@@ -178,6 +179,8 @@ def faithfulness_curve(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         ax.plot(*point, "o", color=RED, label="the circuit")
     if sizes.max() > 20:
         step_axis(ax, sizes)
+    else:
+        ax.locator_params(axis="x", integer=True)
     ablation = next(name for name in result["ablation"].values.flat if name)
     kept = "edges kept" if ranked else "parts or edges kept"
     return finish(ax, kept, f"faithfulness ({ablation} ablation)")
@@ -225,9 +228,9 @@ def patching_map(result: xr.Dataset, *, variable: str = "share", ax: Axes | None
         values = values[rows]
     moved = "lost" if result["direction"].values.flat[0] == "noising" else "restored"
     unit = f"share of the gap {moved}" if variable == "share" else quantity(variable)
-    ax = heat_map(values, unit, axes(ax))
+    ax = heat_map(values, unit, axes(ax, max(2.8, 1 + 0.15 * len(values))))
     ax.set_ylabel(ax.get_ylabel() + subset)
-    return ax
+    return arranged(ax)
 
 
 def verdicts(result: xr.Dataset, *, criterion: str | None = None, ax: Axes | None = None) -> Axes:
@@ -264,9 +267,6 @@ def verdicts(result: xr.Dataset, *, criterion: str | None = None, ax: Axes | Non
         rows = table[table["verdict"] == word]
         ax.plot(rows["step"], rows["value"], linestyle="", markersize=5, label=word, **style)
     ax.axhline(result["margin"].max().item(), color=INK, ls="--", lw=0.8, label="margin")
-    legend = finish_over_training(ax, result, quantity(criterion)).get_legend()
+    finish_over_training(ax, result, quantity(criterion), "on all criteria")
     ax.set_xlim(right=1.25 * result["step"].max().item() + 1)
-    if legend is not None:
-        legend.set_title("on all criteria")
-        legend.get_title().set_fontsize(8)
     return ax

@@ -1,5 +1,6 @@
 """Differences between conditions, with their intervals."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from mixlens.interp.plots.style import (
     part_name,
     quantity,
     text,
+    title,
 )
 from mixlens.interp.results import provenance, with_provenance
 
@@ -68,7 +70,7 @@ def comparison(
         ax = axes(ax)
         _over_training(ax, result, name, [dim for dim in several if dim != "step"])
         return finish_over_training(ax, result, unit)
-    ax = axes(ax, (6.4, 1.5 + 0.25 * min(values.size, most)))
+    ax = axes(ax, 1.6 + 0.26 * min(values.size, most))
     _rows(ax, with_provenance(result, settings=settings | {"variables": [name]}), several, most)
     return finish(ax, unit, "")
 
@@ -105,14 +107,14 @@ def _rows(ax: Axes, result: xr.Dataset, dims: list[str], most: int) -> None:
             brief_text(part_name(v)) if isinstance(v, str) else condition(result.sel(at), [k])
             for k, v in at.items()
         ]
-        names.append(", ".join(words))
+        names.append(textwrap.fill(", ".join(words), 26))
     ax.plot([], [], "|", color=_MUTED, label=text(f"each {settings['paired_by']}"))
     ax.plot(rows["difference"], places, "o", color=BLUE, mfc="white")
     ax.plot(rows["difference"][differs], places[differs], "o", color=BLUE, label=_DIFFERS)
     if not dims:
         fixed = [str(k) for k, v in result.coords.items() if v.size == 1 and k != settings["axis"]]
         names = ["\n".join(condition(result, [dim]) for dim in fixed)]
-    ax.set_yticks(places, names, fontsize=8)
-    ax.set_ylim(len(rows) - 0.3, -1.7)
+    ax.set_yticks(places, names)
+    ax.set_ylim(len(rows) - 0.3, -0.7)
     if len(rows) < len(every):
-        ax.set_title(f"the {len(rows)} clearest of {len(every):,}", fontsize=10)
+        title(ax, f"the {len(rows)} clearest of {len(every):,}")

@@ -17,19 +17,19 @@ from mixlens.interp.axes import last_checkpoint, require
 from mixlens.interp.bootstrap import Array
 from mixlens.interp.interventions.knockout import INTACT
 from mixlens.interp.plots.heads import effects_over_training, heat_map, largest_rows
-from mixlens.interp.plots.spacing import OPTIONAL
+from mixlens.interp.plots.spacing import LARGE, OPTIONAL, SMALL, arranged, legend
 from mixlens.interp.plots.style import (
-    CYCLE,
     GREY,
     INK,
     axes,
     brief_text,
+    line_style,
     part_name,
     reduce,
     require_single,
 )
 
-_SIZE = (5.2, 5.2)
+_HEIGHT = 3.8
 
 
 def shares(rows: ArrayLike) -> Array:
@@ -56,19 +56,20 @@ def ternary_axes(ax: Axes | None, corners: Sequence[object], *, least: float = 0
     """
     if len(corners) != 3:
         raise MixlensError(f"a triangle has 3 corners, not {len(corners)}")
-    triangle: Any = axes(ax, _SIZE, projection="ternary")
+    triangle: Any = axes(ax, _HEIGHT, projection="ternary")
     if triangle.name != "ternary":
         figure, place = triangle.figure, triangle.get_subplotspec()
         box = triangle.get_position().bounds
         triangle.remove()
         add = figure.add_axes if place is None else figure.add_subplot
         triangle = add(box if place is None else place, projection="ternary")
+        axes(triangle)
     triangle.set_ternary_min(least, least, least)
     for axis, name in zip((triangle.taxis, triangle.laxis, triangle.raxis), corners, strict=True):
-        axis.set_label_text(textwrap.fill(brief_text(name, 36), 12), fontsize=10)
+        axis.set_label_text(textwrap.fill(brief_text(name, 36), 12), fontsize=LARGE)
         axis.set_label_rotation_mode("horizontal")
         axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10], prune="both"))
-    triangle.tick_params(labelsize=7, labelrotation="horizontal")
+    triangle.tick_params(labelsize=SMALL, labelrotation="horizontal")
     triangle.grid(color=GREY, linewidth=0.4)
     return triangle
 
@@ -80,7 +81,7 @@ def polygon_axes(
 
     `least` is as in `ternary_axes`.
     """
-    ax = axes(ax, _SIZE)
+    ax = axes(ax, _HEIGHT)
     angles = np.pi / 2 + 2 * np.pi * np.arange(len(corners)) / len(corners)
     vertices = np.column_stack([np.cos(angles), np.sin(angles)])
     ax.fill(*vertices.T, facecolor="none", edgecolor="black", linewidth=0.8)
@@ -94,14 +95,14 @@ def polygon_axes(
             brief_text(name, 20),
             ha=side,
             va="center",
-            fontsize=9,
+            fontsize=SMALL,
             label=OPTIONAL,
         )
     ax.set(aspect="equal", xlim=(-1.4, 1.4), ylim=(-1.2, 1.2))
     ax.set_axis_off()
     span = 1 - len(corners) * least
     if least:
-        ax.text(0, -1.3, f"a corner is a share of {least + span:.3g}", ha="center", fontsize=8)
+        ax.text(0, -1.3, f"a corner is a share of {least + span:.3g}", ha="center", size=SMALL)
     return ax, vertices / span
 
 
@@ -168,26 +169,8 @@ def _arrow(ax: Any, start: Array, end: Array, colour: str) -> None:
 def _style(index: int) -> dict[str, Any]:
     if index == 0:
         return {"color": INK, "marker": "*", "markersize": 11, "zorder": 4, "clip_on": False}
-    colour, marker = CYCLE[(index - 1) % len(CYCLE)], _MARKERS[(index - 1) % len(_MARKERS)]
+    colour, marker = line_style(index - 1)["color"], _MARKERS[(index - 1) % len(_MARKERS)]
     return {"color": colour, "marker": marker, "markersize": 5, "zorder": 3, "clip_on": False}
-
-
-def _legend(ax: Axes, lines: list[Any], names: list[str], title: str) -> None:
-    ax.legend(
-        lines,
-        names,
-        title=title,
-        fontsize=8,
-        title_fontsize=8,
-        frameon=False,
-        loc="upper center",
-        bbox_to_anchor=(0.5, -0.14),
-        ncols=2,
-        columnspacing=0.6,
-        handlelength=1,
-        handletextpad=0.4,
-        borderpad=0,
-    )
 
 
 def specialization(
@@ -223,14 +206,14 @@ def specialization(
         style, serves = _style(index), result["serves"].values[index]
         lines += ax.plot(*place(point[None]), linestyle="", **style)
         name = f"{brief_text(part_name(part))}: {result['total'].values[index]:.2f}"
-        name += f"\nserves {brief_text(serves, 24)}" if serves else ""
+        name += "\n" + textwrap.fill(f"serves {brief_text(serves, 24)}", 19) if serves else ""
         names.append(f"{name}\nno position" if np.isnan(point).any() else name)
         if len(point) == 3 and len(region := interval_region(low[index], high[index])):
             ax.fill(*region.T, color=style["color"], alpha=0.13, linewidth=0)
         if index and abs(point - points[0]).max() > shortest:
             _arrow(ax, place(points[0]), place(point), style["color"])
-    _legend(ax, lines, names, "knocked out: mean score")
-    return ax
+    legend(ax, dict(zip(names, lines, strict=True)), "knocked out: mean score")
+    return arranged(ax)
 
 
 def specialization_paths(
@@ -263,13 +246,9 @@ def specialization_paths(
             ax.plot(*place(path[step - 1 : step + 1]), **look)
         lines += ax.plot(*place((path if len(path) else whole)[-1:]), linestyle="", **style)
     first, last = result["step"].values[[0, -1]]
-    _legend(
-        ax,
-        lines,
-        [brief_text(part_name(part)) for part in parts],
-        f"knocked out, steps {first} to {last}",
-    )
-    return ax
+    names = [brief_text(part_name(part)) for part in parts]
+    legend(ax, dict(zip(names, lines, strict=True)), f"knocked out, steps {first} to {last}")
+    return arranged(ax)
 
 
 def component_map(result: xr.Dataset, *, variable: str = "score", ax: Axes | None = None) -> Axes:
@@ -292,9 +271,15 @@ def component_map(result: xr.Dataset, *, variable: str = "score", ax: Axes | Non
     result = _one_run(result).transpose("part", "component")
     rows, subset = largest_rows(result["harm"].where(result["part"] != INTACT, np.inf))
     values = result[variable].isel(part=rows)
-    ax = heat_map(values, variable, axes(ax), limit=1, signed=variable != "score")
+    ax = heat_map(
+        values,
+        variable,
+        axes(ax, max(2.6, 1.3 + 0.15 * len(rows))),
+        limit=1,
+        signed=variable != "score",
+    )
     ax.set_ylabel(f"knocked out{subset}")
-    return ax
+    return arranged(ax)
 
 
 def specialization_over_training(

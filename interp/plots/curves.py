@@ -14,6 +14,7 @@ from mixlens.interp.plots.style import (
     BLUE,
     DASHES,
     INK,
+    MOST_BANDS,
     PURPLE,
     axes,
     colours,
@@ -27,11 +28,12 @@ from mixlens.interp.plots.style import (
     reduce,
     step_axis,
     text,
+    title,
 )
 from mixlens.interp.results import loss_name
 
 _OPEN: dict[str, Any] = {"ms": 5, "mfc": "white", "mec": INK, "clip_on": False, "zorder": 3}
-_CROSS: dict[str, Any] = {"marker": "X", "s": 36, "lw": 0.5, "zorder": 4}
+_CROSS: dict[str, Any] = {"marker": "X", "s": 26, "lw": 0.5, "zorder": 4}
 _CONTROLS = {
     "weight_free": (-0.25, "o", "free sharpness"),
     "weight_placebo": (0.25, "s", "placebo pool"),
@@ -65,13 +67,15 @@ def _draw(ax: Axes, result: xr.Dataset, x: str, lines: list[_Line]) -> list[xr.D
             f"result.sel({{{dim!r}: {values[dim].values[:2].tolist()}}})"
         )
     conditions = slices(result, dims)
+    banded = len(lines) * len(conditions) <= MOST_BANDS
     for at, variable, style in lines:
         if not dims:
             curve(ax, result.sel(at), variable, x, **style)
             continue
         ax.plot([], [], **style)[0].set_linestyle("-")
         for dashes, (_, part) in zip(DASHES, conditions, strict=False):
-            curve(ax, part.sel(at), variable, x, **style | {"ls": dashes, "label": None})
+            look = style | {"ls": dashes, "label": None}
+            curve(ax, part.sel(at), variable, x, banded=banded, **look)
     for dashes, (_, part) in zip(DASHES, conditions if dims else (), strict=False):
         ax.plot([], [], color=INK, lw=1, ls=dashes, label=condition(part, dims))
     return [part for _, part in conditions]
@@ -94,9 +98,18 @@ def _mark(ax: Axes, values: xr.DataArray, flag: xr.DataArray, meaning: str, **st
 
 
 def _mark_poor_fits(ax: Axes, result: xr.Dataset, variable: str) -> None:
+    """One ring for each checkpoint, on the highest curve."""
     if "explained" in result:
-        style = {"marker": "o", "s": 22, "facecolors": "white", "lw": 0.7, "zorder": 3}
-        _mark(ax, result[variable], result["explained"] == 0, "poor fit", **style)
+        values = result[variable]
+        if "mechanism" in values.dims:
+            values = values.sel(mechanism=_highest(values))
+        style = {"marker": "o", "s": 14, "facecolors": "white", "lw": 0.6, "zorder": 3}
+        _mark(ax, values, result["explained"] == 0, "poor fit", **style)
+
+
+def _highest(weight: xr.DataArray) -> xr.DataArray:
+    """At each step, the mechanism with the largest mean over seeds."""
+    return reduce(weight, "mechanism", "step").fillna(-1).idxmax("mechanism")
 
 
 def weights(
@@ -104,8 +117,9 @@ def weights(
 ) -> Axes:
     """The weights of `decompose`, or a change in them: bars for a model, curves for a series.
 
-    A cross marks a weight that fails a control, and on curves a ring marks a poor fit, in half of the
-    seeds or more. Bars also show each weight with a free sharpness and with the placebo pool.
+    On curves a ring marks a poor fit, in half of the seeds or more. Elsewhere a cross marks a weight
+    that fails a control. Bars also show each weight with a free sharpness and with the placebo
+    pool.
 
     Args:
         result: of `decompose`, or an array such as the difference between the `weight` of two
@@ -125,9 +139,10 @@ def weights(
     result = in_space(result, space)
     ylabel = f"weight ({result['space'].item()} space)" if "space" in result.coords else "weight"
     if "step" in result.dims:
-        for part in _draw(ax, result, "step", _mechanism_lines(result, "weight", 1.8)):
+        for part in _draw(ax, result, "step", _mechanism_lines(result, "weight", 1.5)):
             _mark_poor_fits(ax, part, "weight")
-            _mark(ax, part["weight"], failed_controls(part), FAILS, **_CROSS)
+            failed = failed_controls(part) * part.get("explained", 1)
+            _mark(ax, part["weight"], failed, FAILS, **_CROSS)
         return finish_over_training(ax, result, ylabel)
     values = reduce(result["weight"], "mechanism")
     palette, places = colours(values["mechanism"].values), np.arange(len(values))
@@ -252,8 +267,7 @@ def any_variable(result: xr.Dataset, *, variable: str, ax: Axes | None = None) -
     ax, values = axes(ax), result[variable]
     if values.dtype.kind not in "fiub":
         ax.set_axis_off()
-        ax.set_title(text(f"{variable} is text: see the table"), fontsize=10)
-        return ax
+        return title(ax, text(f"{variable} is text: see the table"))
     dims = [str(dim) for dim in values.dims if dim != "step" and not is_seed(dim)]
     sizes = abs(values.astype(float)).fillna(0).max([d for d in values.dims if d not in dims])
     order = np.sort(np.argsort(-sizes.values.ravel(), kind="stable")[:_MOST_ENTRIES])
@@ -266,7 +280,15 @@ def any_variable(result: xr.Dataset, *, variable: str, ax: Axes | None = None) -
         name += f" ({len(entries)} largest of {sizes.size})"
     if "step" in values.dims:
         for index, (place, one) in enumerate(entries.items()):
-            curve(ax, one, variable, "step", label=place or None, **line_style(index))
+            curve(
+                ax,
+                one,
+                variable,
+                "step",
+                label=place or None,
+                banded=len(entries) <= MOST_BANDS,
+                **line_style(index),
+            )
         return finish_over_training(ax, result, name)
     heights = [reduce(one[variable]).item() for one in entries.values()]
     ax.barh(list(entries), heights, color=BLUE)

@@ -10,12 +10,11 @@ from matplotlib.axes import Axes
 from mixlens.errors import MixlensError, require_choice
 from mixlens.interp.axes import last_checkpoint, mechanism_in, require
 from mixlens.interp.plots.keys import colour_bar
-from mixlens.interp.plots.spacing import CELL
+from mixlens.interp.plots.spacing import CELL, SMALL, arranged
 from mixlens.interp.plots.style import (
     BLUE,
-    CYCLE,
-    DASHES,
     INK,
+    MOST_BANDS,
     axes,
     band,
     brief_text,
@@ -23,6 +22,7 @@ from mixlens.interp.plots.style import (
     finish,
     finish_over_training,
     label,
+    line_style,
     part_name,
     quantity,
     reduce,
@@ -39,7 +39,7 @@ _PARTS = ("part", "knocked out", "writer", "reader")
 _CELL: dict[str, Any] = {
     "ha": "center",
     "va": "center",
-    "size": 8,
+    "size": SMALL,
     "label": CELL,
     "in_layout": False,
 }
@@ -61,25 +61,27 @@ def _unit(result: xr.Dataset, variable: str) -> str:
 
 def heat_map(
     values: xr.DataArray,
-    unit: str,
+    unit: str | None,
     ax: Axes,
     *,
     limit: float | None = None,
     signed: bool = True,
     most_numbers: int = _MOST_NUMBERS,
 ) -> Axes:
-    """Two dimensions, the first downwards, on a scale with white at 0."""
+    """Two dimensions, the first downwards, on a scale with white at 0. Its bar names the `unit`."""
     numbers = values.values
     limit = limit or float(abs(numbers[np.isfinite(numbers)]).max(initial=0)) or 1.0
     # Red and blue stand for two of the mechanisms.
     diverging = "BrBG" if "mechanism" in values.dims else "RdBu_r"
     scale = {"cmap": diverging, "vmin": -limit} if signed else {"cmap": "Blues", "vmin": 0}
-    image = ax.imshow(numbers, aspect="auto", vmax=limit, **scale)  # type: ignore[arg-type]
-    colour_bar(ax, image, unit)
+    image = ax.imshow(numbers, aspect="auto", interpolation="nearest", vmax=limit, **scale)  # type: ignore[arg-type]
+    if unit:
+        colour_bar(ax, image, unit)
     for axis, dim in zip((ax.yaxis, ax.xaxis), values.dims, strict=True):
-        every = slice(None, None, 1 + values.sizes[dim] // 25)
+        most = 13 if values[dim].dtype.kind in "if" else 25
+        every = slice(None, None, 1 + values.sizes[dim] // most)
         names = [brief_text(part_name(x) if dim in _PARTS else x) for x in values[dim].values]
-        axis.set_ticks(np.arange(len(names))[every], names[every], fontsize=8)
+        axis.set_ticks(np.arange(len(names))[every], names[every])
         axis.set_label_text(label(dim))
     cells = []
     for (row, column), number in np.ndenumerate(numbers if numbers.size <= most_numbers else []):
@@ -92,7 +94,7 @@ def heat_map(
 
     recolour(image)
     image.callbacks.connect("changed", recolour)  # as when panels get one scale
-    return ax
+    return arranged(ax)
 
 
 def largest_rows(sizes: xr.DataArray, most: int = _MOST_ROWS) -> tuple[np.ndarray, str]:
@@ -110,8 +112,11 @@ def weight_map(values: xr.DataArray, poor: xr.DataArray, unit: str, done: str, a
     names = [
         part_name(part) + ("*" if star else "") for part, star in zip(parts, stars, strict=True)
     ]
-    heat_map(values[rows].assign_coords(part=names), unit, ax, limit=1, most_numbers=200)
-    ax.set(xlabel="", ylabel=done + subset + (" (* poor fit)" if stars.any() else ""))
+    heat_map(values[rows].assign_coords(part=names), None, ax, limit=1, most_numbers=200)
+    ax.set(
+        xlabel=f"{unit} (brown: less)",
+        ylabel=done + subset + (" (* poor fit)" if stars.any() else ""),
+    )
     return parts
 
 
@@ -172,13 +177,13 @@ def effects(result: xr.Dataset, *, variable: str = "effect", ax: Axes | None = N
     """
     require(result, variable, "ablate")
     parts, subset = _by_part(last_checkpoint(result, variable), variable, _MOST_BARS)
-    ax = axes(ax, (5.6, 1 + 0.22 * len(parts)))
+    ax = axes(ax, 1.1 + 0.16 * len(parts))
     ax.barh(range(len(parts)), [reduce(part[variable]).item() for _, part in parts], color=BLUE)
     if f"{variable}_low" in result:
         ends = f"{variable}_low", f"{variable}_high"
         low, high = ([reduce(part[end]).item() for _, part in parts] for end in ends)
         ax.hlines(range(len(parts)), low, high, color=INK)
-    ax.set_yticks(range(len(parts)), [brief_text(name) for name, _ in parts], fontsize=8)
+    ax.set_yticks(range(len(parts)), [brief_text(name) for name, _ in parts])
     ax.set_ylim(len(parts) - 0.4, -0.6)
     return finish(ax, _unit(result, variable), f"knocked out{subset}")
 
@@ -203,23 +208,15 @@ def effects_by_group(result: xr.Dataset, *, most: int = 12, ax: Axes | None = No
         np.array([reduce(part[variable + end], "group") for _, part in parts]).T
         for end in ("", "_low", "_high")
     )
-    ax, height = axes(ax, (5.6, min(12, 1.2 + 0.2 * value.size))), 0.8 / len(names)
+    ax, height = axes(ax, min(9, 1.3 + 0.12 * value.size)), 0.8 / len(names)
     for index in range(len(names)):
         places = np.arange(len(parts)) - 0.4 + (index + 0.5) * height
-        ax.barh(places, value[index], height, color=CYCLE[index % len(CYCLE)])
+        ax.barh(
+            places, value[index], height, color=line_style(index)["color"], label=text(names[index])
+        )
         ax.hlines(places, low[index], high[index], color=INK, linewidth=1)
-    ax.set_yticks(range(len(parts)), [brief_text(name) for name, _ in parts], fontsize=8)
+    ax.set_yticks(range(len(parts)), [brief_text(name) for name, _ in parts])
     ax.set_ylim(len(parts) - 0.4, -0.6)
-    bars = ax.containers[-len(names) :]
-    ax.legend(
-        bars,
-        list(map(text, names)),
-        fontsize=8,
-        frameon=False,
-        loc="lower center",
-        bbox_to_anchor=(0.5, 1),
-        ncols=min(4, len(names)),
-    )
     return finish(ax, _unit(result, variable), f"knocked out{subset}")
 
 
@@ -250,10 +247,11 @@ def effects_by_position(
     parts, subset = _by_part(result, variable, most)
     rows = [reduce(part[variable], dim).values for _, part in parts]
     coords = {"knocked out": [name for name, _ in parts], dim: result[dim].values}
-    ax = heat_map(xr.DataArray(rows, coords), _unit(result, variable), title_step(axes(ax), result))
+    ax = title_step(axes(ax, max(2.6, 1.1 + 0.15 * len(rows))), result)
+    heat_map(xr.DataArray(rows, coords), _unit(result, variable), ax)
     ax.set_xlabel("position of the knockout" if dim == "at" else "scored position")
     ax.set_ylabel(f"knocked out{subset}")
-    return ax
+    return arranged(ax)
 
 
 def effects_over_training(
@@ -261,7 +259,7 @@ def effects_over_training(
 ) -> Axes:
     """The largest effects of `knockout` or `ablate` over training, with a curve for each part.
 
-    A dot marks the step from which a part is necessary.
+    A dot marks the step from which a part is necessary. Up to four curves have their bands.
 
     Args:
         result: the result of that analysis.
@@ -277,16 +275,13 @@ def effects_over_training(
     require(result, variable, "knockout")
     ax, (parts, subset) = axes(ax), _by_part(result, variable, most)
     for index, (name, part) in enumerate(parts):
-        colour, dash = CYCLE[index % len(CYCLE)], DASHES[index // 4 % len(DASHES)]
-        curve(ax, part, variable, "step", color=colour, linestyle=dash, label=brief_text(name))
+        look = line_style(index) | {"label": brief_text(name)}
+        curve(ax, part, variable, "step", banded=len(parts) <= MOST_BANDS, **look)
         onset = part.get("necessary_from") if variable == "effect" else None
         if onset is not None and onset.size == 1 and onset.notnull():
             height = part[variable].sel(step=onset.item()).item()
-            ax.plot(onset.item(), height, "o", color=colour, markersize=5)
-    if legend := finish_over_training(ax, result, _unit(result, variable)).get_legend():
-        legend.set_title(subset.strip(" ()"))
-        legend.get_title().set_fontsize(8)
-    return ax
+            ax.plot(onset.item(), height, "o", color=look["color"], markersize=4)
+    return finish_over_training(ax, result, _unit(result, variable), subset.strip(" ()"))
 
 
 _MOST_CURVES = 8
@@ -308,7 +303,7 @@ def grafts(result: xr.Dataset, *, mechanism: str | None = None, ax: Axes | None 
         >>> ax = ml.plots.grafts(ml.graft_sweep(run, parts="mlp1", n_sequences=20))
     """
     require(result, "weight_after", "graft_sweep")
-    names, ax = result["mechanism"].values.tolist(), axes(ax, (6.4, 3.8))
+    names, ax = result["mechanism"].values.tolist(), axes(ax, 3.2)
     mechanism = mechanism or mechanism_in(result, "generalist") or names[0]
     require_choice("mechanism", mechanism, names)
     if "step" not in result.dims:
@@ -316,26 +311,19 @@ def grafts(result: xr.Dataset, *, mechanism: str | None = None, ax: Axes | None 
         weight_map(
             values, reduce(result["poor_fit"], "part") > 0, "change of weight", "grafted", ax
         )
-        return title_step(ax, result)
+        return arranged(title_step(ax, result))
     result, steps = result.sel(mechanism=mechanism), result["step"].values
     changes = reduce(result["weight_change"], "part", "step")
     poor = reduce(result["poor_fit"], "part", "step").values > 0
     largest = np.argsort(-abs(changes).max("step").values, kind="stable")[:_MOST_CURVES]
-    colours = {int(place): CYCLE[i] for i, place in enumerate(sorted(largest))}
-    for place, colour in colours.items():
+    for index, place in enumerate(sorted(largest)):
         part = result.isel(part=place)
-        curve(
-            ax,
-            part,
-            "weight_change",
-            "step",
-            label=text(part_name(part["part"].item())),
-            color=colour,
-        )
-        ax.plot(steps[poor[place]], changes.values[place, poor[place]], "x", color=colour)
+        look = line_style(index) | {"label": text(part_name(part["part"].item()))}
+        curve(ax, part, "weight_change", "step", banded=len(largest) <= MOST_BANDS, **look)
+        ax.plot(steps[poor[place]], changes.values[place, poor[place]], "x", color=look["color"])
     if "control_change" in result:
         gains = np.where(poor, -1, changes.fillna(-1)).max(axis=1)
-        best = max(colours, key=lambda place: gains[place])
+        best = largest[gains[largest].argmax()]
         part = result.isel(part=best)
         name = f"{text(part_name(part['part'].item()))}, random change"
         curve(ax, part, "control_change", "step", color="#999999", linestyle=":", label=name)

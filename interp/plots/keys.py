@@ -11,9 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 
-from mixlens.interp.plots.spacing import SpacedLayout, legend_beside
-
-DPI = 150
+from mixlens.interp.plots.spacing import SpacedLayout, keys_of, legend
+from mixlens.interp.plots.style import DPI, small_type
 
 
 class _Bar(NamedTuple):
@@ -39,7 +38,10 @@ def colour_bar(ax: Axes, image: Any, label: str, **options: Any) -> None:
 
 
 def _draw_bar(bar: _Bar, label: str) -> None:
-    bar.ax.figure.colorbar(bar.image, ax=bar.ax, label=label, **bar.options).minorticks_off()
+    # As an inset it suits every layout of the user's figure.
+    beside = bar.ax.inset_axes((1.03, 0, 0.035, 1))
+    bar.ax.figure.colorbar(bar.image, cax=beside, label=label, **bar.options).minorticks_off()
+    small_type(beside)
 
 
 def share_colour_bars(pages: Sequence[Page]) -> None:
@@ -73,23 +75,21 @@ def share_legends(plots: Iterable[Sequence[Axes]]) -> None:
         if legends := _legends(panels):
             groups.setdefault(legends[0].get_texts()[0].get_text(), []).extend(panels)
     for panels in groups.values():
-        legends = sorted(_legends(panels), key=lambda legend: -len(legend.get_texts()))
+        legends = sorted(_legends(panels), key=lambda each: -len(each.get_texts()))
         if panels[0].axison and panels[0].name == "rectilinear" and (keys := _merged(legends)):
-            for legend in legends:
-                legend.remove()
-            legend_beside(_top_right(panels), keys, legends[0].get_title())
+            for each in legends:
+                each.remove()
+            legend(_top_right(panels), keys, legends[0].get_title().get_text(), movable=False)
 
 
 def _legends(panels: Iterable[Axes]) -> list[Legend]:
-    return [legend for ax in panels if (legend := ax.get_legend()) and legend.get_texts()]
+    return [own for ax in panels if (own := ax.get_legend()) and own.get_texts()]
 
 
 def _merged(legends: Sequence[Legend]) -> dict[str, Any] | None:
     """The handles by name, unless a name or a look means different things in different panels."""
     keys: dict[str, Any] = {}
-    for legend in legends:
-        names = [text.get_text() for text in legend.get_texts()]
-        own = dict(zip(names, legend.legend_handles, strict=True))
+    for own in map(keys_of, legends):
         taken = {_look(handle) for name, handle in keys.items() if name not in own}
         for name, handle in own.items():
             if _look(handle) != _look(keys[name]) if name in keys else _look(handle) in taken:

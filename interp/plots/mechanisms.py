@@ -6,13 +6,15 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
-from matplotlib.patches import Rectangle
+from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from mixlens.errors import MixlensError, require_choice
 from mixlens.interp.axes import diversity_names, last_checkpoint, require
-from mixlens.interp.plots.heads import effects_over_training, heat_map, weight_map
+from mixlens.interp.plots import cells
+from mixlens.interp.plots.heads import effects_over_training, heat_map, largest_rows, weight_map
 from mixlens.interp.plots.keys import colour_bar
+from mixlens.interp.plots.spacing import SMALL, arranged, legend
 from mixlens.interp.plots.style import (
     BLUE,
     GREY,
@@ -25,13 +27,15 @@ from mixlens.interp.plots.style import (
     finish_over_training,
     label,
     line_style,
+    part_name,
     reduce,
     text,
+    title,
     title_step,
 )
 from mixlens.interp.results import by_part
 
-_HEADING: dict[str, Any] = {"fontsize": 7, "fontstyle": "italic", "va": "bottom"}
+_HEADING: dict[str, Any] = {"fontsize": SMALL, "fontstyle": "italic", "va": "bottom"}
 
 
 def attribution(
@@ -49,7 +53,8 @@ def attribution(
 
     Args:
         result: the result of that analysis.
-        mechanism: draw this mechanism alone, and a series then over training.
+        mechanism: draw this mechanism alone, and a series then as a map of parts and steps, in
+            which poor fits are hatched.
         variable: "weight_change", or "shapley" if the result has it.
         ax: the axes to draw on; by default those of a new figure.
 
@@ -65,20 +70,38 @@ def attribution(
         require_choice("mechanism", mechanism, result["mechanism"].values.tolist())
         result = result.sel(mechanism=[mechanism])
     if mechanism is not None and "step" in result.dims:
-        names = [variable, f"{variable}_low", f"{variable}_high"]
-        parts = xr.Dataset({name: by_part(result, name) for name in names})
-        ax = effects_over_training(parts, variable=variable, ax=ax)
-        ax.set_ylabel(f"{unit} of {text(mechanism)}")
-        return ax
+        return _attribution_over_training(result, variable, f"{unit} of {text(mechanism)}", ax)
     result = last_checkpoint(result, variable)
     values = reduce(by_part(result, variable), "part", "mechanism")
-    ax, poor = axes(ax, (5.6, 4.4)), reduce(by_part(result, "poor_fit"), "part") > 0.5
+    ax = axes(ax, 1.3 + 0.17 * min(24, len(values)))
+    poor = reduce(by_part(result, "poor_fit"), "part") > 0.5
     parts = weight_map(values, poor, unit, "knocked out", ax)
     if variable == "weight_change" and "carries" in result:
         _frame_carriers(ax, by_part(result, "carries").sel(part=parts))
     if "reads_after" in result:
         _label_reads(ax, by_part(result, "reads_after").sel(part=parts))
-    return title_step(ax, result)
+    return arranged(title_step(ax, result))
+
+
+def _attribution_over_training(
+    result: xr.Dataset, variable: str, unit: str, ax: Axes | None
+) -> Axes:
+    values = reduce(by_part(result, variable), "part", "step")
+    poor = by_part(result, "poor_fit").where(by_part(result, "r2_after").notnull())
+    poor = reduce(poor, "part", "step") >= 0.5
+    rows, subset = largest_rows(values.where(~poor))
+    names = [part_name(part) for part in values["part"].values[rows]]
+    values = values[rows].assign_coords(part=names)
+    ax = axes(ax, max(2.6, 1.3 + 0.15 * len(rows)))
+    xs, ys = cells.edges(values["step"]), cells.edges(values["part"])
+    colour_bar(ax, cells.paint(ax, xs, ys, values.values, cmap="BrBG", vmin=-1, vmax=1), unit)
+    if poor[rows].any():
+        cells.hatch(ax, poor.values[rows], xs, ys)
+        legend(ax, {"poor fit": Patch(**cells.HATCH)})
+    cells.label_axes(ax, values["step"], values["part"])
+    ax.invert_yaxis()
+    ax.set_ylabel(f"knocked out{subset}")
+    return arranged(ax)
 
 
 def _frame_carriers(ax: Axes, carries: xr.DataArray) -> None:
@@ -88,7 +111,7 @@ def _frame_carriers(ax: Axes, carries: xr.DataArray) -> None:
         corner = column - 0.47, row - 0.45
         ax.add_patch(Rectangle(corner, 0.94, 0.9, fill=False, edgecolor=INK, linewidth=1.4))
     if len(places):
-        ax.set_xlabel("framed: carried by the part")
+        ax.set_xlabel(f"{ax.get_xlabel()}\nframed: carried by the part")
 
 
 def _label_reads(ax: Axes, reads: xr.DataArray) -> None:
@@ -97,7 +120,7 @@ def _label_reads(ax: Axes, reads: xr.DataArray) -> None:
     names = [text(row[0]) if len(set(row)) == 1 else "varies" for row in rows]
     if any(names):
         right, shown = ax.secondary_yaxis("right"), ax.get_yticks().astype(int)
-        right.set_yticks(shown, [names[row] for row in shown], fontsize=7)
+        right.set_yticks(shown, [names[row] for row in shown], fontsize=SMALL)
         ax.annotate("still reads", (1, 1), (3.5, 0), "axes fraction", "offset points", **_HEADING)
         right.tick_params(length=0)
 
@@ -179,7 +202,7 @@ def pattern_scores(
         return heat_map(reduce(result["score"], "layer", "head"), unit, axes(ax), limit=1)
     ax = effects_over_training(result, variable="score", ax=ax)
     ax.set_ylabel(unit)
-    return ax
+    return arranged(ax)
 
 
 def attention_map(
@@ -214,23 +237,24 @@ def attention_map(
     for name, index in (("layer", layer), ("head", head)):
         if index not in (known := result[name].values.ravel().tolist()):
             raise MixlensError(f"{name} is {index!r}: choose from {min(known)} to {max(known)}")
-    ax, result = axes(ax, (5.0, 4.2)), last_checkpoint(result, "attention")
+    ax, result = axes(ax, 4.0), last_checkpoint(result, "attention")
     weights = reduce(result[variable].sel({"layer": layer, "head": head}), "query", "key")
-    image = ax.imshow(weights.values, cmap="Blues", norm=PowerNorm(0.5, 0, 1), aspect="auto")
+    image = ax.imshow(
+        weights.values, "Blues", PowerNorm(0.5, 0, 1), aspect="auto", interpolation="nearest"
+    )
     colour_bar(ax, image, "attention weight", ticks=[0, 0.05, 0.2, 0.5, 1], format="{x:g}")
     mean = variable == "mean_attention"
     names = _prompt_labels(result, ["shared_word"] if mean else ["word", "token"])
     for axis in (ax.xaxis, ax.yaxis):
         if names:
             every = 1 + len(names) // 64
-            axis.set_ticks(range(0, len(names), every), names[::every], fontsize=7)
+            axis.set_ticks(range(0, len(names), every), names[::every])
         else:
             axis.set_major_locator(MaxNLocator(6, integer=True))
     ax.tick_params(length=0)
     suffix = "" if names else " position"
     ax.set(xlabel=f"key{suffix}", ylabel=f"query{suffix}")
-    ax.set_title(f"head {layer}.{head}" + (", mean" if mean else ""), fontsize=10)
-    return ax
+    return arranged(title(ax, f"head {layer}.{head}" + (", mean" if mean else "")))
 
 
 def _prompt_labels(result: xr.Dataset, variables: list[str]) -> list[str]:

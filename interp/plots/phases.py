@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from matplotlib import patheffects
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PatchCollection
 from matplotlib.colors import to_rgb
@@ -14,15 +13,15 @@ from matplotlib.patches import Patch, Rectangle
 
 from mixlens.interp.analyses.boundaries import leads, phase_boundaries
 from mixlens.interp.axes import in_space, is_seed, last_checkpoint, mechanism_in, require, seed_axes
-from mixlens.interp.plots import cells
-from mixlens.interp.plots.cells import FAILS
+from mixlens.interp.plots import cells, spacing
 from mixlens.interp.plots.keys import colour_bar
-from mixlens.interp.plots.spacing import legend_beside
-from mixlens.interp.plots.style import INK, axes, colours, reduce, text
+from mixlens.interp.plots.style import INK, axes, colours, reduce, text, title
 
 UNEXPLAINED_R2 = 0.5
 """A poorly fitted cell below this R² loses its colour and its label."""
-_BAND: dict[str, Any] = {"facecolor": (1, 1, 1, 0.5), "edgecolor": "white", "linewidth": 0.4}
+_BAND: dict[str, Any] = {"facecolor": (1, 1, 1, 0.4), "edgecolor": "white", "linewidth": 0.4}
+_MARK: dict[str, Any] = {"linestyle": "", "mfc": "white", "mec": INK, "mew": 0.5}
+_DOT, _CROSS = _MARK | {"marker": "o", "ms": 3}, _MARK | {"marker": "X", "ms": 5}
 
 
 def phase_diagram(
@@ -38,16 +37,16 @@ def phase_diagram(
     """Which mechanism leads where, from `phase_diagram`.
 
     Each cell has the mechanisms' colours, mixed by weight. Hatched cells are poorly fitted, and
-    below an R² of 0.5 they also lose their colour and label. A dot marks a cell whose leader
-    differs in the other space. A cross, in a mechanism's colour, marks its weight as failing a
-    control, in half of the seeds or more.
+    below an R² of 0.5 they also lose their colour and label. Among the good fits, a dot marks a cell
+    whose leader differs in the other space, and a cross one whose leader fails a control, in half of
+    the seeds or more.
 
     Args:
         result: the result of that analysis.
         x: the dimension along the horizontal axis.
         y: the dimension along the vertical axis; by default the sweep's axis.
         space: "logit" or "probability": which fit to draw, if the result holds both.
-        legend: draw the colour key beside the diagram.
+        legend: draw the colour key.
         bands: with several seeds and steps along x, draw the start and the end of a phase as
             `phase_boundaries` measures them: a line at the median seed, in a band for its interval.
             This is done for the task's generalist, such as BICL, and for each mechanism that leads
@@ -61,7 +60,7 @@ def phase_diagram(
         >>> ax = ml.plots.phase_diagram(result)
     """
     require(result, "weight", "phase_diagram")
-    ax = axes(ax, (6.4, 4.4))
+    ax = axes(ax, 3.2)
     both, y = cells.with_rows(result, "weight", x, y)
     result = in_space(both, space)
     weight = reduce(cells.fill_gaps(result["weight"], result), y, x, "mechanism")
@@ -76,50 +75,38 @@ def phase_diagram(
     unexplained = poor & (
         reduce(cells.fill_gaps(result["r2"], result), y, x).values < UNEXPLAINED_R2
     )
-    ax.pcolormesh(xs, ys, np.where((known & ~unexplained)[..., None], mixed, 1.0), rasterized=True)
+    cells.paint(ax, xs, ys, np.where((known & ~unexplained)[..., None], mixed, 1.0))
     leader = np.where(unexplained, len(palette), np.where(known, shares.argmax(axis=-1), -1))
-    band_keys = _bands(ax, result, y) if bands and x == "step" else []
+    band_keys = _bands(ax, result, y) if bands and x == "step" else {}
     if not band_keys:
         cells.outline(ax, leader, xs, ys)
-    handles: list[Patch | Line2D] = [Patch(color=c, label=text(n)) for n, c in palette.items()]
+    keys: dict[str, Any] = {text(name): Patch(color=colour) for name, colour in palette.items()}
     if poor.any():
-        widths, heights = np.diff(xs), np.diff(ys)
-        boxes = [Rectangle((xs[j], ys[i]), widths[j], heights[i]) for i, j in np.argwhere(poor)]
-        ax.add_collection(PatchCollection(boxes, **cells.HATCH))
-    handles.append(Patch(label="poor fit", **cells.HATCH))
+        cells.hatch(ax, poor, xs, ys)
+        keys["poor fit"] = Patch(**cells.HATCH)
+    sound, places = known & ~poor, cells.centres(weight[x])
     if "space" in both.dims:
         by_space = reduce(both["weight"], "space", y, x, "mechanism").fillna(0).values.argmax(-1)
-        i, j = np.nonzero(by_space[0] != by_space[1])
-        places = cells.centres(weight[x])[j], ys[i] + 0.15 * (ys[i + 1] - ys[i])
-        dots = {"ms": 3.5, "mfc": "white", "mec": INK, "mew": 0.6}
-        handles += ax.plot(*places, "o", label="spaces disagree", **dots)  # type: ignore[arg-type]
-    failed = reduce(cells.failed_controls(result), y, x, "mechanism")
-    handles += _crosses(ax, failed.where(~unexplained[..., None]) >= 0.5, [*palette.values()], ys)
-    handles += band_keys
+        i, j = np.nonzero((by_space[0] != by_space[1]) & sound)
+        if len(i):
+            [keys["spaces disagree"]] = ax.plot(places[j], ys[i] + 0.3 * np.diff(ys)[i], **_DOT)
+    failed = reduce(cells.failed_controls(result), y, x, "mechanism").values >= 0.5
+    i, j = np.nonzero((failed & (leader[..., None] == np.arange(len(palette)))).any(-1) & sound)
+    if len(i):
+        [keys["leader fails a control"]] = ax.plot(
+            places[j], ys[i] + 0.7 * np.diff(ys)[i], **_CROSS
+        )
     cells.label_regions(ax, leader, [*palette, "unexplained"], xs, ys)
     cells.label_axes(ax, weight[x], weight[y])
-    ax.set_title(f"{result['space'].item()} space", fontsize=10)
     if legend:
-        legend_beside(ax, {str(handle.get_label()): handle for handle in handles})
-    return ax
+        spacing.legend(ax, keys | band_keys)
+    return spacing.arranged(title(ax, f"{result['space'].item()} space"))
 
 
-def _crosses(ax: Axes, failed: xr.DataArray, palette: list[str], ys: np.ndarray) -> list[Line2D]:
-    """Mark `failed[y, x, mechanism]`, each mechanism at its own height. Returns the legend's key."""
-    i, j, mechanism = np.nonzero(failed.values)
-    if not len(i):
-        return []
-    heights = ys[i] + np.diff(ys)[i] * (0.9 - 0.55 * mechanism / max(1, len(palette) - 2))
-    style: dict[str, Any] = {"marker": "X", "s": 30, "edgecolors": "white", "linewidths": 0.7}
-    places = cells.centres(failed[failed.dims[1]])[j]
-    ax.scatter(places, heights, c=[palette[m] for m in mechanism], zorder=2.5, **style)
-    return [Line2D([], [], color=INK, marker="X", mew=0, linestyle="", label=FAILS)]
-
-
-def _bands(ax: Axes, result: xr.Dataset, y: str) -> list[Patch | Line2D]:
+def _bands(ax: Axes, result: xr.Dataset, y: str) -> dict[str, Any]:
     """Draw on a diagram of one space over steps and `y`. Returns the legend's keys, if any."""
     if is_seed(y) or math.prod(result.sizes[seed] for seed in seed_axes(result)) < 2:
-        return []
+        return {}
     steps, ys = result["step"].values, cells.edges(result[y])
     centres, xs = cells.centres(result["step"]), cells.edges(result["step"])
     covered = np.zeros((len(ys) - 1, len(steps)), dtype=bool)
@@ -135,7 +122,7 @@ def _bands(ax: Axes, result: xr.Dataset, y: str) -> list[Patch | Line2D]:
         if crossed < seeds:
             fractions.setdefault((row, int(last)), f"{crossed:.0f}/{seeds:.0f}")
     if not covered.any():
-        return []
+        return {}
     # A seed that has crossed at a checkpoint did so after the one before.
     before, boxes = np.append(xs[0], centres), []
     for row, flags in enumerate(covered):
@@ -144,15 +131,15 @@ def _bands(ax: Axes, result: xr.Dataset, y: str) -> list[Patch | Line2D]:
             boxes.append(Rectangle((before[first], ys[row]), *size))
     ax.add_collection(PatchCollection(boxes, zorder=1.5, label="bands", **_BAND))
     ax.add_collection(LineCollection(medians, colors=INK, linewidths=1.5, label="medians"))
-    halo = [patheffects.withStroke(linewidth=1.8, foreground="white")]
-    style: dict[str, Any] = {"fontsize": 7, "ha": "right", "va": "center", "path_effects": halo}
+    style: dict[str, Any] = {"fontsize": 6, "ha": "right", "va": "center", "in_layout": False}
+    style["bbox"] = {"boxstyle": "round,pad=0.1", "fc": (1, 1, 1, 0.85), "ec": "none"}
     for (row, column), fraction in fractions.items():
         ax.text(centres[column], (ys[row] + ys[row + 1]) / 2, fraction, color=INK, **style)
-    return [
-        Line2D([], [], color=INK, linewidth=1.5, label="boundary of\nthe median seed"),
-        Patch(facecolor="#f2f2f2", edgecolor="#999999", label="its band over seeds"),
-        Line2D([], [], linestyle="", label="a/b: only a of b\nseeds cross"),
-    ]
+    keys = {
+        "median boundary": Line2D([], [], color=INK, linewidth=1.5),
+        "band over seeds": Patch(facecolor="#f2f2f2", edgecolor="#999999"),
+    }
+    return keys | ({"a/b: seeds that cross": Line2D([], [], linestyle="")} if fractions else {})
 
 
 def _boundaries(result: xr.Dataset, y: str) -> list[tuple[Any, ...]]:
@@ -192,11 +179,11 @@ def ood_map(
         >>> ax = ml.plots.ood_map(result)
     """
     require(result, "ood_kl", "phase_diagram")
-    ax = axes(ax, (6.0, 4.0))
+    ax = axes(ax, 3.2)
     result, y = cells.with_rows(result, "ood_kl", x, y)
     values = reduce(cells.fill_gaps(result["ood_kl"], result), y, x)
-    corners = cells.edges(values[x]), cells.edges(values[y])
-    mesh = ax.pcolormesh(*corners, values.values, cmap="magma", rasterized=True)
+    xs, ys = cells.edges(values[x]), cells.edges(values[y])
+    mesh = cells.paint(ax, xs, ys, values.values, cmap="magma")
     colour_bar(ax, mesh, "OOD KL (nats)")
     cells.label_axes(ax, values[x], values[y])
-    return ax
+    return spacing.arranged(ax)

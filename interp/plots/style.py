@@ -12,7 +12,16 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
 
 from mixlens.errors import MixlensError
 from mixlens.interp.axes import is_seed
-from mixlens.interp.plots.spacing import SpacedLayout
+from mixlens.interp.plots.spacing import (
+    LARGE,
+    SMALL,
+    DefaultLayout,
+    SpacedLayout,
+    Spacing,
+    arranged,
+    legend,
+    spacings,
+)
 from mixlens.tasks.storage import counted_components
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -20,8 +29,7 @@ BLUE, ORANGE, GREEN, RED = "#0072b2", "#e69f00", "#009e73", "#c8372d"
 PURPLE, SKY, OLIVE, GREY, INK = "#cc79a7", "#56b4e9", "#8c8a1f", "#c4c4c4", "#222222"
 WINE, PALE_BLUE = "#7a1445", "#7fd4f5"
 CYCLE = [BLUE, ORANGE, GREEN, RED, PURPLE, SKY, OLIVE, "#6b4c9a", "#8c564b", "#555555"]
-
-
+_NOT_MECHANISMS = ["#5e3c99", "#d95fb0", "#8c564b", OLIVE, "#444444", "#a99bdc"]
 DASHES: list[Any] = ["-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1))]
 
 
@@ -44,7 +52,9 @@ def colours(names: Iterable[object]) -> dict[str, str]:
 
 
 def line_style(index: int) -> dict[str, Any]:
-    return {"color": CYCLE[index % len(CYCLE)], "linestyle": DASHES[index % len(DASHES)]}
+    """For heads, conditions and all else that isn't a mechanism, in colours that none of those has."""
+    colour = _NOT_MECHANISMS[index % len(_NOT_MECHANISMS)]
+    return {"color": colour, "linestyle": DASHES[index % len(DASHES)]}
 
 
 _LABELS = {
@@ -114,22 +124,46 @@ def condition(result: xr.Dataset, dims: Sequence[str]) -> str:
     return ", ".join(words)
 
 
-def axes(ax: Axes | None, size: tuple[float, float] = (5.6, 3.6), **options: Any) -> Axes:
+WIDTH, DPI = 5.5, 150
+
+
+def axes(ax: Axes | None, height: float = 3.0, **options: Any) -> Axes:
+    """The user's axes, or those of a new figure of this height in inches, ready for a plot."""
+    # matplotlib reads this only when it saves. Publishers refuse its default, fonts of Type 3.
+    rcParams["pdf.fonttype"] = 42
     if ax is None:
         from matplotlib import pyplot
 
-        ax = pyplot.figure(figsize=size, layout=SpacedLayout()).add_subplot(**options)
+        figure = pyplot.figure(figsize=(WIDTH, height), dpi=DPI, layout=SpacedLayout())
+        ax = figure.add_subplot(**options)
+    if ax.figure.figure.get_layout_engine() is None:
+        ax.figure.figure.set_layout_engine(DefaultLayout())
+    if not spacings(ax):
+        ax.add_artist(Spacing())
+        small_type(ax)
     return ax
 
 
-def finish(ax: Axes, xlabel: str, ylabel: str) -> Axes:
+def small_type(ax: Axes) -> None:
+    ax.tick_params(which="both", labelsize=SMALL, pad=2)
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.label.set_fontsize(LARGE)
+        axis.get_offset_text().set_fontsize(SMALL)
+
+
+def title(ax: Axes, words: str, **options: Any) -> Axes:
+    ax.set_title(words, fontsize=LARGE, **options)
+    return ax
+
+
+def finish(ax: Axes, xlabel: str, ylabel: str, legend_title: str = "") -> Axes:
+    """Name the axes, and give the lines and bars that have a label a legend."""
     ax.set(xlabel=xlabel, ylabel=ylabel)
     ax.spines[["top", "right"]].set_visible(False)
-    lines = [line for line in ax.get_lines() if not str(line.get_label()).startswith("_child")]
-    if lines:
-        names = [str(line.get_label()) for line in lines]
-        ax.legend(lines, names, fontsize=8, frameon=False, ncols=1 + len(lines) // 7)
-    return ax
+    keys = {str(each.get_label()): each for each in (*ax.containers, *ax.get_lines())}
+    if keys := {k: v for k, v in keys.items() if not k.startswith(("_child", "_container"))}:
+        legend(ax, keys, legend_title)
+    return arranged(ax)
 
 
 def step_axis(ax: Axes, steps: Sequence[float] | np.ndarray) -> None:
@@ -151,15 +185,13 @@ def step_axis(ax: Axes, steps: Sequence[float] | np.ndarray) -> None:
     ax.xaxis.set_minor_locator(NullLocator())
 
 
-def finish_over_training(ax: Axes, result: xr.Dataset, ylabel: str) -> Axes:
+def finish_over_training(ax: Axes, result: xr.Dataset, ylabel: str, legend_title: str = "") -> Axes:
     step_axis(ax, result["step"].values)
-    return finish(ax, label("step"), ylabel)
+    return finish(ax, label("step"), ylabel, legend_title)
 
 
 def title_step(ax: Axes, result: xr.Dataset) -> Axes:
-    if "step" in result.coords:
-        ax.set_title(f"step {result['step'].item()}", fontsize=10)
-    return ax
+    return title(ax, f"step {result['step'].item()}") if "step" in result.coords else ax
 
 
 def short(value: float) -> str:
@@ -197,13 +229,19 @@ def band(result: xr.Dataset, name: str, x: str) -> list[np.ndarray]:
     return [reduce(edge, x).values for edge in edges]
 
 
-def curve(ax: Axes, result: xr.Dataset, name: str, x: str, **style: Any) -> None:
+MOST_BANDS = 4
+"""More bands than this would hide one another, and the curves."""
+
+
+def curve(
+    ax: Axes, result: xr.Dataset, name: str, x: str, *, banded: bool = True, **style: Any
+) -> None:
     """A variable over `x`, with its `band`."""
     middle = reduce(result[name], x)
     known = np.isfinite(middle.values)
     where = middle[x].values[known]
     style.setdefault("marker", "o" if known.sum() == 1 else None)
     (line,) = ax.plot(where, middle.values[known], **style)
-    if edges := band(result, name, x):
+    if banded and (edges := band(result, name, x)):
         low, high = (edge[known] for edge in edges)
         ax.fill_between(where, low, high, color=line.get_color(), alpha=0.18, linewidth=0)

@@ -13,14 +13,15 @@ from matplotlib.ticker import AutoLocator
 
 from mixlens.interp.axes import first_seed, is_seed, run_axes, slices
 from mixlens.interp.plots.keys import Page, share_colour_bars, share_legends
+from mixlens.interp.plots.spacing import LARGE
 from mixlens.interp.plots.style import condition
 
 Figures = Iterator[tuple[str, Figure]]
 """Figures, each with the name of its file."""
 
-WIDTH, HEIGHT = 12, 16
+WIDTH, HEIGHT = 10, 16
 """The largest figure, in inches."""
-_NARROWEST = 0.85
+_NARROWEST = 0.7
 """Panels shrink to this share of their width before they wrap."""
 _KEY, _HEADING = 1.0, 0.3
 """Inches for a legend or a colour bar, and for a line above the panels."""
@@ -107,7 +108,7 @@ def panels(
         pages.append(page)
         grids.append(page.add_gridspec(*shape))
         if heading:
-            page.suptitle(heading, fontsize=10, wrap=True)
+            page.suptitle(heading, fontsize=LARGE, wrap=True)
 
     drawn: dict[tuple[int, int, int], Axes] = {}
     by_plot: list[list[Axes]] = [[] for _ in draws]
@@ -162,14 +163,12 @@ def _subset(result: xr.Dataset, dims: Sequence[str], most: int) -> tuple[list[xr
 
 def _name_run(ax: Axes, run: xr.Dataset, dims: Sequence[str]) -> None:
     """Begin the title with the run's name, less what the plot's own title says."""
-    own = ax.get_title() or ax.get_title(loc="left")
+    own = ax.get_title()
     said = own.replace("\n", ", ").replace(": ", ", ").split(", ")
     names = [name for dim in dims if (name := condition(run, [dim])) not in said]
     if heading := ", ".join(names):
-        if ax.get_title(loc="left"):
-            ax.set_title("", loc="left")
         between = ", " if len(heading + own) < 22 else "\n"
-        ax.title.set(text=between.join(filter(None, [heading, own])), fontsize=10)
+        ax.title.set(text=between.join(filter(None, [heading, own])), fontsize=LARGE)
 
 
 def _share_range(group: Sequence[Axes]) -> None:

@@ -39,6 +39,35 @@ def test_disagreeing_spaces_are_marked():
     assert dots.get_xdata().tolist() == [1.0]
 
 
+def test_the_diagram_marks_only_what_changes_its_reading():
+    result = planted()
+    failed = xr.full_like(result["weight"], "", dtype=object)
+    failed[0, 0, 1] = failed[1, 2, 1] = "placebo"  # not the leader; and a poor fit
+    assert not ml.plots.phase_diagram(result.assign(failed_control=failed)).lines
+    failed[0, 1, 0] = "placebo"
+    ax = ml.plots.phase_diagram(result.assign(failed_control=failed))
+    assert ax.lines[0].get_xydata().round().tolist() == [[1, 0]]
+    assert "leader fails a control" in legend_of(ax)
+
+
+def test_attribution_over_training_is_a_map_that_hatches_poor_fits():
+    dims = ("step", "layer", "head")
+    change = -np.arange(6).reshape(3, 1, 2) / 10
+    result = xr.Dataset(
+        {
+            "weight_change": ((*dims, "mechanism"), change[..., None]),
+            "poor_fit": (dims, change < -0.45),
+            "r2_after": (dims, 1 + change),
+        },
+        {"step": [1, 10, 100], "layer": [0], "head": [0, 1], "mechanism": ["BICL"]},
+    )
+    ax = ml.plots.attribution(result, mechanism="BICL")
+    mesh, hatched = ax.collections
+    np.testing.assert_array_equal(mesh.get_array(), change[:, 0].T)
+    assert [path.get_extents().min.tolist() for path in hatched.get_paths()] == [[1.5, 0.5]]
+    assert [tick.get_text() for tick in ax.get_yticklabels()] == ["head 0.0", "head 0.1"]
+
+
 def test_names_stay_text():
     result = planted(["$\\nope{x}$", "_<b>"])
     for ax in (ml.plots.phase_diagram(result), ml.plots.weights(result.sel(n_chains=4))):
@@ -69,7 +98,7 @@ def test_curves_tell_conditions_apart_by_dashes_and_mark_poor_fits():
     drawn = [(x.get_linestyle(), x.get_ydata()[0]) for x in ax.lines if len(x.get_ydata())]
     assert drawn == [("-", 1), ("--", 0), ("-", 0), ("--", 1)]
     (rings,) = ax.collections
-    assert rings.get_offsets().tolist() == [[100, 0], [100, 1]]
+    assert rings.get_offsets().tolist() == [[100, 1]]
     assert "poor fit" not in legend_of(ml.plots.weights(result.sel(n_chains=4)))
     with pytest.raises(ml.MixlensError, match="room for 5 conditions: choose one lr"):
         ml.plots.weights(result.expand_dims(lr=[1, 2, 3]))

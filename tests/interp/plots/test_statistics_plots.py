@@ -37,4 +37,4 @@ def test_curves_and_bars_show_the_r2(over_training):
     last = over_training.isel(step=-1)
     ax = ml.plots.statistics_used(last)
     assert [bar.get_width() for bar in ax.patches] == pytest.approx(last["r2"].values)
-    assert ax.get_title(loc="left") == "reads successors"
+    assert ax.get_title() == "reads successors"

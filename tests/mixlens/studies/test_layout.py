@@ -5,12 +5,12 @@ from functools import partial
 import numpy as np
 import pytest
 import xarray as xr
-from matplotlib.figure import Figure
 
 import mixlens as ml
 from mixlens.catalogue.analyses import ANALYSES
 from mixlens.catalogue.layout import panels
 from mixlens.interp.results import make_result, with_provenance
+from tests.figure_faults import figure_faults
 
 pytestmark = pytest.mark.filterwarnings("error:Glyph", "error:constrained_layout")
 MECHANISMS = ["ULBA", "BLBA", "TLBA", "UICL", "BICL", "TICL", "uniform"]
@@ -26,26 +26,10 @@ def result_of(axes=(), **variables):
     return with_provenance(make_result("planted", variables, {}), axes=list(axes))
 
 
-def plots_of(figure):
-    return [ax for ax in figure.axes if ax.get_label() != "<colorbar>"]
-
-
 def line(run, ax, name="a", colour="red"):
     ax.plot([0, 1], label=name, color=colour)
     ax.legend()
     return ax
-
-
-def test_the_check_finds_planted_faults(text_faults):
-    figure = Figure((13, 2))
-    for x, y, words in [
-        (0.1, 0.5, "one"),
-        (0.11, 0.5, "two"),
-        (0.5, 0.5, "free"),
-        (0.99, 0.5, "edge"),
-    ]:
-        figure.text(x, y, words)
-    assert text_faults(figure) == ["'two' overprints 'one'", "'edge' is cut", "13.0 × 2.0 inches"]
 
 
 def test_maps_share_one_bar_and_one_signed_scale():
@@ -53,8 +37,8 @@ def test_maps_share_one_bar_and_one_signed_scale():
     result = result_of(value=scale * xr.ones_like(noise(layer=[0], head=[0, 1])))
     draw = partial(ml.plots.head_map, variable="value")
     [(_, figure)] = panels("x", result, ["n_chains"], [draw], share=False)
-    maps = plots_of(figure)
-    assert len(figure.axes) == len(maps) + 1
+    maps = figure.axes
+    assert [len(ax.child_axes) for ax in maps] == [0, 0, 1]
     assert [ax.get_title() for ax in maps] == ["1 chain", "4 chains", "16 chains"]
     assert {(*ax.images[0].get_clim(), ax.images[0].get_cmap().name) for ax in maps} == {
         (-0.4, 0.4, "RdBu_r")
@@ -89,12 +73,12 @@ def test_many_runs_go_on_further_pages_and_a_subset_is_stated():
     assert pages["x_2"].get_suptitle() == stated
 
 
-def test_words_stay_text(text_faults):
+def test_words_stay_text():
     words = ["$x", "^$", " a", "\n", "\t", "漢", "w" * 200]
     places = range(len(words))
     maps = result_of(attention=noise(layer=[0], head=[0], query=places, key=places))
     ax = ml.plots.attention_map(maps.assign(word=("query", words)), layer=0, head=0)
-    assert text_faults(ax.figure) == []
+    assert figure_faults(ax.figure) == []
     shown = [r"\$x", r"^\$", "␣a", r"\n", r"\t", r"\u6f22", "wwwwwww…wwwwww"]
     assert [tick.get_text() for tick in ax.get_xticklabels() if tick.get_visible()] == shown
 
@@ -129,11 +113,11 @@ def large(name):
 @pytest.mark.parametrize(
     "name", ["knockout", "attribution", "attention", "specialization", "control"]
 )
-def test_large_results_stay_legible(name, text_faults):
+def test_large_results_stay_legible(name):
     figures = dict(ANALYSES[name].figures(large(name)))
     assert figures
     for stem, figure in figures.items():
-        assert text_faults(figure) == [], stem
+        assert figure_faults(figure) == [], stem
     if name in ("attribution", "attention"):
         ax = figures[name].axes[0]
         assert "of 144" in ax.get_ylabel() + figures[name].get_suptitle()
