@@ -22,6 +22,7 @@ from .interp.analyses.context import kl_by_context as kl_by_context
 from .interp.analyses.decomposition import decompose as decompose
 from .interp.analyses.decomposition import phase_diagram as phase_diagram
 from .interp.analyses.decomposition import residuals as residuals
+from .interp.analyses.emergence import emergence as emergence
 from .interp.analyses.grammar import accuracy_table as accuracy_table
 from .interp.analyses.grammar import grammar_accuracy as grammar_accuracy
 from .interp.analyses.grammar import select_runs as select_runs

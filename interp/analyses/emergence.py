@@ -56,7 +56,7 @@ def emergence(
         On the Markov paper's task with 64 chains, `published_loss[published_step]` is its authors'.
 
     Example:
-        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(length=16)
+        >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture()
         >>> bool(ml.emergence(model, task, n_sequences=20)["induction"] > 0.5)
         True
     """

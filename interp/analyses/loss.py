@@ -102,7 +102,8 @@ def loss(
 
     Returns:
         `loss`, the mean over scored positions, and `loss_by_position[position]`. The variables that
-        end in `_low` and `_high` bound their 95% intervals.
+        end in `_low` and `_high` bound their 95% intervals. If the model has more tokens than the
+        task, `outside` is their mean probability, which the loss leaves out.
 
     Example:
         >>> uniform = lambda tokens: torch.zeros(*tokens.shape, 4)
@@ -166,7 +167,8 @@ def kl(
         seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
-        `kl`, the mean over scored positions, and `kl_by_position[position]`, with 95% intervals.
+        `kl`, the mean over scored positions, and `kl_by_position[position]`, with 95% intervals. If
+        the model has more tokens than the task, `outside` is their mean probability.
 
     Example:
         >>> task = ml.MarkovMixture(4, 3, length=16)
@@ -227,11 +229,16 @@ def _summary(
     model: Any,
 ) -> xr.Dataset:
     caller, values = Caller(model), torch.zeros(chosen.shape, dtype=torch.float64)
+    outside = []
     for chunk in caller.chunks(batch, chosen):
-        values[chunk.places()] = score(caller(chunk), chunk).double()
+        logits = caller(chunk)
+        values[chunk.places()] = score(logits, chunk).double()
+        if batch.task is not None and logits.shape[-1] > batch.task.d_vocab_out:
+            outside.append(outside_mass(logits, batch.task))
     used = chosen.any(dim=0)
     overall = bootstrap.mean(values.sum(dim=1), chosen.sum(dim=1), seed=seed)
     by_position = bootstrap.mean(values[:, used], chosen[:, used], seed=seed)
     variables = overall.variables(name) | by_position.variables(f"{name}_by_position", ["position"])
+    reported = {"outside": torch.cat(outside).mean().item()} if outside else {}
     coords = {"position": np.flatnonzero(used.numpy())}
-    return make_result(name, variables, coords, settings=settings)
+    return make_result(name, {**variables, **reported}, coords, settings=settings)

@@ -46,6 +46,7 @@ from mixlens.interp.plots.curves import (
     ood_prediction,
     weights,
 )
+from mixlens.interp.plots.emergence import emergence
 from mixlens.interp.plots.heads import (
     effects,
     effects_by_group,
@@ -81,6 +82,7 @@ __all__ = [
     "effects_by_group",
     "effects_by_position",
     "effects_over_training",
+    "emergence",
     "faithfulness_curve",
     "grafts",
     "head_map",

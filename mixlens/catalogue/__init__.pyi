@@ -4,6 +4,7 @@ from . import coins as coins
 from . import comparing as comparing
 from . import decomposition as decomposition
 from . import dyck as dyck
+from . import emergence as emergence
 from . import figures as figures
 from . import heads as heads
 from . import hypotheses as hypotheses

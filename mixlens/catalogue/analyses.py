@@ -277,6 +277,15 @@ _ENTRIES = [
         borrow=lambda: catalogue.heads.with_decomposition,
     ),
     Entry(
+        "emergence",
+        lambda: ml.emergence,
+        "When does in-context learning set in?",
+        summary=lambda: catalogue.emergence.emergence_summary,
+        plots=lambda: [figures.emergence.emergence_figures],
+        claims=lambda: claims.vocabulary.vocabulary_findings,
+        main="ood_loss",
+    ),
+    Entry(
         "markov_test",
         lambda: ml.markov_test,
         "Does it notice dependent flips?",

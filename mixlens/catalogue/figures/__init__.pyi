@@ -4,6 +4,7 @@ from . import coins as coins
 from . import comparing as comparing
 from . import decomposition as decomposition
 from . import dyck as dyck
+from . import emergence as emergence
 from . import files as files
 from . import generic as generic
 from . import heads as heads

@@ -9,7 +9,7 @@ import xarray as xr
 
 from mixlens import claims
 from mixlens.catalogue.analyses import ANALYSES
-from mixlens.claims import bayes, beliefs, causes, diversity, markov
+from mixlens.claims import bayes, beliefs, causes, diversity, markov, vocabulary
 from mixlens.claims.judging import Claim
 from mixlens.interp.results import provenance, with_provenance, with_settings
 from tests import planted_results as p
@@ -35,6 +35,17 @@ def noises(plain, informed):
 
 def changes(before, after):
     return p.along("change", {"none": p.dyck(before), "optimizer": p.dyck(after)})
+
+
+FORMED, UNFORMED, SHORT = (0.8, 2.11, 1000), (0.05, 2.37, 1000), (0.8, 2.11, 500)
+
+
+def emergence(unused, shared, induction, loss, steps):
+    ends = {"induction": [0, 0, induction], "ood_loss": [6.5, 3.03, loss]}
+    run = xr.Dataset({name: ("step", values) for name, values in ends.items()})
+    run = run.assign(unused_tokens=("step", [unused] * 3), shared_norm=("step", [shared, 0.5, 0.5]))
+    run["published_loss"] = xr.DataArray([3.03, 2.10], {"published_step": [49, 1000]})
+    return p.sweep(run.assign_coords(step=[0, 49, steps]).data_vars)
 
 
 # By claim: its analysis, a function that plants a result, and that function's argument for
@@ -152,6 +163,16 @@ PLANTED = {
         lambda x: p.knockouts(specialized=x),
         *(True, False),
     ),
+    vocabulary.UNUSED_TOKENS: (
+        "emergence",
+        lambda x: emergence(666, 0, *x),
+        FORMED,
+        UNFORMED,
+        SHORT,
+    ),
+    vocabulary.SHARED_VECTOR: ("emergence", lambda x: emergence(0, 0.5, *x), FORMED, UNFORMED),
+    vocabulary.NEITHER: ("emergence", lambda x: emergence(0, 0.05, *x), UNFORMED, FORMED, SHORT),
+    vocabulary.FOLLOWS: ("emergence", lambda x: emergence(666, 0, *x), FORMED, UNFORMED),
     bayes.SHARED: ("best_specialization", lambda x: p.knockouts(harm=x), 0.5, 0.99),
 }
 FITTED = ("decomposition", "control", "context_phases", "clamps", "grafts", "causes")
