@@ -67,7 +67,7 @@ class Job:
     passes: float
 
 
-def _circuit_options(name: str) -> dict[str, Any]:
+def required_options(name: str) -> dict[str, Any]:
     """The options that have no default."""
     circuit = "0.0 1.0 1.1 mlp0 mlp1"
     return {
@@ -80,7 +80,7 @@ def _circuit_options(name: str) -> dict[str, Any]:
 def _job(name: str, model: Any, options: dict[str, Any], passes: float, one_pass: Any) -> Job:
     entry = ENTRIES[name]
     defaults = {key: value for key, value in entry.defaults.items() if key != "checkpoints"}
-    arguments = defaults | _circuit_options(name) | options
+    arguments = defaults | required_options(name) | options
     return Job(lambda: entry.function(model=model, **arguments), one_pass, passes)
 
 
