@@ -169,39 +169,26 @@ class _Analyser:
         return self._prepared
 
     def result_at(self, step: int) -> xr.Dataset:
-        """A model on the hub is cached by its commit, so that it needn't be downloaded again."""
-        if self.key is None or (commit := self.series.commit_key(step)) is None:
-            return self._read_and_analyse(step)
-        file = cache_file(self.folder, self.key, commit)
-        if (result := read_cached(file)) is None:
-            result = self._read_and_analyse(step)
-            write_cached(file, result)
-        return result
-
-    def _read_and_analyse(self, step: int) -> xr.Dataset:
+        file = None
+        if self.key and (checkpoint := self.series.checkpoint_key(step)):
+            file = cache_file(self.folder, self.key, checkpoint)
+            if (cached := read_cached(file)) is not None:
+                return cached
         loaded = self.series.read(step)
         model = replace(loaded, notes=(), trained_on=None).model_with_origin()
         _require_interventions(model, self.prepare)
         origin, digest = origin_of(model), weights_digest(model)
-        # The weights of any other module don't say what its code computes.
-        if self.key is not None and self.series.record and is_transformer(model):
-            file = cache_file(self.folder, self.key, digest, repr(model.cfg), origin.active)
-            if (result := read_cached(file)) is None:
-                result = self._analyse(model)
-                write_cached(file, result)
-        else:
-            result = self._analyse(model)
-        # The warnings of reading are no part of that key, so they are added afterwards. `origin`
-        # has some if a user's loader called `load_checkpoint`.
+        analyse, notes_of_preparing = self._prepare_once()  # what `prepare` returned
+        with collecting() as raised:
+            result = analyse(as_trained(self.series.edit(on_device(model, self.device))))
+        # `origin` has notes if a user's loader called `load_checkpoint`.
         trained_on = Origin(task=loaded.trained_on or origin.task)
         notes = [*loaded.notes, *origin.notes, *task_notes(result, trained_on)]
-        return with_notes(result, notes).assign_attrs(digest=digest)
-
-    def _analyse(self, model: Any) -> xr.Dataset:
-        analyse, notes_of_preparing = self._prepare_once()  # what `prepare` returned
-        with collecting() as notes:
-            result = analyse(as_trained(self.series.edit(on_device(model, self.device))))
-        return with_notes(result, [*notes_of_preparing, *notes])
+        result = with_notes(result, [*notes, *notes_of_preparing, *raised])
+        result = result.assign_attrs(digest=digest)
+        if file:
+            write_cached(file, result)
+        return result
 
 
 def _join_steps(series: Series, outcomes: Mapping[int, Outcome]) -> Outcome:

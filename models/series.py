@@ -1,5 +1,6 @@
 """The checkpoints of one training run, loaded one at a time."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mixlens.errors import MixlensError, brief, joined, require_integer
-from mixlens.files import PathLike
+from mixlens.files import PathLike, read_bytes
 from mixlens.models.during import Intervention, forward_changes, interventions
 from mixlens.models.lens import is_transformer, lens_model
 from mixlens.models.loading import hub
@@ -222,17 +223,20 @@ class Series:
             return None
         return task_digest(self.task), [applied.name for applied in self._applied], self._bare
 
-    def commit_key(self, step: int) -> tuple[object, ...] | None:
-        """What identifies a model on the hub without downloading it. None for any other.
+    def checkpoint_key(self, step: int) -> tuple[object, ...] | None:
+        """What identifies a checkpoint without loading or downloading it, or None if nothing does.
 
         Args:
             step: one of `steps`.
         """
-        source = self._sources[step]
-        # An adapter's commit doesn't fix the model that it changes.
-        if not isinstance(source, Revision) or source.file(hub.ADAPTER_CONFIG):
-            return None
-        return source.commit, self._reader.pretrained_key()
+        source, reader = self._sources[step], self._reader
+        # A user's loader may give any model, and an adapter's commit doesn't fix its base.
+        if isinstance(source, Revision) and not source.file(hub.ADAPTER_CONFIG):
+            return source.commit, reader.pretrained_key()
+        if isinstance(source, Path) and self.record and reader.loader is None:
+            content = hashlib.sha256(read_bytes(source)).hexdigest()
+            return content, step, self.record["settings"], reader.config and reader.config.document
+        return None
 
     def _with_training_interventions(self, loaded: Loaded, step: int) -> Loaded:
         """A user's loader may call `load_checkpoint`, or read weights that tell of no clamp."""

@@ -11,6 +11,8 @@ import io
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import click
 
@@ -118,17 +120,29 @@ def list_commands() -> None:
     print(page.getvalue(), end="")
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Keep the garbage collector away from what is imported, or it takes a sixth of a command."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 class _Mixlens(click.Group):
     """Builds an analysis's command only when it is asked for, and lists only the main commands."""
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in self.commands or cmd_name.startswith("-"):
             return self.commands.get(cmd_name)
-        from mixlens.cli.commands import analysis_command, command_entries
+        with _importing():
+            from mixlens.cli.commands import analysis_command, command_entries
 
-        entries = command_entries()
-        require_choice("the command", cmd_name, [*self.commands, *entries])
-        return analysis_command(cmd_name, entries[cmd_name])
+            entries = command_entries()
+            require_choice("the command", cmd_name, [*self.commands, *entries])
+            return analysis_command(cmd_name, entries[cmd_name])
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Main commands"):
