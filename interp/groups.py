@@ -7,7 +7,7 @@ repeats of the whole procedure, and their spread holds every source of error.
 
 A group's mean is much further off than that of the whole reference, and a model's response to so
 large an error may saturate. So the error is shrunk to its size in the whole reference, and the
-response is scaled back up.
+response is scaled back up. A few prompts of each group are enough to measure that response.
 """
 
 import math
@@ -24,6 +24,7 @@ from mixlens.interp.verdicts import Measured, student
 from mixlens.seeds import stream
 
 _FEWEST, _MOST = 8, 20
+_REPEATED = 5
 
 Statistic = Callable[[Array], Array]
 
@@ -53,6 +54,15 @@ class Groups(NamedTuple):
         blocks = int(indices.max(initial=0)) // self.number + 1
         order = stream(self.seed, "groups").random((blocks, self.number)).argsort(axis=1)
         return order.ravel()[indices]
+
+    def sample(self, rows: ArrayLike) -> Array:
+        """A weight for each row: 0, or for a few of each group, how many rows each stands for."""
+        labels, rng = self.of(rows), stream(self.seed, "repeated")
+        weights = np.zeros(len(labels))
+        for label in range(self.number):
+            members = rng.permutation(np.flatnonzero(labels == label))
+            weights[members[:_REPEATED]] = max(1, len(members) / _REPEATED)
+        return weights
 
     def widen(
         self, measured: Measured, plain: Statistic, grouped: Statistic, rows: ArrayLike

@@ -151,6 +151,8 @@ def stack(results: Mapping[Any, xr.Dataset], dim: str, labels: Sequence[Any]) ->
 
 def by_part(result: xr.Dataset, name: str) -> xr.DataArray:
     """A variable of heads, and the same of MLPs if there is one, along one dimension `part`."""
+    if "part" in result.coords:
+        return result[name]
     parts = {}
     for layer in result["layer"].values:
         of_layer = result.sel(layer=layer, drop=True)

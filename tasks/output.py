@@ -124,7 +124,7 @@ class Categorical(Output):
         # torch reduces slowly over a last axis that is shorter than a vector register.
         axis = 0 if outputs.shape[-1] < 16 else -1
         log_probs = outputs.movedim(-1, axis).log_softmax(dim=axis).movedim(axis, -1).contiguous()
-        if log_probs.isnan().any():
+        if log_probs[..., 0].isnan().any():  # the softmax spreads a NaN over all tokens
             raise MixlensError("the predictor's logits hold NaN or +inf, or rule out every token")
         return log_probs
 
@@ -145,9 +145,9 @@ class Categorical(Output):
         return -(log_probs * wanted).sum(dim=(1, 2))
 
     def divergence(self, p: Predictions, q: Predictions) -> Tensor:
-        terms = torch.where(q.isneginf(), torch.inf, p.exp() * (p - q))
+        weights = p.exp()
         # Posteriors are floored near 1e-26, and that floor must not make a divergence infinite.
-        return torch.where(p.exp() > 1e-20, terms, 0).sum(dim=-1)
+        return torch.where(weights > 1e-20, weights * (p - q), 0).sum(dim=-1)
 
     def expected(self, predicted: Predictions) -> Tensor:
         return predicted.exp()

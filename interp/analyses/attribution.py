@@ -42,14 +42,16 @@ from mixlens.interp.analyses.statistics_fitting import (
 from mixlens.interp.analyses.statistics_fitting import MIN_R2 as SUFFICIENT_R2
 from mixlens.interp.analyses.statistics_inputs import MAX_SYMBOLS, Statistics
 from mixlens.interp.bootstrap import Array, Estimate
-from mixlens.interp.calling import Chunk
+from mixlens.interp.calling import Caller, Chunk
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.batches import scored_by
 from mixlens.interp.inputs.options import DRAWS, N_SEQUENCES, Draws, Seed, Sequences
-from mixlens.interp.inputs.parts import Part, heads, mlps, on_grid, without_gaps
+from mixlens.interp.inputs.parts import Parts, heads, mlps, on_grid, without_gaps
 from mixlens.interp.inputs.positions import Positions
-from mixlens.interp.interventions.cutting import Removal
+from mixlens.interp.interventions.cutting import Removal, removal_of
+from mixlens.interp.interventions.edges import placed_sets
 from mixlens.interp.interventions.experiment import Experiment
+from mixlens.interp.interventions.knockout import require_parts
 from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
@@ -62,7 +64,8 @@ from mixlens.tasks.task import Task, require_size
 MOST_EXACT_HEADS = 8
 # A part carries a mechanism of at least LEAST_WEIGHT if its knockout removes LEAST_LOST of it.
 LEAST_WEIGHT, LEAST_LOST = 0.1, 1 / 3
-Coalition = frozenset[Part]
+Coalition = frozenset[int]
+"""Parts that are knocked out together, by their places in the list of those that are reported."""
 Describe = Literal["all", "poor_fits", "none"]
 
 # A large statistic is fitted worse than a small one on a small sample, so the small one would be
@@ -163,71 +166,74 @@ def describe_reading(reading: Reading) -> Described:
 
 
 def _shapley_shares(
-    players: list[Part], sets: list[Coalition], orders: int, seed: int
+    n: int, sets: list[Coalition], orders: int, seed: int
 ) -> tuple[list[Coalition], Array]:
     """`sets` and the further sets to knock out, and each one's coefficient in each Shapley value.
 
-    A Shapley value is a fixed linear function of the fits. The coefficients are `[order, player, set]`:
-    exact ones, as a single order, for few players, and otherwise those of each random order.
+    The players are the first `n` parts. A Shapley value is a fixed linear function of the fits. The
+    coefficients are `[order, player, set]`: exact ones, as a single order, for few players, and
+    otherwise those of each random order.
     """
-    n = len(players)
+    players = range(n)
     # Each table gives the share of (a player, those knocked out before it).
-    tables: list[dict[tuple[Part, Coalition], float]]
+    tables: list[dict[tuple[int, Coalition], float]]
     if n <= MOST_EXACT_HEADS:
         subsets = (c for size in range(n) for c in itertools.combinations(players, size))
         pairs = ((p, frozenset(gone)) for gone in subsets for p in players if p not in gone)
         tables = [{(p, gone): 1 / (n * math.comb(n - 1, len(gone))) for p, gone in pairs}]
     else:
         rng = stream(seed, "shapley")
-        drawn = [[players[index] for index in rng.permutation(n)] for _ in range(orders)]
+        drawn = [rng.permutation(n).tolist() for _ in range(orders)]
         tables = [{(p, frozenset(order[:i])): 1.0 for i, p in enumerate(order)} for order in drawn]
     needed = [s for table in tables for player, gone in table for s in (gone, gone | {player})]
     index = {each: i for i, each in enumerate(dict.fromkeys([*sets, *needed]))}
     shares = np.zeros((len(tables), n, len(index)))
     for row, table in zip(shares, tables, strict=True):
         for (player, gone), share in table.items():
-            row[players.index(player), index[gone | {player}]] += share
-            row[players.index(player), index[gone]] -= share
+            row[player, index[gone | {player}]] += share
+            row[player, index[gone]] -= share
     return list(index), shares
 
 
 def _knock_out(
     fit: Fit,
     experiment: Experiment,
-    sets: list[Coalition],
+    removals: list[Removal],
     reader: KnockoutReader | None,
     n_singles: int,
 ) -> tuple[list[Solver], Float[Tensor, "knockout draw point scored"] | None]:
-    """Run the model without each set of parts. The first set is empty, and the single parts follow.
+    """Run the model after each removal. The first removes nothing, and the single parts follow.
 
     Returns:
         For each of the experiment's repeats, a solver that averages the fits over the draws; and
         the predictions that `reader` keeps of the single knockouts.
     """
     data, n_draws = fit.data, len(experiment.draws)
-    shape = len(experiment.repeats) * len(sets), n_draws, len(data.batch)
+    shape = len(experiment.repeats), len(removals), n_draws, len(data.batch)
     require_size("the fits of all knockouts", 2 * math.prod(shape) * len(data.outputs))
-    cross, norm = np.zeros((*shape, len(data.outputs))), np.zeros(shape)
+    # Each sequence's products with the mechanisms, and last with itself.
+    moments = np.zeros((*shape, len(data.outputs) + 1))
     kept = reader.empty(n_singles, n_draws) if reader else None
-    passes = experiment.run(data.batch, data.chosen, [*map(Removal, sets)], experiment.repeats)
-    for (chunk, *_), ablated in passes:
-        for index, draw, logits in ablated:
-            predicted = normalised(logits, data.batch).float()
-            placed = predicted.new_zeros(len(chunk.rows), *data.outputs.shape[2:])
-            placed[data.counted[chunk.rows]] = predicted
-            where = index, draw, chunk.rows.numpy()
-            cross[where], norm[where] = fit.moments(placed, chunk.rows)
-            if reader and kept is not None and 1 <= index <= n_singles:
-                reader.keep(kept[index - 1], draw, chunk, predicted)
+    weights = experiment.repeat_weights(data.chosen)
+    for grouped, into in zip(experiment.repeats, moments, strict=True):
+        chosen = data.chosen & (weights > 0)[:, None] if grouped else data.chosen
+        for (chunk, *_), ablated in experiment.run(data.batch, chosen, removals, [grouped]):
+            for index, draw, logits in ablated:
+                predicted = normalised(logits, data.batch).float()
+                placed = predicted.new_zeros(len(chunk.rows), *data.outputs.shape[2:])
+                placed.masked_scatter_(data.counted[chunk.rows, :, None], predicted)
+                into[index, draw, chunk.rows.numpy()] = np.column_stack(
+                    fit.moments(placed, chunk.rows)
+                )
+                if reader and kept is not None and not grouped and 1 <= index <= n_singles:
+                    reader.keep(kept[index - 1], draw, chunk, predicted)
+    moments[1:] = moments[0] + weights.numpy()[:, None] * (moments[1:] - moments[0])
 
-    def solve(first: int, counts: Array) -> Array:
-        solved = [
-            [fit.solve((cross[index, draw], norm[index, draw]), counts) for draw in range(n_draws)]
-            for index in range(first, first + len(sets))
-        ]
+    def solve(repeat: Array, counts: Array) -> Array:
+        solved = [[fit.solve((x[:, :-1], x[:, -1]), counts) for x in draws] for draws in repeat]
         return np.stack([np.mean(draws, axis=0) for draws in solved], axis=1)
 
-    return [partial(solve, first) for first in range(0, len(cross), len(sets))], kept
+    return [partial(solve, repeat) for repeat in moments], kept
 
 
 class _Attributor:
@@ -237,12 +243,13 @@ class _Attributor:
         self,
         base: Decomposer,
         options: AblationOptions,
+        parts: Parts | None,
         shapley: bool,
         orders: int,
         describe: Describe,
         statistics: Statistics,
     ) -> None:
-        self._base, self._shapley, self._orders = base, shapley, orders
+        self._base, self._parts, self._shapley, self._orders = base, parts, shapley, orders
         self._options, self._reference = options, base.fitted.batch
         # Means come from in-distribution sequences, and exist only as far as those reach.
         ood, longest = base.ood, int(self._reference.mask.sum(dim=1).max())
@@ -259,17 +266,21 @@ class _Attributor:
             self._settings = base.settings | {"no_statistics": str(error)}
 
     def __call__(self, model: Any) -> xr.Dataset:
-        base = self._base
-        experiment = Experiment(model, self._options, self._reference)
-        intact = IntactFit(base, base.fitted.predictions(experiment.caller))
-        cfg = experiment.graph.cfg
-        players = heads(cfg)
-        singles = [frozenset([part]) for part in players + mlps(cfg)]
-        sets, n = [frozenset[Part](), *singles], len(singles)
+        base, cfg = self._base, Caller(model).backend.cfg
+        on_a_grid = self._parts is None
+        named = placed_sets([*map(str, heads(cfg) + mlps(cfg))] if on_a_grid else self._parts, cfg)
+        members, n = list(named.values()), len(named)
+        n_players = len(heads(cfg)) if on_a_grid else n
+        sets = [Coalition(), *(Coalition([place]) for place in range(n))]
         if self._shapley:
-            sets, shares = _shapley_shares(players, sets, self._orders, base.seed)
+            sets, shares = _shapley_shares(n_players, sets, self._orders, base.seed)
+        removals = [removal_of({part for i in each for part in members[i]}) for each in sets]
+        singles = removals[1 : 1 + n]
+
+        experiment = Experiment(model, self._options, self._reference, singles)
+        intact = IntactFit(base, base.fitted.predictions(experiment.caller))
         reader = self._reader if self._reader and self._reader.shares_sample else None
-        solvers, kept = _knock_out(intact.blend.fit, experiment, sets, reader, n)
+        solvers, kept = _knock_out(intact.blend.fit, experiment, removals, reader, n)
 
         def lost_and_shapley(weights: Array, r2: Array) -> Array:
             accounted = weights @ intact.fit.together * r2
@@ -291,41 +302,39 @@ class _Attributor:
         flags = {"carries": carries, "poor_fit": refit.r2.value < MIN_R2}
         described = self._described(model, singles, kept, flags["poor_fit"])
 
-        grid = on_grid(cfg, range(len(players)))
-        variables = intact.variables() | _of_parts(estimates, flags, described, grid)
-        if n > len(players):
-            mlp_grid = on_grid(cfg, range(len(players), n), of_mlps=True)
-            of_mlps = _of_parts(estimates, flags, described, mlp_grid)
+        grid = np.arange(n)
+        axes: dict[str, Any] = {"part": list(named)}
+        if on_a_grid:
+            grid = on_grid(cfg, range(n_players))
+            axes = {"layer": np.arange(cfg.n_layers), "head": np.arange(cfg.n_heads)}
+        variables = intact.variables() | _of_parts(estimates, flags, described, grid, list(axes))
+        if n > n_players:
+            mlp_grid = on_grid(cfg, range(n_players, n), of_mlps=True)
+            of_mlps = _of_parts(estimates, flags, described, mlp_grid, ["layer"])
             variables |= {f"mlp_{name}": value for name, value in of_mlps.items()}
         if self._shapley:
             weights = solvers[0](np.ones((1, len(self._reference))))[0, :, :-1]
-            variables |= _shapley_variables(refit.derived.at(np.s_[n:]), shares @ weights, grid)
+            values = refit.derived.at(np.s_[n:])
+            variables |= _shapley_variables(values, shares @ weights, grid, [*axes, "mechanism"])
         notes = [*intact.warnings, *experiment.replacements.warnings()]
         if intact.r2.value < MIN_R2:
             notes.append(
                 f"{POOR_FIT} before any knockout, so no part is said to carry one: go by each "
                 "part's effect on the OOD KL, and by what the model reads without it"
             )
-        layers, indices = map(np.arange, grid.shape)
-        coords = {
-            "layer": layers,
-            "head": indices,
-            "mechanism": base.names,
-            "space": intact.fit.space,
-        }
+        coords = axes | {"mechanism": base.names, "space": intact.fit.space}
         return make_result("attribute", variables, coords, settings=self._settings, warnings=notes)
 
-    def _ood_change(self, experiment: Experiment, singles: list[Coalition]) -> Estimate:
-        batch, removals = self._base.ood.batch, [*map(Removal, singles)]
-        sizes = self._ood_kl.chosen.sum(dim=1)
-        intact, sums = experiment.sums(batch, self._ood_kl, removals, repeats=experiment.repeats)
-        value, low, high = experiment.mean(sums.unflatten(1, (-1, len(singles))), sizes)
+    def _ood_change(self, experiment: Experiment, singles: list[Removal]) -> Estimate:
+        batch, sizes = self._base.ood.batch, self._ood_kl.chosen.sum(dim=1)
+        intact, sums = experiment.effects(batch, self._ood_kl, singles, experiment.repeats)
+        value, low, high = experiment.mean(sums[..., 0].numpy(), sizes)
         # A KL can't fall below 0.
-        most = bootstrap.mean(intact, sizes, seed=self._base.seed).high
+        most = bootstrap.mean(intact[:, 0], sizes, seed=self._base.seed).high
         return Estimate(value, np.maximum(low, -most), high)
 
     def _described(
-        self, model: Any, singles: list[Coalition], kept: Tensor | None, poor: NDArray[np.bool_]
+        self, model: Any, singles: list[Removal], kept: Tensor | None, poor: NDArray[np.bool_]
     ) -> list[Described]:
         """What the model reads without each part. Without `kept` predictions it is run again."""
         described = [Described()] * len(singles)
@@ -333,7 +342,7 @@ class _Attributor:
         if self._reader is None or not places.size:
             return described
         if kept is None:
-            removals = [Removal(singles[place]) for place in places]
+            removals = [singles[place] for place in places]
             predictions = self._reader.predictions(model, self._options, removals)
         else:
             predictions = kept[places]
@@ -351,9 +360,8 @@ def _carried(lost: Estimate, intact: IntactFit) -> tuple[Estimate, NDArray[np.bo
 
 
 def _shapley_variables(
-    values: Estimate, by_order: Array, grid: NDArray[np.int64]
+    values: Estimate, by_order: Array, grid: NDArray[np.int64], dims: list[str]
 ) -> dict[str, Any]:
-    dims = ["layer", "head", "mechanism"]
     variables = values.mapped(lambda value: value.clip(-1, 1)).at(grid).variables("shapley", dims)
     error = by_order[:, grid].std(axis=0) / max(1, len(by_order) - 1) ** 0.5
     return without_gaps(variables | {"shapley_error": (dims, error)}, grid)
@@ -364,9 +372,9 @@ def _of_parts(
     flags: dict[str, NDArray[np.bool_]],
     described: list[Described],
     grid: NDArray[np.int64],
+    dims: list[str],
 ) -> dict[str, Any]:
-    """Variables `[part]` or `[part, mechanism]`, with the heads or the MLPs laid out as in `grid`."""
-    dims = ["layer", "head"][: grid.ndim]
+    """Variables `[part]` or `[part, mechanism]`, with the parts laid out along `dims` as in `grid`."""
     dims_by_rank = {1: dims, 2: [*dims, "mechanism"]}
     variables: dict[str, Any] = {}
     for name, estimate in estimates.items():
@@ -382,6 +390,7 @@ def attribute(
     model: Source,
     task: Task | None = None,
     *,
+    parts: Parts | None = None,
     ablation: UnpairedAblation = "mean",
     space: SingleSpace = SPACE,
     shapley: bool = False,
@@ -404,13 +413,13 @@ def attribute(
     mechanism with a weight of 0.1 or more, in an intact fit with an R² of 0.8 or more. Parts that can
     replace each other carry nothing alone: see `shapley`.
 
-    For neurons, `decompose` the model with and without a `Knockout` of them.
-
     Args:
         model: a transformer; or a `Series` or a `Sweep`, which add the dimension `step` and the
             sweep's axes to the result.
         task: the task that the model was trained on. A series or a sweep knows its own.
-        ablation: what replaces a part's output, as in `ablate`, but not a counterfactual.
+        parts: in place of each head and MLP, the sets to knock out, as in `knockout`: such as
+            `["mlp1.17", "mlp1.0:16", "0.1 1.2"]`. They are also the players of `shapley`.
+        ablation: what replaces a part's output, as in `knockout`, but not a counterfactual.
         space: whether probabilities or logits are blended, as in `decompose`.
         shapley: also average each head's effect over all orders of knocking heads out, which shares
             the credit among redundant heads. Exact up to 8 heads, and else from `orders` orders.
@@ -436,7 +445,8 @@ def attribute(
         that rise mean little; the measured `ood_kl_change[layer, head]`. The same for MLPs, as
         `mlp_…[layer]`. The intact `weight` and `r2` are those of `decompose`, and any sharpness that
         it fits is kept for the knockouts. `shapley[layer, head, mechanism]` sums to the change
-        without any head, and `shapley_error` is its standard error over sampled orders.
+        without any head, and `shapley_error` is its standard error over sampled orders. With
+        `parts`, the dimension `part` takes the place of `layer` and `head`.
 
         `reads_after[layer, head]`, the statistic of the context that the knocked-out model reads, as
         in `statistics_used`, and its held-out `reads_r2`. It is "mostly …" if that R² is between 0.8
@@ -450,6 +460,7 @@ def attribute(
         >>> result["carries"].sel(mechanism="BICL").values.tolist()  # [layer][head]
         [[True], [True]]
     """
+    require_parts(parts)
 
     def prepare(own: Task | None) -> Analysis:
         base = Decomposer(
@@ -463,6 +474,6 @@ def attribute(
             seed=seed,
         )
         options = AblationOptions(ablation=ablation, draws=draws, seed=seed)
-        return _Attributor(base, options, shapley, orders, describe, statistics)
+        return _Attributor(base, options, parts, shapley, orders, describe, statistics)
 
     return lift(model, prepare)

@@ -1,10 +1,11 @@
-"""How much a metric changes when heads or MLPs are knocked out.
+"""How much a metric changes when heads, MLPs or neurons are knocked out.
 
-`knockout` is `ablate` of each head. `ablate` reads the prompts once, and then for each checkpoint
-runs an `Experiment`, and averages its changes in the metric over the prompts.
+`knockout` reads the prompts once. For each checkpoint it then runs an `Experiment`, and averages
+its changes in the metric over the prompts.
 """
 
 import hashlib
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -55,6 +56,7 @@ def knockout(
     model: Source,
     data: Data | None = None,
     *,
+    parts: Parts | None = None,
     at: Positions = None,
     by_position: ByPosition | None = None,
     groups: Tokens | None = None,
@@ -72,7 +74,7 @@ def knockout(
     n_sequences: Sequences = N_SEQUENCES,
     seed: Seed = 0,
 ) -> xr.Dataset:
-    """Knock out each attention head in turn, and measure how much the metric changes.
+    """Knock out each head in turn, or the given parts, and measure how much the metric changes.
 
     The metric is by default "loss", and with `answers` "logit_diff".
 
@@ -81,6 +83,11 @@ def knockout(
             which add the dimension `step` and the sweep's axes.
         data: a task to sample, a `Batch`, tokens, real-valued prompts, or text for a model with a
             tokenizer. By default a series' own task.
+        parts: in place of each head, the sets to knock out in turn: one, a list, or a mapping from
+            names. A set is text such as "0.1 mlp1", "*.3" (head 3 of every layer), "all but 0.1",
+            "mlp1.17" (a neuron) or "0.1@9:13" (at those positions only). A list may hold the
+            families "heads", "mlps", "all" (both), "neurons", "layers", "indices" (each head index
+            in every layer), "all-but-one", "all-but-one-index" and "pairs".
         at: the positions that are knocked out, written as `positions` are. By default all.
         by_position: also give the effect on each "scored" position, which takes no further pass; or
             the effect of a knockout at each single "ablated" position within `at`; or "both".
@@ -115,115 +122,51 @@ def knockout(
         seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
-        `effect[layer, head]`, the metric after − before, with a 95% interval; `necessary[layer, head]`;
-        `baseline`; and the other variables of `ablate`, with `layer` and `head` in place of `part`.
+        `effect[layer, head]`, the metric after − before, with a 95% interval; `necessary`;
+        `effect_by_prompt`; and the intact `baseline` and `baseline_by_prompt`. With `parts`, the
+        dimension `part` takes the place of `layer` and `head`.
+
+        Pairs have `interaction`, their effect less those of their two parts. A series has
+        `necessary_from`, the step from which a part stays necessary. The options add
+        `effect_by_position[…, position]`, `effect_by_ablated_position[…, at]`, and
+        `effect_by_group[…, group]` with `baseline_by_group` and `n_prompts`. With `groups`, the
+        effects by position have the dimension `group` too.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
         >>> ml.knockout(model, task, n_sequences=16)["effect"].dims
         ('layer', 'head')
     """
-    by_part = ablate(
-        model,
-        data,
-        "heads",
-        at=at,
-        by_position=by_position,
-        groups=groups,
-        tolerance=tolerance,
-        ablation=ablation,
-        metric=metric,
-        positions=positions,
-        labels=labels,
-        answers=answers,
-        reference=reference,
-        pad_token=pad_token,
-        bos=bos,
-        batch_size=batch_size,
-        draws=draws,
-        n_sequences=n_sequences,
-        seed=seed,
-    )
-    return by_head(by_part)
+    options = AblationOptions.of(model, locals())
+    sets = "heads" if parts is None else parts
+    require_parts(sets)
+    data = tokenised(data, model)
+
+    def prepare(own: Task | None) -> Analysis:
+        prompts = options.prompts(data, own, "loss")
+        select(at, prompts.batch.mask, "at")  # checks the positions
+        breakdown = _Breakdown(prompts, at, by_position, groups)
+        return partial(_knock_out, prompts, sets, at, tolerance, breakdown)
+
+    result = lift(model, prepare)
+    if "step" in result.dims:
+        result["necessary_from"] = lasting_from(result["necessary"], result["effect"].notnull())
+    return by_head(result) if parts is None else result
 
 
-@analysis()
 def ablate(
-    model: Source,
-    data: Data | None = None,
-    parts: Parts = "all",
-    *,
-    at: Positions = None,
-    by_position: ByPosition | None = None,
-    groups: Tokens | None = None,
-    tolerance: Annotated[float, Ge(0)] = TOLERANCE,
-    ablation: Ablation = "mean",
-    metric: Metric | None = None,
-    positions: Positions = None,
-    labels: Tokens | None = None,
-    answers: Tokens | None = None,
-    reference: Data | Counterfactual | None = None,
-    pad_token: Token | None = None,
-    bos: bool | None = None,
-    batch_size: Count | None = None,
-    draws: Draws = DRAWS,
-    n_sequences: Sequences = N_SEQUENCES,
-    seed: Seed = 0,
+    model: Source, data: Data | None = None, parts: Parts = "all", **options: Any
 ) -> xr.Dataset:
-    """Knock out each set of heads and MLPs in turn: `effect[part]` = metric after − before.
-
-    The metric is by default "loss", and with `answers` "logit_diff".
+    """`knockout` of sets of parts, by default of each head and each MLP.
 
     Args:
-        model: a model with heads, perhaps with interventions applied; or a `Series` or a `Sweep`,
-            which add the dimension `step` and the sweep's axes.
-        data: a task to sample, a `Batch`, tokens, real-valued prompts, or text for a model with a
-            tokenizer. By default a series' own task.
-        parts: the sets of heads and MLPs, each knocked out in turn: one, a list, or a mapping from
-            names. A set is text such as "0.1 mlp1", "*.3" (head 3 of every layer), "all but 0.1" or
-            "0.1@9:13" (at those positions only). A list may hold the families "heads", "mlps",
-            "all" (both), "layers", "indices" (each head index in every layer), "all-but-one",
-            "all-but-one-index" and "pairs".
-        at: the positions that are knocked out, written as `positions` are. By default all.
-        by_position: also give the effect on each "scored" position, which takes no further pass; or
-            the effect of a knockout at each single "ablated" position within `at`; or "both".
-            Positions count from each prompt's end if `positions`, or `at`, does.
-        groups: a label for each prompt, to give the effects within each group too.
-        tolerance: the harm, in the metric's units, that a part must be sure to do to be
-            `necessary`.
-        ablation: what replaces the output. "mean" is its mean at that position over the reference,
-            "resample" its output on another sequence of the reference, "counterfactual" its output
-            on the prompt's counterfactual, "matched_noise" Gaussian noise with its own mean and
-            variance, and "zero" 0. "noise" is N(0, 1), as in the Bayes paper, so its effect depends
-            on the output's scale.
-        metric: "loss"; "kl" from the intact model; "kl_truth" from the generating component;
-            "accuracy"; "logit_diff" or "prob_diff", the right `answers` less the wrong ones; or a
-            function from logits `[n, vocab]` and targets `[n]` to `[n]`.
-        positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all, and
-            for "logit_diff" the last.
-        labels: targets in place of the next tokens: `[prompt, position]` with -100 (if real-valued,
-            NaN) for none, or one for each prompt where `positions` names a single position.
-        answers: the pair (right, wrong) for "logit_diff" and "prob_diff", or a pair for each
-            prompt. Each side is a token, a word, or a list of them.
-        reference: the data that means and resampled outputs come from; by default `data`. For
-            counterfactual ablation, one prompt for each prompt, or the task's "component" or
-            "shuffled".
-        pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
-        bos: whether text gets the tokenizer's start token, and whether padded tokens keep one. By
-            default as the tokenizer or the model does.
-        batch_size: prompts in one forward pass; by default what fits the memory. It changes no
-            result.
-        draws: how many draws of noise or of resampled outputs are averaged.
-        n_sequences: how many sequences to sample from a task.
-        seed: seeds the sampled data, any noise, and the resampling behind the intervals.
+        model: a model with heads, or a `Series` or a `Sweep`.
+        data: a task to sample, or prompts. By default a series' own task.
+        parts: the sets to knock out in turn, such as `["0.1 mlp1", "*.3", "mlps"]`.
+        **options: those of `knockout`, such as `ablation`, `metric` and `positions`.
 
     Returns:
-        `effect[part]`, `baseline`, `effect_by_prompt[part, prompt]`, `baseline_by_prompt[prompt]` and
-        `necessary[part]`. Pairs have `interaction`, their effect less those of their two parts. A
-        series has `necessary_from[part]`, the step from which a part stays necessary. The options add
-        `effect_by_position[part, position]`, `effect_by_ablated_position[part, at]`, and
-        `effect_by_group[part, group]` with `baseline_by_group` and `n_prompts`. With `groups`, the
-        effects by position have the dimension `group` too.
+        `effect[part]`, the metric after − before, and the other variables of `knockout`.
 
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
@@ -231,44 +174,18 @@ def ablate(
         >>> result["effect"].dims
         ('part',)
     """
-    require_parts(parts)
-    options = AblationOptions(
-        ablation=ablation,
-        metric=metric,
-        positions=positions,
-        labels=labels,
-        answers=answers,
-        reference=reference,
-        pad_token=pad_token,
-        bos=bos,
-        batch_size=batch_size,
-        draws=draws,
-        n_sequences=n_sequences,
-        seed=seed,
-    ).tokenised(model)
-    data = tokenised(data, model)
-
-    def prepare(own: Task | None) -> Analysis:
-        prompts = options.prompts(data, own, "loss")
-        select(at, prompts.batch.mask, "at")  # checks the positions
-        breakdown = _Breakdown(prompts, at, by_position, groups)
-        return lambda checkpoint: _ablate_one(checkpoint, prompts, parts, at, tolerance, breakdown)
-
-    result = lift(model, prepare)
-    if "step" in result.dims:
-        result["necessary_from"] = lasting_from(result["necessary"], result["effect"].notnull())
-    return result
+    return knockout(model, data, parts=parts, **options)
 
 
-def _ablate_one(
-    model: Predictor,
+def _knock_out(
     prompts: Prompts,
     parts: Parts,
     at: Positions,
     tolerance: float,
     breakdown: "_Breakdown",
+    model: Predictor,
 ) -> xr.Dataset:
-    """`ablate` for one model."""
+    """`knockout` for one model."""
     sets = placed_sets(parts, Caller(model).backend.cfg)
     breakdown.require_few_enough(len(sets))
     # The interaction of a pair also needs each of its two parts knocked out alone.

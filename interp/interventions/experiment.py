@@ -6,6 +6,7 @@ analysis that ablates sums up the logits of that loop, or calls `Experiment.pred
 
 Means and donors come from a sample, the reference. To find their error, the loop is repeated with
 each prompt taking them from its own group of the reference: see `repeats`, and `interp.groups`.
+`effects` skips that for the knockouts whose error has a bound: see `slight.py`.
 """
 
 import warnings
@@ -15,11 +16,13 @@ from functools import cache, cached_property, partial
 from itertools import product
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from mixlens.bars import Bar, bar
 from mixlens.errors import MixlensError, MixlensWarning, brief, require_integer
 from mixlens.interp import bootstrap
 from mixlens.interp.calling import Caller, Chunk, EditedModel, LayeredModel
@@ -35,6 +38,7 @@ from mixlens.interp.interventions.replacements import (
     Replacements,
     Values,
 )
+from mixlens.interp.interventions.slight import Distances, with_bound
 from mixlens.interp.interventions.values import Ablated
 from mixlens.interp.scoring import Scoring
 from mixlens.models.forward.backend import Edits, Shape, Site, Trace
@@ -42,7 +46,7 @@ from mixlens.models.loading.reader import callers_level
 from mixlens.seeds import derive_seed
 from mixlens.tasks.task import Batch, Predictor, require_size
 
-_CACHED_FLOATS = 2**27
+_CACHED_FLOATS = 2**27 + 2**26
 
 
 class Pass(NamedTuple):
@@ -60,8 +64,11 @@ class Experiment:
     Args:
         reference: the sequences that means and donors come from.
         removals: all that will be run, if known. Only their sites then get means and donors.
+        sites: further sites that need means and donors, such as those of neurons.
         reuse: keep the intact passes of small data, for an experiment that is run many times.
         donor: the model whose activations on the reference are used, if not `model` itself.
+        units: for the prompts of `run`, as in `Replacements.values`.
+        intervals: without them, the means of groups aren't kept.
     """
 
     def __init__(
@@ -71,8 +78,11 @@ class Experiment:
         reference: Batch | None,
         removals: Sequence[Removal] | None = None,
         *,
+        sites: Iterable[Site] = (),
         reuse: bool = False,
         donor: Any = None,
+        units: Int[Tensor, "row"] | None = None,
+        intervals: bool = True,
     ) -> None:
         self.model, self.options, self.reference = model, options, reference
         self.caller, self._reuse = Caller(model), reuse
@@ -83,12 +93,16 @@ class Experiment:
         if removals is not None and all(removal.edges is None for removal in removals):
             self._sites = [part.site for removal in removals for part in removal.parts]
             self._for_circuits = False
+        self._sites += sites
+        self._units, self._intervals = units, intervals
         self._passes: dict[tuple[Tensor, int], list[Pass]] = {}
 
     @cached_property
     def replacements(self) -> Replacements:
         ablation, seed = self.options.ablation, self.options.seed
-        own = Replacements(self._donor, ablation, self.reference, self._sites, seed)
+        own = Replacements(
+            self._donor, ablation, self.reference, self._sites, seed, intervals=self._intervals
+        )
         if self._for_circuits:
             own.note(*_never_ablated(self.graph.cfg))
         return own
@@ -125,9 +139,27 @@ class Experiment:
         groups = self.replacements.groups
         return (False, True) if groups is not None and groups.number > 1 else (False,)
 
+    def repeat_weights(self, chosen: Bool[Tensor, "batch pos"]) -> Float[Tensor, "batch"]:
+        """For how many prompts each one stands in the repeat within groups. Those with 0 are left out.
+
+        Means are shrunk, so the response to them is small, and a sample adds little noise to it.
+        """
+        weights, groups = chosen.any(dim=1).double(), self.replacements.groups
+        if groups is not None and groups.shrunk_by > 1:
+            rows = weights.nonzero()[:, 0]
+            weights[rows] = torch.from_numpy(
+                groups.sample(rows if self._units is None else self._units[rows])
+            )
+        return weights
+
     def mean(self, sums: bootstrap.Array, sizes: ArrayLike) -> bootstrap.Estimate:
         """The mean of `sums[batch, repeat, ...]`. Its interval includes the error of the means."""
-        return self.intervals.mean([sums[:, turn] for turn in range(sums.shape[1])], sizes)
+        estimate = self.intervals.mean([sums[:, turn] for turn in range(sums.shape[1])], sizes)
+        if sums.shape[1] == 1 or self.reference is None:
+            return estimate
+        n_prompts = int(np.asarray(sizes).reshape(len(sums), -1).any(axis=1).sum())
+        not_repeated = (sums[:, 0] == sums[:, 1]).all(axis=0)
+        return with_bound(estimate, n_prompts, len(self.reference), not_repeated)
 
     def passes(self, batch: Batch, chosen: Bool[Tensor, "batch pos"], room: int) -> Iterable[Pass]:
         """Each chunk's intact pass, with `room` for edits of that many floats a token."""
@@ -135,7 +167,7 @@ class Experiment:
         sizer = Caller(self.model, floats_per_token=room) if room else self.caller
 
         def intact(chunk: Chunk) -> Pass:
-            values, trace = partial(self.replacements.values, chunk), Trace()
+            values, trace = partial(self.replacements.values, chunk, units=self._units), Trace()
             if room:  # cutting an edge needs what its source wrote
                 starts = (Site("resid_pre", layer) for layer in range(cfg.n_layers))
                 logits, trace = self.caller.recorded(chunk, [*self.graph.writers, *starts])
@@ -152,7 +184,8 @@ class Experiment:
         """Whether the intact activations, the logits and all replacements are few enough to keep."""
         cfg, tokens = self.graph.cfg, int(chosen.any(dim=1).sum()) * chosen.shape[1]
         width = cfg.n_layers * (2 * cfg.d_model + cfg.n_heads * cfg.d_head)
-        copies = 1 + len(self.draws) * len(self.repeats)
+        shared = self.options.ablation in ("mean", "zero")  # by all prompts of a chunk
+        copies = 1 + len(self.draws) * (len(self.repeats) - shared)
         return bool(tokens * width * copies + chosen.sum() * cfg.d_vocab_out <= _CACHED_FLOATS)
 
     def run(
@@ -167,17 +200,16 @@ class Experiment:
         An ablated pass starts from the intact one, at the first layer that it changes. With several
         `repeats`, the index runs through the removals once for each.
         """
-        self._require_contrast(batch, chosen)
-        self.replacements.check_sample_sizes(chosen)
+        if not all(repeats):
+            self._require_contrast(batch, chosen)
+            self.replacements.check_sample_sizes(chosen)
         for at in sorted({at for removal in removals for at in removal.places}):
             select(at, batch.mask, "the positions after @")  # checks them
 
-        def ablated(intact: Pass) -> Iterator[tuple[int, int, Tensor]]:
+        def ablated(intact: Pass, progress: Bar) -> Iterator[tuple[int, int, Tensor]]:
             chunk, trace = intact.chunk, intact.trace
-            masks, known = (
-                PositionMasks(chunk),
-                None if isinstance(self.model, EditedModel) else trace,
-            )
+            masks = PositionMasks(chunk)
+            known = None if isinstance(self.model, EditedModel) else trace
             for draw, (repeat, grouped) in product(
                 self.draws if removals else (), enumerate(repeats)
             ):
@@ -185,10 +217,14 @@ class Experiment:
                 for index, removal in enumerate(removals, start=repeat * len(removals)):
                     edits = removal.edits(self.caller.backend, self.graph, values, masks, known)
                     yield index, draw, self.caller(chunk, edits, trace) if edits else intact.logits
+                    progress.advance(len(chunk.rows))
 
         cuts_edges = any(removal.edges is not None for removal in removals)
         room = self.graph.floats_per_token if cuts_edges else 0
-        return ((intact, ablated(intact)) for intact in self.passes(batch, chosen, room))
+        total = int(chosen.any(dim=1).sum()) * len(removals) * len(repeats) * len(self.draws)
+        with bar("ablated prompts", total) as progress:
+            for intact in self.passes(batch, chosen, room):
+                yield intact, ablated(intact, progress)
 
     def _require_contrast(self, batch: Batch, chosen: Bool[Tensor, "batch pos"]) -> None:
         ablation = self.options.ablation
@@ -220,34 +256,59 @@ class Experiment:
         """The intact metric, and its change under each removal, averaged over the draws.
 
         Both are summed over the scored positions that have the same number in `columns`. By default
-        there is one column for all of them.
+        there is one column for all of them. The second repeat is an estimate, for `mean` alone: it
+        is measured on a sample of the prompts, and not at all for a slight removal.
         """
         n_columns = 1 if columns is None else int(columns.max()) + 1
-        shape = len(repeats) * len(removals), len(batch) * n_columns
-        require_size("the effects on each prompt", 2 * shape[0] * shape[1])
-        baseline, changes = torch.zeros(shape[1]).double(), torch.zeros(shape, dtype=torch.float64)
-        for intact, ablated in self.run(batch, metric.chosen, removals, repeats):
+        size = 2 * len(repeats) * len(removals) * len(batch) * n_columns
+        require_size("the effects on each prompt", size)
+        if len(repeats) == 1:
+            baseline, changes = self._changes(batch, metric, removals, repeats[0], columns)
+            return baseline, changes[:, None]
+
+        distances = Distances(batch, metric.chosen, len(removals), self.options.seed)
+        baseline, changes = self._changes(batch, metric, removals, False, columns, distances)
+        repeated = changes.clone()
+        if strong := (~distances.slight).nonzero()[:, 0].tolist():
+            weights = self.repeat_weights(metric.chosen)
+            sample = replace(metric, chosen=metric.chosen & (weights > 0)[:, None])
+            _, again = self._changes(batch, sample, [removals[i] for i in strong], True, columns)
+            repeated[:, strong] += weights[:, None, None] * (again - changes[:, strong])
+        return baseline, torch.stack([changes, repeated], dim=1)
+
+    def _changes(
+        self,
+        batch: Batch,
+        metric: Scoring,
+        removals: Sequence[Removal],
+        grouped: bool,
+        columns: Int[Tensor, "batch pos"] | None,
+        distances: Distances | None = None,
+    ) -> tuple[Float[Tensor, "batch column"], Float[Tensor, "batch removal column"]]:
+        """`effects` for one repeat."""
+        n_columns, n_draws = 1 if columns is None else int(columns.max()) + 1, len(self.draws)
+        baseline = torch.zeros(len(batch) * n_columns, dtype=torch.float64)
+        changes = baseline.new_zeros(len(removals), len(baseline))
+        for intact, ablated in self.run(batch, metric.chosen, removals, [grouped]):
             score, cells = metric.for_chunk(intact.chunk, intact.logits), intact.chunk.places()[0]
+            count = distances and distances.for_chunk(intact.chunk, intact.logits, n_draws)
             if columns is not None:
                 cells = n_columns * cells + intact.chunk.take(columns)
             before = score(intact.logits).double()
             baseline.index_add_(0, cells, before)
             for index, _, logits in ablated:
                 change = score(logits).double() - before
-                changes[index].index_add_(0, cells, change, alpha=1 / len(self.draws))
-        changes = changes.view(len(repeats), len(removals), len(batch), n_columns)
-        return baseline.view(len(batch), n_columns), changes.movedim(2, 0)
+                changes[index].index_add_(0, cells, change, alpha=1 / n_draws)
+                if count:
+                    count(index, logits)
+        changes = changes.view(len(removals), len(batch), n_columns)
+        return baseline.view(len(batch), n_columns), changes.transpose(0, 1)
 
     def sums(
-        self,
-        batch: Batch,
-        metric: Scoring,
-        removals: Sequence[Removal],
-        *,
-        repeats: Sequence[bool] = (False,),
-    ) -> tuple[Float[Tensor, "batch"], Float[Tensor, "batch repeat*removal"]]:
-        """`effects` summed over all scored positions, with the repeats side by side."""
-        baseline, changes = self.effects(batch, metric, removals, repeats)
+        self, batch: Batch, metric: Scoring, removals: Sequence[Removal]
+    ) -> tuple[Float[Tensor, "batch"], Float[Tensor, "batch removal"]]:
+        """`effects` summed over all scored positions, with no repeat."""
+        baseline, changes = self.effects(batch, metric, removals, [False])
         return baseline[:, 0], changes.flatten(1)
 
 
@@ -355,7 +416,8 @@ def applied(
             sampling = replace(sampling, seed=derive_seed(options.seed, "reference"))
         batch = sampling.batch(source)
         reference = sampling.reference_for(batch)
-    predictor = AblatedModel(Experiment(model, options, reference, [removal]), removal, draw, name)
+    experiment = Experiment(model, options, reference, [removal], intervals=False)
+    predictor = AblatedModel(experiment, removal, draw, name)
     if batch is not None and sampling.makes_counterfactuals(batch):
         predictor.prompts = batch
     for message in predictor.replacements.warnings():

@@ -1,7 +1,7 @@
 """The options of an ablation experiment, and its data: the prompts and the reference."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self, TypeVar, get_args
 
@@ -58,6 +58,12 @@ class AblationOptions(Checked):
     seed: Seed = 0
     _language: Language = field(default_factory=Language, repr=False, compare=False)
     _source: Any = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def of(cls, model: Any, arguments: Mapping[str, Any]) -> Self:
+        """Those of an analysis's arguments that are options of an ablation, `tokenised`."""
+        names = {each.name for each in fields(cls)} & arguments.keys()
+        return cls(**{name: arguments[name] for name in names}).tokenised(model)
 
     def tokenised(self, model: Any) -> Self:
         """With text turned into the tokens of `model`, unless it names a kind of counterfactual."""

@@ -5,10 +5,9 @@ whose activation a prompt gets in resample ablation. `Replacements.values` gives
 for a chunk of prompts, and `replace_parts` turns them into the edits of a forward pass.
 """
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Literal
 
 import numpy as np
@@ -49,6 +48,9 @@ Labels = Int[np.ndarray, "batch"]
 class Replacements:
     """One kind of ablation for one model, with its means and donors frozen.
 
+    Args:
+        intervals: whether the values will also be asked for within groups.
+
     Attributes:
         groups: those from which the sampling error of means or donors is found, if they have any.
     """
@@ -60,6 +62,8 @@ class Replacements:
         reference: Batch | None,
         sites: Iterable[Site],
         seed: int = 0,
+        *,
+        intervals: bool = True,
     ) -> None:
         if reference is None and ablation not in ("noise", "zero"):
             raise MixlensError(
@@ -78,9 +82,13 @@ class Replacements:
         self._reference, self._lengths = reference, reference.mask.sum(dim=1)
         if ablation in FROM_A_SAMPLE:
             powers = {"resample": 0, "mean": 1, "matched_noise": 2}[ablation]
-            width = powers * sum(math.prod(self._width(site)) for site in self._sites)
+            # By the model's size and not by the sites, so that all its experiments share groups.
+            cfg = caller.backend.cfg
+            width = powers * cfg.n_layers * (cfg.n_heads * cfg.d_head + cfg.d_model)
             room = _FLOATS_FOR_GROUPS // max(1, width * reference.mask.shape[1])
-            self.groups = Groups.for_reference(len(reference), seed, most=max(4, room))
+            self.groups = Groups.for_reference(
+                len(reference), seed, max(4, room) if intervals else 1
+            )
             if ablation == "mean":
                 self.groups = self.groups.with_shrinking()
             if powers:
@@ -164,20 +172,17 @@ class Replacements:
                 f"a prompt has {length} tokens, but the reference's longest has {longest}, so "
                 "later positions have no mean: give a reference with longer sequences"
             )
-        places = torch.arange(length).clamp(max=longest - 1)
-        # The groups' means take a forward pass, which can't run inside the hook that calls `at`.
-        by_group = {} if labels is None else self._moments.by_group
+        places = slice(length) if length <= longest else torch.arange(length).clamp(max=longest - 1)
 
         def at(site: Site) -> Tensor:
-            moments = self._moments.whole[site][:, :, places]
-            if labels is not None and self.groups is not None:
-                error = by_group[site][:, :, places] - moments
-                moments = (moments + error / self.groups.shrunk_by).float()[labels]
+            moments = self._moments.whole if labels is None else self._moments.by_group
+            table = moments[site][:, :, places]
+            table = table if labels is None else table[labels]
+            mean = self._moments.origin[site][places] + table[:, 0]
             if self.ablation == "mean":
-                return moments[:, 0]  # the first moment
-            mean, square = moments.unbind(dim=1)
-            spread = (square - mean**2).clamp(min=0).sqrt().float()
-            return mean.float() + spread * self._noise(chunk.rows.tolist(), length, draw, site)
+                return mean
+            spread = (table[:, 1] - table[:, 0] ** 2).clamp(min=0).sqrt()
+            return mean + spread * self._noise(chunk.rows.tolist(), length, draw, site).to(mean)
 
         return cache(at)
 
@@ -260,59 +265,61 @@ class Moments:
     position that fewer than 16 reach, the 16 longest all count, the shorter by their last position.
 
     Attributes:
+        origin: one sequence's activations. The moments are about these, which keeps float32 exact
+            enough where an activation is far larger than its spread.
         whole: the moments over the whole reference, as a single group.
+        by_group: each group's own, drawn towards `whole` as `Groups.shrunk_by` says. They are taken
+            to first order, so they exist even where a group has no sequence.
         borrowing_from: the first position at which shorter sequences count.
     """
 
     def __init__(
         self, caller: Caller, reference: Batch, sites: Sequence[Site], powers: int, groups: Groups
     ) -> None:
-        self._caller, self._reference, self._sites = caller, reference, sites
-        self._powers, self._groups, lengths = powers, groups, reference.mask.sum(dim=1)
+        lengths = reference.mask.sum(dim=1)
         self.borrowing_from = int(lengths.topk(min(FEWEST_FOR_A_MEAN, len(lengths))).values[-1])
-        self._counted = reference.mask | (lengths >= self.borrowing_from)[:, None]
-        self._counts = self._counted.sum(dim=0).double()
-        sums = self._sums(torch.zeros_like(lengths), 1, centres=None)
-        self.whole = {
-            site: total / _by_position(self._counts, total) for site, total in sums.items()
-        }
+        counted = reference.mask | (lengths >= self.borrowing_from)[:, None]
+        counted = counted[:, : int(lengths.max())]
+        labels = torch.from_numpy(groups.of(range(len(reference))))
+        self.origin: dict[Site, Float[Tensor, "pos *width"]] = {}
+        self.whole: Table = {}
+        self.by_group: Table = {}
+        for chunk, trace in caller.activations(reference, sites):
+            for site, x in trace.items():
+                self._add(site, x, chunk, counted[chunk.rows], labels[chunk.rows], powers, groups)
 
-    @cached_property
-    def by_group(self) -> Table:
-        """Each group's own moments, to first order, which exist even where it has no sequence."""
-        labels = torch.from_numpy(self._groups.of(range(len(self._reference))))
-        table = self._sums(labels, self._groups.number, centres=self.whole)
-        for site, total in table.items():
-            total *= _by_position(self._groups.number / self._counts, total)
-            total += self.whole[site]
-        return table
+        counts = torch.zeros(groups.number, counted.shape[1]).index_add(0, labels, counted.float())
+        for site, sums in self.by_group.items():
+            own = _expand(counts[:, None].to(sums), sums)
+            total = own.sum(dim=0)
+            self.whole[site] = whole = sums.sum(dim=0, keepdim=True) / total
+            sums.addcmul_(own, whole, value=-1)
+            sums.mul_(groups.number / groups.shrunk_by / total).add_(whole)
 
-    def _sums(self, labels: Int[Tensor, "batch"], number: int, centres: Table | None) -> Table:
-        """The sums of each label's activations. With `centres`, of their deviations, in float32."""
-        sums: Table = {}
-        length, dtype = len(self._counts), torch.float64 if centres is None else torch.float32
-        for chunk, trace in self._caller.activations(self._reference, self._sites):
-            counted = self._counted[chunk.rows]
-            reach = length if counted[:, -1].any() else chunk.tokens.shape[1]
+    def _add(
+        self,
+        site: Site,
+        x: Float[Tensor, "batch pos *width"],
+        chunk: Chunk,
+        counted: Bool[Tensor, "batch longest"],
+        labels: Int[Tensor, "batch"],
+        powers: int,
+        groups: Groups,
+    ) -> None:
+        """Add a chunk to the sums in `by_group`. The first chunk begins with the longest sequence."""
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        if site not in self.origin:
+            self.origin[site] = x[0].clone()
+            self.by_group[site] = x.new_zeros(groups.number, powers, *x.shape[1:])
+        reach = counted.shape[1] if counted[:, -1].any() else x.shape[1]
+        if not chunk.lengths.eq(reach).all():
             places = torch.minimum(torch.arange(reach), chunk.lengths[:, None] - 1)
-            for site, values in trace.items():
-                x = values.cpu()
-                if not chunk.lengths.eq(reach).all():
-                    x = x[torch.arange(len(x))[:, None], places]
-                x = x.to(dtype)
-                x = x[:, None] if self._powers == 1 else torch.stack([x, x * x], dim=1)
-                if centres is not None:
-                    x = x - centres[site][:, :, :reach].to(dtype)
-                if not counted[:, :reach].all():
-                    x = x.where(counted[:, None, :reach][(..., *[None] * (x.ndim - 3))], 0)
-                if site not in sums:
-                    sums[site] = x.new_zeros(number, self._powers, length, *x.shape[3:])
-                sums[site][:, :, :reach].index_add_(0, labels[chunk.rows], x)
-        return sums
-
-
-def _by_position(values: Float[Tensor, "pos"], like: Tensor) -> Tensor:
-    return values.view(-1, *[1] * (like.ndim - 3))
+            x = x[torch.arange(len(x))[:, None], places]
+        x = x - self.origin[site][:reach]
+        if not counted[:, :reach].all():
+            x = x.where(_expand(counted[:, :reach].to(x.device), x), 0)
+        x = x[:, None] if powers == 1 else torch.stack([x, x * x], dim=1)
+        self.by_group[site][:, :, :reach].index_add_(0, labels.to(x.device), x)
 
 
 def _expand(mask: Tensor, like: Tensor) -> Tensor:

@@ -225,7 +225,7 @@ _ENTRIES = [
     ),
     Entry(
         "knockout",
-        lambda: catalogue.heads.heads_or_parts,
+        lambda: ml.knockout,
         "Which heads matter?",
         summary=lambda: catalogue.heads.knockout_summary,
         plots=lambda: [figures.heads.knockout_figures],

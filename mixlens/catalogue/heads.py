@@ -1,11 +1,9 @@
 """Summaries of what heads do and attend to, and of probes."""
 
 from collections.abc import Mapping
-from typing import Annotated
 
 import pandas as pd
 import xarray as xr
-from annotated_types import Ge
 
 from mixlens.catalogue.entry import Tables
 from mixlens.catalogue.sentences import (
@@ -16,104 +14,10 @@ from mixlens.catalogue.sentences import (
     setting,
 )
 from mixlens.catalogue.summary import Summary
-from mixlens.interp.analyses.knockouts import TOLERANCE, ByPosition, ablate, by_head
 from mixlens.interp.axes import first_seed, in_space
-from mixlens.interp.declaring import analysis
-from mixlens.interp.inputs.batches import Data, Tokens
-from mixlens.interp.inputs.options import (
-    DRAWS,
-    N_SEQUENCES,
-    Counterfactual,
-    Draws,
-    Seed,
-    Sequences,
-    Token,
-)
-from mixlens.interp.inputs.parts import Parts
-from mixlens.interp.inputs.positions import Positions
-from mixlens.interp.interventions.replacements import Ablation
-from mixlens.interp.lift import Source
-from mixlens.interp.scoring import Metric
 from mixlens.interp.tables import further_tables, table
-from mixlens.signatures import Count
 
 _OF_DECOMPOSITION = ["ood_kl", "predicted_ood_kl", "weight", "explained"]
-
-
-@analysis()
-def heads_or_parts(
-    model: Source,
-    data: Data | None = None,
-    *,
-    parts: Parts | None = None,
-    at: Positions = None,
-    by_position: ByPosition | None = None,
-    groups: Tokens | None = None,
-    tolerance: Annotated[float, Ge(0)] = TOLERANCE,
-    ablation: Ablation = "mean",
-    metric: Metric | None = None,
-    positions: Positions = None,
-    labels: Tokens | None = None,
-    answers: Tokens | None = None,
-    reference: Data | Counterfactual | None = None,
-    pad_token: Token | None = None,
-    bos: bool | None = None,
-    batch_size: Count | None = None,
-    draws: Draws = DRAWS,
-    n_sequences: Sequences = N_SEQUENCES,
-    seed: Seed = 0,
-) -> xr.Dataset:
-    """Knock out each head, or the given parts, and report how the metric changes.
-
-    Args:
-        model: a model, or a `Series` or a `Sweep` of them.
-        data: a task to sample, or prompts as tokens or text. By default a run's own task.
-        parts: the sets to knock out in turn, such as "0.1 mlp1", "*.3", "all but 0.1" or "0.1@9:13",
-            or a family: "heads", "mlps", "all", "layers", "indices", "all-but-one" or "pairs".
-        at: the positions at which the knockout acts, written as `positions` are. By default all.
-        by_position: also give the effect on each "scored" position, or that of a knockout at each
-            single "ablated" position, or "both".
-        groups: a label for each prompt, to give the effects within each group too.
-        tolerance: the harm, in the metric's units, that a part must be sure to do to be `necessary`.
-        ablation: what replaces a part's output: its "mean" over the reference, its output on another
-            sequence ("resample") or on the "counterfactual", "matched_noise", N(0, 1) "noise" or "zero".
-        metric: "loss", "kl" from the intact model, "kl_truth", "accuracy", "logit_diff" or
-            "prob_diff". By default "loss", and with `answers` "logit_diff".
-        positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all, and
-            for "logit_diff" the last.
-        labels: targets in place of the next tokens, with -100 for none.
-        answers: the pair (right, wrong) for "logit_diff" and "prob_diff", or a pair for each prompt.
-        reference: the data that means and resampled outputs come from; by default `data`. For
-            counterfactual ablation, a prompt for each prompt, or "component" or "shuffled".
-        pad_token: a token that is padding, or -1 for none. By default the tokenizer's own.
-        bos: whether text gets the tokenizer's start token. By default as the tokenizer does.
-        batch_size: prompts in one forward pass; by default as many as suit the memory.
-        draws: how many draws of noise or of resampled outputs are averaged.
-        n_sequences: how many sequences to sample from a task.
-        seed: seeds the sample, any noise, and the resampling behind the intervals.
-    """
-    result = ablate(
-        model,
-        data,
-        "heads" if parts is None else parts,
-        at=at,
-        by_position=by_position,
-        groups=groups,
-        tolerance=tolerance,
-        ablation=ablation,
-        metric=metric,
-        positions=positions,
-        labels=labels,
-        answers=answers,
-        reference=reference,
-        pad_token=pad_token,
-        bos=bos,
-        batch_size=batch_size,
-        draws=draws,
-        n_sequences=n_sequences,
-        seed=seed,
-    )
-    return by_head(result) if parts is None else result
 
 
 def knockout_summary(result: xr.Dataset) -> Summary:

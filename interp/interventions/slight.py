@@ -1,0 +1,79 @@
+"""Knockouts that hardly change the predictions, whose intervals need no second run.
+
+Where a model responds linearly to a part, an error in the part's mean moves the effect by the mean
+gradient times that error. The effects on single prompts vary by the same product with one prompt's
+deviation from the mean, and by more where the gradient varies too. So the means of N sequences add
+at most the variance of N prompts. Where it doesn't respond linearly they can add ten times as much,
+which neither this bound nor the intact model's gradient shows.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from mixlens.interp.bootstrap import Estimate
+from mixlens.interp.calling import Chunk
+from mixlens.interp.scoring import normalised
+from mixlens.seeds import stream
+from mixlens.tasks.task import Batch
+
+SLIGHT = 0.05
+_POSITIONS = 512
+
+
+class Distances:
+    """How far each removal moves the predictions, at a sample of the scored positions.
+
+    A removal is slight if that is under `SLIGHT` of their distance from the null, by two measures.
+    KL alone would miss a change behind a saturated softmax, and the variance of the logits alone
+    would miss one that is small beside the logits of impossible tokens.
+    """
+
+    def __init__(
+        self, batch: Batch, chosen: Bool[Tensor, "batch pos"], n_removals: int, seed: int
+    ) -> None:
+        draws = torch.from_numpy(stream(seed, "slight").random(chosen.shape))
+        self._batch, self._sampled = batch, chosen & (draws * chosen.sum() < _POSITIONS)
+        self._moved, self._from_null = torch.zeros(n_removals, 2), torch.zeros(2)
+
+    def for_chunk(
+        self, chunk: Chunk, intact: Float[Tensor, "selected vocab"], draws: int
+    ) -> Callable[[int, Tensor], None]:
+        """A function that counts the logits of one draw of the removal with that index."""
+        output, sampled = self._batch.output, chunk.take(self._sampled).nonzero()[:, 0]
+        before = normalised(intact[sampled], self._batch)
+        possible = before.isfinite()
+
+        def distance(after: Tensor) -> Float[Tensor, "2"]:
+            change = (after - before).where(possible, 0)
+            if not output.real:
+                change -= change.mean(dim=1, keepdim=True)
+            return torch.stack([output.divergence(before, after).sum(), change.square().sum()])
+
+        def count(index: int, logits: Tensor) -> None:
+            self._moved[index] += distance(normalised(logits[sampled], self._batch)) / draws
+
+        self._from_null += distance(output.null(before))
+        return count
+
+    @property
+    def slight(self) -> Bool[Tensor, "removal"]:
+        return (self._moved < SLIGHT * self._from_null).all(dim=1)
+
+
+def with_bound(estimate: Estimate, n_prompts: int, n_reference: int, where: ArrayLike) -> Estimate:
+    """Widen an interval over prompts by the most that the reference adds to a slight effect.
+
+    Means from N sequences also bias an effect by 1/N of itself: towards 0 if they are the prompts.
+    """
+    value, low, high = estimate
+    factor = np.sqrt(1 + n_prompts / n_reference)
+    with np.errstate(invalid="ignore"):
+        bias = abs(value) / (n_reference - 1)
+        ends = value - factor * (value - low) - bias, value + factor * (high - value) + bias
+    wider = estimate.covering(Estimate(value, *ends))
+    return Estimate(value, np.where(where, wider.low, low), np.where(where, wider.high, high))
