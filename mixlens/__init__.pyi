@@ -37,6 +37,7 @@ from .interp.analyses.loss import kl as kl
 from .interp.analyses.loss import loss as loss
 from .interp.analyses.markov_probes import markov_probes as markov_probes
 from .interp.analyses.probes import probe as probe
+from .interp.analyses.screening import screen as screen
 from .interp.analyses.span import attention_span as attention_span
 from .interp.analyses.span import causal_profile as causal_profile
 from .interp.analyses.specialization import specialization as specialization

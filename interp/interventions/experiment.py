@@ -39,6 +39,7 @@ from mixlens.interp.interventions.replacements import (
     Values,
 )
 from mixlens.interp.interventions.slight import Distances, with_bound
+from mixlens.interp.interventions.stacking import copies_that_fit, edited_logits
 from mixlens.interp.interventions.values import Ablated
 from mixlens.interp.scoring import Scoring
 from mixlens.models.forward.backend import Edits, Shape, Site, Trace
@@ -201,22 +202,24 @@ class Experiment:
         `repeats`, the index runs through the removals once for each.
         """
         if not all(repeats):
-            self._require_contrast(batch, chosen)
-            self.replacements.check_sample_sizes(chosen)
+            self.check(batch, chosen)
         for at in sorted({at for removal in removals for at in removal.places}):
             select(at, batch.mask, "the positions after @")  # checks them
 
         def ablated(intact: Pass, progress: Bar) -> Iterator[tuple[int, int, Tensor]]:
-            chunk, trace = intact.chunk, intact.trace
-            masks = PositionMasks(chunk)
-            known = None if isinstance(self.model, EditedModel) else trace
-            for draw, (repeat, grouped) in product(
-                self.draws if removals else (), enumerate(repeats)
-            ):
+            chunk, logits, trace, _ = intact
+            backend, masks = self.caller.backend, PositionMasks(chunk)
+            edited = isinstance(self.model, EditedModel)
+            known, most = None if edited else trace, 1
+            if backend.unmodified and not edited:  # a user's hook may count on the prompts' rows
+                most = copies_that_fit(chunk, logits, self.options.batch_size)
+            draws = self.draws if removals else ()
+            for draw, (repeat, grouped) in product(draws, enumerate(repeats)):
                 values = intact.values(draw, grouped)
-                for index, removal in enumerate(removals, start=repeat * len(removals)):
-                    edits = removal.edits(self.caller.backend, self.graph, values, masks, known)
-                    yield index, draw, self.caller(chunk, edits, trace) if edits else intact.logits
+                edits = (each.edits(backend, self.graph, values, masks, known) for each in removals)
+                passes = edited_logits(self.caller, chunk, logits, trace, edits, most)
+                for index, after in enumerate(passes, start=repeat * len(removals)):
+                    yield index, draw, after
                     progress.advance(len(chunk.rows))
 
         cuts_edges = any(removal.edges is not None for removal in removals)
@@ -225,6 +228,11 @@ class Experiment:
         with bar("ablated prompts", total) as progress:
             for intact in self.passes(batch, chosen, room):
                 yield intact, ablated(intact, progress)
+
+    def check(self, batch: Batch, chosen: Bool[Tensor, "batch pos"]) -> None:
+        """Refuse a reference that is too like the prompts, and warn of a small one."""
+        self._require_contrast(batch, chosen)
+        self.replacements.check_sample_sizes(chosen)
 
     def _require_contrast(self, batch: Batch, chosen: Bool[Tensor, "batch pos"]) -> None:
         ablation = self.options.ablation

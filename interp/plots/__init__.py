@@ -66,6 +66,7 @@ from mixlens.interp.plots.mechanisms import (
 )
 from mixlens.interp.plots.phases import ood_map, phase_diagram
 from mixlens.interp.plots.saving import save
+from mixlens.interp.plots.screening import screen
 
 __all__ = [
     "accuracy_over_training",
@@ -108,6 +109,7 @@ __all__ = [
     "response_curve",
     "response_error",
     "save",
+    "screen",
     "span",
     "specialization",
     "specialization_over_training",

@@ -9,3 +9,4 @@ from . import figures as figures
 from . import heads as heads
 from . import hypotheses as hypotheses
 from . import parts as parts
+from . import screening as screening

@@ -239,6 +239,15 @@ _ENTRIES = [
         recorded_as="ablate",
     ),
     Entry(
+        "screen",
+        lambda: ml.screen,
+        "Which neurons matter?",
+        summary=lambda: catalogue.screening.screen_summary,
+        plots=lambda: [figures.screening.screen_figures],
+        main="effect",
+        defaults={"checkpoints": 1},
+    ),
+    Entry(
         "patch",
         lambda: ml.circuits.patch,
         "Which activations carry the difference?",

@@ -50,7 +50,7 @@ QUESTIONS = {
         "control residuals markov-probes"
     ),
     "How well it predicts": "loss kl grammar",
-    "Which heads matter": "knockout attribute specialization best-specialization",
+    "Which heads and neurons matter": "knockout screen attribute specialization best-specialization",
     "Circuits": "hypothesis discover faithfulness patch path-patch logit-attribution",
     "Causal tests": "graft-sweep clamp-layers swap-chains causes",
     "Inside the model": (

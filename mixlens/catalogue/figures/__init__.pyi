@@ -9,3 +9,4 @@ from . import files as files
 from . import generic as generic
 from . import heads as heads
 from . import hypotheses as hypotheses
+from . import screening as screening

@@ -12,7 +12,9 @@ import mixlens as ml
 from mixlens.interp.calling import Chunk
 from mixlens.interp.groups import Groups, Intervals
 from mixlens.interp.inputs.parts import Part
+from mixlens.interp.interventions.cutting import Removal
 from mixlens.interp.interventions.experiment import Experiment
+from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.verdicts import Criterion
 
 TASK = ml.MarkovMixture(4, 4, length=10)
@@ -237,3 +239,19 @@ def test_a_response_on_few_prompts_allows_for_rare_ones():
     assert all(
         each["p_heads_low"].item() <= truth <= each["p_heads_high"].item() for each in results
     )
+
+
+def test_a_slight_knockout_isnt_repeated_and_still_covers_a_small_reference(random_model):
+    model, options = random_model(d_vocab=4), {"metric": first_logit, "n_sequences": 200}
+    with torch.no_grad():
+        model.blocks[1].mlp.W_out *= 0.01
+    chosen = AblationOptions(**options).prompts(TASK, None, "loss")
+    removals = [Removal([Part(1)]), Removal([Part(0)])]
+    experiment = Experiment(model, chosen.options, chosen.reference, removals)
+    changes = experiment.effects(chosen.batch, chosen.scoring, removals, experiment.repeats)[1]
+    assert (changes[:, 0] != changes[:, 1]).sum(dim=0)[:, 0].tolist() == [0, 14 * 5]
+
+    truth = ml.ablate(model, TASK, "mlp1", metric=first_logit, n_sequences=3000)["effect"]
+    references = (TASK.sample(16, seed=100 + seed) for seed in range(20))
+    results = [ml.ablate(model, TASK, "mlp1", reference=each, **options) for each in references]
+    assert sum(r["effect_low"] <= truth <= r["effect_high"] for r in results) >= 17

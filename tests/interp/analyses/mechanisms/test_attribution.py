@@ -303,3 +303,19 @@ def test_every_analysis_gives_the_intact_weights_of_decompose(case):
         assert result["space"] == expected["space"]
         for name in ("weight", "weight_low", "weight_high", "r2"):
             np.testing.assert_allclose(result[name], expected[name], atol=1e-4)
+
+
+def test_sets_of_neurons_equal_knocking_out_and_decomposing_by_hand(random_model):
+    model, parts = random_model(d_vocab=TASK.d_vocab), ["mlp0.0:8", "mlp1.3 0.1"]
+    options = {"ablation": "zero", "describe": "none", "n_sequences": 20}
+    result = ml.attribute(model, TASK, parts=parts, shapley=True, **options)
+
+    def change(text):
+        without = ml.Knockout(text, ablation="zero").apply(model)
+        return (
+            ml.decompose(without, TASK, controls=False, n_sequences=20)["weight"] - result["weight"]
+        )
+
+    np.testing.assert_allclose(result["weight_change"], [change(each) for each in parts], atol=1e-5)
+    np.testing.assert_allclose(result["shapley"].sum("part"), change(" ".join(parts)), atol=1e-5)
+    assert ml.summary(result).table["part"].tolist() == parts
