@@ -209,11 +209,19 @@ def scoring(
         return Scoring(metric, chosen, lambda c, _: partial(score, batch, chunk=c), harm)
     truth = truth_of(batch) if metric == "kl_truth" else None
 
-    def kl_from(chunk: Chunk, intact: Tensor) -> Scorer:
-        p = normalised(intact, batch) if truth is None else chunk.take(truth)
-        return lambda logits: batch.output.divergence(p, normalised(logits, batch))
+    def kl(chunk: Chunk, intact: Tensor) -> Scorer:
+        return kl_from(batch, intact) if truth is None else partial(_kl, batch, chunk.take(truth))
 
-    return Scoring(metric, for_kl(batch, chosen), kl_from, 1)
+    return Scoring(metric, for_kl(batch, chosen), kl, 1)
+
+
+def kl_from(batch: Batch, intact: Float[Tensor, "selected vocab"]) -> Scorer:
+    """KL(intact ‖ any logits of the same positions)."""
+    return partial(_kl, batch, normalised(intact, batch))
+
+
+def _kl(batch: Batch, p: Predictions, logits: Tensor) -> Float[Tensor, "selected"]:
+    return batch.output.divergence(p, normalised(logits, batch))
 
 
 def _correct(batch: Batch, logits: Tensor, chunk: Chunk) -> Float[Tensor, "selected"]:

@@ -140,8 +140,8 @@ def require_no_neurons(text: str) -> None:
     for match in _WORD.finditer(text):
         if match["neurons"]:
             raise MixlensError(
-                f"{match[0]} names neurons, which only a knockout of a trained model takes, and not "
-                f'after "all but": name the whole mlp{match["mlp"]} here'
+                f"{match[0]} names neurons, which can't be grafted, kept, changed in training or "
+                f'named after "all but": name the whole mlp{match["mlp"]} here'
             )
 
 

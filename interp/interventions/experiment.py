@@ -231,10 +231,10 @@ class Experiment:
 
     def check(self, batch: Batch, chosen: Bool[Tensor, "batch pos"]) -> None:
         """Refuse a reference that is too like the prompts, and warn of a small one."""
-        self._require_contrast(batch, chosen)
+        self.require_contrast(batch, chosen)
         self.replacements.check_sample_sizes(chosen)
 
-    def _require_contrast(self, batch: Batch, chosen: Bool[Tensor, "batch pos"]) -> None:
+    def require_contrast(self, batch: Batch, chosen: Bool[Tensor, "batch pos"]) -> None:
         ablation = self.options.ablation
         if (
             self.reference is None

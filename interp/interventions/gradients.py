@@ -7,7 +7,7 @@ it is the KL between the predictions before and after. That KL is the mean of ½
 are drawn from the model's own predictions, which real targets nearly are.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -23,19 +23,15 @@ from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.experiment import Experiment
 from mixlens.interp.interventions.prompts import Prompts
 from mixlens.interp.interventions.replacements import acting_positions
-from mixlens.interp.scoring import normalised
-from mixlens.models.forward.backend import Site, Trace
+from mixlens.interp.scoring import Scorer, normalised
+from mixlens.models.forward.backend import Edits, Site, Trace
+from mixlens.models.forward.patterns import chained
 from mixlens.seeds import stream
 from mixlens.tasks.output import Gaussian
 
 ByPart = Float[Tensor, "part"]
 """A number for each head or neuron of the first site, then of the next. A whole MLP has one."""
 Objective = Callable[[Chunk, Float[Tensor, "selected vocab"]], Float[Tensor, "selected"]]
-
-_NO_GRADIENT = (
-    "screening needs the gradient of the metric, and {} has none: use loss, kl, logit_diff, or a "
-    "function that computes with torch alone"
-)
 
 
 def estimated_effects(
@@ -82,7 +78,7 @@ def _products(
     sums = torch.zeros((), dtype=torch.float64)
     with bar("gradients of prompts", int(prompts.rows.sum())) as progress:
         for chunk in sizer.chunks(prompts.batch, chosen, prompts.options.batch_size):
-            traced = _gradients(experiment.caller, chunk, sites, objective, prompts.scoring.name)
+            traced = gradients(experiment.caller, chunk, partial(objective, chunk), sites)
             where = acting_positions(at, chunk)
             for draw in experiment.draws:
                 values = experiment.replacements.values(chunk, draw)
@@ -106,24 +102,29 @@ def _product(
 
 
 @torch.enable_grad()  # type: ignore[no-untyped-call]
-def _gradients(
-    caller: Caller, chunk: Chunk, sites: Sequence[Site], objective: Objective, name: str
+def gradients(
+    caller: Caller, chunk: Chunk, score: Scorer, sites: Iterable[Site], edits: Edits | None = None
 ) -> dict[Site, tuple[Tensor, Tensor]]:
-    """The activation at each site, and the gradient there of the objective's sum."""
+    """The activation at each site after any `edits`, and the gradient there of the summed score."""
     trace: Trace = {}
 
     def watch(site: Site, x: Tensor) -> Tensor:
         return trace.setdefault(site, x if x.requires_grad else x.detach().requires_grad_())
 
-    logits = caller.differentiable(chunk, {site: partial(watch, site) for site in sites})
+    watchers = {site: partial(watch, site) for site in sites}
+    logits = caller.differentiable(chunk, chained(edits or {}, watchers))
     try:
-        total = objective(chunk, logits).sum()
-        gradients = torch.autograd.grad(total, list(trace.values()), materialize_grads=True)
+        by_site = torch.autograd.grad(
+            score(logits).sum(), [*trace.values()], materialize_grads=True
+        )
     except RuntimeError as error:
         if "grad" not in str(error):  # as from .numpy(), or from a result that needs no gradient
             raise
-        raise MixlensError(_NO_GRADIENT.format(name)) from error
-    return {site: (trace[site].detach(), g) for site, g in zip(trace, gradients, strict=True)}
+        raise MixlensError(
+            "this metric has no gradient: use loss, kl, logit_diff, or a function that computes "
+            "smoothly and with torch alone"
+        ) from error
+    return {site: (trace[site].detach(), g) for site, g in zip(trace, by_site, strict=True)}
 
 
 def _random_loss(prompts: Prompts, chunk: Chunk, logits: Tensor) -> Float[Tensor, "selected"]:

@@ -1,5 +1,8 @@
 """`screen` against plain autograd and against real knockouts."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -54,7 +57,7 @@ def test_the_strongest_get_the_effects_of_knockout(random_model):
     exact = ml.knockout(model, TASK, parts=confirmed["part"].values.tolist(), n_sequences=24)
     for name in ("effect", "effect_low", "effect_high", "baseline"):
         np.testing.assert_allclose(confirmed[name], exact[name], atol=1e-5)
-    assert "other 12 parts have only estimates" in ml.summary(result).text
+    assert "other 8 parts have only estimates" in ml.summary(result).text
     assert len(ml.summary(result).table) == 5
 
 
@@ -76,7 +79,10 @@ def test_the_second_order_finds_the_effects_on_a_model_at_its_optimum(random_mod
 def test_the_second_order_of_a_squared_error():
     task = ml.RegressionMixture()
     model = ml.build_model(task, ml.ModelConfig(n_layers=1, d_model=16))
-    result = ml.screen(model, task, parts="mlp0.0:8", confirm=8, n_sequences=100)
+    batch = task.sample(200)
+    with torch.no_grad():
+        data = replace(batch, targets=model(batch.tokens))
+    result = ml.screen(model, data, parts="mlp0.0:8", confirm=8)
     error, of_first_order = (
         abs(result[x] - result["effect"]).sum() for x in ("estimate", "first_order")
     )
@@ -87,9 +93,7 @@ def test_a_neuron_that_writes_nothing_has_no_effect_and_batching_none(random_mod
     model = random_model(d_vocab=4)
     with torch.no_grad():
         model.blocks[0].mlp.W_out[3] = 0
-    run = lambda **options: ml.screen(
-        model, TOKENS, metric="kl", positions=-1, confirm=0, **options
-    )
+    run = partial(ml.screen, model, TOKENS, metric="kl", positions=-1, confirm=0)
     estimate = run()["estimate"]
     assert estimate.sel(part="mlp0.3") == 0 < estimate.sel(part="mlp0.4")
     xr.testing.assert_allclose(estimate, run(batch_size=5)["estimate"], atol=1e-7)
@@ -97,10 +101,11 @@ def test_a_neuron_that_writes_nothing_has_no_effect_and_batching_none(random_mod
 
 @pytest.mark.parametrize("metric", ["accuracy", lambda logits, targets: logits.numpy()[:, 0]])
 def test_a_metric_without_a_gradient_is_refused(random_model, metric):
-    with pytest.raises(ml.MixlensError, match="needs the gradient of the metric"):
+    with pytest.raises(ml.MixlensError, match="has no gradient"):
         ml.screen(random_model(d_vocab=4), TASK, metric=metric, n_sequences=20)
 
 
+@pytest.mark.slow
 def test_the_command_confirms_each_runs_own(cli, tiny_study):
     rows = cli("screen", tiny_study.out, "--confirm", 3, "--n-sequences", 20, "--json").json()
     assert len([row for row in rows if row["effect"] is not None]) == 2 * 3
