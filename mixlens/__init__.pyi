@@ -29,6 +29,7 @@ from .interp.analyses.grammar import select_runs as select_runs
 from .interp.analyses.identify import identify as identify
 from .interp.analyses.implicit_prior import implicit_prior as implicit_prior
 from .interp.analyses.implicit_prior import prior_predictor as prior_predictor
+from .interp.analyses.interchange import interchange as interchange
 from .interp.analyses.knockouts import ablate as ablate
 from .interp.analyses.knockouts import knockout as knockout
 from .interp.analyses.linear_paths import composition_scores as composition_scores
@@ -42,7 +43,6 @@ from .interp.analyses.span import attention_span as attention_span
 from .interp.analyses.span import causal_profile as causal_profile
 from .interp.analyses.specialization import specialization as specialization
 from .interp.analyses.statistics import statistics_used as statistics_used
-from .interp.analyses.task_vectors import swap_chains as swap_chains
 from .interp.analyses.task_vectors import task_vectors as task_vectors
 from .interp.analyses.weight_tables import ov_table as ov_table
 from .interp.analyses.weight_tables import qk_table as qk_table
@@ -55,6 +55,7 @@ from .interp.interventions.clamp import Clamp as Clamp
 from .interp.interventions.grafting import graft as graft
 from .interp.interventions.knockout import Knockout as Knockout
 from .interp.interventions.steer import Steer as Steer
+from .interp.interventions.swap import Swap as Swap
 from .interp.interventions.values import Freeze as Freeze
 from .interp.results import load_result as load_result
 from .interp.results import provenance as provenance
@@ -88,3 +89,4 @@ from .tasks.task import Batch as Batch
 from .tasks.task import Predictor as Predictor
 from .tasks.task import Task as Task
 from .tasks.urns import UrnMixture as UrnMixture
+from .tasks.variables import Variable as Variable

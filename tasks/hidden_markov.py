@@ -29,6 +29,7 @@ from mixlens.tasks.sampling import (
 )
 from mixlens.tasks.state_tokens import OnTokens, StateTokens
 from mixlens.tasks.task import Batch, Predictor
+from mixlens.tasks.variables import Variable
 
 _FRESH_PROCESSES = 32
 
@@ -165,6 +166,12 @@ class HiddenMarkovMixture(Mixture, BuiltInMixture):
         weights = posterior(self, tokens.cpu()).exp()
         beliefs = torch.stack([p.beliefs(tokens.cpu())[:, 1:] for p in self._processes], dim=2)
         return (weights[..., None] * beliefs).flatten(2)
+
+    def variables(self) -> dict[str, Variable]:
+        """The "belief" after the last token, beside the variables that every mixture has."""
+        emissions = self.processes.sum(dim=3).mT.flatten(0, 1)
+        belief = Variable(lambda tokens: self.belief(tokens)[:, -1], lambda tokens: emissions)
+        return {"belief": belief, **super().variables()}
 
     def mechanisms(self) -> dict[str, Predictor]:
         """Bayes, and counting the context's unigrams (UICL) or bigrams (BICL)."""

@@ -52,6 +52,7 @@ from mixlens.tasks.statistics import (
     ngram_name,
 )
 from mixlens.tasks.task import Batch, Predictor, require_sample_size, require_size
+from mixlens.tasks.variables import Variable
 
 State = TypeVar("State")
 
@@ -318,6 +319,25 @@ class MarkovMixture(BuiltInMixture):
         arrays = self.matrices, self.stationary, torch.tensor(self._start), self.prior
         return generic_statistics(self.n_states, Pool(*(x[self.prior > 0] for x in arrays)))
 
+    def variables(self) -> dict[str, Variable]:
+        """The "posterior" over chains, and Bayes's "answer". Neither visits every position."""
+        return super().variables() | {"posterior": Variable(self._last_posterior, self._last_rows)}
+
+    def _last_posterior(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch chain"]:
+        events = ngram_index(self.decode(tokens), self.n_states, self.order + 1)
+        table = self._rows.flatten(1).T.log().float().contiguous()
+        starts = torch.arange(len(events)) * events.shape[1]
+        evidence = F.embedding_bag(events.flatten(), table, starts, mode="sum")
+        return (evidence + self.prior.log().float()).softmax(dim=1)
+
+    def _last_rows(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch chain state"]:
+        return self._rows.float().transpose(0, 1)[self._row_indices(tokens)[:, -1]]
+
+    def _row_indices(self, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+        """Which of a chain's `_rows` predicts at each position."""
+        rows = ngram_index(self.decode(tokens), self.n_states, self.order)
+        return F.pad(rows, (self._state_tokens.offset, 0), value=-1)
+
     def reordered(
         self, tokens: Int[Tensor, "batch pos"], ends: Int[Tensor, "batch"], *, seed: int = 0
     ) -> Int[Tensor, "batch pos"]:
@@ -339,8 +359,7 @@ class MarkovMixture(BuiltInMixture):
         self, tokens: Int[Tensor, "batch pos"]
     ) -> Float[Tensor, "batch pos chain vocab"]:
         require_size("each chain's predictions", tokens.numel() * self.n_chains * self.d_vocab_out)
-        rows = ngram_index(self.decode(tokens), self.n_states, self.order)
-        rows = F.pad(rows, (self._state_tokens.offset, 0), value=-1)
+        rows = self._row_indices(tokens)
         return self._state_tokens.spread(self._log_rows.float()[rows])
 
     def log_likelihoods(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos chain"]:

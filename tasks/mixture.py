@@ -39,6 +39,7 @@ from mixlens.tasks.sampling import (
     thresholds,
 )
 from mixlens.tasks.task import Batch, Predictor, require_sample_size, require_tokens
+from mixlens.tasks.variables import Variable, derived_variables
 
 _FEW_COMPONENTS = 64
 
@@ -128,6 +129,10 @@ class BaseMixture(ABC):
     def mechanisms(self) -> dict[str, Predictor]:
         """The candidate algorithms, by name: only Bayes, unless a subclass adds more."""
         return {"bayes": self.bayes}
+
+    def variables(self) -> dict[str, Variable]:
+        """What `interchange` can look for: the "posterior" over components, and Bayes's "answer"."""
+        return derived_variables(self)
 
     @abstractmethod
     def component_log_probs(

@@ -98,11 +98,10 @@ def clamps(leaders="LR", *, blba=0.95, bicl=0.1):
     return sweep({"weight": weight, "kept": kept} | fits).assign_coords(pattern="uniform")
 
 
-def swaps(*, donor=0.3, control=0.3):
-    rivals = {"A, current token": 0.3, "B, donor's token": donor, "control": control}
-    both = dict.fromkeys(("patch", "steer"), by("rival", rivals) + SEEDS)
-    kl = by("intervention", dict.fromkeys(both, by("row", {"B, current token": 0.05})))
-    return sweep({"advantage": by("swap", both), "kl": kl}).assign_coords(layer=1)
+def interchange(*, score=0.9, random=-1.0):
+    result = sweep({"score": score + SEEDS, "score_random": random + SEEDS, "cost": 0.2 + SEEDS})
+    settings = {"variable": "posterior", "task": {"name": "MarkovMixture()"}}
+    return with_provenance(result.assign_coords(after="1.*"), settings=settings)
 
 
 def grafts(*, before=0.25, other=0.0):

@@ -1,5 +1,6 @@
 """Circuits: running them, patching, finding them, and testing claims about them."""
 
+from mixlens.interp.circuits.carries import Carries
 from mixlens.interp.circuits.checking import across_seeds, check
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.discovery import Discovered, discover, faithfulness
@@ -20,6 +21,7 @@ from mixlens.models.planted import Planted, induction_model, retrieval_model, un
 
 __all__ = [
     "Attends",
+    "Carries",
     "Circuit",
     "Criterion",
     "Discovered",

@@ -1,6 +1,5 @@
 """Steering as a value: add a vector to what some parts write, or project a subspace out of it."""
 
-import hashlib
 import math
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
@@ -8,25 +7,26 @@ from typing import Any
 
 import numpy as np
 import torch
-import xarray as xr
-from jaxtyping import Float
 from torch import Tensor
 
-from mixlens.errors import MixlensError, first_line
+from mixlens.errors import MixlensError
 from mixlens.interp.calling import Caller, Chunk, LayeredModel
 from mixlens.interp.inputs.parts import Part, PartSet, as_text, resolve
 from mixlens.interp.inputs.positions import Positions
-from mixlens.interp.interventions.edges import Graph, depth, require_additive
+from mixlens.interp.interventions.edges import depth, require_additive
 from mixlens.interp.interventions.replacements import acting_positions
-from mixlens.interp.interventions.values import apply_to, frozen_positions
-from mixlens.models.forward.backend import Edits, Site, ends_with_heads, heads_in
+from mixlens.interp.interventions.stream import (
+    EMBED,
+    Vectors,
+    frozen_vectors,
+    orthonormal,
+    site_after,
+    sources_of,
+)
+from mixlens.interp.interventions.values import apply_to, frozen_positions, with_digests
+from mixlens.models.forward.backend import Edits, Site, heads_in
 from mixlens.models.forward.patterns import Tap
 from mixlens.signatures import Checked
-
-Vectors = Tensor | np.ndarray | xr.DataArray | tuple[Any, ...] | list[Any]
-_EMBED = "embed"
-# Vectors that are dependent but for float32's rounding, as task vectors are, count as dependent.
-_RANK_TOLERANCE = 1e-5
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,15 +70,15 @@ class Steer(Checked):
             raise MixlensError(f"scale must be finite, not {self.scale}")
         if self.vector is None and self.scale != 1:
             raise MixlensError("scale multiplies the vector that is added: give one, or no scale")
-        embed = isinstance(self.parts, str) and self.parts == _EMBED
-        frozen: dict[str, Any] = {"parts": _EMBED if embed else as_text(self.parts)}
+        embed = isinstance(self.parts, str) and self.parts == EMBED
+        frozen: dict[str, Any] = {"parts": EMBED if embed else as_text(self.parts)}
         frozen |= {"scale": float(self.scale), "at": frozen_positions(self.at)}
         if self.vector is not None:
-            if len(rows := _rows("vector", self.vector)) > 1:
+            if len(rows := frozen_vectors("vector", self.vector)) > 1:
                 raise MixlensError(f"vector holds {len(rows)} vectors: choose the one to add")
             frozen["vector"] = rows[0]
         if self.project_out is not None:
-            frozen["project_out"] = _rows("project_out", self.project_out)
+            frozen["project_out"] = frozen_vectors("project_out", self.project_out)
             if not any(map(any, frozen["project_out"])):
                 raise MixlensError("project_out is all zeros: give at least one direction")
         for name, value in frozen.items():
@@ -94,56 +94,21 @@ class Steer(Checked):
         return apply_to(model, lambda one, _: SteeredModel(one, self), repr(self), cacheable=True)
 
     def __repr__(self) -> str:
-        """Vectors are shown by their shape and a digest of their numbers."""
-        shown = []
-        for name, value in vars(self).items():
-            if name in ("vector", "project_out") and value is not None:
-                digest = hashlib.sha256(np.array(value).tobytes()).hexdigest()[:16]
-                shown.append(f"{name}=<{list(np.shape(value))} {digest}>")
-            else:
-                shown.append(f"{name}={value!r}")
-        return f"Steer({', '.join(shown)})"
-
-
-def _rows(name: str, vectors: Any) -> tuple[tuple[float, ...], ...]:
-    """A copy that can be hashed, with one vector in each row."""
-    if isinstance(vectors, xr.DataArray) and "d_model" in vectors.dims:
-        vectors = vectors.transpose(..., "d_model")
-    try:
-        array = np.array(_numbers(vectors), dtype=float)
-    except (TypeError, ValueError) as error:
-        raise MixlensError(f"{name} must be an array of numbers: {first_line(error)}") from None
-    if not array.ndim or not array.size or not np.isfinite(array).all():
-        raise MixlensError(f"{name} must hold d_model finite numbers for each vector")
-    return tuple(map(tuple, array.reshape(-1, array.shape[-1]).tolist()))
-
-
-def _numbers(vectors: Any) -> Any:
-    if isinstance(vectors, list | tuple):
-        return list(map(_numbers, vectors))
-    return vectors.tolist() if isinstance(vectors, Tensor) else vectors
-
-
-def _orthonormal(vectors: Any) -> Float[Tensor, "rank d_model"]:
-    _, sizes, directions = np.linalg.svd(np.array(vectors), full_matrices=False)
-    return torch.from_numpy(directions[sizes > _RANK_TOLERANCE * sizes[0]])
+        """Vectors are shown by a digest of their numbers."""
+        return with_digests(self, "vector", "project_out")
 
 
 def _site(parts: list[Part], cfg: Any, *, stream: bool) -> Site:
     """Where the parts' output, or the stream after it, can be changed. No part is the embedding."""
     if not parts:
-        return Site("resid_pre", 0)
+        return site_after(EMBED, cfg)
     layer, is_mlp = parts[0].layer, parts[0].head is None
     if not stream:
         require_additive(cfg, "steered outputs")
         return Site("mlp_out" if is_mlp else "attn_out", layer)
     if not is_mlp and len(parts) < heads_in(cfg, layer):
         raise MixlensError(f'all heads of a layer write to the stream together: name "{layer}.*"')
-    if not is_mlp and cfg.parallel_attn_mlp:
-        raise MixlensError(f'this model\'s heads write beside its MLPs: steer after "mlp{layer}"')
-    if not is_mlp and not ends_with_heads(cfg, layer):
-        return Site("resid_mid", layer)
-    return Site("resid_post", layer) if layer == cfg.n_layers - 1 else Site("resid_pre", layer + 1)
+    return site_after(f"mlp{layer}" if is_mlp else f"{layer}.*", cfg)
 
 
 class SteeredModel(LayeredModel):
@@ -153,8 +118,8 @@ class SteeredModel(LayeredModel):
         self._backend = Caller(base).backend
         cfg = self._backend.cfg
         super().__init__(base, repr(steer))
-        parts = [] if steer.parts == _EMBED else sorted(resolve(steer.parts, cfg))
-        if steer.parts != _EMBED and len(set(map(depth, parts))) != 1:
+        parts = [] if steer.parts == EMBED else sorted(resolve(steer.parts, cfg))
+        if steer.parts != EMBED and len(set(map(depth, parts))) != 1:
             raise MixlensError(
                 f"a Steer takes heads of one layer or one MLP, not {steer.parts!r}: apply one Steer "
                 "for each"
@@ -167,15 +132,13 @@ class SteeredModel(LayeredModel):
                 )
         self._at, self._site = steer.at, _site(parts, cfg, stream=steer.stream)
         self._shift = steer.scale * torch.tensor(steer.vector or 0, dtype=torch.float64)
-        self._basis = None if steer.project_out is None else _orthonormal(steer.project_out)
+        self._basis = None if steer.project_out is None else orthonormal(steer.project_out)
         self._heads: set[Part] = {part for part in parts if self._site.kind == "attn_out"}
         self._projected: set[Site] = set()
         if self._basis is None or not parts:
             return
         if steer.stream:
-            last = depth(parts[0])
-            earlier = (part.site for part in Graph(cfg).parts if depth(part) <= last)
-            self._projected = {Site("resid_pre", 0), *earlier}
+            self._projected = sources_of(self._site, cfg)
         elif self._heads:
             self._projected = {parts[0].site}
             if len(self._heads) < heads_in(cfg, parts[0].layer):
@@ -209,7 +172,7 @@ class SteeredModel(LayeredModel):
             new = x + self._shift.to(x)
             if self._basis is not None:
                 basis = self._basis.to(x)
-                new = new - written(x) @ basis.T @ basis
+                new = new - written(x) @ basis @ basis.T
             return new if where is None else new.where(where[..., None].to(x.device), x)
 
         taps = {s: Tap(partial(seen.__setitem__, s), projected=True) for s in self._projected}

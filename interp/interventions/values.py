@@ -1,5 +1,6 @@
-"""What `Knockout`, `Clamp` and `Steer` share; a model after a knockout; and `Freeze`."""
+"""What `Knockout`, `Clamp`, `Steer` and `Swap` share; a model after a knockout; and `Freeze`."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -14,13 +15,27 @@ from mixlens.models.sweep import Sweep
 from mixlens.tasks.task import Predictor, Task
 
 
+def as_tuples(value: Any) -> Any:
+    """Arrays and nested lists in a form that can be hashed and compared."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(map(as_tuples, value)) if isinstance(value, list | tuple) else value
+
+
 def frozen_positions(at: Positions) -> Any:
-    """The positions in a form that can be hashed and compared."""
+    return as_tuples(describe(at))
 
-    def frozen(value: Any) -> Any:
-        return tuple(map(frozen, value)) if isinstance(value, list) else value
 
-    return frozen(describe(at))
+def digest_of(value: Any) -> Any:
+    """A short text for what `as_tuples` made of an array. Anything else stays as it is."""
+    if not isinstance(value, tuple):
+        return value
+    return f"<{hashlib.sha256(repr(value).encode()).hexdigest()[:16]}>"
+
+
+def with_digests(value: Any, *long: str) -> str:
+    """A dataclass's `repr`, in which the `long` fields are shown by their digests."""
+    fields = {name: digest_of(x) if name in long else x for name, x in vars(value).items()}
+    return f"{type(value).__name__}({', '.join(f'{k}={v!r}' for k, v in fields.items())})"
 
 
 def apply_to(

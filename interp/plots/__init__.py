@@ -67,6 +67,7 @@ from mixlens.interp.plots.mechanisms import (
 from mixlens.interp.plots.phases import ood_map, phase_diagram
 from mixlens.interp.plots.saving import save
 from mixlens.interp.plots.screening import screen
+from mixlens.interp.plots.variables import interchange
 
 __all__ = [
     "accuracy_over_training",
@@ -87,6 +88,7 @@ __all__ = [
     "faithfulness_curve",
     "grafts",
     "head_map",
+    "interchange",
     "kl_by_context",
     "kl_over_training",
     "logits_by_depth",

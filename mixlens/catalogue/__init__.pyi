@@ -10,3 +10,4 @@ from . import heads as heads
 from . import hypotheses as hypotheses
 from . import parts as parts
 from . import screening as screening
+from . import variables as variables

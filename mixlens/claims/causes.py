@@ -10,7 +10,6 @@ import numpy as np
 import xarray as xr
 
 from mixlens.claims.judging import (
-    FINE_MARGIN,
     SHARE_MARGIN,
     Evidence,
     Finding,
@@ -25,8 +24,9 @@ from mixlens.claims.judging import (
 )
 from mixlens.interp.analyses.boundaries import leads
 from mixlens.interp.analyses.decomposition import MIN_R2
-from mixlens.interp.analyses.task_vectors import A_ROW, B_ROW, CONTROL, DONOR_ROW
+from mixlens.interp.analyses.interchange import MIN_LEAD, MIN_SCORE
 from mixlens.interp.axes import first_step, in_space, last_checkpoint, last_step
+from mixlens.interp.results import provenance
 from mixlens.interp.verdicts import Criterion
 from mixlens.signatures import NonNegative
 
@@ -45,24 +45,11 @@ DIES = claim(
     Criterion("the share of its weight that BICL keeps, where it leads most,", below=0.33),
     Criterion("the share that BLBA keeps minus BICL's", above=SHARE_MARGIN),
 )
-PATCHED = claim(
-    "With layer {layer}'s attention output from chain B, the model predicts B's row for the "
-    "current token",
-    Criterion("the KL from A's row minus that from B's", above=FINE_MARGIN),
-    Criterion(
-        "the KL from B's row for the donor's token minus that for the current token",
-        above=FINE_MARGIN,
-    ),
-    Criterion(
-        "the KL from B's row with a donor of chain A minus that with one of B", above=FINE_MARGIN
-    ),
-)
-STEERED = claim(
-    "Steering with task vectors moves the prediction from chain A to chain B",
-    Criterion("the KL from A's row minus that from B's", above=FINE_MARGIN),
-    Criterion(
-        "the KL from B's row under random directions minus that under steering", above=FINE_MARGIN
-    ),
+CARRIED = claim(
+    "A subspace of the residual stream carries which chain the prompt is from",
+    Criterion("the score of swapping it for a donor's", above=MIN_SCORE),
+    Criterion("that score minus a random subspace's", above=MIN_LEAD),
+    Criterion("the KL that its removal adds on ordinary prompts", above=0),
 )
 GRAFTED = claim(
     "Grafting an early {part} into the final model brings BICL back",
@@ -148,17 +135,28 @@ def clamp_findings(result: xr.Dataset) -> Iterator[Finding]:
         yield DIES.judge(_evidence(bicl), gap, measured=measured, where=where, unless=unless)
 
 
-def swap_findings(result: xr.Dataset) -> Iterator[Finding]:
-    words = {A_ROW: "A's row", DONOR_ROW: "B's row for the donor's token", CONTROL: "the control"}
-    tests = ("patch", PATCHED, [A_ROW, DONOR_ROW, CONTROL]), ("steer", STEERED, [A_ROW, CONTROL])
-    for where, runs in conditions(last_checkpoint(result, "kl")):
-        for swap, stated, rivals in tests:
-            kl = evidence_of(runs.sel(intervention=swap, row=B_ROW), "kl").within(0, np.inf)
-            gains = {r: evidence_of(runs.sel(swap=swap, rival=r), "advantage") for r in rivals}
-            measured = f"KL from B's row is {kl:.3f}; it is higher by "
-            measured += ", ".join(f"{gain:+.3f} for {words[r]}" for r, gain in gains.items())
-            layer = runs["layer"].item()
-            yield stated.judge(*gains.values(), measured=measured, where=where, layer=layer)
+def at_best_depth(runs: xr.Dataset) -> xr.Dataset:
+    """Of `interchange`: the last checkpoint, at the depth with the highest mean score."""
+    last = last_checkpoint(runs, "score")
+    if "after" not in last.dims:
+        return last
+    scores = last["score"].mean(set(last["score"].dims) - {"after"})
+    return last.sel(after=scores.fillna(-np.inf).idxmax("after").item())
+
+
+def interchange_findings(result: xr.Dataset) -> Iterator[Finding]:
+    settings = provenance(result).get("settings", {})
+    if settings.get("variable") != "posterior" or "MarkovMixture" not in settings["task"]["name"]:
+        return
+    for where, runs in conditions(result):
+        best = at_best_depth(runs)
+        score, control, cost = (evidence_of(best, n) for n in ("score", "score_random", "cost"))
+        lead = _evidence(_less(_ends(best, "score"), _ends(best, "score_random")))
+        measured = (
+            f"after {best['after'].item()} the swap scores {score.within(-np.inf):.2f}, and a random "
+            f"subspace {control.value:.2f}; removing it costs {cost:.3f} nats"
+        )
+        yield CARRIED.judge(score, lead, cost, measured=measured, where=where)
 
 
 def last_mlp(result: xr.Dataset) -> str | None:

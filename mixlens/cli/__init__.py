@@ -52,7 +52,7 @@ QUESTIONS = {
     "How well it predicts": "loss kl grammar",
     "Which heads and neurons matter": "knockout screen attribute specialization best-specialization",
     "Circuits": "hypothesis discover faithfulness patch path-patch logit-attribution",
-    "Causal tests": "graft-sweep clamp-layers swap-chains causes",
+    "Causal tests": "graft-sweep clamp-layers interchange causes",
     "Inside the model": (
         "attention patterns probe task-vectors qk-table ov-table composition decompose-logits"
     ),

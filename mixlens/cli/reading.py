@@ -18,6 +18,7 @@ _KINDS: dict[str, Kind] = {
     "groups": "groups",
     "reference": "reference",
     "counterfactuals": "reference",
+    "donors": "reference",
 }
 
 
@@ -30,7 +31,7 @@ def read_inputs(
         kind = _KINDS.get(key, "tokens")
         readings[key] = read_file(Path(path), kind, chosen.get(kind), trust)
         printing.note(f"read {_summary(readings[key], kind, path)}")
-    for key in files.keys() & (["counterfactuals", "reference"] if paired else ["counterfactuals"]):
+    for key in files.keys() & {"counterfactuals", "donors", *(["reference"] if paired else [])}:
         same_file = "data" in files and Path(files[key]).samefile(files["data"])
         if same_file and readings[key].columns == readings["data"].columns:
             raise MixlensError(

@@ -12,6 +12,7 @@ from mixlens.files import PathLike, check_format, read_table
 from mixlens.models.config import ModelConfig, TrainConfig
 from mixlens.models.run_folder import RunFolder
 from mixlens.settings import plain
+from mixlens.studies.migrating import with_current_analyses
 from mixlens.tasks.task_files import inline_array, look_in, names_a_class, spec_class
 
 FORMAT_VERSION = 1
@@ -58,6 +59,8 @@ def _read(source: PathLike | Mapping[str, Any], seen: tuple[Path, ...] = ()) -> 
         where = parent if parent in presets() else path.parent / str(parent)
         base = _read(where, (*seen, path.resolve()))
     _check_tables(own)
+    if "analyses" in own:
+        own["analyses"] = with_current_analyses(own["analyses"])
     if _names_code(own):
         if not isinstance(source, Mapping) and path != Path(source):
             raise MixlensError(f"{path} names code to import: to run that, give this file by name")

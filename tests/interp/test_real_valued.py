@@ -252,7 +252,7 @@ def test_analyses_of_parts_agree_with_knocking_out_by_hand(run):
     assert split.sum("part").values == pytest.approx(expected, abs=1e-4)
 
 
-REFUSED = {"swaps", "prior", "probes", "qk_table", "ov_table", "response", "span", "profile"}
+REFUSED = {"prior", "probes", "qk_table", "ov_table", "response", "span", "profile"}
 REFUSED |= {"markov_test", "grammar", "best_specialization", "behaviour", "sharing"}
 REFUSED |= {"logit_attribution"}
 

@@ -13,7 +13,6 @@ from mixlens.claims import causes
 from mixlens.claims.causes import AXIS, CLAMPED, FROZEN, PLAIN
 from mixlens.claims.judging import Evidence, conditions, evidence_of
 from mixlens.interp import plots
-from mixlens.interp.analyses.task_vectors import A_ROW, B_ROW, DONOR_ROW
 from mixlens.interp.axes import (
     finished_only,
     in_space,
@@ -23,11 +22,9 @@ from mixlens.interp.axes import (
 from mixlens.interp.plots.keys import Page
 from mixlens.interp.plots.style import (
     BLUE,
-    GREEN,
     GREY,
     INK,
     ORANGE,
-    PURPLE,
     axes,
     colours,
     curve,
@@ -36,11 +33,6 @@ from mixlens.interp.plots.style import (
 )
 from mixlens.models.sweep import folder_name
 
-_ROWS = {
-    A_ROW: ("A's row", ORANGE),
-    B_ROW: ("B's row", GREEN),
-    DONOR_ROW: ("B's row for the donor's token", PURPLE),
-}
 _CASES = {
     PLAIN: "plain training",
     CLAMPED[0]: "a head clamped to the previous token",
@@ -50,9 +42,9 @@ _CASES = {
 }
 _CAPTION = (
     "BLBA retrieves a training chain. BICL counts the context's pairs. A weight is a mechanism's "
-    "share of the prediction.\nA and B are training chains, and a row is what a chain predicts "
-    "after the current token.\nBars: mean over seeds, with its 95% interval. Curves: mean and range "
-    "over seeds. *The mechanisms fit poorly (R² < 0.8)."
+    "share of the prediction.\nA swap scores 1 if the model predicts by the donor's chain, and at "
+    "most 0 if it ignores the donor.\nBars: mean over seeds, with its 95% interval. Curves: mean "
+    "and range over seeds. *The mechanisms fit poorly (R² < 0.8)."
 )
 
 
@@ -95,22 +87,16 @@ def clamp_bars(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _swap_bars(result: xr.Dataset, ax: Axes | None, groups: dict[str, str], rows: int) -> Axes:
-    last, series = last_checkpoint(result, "kl"), {}
-    for row, (name, colour) in list(_ROWS.items())[:rows]:
-        bars = [evidence_of(last.sel(intervention=each, row=row), "kl") for each in groups]
-        series[name] = colour, [bar.within(0, np.inf) for bar in bars]
-    return _bars(axes(ax), groups.values(), series, "KL from the row (nats)")
-
-
-def patch_bars(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
-    groups = {"none": "intact, on\na prompt of A", "patch": "output from\na prompt of B"}
-    return _swap_bars(result, ax, groups | {"patch control": "control: from\nanother of A"}, 3)
-
-
-def steer_bars(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
-    groups = {"none": "intact, on\na prompt of A", "steer": "steered\nfrom A to B"}
-    return _swap_bars(result, ax, groups | {"steer control": "control: a\nrandom direction"}, 2)
+def _interchange_bars(result: xr.Dataset, ax: Axes) -> None:
+    best = causes.at_best_depth(result)
+    groups = {
+        "score": "a learnt\nsubspace",
+        "score_random": "control: a\nrandom subspace",
+        "score_unswapped": "control:\nno swap",
+    }
+    bars = [evidence_of(best, name).within(-np.inf) for name in groups]
+    _bars(ax, groups.values(), {f"swapped after {best['after'].item()}": (BLUE, bars)}, "score")
+    ax.set_ylim(top=1.4)
 
 
 def _survival_bars(result: xr.Dataset, ax: Axes) -> None:
@@ -157,26 +143,24 @@ def _curves(runs: xr.Dataset, cases: tuple[str, str], ax: Axes) -> None:
 
 def _story(runs: xr.Dataset, others: Mapping[str, xr.Dataset]) -> Figure:
     figure = Page((10.5, 11))
-    grid = figure.subplots(3, 2, gridspec_kw={"hspace": 0.07}).flat
-    clamps, swaps, grafts = others["clamps"], others["swaps"], others["grafts"]
+    grid = list(figure.subplot_mosaic("12;33;45", gridspec_kw={"hspace": 0.07}).values())
+    clamps, swaps, grafts = others["clamps"], others["interchange"], others["grafts"]
     learning = causes.where_each_leads(clamps)["BICL"]["step"].item()
     early = grafts["step"].sel(step=learning, method="nearest").item()
     _survival_bars(clamps, grid[0])
-    patch_bars(swaps, ax=grid[1])
-    steer_bars(swaps, ax=grid[2])
-    _graft_bars(grafts.sel(step=early), grid[3])
-    _curves(runs, CLAMPED, grid[4])
-    _curves(runs, FROZEN, grid[5])
+    _interchange_bars(swaps, grid[1])
+    _graft_bars(grafts.sel(step=early), grid[2])
+    _curves(runs, CLAMPED, grid[3])
+    _curves(runs, FROZEN, grid[4])
     titles = (
         "Does BLBA survive uniform attention, and BICL die?",
-        "Does attention output from chain B give B's row?",
-        "Do task vectors move the prediction to another chain?",
+        "Does a subspace carry which chain it is?",
         "Does an early last MLP bring BICL back?",
         "Does a ready previous-token head speed BICL up?",
         "Does a frozen last MLP keep BICL from fading?",
     )
     survives, dies = causes.clamp_findings(clamps)
-    findings = *causes.swap_findings(swaps), *causes.graft_findings(grafts, early=early)
+    findings = *causes.interchange_findings(swaps), *causes.graft_findings(grafts, early=early)
     verdicts = [f"survives: {survives.verdict}; dies: {dies.verdict}"]
     verdicts += [finding.verdict for finding in (*findings, *causes.training_findings(runs))]
     for index, (title, verdict) in enumerate(zip(titles, verdicts, strict=True)):
@@ -186,15 +170,17 @@ def _story(runs: xr.Dataset, others: Mapping[str, xr.Dataset]) -> Figure:
 
 
 def story_figures(result: xr.Dataset, others: Mapping[str, xr.Dataset]) -> Figures:
-    """The six causal tests of `markov-circuits` on one page, if a study has them all.
+    """The five causal tests of `markov-circuits` on one page, if a study has them all.
 
     Args:
         result: that of the analysis "causes".
-        others: those of "clamps", "swaps" and "grafts".
+        others: those of "clamps", "interchange" and "grafts".
     """
     if not all(PLAIN in each.get(AXIS, ()) for each in others.values()):
         return
     if not (set(_CASES) <= set(result[AXIS].values) and "control_change" in others["grafts"]):
+        return
+    if not list(causes.interchange_findings(others["interchange"])):
         return
     if others["clamps"].sizes["layer"] < 2 or not causes.is_markov(others["clamps"]):
         return
@@ -210,5 +196,5 @@ def story_figures(result: xr.Dataset, others: Mapping[str, xr.Dataset]) -> Figur
 training_figures = Panels("causes", [plots.weights])
 graft_figures = Panels("grafts", [plots.grafts], size=(5.2, 3.6), seeds="each")
 clamp_figures = Panels("clamps", [clamp_bars], size=(5.2, 3.6))
-swap_figures = Panels("swaps", [patch_bars, steer_bars], size=(5.2, 3.6), across=True)
+interchange_figures = Panels("interchange", [plots.interchange], size=(4.2, 3.0))
 task_vector_figures = Panels("task_vectors", [plots.task_vectors], size=(4.2, 3.4))

@@ -9,13 +9,15 @@ from mixlens.studies.plan import plan_study
 @pytest.mark.slow
 def test_the_study_judges_each_claim_and_draws_its_figure(cli, tmp_path):
     small = {"steps": 4, "first_checkpoint": 2, "length": 12, "d_model": 8, "n_heads": 2}
-    small |= {"n_chains": 3, "sweep.seed": [0, 1], "analyses.swaps.n_for_vectors": 20}
+    small |= {"n_chains": 3, "sweep.seed": [0, 1], "analyses.interchange.steps": 2}
     small |= {"analyses.grafts.early": 2, "analyses.grafts.draws": 2}
-    small |= {f"analyses.{name}.n_sequences": 8 for name in ("clamps", "swaps", "grafts", "causes")}
+    small |= {
+        f"analyses.{name}.n_sequences": 8 for name in ("clamps", "interchange", "grafts", "causes")
+    }
     only = {"training": "plain", "step": [2, "last"]}
     small |= {"analyses.clamps.only": only, "analyses.grafts.only": only}
     done = ml.run_study("markov-circuits", tmp_path, overrides=small, jobs=1, progress=False)
-    assert (done.failures, len({finding.claim for finding in done.findings})) == ([], 7)
+    assert (done.failures, len({finding.claim for finding in done.findings})) == ([], 6)
     assert tmp_path / "figures/circuits.png" in done.figures
     clamps = done.results["clamps"]
     assert (clamps["training"].values.tolist(), clamps["step"].values.tolist()) == (

@@ -197,7 +197,7 @@ def test_identify_names_each_mechanism_and_its_statistic(order, name, reads):
     assert "implicit_prior was left out" in result["answer"].item()
 
 
-@pytest.mark.parametrize("name", ["markov_probes", "implicit_prior", "swap_chains"])
+@pytest.mark.parametrize("name", ["markov_probes", "implicit_prior"])
 def test_first_order_analyses_refuse_by_name(name):
     with pytest.raises(ml.MixlensError, match=f"{name} is defined for first-order chains"):
         getattr(ml, name)(TASK.bayes, TASK)

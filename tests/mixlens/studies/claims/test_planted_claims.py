@@ -114,8 +114,7 @@ PLANTED = {
     markov.RETRIEVES: ("probes", p.proximity, 0.9, 0.48),
     causes.SURVIVES: ("clamps", lambda x: p.clamps(**x), {}, {"blba": 0.5}, {"leaders": "LL"}),
     causes.DIES: ("clamps", lambda x: p.clamps(**x), {}, {"bicl": 0.5}, {"leaders": "RR"}),
-    causes.PATCHED: ("swaps", lambda x: p.swaps(donor=x), 0.3, -0.3),
-    causes.STEERED: ("swaps", lambda x: p.swaps(control=x), 0.3, 0.0),
+    causes.CARRIED: ("interchange", lambda x: p.interchange(score=x), 0.9, 0.2),
     causes.GRAFTED: ("grafts", lambda x: p.grafts(**x), {}, {"other": 0.4}, {"before": 0.55}),
     causes.SOONER: (
         "causes",

@@ -185,12 +185,6 @@ def test_sums_that_are_normalised_are_not_split():
         ml.circuits.logit_attribution(tiny_model("olmo2"), ROWS)
 
 
-def test_swaps_of_chains_need_the_stream_after_attention():
-    task = ml.MarkovMixture(n_chains=3, n_states=4, length=10)
-    with pytest.raises(MixlensError, match="stream between the heads of layer 2 and its MLP"):
-        ml.swap_chains(tiny_model("gemma2"), task, n_sequences=8, n_for_vectors=20)
-
-
 def test_a_rotary_model_is_a_predictor_beyond_its_declared_context():
     model = tiny_model("llama", max_position_embeddings=16)
     assert ml.loss(model, ROWS)["loss"] == pytest.approx(plain_loss(model, ROWS), abs=1e-5)
