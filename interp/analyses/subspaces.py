@@ -10,11 +10,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mixlens.interp.analyses.probes import ridge
 from mixlens.interp.bootstrap import Array
 from mixlens.interp.calling import Caller, Chunk
 from mixlens.interp.inputs.pairs import Pairs
-from mixlens.interp.interventions.stream import Basis, orthonormal
+from mixlens.interp.interventions.stream import Basis, orthonormal, probe_directions
 from mixlens.interp.interventions.swap import Mask, Streams, streams_at, swapping
 from mixlens.models.forward.backend import Site, Trace
 from mixlens.models.forward.last_position import Edit, LastPosition, fused_pass_for
@@ -81,7 +80,10 @@ class Swapper:
         kept = 2 * cfg.d_model * (cfg.n_layers - self.site.layer)
         require_size("the activations to learn from", kept * pairs.prompts.read.numel())
         reruns, rng = list(self._reruns(_WHOLE_PROMPTS)), stream(seed, "subspace")
-        free = self._start(rank, rng).requires_grad_()
+        # From a random start the search often stops at a subspace that only erases, so random
+        # columns only fill up the probe's. Entries of size 1 suit one learning rate at any width.
+        columns = [self.probed(rank) * cfg.d_model**0.5, _gaussian(rng, cfg.d_model, rank)]
+        free = torch.cat(columns, dim=1)[:, :rank].clone().requires_grad_()
         optimiser = torch.optim.Adam([free], betas=(0.9, 0.99))
         with torch.enable_grad():
             for step in range(steps):
@@ -95,27 +97,11 @@ class Swapper:
         basis: Basis = torch.linalg.qr(free.detach()).Q
         return basis
 
-    def _start(self, rank: int, rng: np.random.Generator) -> Float[Tensor, "d_model rank"]:
-        """The directions that covary most with the variable, and random ones if those are too few.
-
-        From a wholly random start, the search often stops at a subspace that only erases.
-        """
-        features, values = (x - x.mean(dim=0) for x in (self._features, self.pairs.values))
-        leading, d_model = orthonormal((values.T @ features).numpy()), features.shape[1]
-        # Entries of size 1, whatever the width, suit one learning rate.
-        columns = [leading * d_model**0.5, _gaussian(rng, d_model, rank)]
-        return torch.cat(columns, dim=1)[:, :rank].clone()
-
     def probed(self, rank: int) -> Basis:
-        """The `rank` leading directions of a linear probe for the variable."""
-        directions, _ = ridge(self._features, self.pairs.values)
-        return orthonormal(directions.numpy())[:, :rank].float()
-
-    @property
-    def _features(self) -> Float[Tensor, "donor d_model"]:
-        """The stream at each donor's last swapped position."""
+        """At most `rank` leading directions of a probe, at each donor's last swapped position."""
         last = self.pairs.donors.swapped.sum(dim=1) - 1
-        return self._donors[torch.arange(len(last)), last]
+        features = self._donors[torch.arange(len(last)), last]
+        return orthonormal(probe_directions(features, self.pairs.values).numpy())[:, :rank].float()
 
     @torch.no_grad()
     def errors(self, basis: Basis, seed: int) -> Errors:

@@ -22,6 +22,7 @@ EMBED = "embed"
 _DEPTH = re.compile(r"embed|(?P<heads>\d+)\.\*|mlp(?P<mlp>\d+)")
 # Vectors that are dependent but for float32's rounding, as task vectors are, count as dependent.
 _RANK_TOLERANCE = 1e-5
+_SHRINKAGE = 1e-2
 
 
 def require_depth(after: object) -> re.Match[str]:
@@ -92,6 +93,21 @@ def orthonormal(rows: Any) -> Basis:
     """A basis of what some vectors span."""
     _, sizes, directions = np.linalg.svd(np.array(rows), full_matrices=False)
     return torch.from_numpy(directions[sizes > _RANK_TOLERANCE * sizes[0]]).T
+
+
+def probe_directions(
+    features: Float[Tensor, "point d_model"], values: Float[Tensor, "point value"]
+) -> Float[Tensor, "value d_model"]:
+    """Ridge regression in float64, with a penalty of 1% of the stream's mean variance.
+
+    Standardised features, or a weaker penalty, would give the largest weights to the coordinates
+    that hardly vary. Such directions predict well, and swapping them changes nothing.
+    """
+    x, y = (each.double() - each.double().mean(dim=0) for each in (features, values))
+    gram = x.T @ x
+    penalty = (_SHRINKAGE * gram.diagonal().mean()).clamp(min=1e-30)
+    directions: Tensor = torch.linalg.solve(gram + penalty * torch.eye(len(gram)), x.T @ y).T
+    return directions
 
 
 def frozen_subspace(name: str, vectors: Any) -> tuple[tuple[float, ...], ...]:

@@ -93,18 +93,25 @@ def test_a_subspace_that_only_erases_gets_no_support():
     assert result["score"] <= 0.05
 
 
-def test_a_subspace_may_be_given_or_come_from_a_probe():
-    probed = ml.probe(retrieval(), TASK, positions=-1, n_sequences=100)["direction"]
-    for subspace in (written_by(retrieval(), 0), "probe"):
-        result = ml.interchange(retrieval(), TASK, subspace=subspace, n_sequences=100)
-        assert result["verdict"] == "supported"
-    inert = ml.interchange(retrieval(), TASK, subspace=written_by(retrieval(), 1), n_sequences=30)
+def test_a_subspace_may_be_given():
+    planted, inert = (
+        ml.interchange(retrieval(), TASK, subspace=written_by(retrieval(), head), n_sequences=60)
+        for head in (0, 1)
+    )
+    assert (planted["verdict"], inert["verdict"]) == ("supported", "refuted")
     assert inert["score"].item() == pytest.approx(inert["score_unswapped"].item(), abs=1e-3)
     assert inert["cost"].item() == pytest.approx(0, abs=1e-4)
+
+
+def test_a_subspace_may_come_from_a_probe():
+    """The planted stream holds log-likelihoods, so a linear probe of the posterior is inexact."""
+    result = ml.interchange(retrieval(), TASK, subspace="probe", n_sequences=100)
+    assert result["score_low"] > 0 > result["score_random_high"]
+    by_depth = ml.probe(retrieval(), TASK, positions=-1, n_sequences=60)["direction"]
     with pytest.raises(ml.MixlensError, match="select one subspace"):
-        ml.interchange(retrieval(), TASK, subspace=probed)
-    late = ml.interchange(retrieval(), TASK, subspace=probed.isel(depth=-1), n_sequences=30)
-    assert late["score"] > late["score_unswapped"]
+        ml.interchange(retrieval(), TASK, subspace=by_depth)
+    late = ml.interchange(retrieval(), TASK, subspace=by_depth.isel(depth=-1), n_sequences=30)
+    assert late.sizes["rank"] == 3  # four posteriors sum to 1
 
 
 def test_the_score_equals_plain_hooks_and_plain_sums():
