@@ -141,7 +141,7 @@ class Swapper:
         caller, site, (batch, read, swapped) = self._caller, self.site, self.pairs.prompts
         # A model with interventions applied isn't the back end's own, and runs whole.
         plain = caller.model is self.model and torch.equal(read, swapped)
-        forward = fused_pass_for(caller.backend, site) if plain else None
+        forward = fused_pass_for(caller.backend) if plain else None
         for chunk in caller.chunks(batch, read, _SINGLE_POSITIONS if forward else batch_size):
             if forward:
                 tokens, select = chunk.tokens.to(caller.device), chunk.select.to(caller.device)

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from mixlens.interp.axes import require
 from mixlens.interp.plots import cells, style
 from mixlens.interp.plots.keys import colour_bar
+from mixlens.interp.plots.spacing import arranged
 
 _SCORE = "interchange score"
 
@@ -69,4 +70,4 @@ def _by_depth_and_step(result: xr.Dataset, ax: Axes) -> Axes:
     ax.scatter(*dots, s=12, color="white", edgecolors=style.INK, linewidths=0.5)
     cells.label_axes(ax, steps, depths)
     ax.set_ylabel("residual stream after")
-    return ax
+    return arranged(ax)

@@ -11,17 +11,17 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mixlens.models.forward.backend import Backend, Site, Trace
-from mixlens.models.forward.fused import FusedPass, takes
+from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.kernels.attention import attend, rotate
 
 Edit = Callable[[Tensor], Tensor]
 
 
-def fused_pass_for(backend: Backend, site: Site) -> FusedPass | None:
+def fused_pass_for(backend: Backend) -> FusedPass | None:
     """The pass that `LastPosition` needs, if the model has one."""
     forward = getattr(backend, "fastest", None)
-    suits = backend.cfg.attention_dir == "causal" and takes({site: torch.clone})
-    return forward if suits and isinstance(forward, FusedPass) else None
+    causal = backend.cfg.attention_dir == "causal"
+    return forward if causal and isinstance(forward, FusedPass) else None
 
 
 class LastPosition:

@@ -13,7 +13,7 @@ TASK = ml.MarkovMixture(n_chains=3, length=10)
 PROMPTS, DONORS = (TASK.sample(5, seed=seed).tokens for seed in (0, 1))
 HOOKS = {
     "embed": "blocks.0.hook_resid_pre",
-    "0.*": "blocks.0.hook_resid_mid",
+    "0.*": "blocks.0.hook_attn_out",
     "mlp0": "blocks.1.hook_resid_pre",
     "mlp1": "blocks.1.hook_resid_post",
 }
@@ -34,8 +34,16 @@ def swapped(x, theirs, at):
 @pytest.mark.parametrize("at", [None, slice(-3, None)])
 def test_a_swap_equals_plain_hooks(after, at):
     model, donors = ml.build_model(TASK), DONORS if at is None else DONORS[:, :7]
-    theirs = model.run_with_cache(donors)[1][HOOKS[after]]
-    hooks = [(HOOKS[after], lambda x, hook: swapped(x, theirs, at or slice(None)))]
+    own, theirs = (model.run_with_cache(tokens)[1] for tokens in (PROMPTS, donors))
+    # Between the heads and the MLP, the stream is the heads' output plus what came before.
+    before = [cache[HOOKS["embed"]] if after == "0.*" else 0 for cache in (own, theirs)]
+
+    def swap(x, hook):
+        return (
+            swapped(x + before[0], theirs[HOOKS[after]] + before[1], at or slice(None)) - before[0]
+        )
+
+    hooks = [(HOOKS[after], swap)]
     ours = ml.Swap(after, vectors(32), donors, at=at).apply(model)(PROMPTS)
     assert torch.allclose(ours, model.run_with_hooks(PROMPTS, fwd_hooks=hooks), atol=1e-5)
 

@@ -9,6 +9,7 @@ from matplotlib import pyplot
 
 import mixlens as ml
 from mixlens.interp.analyses.subspaces import Swapper
+from mixlens.interp.calling import Caller
 from mixlens.interp.inputs.batches import as_batch
 from mixlens.interp.inputs.pairs import given_pairs, pairs_of_task
 from mixlens.interp.interventions.stream import site_after
@@ -29,7 +30,7 @@ def induction():
 
 def written_by(model, head):
     """The directions that a head of layer 1 writes to, `[d_model, d_head]`."""
-    return model.W_O[1, head].detach().T
+    return Caller(model).backend.W_O(1)[head].T
 
 
 def held_out(task, variable="posterior", n=12, at=None):
@@ -151,7 +152,9 @@ def test_one_position_gives_what_whole_prompts_do(after, positions):
     task = ml.CoinMixture(max_flips=9)
     model, pairs = ml.build_model(task, {"positional_embedding_type": positions}), held_out(task)
     whole = ml.Steer("embed", torch.zeros(32)).apply(model)
-    quick, slow = (Swapper(m, site_after(after, model.cfg), pairs) for m in (model, whole))
+    quick, slow = (
+        Swapper(m, site_after(after, Caller(model).backend.cfg), pairs) for m in (model, whole)
+    )
     basis = torch.linalg.qr(torch.randn(32, 9, generator=torch.Generator().manual_seed(0))).Q
     assert np.array(quick.errors(basis, 0)) == pytest.approx(
         np.array(slow.errors(basis, 0)), abs=1e-5
