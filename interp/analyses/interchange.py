@@ -223,8 +223,9 @@ def interchange(
         rank: the dimensions of the subspace. By default as many as the variable has values, up to
             half of the stream's; for prompts of your own, 1.
         subspace: by default it is learnt, by gradient descent on the KL. "probe" takes the directions
-            of a linear probe for the variable. Or give vectors `[d_model, rank]`, such as an earlier
-            `basis` or the `direction` of `probe` at one depth; all your pairs are then scored.
+            of a linear probe for the variable, or for the expected answers. Or give vectors
+            `[d_model, rank]`, such as an earlier `basis` or the `direction` of `probe` at one depth.
+            All your pairs are then scored.
         steps: of gradient descent.
         pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
         bos: whether text gets the tokenizer's start token. By default as the tokenizer does.

@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mixlens.bars import track
 from mixlens.interp.bootstrap import Array
 from mixlens.interp.calling import Caller, Chunk
 from mixlens.interp.inputs.pairs import Pairs
@@ -24,7 +25,9 @@ from mixlens.tasks.task import require_size
 _LEARNING_RATE = 0.1
 # Pairs in a step of learning: where only one position runs, and where whole prompts do.
 _SINGLE_POSITIONS, _WHOLE_PROMPTS = 64, 16
-_RANDOM_SUBSPACES = 3
+_OTHER_STARTS, _RANDOM_SUBSPACES = 4, 3
+
+Columns = Float[Tensor, "d_model rank"]
 
 
 class _Rerun(NamedTuple):
@@ -74,42 +77,59 @@ class Swapper:
         donors = self.pairs.donors
         return streams_at(self._caller, donors.batch, donors.swapped, self.site)
 
+    @cached_property
+    def _features(self) -> Float[Tensor, "donor d_model"]:
+        """The stream at each donor's last swapped position."""
+        last = self.pairs.donors.swapped.sum(dim=1) - 1
+        return self._donors[torch.arange(len(last)), last]
+
     def learnt(self, rank: int, steps: int, seed: int) -> Basis:
         """Distributed alignment search: Adam on the KL from the targets, through a QR factor."""
         pairs, cfg = self.pairs, self._caller.backend.cfg
         kept = 2 * cfg.d_model * (cfg.n_layers - self.site.layer)
         require_size("the activations to learn from", kept * pairs.prompts.read.numel())
         reruns, rng = list(self._reruns(_WHOLE_PROMPTS)), stream(seed, "subspace")
-        # From a random start the search often stops at a subspace that only erases, so random
-        # columns only fill up the probe's. Entries of size 1 suit one learning rate at any width.
-        columns = [self.probed(rank) * cfg.d_model**0.5, _gaussian(rng, cfg.d_model, rank)]
-        free = torch.cat(columns, dim=1)[:, :rank].clone().requires_grad_()
+        free = self._start(rank, reruns[:2], rng).requires_grad_()
         optimiser = torch.optim.Adam([free], betas=(0.9, 0.99))
         with torch.enable_grad():
-            for step in range(steps):
+            for step in track(range(steps), "learning the subspace"):
                 rerun, draw = reruns[rng.integers(len(reruns))], step % pairs.partners.shape[1]
-                donors = self._donors[pairs.partners[rerun.rows, draw]]
-                predicted = self._predicted(rerun, torch.linalg.qr(free).Q, donors)
-                loss = pairs.output.divergence(pairs.targets[rerun.rows, draw], predicted).mean()
-                (free.grad,) = torch.autograd.grad(loss, free)
+                (free.grad,) = torch.autograd.grad(self._loss(free, rerun, draw), free)
                 optimiser.param_groups[0]["lr"] = _LEARNING_RATE * min(1, 2 * (1 - step / steps))
                 optimiser.step()
-        basis: Basis = torch.linalg.qr(free.detach()).Q
-        return basis
+        return _orthonormalised(free.detach())
+
+    @torch.no_grad()
+    def _start(self, rank: int, reruns: list[_Rerun], rng: np.random.Generator) -> Columns:
+        """The best of a probe's directions and some runs of principal components.
+
+        From a random start, the search often stops at a subspace that only erases. Random columns
+        only fill up a start that has too few.
+        """
+        d_model = self._features.shape[1]
+        principal = orthonormal((self._features - self._features.mean(dim=0)).numpy())
+        leading = [self.probed(rank), *(principal[:, i : i + rank] for i in range(_OTHER_STARTS))]
+        random = _gaussian(rng, d_model, rank)
+        # Entries of size 1 suit one learning rate at any width.
+        starts = [torch.cat([x * d_model**0.5, random], dim=1)[:, :rank].clone() for x in leading]
+        return min(starts, key=lambda start: sum(float(self._loss(start, r, 0)) for r in reruns))
+
+    def _loss(self, free: Columns, rerun: _Rerun, draw: int) -> Float[Tensor, ""]:
+        pairs, rows = self.pairs, rerun.rows
+        donors = self._donors[pairs.partners[rows, draw]]
+        predicted = self._predicted(rerun, _orthonormalised(free), donors)
+        return pairs.output.divergence(pairs.targets[rows, draw], predicted).mean()
 
     def probed(self, rank: int) -> Basis:
-        """At most `rank` leading directions of a probe, at each donor's last swapped position."""
-        last = self.pairs.donors.swapped.sum(dim=1) - 1
-        features = self._donors[torch.arange(len(last)), last]
-        return orthonormal(probe_directions(features, self.pairs.values).numpy())[:, :rank].float()
+        """At most `rank` leading directions of a linear probe for the variable."""
+        directions = probe_directions(self._features, self.pairs.values)
+        return orthonormal(directions.numpy())[:, :rank].float()
 
     @torch.no_grad()
     def errors(self, basis: Basis, seed: int) -> Errors:
         pairs, rng = self.pairs, stream(seed, "random subspaces")
         kl, sums = pairs.output.divergence, torch.empty(len(Errors._fields), len(pairs))
-        randoms = [
-            torch.linalg.qr(_gaussian(rng, *basis.shape)).Q for _ in range(_RANDOM_SUBSPACES)
-        ]
+        randoms = [_orthonormalised(_gaussian(rng, *basis.shape)) for _ in range(_RANDOM_SUBSPACES)]
         counts = pairs.donors.swapped.sum(dim=1)
         filled = (torch.arange(self._donors.shape[1]) < counts[:, None]).sum(dim=0)
         mean = self._donors.sum(dim=0) / filled[:, None]
@@ -157,6 +177,11 @@ def _from_trace(caller: Caller, chunk: Chunk, site: Site) -> Callable[[Edit], Te
     caller(chunk, trace=trace)
     trace = {at: x for at, x in trace.items() if at.layer == site.layer}
     return lambda edit: caller.differentiable(chunk, {site: edit}, trace)
+
+
+def _orthonormalised(columns: Columns) -> Basis:
+    basis: Basis = torch.linalg.qr(columns).Q
+    return basis
 
 
 def _gaussian(rng: np.random.Generator, *shape: int) -> Tensor:
