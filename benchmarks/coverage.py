@@ -4,9 +4,10 @@
     python -m benchmarks.coverage "demo/runs/n_chains=32,seed=0"
 
 Each repeat draws fresh prompts and a fresh reference. The model is that run's last checkpoint, in
-which mlp0 is the strongest part, 0.3 the strongest head, and 0.1 a weak one. `response_curve` gets
-a small model of two coins, which is trained here. A row holds several quantities, and the table
-gives their mean coverage and that of the worst.
+which mlp0 is the strongest part, 0.3 the strongest head, 0.1 a weak one, and 0.2 so slight that
+its interval takes no second run. `response_curve` gets a small model of two coins, which is
+trained here. A row holds several quantities, and the table gives their mean coverage and that of
+the worst.
 """
 
 import argparse
@@ -46,6 +47,11 @@ def _ends(result: xr.Dataset, *names: str, **where: Any) -> Ends:
 
 def knockout(model: Any, task: Any, **options: Any) -> Ends:
     return _ends(ml.ablate(model, task, PARTS, draws=1, **options), "effect")
+
+
+def slight(model: Any, task: Any, **options: Any) -> Ends:
+    results = [ml.ablate(model, task, "0.2", metric=each, **options) for each in ("loss", "kl")]
+    return np.concatenate([_ends(each, "effect") for each in results])
 
 
 def attribute(model: Any, task: Any, **options: Any) -> Ends:
@@ -124,6 +130,7 @@ def response_curve(_model: Any, _task: Any, **options: Any) -> Ends:
 
 MEASURES: dict[str, Measure] = {
     **{f"knockout, {kind}": partial(knockout, ablation=kind) for kind in get_args(Ablation)},
+    "knockout, slight": slight,
     "attribute": attribute,
     "decompose": decompose,
     "faithfulness": faithfulness,

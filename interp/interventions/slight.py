@@ -21,7 +21,7 @@ from mixlens.interp.scoring import normalised
 from mixlens.seeds import stream
 from mixlens.tasks.task import Batch
 
-SLIGHT = 0.05
+SLIGHT = 0.02
 _POSITIONS = 512
 
 

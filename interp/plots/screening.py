@@ -35,7 +35,7 @@ def screen(result: xr.Dataset, *, most: int = 25, ax: Axes | None = None) -> Axe
     order = np.lexsort([-abs(estimate), -abs(effect)])[:most]
     rows = np.arange(len(order))
 
-    ax = style.axes(ax, (5.6, 1.4 + 0.16 * len(order)))
+    ax = style.axes(ax, 1.2 + 0.14 * len(order))
     ax.axvline(0, color=style.GREY, linewidth=0.8)
     if np.isfinite(effect).any():
         ax.hlines(rows, low[order], high[order], color=style.INK, linewidth=1)
