@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 import xarray as xr
+import xxhash
 
 from mixlens.bars import bar
 from mixlens.errors import MixlensError, joined
@@ -250,7 +251,8 @@ def weights_digest(predictor: object) -> str | None:
     """A short hash of a module's parameters; None for any other predictor."""
     if not isinstance(predictor, torch.nn.Module):
         return None
-    digest = hashlib.sha256()
+    # Studies store the SHA-256 of their checkpoints. xxh3 is eight times as fast, for large models.
+    digest = hashlib.sha256() if is_transformer(predictor) else xxhash.xxh3_64()
     # A bridge has the digest of the checkpoint that it was made from.
     bridge = is_native_bridge(predictor)
     for value in parameters_of(predictor).values() if bridge else predictor.parameters():

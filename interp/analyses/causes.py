@@ -139,8 +139,8 @@ def clamp_layers(
 def _random_change(seed: int, draw: int, name: str, own: Tensor, donated: Tensor) -> Tensor:
     """Weights as far from the model's as the donor's are, in a random direction."""
     noise = torch.from_numpy(stream(seed, f"graft {name}", draw).standard_normal(own.shape))
-    distance = float((donated.double() - own.double()).square().sum().sqrt())
-    return own + (noise * distance / noise.square().sum().sqrt()).to(own)
+    distance = float((donated.cpu().double() - own.cpu().double()).square().sum().sqrt())
+    return own + (noise * distance / noise.square().sum().sqrt()).to(own.dtype).to(own.device)
 
 
 class _Scores(NamedTuple):
@@ -163,7 +163,7 @@ class _Grafter:
         if into.step is not None or not isinstance(donor, LayeredModel):
             donor = Caller(donor).backend.model
         require_graftable(into.model, donor)
-        sets = graft_sets(self._parts, into.model.cfg)
+        sets = graft_sets(self._parts, Caller(into.model).backend.cfg)
         if self._recipient is None:
             predicted, scores = self._measure(into.edit(into.model))
             self._recipient = IntactFit(base, predicted), scores
@@ -276,7 +276,7 @@ def graft_sweep(
 
     Args:
         model: the donors: a `Series`, whose `step` in the result is the donor's; a `Sweep`, whose
-            runs are each grafted into themselves; or one `HookedTransformer`. Interventions on a
+            runs are each grafted into themselves; or one transformer. Interventions on a
             run, and those that were on when the recipient was trained, act on each grafted model.
         task: the task that the model was trained on. A series or a sweep knows its own.
         parts: the sets that are grafted in turn, as in `ablate`. They may hold "embed" and

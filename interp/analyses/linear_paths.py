@@ -34,17 +34,22 @@ from mixlens.interp.interventions.edges import Graph, depth, require_additive
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result
 from mixlens.interp.scoring import normalised
-from mixlens.models.forward.backend import Site
-from mixlens.models.forward.hooked import is_stock
-from mixlens.models.lens import LensModel, is_hooked_transformer, lens_model
+from mixlens.models.forward.backend import Backend, Site
 from mixlens.models.precision import full_precision, widened
 from mixlens.seeds import stream
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Task, require_size, require_task
 
 
+def like(values: Tensor, other: Tensor) -> Tensor:
+    """`values.to(other)` in two copies, since one that does both goes wrong on MPS."""
+    if values.device.type == "cpu":
+        return values.to(other.dtype).to(other.device)
+    return values.to(other.device).to(other.dtype)
+
+
 def centres(norm: Any) -> bool:
-    return bool(getattr(norm, "centres", type(norm).__name__.startswith("LayerNorm")))
+    return bool(getattr(norm, "centres", False))
 
 
 def norm_scale(norm: Any, stream: Float[Tensor, "*shape d_model"]) -> Float[Tensor, "*shape 1"]:
@@ -60,34 +65,32 @@ def folded(
     norm: Any, weight: Float[Tensor, "*shape d_model out"]
 ) -> tuple[Float[Tensor, "*shape d_model out"], Float[Tensor, "*shape out"]]:
     """W and b such that `norm(x) @ weight` is `x @ W / norm_scale(norm, x) + b`."""
-    bias = norm.b.to(weight) @ weight if hasattr(norm, "b") else torch.zeros_like(weight[..., 0, :])
-    weight = norm.w.to(weight)[:, None] * weight if hasattr(norm, "w") else weight
+    bias = torch.zeros_like(weight[..., 0, :])
+    if hasattr(norm, "b"):
+        bias = like(norm.b, weight) @ weight
+    if hasattr(norm, "w"):
+        weight = like(norm.w, weight)[:, None] * weight
     return weight - weight.mean(dim=-2, keepdim=True) if centres(norm) else weight, bias
 
 
-def unedited(predictor: Any, what: str) -> LensModel:
+def unedited(predictor: Any, what: str) -> Caller:
     """The model, for an analysis of weights, in which an edit of activations wouldn't show."""
-    model = lens_model(Caller(predictor).backend.model)
-    if not is_hooked_transformer(model):
-        raise MixlensError(
-            f"{what} are read from the weights of a HookedTransformer, and this is a "
-            f"{type(model).__name__}: open it with load_checkpoint, if it can be converted"
-        )
+    backend = (caller := Caller(predictor)).backend
     if isinstance(predictor, EditedModel):
         raise MixlensError(
             f"{what} are read from the weights, which don't show the edit in {predictor!r:.120}: "
             "give the model without it, which is its attribute `model`, or for an intervention of "
             "training the run's `bare()`"
         )
-    if not is_stock(model):
+    if not backend.unmodified:
         raise MixlensError(
             f"{what} are read from the weights, which don't show this model's hooks or changed "
             "code: remove those first"
         )
-    require_additive(model.cfg, what)
-    if not all(weight.isfinite().all() for weight in model.parameters()):
+    require_additive(backend.cfg, what)
+    if not all(weight.isfinite().all() for weight in backend.parameters().values()):
         raise MixlensError("the model's weights hold NaN or infinity")
-    return model
+    return caller
 
 
 @torch.no_grad()
@@ -109,7 +112,7 @@ def direct_terms(
     contrast = contrasts(logits)
     total = logits.where(contrast.any(dim=2), 0)[:, None] @ contrast
     resid = trace[last][chunk.select].to(logits.dtype)
-    contrast, (norm, W_U, b_U) = contrast.to(resid), backend.unembedding()
+    contrast, (norm, W_U, b_U) = like(contrast, resid), backend.unembedding()
     direction, bias = folded(norm, (contrast.mT @ W_U.T.to(resid)).mT)
     terms = resid.new_zeros(len(resid), len(graph.parts) + last.layer + 3, contrast.shape[2])
     for site, rows in graph.writers.items():
@@ -142,10 +145,11 @@ def composition_scores(
 
     A score is ‖A·B‖ / (‖A‖·‖B‖) in the Frobenius norm, where A is the earlier head's OV matrix, and
     B the later head's QK matrix, its transpose, or its OV matrix. It leaves out biases, paths
-    through MLPs, and rotary positions, which amounts to a query and a key at the same position.
+    through MLPs, any norm of queries and keys, and rotary positions, which amounts to a query and a
+    key at the same position.
 
     Args:
-        model: a `HookedTransformer` without edits or hooks, or a `Series` or a `Sweep` of them.
+        model: a transformer without edits or hooks, or a `Series` or a `Sweep` of them.
         fold_norms: fold each norm's gain and centring into the matrices, as the model applies them.
             Without it the scores are those of TransformerLens's `all_composition_scores`.
         draws: how many random rotations make the baseline.
@@ -168,14 +172,15 @@ def composition_scores(
 
 @torch.no_grad()
 def _scores(fold_norms: bool, draws: int, seed: int, predictor: Any) -> xr.Dataset:
-    model = unedited(predictor, "composition scores")
-    cfg, names = model.cfg, list(map(str, heads(model.cfg)))
+    backend = unedited(predictor, "composition scores").backend
+    cfg, names = backend.cfg, list(map(str, heads(backend.cfg)))
     if cfg.n_layers < 2:
         raise MixlensError("composition needs heads in two layers, and this model has one layer")
     require_size("the baseline's draws", draws * max(cfg.d_head**2, len(names) * cfg.n_heads))
-    written, read = zip(*(_factors(block, fold_norms) for block in model.blocks), strict=True)
+    factors = (_factors(backend, layer, fold_norms) for layer in range(cfg.n_layers))
+    written, read = zip(*factors, strict=True)
     # Centring removes one direction of the residual stream.
-    width = cfg.d_model - (fold_norms and centres(model.blocks[0].ln1))
+    width = cfg.d_model - (fold_norms and centres(backend.head_inputs(0).norm))
     rank, rng = min(width, cfg.d_head), stream(seed, "composition")
     gaussians = (torch.from_numpy(rng.standard_normal((width, rank))) for _ in range(draws))
     # The squared cosines between two random sets of orthonormal vectors.
@@ -202,12 +207,13 @@ def _scores(fold_norms: bool, draws: int, seed: int, predictor: Any) -> xr.Datas
     return make_result("composition_scores", variables, coords)
 
 
-def _factors(block: Any, fold_norms: bool) -> tuple[Tensor, list[Tensor]]:
+def _factors(backend: Backend, layer: int, fold_norms: bool) -> tuple[Tensor, list[Tensor]]:
     """The directions in which a layer's heads write, and those that their Q, K and V read."""
-    q, k, v, o = (getattr(block.attn, f"W_{letter}").cpu().double() for letter in "QKVO")
+    norm, W, _ = backend.head_inputs(layer)
+    q, k, v, o = (weight.cpu().double() for weight in (W["Q"], W["K"], W["V"], backend.W_O(layer)))
     if fold_norms:
-        q, k, v = (folded(block.ln1, weight)[0] for weight in (q, k, v))
-        o = o - o.mean(dim=2, keepdim=True) if centres(block.ln1) else o
+        q, k, v = (folded(norm, weight)[0] for weight in (q, k, v))
+        o = o - o.mean(dim=2, keepdim=True) if centres(norm) else o
     return _reduced(v, o), [_reduced(k, q.mT), _reduced(q, k.mT), _reduced(o.mT, v.mT)]
 
 
@@ -367,7 +373,7 @@ def _moments(predictor: Any, graph: Graph, fit: Fit, sums: Array) -> list[Array]
     """For each sequence and each sum y of terms: y·x for each mechanism x, y·y, and y·total."""
     data, cfg, scored = fit.data, graph.cfg, fit.data.batch.scored_tokens or ()
     floats = len(scored) * (cfg.n_heads * cfg.d_head + 6 * len(sums))
-    caller = Caller(predictor, hooked=True, floats_per_token=floats)
+    caller = Caller(predictor, floats_per_token=floats)
     rounding = max(_ROUNDING, 8 * torch.finfo(widened(cfg.dtype)).eps)
 
     def centring(logits: torch.Tensor) -> torch.Tensor:

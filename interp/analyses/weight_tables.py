@@ -1,19 +1,20 @@
 """A head's QK and OV circuits as tables over tokens."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.interp.analyses.linear_paths import folded, norm_scale, unedited
 from mixlens.interp.analyses.loss import load_prompts
-from mixlens.interp.calling import Caller
+from mixlens.interp.calling import Chunk
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs import parts
 from mixlens.interp.inputs.batches import Data, whole_numbers
@@ -21,8 +22,9 @@ from mixlens.interp.inputs.options import Seed, Sequences
 from mixlens.interp.inputs.parts import Part
 from mixlens.interp.lift import Analysis, Source, lift
 from mixlens.interp.results import make_result
-from mixlens.models.forward.backend import Site
-from mixlens.models.precision import in_float32
+from mixlens.models.forward.backend import Edits, Site, StopPass, stopping
+from mixlens.models.forward.modules.probing import close
+from mixlens.models.precision import widened
 from mixlens.signatures import NonNegative
 from mixlens.tasks.task import Batch, Task, require_discrete, require_size
 
@@ -30,9 +32,7 @@ Role = Literal["query", "key", "alone"]
 """Which token indexes a stream: its own, the one passed on by `through`, or its own without those."""
 
 MAX_ENTRIES = 2**24
-# With these settings, scores or values are no longer linear in what a head reads.
-_NONLINEAR = ("use_qk_norm", "clip_qkv", "use_logn_attn", "use_dynamic_ntk_rope", "load_in_4bit")
-_CAPS = ("attn_scores_soft_cap", "output_logits_soft_cap")
+_TOKENS_IN_A_PASS = 2**11
 
 
 class _Paths:
@@ -50,20 +50,12 @@ class _Paths:
         mlps: bool,
         position: int | None,
     ) -> None:
-        self.model = model = unedited(predictor, "QK and OV tables")
-        self.batch, self.back, cfg = batch, back, model.cfg
-        self.mlps = mlps and not cfg.attn_only
-        unusual = [name for name in _NONLINEAR if getattr(cfg, name, None)]
-        unusual += [name for name in _CAPS if getattr(cfg, name) > 0]
-        if getattr(model.blocks[0].attn, "q_norm", None) is not None:
-            unusual.append("q_norm")
-        if cfg.positional_embedding_type not in ("standard", "rotary"):
-            unusual.append(f"{cfg.positional_embedding_type} positions")
-        if unusual:
-            raise MixlensError(
-                f"QK and OV tables don't support a model with {unusual[0]}: measure its heads on "
-                "prompts with attention_maps and logit_attribution"
-            )
+        self._caller = unedited(predictor, "QK and OV tables")
+        self.backend = self._caller.backend
+        self.cfg = cfg = self.backend.cfg
+        self.batch, self.back, self.mlps = batch, back, mlps and not cfg.attn_only
+        if cfg.d_vocab is None:
+            raise MixlensError("QK and OV tables need tokens that an nn.Embedding looks up")
         self.through = [] if through is None else _heads("through", through, cfg)
         later = [h for h in parts.heads(cfg) if all(h.layer > e.layer for e in self.through)]
         self.heads = later if heads is None else _heads("heads", heads, cfg)
@@ -74,21 +66,23 @@ class _Paths:
             )
         self.tokens = _tokens("vocabulary", vocabulary, cfg.d_vocab)
         self.position = int(batch.mask.sum(dim=1).max()) - 1 if position is None else position
-        self.scales, self.means = torch.ones(0), dict[int, Tensor]()
+        self.unembedding, self.scales = self.backend.unembedding(), torch.ones(0)
+        self.means, self.scoring = dict[int, Tensor](), dict[int, Tensor]()
         self._streams: dict[tuple[int, int, Role], Tensor] = {}
+        self._inputs = lru_cache(maxsize=4)(self.backend.head_inputs)
 
     def measure(self, entries: int, places: Sequence[int]) -> None:
-        """Check a table's size and the positions of its keys, then measure scales and means."""
-        model, cfg = self.model, self.model.cfg
+        """Check the table's size, its keys' positions and its heads, and measure scales and means."""
+        cfg = self.cfg
         if (entries := entries * len(self.heads) * len(self.tokens)) > MAX_ENTRIES:
             raise MixlensError(
                 f"the tables would have {entries:,} entries, past the limit of {MAX_ENTRIES:,}: "
                 "choose some tokens with vocabulary, or fewer heads"
             )
+        keys = places
         if self.mlps and self.through:
-            require_size(
-                "the MLPs on every pair in vocabulary", 8 * len(self.tokens) ** 2 * cfg.d_mlp
-            )
+            width = cfg.d_mlp or 4 * cfg.d_model
+            require_size("the MLPs on every pair in vocabulary", 8 * len(self.tokens) ** 2 * width)
             places = [*places, self.position]
         earlier = [place - self.back for place in places if self.through]
         for place in (self.position, *places, *earlier):
@@ -97,70 +91,102 @@ class _Paths:
                     f"this puts a token at position {place}, but the model has positions 0 to "
                     f"{cfg.n_ctx - 1}: change position, offsets or back"
                 )
-        norms = {Site("resid_pre", layer): block.ln1 for layer, block in enumerate(model.blocks)}
-        norms[Site("resid_post", cfg.n_layers - 1)] = getattr(model, "ln_final", None)
+        for layer in sorted({head.layer for head in (*self.through, *self.heads)}):
+            own = keys if any(head.layer == layer for head in self.heads) else [self.position]
+            self.scoring[layer] = _exact(self.backend.score_matrices(layer, self.position, own))
+        norms = {Site("resid_pre", i): self._inputs(i).norm for i in range(cfg.n_layers)}
+        norms[Site("resid_post", cfg.n_layers - 1)] = self.unembedding.norm
         outputs = [Site("z", layer) for layer in range(cfg.n_layers) if self.mlps]
         scales, count = [], int(self.batch.mask.sum())
-        for chunk, trace in Caller(model, hooked=True).activations(self.batch, [*norms, *outputs]):
-            real = {site: values[chunk.mask].float() for site, values in trace.items()}
+        for chunk, trace in self._caller.activations(self.batch, [*norms, *outputs]):
+            real = {site: values.cpu()[chunk.mask].float() for site, values in trace.items()}
             scales.append(torch.cat([norm_scale(n, real[site]) for site, n in norms.items()], 1))
             for site in outputs:
                 share = _exact(real[site].sum(dim=0)) / count
                 self.means[site.layer] = self.means.get(site.layer, 0) + share
         # A median, since the first position often has a huge norm.
-        self.scales = torch.cat(scales).median(dim=0).values.double().cpu()
+        self.scales = torch.cat(scales).median(dim=0).values.double()
 
     def stream(self, layer: int, place: int, role: Role) -> Float[Tensor, "token d_model"]:
         """The residual stream that a layer reads at a position, divided by its norm's scale."""
         if (layer, place, role) in self._streams:
             return self._streams[layer, place, role]
-        model = self.model
         through = self.through if role == "key" or (role == "query" and self.mlps) else []
+        passed = {head: self.read(head, "V", place - self.back, "alone") for head in through}
         # The axes are the token passed on, the position's own token, and d_model.
-        stream = _exact(model.embed(torch.tensor([self.tokens], device=model.W_E.device)))
-        if through and not self.mlps:
-            stream = torch.zeros_like(stream[:, :1])
-        if model.cfg.positional_embedding_type == "standard":
-            stream = stream + _exact(model.W_pos[place])
-        for index, block in enumerate(model.blocks[:layer]):
-            before, stream = stream, stream + _exact(block.attn.b_O)
-            for head in (Part(index, number) for number in range(model.cfg.n_heads)):
-                if head in through:
-                    stream = stream + self.output(head, place - self.back, "alone")[:, None]
-                elif self.mlps:
-                    stream = stream + self.means[index][head.head] @ _exact(
-                        block.attn.W_O[head.head]
-                    )
-            if self.mlps:
-                read = before if model.cfg.parallel_attn_mlp else stream
-                stream = stream + _exact(block.mlp(block.ln2(read.to(block.attn.W_O))))
-        fixed = layer > 0 and not self.mlps
-        stream = stream / (
-            self.scales[layer] if fixed else norm_scale(model.blocks[layer].ln1, stream)
-        )
+        if layer > 0 and not self.mlps:
+            stream = self._without_mlps(layer, place, passed) / self.scales[layer]
+        else:
+            stream = self._with_mlps(layer, place, passed)
+            stream = stream / norm_scale(self._inputs(layer).norm, stream)
         self._streams[layer, place, role] = stream.mean(dim=1 if through and role == "key" else 0)
         return self._streams[layer, place, role]
+
+    def _without_mlps(
+        self, layer: int, place: int, passed: Mapping[Part, Float[Tensor, "passed d_head"]]
+    ) -> Float[Tensor, "#passed #token d_model"]:
+        stream = _exact(self.backend.W_pos(place)) if passed else self._embedded(place)
+        stream = stream + sum(_exact(self.backend.b_O(index)) for index in range(layer))
+        for head, values in passed.items():
+            stream = stream + self.written(head, values)[:, None]
+        return stream.reshape(len(self.tokens) if passed else 1, -1, self.cfg.d_model)
+
+    def _with_mlps(
+        self, layer: int, place: int, passed: Mapping[Part, Float[Tensor, "passed d_head"]]
+    ) -> Float[Tensor, "#passed token d_model"]:
+        """The model's own pass, with the outputs of all heads fixed: so one token is a prompt."""
+        embedded, n, streams = self._embedded(place), len(self.tokens), []
+        if layer == 0:
+            return embedded[None]
+        for pairs in torch.arange(n * n if passed else n).split(_TOKENS_IN_A_PASS):
+            values = {Site("resid_pre", 0): embedded[pairs % n]}
+            for index in range(layer):
+                values[Site("z", index)] = self.means[index].repeat(len(pairs), 1, 1)
+            for head, own in passed.items():
+                values[head.site][:, head.head] = own[pairs // n]
+            edits = {site: partial(_replaced, new) for site, new in values.items()}
+            streams.append(self._before(layer, torch.tensor(self.tokens)[pairs % n, None], edits))
+        return torch.cat(streams).view(-1, n, self.cfg.d_model)
+
+    def _before(
+        self, layer: int, tokens: Int[Tensor, "batch pos"], edits: Edits | None = None
+    ) -> Float[Tensor, "batch pos d_model"]:
+        """The residual stream before a layer, where the pass stops."""
+        streams: list[Tensor] = []
+        stop = {Site("resid_pre", layer): stopping(streams)}
+        with suppress(StopPass):
+            self._caller(Chunk.whole(tokens), {**(edits or {}), **stop})
+        return _exact(streams[0])
+
+    def _embedded(self, place: int) -> Float[Tensor, "token d_model"]:
+        """The stream before layer 0."""
+        first = self._before(0, torch.tensor(self.tokens)[:, None])[:, 0]
+        embedded = first - _exact(self.backend.W_pos(0)) + _exact(self.backend.W_pos(place))
+        own = self._before(0, torch.full((1, place + 1), self.tokens[-1]))[0, place]
+        if not close(embedded[-1], own, widened(self.cfg.dtype)):
+            raise MixlensError(
+                "QK and OV tables need an embedding that is a token's plus its position's, and this "
+                "model's isn't: measure its heads with attention_maps and logit_attribution"
+            )
+        return embedded
 
     def read(
         self, head: Part, letter: str, place: int, role: Role
     ) -> Float[Tensor, "token d_head"]:
         """A head's query, key or value at a position, before any rotation."""
-        block, stream = self.model.blocks[head.layer], self.stream(head.layer, place, role)
-        own, own_bias = (_exact(getattr(block.attn, f"{x}_{letter}")[head.head]) for x in "Wb")
-        weight, bias = folded(block.ln1, own)
-        return stream @ weight + bias + own_bias
+        stream, (norm, W, b) = self.stream(head.layer, place, role), self._inputs(head.layer)
+        weight, bias = folded(norm, _exact(W[letter][head.head]))
+        return stream @ weight + bias + _exact(b[letter][head.head])
 
-    def output(self, head: Part, place: int, role: Role) -> Float[Tensor, "token d_model"]:
+    def written(
+        self, head: Part, values: Float[Tensor, "token d_head"]
+    ) -> Float[Tensor, "token d_model"]:
         """What a head writes when it attends wholly to one position."""
-        weight = _exact(self.model.blocks[head.layer].attn.W_O[head.head])
-        return self.read(head, "V", place, role) @ weight
+        return values @ _exact(self.backend.W_O(head.layer)[head.head])
 
-    def rotated(self, head: Part, vectors: Tensor, place: int) -> Float[Tensor, "token d_head"]:
-        if self.model.cfg.positional_embedding_type != "rotary":
-            return vectors
-        attention = self.model.blocks[head.layer].attn
-        # Not every device has double precision.
-        return _exact(attention.apply_rotary(vectors.float()[:, None, None], place)[:, 0, 0])
+
+def _replaced(new: Tensor, old: Tensor) -> Tensor:
+    return new.to(old.dtype).to(old.device).reshape(old.shape)
 
 
 def _exact(values: Tensor) -> Tensor:
@@ -207,8 +233,7 @@ def _tabulated(
         @torch.no_grad()
         def analyse(predictor: Any) -> xr.Dataset:
             paths = paths_in(predictor, batch)
-            with in_float32(paths.model):
-                values = table(paths)
+            values = table(paths)
             variables = {str(values.name): values, "norm_scale": ("depth", paths.scales.numpy())}
             coords = {"part": list(map(str, paths.heads)), "depth": range(len(paths.scales))}
             used = {
@@ -245,7 +270,7 @@ def qk_table(
     head, an induction head's scores have a diagonal.
 
     Args:
-        model: a `HookedTransformer` without edits or hooks, or a `Series` or a `Sweep` of them.
+        model: a transformer without edits or hooks, or a `Series` or a `Sweep` of them.
         data: prompts, on which only scales and means are measured: a task to sample, a `Batch`,
             tokens or text. By default a series' own task.
         offsets: how many positions the key stands before the query. One, or a list.
@@ -279,19 +304,15 @@ def qk_table(
     distances = _distinct("offsets", offsets)
 
     def table(paths: _Paths) -> xr.DataArray:
-        cfg, places = paths.model.cfg, [paths.position - offset for offset in distances]
+        cfg, places = paths.cfg, [paths.position - offset for offset in distances]
         if cfg.attention_dir == "causal" and min(distances) < 0:
             raise MixlensError("a causal model sees no key after its query: use offsets from 0 up")
         paths.measure(len(places) * len(paths.tokens), places)
         scores = []
         for head in paths.heads:
-            attention = paths.model.blocks[head.layer].attn
-            if attention.attn_type == "local" and max(distances) >= cfg.window_size:
-                raise MixlensError(f"head {head} sees offsets below {cfg.window_size}: use those")
-            query = paths.read(head, "Q", paths.position, "query")
-            query = paths.rotated(head, query, paths.position) / float(attention.attn_scale)
-            keys = [paths.rotated(head, paths.read(head, "K", at, "key"), at) for at in places]
-            scores.append(query @ torch.stack(keys).mT)
+            queries = paths.read(head, "Q", paths.position, "query")
+            keys = torch.stack([paths.read(head, "K", place, "key") for place in places])
+            scores.append(queries @ paths.scoring[head.layer] @ keys.mT)
         coords = {"offset": distances, "query": paths.tokens, "key": paths.tokens}
         return xr.DataArray(torch.stack(scores).numpy(), coords, ["part", *coords], "score")
 
@@ -329,7 +350,7 @@ def ov_table(
     `data`. A head that copies has its highest logits on the diagonal.
 
     Args:
-        model: a `HookedTransformer` without edits or hooks, or a `Series` or a `Sweep` of them.
+        model: a transformer without edits or hooks, or a `Series` or a `Sweep` of them.
         data: prompts, on which only scales and means are measured: a task to sample, a `Batch`,
             tokens or text. By default a series' own task.
         outputs: the ids of the tokens whose logits are tabulated. By default those of `vocabulary`
@@ -354,15 +375,16 @@ def ov_table(
     """
 
     def table(paths: _Paths) -> xr.DataArray:
-        model, size = paths.model, paths.model.cfg.d_vocab_out
+        size, (norm, W_U, _) = paths.cfg.d_vocab_out, paths.unembedding
         scored = _tokens("the task", paths.batch.scored_tokens, size)
-        same = vocabulary is not None and size == model.cfg.d_vocab
+        same = vocabulary is not None and size == paths.cfg.d_vocab
         default = paths.tokens if same else scored
         shown = default if outputs is None else _tokens("outputs", outputs, size)
         paths.measure(len(shown), [paths.position])
-        centred = _exact(model.W_U[:, shown]) - _exact(model.W_U[:, scored].float().mean(1, True))
-        unembedding = folded(getattr(model, "ln_final", None), centred)[0] / paths.scales[-1]
-        logits = [paths.output(head, paths.position, "key") @ unembedding for head in paths.heads]
+        centred = _exact(W_U[:, shown]) - _exact(W_U[:, scored].float().mean(dim=1, keepdim=True))
+        unembedding = folded(norm, centred)[0] / paths.scales[-1]
+        values = {head: paths.read(head, "V", paths.position, "key") for head in paths.heads}
+        logits = [paths.written(head, own) @ unembedding for head, own in values.items()]
         coords = {"token": paths.tokens, "output": shown}
         return xr.DataArray(torch.stack(logits).numpy(), coords, ["part", *coords], "logit")
 

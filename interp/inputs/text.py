@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -239,8 +239,7 @@ def _added_around(language: Language, text: str) -> tuple[list[int], list[int]]:
     tokenizer, of_lens = language.tokenizer, language.adds_start is not None
     folder = getattr(tokenizer, "name_or_path", "")
     if of_lens and folder and Path(folder, "tokenizer.json").is_file():
-        with suppress(OSError, ValueError):
-            tokenizer = type(tokenizer).from_pretrained(folder, local_files_only=True)
+        tokenizer = _as_saved(tokenizer, folder)
     bare, full = (
         tokenizer.encode(text, add_special_tokens=special, verbose=False)
         for special in (False, True)
@@ -249,6 +248,13 @@ def _added_around(language: Language, text: str) -> tuple[list[int], list[int]]:
         if full[offset : offset + len(bare)] == bare:
             return full[:offset], full[offset + len(bare) :]
     return [], []
+
+
+@lru_cache(maxsize=4)
+def _as_saved(tokenizer: Any, folder: str) -> Any:
+    with suppress(OSError, ValueError):
+        return type(tokenizer).from_pretrained(folder, local_files_only=True)
+    return tokenizer
 
 
 def _warn_of(texts: Sequence[str], affected: Sequence[bool], what: str, advice: str) -> None:

@@ -1,6 +1,5 @@
 """A model with the weights of some parts taken from another model."""
 
-import copy
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
@@ -10,12 +9,14 @@ import torch
 from torch import Tensor
 
 from mixlens.errors import MixlensError, brief
+from mixlens.interp.calling import EditedModel
 from mixlens.interp.inputs.parts import PartSet, as_text, is_pair, named_sets, resolve, split_ends
 from mixlens.interp.lift import weights_digest
-from mixlens.models.during import ENDS, PartKey, part_weights
+from mixlens.models.during import ENDS
+from mixlens.models.forward.backend import PartKey
 from mixlens.models.forward.dispatch import backend_for
-from mixlens.models.lens import LensModel as HookedTransformer
-from mixlens.models.lens import is_transformer
+from mixlens.models.forward.modules.layout import text_config
+from mixlens.models.forward.modules.wrapping import unwrapped
 from mixlens.models.loading.origin import origin_of, remember
 
 # Fields of a config that don't change what given weights compute.
@@ -23,33 +24,39 @@ _INCIDENTAL = re.compile(
     r"model_name|(n_)?devices?|dtype|seed|init\w+|\w*checkpoint\w*|tokenizer\w+|default_prepend_bos"
     r"|n_params|trust_remote_code|use_(attn_result|attn_in|split_qkv_input|hook_mlp_in)"
 )
+# Those of a Hugging Face config that do, without showing in the shapes of the weights.
+_ARCHITECTURAL = re.compile(
+    r"model_type|.*(rope|rotary|_act$|activation|_eps|window|layer_types).*"
+)
 
 
-def graft(model: HookedTransformer, donor: HookedTransformer, parts: PartSet) -> HookedTransformer:
+def graft(model: Any, donor: Any, parts: PartSet) -> Any:
     """A copy of `model` in which some parts have the weights of `donor`. Neither is changed.
 
-    A part comes with the norm that only it reads. What a layer's heads share (their norm, `b_O`, a
-    key or value of grouped queries) is taken only if all that share it are. Weights line up only
-    between checkpoints of one run, or of runs that began with the same weights.
+    A part comes with the norms that only it uses. What parts share (a layer's norm before its heads,
+    `b_O`, a key or value of grouped queries) is taken only if all that share it are. A tied
+    embedding is untied. Weights line up only between checkpoints of one run, or of runs that began
+    with the same weights.
 
     Args:
-        model: the `HookedTransformer` that receives the parts. The copy keeps its hooks.
-        donor: a `HookedTransformer` of the same architecture.
+        model: the transformer that receives the parts. The copy keeps its hooks.
+        donor: a transformer of the same architecture.
         parts: such as "mlp1", "0.1 1.*", "embed" (with any learned positions) or "unembed" (with
             the final norm).
 
     Returns:
-        A new `HookedTransformer`. The `provenance` of its results lists the graft under "source".
+        A model of the same kind. The `provenance` of its results lists the graft under "source".
 
     Example:
         >>> donor = ml.circuits.retrieval_model(ml.MarkovMixture(n_chains=4, seed=1))
         >>> model = ml.circuits.retrieval_model(ml.MarkovMixture(n_chains=4))
         >>> grafted = ml.graft(model, donor, "mlp1")
-        >>> torch.equal(grafted.W_out[1], donor.W_out[1]), torch.equal(grafted.W_V, model.W_V)
-        (True, True)
+        >>> result = ml.loss(grafted, ml.MarkovMixture(n_chains=4), n_sequences=20)
+        >>> ml.provenance(result)["source"]["grafts"][0]["parts"]
+        'mlp1'
     """
     require_graftable(model, donor)
-    text, keys = _one_set(parts, model.cfg)
+    text, keys = _one_set(parts, backend_for(model).cfg)
     grafted = with_weights(model, donor, keys)
     record = {"parts": text, "model": weights_digest(model), "donor": weights_digest(donor)}
     own, other = origin_of(model), origin_of(donor)
@@ -58,7 +65,7 @@ def graft(model: HookedTransformer, donor: HookedTransformer, parts: PartSet) ->
     return grafted
 
 
-def donor_notes(model: HookedTransformer, donor: HookedTransformer) -> list[str]:
+def donor_notes(model: Any, donor: Any) -> list[str]:
     """A graft takes only weights, and none of the interventions that they were trained under."""
     own = {each.label() for each in origin_of(model).active}
     return [
@@ -71,20 +78,24 @@ def donor_notes(model: HookedTransformer, donor: HookedTransformer) -> list[str]
 
 def require_graftable(model: Any, donor: Any) -> None:
     for each in (model, donor):
-        if not is_transformer(each):
+        if isinstance(each, EditedModel) or not isinstance(each, torch.nn.Module):
             raise MixlensError(
-                f"a graft needs the weights of a HookedTransformer, not a {type(each).__name__}: "
+                f"a graft needs the weights of a transformer, not a {type(each).__name__}: "
                 "load a checkpoint, graft, and then apply any intervention"
             )
     require_same_architecture(model, donor)
 
 
+def _architecture(model: Any) -> dict[str, Any]:
+    backend = backend_for(model)
+    settings = {k: v for k, v in vars(backend.cfg).items() if not _INCIDENTAL.fullmatch(k)}
+    if (config := text_config(unwrapped(model))) is not None:
+        settings |= {k: v for k, v in config.to_dict().items() if _ARCHITECTURAL.fullmatch(k)}
+    return settings | {name: list(value.shape) for name, value in backend.parameters().items()}
+
+
 def require_same_architecture(model: Any, donor: Any) -> None:
-    own, other = (
-        {k: v for k, v in vars(backend_for(each).cfg).items() if not _INCIDENTAL.fullmatch(k)}
-        | {name: list(value.shape) for name, value in each.named_parameters()}
-        for each in (model, donor)
-    )
+    own, other = _architecture(model), _architecture(donor)
     differing = [key for key in own | other if own.get(key) != other.get(key)]
     if differing:
         pairs = [f"{key} is {own.get(key)} against {other.get(key)}" for key in differing]
@@ -97,18 +108,19 @@ def require_same_architecture(model: Any, donor: Any) -> None:
 @torch.inference_mode(False)
 @torch.no_grad()
 def with_weights(
-    model: HookedTransformer,
-    donor: HookedTransformer,
+    model: Any,
+    donor: Any,
     parts: Collection[PartKey],
     new: Callable[[str, Tensor, Tensor], Tensor] = lambda _name, _own, donated: donated,
-) -> HookedTransformer:
+) -> Any:
     """A copy whose `parts` have the weights `new(name, the model's, the donor's)`."""
-    result = copy.deepcopy(model, {id(tokenizer := getattr(model, "tokenizer", None)): tokenizer})
-    vars(result).pop("planted", None)  # the known answer of a planted model no longer holds
-    own, other = dict(result.named_parameters()), dict(donor.named_parameters())
-    for name, index in part_weights(parts, own, model.cfg).items():
-        own[name][index] = new(name, own[name][index], other[name][index].to(own[name]))
-    return result
+    backend, changed = backend_for(model), {}
+    own, other = backend.parameters(), backend_for(donor).parameters()
+    for name, index in backend.weights_of(parts).items():
+        weight = changed[name] = own[name].clone()
+        donated = other[name][index].to(weight.device).to(weight.dtype)
+        weight[index] = new(name, weight[index], donated)
+    return backend.with_parameters(changed)
 
 
 def graft_sets(parts: Any, cfg: Any) -> dict[str, frozenset[PartKey]]:

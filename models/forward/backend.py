@@ -78,7 +78,17 @@ Trace = dict[Site, Tensor]
 
 
 class StopPass(Exception):
-    """An edit raises this to end a pass of which it has seen enough. The caller suppresses it."""
+    """Ends a pass of which enough was seen. Whoever runs that pass suppresses it."""
+
+
+def stopping(kept: list[Tensor]) -> Callable[[Tensor], Tensor]:
+    """An edit that adds its activation to a list, and raises `StopPass`."""
+
+    def stop(activation: Tensor) -> Tensor:
+        kept.append(activation)
+        raise StopPass
+
+    return stop
 
 
 UNLIMITED = 2**31
@@ -202,8 +212,14 @@ class Backend(ABC):
     @abstractmethod
     def unembedding(self) -> Unembedding: ...
 
+    @abstractmethod
+    def W_pos(self, place: int) -> Float[Tensor, "d_model"]:
+        """What a position adds to the stream: zeros for rotary ones."""
+
+    @abstractmethod
     def head_inputs(self, layer: int) -> HeadInputs: ...
 
+    @abstractmethod
     def score_matrices(
         self, layer: int, query: int, keys: Sequence[int]
     ) -> Float[Tensor, "key d_head d_head"]:
@@ -212,10 +228,19 @@ class Backend(ABC):
         It refuses a key that the query doesn't see, and heads that aren't linear in q, k and v.
         """
 
+    @abstractmethod
+    def parameters(self) -> dict[str, Tensor]:
+        """The weights by name. Tied ones have each of their names."""
+
+    @abstractmethod
+    def with_parameters(self, changed: Mapping[str, Tensor]) -> Any:
+        """A copy of the model, with its hooks, in which some of `parameters()` are replaced."""
+
+    @abstractmethod
     def weights_of(self, parts: Collection[PartKey]) -> dict[str, Any]:
         """For each parameter that these parts have a share in, by its name, the index of that share.
 
-        A part comes with the norm that only it reads. What several parts share, it takes all to get.
+        A part comes with the norm that only it reads. What several parts share comes only with all.
         """
 
     def lacks(self, site: Site) -> str | None:

@@ -8,11 +8,10 @@ itself: at its hooks, its code and its tables.
 import copy
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,8 +21,17 @@ from torch.nn.modules import module as torch_module
 from torch.utils._device import DeviceContext
 
 from mixlens.errors import MixlensError
-from mixlens.models.forward import fused
-from mixlens.models.forward.backend import Backend, Edits, Site, Trace, Unembedding
+from mixlens.models.during import part_weights
+from mixlens.models.forward import fused, lens_weights
+from mixlens.models.forward.backend import (
+    Backend,
+    Edits,
+    HeadInputs,
+    PartKey,
+    Site,
+    Trace,
+    Unembedding,
+)
 from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.modules.backend import ModuleBackend
 from mixlens.models.forward.modules.probing import running
@@ -361,11 +369,19 @@ class LensBackend(Backend):
         return torch.detach(widened(self.model.blocks[layer].attn.b_O))
 
     def unembedding(self) -> Unembedding:
-        own, kind = self.parameters(), self.cfg.normalization_type
-        norm = {x: own[f"ln_final.{x}"] for x in "wb" if f"ln_final.{x}" in own}
-        if kind is not None:
-            norm |= {
-                "eps": self.cfg.eps,
-                "centres": kind.startswith("LN") and not self.cfg.final_rms,
-            }
-        return Unembedding(SimpleNamespace(**norm), own["unembed.W_U"], own["unembed.b_U"])
+        own = self.parameters()
+        norm = lens_weights.norm_of(own, self.cfg, "ln_final")
+        return Unembedding(norm, own["unembed.W_U"], own["unembed.b_U"])
+
+    def W_pos(self, place: int) -> Tensor:
+        table = self.parameters().get("pos_embed.W_pos")
+        return torch.zeros_like(self.b_O(0)) if table is None else table[place].detach()
+
+    def head_inputs(self, layer: int) -> HeadInputs:
+        return lens_weights.head_inputs(self.parameters(), self.cfg, layer)
+
+    def score_matrices(self, layer: int, query: int, keys: Sequence[int]) -> Tensor:
+        return lens_weights.score_matrices(self.model, self.cfg, layer, query, keys)
+
+    def weights_of(self, parts: Collection[PartKey]) -> dict[str, Any]:
+        return part_weights(parts, self.parameters(), self.cfg)

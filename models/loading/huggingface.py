@@ -16,6 +16,7 @@ from torch import Tensor
 from mixlens.bars import bar
 from mixlens.errors import MixlensError, brief, first_line
 from mixlens.files import read_table
+from mixlens.models.forward.modules.probing import with_inexact_kernels
 from mixlens.models.lens import LensModel, is_hooked_transformer
 from mixlens.models.loading import hub
 from mixlens.models.loading.architecture import require_finite
@@ -243,13 +244,10 @@ def _refuse_own_code(transformers: Any, settings: Mapping[str, Any]) -> None:
 def _original(transformers: Any, folder: Path, config: Any) -> Any:
     """The model with all of its weights, in float32."""
     config.dtype = None  # the config's precision may round the stored weights
-    # The faster kernels of some versions ignore a cap on the attention scores.
-    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         config=config,
         dtype=torch.float32,
-        attn_implementation="eager" if capped else None,
         trust_remote_code=False,
         weights_only=True,
         output_loading_info=True,
@@ -261,6 +259,8 @@ def _original(transformers: Any, folder: Path, config: Any) -> Any:
     unused = sorted(key for key in report["unexpected_keys"] if not _OLD_BUFFER.search(key))
     if report["missing_keys"] or unused:
         raise key_error(sorted(report["missing_keys"]), unused)
+    if any(with_inexact_kernels(model)):
+        model.set_attn_implementation("eager")
     return (model if getattr(model, "is_quantized", False) else model.float()).eval()
 
 

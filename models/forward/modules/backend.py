@@ -396,6 +396,9 @@ class ModuleBackend(Backend):
         self._unembedding = self._unembedding or linear.unembedding(self.module, self.layout)
         return self._unembedding
 
+    def W_pos(self, place: int) -> Tensor:
+        return weights.position(self.module, self.layout, place)
+
     def head_inputs(self, layer: int) -> HeadInputs:
         return weights.head_inputs(self.module, self.layout, self._inputs, layer)
 

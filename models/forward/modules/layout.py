@@ -118,6 +118,7 @@ class Layout:
         tokens, options: the trial's prompts, and the keywords with which the model is called.
         logits: the model's, on those prompts.
         no_stream: why the blocks' inputs aren't the residual stream, if they aren't.
+        embedding: the table of tokens.
         unembed, final_norm: the modules that turn the stream into logits.
         returns: the length of the tuple that a module returns; 0 for a tensor.
         times: when each module's last call started and ended, in the order of events.
@@ -135,6 +136,7 @@ class Layout:
     options: dict[str, Any]
     logits: Tensor
     no_stream: str
+    embedding: str | None
     unembed: str | None
     final_norm: str | None
     returns: dict[str, int]
@@ -175,7 +177,7 @@ def _layout(model: nn.Module, naming: Naming, n_ctx: int, config: Any) -> Layout
     d_mlps = {layer.d_mlp for layer in layers if layer.mlp_out}
     written: Any = seen.call(str(attending.heads)).output
     stream: Any = written if no_stream else seen.call(str(attending.block)).given
-    d_vocab, positions = _table_sizes(seen)
+    embedding, positions = _tables(seen)
     n_heads, shared = max(x.n_heads for x in layers), getattr(config, "num_key_value_heads", None)
     parallel = not no_stream and any(_is_parallel(seen, layer) for layer in layers)
     not_additive = no_stream or _not_additive(seen, layers)
@@ -188,7 +190,7 @@ def _layout(model: nn.Module, naming: Naming, n_ctx: int, config: Any) -> Layout
         d_head=max(layer.d_head for layer in layers),
         d_model=stream.shape[-1],
         d_mlp=d_mlps.pop() if len(d_mlps) == 1 else None,
-        d_vocab=d_vocab,
+        d_vocab=None if embedding is None else vars(embedding.module)["num_embeddings"],
         d_vocab_out=logits.shape[-1],
         n_ctx=min(n_ctx, positions),
         attention_dir="causal" if causal else "bidirectional",
@@ -213,6 +215,7 @@ def _layout(model: nn.Module, naming: Naming, n_ctx: int, config: Any) -> Layout
         options=dict(probe.options),
         logits=logits,
         no_stream=no_stream,
+        embedding=None if embedding is None else embedding.name,
         unembed=unembed,
         final_norm=norm,
         returns={call.name: call.length for call in calls},
@@ -249,18 +252,18 @@ def _declared_context(model: nn.Module, config: Any) -> int:
     return UNLIMITED if scaled else declared
 
 
-def _table_sizes(seen: Survey) -> tuple[int | None, int]:
-    """The rows of the embeddings that look up the tokens and the positions."""
-    tokens, d_vocab, n_ctx = seen.probe.tokens, None, UNLIMITED
+def _tables(seen: Survey) -> tuple[Call | None, int]:
+    """The embedding that looks up the tokens, and the rows of the one for the positions."""
+    tokens, embedding, n_ctx = seen.probe.tokens, None, UNLIMITED
     for call in seen.recording.calls:
         if isinstance(call.module, nn.Embedding) and call.given is not None:
             given, size = call.given.to(tokens.device), call.module.num_embeddings
             places = torch.arange(tokens.shape[1], device=tokens.device)
             if given.shape == tokens.shape and torch.equal(given, tokens):
-                d_vocab = d_vocab or size
+                embedding = embedding or call
             elif given.shape[-1:] == places.shape and bool((given == places).all()):
                 n_ctx = min(n_ctx, size)
-    return d_vocab, n_ctx
+    return embedding, n_ctx
 
 
 def _with_one_token_changed(probe: Probe, logits: Tensor, *, cached: bool) -> tuple[Probe, Tensor]:

@@ -83,7 +83,7 @@ class Setup:
         inner = vars(model).get("original_model", model)
         self.modules = list(dict.fromkeys([*model.modules(), *inner.modules()]))
         self._rotary = [each for each in self.modules if "original_max_seq_len" in vars(each)]
-        self._eager, self._widens = list(_with_inexact_kernels(inner)), needs_widening(model)
+        self._eager, self._widens = list(with_inexact_kernels(inner)), needs_widening(model)
 
     @contextmanager
     def running(self) -> Iterator[ExitStack]:
@@ -104,14 +104,18 @@ def running(model: nn.Module) -> AbstractContextManager[ExitStack]:
     return Setup(model).running()
 
 
-def _with_inexact_kernels(model: nn.Module) -> Iterator[Any]:
+def with_inexact_kernels(model: nn.Module) -> Iterator[Any]:
     """The Hugging Face configs whose kernel of attention can't compute what eager attention does.
 
-    SDPA has no soft cap and no sinks, and FlashAttention has no float32.
+    SDPA has no soft cap and no sinks, some versions don't give it GPT-2's unusual scales, and
+    FlashAttention has no float32.
     """
     modules = [module for module in model.modules() if "config" in vars(module)]
     beyond_sdpa = any(
-        vars(module).get("attn_logit_softcapping") or "sinks" in module._parameters
+        vars(module).get("attn_logit_softcapping")
+        or "sinks" in module._parameters
+        or vars(module).get("scale_attn_by_inverse_layer_idx")
+        or vars(module).get("scale_attn_weights") is False
         for module in modules
     )
     for config in {id(module.config): module.config for module in modules}.values():

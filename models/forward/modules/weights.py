@@ -1,7 +1,7 @@
 """A module's weights by part: what its heads read, how they score, and whose each parameter is."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from mixlens.errors import MixlensError
-from mixlens.models.forward.backend import HeadInputs, PartKey, Site, StopPass
+from mixlens.models.forward.backend import HeadInputs, PartKey, Site, StopPass, stopping
 from mixlens.models.forward.modules import hooks
 from mixlens.models.forward.modules.hooks import Attentions
 from mixlens.models.forward.modules.inputs import Columns, Inputs
@@ -29,6 +29,19 @@ def _columns(inputs: Inputs, layer: int) -> dict[str, Columns]:
     if inputs.reason:
         raise MixlensError(f"this needs the weights of each head, but {inputs.reason}: {_MEASURE}")
     return {letter: inputs.columns[site] for letter, site in sites.items()}
+
+
+def position(model: nn.Module, layout: Layout, place: int) -> Float[Tensor, "d_model"]:
+    """The stream before the first layer, with zeros for the embedding of the token."""
+    tokens, streams = layout.tokens[:1, :1].repeat(1, place + 1), list[Tensor]()
+
+    def prepare(stack: ExitStack) -> None:
+        hooks.on_output(stack, model.get_submodule(str(layout.embedding)), torch.zeros_like)
+        hooks.on_input(stack, model.get_submodule(str(layout.layers[0].block)), stopping(streams))
+
+    with suppress(StopPass):
+        Probe(model, tokens, layout.options).logits(prepare=prepare)
+    return streams[0].flatten(0, 1)[place]
 
 
 def head_inputs(model: nn.Module, layout: Layout, inputs: Inputs, layer: int) -> HeadInputs:
@@ -95,16 +108,13 @@ def _first_head(
 ) -> tuple[Float[Tensor, "batch query key"], Float[Tensor, "batch pos d_head"]]:
     """The pattern and the output of a layer's first head, given its queries, keys and values."""
     cfg, (rows, length, d_head), trial = layout.shape, qkv[0].shape, layout.tokens
-    tokens, patterns, outputs = trial[:1, :1].expand(rows, length, *trial.shape[2:]), [], []
+    tokens = trial[:1, :1].expand(rows, length, *trial.shape[2:])
+    patterns, outputs = list[Tensor](), list[Tensor]()
     stream = torch.zeros(rows, length, cfg.d_model, dtype=cfg.dtype, device=trial.device)
 
     def put(index: Int[Tensor, "d_head"], new: Tensor, output: Tensor) -> Tensor:
         new, whole = new.to(output.dtype).to(output.device), output.reshape(rows, length, -1)
         return whole.index_copy(2, index.to(output.device), new).reshape(output.shape)
-
-    def stop(z: Tensor) -> Tensor:
-        outputs.append(z.reshape(rows, length, -1)[..., :d_head].cpu().float())
-        raise StopPass
 
     gradients = torch.is_grad_enabled()
     with Probe(model, tokens, layout.options).trial() as stack, torch.set_grad_enabled(gradients):
@@ -113,11 +123,14 @@ def _first_head(
             hooks.skip(stack, model.get_submodule(name), layout.returns[name], stream.clone)
         for (name, index), new in zip(columns.values(), qkv, strict=True):
             hooks.on_output(stack, model.get_submodule(name), partial(put, index[0], new))
-        hooks.on_input(stack, model.get_submodule(str(layout.layers[layer].heads)), stop)
+        hooks.on_input(
+            stack, model.get_submodule(str(layout.layers[layer].heads)), stopping(outputs)
+        )
         stack.enter_context(Attentions([], rows, length)).edit = hooks.keeping(patterns)
         with suppress(StopPass):
             logits_of(model, tokens, layout.options)
-    return patterns[-1][:, 0, :, :length].cpu().float(), outputs[0]
+    z = outputs[0].reshape(rows, length, -1)[..., :d_head]
+    return patterns[-1][:, 0, :, :length].cpu().float(), z.cpu().float()
 
 
 def weights_of(

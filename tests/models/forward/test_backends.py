@@ -229,10 +229,6 @@ def test_a_wrapped_module_is_recorded_and_can_be_sent_to_a_worker(models):
     assert source["weights_digest"]
 
 
-def test_what_needs_transformer_lens_says_so(gpt2):
-    with pytest.raises(MixlensError, match="HookedTransformer, not a GPT2LMHeadModel"):
-        ml.graft(gpt2, gpt2, "mlp0")
-    with pytest.raises(MixlensError, match="HookedTransformer, and this is a GPT2LMHeadModel"):
-        ml.composition_scores(gpt2)
+def test_a_module_that_needs_a_wrap_says_so():
     with pytest.raises(MixlensError, match=r"not a GPT: .*mixlens\.wrap"):
         ml.knockout(GPT(), TOKENS)

@@ -325,4 +325,5 @@ def test_a_command_follows_hf_endpoint(hub, run, tmp_path):
     words = sys.executable, "-m", "mixlens", "inspect", "hf://lab/pythia@step16", "--json"
     done = subprocess.run(words, env=environment, check=True, capture_output=True)
     assert json.loads(done.stdout)[0]["commit"] == hub.commit(run[16][0])
-    assert (hub.weights(), done.stderr) == (["16"], b"")
+    assert hub.weights() == ["16"]
+    assert all(b"reading the checkpoints" in line for line in done.stderr.splitlines())  # progress
