@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.optim.adam import adam
 
 from mixlens.bars import track
 from mixlens.interp.bootstrap import Array
@@ -26,6 +27,9 @@ _LEARNING_RATE = 0.1
 # Pairs in a step of learning: where only one position runs, and where whole prompts do.
 _SINGLE_POSITIONS, _WHOLE_PROMPTS = 64, 16
 _OTHER_STARTS, _RANDOM_SUBSPACES = 4, 3
+_adam = partial(
+    adam, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False
+)
 
 Columns = Float[Tensor, "d_model rank"]
 
@@ -90,13 +94,14 @@ class Swapper:
         require_size("the activations to learn from", kept * pairs.prompts.read.numel())
         reruns, rng = list(self._reruns(_WHOLE_PROMPTS)), stream(seed, "subspace")
         free = self._start(rank, reruns[:2], rng).requires_grad_()
-        optimiser = torch.optim.Adam([free], betas=(0.9, 0.99))
-        with torch.enable_grad():
-            for step in track(range(steps), "learning the subspace"):
-                rerun, draw = reruns[rng.integers(len(reruns))], step % pairs.partners.shape[1]
-                (free.grad,) = torch.autograd.grad(self._loss(free, rerun, draw), free)
-                optimiser.param_groups[0]["lr"] = _LEARNING_RATE * min(1, 2 * (1 - step / steps))
-                optimiser.step()
+        # The class `torch.optim.Adam` would import the compiler, which takes seconds.
+        state = [torch.zeros_like(free)], [torch.zeros_like(free)], [], [torch.zeros(())]
+        for step in track(range(steps), "learning the subspace"):
+            rerun, draw = reruns[rng.integers(len(reruns))], step % pairs.partners.shape[1]
+            with torch.enable_grad():
+                gradients = list(torch.autograd.grad(self._loss(free, rerun, draw), free))
+            rate = _LEARNING_RATE * min(1, 2 * (1 - step / steps))
+            _adam([free.detach()], gradients, *state, lr=rate)
         return _orthonormalised(free.detach())
 
     @torch.no_grad()

@@ -28,7 +28,7 @@ Numbers = NDArray[np.int64]
 
 _DONORS_TO_LEARN = 3
 """For each held-out pair."""
-_MOST_PROMPTS_TO_LEARN = 512
+_MOST_PROMPTS_TO_LEARN = 320
 _DRAWS_TO_LEARN = 32
 _HELD_OUT_SHARE = 0.5
 # A KL below this is rounding.
@@ -233,8 +233,9 @@ def _paired(
     own = predicted(pool_values[:n] if donors is pool else _at_the_ends(variable.value, prompts))
     # A donor's value may be missing from the pool, and must not make the baseline infinitely wrong.
     blind = predicted(means.lerp(values.mean(dim=0), 1 / len(pool_values)))
+    used, partners = partners.unique(return_inverse=True)
     numbers = np.stack([np.arange(n), n + partners[:, 0].numpy()], axis=1)
-    return Pairs(prompts, donors, partners, targets, own, blind, values, numbers)
+    return Pairs(prompts, donors.rows(used), partners, targets, own, blind, values[used], numbers)
 
 
 def _last_tokens(side: Side) -> Int[Tensor, "batch"]:
