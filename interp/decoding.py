@@ -18,9 +18,9 @@ from mixlens.interp.inputs.text import tokenised
 from mixlens.interp.interventions.experiment import AblatedModel
 from mixlens.models.forward.backend import Edits
 from mixlens.models.forward.fused import FusedPass
-from mixlens.models.forward.hooked import HookedPass, LensBackend, stock_pass
+from mixlens.models.forward.hooked import LensBackend, stock_pass
 from mixlens.models.forward.kernels.attention import KeyValueCache
-from mixlens.models.lens import transformer_lens
+from mixlens.models.lens import is_hooked_transformer, transformer_lens
 from mixlens.models.precision import full_precision
 from mixlens.seeds import stream
 from mixlens.signatures import require_valid
@@ -70,7 +70,7 @@ def decode(
         allowed: the output tokens to choose among; by default all.
         until: given the strings that have just grown, says which of them end there.
         bos: whether text gets the tokenizer's start token. By default it does if the tokenizer
-            itself adds it, or for a `HookedTransformer` if its `default_prepend_bos` is on.
+            itself adds it, or for a TransformerLens model if its `default_prepend_bos` is on.
         seed: keys the draws, together with a prompt's row.
 
     Returns:
@@ -226,7 +226,7 @@ class Stepper:
             and backend.cfg.attention_dir == "causal"
             and kinds <= {"noise", "zero", "mean"}
             and backend.unmodified
-            and isinstance(backend.fastest, FusedPass | HookedPass)
+            and (isinstance(backend.fastest, FusedPass) or is_hooked_transformer(backend.model))
         )
         # Draw the noise for many positions at once, which is faster. Means are looked up one
         # position at a time, since the reference may be shorter.
@@ -282,7 +282,7 @@ class Stepper:
                 start = lens.TransformerLensKeyValueCache.init_cache
                 self._cache = start(model.cfg, new.device, len(new))
         last_only = model.unembed.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, -1:],))
-        with last_only, stock_pass(model, {s.hook_name: f for s, f in edits.items()}):
+        with last_only, stock_pass(model, edits):
             mask = torch.ones_like(new)
             logits: Tensor = model(new, past_kv_cache=self._cache, attention_mask=mask)
         return logits[:, -1]

@@ -11,7 +11,8 @@ from matplotlib.text import Annotation, Text
 
 import mixlens as ml
 from mixlens import cli as command_line
-from mixlens.models.lens import empty_model
+from mixlens.models.lens import empty_model, filled, has_hooked_transformer, parameters_of
+from mixlens.models.lens_config import LensConfig
 from mixlens.studies import outputs
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -31,6 +32,10 @@ settings.load_profile("quick")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+    if item.get_closest_marker("hooked_transformer") and not has_hooked_transformer():
+        pytest.skip("TransformerLens 4 has no HookedTransformer")
+    if item.get_closest_marker("bridge") and has_hooked_transformer():
+        pytest.skip("mixlens builds bridges only on TransformerLens 4")
 
 
 def pytest_collection_finish():
@@ -60,16 +65,24 @@ def real():
 
 @pytest.fixture(scope="session")
 def random_model():
-    """Makes a HookedTransformer in which every parameter, biases and gains too, matters."""
+    """Makes a TransformerLens model in which every parameter, biases and gains too, matters."""
 
     def make(seed=0, **fields):
         base = {"n_layers": 2, "d_model": 16, "n_heads": 2, "d_head": 4, "d_mlp": 24}
-        model = empty_model(base | {"n_ctx": 40, "d_vocab": 7, "act_fn": "relu"} | fields)
-        generator = torch.Generator().manual_seed(seed)
-        with torch.no_grad():
-            for name, parameter in model.named_parameters():
-                parameter.normal_(float(name.endswith(".w")), 0.3, generator=generator)
-        return model
+        cfg = LensConfig(**base | {"n_ctx": 40, "d_vocab": 7, "act_fn": "relu"} | fields)
+        try:
+            model = empty_model(vars(cfg))
+        except ml.MixlensError as error:
+            if "TransformerLens 4 can't build" not in str(error):
+                raise
+            pytest.skip(str(error))
+        generator, weights = torch.Generator().manual_seed(seed), {}
+        for name, value in parameters_of(model).items():
+            mean = float(name.endswith(".w"))
+            weights[name] = value.new_empty(value.shape).normal_(mean, 0.3, generator=generator)
+            if cfg.gated_mlp and ".mlp.b_" in name and not has_hooked_transformer():
+                weights[name].zero_()  # a bridge's gated MLP has no biases
+        return filled(model, cfg, weights)
 
     return make
 

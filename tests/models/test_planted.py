@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import mixlens as ml
-from mixlens.models.forward.hooked import is_stock
+from mixlens.models.forward.stock import is_stock
 from mixlens.models.planted import induction_model, retrieval_model, unigram_model
 
 BUILDERS = [induction_model, unigram_model]

@@ -163,7 +163,8 @@ def tokenizer_of(model: Any) -> Any:
     if hasattr(own := getattr(module, "tokenizer", None), "convert_tokens_to_ids"):
         return own
     if needs_no_wrap(module) and module not in _tokenizers:
-        _tokenizers[module] = _stored_tokenizer(getattr(module.config, "_name_or_path", ""))
+        config = getattr(module, "config", None)  # a native bridge has none
+        _tokenizers[module] = _stored_tokenizer(getattr(config, "_name_or_path", ""))
     return _tokenizers.get(module)
 
 

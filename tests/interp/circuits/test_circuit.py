@@ -13,6 +13,8 @@ from mixlens import Circuit
 from mixlens.interp.calling import Caller, Chunk
 from mixlens.interp.interventions.cutting import edge_edits
 from mixlens.interp.interventions.edges import Graph
+from mixlens.models.forward.stock import is_stock
+from tests.every_hook import with_every_hook
 
 TOKENS, OTHERS = torch.randint(7, (2, 9, 11), generator=torch.Generator().manual_seed(0))
 GROUPED = {"n_heads": 4, "n_key_value_heads": 2}
@@ -38,9 +40,7 @@ def all_edges(model):
 @torch.no_grad()
 def naive(model, kept):
     """Each input is summed up anew from its sources: live where kept, else as on OTHERS."""
-    model = copy.deepcopy(model)
-    model.cfg.use_attn_in = False
-    model.cfg.use_split_qkv_input = model.cfg.use_attn_result = model.cfg.use_hook_mlp_in = True
+    model = with_every_hook(model)
     cfg, other, live = model.cfg, model.run_with_cache(OTHERS)[1], {}
     results = [f"blocks.{layer}.attn.hook_result" for layer in range(cfg.n_layers)]
 
@@ -86,7 +86,7 @@ def test_edge_circuits_match_a_naive_implementation(random_model, fields):
         kept = rng.sample(edges, size)
         torch.testing.assert_close(run(kept, model)(TOKENS), naive(model, kept), atol=2e-5, rtol=0)
     assert vars(model.cfg) == config
-    assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+    assert is_stock(model)
 
 
 @pytest.mark.parametrize("ablation", ["mean", "zero", "noise", "resample"])

@@ -1,7 +1,5 @@
 """Rankings of edges, and their circuit-model distance, against plain TransformerLens."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -11,6 +9,7 @@ from mixlens.interp import circuits
 from mixlens.interp.circuits.discovery import attributions
 from mixlens.interp.interventions.edges import Graph
 from mixlens.interp.interventions.prompts import AblationOptions
+from tests.every_hook import with_every_hook
 
 TOKENS, OTHERS = torch.randint(7, (2, 24, 6), generator=torch.Generator().manual_seed(0))
 OPTIONS = {"ablation": "counterfactual", "reference": OTHERS, "answers": [(2, 5)] * len(TOKENS)}
@@ -26,9 +25,7 @@ class Plain:
     """A model of two layers, with TransformerLens's own hooks at both ends of each edge."""
 
     def __init__(self, model):
-        self.model = copy.deepcopy(model)
-        cfg = self.model.cfg
-        cfg.use_split_qkv_input = cfg.use_attn_result = cfg.use_hook_mlp_in = True
+        self.model = with_every_hook(model)
         self.clean, self.other = (self.model.run_with_cache(t)[1] for t in (TOKENS, OTHERS))
 
     def end(self, name):

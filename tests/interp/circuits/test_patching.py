@@ -1,5 +1,3 @@
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -8,6 +6,7 @@ import mixlens as ml
 from mixlens.interp import circuits
 from mixlens.interp.circuits.discovery import attributions
 from mixlens.interp.interventions.prompts import AblationOptions
+from tests.every_hook import with_every_hook
 
 TOKENS, OTHERS = torch.randint(7, (2, 9, 6), generator=torch.Generator().manual_seed(0))
 ANSWERS = [2, 5]
@@ -40,11 +39,11 @@ def test_patching_by_head_and_position_matches_hooks(random_model, direction):
 def test_path_patching_matches_split_inputs(random_model):
     model = random_model(n_layers=3)
     found = circuits.path_patch(model, TOKENS, OTHERS, receivers="2.1.k mlp1", answers=ANSWERS)
-    split = copy.deepcopy(model)
-    split.cfg.use_split_qkv_input = split.cfg.use_attn_result = split.cfg.use_hook_mlp_in = True
+    split = with_every_hook(model)
     (logits, own), other = split.run_with_cache(TOKENS), split.run_with_cache(OTHERS)[1]
     for layer, head in np.ndindex(2, 2):
-        shift = (other["result", layer] - own["result", layer])[:, :, head]
+        result = f"blocks.{layer}.attn.hook_result"
+        shift = (other[result] - own[result])[:, :, head]
 
         def key(x, hook, shift=shift):
             x[:, :, 1] += shift

@@ -1,6 +1,5 @@
 """Circuits and knockouts with positions and with the embedding's edges, against plain hooks."""
 
-import copy
 import io
 import random
 
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 
 import mixlens as ml
 from mixlens import Circuit
+from tests.every_hook import with_every_hook
 
 TOKENS, OTHERS = torch.randint(7, (2, 5, 8), generator=torch.Generator().manual_seed(0))
 PLACES = {"": range(8), "@2": [2], "@-1": [7], "@3:6": [3, 4, 5], "@0,4": [0, 4], "@75%:": [6, 7]}
@@ -20,8 +20,7 @@ PAIRED = {"ablation": "counterfactual", "reference": OTHERS}
 @torch.no_grad()
 def naive(model, words):
     """Each input is summed up anew from its sources: live where kept, else as on OTHERS."""
-    model = copy.deepcopy(model)
-    model.cfg.use_split_qkv_input = model.cfg.use_attn_result = model.cfg.use_hook_mlp_in = True
+    model = with_every_hook(model)
     other, live = model.run_with_cache(OTHERS)[1], {}
     opts_in = any("embed" in name for name, _ in words)
 

@@ -2,6 +2,7 @@ import functools
 import os
 import shutil
 import warnings
+from typing import get_args
 
 import pytest
 import torch
@@ -9,11 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mixlens.errors import MixlensWarning
-from mixlens.models.forward.backend import Site
+from mixlens.models.forward.backend import Site, SiteKind
 from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.hooked import HookedPass, forward_pass
 from mixlens.models.forward.kernels import attention, dense, native
+from mixlens.models.lens import is_native_bridge
 from mixlens.models.precision import threads
+from tests.every_hook import with_every_hook
 
 needs_compiler = pytest.mark.skipif(
     not shutil.which((os.environ.get("CC") or "cc").split()[0])
@@ -64,15 +67,30 @@ def test_fused_equals_stock_in_logits_and_gradients(random_model, fields, length
         assert_close(*pair)
 
 
-@given(fields=CONFIGS, layer=st.integers(0, 2), kind=st.sampled_from(["z", "mlp_out"]))
-def test_edits_from_a_trace_equal_stock_hooks(random_model, fields, layer, kind):
+@settings(max_examples=40)
+@given(fields=CONFIGS, layer=st.integers(0, 2), kind=st.sampled_from(get_args(SiteKind)))
+def test_an_edit_of_any_site_equals_a_hook_in_logits_and_gradient(
+    random_model, fields, layer, kind
+):
+    fields |= {"act_fn": "gelu", "attn_only": False}
     model, tokens = random_model(**fields), tokens_of(9)
-    site = Site("z" if fields["attn_only"] else kind, layer % fields["n_layers"])
-    expected = model.run_with_hooks(tokens, fwd_hooks=[(site.hook_name, lambda x, hook: x.sin())])
+    site, strength = Site(kind, layer % fields["n_layers"]), torch.tensor(0.5, requires_grad=True)
+
+    def edit(x, hook=None):
+        return x + strength * x.flip(1).sin()
+
+    def with_gradient(logits):
+        return logits, *torch.autograd.grad(logits.square().mean(), strength)
+
+    oracle = model if kind == "pattern" else with_every_hook(model)
+    expected = oracle.run_with_hooks(tokens, fwd_hooks=[(site.hook_name, edit)])[tokens > 2]
+    expected = with_gradient(expected)
     for forward in (forward_pass(model), HookedPass(model)):
         trace = {}
         assert_close(forward(tokens, tokens > 2, trace=trace), model(tokens)[tokens > 2])
-        assert_close(forward(tokens, tokens > 2, {site: torch.sin}, trace), expected[tokens > 2])
+        actual = with_gradient(forward(tokens, tokens > 2, {site: edit}, trace))
+        for pair in zip(actual, expected, strict=True):
+            assert_close(*pair)
 
 
 @pytest.mark.parametrize(
@@ -168,6 +186,7 @@ def test_native_dense_does_not_hide_nan(act_fn):
     assert dense.dense(torch.ones(4, 2), dense.NO_NORM, first, second, act_fn).isnan().all()
 
 
+@pytest.mark.hooked_transformer
 @pytest.mark.parametrize(
     "edit",
     [
@@ -183,13 +202,34 @@ def test_a_model_edited_by_hand_runs_as_it_is(random_model, edit):
     assert_close(forward_pass(model)(tokens), model(tokens).flatten(0, 1))
 
 
+@pytest.mark.bridge
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda native: setattr(native, "ln_out", torch.nn.Identity()),
+        lambda native: setattr(native.layers[1].attn.original_component, "scale", 8.0),
+        lambda native: setattr(native.layers[0].attn.original_component, "causal", False),
+        lambda native: setattr(native, "layers", native.layers[:1]),
+    ],
+)
+def test_a_bridge_edited_by_hand_runs_as_it_is(random_model, edit):
+    model, tokens = random_model(), tokens_of(9)
+    before = model(tokens)
+    edit(model.original_model)
+    assert (model(tokens) - before).abs().max() > 1e-2
+    assert_close(forward_pass(model)(tokens), model(tokens).flatten(0, 1))
+
+
 def late(output):
     """Changes only the positions from 20 on, which a short trial doesn't reach."""
     return torch.cat([output[:, :20], 2 * output[:, 20:]], dim=1)
 
 
 def edit_a_table(model, monkeypatch, request):
-    model.blocks[1].attn.rotary_sin[32:] = 0
+    if is_native_bridge(model):
+        model.original_model.rotary.sin_cached[32:] = 0
+    else:
+        model.blocks[1].attn.rotary_sin[32:] = 0
 
 
 def add_a_global_hook(model, monkeypatch, request):
@@ -207,8 +247,8 @@ def add_a_global_pre_hook(model, monkeypatch, request):
 
 
 def patch_a_method(model, monkeypatch, request):
-    turn = model.blocks[0].attn.apply_rotary
-    model.blocks[0].attn.apply_rotary = lambda *args: late(turn(*args))
+    forward = model.blocks[0].mlp.forward
+    model.blocks[0].mlp.forward = lambda x: late(forward(x))
 
 
 def patch_a_class(model, monkeypatch, request):
@@ -218,13 +258,18 @@ def patch_a_class(model, monkeypatch, request):
 
 
 def replace_the_activation(model, monkeypatch, request):
-    model.blocks[0].mlp.act_fn = lambda x: late(x.relu())
+    mlp = model.blocks[0].mlp
+    place = (mlp.original_component, "act") if is_native_bridge(model) else (mlp, "act_fn")
+    setattr(*place, lambda x: late(x.relu()))
 
 
 def add_a_window(model, monkeypatch, request):
     attention = model.blocks[0].attn
-    attention.cfg = type(model.cfg)(**model.cfg.to_dict() | {"window_size": 20})
-    attention.attn_type = "local"
+    if is_native_bridge(model):
+        attention.original_component.causal_mask |= torch.ones(40, 40, dtype=torch.bool).tril(-20)
+    else:
+        attention.cfg = type(model.cfg)(**model.cfg.to_dict() | {"window_size": 20})
+        attention.attn_type = "local"
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,9 @@ def test_float32_weights_under_a_config_that_says_bfloat16(tmp_path):
     original.save_pretrained(tmp_path)
     stored = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(stored | {"dtype": "bfloat16"}))
-    assert ml.load_checkpoint(tmp_path).transformer.wte.weight.equal(original.transformer.wte.weight)
+    assert ml.load_checkpoint(tmp_path).transformer.wte.weight.equal(
+        original.transformer.wte.weight
+    )
 
 
 def test_harmless_objects_need_no_trust(model, tmp_path, monkeypatch):

@@ -322,6 +322,9 @@ def test_counters_are_splitmix64(key, counter):
 @pytest.mark.parametrize("task", TASKS)
 def test_a_captured_stack_follows_the_cpu(task, compile):
     shared = {"optimizer": "muon", "stream": "device", "dropout": 0.1}
-    shared["during"] = [{"knockout": "0.1", "ablation": "noise"}, {"clamp": "1.0", "pattern": "uniform"}]
+    shared["during"] = [
+        {"knockout": "0.1", "ablation": "noise"},
+        {"clamp": "1.0", "pattern": "uniform"},
+    ]
     losses, _ = trained(runs_of(task, device="cuda", compile=compile, **shared))
     torch.testing.assert_close(losses.cpu(), trained(runs_of(task, **shared))[0], atol=1e-3, rtol=0)
