@@ -34,7 +34,8 @@ _MEMORY_BUDGET = 2**28
 _CPU_TOKENS = 2**12
 # A plain function may be any model, so it gets few tokens: GPT-2's logits for these take 400 MB.
 _PLAIN_TOKENS = 2**11
-_PLAIN_TOKENS_ON_GPU = 2**17
+# A task's own mechanism may loop over positions, so it gets many prompts at once.
+_MECHANISM_OUTPUTS = 2**22
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,9 @@ class Caller:
         self.model = None if self._backend is None else model
         module = isinstance(model, torch.nn.Module)
         self.onto, self._portable = onto, isinstance(predictor, OnTokens)
+        self._function_tokens = _PLAIN_TOKENS
+        if isinstance(predictor, OnTokens):
+            self._function_tokens = _MECHANISM_OUTPUTS // predictor.state_tokens.numbers_kept
         of_function = onto if self._portable else "cpu"
         self.device = next(model.parameters(), torch.empty(0)).device if module else of_function
 
@@ -158,7 +162,9 @@ class Caller:
         """The same logits, through which gradients flow back into the edits."""
         tokens, select = chunk.tokens.to(self.device), chunk.select.to(self.device)
         if self.model is None:
-            logits = self._function(tokens)[chunk.select]
+            logits = self._function(tokens)
+            whole = type(logits) is Tensor and chunk.select.all()  # a subclass may be lazy
+            logits = logits.flatten(0, 1) if whole else logits[chunk.select]
         else:
             if self.backend.extrapolates and (edits or trace is not None):
                 self.backend.require_length(int(chunk.lengths.max()))
@@ -223,8 +229,7 @@ class Caller:
     def _rows_that_fit(self, length: int, selected: int) -> int:
         on_cpu = torch.device(self.device).type == "cpu"
         if self.model is None:
-            many = self._portable and not on_cpu
-            return max(1, (_PLAIN_TOKENS_ON_GPU if many else _PLAIN_TOKENS) // length)
+            return max(1, self._function_tokens // length)
         cfg, extra = self.backend.cfg, self._floats_per_token
         per_token = extra + self.backend.floats_per_token(length, edited=extra > 0)
         rows = _MEMORY_BUDGET // (4 * (length * per_token + 4 * selected * cfg.d_vocab_out))

@@ -35,10 +35,11 @@ def log_probs(
     for chunk in caller.chunks(batch, select):
         values = normalised(caller(chunk), batch)
         if out is None:
-            out = batch.output.null(values[0].float()).repeat(*select.shape, 1)
-        out[chunk.places()] = values.float()
+            out = batch.output.null(values[0].float()).repeat(select.numel(), 1)
+        rows, positions = chunk.places()
+        out.index_copy_(0, (rows * select.shape[1] + positions).to(out.device), values.float())
     assert out is not None
-    return out
+    return out.view(*select.shape, -1)
 
 
 def with_target(batch: Batch, chosen: Bool[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos"]:

@@ -294,10 +294,11 @@ class NgramICL:
     order: int
 
     def __call__(self, states: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos state"]:
-        arrivals = F.one_hot(states[:, 1:], self.n_states).float()
-        contexts = ngram_index(states, self.n_states, self.order)
-        counts = torch.ones((*states.shape, self.n_states), device=states.device)
-        for context in range(self.n_states**self.order):
-            here = (contexts == context)[..., None]
-            counts[:, 1:] += here[:, 1:] * (here[:, :-1] * arrivals).cumsum(dim=1)
-        return (counts / counts.sum(dim=-1, keepdim=True)).log()
+        # Sorted by context, a position's counts are a running sum since its context's first place.
+        contexts, order = ngram_index(states, self.n_states, self.order).sort(dim=1, stable=True)
+        every = torch.arange(self.n_states, device=states.device)[:, None, None]
+        arrivals = (states.roll(-1, dims=1).gather(1, order) == every).float()
+        before = arrivals.cumsum(dim=2) - arrivals
+        first = torch.searchsorted(contexts, contexts).expand_as(before)
+        counts = arrivals.scatter_(2, order.expand_as(before), before - before.gather(2, first) + 1)
+        return (counts / counts.sum(dim=0)).log().movedim(0, -1)

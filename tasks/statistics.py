@@ -24,6 +24,7 @@ class Contexts:
         tokens: the prompts, of which point i is position `positions[i]` of row `rows[i]`.
         lengths: the number of real tokens in each prompt.
         history: the symbol at each distance, the last one first; `n_symbols` before the start.
+            It is large, and so holds bytes.
         n_symbols: the first `n_scored` symbols are the task's scored tokens, in their order.
     """
 
@@ -44,16 +45,18 @@ class Contexts:
 
     @property
     def last(self) -> Int[Tensor, "point"]:
-        return self.history[:, 0]
+        return self.history[:, 0].long()
 
     def counts(self, weights: Tensor, n: int = 1) -> Float[Tensor, "point *symbols"]:
         """Counts of n-grams, oldest symbol first. `weights[..., d]` is for one that ended d back."""
         base, width = self.n_symbols + 1, min(weights.shape[-1], self.history.shape[1] - n + 1)
-        events = self.history[:, :width]
-        for back in range(1, n):
-            events = events + base**back * self.history[:, back : back + width]
-        table = torch.zeros(len(self), base**n)
-        table.scatter_add_(1, events, weights[..., :width].float().expand(events.shape))
+        table, size = torch.zeros(len(self), base**n), max(1, _CHUNK_ELEMENTS // max(1, width))
+        arrays = table, self.history, weights[..., :width].expand(len(self), -1)
+        for into, history, amounts in zip(*(x.split(size) for x in arrays), strict=True):
+            events = history[:, :width].long()
+            for back in range(1, n):
+                events.add_(history[:, back : back + width], alpha=base**back)
+            into.scatter_add_(1, events, amounts.float())
         return table.view(-1, *[base] * n)[(slice(None), *[slice(-1)] * n)]
 
     def successors(self, distances: Sequence[int]) -> Float[Tensor, "point symbol"]:
@@ -126,6 +129,12 @@ class Pool:
         matrices = distributions[:, None].expand(-1, distributions.shape[1], -1)
         return cls(matrices, distributions, distributions, prior)
 
+    @cached_property
+    def _logs(self) -> list[Float[Tensor, "*event component"]]:
+        """The evidence of a first symbol, of any other and of a transition, and the prior, over 8."""
+        tables = self.start.T, self.stationary.T, self.matrices.flatten(1).T, self.prior
+        return [table.clamp(min=1e-30).log().float().contiguous() / 8 for table in tables]
+
     def guesses(
         self, last: Int[Tensor, "point"], singles: Tensor, transitions: Tensor | None, whole: bool
     ) -> list[Float[Tensor, "point symbol"]]:
@@ -135,20 +144,22 @@ class Pool:
         the transitions are the `whole` context's, by their probability of coming first.
         """
         n, k = self.stationary.shape
-        counts, table = singles[:, :k], self.start if whole else self.stationary
+        start, stationary, moves, log_prior = self._logs
+        counts, table = singles[:, :k], start if whole else stationary
         if transitions is not None:
             known = transitions[:, :k, :k]
-            counts = torch.cat([counts - known.sum(dim=1), known.flatten(1)], dim=1)
-            table = torch.cat([table, self.matrices.flatten(1)], dim=1)
-        evidence, log_prior = (x.clamp(min=1e-30).log().float() / 8 for x in (table, self.prior))
+            counts = counts - known.sum(dim=1)
         out = torch.full((4, len(last), k), 1 / k)
         for symbol, rows in enumerate(self.matrices.float().clamp(min=1e-9).unbind(dim=1)):
             for points in (last == symbol).nonzero()[:, 0].split(max(1, _CHUNK_ELEMENTS // n)):
-                logs = torch.addmm(log_prior, counts[points], evidence.T)
-                weights = logs.sub_(logs.amax(dim=1, keepdim=True)).clamp_(min=-8).exp_()
-                for guess in out:
-                    guess[points] = weights @ rows
-                    weights = weights.square_()
+                logs = torch.addmm(log_prior, counts[points], table)
+                if transitions is not None:
+                    logs.addmm_(known[points].flatten(1), moves)
+                weights = logs.new_empty(4, *logs.shape)
+                torch.exp(logs.sub_(logs.amax(dim=1, keepdim=True)).clamp_(min=-8), out=weights[0])
+                for index in range(1, 4):
+                    torch.square(weights[index - 1], out=weights[index])
+                out[:, points] = weights @ rows
         return list(out / out.sum(dim=-1, keepdim=True))
 
 
@@ -185,7 +196,7 @@ def _state(contexts: Contexts, order: int) -> Features:
 
 def _one_hot(contexts: Contexts, *distances: int) -> Float[Tensor, "point combination"]:
     """Which combination of symbols stands at these distances; none, before the start."""
-    k, symbols = contexts.n_symbols, contexts.history[:, distances]
+    k, symbols = contexts.n_symbols, contexts.history[:, distances].long()
     index = symbols.clamp(max=k - 1) @ k ** torch.arange(len(distances))
     return F.one_hot(index, k ** len(distances)).float() * (symbols < k).all(dim=1, keepdim=True)
 

@@ -42,6 +42,7 @@ PatternName = Literal["previous_token", "induction", "duplicate_token", "current
 Patterns = Mapping[str, Pattern] | Sequence[PatternName] | PatternName | None
 
 _BLOCK_ELEMENTS = 2**17
+_ROOM_FOR_PATTERNS = 1  # any number above 0 makes a caller allow for them
 
 PATTERNS: dict[str, Pattern] = {
     "previous_token": previous_token,
@@ -189,7 +190,7 @@ def pattern_sums(
 
     Patterns see a task's symbols, so that transition tokens count as the states they arrive at.
     """
-    caller = Caller(predictor, hooked=True)
+    caller = Caller(predictor, floats_per_token=_ROOM_FOR_PATTERNS)
     cfg = caller.backend.cfg
     sums = torch.zeros(len(batch), len(patterns) + 1, cfg.n_layers, cfg.n_heads)
     sizes = torch.zeros(sums.shape[:2])
@@ -283,7 +284,7 @@ def _mean_attention(
 ) -> Float[Tensor, "layer head query key"]:
     """At the first `size` positions. Each query is averaged over the prompts that reach it."""
     chosen, total = select(slice(size), batch.mask), torch.zeros(())
-    caller = Caller(predictor, hooked=True)
+    caller = Caller(predictor, floats_per_token=_ROOM_FOR_PATTERNS)
 
     def summed(selected: Bool[Tensor, "batch query"], attention: Tensor) -> Tensor:
         return attention.where(selected.to(attention.device)[:, None, :, None], 0).sum(dim=0)

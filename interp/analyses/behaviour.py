@@ -14,7 +14,7 @@ from torch import Tensor
 from mixlens.errors import MixlensError, require_choice
 from mixlens.interp import bootstrap
 from mixlens.interp.analyses.decomposition import CLOSE_KL, EPSILON
-from mixlens.interp.analyses.points import at_points, log_joint, thinned
+from mixlens.interp.analyses.points import at_points, log_joint, predictions_at, thinned
 from mixlens.interp.analyses.reweighting import nearest_reweighting
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.batches import Tokens, as_batch, describe_data
@@ -22,7 +22,7 @@ from mixlens.interp.inputs.options import Seed, Sequences
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result, with_source
-from mixlens.interp.scoring import log_probs, truth_of
+from mixlens.interp.scoring import truth_of
 from mixlens.seeds import stream
 from mixlens.signatures import Positive
 from mixlens.tasks.capabilities import Mixed, roles_of
@@ -174,12 +174,12 @@ class _Prompts:
         return float(at_points(possible, self.batch, last, len(self.task.prior)).double().mean())
 
     def predictions(self, predictor: Predictor) -> Float[Tensor, "selected scored"]:
-        return _floored(log_probs(predictor, self.batch, self.chosen)[self.chosen].double())
+        return _floored(predictions_at(predictor, self.batch, self.chosen).double())
 
     def bayes(self) -> Float[Tensor, "selected scored"]:
         """It reads no further than the last selected position, after which it may be undefined."""
         read = replace(self.batch, mask=self.chosen.flip(1).cumsum(dim=1).flip(1) > 0)
-        return _floored(log_probs(self.task.bayes, read, self.chosen)[self.chosen].double())
+        return _floored(predictions_at(self.task.bayes, read, self.chosen).double())
 
     def mean(self, values: Float[Tensor, "selected *more"], counted: Tensor) -> bootstrap.Estimate:
         empty = values.new_zeros(len(self.batch), *values.shape[1:])

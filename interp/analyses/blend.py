@@ -19,13 +19,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from numpy.typing import NDArray
 from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.interp import bootstrap
-from mixlens.interp.analyses.mechanisms import Fit, MechanismData, nearest_blend
+from mixlens.interp.analyses.mechanisms import Fit, MechanismData, by_sequences, nearest_blend
 from mixlens.interp.bootstrap import Array, Estimate
 from mixlens.interp.verdicts import cautious_estimate
 from mixlens.seeds import stream
@@ -96,34 +96,41 @@ class SharpnessFit:
 
     Attributes:
         logits: the mechanisms', with a largest of 0 at each position; or their real-valued predictions.
-        places: the sequence and the column of each position that is fitted, sorted by sequence.
+        columns: the positions of each sequence that are fitted, and after them any others.
+        filled: which of those are fitted. The others hold the null, and so add nothing to the fit.
     """
 
-    logits: Float[Tensor, "mechanism scored place"]
-    places: tuple[Tensor, Tensor]
+    logits: Float[Tensor, "batch mechanism scored place"]
+    columns: Int[Tensor, "batch place"]
+    filled: Bool[Tensor, "batch 1 place"]
     space: str
     epsilon: float
 
     @classmethod
     def of(
-        cls, data: MechanismData, space: str, epsilon: float, places: Tensor | None = None
+        cls, data: MechanismData, space: str, epsilon: float, fitted: Tensor | None = None
     ) -> "SharpnessFit":
-        """On all counted positions, or on `places`, which are `[place, 2]`."""
-        rows, columns = (data.counted.nonzero() if places is None else places).T
-        outputs = data.outputs[:-1, rows, columns].mT.contiguous()
+        """On all counted positions, or on those that are `fitted`, which is `[batch, pos]`."""
+        fitted = data.counted if fitted is None else fitted
+        filled, columns = (
+            x[:, : int(fitted.sum(dim=1).max())].to(data.device)
+            for x in fitted.sort(dim=1, descending=True, stable=True)
+        )
+        logits = torch.stack([_at(output, columns) for output in data.outputs[:-1]], dim=1)
         if not data.output.real:
-            outputs = (outputs - outputs.amax(dim=1, keepdim=True)).clamp(min=_IMPOSSIBLE)
-        return cls(outputs, (rows.to(data.device), columns.to(data.device)), space, epsilon)
+            logits.sub_(logits.amax(dim=2, keepdim=True)).clamp_(min=_IMPOSSIBLE)
+        logits.masked_fill_(~filled[:, None, None], 0)
+        return cls(logits, columns, filled[:, None], space, epsilon)
 
     def __call__(self, predicted: Float[Tensor, "batch pos scored"]) -> Sharpened:
         target = self._target(predicted)
 
         def at(sharpness: Array) -> tuple[Sharpened, Array]:
-            gram = _gram(self._columns(sharpness, target))[None]
+            gram = self._grams(sharpness, target).sum(axis=0, keepdims=True)
             weights, error = _blend(gram, np.eye(len(sharpness), gram.shape[-1])[None])
             return Sharpened(weights[0], sharpness, float(error[0])), gram
 
-        best, gram = at(np.ones(len(self.logits)))
+        best, gram = at(np.ones(self.logits.shape[1]))
         fixed_error, reach = best.error, _REACH
         for _ in range(_MOST_STEPS):
             weights, sharpness = (x[0] for x in self._step(gram, best.sharpness, reach))
@@ -140,10 +147,7 @@ class SharpnessFit:
         self, fit: Sharpened, predicted: Tensor, seed: int
     ) -> tuple[Estimate, Estimate, Estimate]:
         """The weights, sharpnesses and R². Each resample of sequences takes one step from `fit`."""
-        columns = self._columns(fit.sharpness, self._target(predicted))
-        sizes = torch.bincount(self.places[0].cpu(), minlength=len(predicted)).tolist()
-        grams = np.stack([_gram(part) for part in columns.split(sizes, dim=-1)])
-        n = len(fit.sharpness)
+        grams, n = self._grams(fit.sharpness, self._target(predicted)), len(fit.sharpness)
 
         def statistic(counts: Array) -> Array:
             gram = np.tensordot(counts, grams, axes=1)
@@ -160,33 +164,43 @@ class SharpnessFit:
         shares = every.mapped(lambda share: share.clip(0, 1))
         return shares.at(np.s_[: n + 1]), sharpness.mapped(fit.reported), shares.at(-1)
 
-    def _target(self, predicted: Tensor) -> Float[Tensor, "scored place"]:
-        values = predicted[self.places].T.contiguous()
-        if self.space == "prediction":
-            return values
-        return values.clamp(min=np.log(self.epsilon)) if self.space == "logit" else values.exp()
+    def _target(self, predicted: Tensor) -> Float[Tensor, "batch scored place"]:
+        values = _at(predicted, self.columns)
+        if self.space != "prediction":
+            values = (
+                values.clamp(min=np.log(self.epsilon)) if self.space == "logit" else values.exp()
+            )
+            values = values - values.mean(dim=1, keepdim=True)
+        return values.where(self.filled, 0).contiguous()
 
-    def _columns(self, sharpness: Array, target: Tensor) -> Float[Tensor, "column scored place"]:
-        """Each mechanism at its sharpness s, then s times each one's derivative, then the target."""
-        n = len(sharpness)
-        logits = self.logits * torch.tensor(sharpness).to(self.logits)[:, None, None]
+    def _grams(self, sharpness: Array, target: Tensor) -> Array:
+        """For each sequence, the inner products of its `_columns`."""
+        factors = torch.tensor(sharpness).to(self.logits)[:, None, None]
+
+        def gram(logits: Tensor, target: Tensor) -> Tensor:
+            columns = [*self._columns(logits * factors), target[:, None]]
+            flat = torch.cat(columns, dim=1).flatten(2).double()
+            return flat @ flat.mT
+
+        return by_sequences(gram, 3 * self.logits[0].numel(), self.logits, target)
+
+    def _columns(
+        self, logits: Float[Tensor, "batch mechanism scored place"]
+    ) -> tuple[Tensor, Tensor]:
+        """Each mechanism at its sharpness s, and s times its derivative, with the null at 0."""
         if self.space == "prediction":
-            return torch.cat([logits, logits, target[None]])
-        columns = target.new_empty(2 * n + 1, *target.shape)
-        values, slopes = columns[:n], columns[n:-1]
+            return logits, logits
         p = logits.clamp(min=_NEGLIGIBLE).exp_()
-        total = p.sum(dim=1, keepdim=True)
+        total = p.sum(dim=2, keepdim=True)
         p /= total
-        torch.sub(logits, (p * logits).sum(dim=1, keepdim=True), out=slopes)
-        if self.space == "logit":
-            torch.sub(logits, total.log(), out=values)
-            slopes *= values > np.log(self.epsilon)
-            values.clamp_(min=np.log(self.epsilon))
-        else:
-            values.copy_(p)
+        slopes = logits - (p * logits).sum(dim=2, keepdim=True)
+        if self.space == "probability":
             slopes *= p
-        columns[-1] = target
-        return columns.sub_(columns.mean(dim=1, keepdim=True))
+            return p.sub_(1 / p.shape[2]), slopes
+        values = logits.sub_(total.log())
+        slopes *= values > np.log(self.epsilon)
+        values.clamp_(min=np.log(self.epsilon))
+        return values - values.mean(dim=2, keepdim=True), slopes - slopes.mean(dim=2, keepdim=True)
 
     def _step(self, gram: Array, sharpness: Array, reach: float) -> tuple[Array, Array]:
         """The best weights and sharpnesses, `[problem, mechanism]`, if outputs were linear in s."""
@@ -213,12 +227,11 @@ class SharpnessFit:
         return np.column_stack([weights, blend[:, -1]]), np.where(weights > 1e-6, moved, sharpness)
 
 
-def _gram(columns: Float[Tensor, "column scored place"]) -> Array:
-    flat = columns.flatten(1).double()
-    if flat.device.type == "cpu":  # numpy computes only half of a symmetric product
-        array: Array = flat.numpy()
-        return array @ array.T
-    return (flat @ flat.T).cpu().numpy()
+def _at(
+    values: Float[Tensor, "batch pos scored"], columns: Int[Tensor, "batch place"]
+) -> Float[Tensor, "batch scored place"]:
+    """The places go last, since torch is slow along a short last axis."""
+    return values.mT.gather(2, columns[:, None].expand(-1, values.shape[2], -1))
 
 
 def _blend(gram: Array, basis: Array) -> tuple[Array, Array]:
@@ -389,12 +402,13 @@ class Controls:
         self._fit, self._placebo, self._names = fit, placebo, names
         pairs = zip(fit.data.outputs, placebo.outputs, strict=True)
         self._pooled = np.flatnonzero([not _same(placebo, *pair) for pair in pairs])
-        self._joint = self._beside(fit.data, placebo)
+        self._joint = self._beside(fit.data, placebo, self._pooled)
         places, most = fit.data.counted.nonzero(), _MOST_ENTRIES // fit.data.outputs.shape[-1]
         if len(places) > most:
             kept = stream(seed, "sharpness").choice(len(places), max(most, 1), replace=False)
-            places = places[np.sort(kept)]
-        self._search = SharpnessFit.of(fit.data, fit.space, fit.epsilon, places)
+            places = places[kept]
+        fitted = torch.zeros_like(fit.data.counted).index_put_(tuple(places.T), torch.tensor(True))
+        self._search = SharpnessFit.of(fit.data, fit.space, fit.epsilon, fitted)
         # Mechanisms that the data can't tell apart are judged by the sum of their weights.
         self._together = fit.together
 
@@ -403,7 +417,7 @@ class Controls:
     ) -> tuple[dict[str, Any], list[str]]:
         """The variables and the warnings. `free` is given where `weight` is already the free fit's."""
         variables: dict[str, Any] = {}
-        joint, blunt = self._joint, np.zeros(len(weight), dtype=bool)
+        joint, others, blunt = self._joint, self._pooled, np.zeros(len(weight), dtype=bool)
         if free is None:
             free = self._search(predicted)
             variables["sharpness"] = "mechanism", free.reported(free.sharpness)
@@ -412,8 +426,9 @@ class Controls:
         elif self._pooled.size:
             refit = SharpnessFit.of(self._placebo, joint.space, joint.epsilon)(predicted)
             placebo = sharpened(self._placebo, refit.sharpness)
-            joint = self._beside(sharpened(self._fit.data, free.sharpness), placebo)
-        weight_placebo, generic = self._with_placebo(joint, predicted, weight)
+            others = np.arange(len(weight))  # each has another sharpness beside the placebo
+            joint = self._beside(sharpened(self._fit.data, free.sharpness), placebo, others)
+        weight_placebo, generic = self._with_placebo(joint, others, predicted, weight)
         judged = weight >= MIN_WEIGHT
         judged[-1] = False  # The uniform distribution is no mechanism.
         failed = {"sharpness": judged & blunt, "placebo": judged & generic}
@@ -433,13 +448,13 @@ class Controls:
         variables["r2_free"] = max(0.0, 1 - free.error)
         return variables, warnings
 
-    def _beside(self, own: MechanismData, placebo: MechanismData) -> Fit:
-        """A fit whose mechanisms are those of `own`, and then those of `placebo`."""
-        outputs = torch.cat([own.outputs, placebo.outputs])
+    def _beside(self, own: MechanismData, placebo: MechanismData, others: NDArray[np.intp]) -> Fit:
+        """A fit whose mechanisms are those of `own`, and then the `others` of `placebo`."""
+        outputs = torch.cat([own.outputs, placebo.outputs[others]])
         return replace(self._fit, data=replace(own, outputs=outputs))
 
     def _with_placebo(
-        self, joint: Fit, predicted: Tensor, weight: Array
+        self, joint: Fit, others: NDArray[np.intp], predicted: Tensor, weight: Array
     ) -> tuple[Array, NDArray[np.bool_]]:
         """The placebo's weights, and which mechanisms it can replace."""
         n, pooled = len(weight), self._pooled
@@ -447,8 +462,10 @@ class Controls:
         if not pooled.size:
             return weight_placebo, replaceable
         # The rows swap no mechanism for its placebo, all of them, and each pooled one in turn.
-        swapped = np.vstack([np.zeros(n), np.ones(n), self._together[pooled]]).astype(int)
-        columns = np.arange(n) + n * swapped
+        swapped = np.vstack([np.zeros(n), np.ones(n), self._together[pooled]])
+        twins = np.arange(n)
+        twins[others] = n + np.arange(len(others))
+        columns = np.where(swapped, twins, np.arange(n))
         gram, cross, norm = (x.sum(axis=0) for x in (joint.gram, *joint.moments(predicted)))
         grams = gram[columns[:, :, None], columns[:, None, :]]
         weights, errors = nearest_blend(grams, cross[columns], np.full(len(columns), norm))

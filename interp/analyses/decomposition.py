@@ -24,6 +24,7 @@ from mixlens.interp.analyses.mechanisms import (
     Fit,
     MechanismData,
     Mechanisms,
+    fitting_device,
     named_mechanisms,
     own_prompts,
     require_same_tokens,
@@ -89,30 +90,17 @@ class Decomposer:
             raise MixlensError(
                 f"epsilon can't be {self.epsilon!r}: choose a floor such as {EPSILON}"
             )
-        predictors = self._predictors(task)
-        self.names = [*predictors, output_of(task).null_name]
-
-        def outputs(batch: Batch, positions: Positions, ood: bool = False) -> MechanismData:
-            return MechanismData.of_sample(
-                predictors, task, batch, positions, ood=ood, device=self.device
-            )
-
+        self.device, self._mechanisms = fitting_device(self.device), self._predictors(task)
+        self.names = [*self._mechanisms, output_of(task).null_name]
         source = task if self.data is None else self.data
         if isinstance(source, Task):
             require_same_tokens(source.scored_tokens, task)
-            samples = (source.sample(n, seed=s) for s in (seed, derive_seed(seed, "held_out")))
-            fitted, held_out = (outputs(batch, self.positions) for batch in samples)
+            fitted = self._outputs(source.sample(n, seed=seed), self.positions)
         else:
-            fitted, held_out = outputs(own_prompts(source, task), self.positions).halves(seed)
-        ood_batch = task.sample_ood(n, seed=seed)
-        try:
-            ood = outputs(ood_batch, self.positions, ood=True)
-        except MixlensError:
-            if self.data is None:
-                raise
-            # The positions were chosen for the user's prompts, and the task's have none of them.
-            ood, _ = outputs(ood_batch, None, ood=True).within(0, 0)
-        self._use(fitted, held_out, ood)
+            fitted, self.held_out = self._outputs(own_prompts(source, task), self.positions).halves(
+                seed
+            )
+        self._use(fitted)
         self.settings: dict[str, Any] = {
             "task": describe_task(task),
             "space": self.space,
@@ -135,15 +123,40 @@ class Decomposer:
             predictors["tempered"] = task.tempered(self.tempered)
         return predictors
 
-    def _use(self, fitted: MechanismData, held_out: MechanismData, ood: MechanismData) -> None:
-        self.fitted, self.held_out, self.ood = self.parts = fitted, held_out, ood
-        spaces = fitted.output.spaces_for(self.space)
-        self.fits = [Fit(fitted, name, self.epsilon) for name in spaces]
+    def _outputs(self, batch: Batch, positions: Positions, ood: bool = False) -> MechanismData:
+        return MechanismData.of_sample(
+            self._mechanisms, self.task, batch, positions, ood=ood, device=self.device
+        )
+
+    def _use(self, fitted: MechanismData) -> None:
+        self.fitted = fitted
+        self.fits = [
+            Fit(fitted, name, self.epsilon) for name in fitted.output.spaces_for(self.space)
+        ]
         self._controls: dict[str, Controls] = {}
-        self._of_mechanisms = {
-            f"mechanism_{name}_kl": ("mechanism", self.kl(part, part.outputs).value)
-            for name, part in (("id", held_out), ("ood", ood))
-        }
+        self._of_mechanisms: dict[str, Any] = {}
+
+    @cached_property
+    def held_out(self) -> MechanismData:
+        """This and `ood` are computed on first use, since a refit after an edit needs neither."""
+        source = self.data if isinstance(self.data, Task) else self.task
+        batch = source.sample(self.n_sequences, seed=derive_seed(self.seed, "held_out"))
+        return self._outputs(batch, self.positions)
+
+    @cached_property
+    def ood(self) -> MechanismData:
+        batch = self.task.sample_ood(self.n_sequences, seed=self.seed)
+        try:
+            return self._outputs(batch, self.positions, ood=True)
+        except MixlensError:
+            if self.data is None:
+                raise
+            # The positions were chosen for the user's prompts, and the task's have none of them.
+            return self._outputs(batch, None, ood=True).within(0, 0)[0]
+
+    @property
+    def parts(self) -> tuple[MechanismData, MechanismData, MechanismData]:
+        return self.fitted, self.held_out, self.ood
 
     @cached_property
     def _placebo(self) -> MechanismData:
@@ -157,7 +170,8 @@ class Decomposer:
         if not all(kept.any() for kept in columns[: 3 if self.data is None else 2]):
             return None
         other = copy.copy(self)
-        other._use(*parts)
+        other._use(parts[0])
+        other.held_out, other.ood = parts[1:]
         if self.controls:
             other._placebo = self._placebo.within(start, stop)[0]
         return other, columns
@@ -183,6 +197,10 @@ class Decomposer:
             result["spaces_agree"] = len(set(result["leader"].values)) == 1
         measured = self.kl(self.held_out, held_out).variables("id_kl")
         measured |= self.kl(self.ood, ood).variables("ood_kl")
+        self._of_mechanisms = self._of_mechanisms or {
+            f"mechanism_{name}_kl": ("mechanism", self.kl(part, part.outputs).value)
+            for name, part in (("id", self.held_out), ("ood", self.ood))
+        }
         return result.assign(measured | self._of_mechanisms)
 
     def kl(self, part: MechanismData, predicted: Tensor) -> Estimate:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.interp import bootstrap
+from mixlens.interp.analyses.points import point_numbers, predictions_at
 from mixlens.interp.analyses.prior_fit import (
     BATCH,
     Descent,
@@ -46,7 +47,6 @@ from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.options import Seed
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result, provenance
-from mixlens.interp.scoring import log_probs
 from mixlens.seeds import derive_seed, stream
 from mixlens.tasks.capabilities import Chains, Flips
 from mixlens.tasks.storage import describe_task
@@ -112,7 +112,7 @@ def memorised_components(
     nothing. Of so few, those count that are within half their threshold and nearer than `exact`.
     """
     near, n = distance < threshold, len(distance)
-    if near.all() or scipy.stats.binom.sf(near.sum() - 1, n, CHANCE) < CHANCE:
+    if near.all() or scipy.special.bdtrc(near.sum() - 1, n, CHANCE) < CHANCE:
         return near
     return distance < np.minimum(threshold / 2, exact)
 
@@ -149,7 +149,9 @@ class PriorFitter:
         self._fresh = fresh_components(task, _N_FRESH, seed)
         self._n_fitted = int((1 - _HELD_OUT) * len(data.batch))
         order = stream(seed, "order").permutation(self._n_fitted * data.rows.shape[1])
-        self._order = torch.from_numpy(order)
+        # The descent takes the positions in this order, and never gets further.
+        reached = torch.from_numpy(order[: BATCH * self.fit_steps])
+        self._order = reached // data.rows.shape[1], reached % data.rows.shape[1]
         self._settings = {"task": describe_task(task), "n_atoms": self._atoms, "n_sequences": n}
 
     def _problem(
@@ -159,9 +161,7 @@ class PriorFitter:
         shape, rng = (self._pool.shape[1], self._atoms), stream(self.seed, "atoms")
         n = self._n_fitted
         atoms = starting_atoms(predictions[:n], data.rows[:n], data.source[:n], shape, rng)
-        counts, rows, targets = (
-            x.flatten(0, 1)[self._order] for x in (data.counts, data.rows, predictions)
-        )
+        counts, rows, targets = (x[self._order] for x in (data.counts, data.rows, predictions))
         return atoms, counts, rows, targets
 
     def _fit(self, data: Prompts, predictions: Predictions, *forms: Evidence) -> Prior:
@@ -171,12 +171,12 @@ class PriorFitter:
     def _best_window(self, predictions: Predictions) -> int:
         """The number of recent tokens from which the starting atoms predict best."""
         atoms, _, rows, targets = self._problem(self._data, predictions)
-        tried = self._order[: 4 * BATCH]
+        tried, n = tuple(index[: 4 * BATCH] for index in self._order), 4 * BATCH
 
         def error(window: int) -> float:
-            counts = self._data.within(window).counts.flatten(0, 1)[tried]
+            counts = self._data.within(window).counts[tried]
             return min(
-                Descent(form, atoms, counts, rows[: len(tried)], targets[: len(tried)]).first_error
+                Descent(form, atoms, counts, rows[:n], targets[:n]).first_error
                 for form in self._forms
             )
 
@@ -215,8 +215,8 @@ class PriorFitter:
     def __call__(self, predictor: Any) -> xr.Dataset:
         data = self._data
         select = torch.zeros_like(data.batch.mask).scatter_(1, data.positions, True)
-        outputs = log_probs(predictor, data.batch, select)
-        predictions = outputs.take_along_dim(data.positions[..., None], dim=1).exp()
+        places = point_numbers(select).gather(1, data.positions)
+        predictions = predictions_at(predictor, data.batch, select)[places].exp()
         prior, window = self._fit(data, predictions, *self._forms), None
         r2, uniform = self._held_out_r2(data, prior, predictions)
         if r2.value < MIN_R2 and not uniform:

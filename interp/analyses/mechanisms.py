@@ -20,6 +20,7 @@ from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.scoring import log_probs, truth_of, with_target_if_any
 from mixlens.seeds import stream
 from mixlens.tasks.output import Output, output_of
+from mixlens.tasks.sampling import on_host
 from mixlens.tasks.task import Batch, Predictor, Task, require_size, require_tokens
 
 Mechanisms = (
@@ -38,6 +39,7 @@ _TIE = 1e-13
 
 
 _ALL = slice(None)
+_CACHED_ELEMENTS, _DEVICE_ELEMENTS = 2**18, 2**26
 # As good as no floor, while a probability of 0 still has a finite logarithm.
 _LOWEST_FLOOR = 1e-9
 # A blend is too flat if stretching it away from the null, by a factor above _LEAST_STRETCH, removes
@@ -84,6 +86,15 @@ def own_prompts(data: Data, task: Task) -> Batch:
 def scored_positions(batch: Batch, positions: Positions) -> Bool[Tensor, "batch pos"]:
     """Those of `positions` that have a target, or all of them if none has."""
     return with_target_if_any(batch, select(positions, batch.mask))
+
+
+def fitting_device(device: str) -> str:
+    """Where the fits of a model on `device` are computed. They need float64, which MPS lacks."""
+    return "cpu" if torch.device(device).type == "mps" else device
+
+
+def _columns(values: Float[Tensor, "batch pos scored"], used: Bool[Tensor, "pos"]) -> Tensor:
+    return values if used.all() else values[:, used]
 
 
 @dataclass(frozen=True)
@@ -134,21 +145,24 @@ class MechanismData:
         """The last mechanism of the result is the null, such as the uniform distribution."""
         width = len(batch.scored_tokens or ())
         require_size("the mechanisms' predictions", 4 * len(mechanisms) * chosen.numel() * width)
-        used, outputs, warnings = chosen.any(dim=0), [], []
-        for name, mechanism in mechanisms.items():
+        used, warnings = chosen.any(dim=0), []
+        shape = len(mechanisms) + 1, len(batch), int(used.sum()), width
+        outputs = torch.empty(shape, dtype=torch.float32, device=device)
+        for output, (name, mechanism) in zip(outputs, mechanisms.items(), strict=False):
             try:
-                outputs.append(log_probs(Caller(mechanism, onto=device), batch, chosen)[:, used])
+                output.copy_(
+                    _columns(log_probs(Caller(mechanism, onto=device), batch, chosen), used)
+                )
             except MixlensError as error:
                 if not ood:
                     raise type(error)(f"mechanism {name}: {error}") from error
-                shape = len(batch), int(used.sum()), width
-                outputs.append(torch.full(shape, torch.nan, dtype=torch.float32, device=device))
+                output.fill_(torch.nan)
                 warnings.append(
                     f"the mechanism {name} is undefined out of distribution, so each OOD KL that "
                     f"needs it is NaN ({error})"
                 )
-        outputs.append(batch.output.null(outputs[0]))
-        return cls(batch, chosen, torch.stack(outputs), chosen[:, used], ood, tuple(warnings))
+        outputs[-1] = batch.output.null(outputs.new_zeros(width))
+        return cls(batch, chosen, outputs, chosen[:, used], ood, tuple(warnings))
 
     @property
     def device(self) -> torch.device:
@@ -191,7 +205,7 @@ class MechanismData:
         if not self.counted.any():
             return self.outputs[-1]  # it has no positions either
         try:
-            return log_probs(caller, self.batch, self.chosen)[:, self.chosen.any(dim=0)]
+            return _columns(log_probs(caller, self.batch, self.chosen), self.chosen.any(dim=0))
         except MixlensError:
             # A transformer is defined everywhere, so its error is one for the user to fix.
             if not self.ood or caller.model is not None:
@@ -200,24 +214,36 @@ class MechanismData:
 
     def undefined(self, predicted: Tensor) -> list[str]:
         """Why a KL on these sequences is NaN, for the mechanisms and for these predictions."""
-        if not predicted.isnan().any():
+        if not predicted[..., 0].isnan().any():
             return list(self.warnings)
         own = "the predictor is undefined out of distribution, so its OOD KL is NaN"
         return [*self.warnings, own]
 
     @cached_property
     def truth(self) -> Float[Tensor, "batch pos scored"]:
-        return truth_of(self.batch)[:, self.chosen.any(dim=0)].to(self.device)
+        return _columns(truth_of(self.batch), self.chosen.any(dim=0)).to(self.device)
 
     def kl_by_position(self, p: Tensor, q: Tensor) -> Float[Tensor, "batch pos *more"]:
         """KL(p ‖ q), zero where not counted. A leading axis of mechanisms goes last."""
+        p, q = torch.broadcast_tensors(p, q)
+        if p.ndim == 4:
+            return torch.stack([*map(self.kl_by_position, p, q)], dim=-1)
         values = torch.where(p[..., 0].isnan(), torch.nan, self.output.divergence(p, q))
-        values = torch.where(self.counted_on_device, values, 0)
-        return values.movedim(0, -1) if values.ndim == 3 else values
+        return torch.where(self.counted_on_device, values, 0)
 
     def mean_kl(self, p: Tensor, q: Tensor, seed: int) -> bootstrap.Estimate:
-        sums = self.kl_by_position(p, q).double().sum(dim=1).cpu()
+        sums = self.kl_by_position(p, q).sum(dim=1, dtype=torch.float64).cpu()
         return bootstrap.mean(sums, self.counted.sum(dim=1), seed=seed)
+
+
+def by_sequences(function: Callable[..., Tensor], width: int, *arrays: Tensor) -> Array:
+    """`function(*arrays)`, which reduces each sequence and needs `width` numbers for one.
+
+    A CPU takes so few sequences at a time that they stay in its cache.
+    """
+    budget = _CACHED_ELEMENTS if on_host(arrays[0].device) else _DEVICE_ELEMENTS
+    chunks = zip(*(array.split(max(1, budget // max(1, width))) for array in arrays), strict=True)
+    return torch.cat([function(*chunk) for chunk in chunks]).cpu().numpy()
 
 
 def nearest_blend(gram: Array, cross: Array, norm: Array) -> tuple[Array, Array]:
@@ -291,12 +317,22 @@ class Fit:
 
     @cached_property
     def design(self) -> Float[Tensor, "batch mechanism entry"]:
-        return torch.stack([self._flat(output) for output in self.data.outputs], dim=1)
+        """In float32. Products are taken in float64, which keeps the Gram matrix positive."""
+        outputs = self.data.outputs
+        design = outputs.new_empty(outputs.shape[1], len(outputs), outputs[0, 0].numel())
+        for index, output in enumerate(outputs):
+            design[:, index] = self._flat(output)
+        return design
 
     @cached_property
     def gram(self) -> Array:
         """Inner products of the mechanisms, for each sequence."""
-        return (self.design @ self.design.mT).cpu().numpy()
+
+        def products(design: Tensor) -> Tensor:
+            wide = design.double()
+            return wide @ wide.mT
+
+        return by_sequences(products, self.design[0].numel(), self.design)
 
     @cached_property
     def confounded(self) -> list[list[int]]:
@@ -321,9 +357,14 @@ class Fit:
         self, predicted: Float[Tensor, "batch pos scored"], rows: Tensor | slice = _ALL
     ) -> tuple[Array, Array]:
         """All that the fit needs of a predictor, for each sequence of `rows`: x·y and y·y."""
-        y = self._flat(predicted, rows)
-        cross, norm = (self.design[rows] @ y[..., None])[..., 0], y.square().sum(dim=1)
-        return cross.cpu().numpy(), norm.cpu().numpy()
+
+        def products(design: Tensor, flat: Tensor) -> Tensor:
+            y = flat.double()[:, None]
+            return torch.cat([y @ design.double().mT, y @ y.mT], dim=2)[:, 0]
+
+        arrays = self.design[rows], self._flat(predicted, rows)
+        moments = by_sequences(products, self.design[0].numel(), *arrays)
+        return moments[:, :-1], moments[:, -1]
 
     def solve(self, moments: tuple[Array, Array], counts: Array) -> Array:
         """The weights and then R², `[resample, mechanism + 1]`."""
@@ -352,5 +393,5 @@ class Fit:
         return statistic
 
     def _flat(self, predicted: Tensor, rows: Tensor | slice = _ALL) -> Tensor:
-        points = self.data.output.coordinates(predicted.double(), self.space, self.epsilon)
+        points = self.data.output.coordinates(predicted.float(), self.space, self.epsilon)
         return (points * self.data.counted_on_device[rows][..., None]).flatten(1)

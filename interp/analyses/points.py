@@ -1,4 +1,4 @@
-"""A task's large arrays at chosen positions, computed a few prompts at a time.
+"""Large arrays at chosen positions, computed a few prompts at a time.
 
 An array over positions and components has a billion entries at the Markov paper's scale. So an
 analysis first thins its positions to as many as it can hold, and then keeps only those.
@@ -12,10 +12,13 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from mixlens.bars import track
+from mixlens.interp.calling import Caller
+from mixlens.interp.scoring import normalised
 from mixlens.tasks.capabilities import Mixed
 from mixlens.tasks.mixture import posterior
 from mixlens.tasks.sampling import rows_that_fit
-from mixlens.tasks.task import Batch
+from mixlens.tasks.task import Batch, Predictor
 
 Chosen = Bool[Tensor, "batch pos"]
 
@@ -54,6 +57,17 @@ def at_points(
                 out = values.new_empty(int(chosen.sum()), *values.shape[1:])
             out[numbers[rows][chosen[rows]]] = values
     assert out is not None
+    return out
+
+
+def predictions_at(
+    predictor: Predictor, batch: Batch, chosen: Chosen
+) -> Float[Tensor, "selected scored"]:
+    """`log_probs(...)[chosen]`, with no array over all positions."""
+    caller, numbers = Caller(predictor), point_numbers(chosen)
+    out = torch.empty(int(chosen.sum()), len(batch.scored_tokens or ()), dtype=torch.float32)
+    for chunk in track(list(caller.chunks(batch, chosen)), "running the model"):
+        out[chunk.take(numbers)] = normalised(caller(chunk), batch).float()
     return out
 
 

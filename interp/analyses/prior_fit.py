@@ -154,10 +154,10 @@ class Descent:
         targets: Float[Tensor, "at next"],
         states: Float[Tensor, "state atom"] | None = None,
     ) -> None:
-        _, k, n_atoms = atoms.shape
+        n_atoms = atoms.shape[-1]
         self.evidence, self.counts, self.rows, self.targets = evidence, counts, rows, targets
         self.features = _features(counts, evidence)
-        self.cells = rows[:, None] * k + torch.arange(k)
+        self._slots: dict[int | None, tuple[Tensor, int]] = {}
         # A coin's one row is also its distribution over states.
         if states is None and evidence == "unigram" and len(atoms) > 1:
             states = stationary(atoms)
@@ -193,7 +193,7 @@ class Descent:
         """
         log_tables = self.logits.log_softmax(dim=1)
         tables, k = log_tables.exp(), log_tables.shape[1]
-        features, cells, flat = self.features[at], self.cells[at], tables.flatten(0, 1)
+        features, flat = self.features[at], tables.flatten(0, 1)
         fixed_start = self.evidence == "transitions" and not self.free_states
         if fixed_start:
             evidence = torch.cat([log_tables.flatten(0, 1), log_start])
@@ -202,13 +202,21 @@ class Descent:
         sharpness = math.exp(-self.log_temperature.item())
         posterior = torch.addmm(self.log_weight, features, evidence, alpha=sharpness).softmax(dim=1)
         torch.threshold_(posterior, _NEGLIGIBLE, 0.0)
-        every_row = posterior @ flat.T
-        predicted = every_row.gather(1, cells)
+        # Each position needs one row of the atoms, so the positions are grouped by their row.
+        slots, size = self._slots.get(at.start) or self._group(at)
+
+        def grouped(values: Tensor) -> Float[Tensor, "row slot width"]:
+            empty = values.new_zeros(len(tables) * size, values.shape[1])
+            return empty.index_copy_(0, slots, values).view(len(tables), size, -1)
+
+        weights = grouped(posterior)
+        predicted = weights.bmm(tables.mT).view(-1, k).index_select(0, slots)
         residual = predicted - self.targets[at]
-        spread = every_row.zero_().scatter_(1, cells, residual)
-        by_score = (spread @ flat).sub_((residual * predicted).sum(1, keepdim=True)).mul_(posterior)
+        spread = grouped(residual)
+        by_score = spread.bmm(tables).flatten(0, 1).index_select(0, slots)
+        by_score.sub_((residual * predicted).sum(1, keepdim=True)).mul_(posterior)
         by_evidence = (features.T @ by_score).mul_(sharpness)
-        by_log = (spread.T @ posterior).mul_(flat)
+        by_log = spread.mT.bmm(weights).view_as(flat).mul_(flat)
         if fixed_start:
             by_log += by_evidence[:-k]
         else:
@@ -217,6 +225,13 @@ class Descent:
         by_logits = by_log.addcmul_(tables, by_log.sum(dim=1, keepdim=True), value=-1)
         by_temperature = -(by_evidence * evidence).sum()
         return torch.cat([by_logits.flatten(), by_score.sum(dim=0), by_temperature[None]])
+
+    def _group(self, at: slice) -> tuple[Int[Tensor, "at"], int]:
+        """Each position's place in an array `[row, slot]`, and the number of slots."""
+        rows = self.rows[at]
+        ranks = F.one_hot(rows).cumsum(dim=0).gather(1, rows[:, None])[:, 0]
+        size = int(ranks.max())
+        return self._slots.setdefault(at.start, (rows * size + ranks - 1, size))
 
     def run(self, until: int, total: int, peak: float = LEARNING_RATE) -> None:
         """Go on to step `until` of a schedule whose rate falls from `peak` to 0 at step `total`."""

@@ -16,6 +16,7 @@ from torch import Tensor
 from mixlens.errors import MixlensError
 from mixlens.seeds import derive_seed, stream
 from mixlens.tasks.capabilities import Chains, IndependentDraws, Redrawn, require_chains
+from mixlens.tasks.sampling import rows_that_fit
 from mixlens.tasks.task import Batch, require_size
 
 Matrices = Float[Tensor, "component row next"]
@@ -77,13 +78,16 @@ def transition_counts(
             states, positions - window, k
         )
     n, chosen = positions.shape
-    sources = F.pad(states[:, :-1], (1, 0), value=-1) % (k + 1)
-    times = torch.arange(states.shape[1]).repeat(n, 1)
-    segments = torch.searchsorted(positions.contiguous(), times)
-    cells = (segments * (k + 1) + sources) * k + states.clamp(min=0)
-    counts = torch.zeros(n, (chosen + 1) * (k + 1) * k, dtype=torch.float32)
-    counts.scatter_add_(1, cells, (states >= 0).float())
-    return counts.view(n, chosen + 1, k + 1, k)[:, :-1].cumsum(dim=1)
+    counts = torch.zeros(n, chosen + 1, k + 1, k, dtype=torch.float32)
+    size = rows_that_fit(states.device, 4 * states.shape[1])
+    for into, some, at in zip(*(x.split(size) for x in (counts, states, positions)), strict=True):
+        sources = F.pad(some[:, :-1], (1, 0), value=-1) % (k + 1)
+        times = torch.arange(some.shape[1]).repeat(len(some), 1)
+        cells = (torch.searchsorted(at.contiguous(), times) * (k + 1) + sources) * k
+        into.flatten(1).scatter_add_(1, cells + some.clamp(min=0), (some >= 0).float())
+    for index in range(1, chosen):  # several times as fast as cumsum along a middle axis
+        counts[:, index] += counts[:, index - 1]
+    return counts[:, :-1]
 
 
 @dataclass(frozen=True)
@@ -173,6 +177,7 @@ def _of_chains(task: Chains, n: int, seed: int) -> tuple[Tensor, Tensor, Matrice
         tokens.append(task.encode(names[task.decode(batch.tokens[source < total])]))
         sources.append(source[source < total])
         matrices = torch.cat([matrices, _renamed(chains.matrices, names)])
+        del batch  # its true distributions are large, and the next sample has its own
     return torch.cat(tokens), torch.cat(sources), matrices[size:total]
 
 

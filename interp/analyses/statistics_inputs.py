@@ -26,8 +26,8 @@ from mixlens.tasks.task import Batch, Task
 
 COMBINED = "combined"
 MAX_SYMBOLS = 32
-MAX_HISTORY = 2**26
-"""The most tokens in all contexts together. Counts of transitions count towards it too."""
+MAX_HISTORY = 2**28
+"""The most tokens in all contexts together, at a byte each. Counts of transitions count too."""
 _RESERVED = (COMBINED, "nothing", "none of these")
 _CHUNK_TOKENS = 2**14
 
@@ -45,7 +45,7 @@ def require_few_symbols(n: int) -> None:
 
 
 def require_few_points(points: int, length: int, n_symbols: int) -> None:
-    if (size := points * (length + 2 * n_symbols**2)) > MAX_HISTORY:
+    if (size := points * (length + 8 * n_symbols**2)) > MAX_HISTORY:
         raise MixlensError(
             f"{points:,} contexts of up to {length:,} tokens would hold {size:,} numbers, past the "
             f"limit of {MAX_HISTORY:,}: use fewer sequences, or earlier positions"
@@ -80,7 +80,7 @@ def contexts_of(
     require_few_symbols(n_symbols)
     width = max(int(positions.max()) + 1, MAX_LAG + 2)
     require_few_points(len(rows), width, n_symbols)
-    windows = F.pad(symbols, (width - 1, 0), value=n_symbols).unfold(1, width, 1)
+    windows = F.pad(symbols, (width - 1, 0), value=n_symbols).byte().unfold(1, width, 1)
     history = windows[rows, positions].flip(1)
     return Contexts(batch.tokens, lengths, rows, positions, history, n_symbols, n_scored)
 

@@ -67,17 +67,23 @@ def _random_units(inputs: Tensor, units: int, generator: torch.Generator) -> Ten
 
 
 class _Ridge:
-    """Ridge regression on the first `n` rows, for any penalty."""
+    """Ridge regression on the first `n` rows, for any penalty.
+
+    It factorises the products of the features, or of the rows if those are fewer.
+    """
 
     def __init__(self, design: Float[Tensor, "row feature"], n: int) -> None:
-        self.design, self.n = design, n
-        spectrum, basis = torch.linalg.eigh((design[:n].T @ design[:n]).double() / max(n, 1))
-        self.spectrum, self.basis = spectrum.clamp(min=0).float(), basis.float()
+        self.design, self._fitted, self._wide = design, design[:n], 0 < n < design.shape[1]
+        tall = self._fitted.T if self._wide else self._fitted
+        spectrum, basis = torch.linalg.eigh((tall.T @ tall).double() / max(n, 1))
+        self._spectrum, self._basis = spectrum.clamp(min=0).float(), basis.float()
 
     def weights(self, target: Tensor, penalties: Tensor) -> Float[Tensor, "penalty feature out"]:
-        moments = self.basis.T @ (target[: self.n].T @ self.design[: self.n]).T / max(self.n, 1)
-        shrunk = moments.T / (self.spectrum + penalties[:, None])[:, None]
-        return torch.matmul(shrunk, self.basis.T).mT
+        n = len(self._fitted)
+        moments = target[:n].T if self._wide else target[:n].T @ self._fitted
+        shrunk = moments @ self._basis / max(n, 1) / (self._spectrum + penalties[:, None])[:, None]
+        solved = shrunk @ self._basis.T
+        return (solved @ self._fitted if self._wide else solved).mT
 
 
 class Regression:
