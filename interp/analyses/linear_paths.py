@@ -396,7 +396,10 @@ def _moments(predictor: Any, graph: Graph, fit: Fit, sums: Array) -> list[Array]
                 "stream, a hook or a cap changes them: use decompose"
             )
         (rows, places), y = chunk.places(), torch.from_numpy(sums) @ terms
-        products = [y @ design[rows, :, column[places]].mT, y.square().sum(dim=2, keepdim=True)]
+        products = [
+            y @ design[rows, :, column[places]].double().mT,
+            y.square().sum(dim=2, keepdim=True),
+        ]
         moments.index_add_(0, rows, torch.cat([*products, y @ y[:, -1:].mT], dim=2))
     return [moments[..., :-2].numpy(), moments[..., -2].numpy(), moments[..., -1].numpy()]
 

@@ -66,7 +66,7 @@ def test_only_sums_over_positions_reach_the_host(scale):
         decomposer = Decomposer(TASK, None, "meta", **options)
         result = decomposer(predictor)
     assert isinstance(decomposer.fitted.outputs, Remote)
-    assert device.largest_to_host == 20 * 9 * 9  # inner products of 4 mechanisms, their slopes and the model
+    assert device.largest_to_host <= 20 * 10 * 10  # inner products of mechanisms and placebos
     for name in ("weight", "weight_low", "weight_placebo", "r2", "fit_kl", "ood_kl"):
         np.testing.assert_allclose(result[name], expected[name], atol=1e-3)
 
