@@ -1,6 +1,9 @@
 PYTHON ?= python3
-BIN := .venv/bin
-READY := .venv/.installed
+# The major version of TransformerLens. Each has an environment of its own.
+LENS ?= 3
+VENV := $(if $(filter 3,$(LENS)),.venv,.venv-lens$(LENS))
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
 # Editors, mypy and import-linter follow these links to see the tree that a wheel has.
 LINKS := mixlens/interp mixlens/models mixlens/tasks
 # Tests run one process for each core, so each gets one thread.
@@ -40,7 +43,7 @@ $(LINKS):
 	ln -s ../$(@F) $@
 
 $(READY): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c constraints.txt torch
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]' 'transformer-lens==$(LENS).*'
 	touch $@

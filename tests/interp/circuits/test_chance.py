@@ -9,6 +9,7 @@ import xarray as xr
 
 import mixlens as ml
 from mixlens.interp import circuits as c
+from mixlens.models.lens import empty_model
 
 KINDS = c.Faithful, c.Sufficiency, c.Necessity, c.Minimality
 NO_CARRY = "0.1 0.2 1.0 1.1 1.2"
@@ -22,13 +23,9 @@ def copier(strengths, wrong=30.0):
     Each head attends to its own position. So a set of heads gives the right token the logit
     Σ strengths − wrong, and the other three tokens 0.
     """
-    from transformer_lens import HookedTransformer, HookedTransformerConfig
-
     shape = {"n_layers": 1, "d_model": 11, "d_head": 4, "n_heads": len(strengths), "n_ctx": 3}
-    cfg = HookedTransformerConfig(
-        **shape, d_vocab=4, attn_only=True, normalization_type=None, device="cpu"
-    )
-    model, eye = HookedTransformer(cfg), torch.eye(4)
+    model = empty_model(shape | {"d_vocab": 4, "attn_only": True, "normalization_type": None})
+    eye = torch.eye(4)
     attention = model.blocks[0].attn
     with torch.no_grad():
         for parameter in model.parameters():

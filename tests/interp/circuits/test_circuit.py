@@ -14,7 +14,7 @@ from mixlens.interp.calling import Caller, Chunk
 from mixlens.interp.interventions.cutting import edge_edits
 from mixlens.interp.interventions.edges import Graph
 from mixlens.models.forward.stock import is_stock
-from tests.every_hook import with_every_hook
+from tests.both_versions import with_every_hook
 
 TOKENS, OTHERS = torch.randint(7, (2, 9, 11), generator=torch.Generator().manual_seed(0))
 GROUPED = {"n_heads": 4, "n_key_value_heads": 2}

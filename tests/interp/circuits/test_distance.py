@@ -9,7 +9,7 @@ from mixlens.interp import circuits
 from mixlens.interp.circuits.discovery import attributions
 from mixlens.interp.interventions.edges import Graph
 from mixlens.interp.interventions.prompts import AblationOptions
-from tests.every_hook import with_every_hook
+from tests.both_versions import with_every_hook
 
 TOKENS, OTHERS = torch.randint(7, (2, 24, 6), generator=torch.Generator().manual_seed(0))
 OPTIONS = {"ablation": "counterfactual", "reference": OTHERS, "answers": [(2, 5)] * len(TOKENS)}

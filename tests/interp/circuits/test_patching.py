@@ -6,7 +6,7 @@ import mixlens as ml
 from mixlens.interp import circuits
 from mixlens.interp.circuits.discovery import attributions
 from mixlens.interp.interventions.prompts import AblationOptions
-from tests.every_hook import with_every_hook
+from tests.both_versions import with_every_hook
 
 TOKENS, OTHERS = torch.randint(7, (2, 9, 6), generator=torch.Generator().manual_seed(0))
 ANSWERS = [2, 5]

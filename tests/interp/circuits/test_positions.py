@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import mixlens as ml
 from mixlens import Circuit
-from tests.every_hook import with_every_hook
+from tests.both_versions import with_every_hook
 
 TOKENS, OTHERS = torch.randint(7, (2, 5, 8), generator=torch.Generator().manual_seed(0))
 PLACES = {"": range(8), "@2": [2], "@-1": [7], "@3:6": [3, 4, 5], "@0,4": [0, 4], "@75%:": [6, 7]}

@@ -3,11 +3,12 @@
 import pytest
 import torch
 import xarray as xr
-from transformer_lens import HookedTransformer, HookedTransformerConfig
 
 import mixlens as ml
 from mixlens.interp.cache import Cache
 from mixlens.interp.computing import adjusted
+from mixlens.models import lens
+from tests.both_versions import with_every_hook
 
 pytestmark = pytest.mark.filterwarnings("ignore::mixlens.errors.MixlensWarning")
 RANDOM = torch.Generator().manual_seed(0)
@@ -20,12 +21,10 @@ TASK = ml.MarkovMixture(n_states=4, length=8)
 
 def tiny(**options):
     shape = {"d_model": 8, "d_head": 4, "n_heads": 2, "n_layers": 2, "n_ctx": 8, "d_vocab": 4}
-    with torch.random.fork_rng(), torch.no_grad():
-        torch.manual_seed(0)
-        cfg = HookedTransformerConfig(**shape, d_mlp=6, act_fn="gelu", device="cpu", **options)
-        model = HookedTransformer(cfg)
-        for weight in model.parameters():
-            weight.normal_(0, 0.6)
+    model = lens.empty_model(shape | {"d_mlp": 6, "act_fn": "gelu"} | options)
+    generator = torch.Generator().manual_seed(0)
+    for weight in model.parameters():
+        weight.detach().normal_(0, 0.6, generator=generator)
     return model.requires_grad_(False)
 
 
@@ -82,7 +81,7 @@ def test_steering_equals_a_hook(parts, stream, name):
         x = x[:, 2:5, None] if x.ndim == 3 else x[:, 2:5, int(parts == "0.1") :]
         x += 2 * VECTOR / x.shape[2] - x @ PROJECTOR
 
-    expected = by_hook(tiny(use_attn_result=True), name, edit)
+    expected = by_hook(with_every_hook(MODEL), name, edit)
     span = xr.DataArray(DEPENDENT.T, dims=["d_model", "component"])
     common = {"stream": stream, "at": "2:5"}
     close(

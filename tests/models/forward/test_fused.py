@@ -16,7 +16,7 @@ from mixlens.models.forward.hooked import HookedPass, forward_pass
 from mixlens.models.forward.kernels import attention, dense, native
 from mixlens.models.lens import is_native_bridge
 from mixlens.models.precision import threads
-from tests.every_hook import with_every_hook
+from tests.both_versions import with_every_hook
 
 needs_compiler = pytest.mark.skipif(
     not shutil.which((os.environ.get("CC") or "cc").split()[0])

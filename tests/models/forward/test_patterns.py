@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from transformer_lens import HookedTransformer, HookedTransformerConfig
 
+from mixlens.models import lens
 from mixlens.models.forward.backend import Site
 from mixlens.models.forward.fused import FusedPass
-from mixlens.models.forward.hooked import HookedPass
+from mixlens.models.forward.hooked import HookedPass, forward_pass
 from mixlens.models.forward.patterns import clamp_edits, named_pattern
 
 TOKENS = torch.randint(3, (4, 9), generator=torch.Generator().manual_seed(0))
@@ -15,10 +15,11 @@ CLAMPS = [(0, [0, 1, 2], "previous_token"), (1, [2, 0], "induction"), (1, [0], "
 
 def tiny(seed=0):
     shape = {"d_model": 8, "d_head": 4, "n_heads": 3, "n_layers": 2, "n_ctx": 9, "d_vocab": 3}
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        cfg = HookedTransformerConfig(**shape, act_fn="gelu", initializer_range=0.5, device="cpu")
-        return HookedTransformer(cfg)
+    model, generator = lens.empty_model(shape | {"act_fn": "gelu"}), torch.Generator()
+    generator.manual_seed(seed)
+    for weight in model.parameters():
+        weight.detach().normal_(0, 0.5, generator=generator)
+    return model
 
 
 def by_loops(name, tokens):
@@ -60,14 +61,13 @@ def test_named_patterns_match_loops(name):
 @pytest.mark.parametrize("where", [None, torch.arange(9)[None] % 2 == 0])
 def test_both_passes_match_hooks_in_logits_and_gradients(where):
     model = tiny()
-    weights = dict(model.named_parameters())
 
     def with_gradients(logits):
         loss = logits.square().mean()
-        return logits, *torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+        return logits, *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
 
     expected = with_gradients(by_hooks(model, TOKENS, where))
-    for forward in (FusedPass(weights, model.cfg), HookedPass(model)):
+    for forward in (forward_pass(model), HookedPass(model)):
         logits = forward(TOKENS, edits=edits_for(TOKENS, where))
         torch.testing.assert_close(with_gradients(logits), expected, atol=1e-4, rtol=1e-4)
 
@@ -75,7 +75,7 @@ def test_both_passes_match_hooks_in_logits_and_gradients(where):
 @torch.no_grad()
 def test_a_clamp_starts_from_a_trace_and_scores_some_positions():
     model, trace, select = tiny(), {}, TOKENS == 1
-    forward = FusedPass(dict(model.named_parameters()), model.cfg)
+    forward = forward_pass(model)
     forward(TOKENS, select, trace=trace)
     edits = clamp_edits(CLAMPS[1:], TOKENS)
     for start in (trace, None):

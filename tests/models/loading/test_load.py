@@ -16,9 +16,10 @@ from hypothesis import strategies as st
 
 import mixlens as ml
 from mixlens.files import read_table
-from mixlens.models.lens import transformer_lens
+from mixlens.models.lens import parameters_of
 from mixlens.models.loading import load_checkpoint
 from mixlens.models.loading.stored import save_checkpoint
+from tests.both_versions import state_dict_3
 
 pytestmark = pytest.mark.filterwarnings("error::mixlens.errors.MixlensWarning")
 
@@ -47,17 +48,16 @@ def assert_same(loaded, model):
 
 
 def test_nothing_is_folded_or_centred(model, save):
-    loaded = load_checkpoint(save(model.state_dict()), CONFIG)
+    loaded = load_checkpoint(save(state_dict_3(model)), CONFIG)
     assert loaded.cfg.n_heads * loaded.cfg.d_head != loaded.cfg.d_model
     assert not loaded.training
-    for key, value in model.named_parameters():
-        assert torch.equal(loaded.get_parameter(key), value)
+    torch.testing.assert_close(parameters_of(loaded), parameters_of(model), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_cuda_and_other_precisions(random_model, save, monkeypatch, dtype):
     model = random_model(**ROTARY, rotary_base=500)
-    state = {k: v.to(dtype) if v.is_floating_point() else v for k, v in model.state_dict().items()}
+    state = {k: v.to(dtype) if v.is_floating_point() else v for k, v in state_dict_3(model).items()}
     with monkeypatch.context() as patch:
         patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:1")
         path = save(state)
@@ -101,7 +101,7 @@ def test_two_models_in_a_file(model, random_model, save):
 
 
 def test_old_buffers_are_not_used(model, save):
-    state = model.state_dict()
+    state = state_dict_3(model)
     state["blocks.0.attn.mask"] = torch.ones(1024, 1024, dtype=torch.bool).tril()
     state["blocks.1.attn.mask"] = torch.zeros(40, 40)
     state["blocks.0.attn.IGNORE"] = torch.tensor(-1.0)
@@ -110,8 +110,8 @@ def test_old_buffers_are_not_used(model, save):
 
 
 def test_every_missing_key_is_named(model, save):
-    for key, _ in model.named_parameters():
-        path = save({k: v for k, v in model.state_dict().items() if k != key})
+    for key in parameters_of(model):
+        path = save({k: v for k, v in state_dict_3(model).items() if k != key})
         with pytest.raises(ml.MixlensError, match=f"lacks {key}:"):
             load_checkpoint(path)
 
@@ -146,7 +146,7 @@ def test_without_a_config_the_tensors_tell_the_rest(
     random_model, printed_config, tmp_path_factory, fields
 ):
     model, path = random_model(**fields), tmp_path_factory.mktemp("bare") / "model.pt"
-    torch.save(model.state_dict(), path)
+    torch.save(state_dict_3(model), path)
     settled = printed_config(path, match="attention_dir")
     assert ("act_fn" in settled) != fields["attn_only"]
     assert ("eps" in settled) == bool(fields["normalization_type"])
@@ -155,7 +155,7 @@ def test_without_a_config_the_tensors_tell_the_rest(
 
 
 def test_rotary_pairing_without_tables_is_asked_for(random_model, save, printed_config):
-    path = save(dict(random_model(**ROTARY).named_parameters()))
+    path = save(parameters_of(random_model(**ROTARY)))
     printed_config(path, ROTARY, "rotary_adjacent_pairs, rotary_base")
 
 
@@ -165,6 +165,7 @@ def test_bidirectional_classifier(random_model, save):
     assert_same(load_checkpoint(save(model.state_dict()), config), model)
 
 
+@pytest.mark.hooked_transformer
 def test_folded_model_is_offered_lnpre(random_model, save, printed_config):
     folded = random_model(act_fn="gelu")
     folded.process_weights_()
@@ -193,7 +194,7 @@ def test_toy_model_repository(random_model, save, tmp_path):
 )
 def test_config_that_disagrees(model, save, field, wrong, right):
     with pytest.raises(ml.MixlensError, match=f"{field} = {wrong!r}, but the tensors have {right}"):
-        load_checkpoint(save(model.state_dict()), CONFIG | {field: wrong})
+        load_checkpoint(save(state_dict_3(model)), CONFIG | {field: wrong})
 
 
 @pytest.mark.parametrize(
@@ -311,6 +312,7 @@ def test_other_pickles_run_only_when_trusted(model, save, tmp_path):
         marker.unlink()
 
 
+@pytest.mark.hooked_transformer  # a bridge can't be pickled
 def test_a_whole_pickled_model_needs_trust(model, save):
     with pytest.raises(ml.MixlensError, match=r"HookedTransformer.*trust=True"):
         load_checkpoint(save(model))
@@ -321,15 +323,15 @@ def test_a_whole_pickled_model_needs_trust(model, save):
 def test_rotary_is_kept_and_checked(random_model, save, tmp_path, adjacent):
     rotary = ROTARY | {"rotary_adjacent_pairs": adjacent, "rotary_base": 300}
     model = random_model(**rotary)
-    save_checkpoint(tmp_path / "own.safetensors", model.state_dict(), CONFIG | rotary, 0, "")
+    save_checkpoint(tmp_path / "own.safetensors", state_dict_3(model), CONFIG | rotary, 0, "")
     assert_same(load_checkpoint(tmp_path / "own.safetensors"), model)
-    assert_same(load_checkpoint(save(dict(model.named_parameters())), CONFIG | rotary), model)
-    path = save(model.state_dict())
+    assert_same(load_checkpoint(save(parameters_of(model)), CONFIG | rotary), model)
+    path = save(state_dict_3(model))
     assert_same(load_checkpoint(path, CONFIG | rotary | {"n_ctx": 12}), model)
     for name, wrong in [("rotary_base", 310), ("rotary_adjacent_pairs", not adjacent)]:
         with pytest.raises(ml.MixlensError, match=f"{name} = {wrong}, but .* {rotary[name]}"):
             load_checkpoint(path, CONFIG | rotary | {name: wrong})
-    state = model.state_dict() | {"blocks.1.attn.rotary_cos": torch.ones(40, 4)}
+    state = state_dict_3(model) | {"blocks.1.attn.rotary_cos": torch.ones(40, 4)}
     with pytest.raises(ml.MixlensError, match=r"blocks\.1\.attn\.rotary_cos"):
         load_checkpoint(save(state), CONFIG | rotary)
 
@@ -351,12 +353,11 @@ def test_fields_that_fetch_or_reseed_are_dropped(model, save, tmp_path):
 
 
 def test_models_share_no_config(model, save):
-    with transformer_lens() as lens:
-        config = lens.HookedTransformerConfig(**CONFIG, d_mlp=24)
+    config = model.cfg
     first, second = (load_checkpoint(save(model.state_dict()), config) for _ in range(2))
-    first.set_use_attn_result(True)
-    assert not second.cfg.use_attn_result
-    assert not config.use_attn_result
+    first.set_use_hook_mlp_in(True)
+    assert not second.cfg.use_hook_mlp_in
+    assert not config.use_hook_mlp_in
 
 
 def test_arena_sum(real):

@@ -1,8 +1,4 @@
-"""A model with every hook point of a `HookedTransformer`, on either version of TransformerLens.
-
-A bridge has no working hooks on each head's inputs and result, and its `hook_resid_mid` is only the
-MLP's input. So on version 4 a naive transformer takes its place, once their logits agree.
-"""
+"""What tests need of a `HookedTransformer`, on either version of TransformerLens."""
 
 import copy
 
@@ -11,12 +7,25 @@ import torch.nn.functional as F
 from transformer_lens.hook_points import HookPoint
 
 from mixlens.models import lens
+from mixlens.models.transformer import Transformer
 
 ACTIVATIONS = {"relu": F.relu, "gelu": F.gelu, "silu": F.silu}
 
 
+def state_dict_3(model):
+    """The state dict that a `HookedTransformer` with these weights has."""
+    if lens.is_hooked_transformer(model):
+        return model.state_dict()
+    weights = {name: value.detach() for name, value in lens.parameters_of(model).items()}
+    return weights | dict(Transformer(lens.config_of(model)).named_buffers())
+
+
 def with_every_hook(model):
-    """A copy, for `run_with_hooks` and `run_with_cache`. The cache has full hook names."""
+    """A copy, for `run_with_hooks` and `run_with_cache`. The cache has full hook names.
+
+    A bridge has no working hooks on each head's inputs and result, and its `hook_resid_mid` is only
+    the MLP's input. So a naive transformer takes its place, once their logits agree.
+    """
     if lens.is_hooked_transformer(model):
         model = copy.deepcopy(model)
         model.cfg.use_attn_in = False
