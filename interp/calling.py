@@ -69,17 +69,17 @@ class Chunk:
 
 
 class Caller:
-    """A predictor, made ready to be called many times. `hooked` leaves room for attention patterns.
+    """A predictor, made ready to be called many times.
 
-    `floats_per_token` is the memory that the edits of its calls will take. Logits are returned on
-    the device `onto`. A task's own mechanism runs there too; any other function runs on the CPU.
+    `floats_per_token` is the memory that the edits of its calls will take; any amount leaves room
+    for attention patterns. Logits are returned on the device `onto`. A task's own mechanism runs
+    there too; any other function runs on the CPU.
     """
 
     def __init__(
         self,
         predictor: Predictor,
         *,
-        hooked: bool = False,
         floats_per_token: int = 0,
         onto: torch.device | str = "cpu",
     ) -> None:
@@ -89,7 +89,7 @@ class Caller:
             )
         self._predictor = predictor = as_trained(predictor)
         own = predictor.floats_per_token if isinstance(predictor, EditedModel) else 0
-        self._floats_per_token = floats_per_token + own + hooked
+        self._floats_per_token = floats_per_token + own
         model: Any = predictor.model if isinstance(predictor, EditedModel) else predictor
         self._backend: Backend | None = None
         try:

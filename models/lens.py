@@ -17,6 +17,7 @@ from mixlens.errors import MixlensError, first_line
 from mixlens.models import bridge
 from mixlens.models.lens_config import REAL_INPUT, LensConfig
 from mixlens.models.transformer import Transformer
+from mixlens.tasks.task import require_size
 
 LensModel = Any
 """A `HookedTransformer`, or a bridge from `TransformerBridge.boot_native`."""
@@ -140,6 +141,7 @@ def _bridge(lens: Any, cfg: LensConfig) -> LensModel:
     from mixlens.models.real_input import RealInputBridge
 
     settings = bridge.bridge_settings(cfg)
+    require_size(f"a bridge's masks for n_ctx = {cfg.n_ctx}", cfg.n_layers * cfg.n_ctx**2)
     config = lens.TransformerBridgeConfig(**settings, device="cpu", init_weights=False)
     model = lens.TransformerBridge.boot_native(config, dtype=cfg.dtype)
     if cfg.real_input:

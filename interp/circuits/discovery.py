@@ -80,7 +80,7 @@ def attributions(
     sources = graph.sources if trial.ablates_embedding else graph.parts
     if spans is not None:
         free = free.expand(int(spans.max()) + 1, *free.shape)
-    caller, total = Caller(trial.model, hooked=True), torch.zeros(free.shape, dtype=torch.float64)
+    caller, total = Caller(trial.model), torch.zeros(free.shape, dtype=torch.float64)
     # The backward pass keeps the activations of every layer.
     room = cfg.n_layers * (4 * (cfg.d_mlp or 0) + (12 * cfg.n_heads if edges else 12) * cfg.d_model)
     if edges:

@@ -470,7 +470,7 @@ def logit_attribution(
 
 
 def _attributed(predictor: Any, prompts: Prompts, settings: dict[str, Any]) -> xr.Dataset:
-    caller, chosen = Caller(predictor, hooked=True), prompts.scoring.chosen
+    caller, chosen = Caller(predictor), prompts.scoring.chosen
     cfg = caller.backend.cfg
     graph = Graph(cfg)
     require_additive(cfg, "direct attributions")
