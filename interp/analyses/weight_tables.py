@@ -23,13 +23,18 @@ from mixlens.interp.inputs.parts import Part
 from mixlens.interp.lift import Analysis, Source, lift
 from mixlens.interp.results import make_result
 from mixlens.models.forward.backend import Edits, Site, StopPass, stopping
+from mixlens.models.forward.modules.hooks import keeping
 from mixlens.models.forward.modules.probing import close
+from mixlens.models.forward.patterns import chained
 from mixlens.models.precision import widened
 from mixlens.signatures import NonNegative
 from mixlens.tasks.task import Batch, Task, require_discrete, require_size
 
 Role = Literal["query", "key", "alone"]
 """Which token indexes a stream: its own, the one passed on by `through`, or its own without those."""
+
+Passed = Mapping[Part, Float[Tensor, "token d_head"]]
+"""For each head of `through`, its value for each token that it may pass on."""
 
 MAX_ENTRIES = 2**24
 _TOKENS_IN_A_PASS = 2**11
@@ -68,8 +73,9 @@ class _Paths:
         self.position = int(batch.mask.sum(dim=1).max()) - 1 if position is None else position
         self.unembedding, self.scales = self.backend.unembedding(), torch.ones(0)
         self.means, self.scoring = dict[int, Tensor](), dict[int, Tensor]()
-        self._streams: dict[tuple[int, int, Role], Tensor] = {}
+        self._streams: dict[tuple[int, Role], dict[int, Tensor]] = {}
         self._inputs = lru_cache(maxsize=4)(self.backend.head_inputs)
+        self.norms = [self._inputs(layer).norm for layer in range(cfg.n_layers)]
 
     def measure(self, entries: int, places: Sequence[int]) -> None:
         """Check the table's size, its keys' positions and its heads, and measure scales and means."""
@@ -94,7 +100,7 @@ class _Paths:
         for layer in sorted({head.layer for head in (*self.through, *self.heads)}):
             own = keys if any(head.layer == layer for head in self.heads) else [self.position]
             self.scoring[layer] = _exact(self.backend.score_matrices(layer, self.position, own))
-        norms = {Site("resid_pre", i): self._inputs(i).norm for i in range(cfg.n_layers)}
+        norms = {Site("resid_pre", layer): norm for layer, norm in enumerate(self.norms)}
         norms[Site("resid_post", cfg.n_layers - 1)] = self.unembedding.norm
         outputs = [Site("z", layer) for layer in range(cfg.n_layers) if self.mlps]
         scales, count = [], int(self.batch.mask.sum())
@@ -109,60 +115,61 @@ class _Paths:
 
     def stream(self, layer: int, place: int, role: Role) -> Float[Tensor, "token d_model"]:
         """The residual stream that a layer reads at a position, divided by its norm's scale."""
-        if (layer, place, role) in self._streams:
-            return self._streams[layer, place, role]
         through = self.through if role == "key" or (role == "query" and self.mlps) else []
-        passed = {head: self.read(head, "V", place - self.back, "alone") for head in through}
-        # The axes are the token passed on, the position's own token, and d_model.
-        if layer > 0 and not self.mlps:
-            stream = self._without_mlps(layer, place, passed) / self.scales[layer]
-        else:
-            stream = self._with_mlps(layer, place, passed)
-            stream = stream / norm_scale(self._inputs(layer).norm, stream)
-        self._streams[layer, place, role] = stream.mean(dim=1 if through and role == "key" else 0)
-        return self._streams[layer, place, role]
+        streams = self._streams.setdefault((place, role if through else "alone"), {})
+        if layer not in streams:
+            passed = {head: self.read(head, "V", place - self.back, "alone") for head in through}
+            if self.mlps:
+                streams |= self._with_mlps(place, passed, role)
+            else:
+                streams[layer] = self._without_mlps(layer, place, passed)
+        return streams[layer]
 
-    def _without_mlps(
-        self, layer: int, place: int, passed: Mapping[Part, Float[Tensor, "passed d_head"]]
-    ) -> Float[Tensor, "#passed #token d_model"]:
+    def _without_mlps(self, layer: int, place: int, passed: Passed) -> Tensor:
         stream = _exact(self.backend.W_pos(place)) if passed else self._embedded(place)
         stream = stream + sum(_exact(self.backend.b_O(index)) for index in range(layer))
-        for head, values in passed.items():
-            stream = stream + self.written(head, values)[:, None]
-        return stream.reshape(len(self.tokens) if passed else 1, -1, self.cfg.d_model)
+        stream = stream + sum(self.written(head, values) for head, values in passed.items())
+        return stream / (self.scales[layer] if layer else norm_scale(self.norms[0], stream))
 
-    def _with_mlps(
-        self, layer: int, place: int, passed: Mapping[Part, Float[Tensor, "passed d_head"]]
-    ) -> Float[Tensor, "#passed token d_model"]:
-        """The model's own pass, with the outputs of all heads fixed: so one token is a prompt."""
-        embedded, n, streams = self._embedded(place), len(self.tokens), []
-        if layer == 0:
-            return embedded[None]
+    def _with_mlps(self, place: int, passed: Passed, role: Role) -> dict[int, Tensor]:
+        """By layer, from the model's own pass. All heads' outputs are fixed, so a token is a prompt.
+
+        With `passed`, each pair of tokens is one, and the other token of the pair is averaged out.
+        """
+        embedded, n = self._embedded(place), len(self.tokens)
+        readers = self.through if self.through and not passed else self.heads
+        means = {head.layer: torch.zeros_like(embedded) for head in readers}
         for pairs in torch.arange(n * n if passed else n).split(_TOKENS_IN_A_PASS):
-            values = {Site("resid_pre", 0): embedded[pairs % n]}
-            for index in range(layer):
+            own, other = pairs % n, pairs // n
+            values = {Site("resid_pre", 0): embedded[own]}
+            for index in range(max(means)):
                 values[Site("z", index)] = self.means[index].repeat(len(pairs), 1, 1)
-            for head, own in passed.items():
-                values[head.site][:, head.head] = own[pairs // n]
+            for head, of_tokens in passed.items():
+                values[head.site][:, head.head] = of_tokens[other]
             edits = {site: partial(_replaced, new) for site, new in values.items()}
-            streams.append(self._before(layer, torch.tensor(self.tokens)[pairs % n, None], edits))
-        return torch.cat(streams).view(-1, n, self.cfg.d_model)
+            streams = self._before(sorted(means), torch.tensor(self.tokens)[own, None], edits)
+            for layer, stream in streams.items():
+                normed = stream[:, 0] / norm_scale(self.norms[layer], stream[:, 0])
+                rows = other if passed and role == "key" else own
+                means[layer].index_add_(0, rows, normed, alpha=1 / n if passed else 1)
+        return means
 
     def _before(
-        self, layer: int, tokens: Int[Tensor, "batch pos"], edits: Edits | None = None
-    ) -> Float[Tensor, "batch pos d_model"]:
-        """The residual stream before a layer, where the pass stops."""
+        self, layers: Sequence[int], tokens: Int[Tensor, "batch pos"], edits: Edits | None = None
+    ) -> dict[int, Float[Tensor, "batch pos d_model"]]:
+        """The residual stream before each of these layers. The pass stops at the last."""
         streams: list[Tensor] = []
-        stop = {Site("resid_pre", layer): stopping(streams)}
+        readers = {Site("resid_pre", layer): keeping(streams) for layer in layers}
+        readers[Site("resid_pre", layers[-1])] = stopping(streams)
         with suppress(StopPass):
-            self._caller(Chunk.whole(tokens), {**(edits or {}), **stop})
-        return _exact(streams[0])
+            self._caller(Chunk.whole(tokens), chained(edits or {}, readers))
+        return dict(zip(layers, map(_exact, streams), strict=True))
 
     def _embedded(self, place: int) -> Float[Tensor, "token d_model"]:
         """The stream before layer 0."""
-        first = self._before(0, torch.tensor(self.tokens)[:, None])[:, 0]
+        first = self._before([0], torch.tensor(self.tokens)[:, None])[0][:, 0]
         embedded = first - _exact(self.backend.W_pos(0)) + _exact(self.backend.W_pos(place))
-        own = self._before(0, torch.full((1, place + 1), self.tokens[-1]))[0, place]
+        own = self._before([0], torch.full((1, place + 1), self.tokens[-1]))[0][0, place]
         if not close(embedded[-1], own, widened(self.cfg.dtype)):
             raise MixlensError(
                 "QK and OV tables need an embedding that is a token's plus its position's, and this "

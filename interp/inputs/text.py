@@ -68,6 +68,9 @@ class Language:
             message = f"the model's tokenizer can't read {text!r:.60}: {first_line(error)}"
             raise MixlensError(message) from error
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
     def has_unknown(self, text: str, tokens: Sequence[int]) -> bool:
         """Whether some of the text became the unknown token, without spelling it out."""
         inner = getattr(getattr(self.tokenizer, "backend_tokenizer", None), "model", None)
@@ -198,7 +201,7 @@ def tokenised(data: Any, source: Any) -> Any:
         language = replace(language, adds_start=len(before) == 1)
     if len(before) == 1:
         language, before = replace(language, start=before[0]), []
-    name = "" if language.start is None else language.tokenizer.decode([language.start])
+    name = "" if language.start is None else language.decode([language.start])
     started = [
         tokens[:1] == [language.start] and text.lstrip().startswith(name)
         for text, tokens in zip(texts, bare, strict=True)
@@ -355,7 +358,7 @@ class _Words:
                 f"prompt {row} is scored after the end token that this tokenizer adds, where no "
                 "answer follows: set positions to -2"
             )
-        return str(language.tokenizer.decode(last, clean_up_tokenization_spaces=False))
+        return language.decode(last)
 
     def _next(self, context: str, word: str) -> int | None:
         """The one known token that a word adds to a text, if it adds one and changes no other."""

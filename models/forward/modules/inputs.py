@@ -1,6 +1,6 @@
 """Giving each head and MLP of a module an input of its own."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from mixlens.errors import MixlensError, first_line
-from mixlens.models.forward.backend import Site
+from mixlens.models.forward.backend import Site, StopPass
 from mixlens.models.forward.modules import hooks
 from mixlens.models.forward.modules.hooks import Attentions, Change
 from mixlens.models.forward.modules.layout import Layout
@@ -168,10 +168,12 @@ class Inputs:
         def see(number: int, z: Tensor) -> Tensor:
             heads = z.reshape(*tokens.shape[:2], layout.layers[number].n_heads, -1)
             reached[number] = heads.isnan().cpu()
+            if len(reached) == cfg.n_layers:
+                raise StopPass
             return z.nan_to_num(0)
 
         attentions = Attentions(self._probe.model.modules(), *tokens.shape[:2])
-        with self._probe.trial() as stack:
+        with self._probe.trial() as stack, suppress(StopPass):
             # Attention is computed plainly, since a fused kernel may drop a NaN.
             stack.enter_context(attentions).edit = torch.clone
             for number, layer in enumerate(layout.layers):

@@ -222,8 +222,9 @@ def _projections(
 
 def _plain_linear(model: nn.Module, name: str) -> nn.Module:
     module = model.get_submodule(name)
-    linear = isinstance(module, nn.Linear) or is_conv1d(module)
-    if not linear or type(module._parameters.get("weight")) is not nn.Parameter:
+    weight = module._parameters.get("weight")
+    unquantised = weight is not None and weight.is_floating_point() and weight.element_size() > 1
+    if not (unquantised and (isinstance(module, nn.Linear) or is_conv1d(module))):
         raise MixlensError(
             f"{name} isn't a plain linear layer, so its weights can't be split by head: name all "
             "heads of its layer, or merge its adapter"
