@@ -11,7 +11,7 @@ import torch
 from mixlens.interp.cache import Cache
 from mixlens.interp.workers import Workers, start_workers
 from mixlens.models.lens import is_lens_model
-from mixlens.models.precision import Precision, using_precision
+from mixlens.models.precision import Precision, task_device, using_precision
 from mixlens.signatures import require_valid
 
 
@@ -82,7 +82,8 @@ def computing(
 
 
 def chosen_device() -> str:
-    return current.get().device or "cpu"
+    """Where predictions are compared with those of a task's mechanisms."""
+    return str(task_device(current.get().device or "cpu"))
 
 
 def on_device(model: Any, device: str | None) -> Any:

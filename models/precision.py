@@ -78,6 +78,17 @@ def matmul_precision(level: Literal["highest", "high"]) -> Iterator[None]:
                 kernel.fp32_precision = before
 
 
+def task_device(device: torch.device | str) -> torch.device:
+    """Where a task samples and predicts for a model on `device`.
+
+    That takes float64, so it is the device itself, or the CPU for one that has none, such as MPS.
+    """
+    try:
+        return torch.empty(0, dtype=torch.float64, device=device).device
+    except TypeError:
+        return torch.device("cpu")
+
+
 def widened(value: Any) -> Any:
     """A tensor or a dtype of half precision as float32, also in a list. Others stay as they are."""
     if type(value) in (list, tuple):

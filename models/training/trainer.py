@@ -21,7 +21,7 @@ from mixlens.models.forward.backend import Edits, Site
 from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.kernels.native import kernel
 from mixlens.models.forward.patterns import chained
-from mixlens.models.precision import matmul_precision
+from mixlens.models.precision import matmul_precision, task_device
 from mixlens.models.training import data
 from mixlens.models.training.data import Examples, Feed, Piece
 from mixlens.models.training.optimiser import Optimiser, frozen_in, missed_before
@@ -185,7 +185,7 @@ class Trainer:
         self._optimiser = Optimiser(self._initial(runs), [run.recipe for run in runs])
         views = self._optimiser.named(self._optimiser.weights)
         self._trained = {name: view.detach().requires_grad_() for name, view in views.items()}
-        self._feed, self._dropout = Feed(runs, device), Dropout(runs, device)
+        self._feed, self._dropout = Feed(runs, task_device(device)), Dropout(runs, device)
         self._diverged = torch.zeros(len(runs), dtype=torch.long, device=device)
         can_record = device.type in _RECORDERS and not self._dropout.uses_generators
         self._static = can_record or self._recipe.compile
@@ -204,7 +204,8 @@ class Trainer:
             self._switch(step)
         examples, number = self._feed.examples(step), self._diverged.new_full((), step)
         rates = self._optimiser.rates(step)
-        inputs = examples.tokens, examples.wanted, examples.counted, rates, number
+        drawn = examples.tokens, examples.wanted, examples.counted
+        inputs = *(array.to(self._device) for array in drawn), rates, number
         self._dropout.begin(step)
         tf32 = self._recipe.precision != "float32" and self._device.type == "cuda"
         with matmul_precision("high") if tf32 else nullcontext():
