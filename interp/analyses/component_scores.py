@@ -1,6 +1,6 @@
 """How well a predictor serves each component of a task, sequence by sequence."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,20 +8,28 @@ import torch
 from jaxtyping import Float
 
 from mixlens.errors import MixlensError, brief, require_integer
+from mixlens.interp.bootstrap import MIN_SEQUENCES
+from mixlens.interp.calling import Caller, Chunk
 from mixlens.interp.decoding import decode
 from mixlens.interp.inputs.batches import scored_by
 from mixlens.interp.inputs.positions import Positions, describe, select
+from mixlens.interp.interventions.cutting import Removal
+from mixlens.interp.interventions.experiment import Experiment
 from mixlens.interp.interventions.replacements import FROM_MEANS
-from mixlens.interp.scoring import for_kl, log_probs, truth_of
+from mixlens.interp.scoring import for_kl, normalised, truth_of
 from mixlens.seeds import derive_seed
 from mixlens.tasks.capabilities import Grammatical, components_of
 from mixlens.tasks.dyck.strings import Grammar
+from mixlens.tasks.mixture import BaseMixture
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import IGNORE, Batch, Predictor, Task, require_sample_size, require_task
 
 N_PROMPTS = 64
+# By default, past the first number of tokens each component gets fewer sequences, and past the
+# second only some components are scored.
+_MANY_TOKENS, _MOST_TOKENS = 3 * 2**18, 2**20
 _POOL_TOKENS = 2**17
-_MOST_POOLS = 200
+_FEW_POOLS, _MOST_POOLS = 32, 200
 _CHECK_EVERY = 4
 
 Components = Sequence[str | int] | None
@@ -59,10 +67,12 @@ class ComponentScores:
 
     With "grammar", a sequence is an OOD prompt, and scores 1 for each component whose rules its
     greedy completion obeys. With "kl", each component has `n_sequences` of its own, and a sequence
-    scores exp(−KL(truth ‖ predictor)), with KL averaged over `positions`.
+    scores exp(−KL(truth ‖ predictor)), with KL averaged over `positions`. Without `n_sequences` those
+    are cut down to `_MOST_TOKENS`: first to fewer sequences, and then to the likeliest components.
 
     Attributes:
         names: of the components.
+        left_out: how many components were cut.
         reference: training sequences, for the means and donors of a knockout.
         longest: the most positions of a completion, under this `ablation`.
         units: for each prompt, the row of the scores that it goes into.
@@ -77,11 +87,15 @@ class ComponentScores:
         components: Components = None,
         positions: Positions = None,
         ablation: str | None = None,
-        n_sequences: int = N_PROMPTS,
+        n_sequences: int | None = None,
         seed: int = 0,
     ) -> None:
         self._task: Any = require_task(task)
         self._seed = seed
+        fitting, n_sequences = (
+            n_sequences is None,
+            N_PROMPTS if n_sequences is None else n_sequences,
+        )
         require_integer("n_sequences", n_sequences, 2)
         self.score = score or ("grammar" if isinstance(task, Grammatical) else "kl")
         self.reference = task.sample(max(300, n_sequences), seed=derive_seed(seed, "reference"))
@@ -89,11 +103,20 @@ class ComponentScores:
         longest = int(self.reference.mask.sum(dim=1).max())
         self.longest = longest if ablation in FROM_MEANS else task.length
         self._indices, self.names = _chosen(task, self.reference, components)
+        self.left_out = 0
+        if self.score == "kl" and fitting:
+            room = _MANY_TOKENS // (task.length * len(self.names))
+            n_sequences = min(n_sequences, max(MIN_SEQUENCES, room))
+            if components is None:
+                self._keep_likeliest(max(2, _MOST_TOKENS // (task.length * n_sequences)))
         if self.score == "kl":
             self._batch = _of_each(task, self._indices, self.names, n_sequences, seed)
             chosen = for_kl(self._batch, select(positions, self._batch.mask))
             self._chosen = _with_a_position(chosen, positions)
-            self.floor = self._from_kl(torch.zeros_like(truth_of(self._batch))).mean(axis=0)
+            self._truth = truth_of(self._batch)
+            self.floor = self(
+                [lambda tokens: torch.zeros(*tokens.shape[:2], task.d_vocab_out)]
+            ).mean(axis=0)
         elif not isinstance(task, Grammatical):
             raise MixlensError('score is "grammar", but this task has no grammars: use "kl"')
         elif positions is not None:
@@ -103,26 +126,62 @@ class ComponentScores:
             self.floor = np.zeros(len(self.names))
         self.units = torch.arange(len(self._batch)) % n_sequences
         self.settings = {"task": describe_task(task), "score": self.score, "components": self.names}
+        self.settings["n_sequences"] = n_sequences
+
+    def _keep_likeliest(self, most: int) -> None:
+        prior = np.asarray(components_of(self._task, self.reference)[1])[self._indices]
+        kept = np.sort(np.argsort(-prior, kind="stable")[:most])
+        self.left_out = len(prior) - len(kept)
+        self._indices, self.names = [self._indices[i] for i in kept], [self.names[i] for i in kept]
 
     def __call__(self, predictors: Sequence[Predictor]) -> Float[np.ndarray, "sequence component"]:
         """The scores, averaged over `predictors`. Rows are independent of each other."""
         scores: np.ndarray = np.mean([self._of_one(each) for each in predictors], axis=0)
         return scores
 
+    def under(
+        self, experiment: Experiment, removals: Sequence[Removal]
+    ) -> Float[np.ndarray, "repeat sequence part component"]:
+        """The scores of the intact model and then after each removal, for each of the repeats."""
+        repeats = experiment.repeats
+        if self.score == "grammar":
+            whole = self([experiment.model])
+            ablated = [experiment.ablated(removal, self.units).repeats for removal in removals]
+            by_repeat = zip(*ablated, strict=True)
+            return np.stack([np.stack([whole, *map(self, each)], axis=1) for each in by_repeat])
+        # Each ablated pass starts from the intact one, which takes half the time.
+        before = torch.zeros(len(self._batch), dtype=torch.float64)
+        after = before.new_zeros(len(repeats) * len(removals), len(before))
+        for intact, passes in experiment.run(self._batch, self._chosen, removals, repeats):
+            rows, score = intact.chunk.rows, self._scorer(intact.chunk)
+            before[rows] = score(intact.logits)
+            for index, _, logits in passes:
+                after[index, rows] += score(logits) / len(experiment.draws)
+        scores = torch.stack([torch.cat([before[None], x]) for x in after.split(len(removals))])
+        return scores.unflatten(2, (len(self.names), -1)).permute(0, 3, 1, 2).numpy()
+
     def _of_one(self, predictor: Predictor) -> np.ndarray:
         if self.score == "kl":
-            return self._from_kl(log_probs(predictor, self._batch, self._chosen))
+            caller, scores = Caller(predictor), torch.zeros(len(self._batch), dtype=torch.float64)
+            for chunk in caller.chunks(self._batch, self._chosen):
+                scores[chunk.rows] = self._scorer(chunk)(caller(chunk))
+            return scores.view(len(self.names), -1).T.numpy()
         grammars = [self._task.component_grammars[index] for index in self._indices]
         strings = completed(predictor, self._task, self._batch, grammars, self._seed, self.longest)
         obeyed = [grammar.accepts(strings, ignore_others=True) for grammar in grammars]
         return torch.stack(obeyed, dim=1).double().numpy()
 
-    def _from_kl(self, logits: torch.Tensor) -> np.ndarray:
-        output = self._batch.output
-        kl = output.divergence(truth_of(self._batch), output.scaled(logits, torch.ones(())))
-        kl = kl.where(self._chosen, 0)
-        scores = (-kl.double().sum(dim=1) / self._chosen.sum(dim=1)).exp().clamp(max=1)
-        return scores.view(len(self.names), -1).T.numpy()
+    def _scorer(self, chunk: Chunk) -> Callable[[torch.Tensor], Float[torch.Tensor, "row"]]:
+        """From a chunk's logits to exp(−KL) for each of its sequences."""
+        truth, rows = chunk.take(self._truth), chunk.select.nonzero()[:, 0]
+        sizes = chunk.select.sum(dim=1).double()
+
+        def score(logits: torch.Tensor) -> torch.Tensor:
+            kl = self._batch.output.divergence(truth, normalised(logits, self._batch))
+            sums = torch.zeros_like(sizes).index_add_(0, rows, kl.double())
+            return (-sums / sizes).exp().clamp(max=1)
+
+        return score
 
 
 def _chosen(task: Task, sample: Batch, wanted: Components) -> tuple[list[int], list[str]]:
@@ -151,9 +210,16 @@ def _with_a_position(chosen: torch.Tensor, positions: Positions) -> torch.Tensor
 
 
 def _of_each(task: Task, indices: list[int], names: list[str], n: int, seed: int) -> Batch:
-    """`n` sequences of each component in turn, picked out of samples of the mixture."""
-    require_sample_size(n * len(indices), task.length, 8 * task.d_vocab_out)
-    size, picked = max(4 * n, _POOL_TOKENS // task.length), {index: [] for index in indices}  # type: ignore[var-annotated]
+    """`n` sequences of each component in turn, picked out of samples of the mixture.
+
+    Where a component is too rare for that, a task that can draws its sequences directly.
+    """
+    require_sample_size(n * len(indices), task.length, 8 * len(task.scored_tokens))
+    size = max(4 * n, _POOL_TOKENS // task.length)
+    if isinstance(task, BaseMixture) and task.prior[indices].min() * size * _FEW_POOLS < n:
+        own_seed = derive_seed(seed, "components")
+        return scored_by(task, task.sample_components(np.repeat(indices, n), seed=own_seed))
+    picked: dict[int, list[Batch]] = {index: [] for index in indices}
     for turn in range(_MOST_POOLS):
         pool = task.sample(size, seed=derive_seed(seed, "components", turn))
         for index, parts in picked.items():

@@ -22,6 +22,7 @@ from mixlens.interp.inputs.batches import Data, as_batch, describe_data, prompt_
 from mixlens.interp.inputs.options import Seed, Sequences, Token
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.inputs.text import Ids, Text, as_list, tokenised
+from mixlens.interp.interventions.stream import probe_directions
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result
 from mixlens.models.forward.backend import Site
@@ -190,7 +191,7 @@ def _standardised(features: Float[Tensor, "point d"]) -> tuple[Tensor, Tensor, T
     return centred.div_(scale), mean, scale
 
 
-def ridge(
+def _ridge(
     features: Float[Tensor, "point d"], values: Float[Tensor, "point k"]
 ) -> tuple[Float[Tensor, "k d"], Float[Tensor, "k"]]:
     """Directions and intercepts in float64, by ridge regression on the standardised features."""
@@ -203,7 +204,7 @@ def ridge(
 def _logistic(
     features: Float[Tensor, "point d"], one_hot: Float[Tensor, "point k"]
 ) -> tuple[Float[Tensor, "k d"], Float[Tensor, "k"]]:
-    """As `ridge`, for the logits of classes."""
+    """As `_ridge`, for the logits of classes."""
     from sklearn.linear_model import LogisticRegression  # slow to import
 
     x, mean, scale = _standardised(features)
@@ -217,7 +218,6 @@ def _logistic(
 class _Fit(NamedTuple):
     """One probe. For each held-out point, its squared error and whether its class is right."""
 
-    direction: Float[Tensor, "label d_model"]
     errors: Array
     correct: Array | None
     shown: Array
@@ -272,7 +272,7 @@ class _Probe:
     def fits(self, features: Float[Tensor, "point d_model"], shown: NDArray[np.intp]) -> list[_Fit]:
         """The probe and its control, with their predictions at the held-out points `shown`."""
         held_out, fitted = features[self.held_out].double(), features[~self.held_out]
-        regress, fits = ridge if self.classes is None else _logistic, []
+        regress, fits = _ridge if self.classes is None else _logistic, []
         for values in (self._fitted, self._fitted[self._shuffled]):
             direction, intercept = regress(fitted, torch.from_numpy(values))
             outputs, correct = torch.addmm(intercept, held_out, direction.T), None
@@ -280,8 +280,11 @@ class _Probe:
             if self.classes is not None:
                 correct = _correct(predicted, self._truth.argmax(axis=1))
             errors = np.square(predicted - self._truth).sum(axis=1)
-            fits.append(_Fit(direction, errors, correct, predicted[shown]))
+            fits.append(_Fit(errors, correct, predicted[shown]))
         return fits
+
+    def direction(self, features: Float[Tensor, "point d_model"]) -> Float[Tensor, "label d_model"]:
+        return probe_directions(features[~self.held_out], torch.from_numpy(self._fitted))
 
     def scores(self, fits: Sequence[_Fit], suffix: str) -> dict[str, Any]:
         """`r2` by depth, and for classes `accuracy`."""
@@ -357,9 +360,10 @@ def probe(
 
     Returns:
         `r2[depth]` on held-out sequences, where depth counts the blocks passed; `r2_control`, of a
-        probe fitted to targets shuffled among sequences; `direction[depth, label, d_model]`, whose
-        product with the stream is, up to a constant, the probe's value or logit for each component,
-        state, class or column of the labels. With up to 12 components or states (the
+        probe fitted to targets shuffled among sequences; `direction[depth, label, d_model]`, along
+        which each component, state, class or column of the labels is read, for `Swap` and `Steer`.
+        It is fitted without standardising, which would favour coordinates that hardly vary.
+        With up to 12 components or states (the
         corners of the simplex), the target `exact[point, corner]` and the deepest probe's
         `decoded[point, corner]`, at up to 4,000 distinct held-out points. Labels have no points.
         Classes add `accuracy[depth]`, `accuracy_control[depth]` and `accuracy_majority`, of always
@@ -420,7 +424,7 @@ def probe(
             streams = residual_streams(predictor, batch, chosen)
             real, control = zip(*(fitter.fits(depth, shown) for depth in streams), strict=True)
             variables = fitter.scores(real, "") | fitter.scores(control, "_control")
-            directions = torch.stack([fit.direction for fit in real]).float().numpy()
+            directions = torch.stack([*map(fitter.direction, streams)]).float().numpy()
             variables["direction"] = ("depth", "label", "d_model"), directions
             coords: dict[str, Any] = {"depth": np.arange(len(streams)), "label": names}
             coords["d_model"] = np.arange(streams.shape[-1])

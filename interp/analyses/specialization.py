@@ -23,7 +23,7 @@ from mixlens.interp.groups import Intervals
 from mixlens.interp.inputs.options import DRAWS, Draws, Seed, SeveralSequences, Share
 from mixlens.interp.inputs.parts import Parts
 from mixlens.interp.inputs.positions import Positions
-from mixlens.interp.interventions.knockout import KnockoutOptions
+from mixlens.interp.interventions.knockout import INTACT, KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import combine, make_result, provenance, stack, with_provenance
@@ -50,7 +50,7 @@ def specialization(
     positions: Positions = None,
     draws: Draws = DRAWS,
     margin: Share = MARGIN,
-    n_sequences: SeveralSequences = N_PROMPTS,
+    n_sequences: SeveralSequences | None = None,
     seed: Seed = 0,
 ) -> xr.Dataset:
     """Knock out each head, and score what is left against each component of the task.
@@ -75,7 +75,9 @@ def specialization(
             each prompt, as [[4], [6]]. By default all.
         draws: how many draws of noise or of resampled outputs are averaged.
         margin: the least harm and selectivity of a part that is called specialized.
-        n_sequences: the OOD prompts, or the sequences of each component.
+        n_sequences: the OOD prompts, or the sequences of each component. By default 64, or as
+            few as 20 where all would have over 786,432 tokens. Past 1,048,576 tokens, unless you
+            name `components`, only the likeliest are scored, and a warning says so.
         seed: seeds the sampled data, any noise, and the resampling behind the intervals.
 
     Returns:
@@ -109,14 +111,16 @@ def specialization(
             raise MixlensError(f"specialization compares components, but there is only {names[0]}")
 
         def analyse(predictor: Any) -> xr.Dataset:
-            edited, notes = knockouts.ablated(predictor, scoring.reference, scoring.units)
-            intact, *others = edited.values()
-            whole = scoring(intact.draws)
-            repeats = zip(*(each.repeats for each in others), strict=True)
-            scores = [np.stack([whole, *map(scoring, repeat)], axis=1) for repeat in repeats]
-            variables, unjudged = _summary(scores, scoring.floor, names, margin, others[0])
-            notes += unjudged
-            coords, record = {"part": list(edited), "component": names}, scoring.settings
+            experiment, removals = knockouts.experiment(predictor, scoring.reference, scoring.units)
+            scores = list(scoring.under(experiment, list(removals.values())))
+            variables, notes = _summary(scores, scoring.floor, names, margin, experiment.intervals)
+            notes += experiment.replacements.warnings()
+            if scoring.left_out:
+                notes.append(
+                    f"only the {len(names)} likeliest of {len(names) + scoring.left_out:,} components "
+                    "are scored, since all would take too long: name others in components"
+                )
+            coords, record = {"part": [INTACT, *removals], "component": names}, scoring.settings
             return make_result("specialization", variables, coords, settings=record, warnings=notes)
 
         return analyse

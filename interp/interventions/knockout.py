@@ -16,7 +16,7 @@ from mixlens.interp.inputs.batches import Data
 from mixlens.interp.inputs.options import Draws, Seed
 from mixlens.interp.inputs.parts import Parts, PartSet, named_sets
 from mixlens.interp.inputs.positions import Positions
-from mixlens.interp.interventions.cutting import removal_of
+from mixlens.interp.interventions.cutting import Removal, removal_of
 from mixlens.interp.interventions.edges import placed_sets, placed_text, resolve_placed
 from mixlens.interp.interventions.experiment import Experiment, applied
 from mixlens.interp.interventions.prompts import AblationOptions
@@ -147,14 +147,20 @@ class KnockoutOptions(Checked):
         intact = {INTACT: Ablated(None, self.seed, [[model]])}
         if self.knockouts is None:
             return intact, []
+        experiment, removals = self.experiment(model, reference, units)
+        without = {name: experiment.ablated(each, units) for name, each in removals.items()}
+        return intact | without, experiment.replacements.warnings()
+
+    def experiment(
+        self, model: Any, reference: Batch, units: Int[Tensor, "row"] | None = None
+    ) -> tuple[Experiment, dict[str, Removal]]:
+        """The experiment behind `ablated`, and its removals by name."""
         sets = placed_sets(self.knockouts, Caller(model).backend.cfg)
         if INTACT in sets:
             raise MixlensError(f"{INTACT!r} stands for the model itself: rename that set of parts")
         removals = {name: removal_of(parts) for name, parts in sets.items()}
         options = AblationOptions(ablation=self.ablation, draws=self.draws, seed=self.seed)
-        experiment = Experiment(model, options, reference, list(removals.values()))
-        without = {name: experiment.ablated(each, units) for name, each in removals.items()}
-        return intact | without, experiment.replacements.warnings()
+        return Experiment(model, options, reference, list(removals.values()), units=units), removals
 
     def each(
         self,
