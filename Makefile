@@ -46,4 +46,5 @@ $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c constraints.txt torch
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]' 'transformer-lens==$(LENS).*'
+	$(BIN)/python -m compileall -q mixlens interp models tasks
 	touch $@

@@ -2,16 +2,16 @@
 
 import xarray as xr
 
-from mixlens.catalogue.sentences import estimate, of_each_run
+from mixlens.catalogue.sentences import of_each_run
 from mixlens.catalogue.summary import Summary
+from mixlens.claims.judging import evidence_of
 from mixlens.interp.tables import table
 
 
 def emergence_summary(result: xr.Dataset) -> Summary:
     def clause(run: xr.Dataset) -> str:
-        words = (
-            f"OOD loss {estimate(run, 'ood_loss')}, induction score {estimate(run, 'induction')}"
-        )
+        loss, score = evidence_of(run, "ood_loss"), evidence_of(run, "induction")
+        words = f"OOD loss {loss:.2f}, induction score {score:.2f}"
         if unused := int(run["unused_tokens"].max()):
             words += f", {float(run['outside'].mean()):.2%} of the mass on {unused} unused tokens"
         return words
