@@ -13,10 +13,10 @@ from mixlens.errors import MixlensError
 from mixlens.interp.analyses.attention import named_patterns, patterns_on
 from mixlens.interp.axes import ceased_at, finished_only, first_step, seed_axes
 from mixlens.interp.bootstrap import Estimate
+from mixlens.interp.circuits.baselines import Ratio, Scale, baseline_warnings, raw_scores
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.hypotheses import Hypothesis, Role
-from mixlens.interp.circuits.structure import Faithful
-from mixlens.interp.circuits.trial import Ratio, Scale, Trial, baseline_warnings, raw_scores
+from mixlens.interp.circuits.trial import Trial, variables_of
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.batches import Data, Tokens, tokenised
 from mixlens.interp.inputs.options import (
@@ -141,21 +141,7 @@ def check(
         'supported'
     """
     claims = _named(hypothesis)
-    setup = AblationOptions(
-        ablation=ablation,
-        keep=keep,
-        metric=metric,
-        positions=positions,
-        labels=labels,
-        answers=answers,
-        reference=reference,
-        pad_token=pad_token,
-        bos=bos,
-        batch_size=batch_size,
-        draws=draws,
-        n_sequences=n_sequences,
-        seed=seed,
-    ).tokenised(model)
+    setup = AblationOptions.of(model, locals())
     data = tokenised(data, model)
     finds = any(callable(claim.circuit) for claim in claims.values())
     each = alpha / (len(claims) * _most_checkpoints(model))
@@ -186,7 +172,7 @@ def check(
             by_kind = {kind: trial.with_embedding(kind) for kind in sorted(kinds)}
             trials = {key: by_kind[c.ablates_embedding] for key, c in circuits.items()}
             raw = {
-                key: trials[key].measure(partial(raw_scores, circuit=circuit))
+                key: variables_of(trials[key].measure(partial(raw_scores, circuit=circuit)))
                 for key, circuit in circuits.items()
             }
             results = {}
@@ -214,7 +200,7 @@ def check(
 
 def _allows_for_chance(claim: Hypothesis) -> bool:
     """The built-in kinds do, in their verdicts."""
-    return type(claim).criteria.__module__ in (Hypothesis.__module__, Faithful.__module__)
+    return type(claim).criteria.__module__.startswith("mixlens.")
 
 
 def _named(hypotheses: Any) -> dict[str, Hypothesis]:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from mixlens.errors import MixlensError, first_line
 from mixlens.interp.calling import Caller
 from mixlens.interp.inputs.batches import Data
-from mixlens.interp.inputs.parts import Part, PartSet, as_text, require_no_neurons, resolve
+from mixlens.interp.inputs.parts import Part, PartSet, as_text, resolve
 from mixlens.interp.inputs.positions import fixed_indices
 from mixlens.interp.interventions.cutting import removal_of
 from mixlens.interp.interventions.edges import (
@@ -26,6 +26,7 @@ from mixlens.interp.interventions.edges import (
     inputs_named,
     place_of,
     placed,
+    whole,
     words_by_place,
 )
 from mixlens.interp.interventions.experiment import applied
@@ -33,23 +34,25 @@ from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.interventions.replacements import Ablation
 from mixlens.tasks.task import Predictor
 
-_PART = re.compile(r"(\d+)\.(\d+)|mlp(\d+)")
+_PART = re.compile(r"(\d+)\.(\d+)|mlp(\d+)(?:\.(\d+)(?::(\d+))?)?")
 
 NO_EMBED = "no-embed"
 """The word of a circuit that keeps none of the embedding's edges."""
 _LONGEST_SPLIT = 10_000
+_MOST_NEURONS = 10**6
 
 CircuitLike: TypeAlias = "Circuit | str | Iterable[Any]"
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class Circuit:
-    """A set of heads, MLPs and edges. Running it ablates all else.
+    """A set of heads, MLPs, neurons and edges. Running it ablates all else.
 
     Write "0.1 1.2 mlp1" for parts, and "0.1->1.2.k 1.2->mlp1 mlp1->logits" for edges, which go into
     a head's q, k or v ("1.2" is all three), an MLP or the logits. A part stands for all the edges
     that leave it, so the two may be mixed. Circuits have `|`, `&`, `-`, `^`, `<=` and `in`.
     Where a group of heads shares its keys and values, those are "1.kv0.k" and "1.kv0.v".
+    "mlp1.17" or "mlp1.0:16" keeps those neurons of an MLP, with all their edges.
 
     "0.0@11 1.2->logits@9:13" keeps those only at these positions, which are written as `positions`
     are everywhere: "@-1" is each prompt's last token, and "@3,5" and "@50%:" work too.
@@ -95,17 +98,19 @@ class Circuit:
         return cls(Graph(Caller(model).backend.cfg).parts)
 
     def as_edges(self, model: Any) -> "Circuit":
-        """The same circuit, with each part written as the edges that leave it.
+        """The same circuit, with each head and MLP written as the edges that leave it.
 
         Args:
             model: the model whose edges are meant.
         """
         graph = Graph(Caller(model).backend.cfg)
         by_place: dict[str | None, list[Element]] = {}
-        for member in self:
+        neurons = {member for member in self if source_of(member).neuron is not None}
+        for member in set(self) - neurons:
             by_place.setdefault(place_of(member), []).append(bare(member))
         cuts = {at: graph.cut(elements) for at, elements in by_place.items()}
-        return self._like(placed(edge, at) for at, cut in cuts.items() for edge in graph.edges(cut))
+        edges = (placed(edge, at) for at, cut in cuts.items() for edge in graph.edges(cut))
+        return self._like([*neurons, *edges])
 
     @property
     def heads(self) -> list[Part]:
@@ -207,7 +212,11 @@ class Circuit:
         rest: list[Member] = []
         for member in members:
             element, at = bare(member), place_of(member)
-            own = {at for key in (element, source_of(element)) for at in self._places.get(key, ())}
+            own = {
+                at
+                for key in (element, whole(source_of(element)))
+                for at in self._places.get(key, ())
+            }
             if own & {None, at}:
                 held.append(member)
             elif not own or at is None:
@@ -245,6 +254,11 @@ class Circuit:
                     f"which edges remain of {source_of(piece)} without {piece} depends on the "
                     "model: use as_edges(model) first"
                 )
+            if (mlp := whole(source_of(piece))) != source_of(piece) and mlp in rest._places:
+                raise MixlensError(
+                    f"which neurons remain of {mlp} without {piece} depends on the model: "
+                    f'subtract from Circuit("{mlp}.*", model=model)'
+                )
             raise MixlensError(
                 f"which positions remain of {bare(piece)} without {piece} depends on the prompts: "
                 "write those that remain"
@@ -273,8 +287,8 @@ def source_of(member: Member) -> Part:
 
 
 def _wider(member: Member) -> set[Member]:
-    """The other members that would include this one: all its positions, or all its source's edges."""
-    source = source_of(member)
+    """The other members that would include this one: all its positions, or its source whole."""
+    source = whole(source_of(member))
     return {bare(member), source, placed(source, place_of(member))} - {member}
 
 
@@ -356,12 +370,22 @@ def _elements(words: list[str], cfg: Any) -> Iterator[Element]:
 def _parts(text: str, cfg: Any) -> Iterable[Part]:
     text = as_text(text)
     if cfg is not None:
-        return resolve(text, cfg, all_has_mlps=True)
+        return resolve(text, cfg, all_has_mlps=True, neurons=True)
     if "*" in text or text.startswith("all"):
         raise MixlensError(f"what {text!r} holds depends on the model: give Circuit model=")
-    require_no_neurons(text)
-    named = _PART.findall(text)
-    return [Part(int(mlp)) if mlp else Part(int(layer), int(head)) for layer, head, mlp in named]
+    parts = []
+    for layer, head, mlp, first, stop in _PART.findall(text):
+        if not first:
+            parts.append(Part(int(mlp)) if mlp else Part(int(layer), int(head)))
+        elif 0 < int(stop or int(first) + 1) - int(first) <= _MOST_NEURONS:
+            neurons = range(int(first), int(stop or int(first) + 1))
+            parts += [Part(int(mlp), neuron=neuron) for neuron in neurons]
+        else:
+            raise MixlensError(
+                f"mlp{mlp}.{first}:{stop} must hold 1 to {_MOST_NEURONS:,} neurons: a range such as "
+                "0:16 stops before its second number"
+            )
+    return parts
 
 
 def _edges(word: str, cfg: Any) -> Iterator[Edge]:
@@ -369,6 +393,11 @@ def _edges(word: str, cfg: Any) -> Iterator[Edge]:
     if not source:
         raise MixlensError(f"{word} needs a source: a head, an MLP or embed")
     for part in [EMBED] if source == "embed" else _parts(source, cfg):
+        if part.neuron is not None:
+            raise MixlensError(
+                f"{word} names neurons, but edges leave whole MLPs: write {whole(part)}->{targets}, "
+                f"or {source} for all their edges"
+            )
         for target in inputs_named(targets):
             if depth(part) >= depth(target.part):
                 raise MixlensError(

@@ -1,9 +1,8 @@
 """How faithful a circuit is, and finding the smallest one that is."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -12,19 +11,20 @@ import xarray as xr
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from mixlens.bars import bar, track
 from mixlens.errors import MixlensError
-from mixlens.interp.bootstrap import LEVEL, Array
-from mixlens.interp.calling import Caller
-from mixlens.interp.circuits.circuit import NO_EMBED, Circuit, require_circuit
-from mixlens.interp.circuits.distance import distance_variables
-from mixlens.interp.circuits.trial import (
-    Trial,
+from mixlens.interp.bootstrap import Array
+from mixlens.interp.circuits.baselines import (
     baseline_warnings,
     better_baseline,
     faithfulness_over_chance,
     has_gap,
     raw_scores,
 )
+from mixlens.interp.circuits.circuit import NO_EMBED, Circuit, require_circuit
+from mixlens.interp.circuits.distance import distance_variables
+from mixlens.interp.circuits.ranking import attributions
+from mixlens.interp.circuits.trial import Trial, variables_of
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.batches import Data, Tokens, tokenised
 from mixlens.interp.inputs.options import (
@@ -38,110 +38,43 @@ from mixlens.interp.inputs.options import (
 )
 from mixlens.interp.inputs.parts import PartSet
 from mixlens.interp.inputs.positions import Positions, describe, select, written
-from mixlens.interp.interventions.cutting import edge_edits
-from mixlens.interp.interventions.edges import EMBED, Member
+from mixlens.interp.interventions.edges import Member
 from mixlens.interp.interventions.prompts import AblationOptions
-from mixlens.interp.interventions.replacements import Ablation, Values
+from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.lift import Analysis, Source, lift
 from mixlens.interp.results import make_result
 from mixlens.interp.scoring import Metric
-from mixlens.models.forward.backend import Edits, Site, Trace
-from mixlens.models.forward.patterns import chained
+from mixlens.interp.verdicts import Measured
 from mixlens.signatures import Checked, Count, Fraction
 from mixlens.tasks.task import Task
 
-
-def attributions(
-    trial: Trial,
-    *,
-    edges: bool,
-    steps: int,
-    spans: Int[Tensor, "batch pos"] | None = None,
-    on_inputs: bool = False,
-) -> Array:
-    """For each of `trial.candidates`, its share of the change in the metric when all are ablated.
-
-    Each candidate is moved a fraction α of the way to its replacement, all together. Its attribution is
-    ∫ ∂metric/∂α dα over [0, 1], by the midpoint rule. The attributions sum to the whole change.
-    With `spans`, which numbers the span of each position, there are candidates for each span.
-
-    `on_inputs` is EAP-IG (Hanna et al. 2024, arXiv 2403.17806). Only the embeddings move, from the
-    prompt's to the replacement's. A candidate gets its source's (replacement − intact output) times
-    the mean gradient at its reader. These attributions don't sum to the whole change.
-    """
-    if on_inputs and trial.prompts.options.ablation not in ("counterfactual", "resample"):
-        raise MixlensError(
-            "eap-ig moves each prompt towards another one, which "
-            f"{trial.prompts.options.ablation} ablation doesn't have: use the ablation "
-            "counterfactual or resample, or the method gradients"
-        )
-    graph, cfg, model = trial.graph, trial.graph.cfg, trial.experiment.caller.backend
-    free = trial.free_edges() if edges else trial.free_edges().any(dim=1)
-    sources = graph.sources if trial.ablates_embedding else graph.parts
-    if spans is not None:
-        free = free.expand(int(spans.max()) + 1, *free.shape)
-    caller, total = Caller(trial.model), torch.zeros(free.shape, dtype=torch.float64)
-    # The backward pass keeps the activations of every layer.
-    room = cfg.n_layers * (4 * (cfg.d_mlp or 0) + (12 * cfg.n_heads if edges else 12) * cfg.d_model)
-    if edges:
-        room += graph.floats_per_token
-
-    def blend(shares: Tensor, values: Values, intact: Trace, site: Site, output: Tensor) -> Tensor:
-        share = shares[..., graph.writers[site]].to(output)
-        share = share[..., None] if site.kind == "z" else share
-        return output + share * (values(site).to(output) - intact.get(site, output))
-
-    def edits(shares: Tensor, values: Values, alpha: float, trace: Trace) -> Edits:
-        intact, moved = {}, {}
-        if on_inputs:
-            intact, moved = trace, {EMBED.site: lambda x: x.lerp(values(EMBED.site).to(x), alpha)}
-        if edges:
-            return chained(
-                moved, edge_edits(model, graph, shares, values, None, intact, frozen=True)
-            )
-        return chained(
-            moved, {p.site: partial(blend, shares, values, intact, p.site) for p in sources}
-        )
-
-    for chunk, logits, trace, values_of in trial.passes(room):
-        score = trial.prompts.scoring.for_chunk(chunk, logits)
-        for values in (values_of(draw, False) for draw in trial.experiment.draws):
-            for alpha in ((step + 0.5) / steps for step in range(steps)):
-                with torch.enable_grad():
-                    shares = ((0.0 if on_inputs else alpha) * free).requires_grad_()
-                    here = shares
-                    if spans is not None:
-                        here = shares[spans[chunk.rows, : chunk.tokens.shape[1]]]
-                    moved = edits(here, values, alpha, trace)
-                    metric = score(caller.differentiable(chunk, moved)).sum()
-                    if not metric.requires_grad:
-                        raise MixlensError(
-                            f"the metric {trial.prompts.scoring.name} has no gradient: rank by kl, "
-                            "loss or logit_diff"
-                        )
-                    total += torch.autograd.grad(metric, shares)[0]
-    if not total[free].isfinite().all():
-        raise MixlensError("the metric's gradient isn't finite: choose another metric or ablation")
-    means: Array = total[free].numpy() / (trial.sizes.sum() * len(trial.experiment.draws) * steps)
-    return means
-
-
 Method = Literal["auto", "exhaustive", "gradients", "eap-ig"]
 
-_SMALL, _MOST_EXHAUSTIVE = 12, 16
+_FEW, _MOST_EXHAUSTIVE = 12, 16
+# How many sets of each size elimination goes on from.
+_BEAM = 4
 _AT_ONCE = 256
 _MOST_CANDIDATES = 10**6
 
 
 @dataclass
 class SearchResult:
-    """A circuit; one at each of several sizes; and each candidate's attribution."""
+    """A circuit, all candidates from the strongest to the weakest, and their attributions."""
 
     circuit: Circuit
-    by_size: list[Sequence[Member]]
+    ranked: list[Member]
     method: str
     attribution: dict[Member, float] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+
+    def by_size(self) -> list[list[Member]]:
+        """Ever larger sets, which hold the strongest of the circuit's members and then of the rest."""
+        members = set(self.circuit)
+        order = sorted(self.ranked, key=lambda member: member not in members)
+        sizes = {*_growing_sizes(len(order)), len(members)}
+        if len(order) <= _FEW or len(members) <= _FEW:
+            sizes |= set(range(min(len(order), _FEW)))
+        return [order[:size] for size in sorted(sizes)]
 
 
 @dataclass(frozen=True)
@@ -150,16 +83,17 @@ class Discovered(Checked):
 
     Attributes:
         edges: search among edges instead of heads and MLPs.
+        neurons: search among the neurons of each MLP, and heads.
         by_position: keep or ablate each candidate at each position separately. Or give spans that
             hold each position once, such as `["0:-1", "-1"]`, as prompts of unequal length need.
         embedding: make the embedding, or its edges, candidates too.
         tolerance: how far from 1 the circuit's faithfulness may be, measured from chance if an
             empty circuit that is worse than chance inflates it.
-        method: "exhaustive" tries all sets in order of size, and so finds a smallest. "gradients"
-            ranks by integrated gradients, then drops one element after another, running each
-            circuit, until none can go. "eap-ig" does the same, but integrates along the inputs,
-            from each prompt to its counterfactual. "auto" is exhaustive for up to 12 candidates,
-            and otherwise "gradients".
+        method: "gradients" ranks by integrated gradients, then drops one element after another,
+            running each circuit, until none can go. "eap-ig" does the same, but integrates along
+            the inputs, from each prompt to its counterfactual. "exhaustive" tries all sets in order
+            of size, and so finds a smallest. "auto" is "gradients", but up to 12 candidates need no
+            ranking: it tries dropping each, from the four most faithful sets of each size.
         steps: the points at which the gradient is taken.
         budget: the most circuits that pruning runs.
 
@@ -171,6 +105,7 @@ class Discovered(Checked):
 
     _: KW_ONLY
     edges: bool = False
+    neurons: bool = False
     by_position: bool | Sequence[str | int] = False
     embedding: bool = False
     tolerance: Fraction = 0.05
@@ -178,18 +113,22 @@ class Discovered(Checked):
     steps: Count = 8
     budget: Count = 2000
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.edges and self.neurons:
+            raise MixlensError("edges leave whole MLPs: search among edges or neurons, not both")
+
     def __repr__(self) -> str:
-        """Results record this text, so the options for positions and the embedding show only if on."""
-        off = [name for name in ("by_position", "embedding") if not getattr(self, name)]
+        """Results record this text, so the rarer options show only if they are on."""
+        off = [name for name in ("neurons", "by_position", "embedding") if not getattr(self, name)]
         shown = (f"{name}={value!r}" for name, value in vars(self).items() if name not in off)
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def __call__(self, trial: Trial) -> Circuit:
-        return self.search(trial, curve=False).circuit
+        return self.search(trial).circuit
 
-    def search(self, trial: Trial, *, curve: bool = True) -> SearchResult:
-        trial = trial.with_embedding(self.embedding)
-        best = self._search(trial, curve)
+    def search(self, trial: Trial) -> SearchResult:
+        best = self._search(trial.with_embedding(self.embedding))
         return replace(best, circuit=best.circuit | NO_EMBED) if self.embedding else best
 
     def _spans(
@@ -213,15 +152,16 @@ class Discovered(Checked):
             )
         return spans, masks.int().argmax(dim=0)
 
-    def _search(self, trial: Trial, curve: bool) -> SearchResult:
+    def _search(self, trial: Trial) -> SearchResult:
         at, spans = self._spans(trial.batch.mask)
-        count = len(at) * len(trial.candidates(edges=self.edges))
+        neurons = range(trial.graph.cfg.n_layers if self.neurons else 0)
+        count = len(at) * len(trial.candidates(edges=self.edges, neurons=neurons))
         if spans is not None and count > _MOST_CANDIDATES:
             raise MixlensError(
                 f"by position there are {count:,} candidates, past the limit of "
                 f"{_MOST_CANDIDATES:,}: give by_position a few spans"
             )
-        pool = trial.candidates(edges=self.edges, at=at)
+        pool = trial.candidates(edges=self.edges, at=at, neurons=neurons)
         if self.method == "exhaustive" and len(pool) > _MOST_EXHAUSTIVE:
             raise MixlensError(
                 f"an exhaustive search takes up to {_MOST_EXHAUSTIVE} candidates, and there are "
@@ -232,64 +172,98 @@ class Discovered(Checked):
                 "ablating everything leaves the metric as it is, so there is no circuit to find: "
                 "use prompts that differ in what the metric depends on"
             )
-            return SearchResult(Circuit(), [[]], "none", warnings=[note])
-        if self.method == "exhaustive" or (self.method == "auto" and len(pool) <= _SMALL):
-            return self._exhaustive(trial, pool, curve)
+            return SearchResult(Circuit(), [], "none", warnings=[note])
+        if self.method == "exhaustive" or (self.method == "auto" and len(pool) <= _FEW):
+            return self._among_few(trial, pool)
         on_inputs = self.method == "eap-ig"
         scores = attributions(
-            trial, edges=self.edges, steps=self.steps, spans=spans, on_inputs=on_inputs
+            trial,
+            edges=self.edges,
+            steps=self.steps,
+            neurons=neurons,
+            spans=spans,
+            on_inputs=on_inputs,
         )
-        return self._pruned(trial, pool, scores)
-
-    def _exhaustive(self, trial: Trial, pool: list[Member], curve: bool) -> SearchResult:
-        by_size: list[Sequence[Member]] = []
-        for size in range(len(pool) + 1):
-            sets = list(itertools.combinations(pool, size))
-            errors = _errors(trial, sets)
-            by_size.append(sets[errors.argmin()])
-            if errors.min() <= self.tolerance:
-                break
-        circuit = Circuit(by_size[-1])
-        while curve and len(by_size[-1]) < len(pool):
-            last = by_size[-1]
-            larger = [(*last, element) for element in pool if element not in last]
-            by_size.append(larger[_errors(trial, larger).argmin()])
-        return SearchResult(circuit, by_size, "exhaustive")
-
-    def _pruned(self, trial: Trial, pool: list[Member], scores: Array) -> SearchResult:
         ranked = [pool[index] for index in np.argsort(-abs(scores), kind="stable")]
-        runs = 0
-
-        def suffices(elements: list[Member]) -> bool:
-            nonlocal runs
-            runs += 1
-            return bool(_errors(trial, [elements])[0] <= self.tolerance)
-
-        leading = (ranked[:size] for size in _growing_sizes(len(pool)))
-        kept = next(filter(suffices, leading), ranked)
-        # The weakest go first: in blocks, and then singly until a whole round drops nothing.
-        block, settled = max(1, len(kept) // 8), False
-        while not settled and runs < self.budget:
-            settled = block == 1
-            for start in reversed(range(0, len(kept), block)):
-                fewer = kept[:start] + kept[start + block :]
-                if runs >= self.budget:
-                    settled = False
-                elif suffices(fewer):
-                    kept, settled = fewer, False
-            block = max(1, block // 2)
-        chosen = set(kept)
-        order = kept + [element for element in ranked if element not in chosen]
-        sizes = {*_growing_sizes(len(pool)), *range(min(len(kept), _SMALL)), len(kept)}
-        by_size: list[Sequence[Member]] = [order[:n] for n in sorted(sizes)]
+        kept, minimal = _pruned(trial, ranked, self.tolerance, self.budget)
         note = (
             f"pruning stopped at its budget of {self.budget} runs, so the circuit may not be "
             "minimal: give a larger budget"
         )
         attribution = dict(zip(pool, scores.tolist(), strict=True))
-        notes = [] if settled else [note]
-        method = "gradients" if self.method == "auto" else self.method
-        return SearchResult(Circuit(kept), by_size, method, attribution, notes)
+        method = "eap-ig" if on_inputs else "gradients"
+        return SearchResult(Circuit(kept), ranked, method, attribution, [] if minimal else [note])
+
+    def _among_few(self, trial: Trial, pool: list[Member]) -> SearchResult:
+        known: dict[Members, float] = {}
+
+        def errors(sets: list[Members]) -> dict[Members, float]:
+            new = [members for members in sets if members not in known]
+            known.update(zip(new, _errors(trial, new), strict=True))
+            return {members: known[members] for members in sets}
+
+        exhaustive = self.method == "exhaustive"
+        kept = (_smallest if exhaustive else _eliminated)(tuple(pool), errors, self.tolerance)
+        without_each = errors(_without_each(tuple(pool))).values()
+        ranked = [pool[index] for index in np.argsort(-np.array([*without_each]), kind="stable")]
+        return SearchResult(Circuit(kept), ranked, "exhaustive" if exhaustive else "elimination")
+
+
+Members = tuple[Member, ...]
+Errors = Callable[[list[Members]], dict[Members, float]]
+"""Runs sets, and gives the |1 − faithfulness| of each."""
+
+
+def _without_each(members: Members) -> list[Members]:
+    return [members[:index] + members[index + 1 :] for index in range(len(members))]
+
+
+def _smallest(pool: Members, errors: Errors, tolerance: float) -> Members:
+    for size in track(range(len(pool)), "trying each size"):
+        tried = errors(list(itertools.combinations(pool, size)))
+        if tried[best := min(tried, key=tried.__getitem__)] <= tolerance:
+            return best
+    return pool
+
+
+def _eliminated(pool: Members, errors: Errors, tolerance: float) -> Members:
+    """A beam search down from the whole pool. It skips what lies within a set that has failed."""
+    beam, failed = [pool], list[set[Member]]()
+    for _ in track(pool, "eliminating"):
+        smaller = dict.fromkeys(fewer for members in beam for fewer in _without_each(members))
+        tried = errors([each for each in smaller if not any(set(each) <= f for f in failed)])
+        failed += [set(members) for members, error in tried.items() if error > tolerance]
+        faithful = [members for members, error in tried.items() if error <= tolerance]
+        if not faithful:
+            break
+        beam = sorted(faithful, key=tried.__getitem__)[:_BEAM]
+    return beam[0]
+
+
+def _pruned(
+    trial: Trial, ranked: list[Member], tolerance: float, budget: int
+) -> tuple[list[Member], bool]:
+    """A faithful set of the strongest candidates, and whether it is known that none of them can go."""
+    with bar("running circuits") as runs:
+
+        def suffices(members: list[Member]) -> bool:
+            runs.advance()
+            return bool(_errors(trial, [members])[0] <= tolerance)
+
+        leading = (ranked[:size] for size in _growing_sizes(len(ranked)))
+        # The weakest go first, in blocks that double after a success and halve after a failure.
+        untried, needed = next(filter(suffices, leading), ranked)[::-1], list[Member]()
+        block = max(1, len(untried) // 8)
+        while untried and runs.done < budget:
+            runs.name = f"pruning a circuit of {len(untried) + len(needed):,}"
+            block = min(block, len(untried))
+            if suffices(rest := untried[block:] + needed):
+                untried, needed, block = rest, [], 2 * block
+            elif block > 1:
+                block //= 2
+            else:
+                needed.append(untried.pop(0))
+    return untried + needed, not untried
 
 
 def _growing_sizes(most: int) -> list[int]:
@@ -299,12 +273,12 @@ def _growing_sizes(most: int) -> list[int]:
 
 def _errors(trial: Trial, sets: Sequence[Sequence[Member]]) -> Array:
     """|1 − faithfulness| of each set, from `better_baseline`."""
-    groups = (sets[start : start + _AT_ONCE] for start in range(0, len(sets), _AT_ONCE))
-    sums = np.concatenate(
-        [trial.sizes @ trial.run_anew(map(trial.all_but, g)).score for g in groups]
-    )
-    full, floor = trial.sizes @ trial.intact.score, trial.sizes @ better_baseline(trial)
-    errors: Array = np.nan_to_num(abs((full - sums) / (full - floor)), nan=np.inf)
+    gap, changes = trial.sizes @ (trial.intact.score - better_baseline(trial)), list[float]()
+    for start in range(0, len(sets), _AT_ONCE):
+        cuts = [trial.all_but(members) for members in sets[start : start + _AT_ONCE]]
+        experiment = trial.experiment_for(part for cut in cuts for part in cut.parts)
+        changes += experiment.sums(trial.batch, trial.prompts.scoring, cuts)[1].sum(dim=0).tolist()
+    errors: Array = np.nan_to_num(abs(np.array(changes) / gap), nan=np.inf)
     return errors
 
 
@@ -313,12 +287,19 @@ _ADVICE = "read faithfulness_over_chance and the raw scores instead"
 
 
 def _faithfulness_variables(trial: Trial, circuit: Circuit) -> dict[str, Any]:
-    scores, floor, alpha = trial.alone(circuit), trial.empty.score, 1 - LEVEL
+    scores, floor = trial.alone(circuit), trial.empty.score
+
+    def measured(trial: Trial) -> dict[str, Measured]:
+        scores = trial.alone(circuit)
+        return {
+            "faithfulness": trial.faithfulness(scores.score),
+            "faithfulness_over_chance": faithfulness_over_chance(trial, scores.score),
+            **raw_scores(trial, circuit),
+            "kl": trial.mean(scores.kl),
+        }
+
     variables = {"circuit": str(circuit), "ablation": trial.prompts.options.ablation}
-    variables |= trial.faithfulness(scores.score)(alpha).variables("faithfulness")
-    over_chance = faithfulness_over_chance(trial, scores.score)
-    variables |= over_chance(alpha).variables("faithfulness_over_chance")
-    variables |= raw_scores(trial, circuit) | trial.mean(scores.kl)(alpha).variables("kl")
+    variables |= variables_of(trial.measure(measured))
     with np.errstate(invalid="ignore", divide="ignore"):
         each = (scores.score - floor) / (trial.intact.score - floor)
     each = each[np.isfinite(each)]
@@ -327,8 +308,9 @@ def _faithfulness_variables(trial: Trial, circuit: Circuit) -> dict[str, Any]:
 
 
 def _curve(trial: Trial, circuits: Iterable[Sequence[Member]]) -> dict[str, Any]:
-    curve = trial.faithfulness(trial.run(map(trial.all_but, circuits)).score)
-    return curve(1 - LEVEL).variables("faithfulness_by_size", ["size"])
+    cuts = list(map(trial.all_but, circuits))
+    curve = trial.measure(lambda each: each.faithfulness(each.run(cuts).score))
+    return variables_of({"faithfulness_by_size": curve}, "size")
 
 
 @analysis()
@@ -359,7 +341,7 @@ def faithfulness(
     leaves out counterfactuals that flip the answer, which are meant to be worse.
 
     Args:
-        circuit: a `Circuit` or its text, such as "0.1 1.2 mlp1" or "0.1->1.2.k 1.2@-1". If it names
+        circuit: a `Circuit` or its text, such as "0.1 mlp1.0:16" or "0.1->1.2.k 1.2@-1". If it names
             the embedding, the empty circuit has the embedding ablated too.
         model: a model with heads, perhaps with interventions applied; or a `Series` or a `Sweep`,
             which add the dimension `step` and the sweep's axes.
@@ -401,21 +383,7 @@ def faithfulness(
         1.0
     """
     require_circuit(circuit)
-    setup = AblationOptions(
-        ablation=ablation,
-        keep=keep,
-        metric=metric,
-        positions=positions,
-        labels=labels,
-        answers=answers,
-        reference=reference,
-        pad_token=pad_token,
-        bos=bos,
-        batch_size=batch_size,
-        draws=draws,
-        n_sequences=n_sequences,
-        seed=seed,
-    ).tokenised(model)
+    setup = AblationOptions.of(model, locals())
     data = tokenised(data, model)
 
     def prepare(own: Task | None) -> Analysis:
@@ -424,7 +392,7 @@ def faithfulness(
         def analyse(predictor: Any) -> xr.Dataset:
             named = Circuit(circuit, model=predictor)
             trial = Trial(predictor, prompts).with_embedding(named.ablates_embedding)
-            variables = trial.measure(partial(_faithfulness_variables, circuit=named))
+            variables = _faithfulness_variables(trial, named)
             coords = {"quantile": _QUANTILES}
             record = prompts.settings | {"circuit": str(named)}
             notes = trial.experiment.replacements.warnings() + baseline_warnings(trial, _ADVICE)
@@ -441,6 +409,7 @@ def discover(
     data: Data | None = None,
     *,
     edges: bool = False,
+    neurons: bool = False,
     by_position: bool | Sequence[str | int] = False,
     embedding: bool = False,
     tolerance: Fraction = Discovered.tolerance,
@@ -474,16 +443,17 @@ def discover(
         data: a task to sample, a `Batch`, tokens, real-valued prompts, or text for a model with a
             tokenizer. By default a series' own task.
         edges: search among edges instead of heads and MLPs.
+        neurons: search among the neurons of each MLP, and heads.
         by_position: keep or ablate each candidate at each position separately. Or give spans that
             hold each position once, such as `["0:-1", "-1"]`, as prompts of unequal length need.
         embedding: make the embedding, or its edges, candidates too.
         tolerance: how far from 1 the circuit's faithfulness may be, measured from chance if an
             empty circuit that is worse than chance inflates it.
-        method: "exhaustive" tries all sets in order of size, and so finds a smallest. "gradients"
-            ranks by integrated gradients, then drops one element after another, running each
-            circuit, until none can go. "eap-ig" does the same, but integrates along the inputs,
-            from each prompt to its counterfactual. "auto" is exhaustive for up to 12 candidates,
-            and otherwise "gradients".
+        method: "gradients" ranks by integrated gradients, then drops one element after another,
+            running each circuit, until none can go. "eap-ig" does the same, but integrates along
+            the inputs, from each prompt to its counterfactual. "exhaustive" tries all sets in order
+            of size, and so finds a smallest. "auto" is "gradients", but up to 12 candidates need no
+            ranking: it tries dropping each, from the four most faithful sets of each size.
         steps: the points at which the gradient is taken.
         budget: the most circuits that pruning runs.
         ablation: what replaces a part's output: "mean", "resample", "counterfactual",
@@ -519,10 +489,11 @@ def discover(
     Example:
         >>> model, task = ml.circuits.induction_model(), ml.MarkovMixture(n_states=4, length=24)
         >>> ml.circuits.discover(model, task, n_sequences=16)["method"].item()
-        'exhaustive'
+        'elimination'
     """
     search = Discovered(
         edges=edges,
+        neurons=neurons,
         by_position=by_position,
         embedding=embedding,
         tolerance=tolerance,
@@ -530,21 +501,7 @@ def discover(
         steps=steps,
         budget=budget,
     )
-    setup = AblationOptions(
-        ablation=ablation,
-        keep=keep,
-        metric=metric,
-        positions=positions,
-        labels=labels,
-        answers=answers,
-        reference=reference,
-        pad_token=pad_token,
-        bos=bos,
-        batch_size=batch_size,
-        draws=draws,
-        n_sequences=n_sequences,
-        seed=seed,
-    ).tokenised(model)
+    setup = AblationOptions.of(model, locals())
     data = tokenised(data, model)
 
     def prepare(own: Task | None) -> Analysis:
@@ -553,16 +510,15 @@ def discover(
 
         def analyse(predictor: Any) -> xr.Dataset:
             best = search.search(Trial(predictor, seen))
-            trial = Trial(predictor, held_out).with_embedding(embedding)
-            variables = trial.measure(partial(_faithfulness_variables, circuit=best.circuit))
-            variables |= trial.measure(partial(_curve, circuits=best.by_size))
+            by_size, trial = best.by_size(), Trial(predictor, held_out).with_embedding(embedding)
+            variables = _curve(trial, by_size) | _faithfulness_variables(trial, best.circuit)
             variables |= {"circuit_size": len(best.circuit), "method": best.method}
-            coords: dict[str, Any] = {"size": list(map(len, best.by_size)), "quantile": _QUANTILES}
+            coords: dict[str, Any] = {"size": list(map(len, by_size)), "quantile": _QUANTILES}
             if best.attribution:
                 variables["attribution"] = "element", list(best.attribution.values())
                 coords["element"] = list(map(str, best.attribution))
                 if edges:
-                    variables |= trial.measure(partial(distance_variables, scores=best.attribution))
+                    variables |= distance_variables(trial, best.attribution)
             notes = best.warnings + trial.experiment.replacements.warnings()
             notes += baseline_warnings(trial, _ADVICE)
             return make_result("discover", variables, coords, settings=settings, warnings=notes)

@@ -3,7 +3,6 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -14,7 +13,7 @@ from mixlens.errors import MixlensError
 from mixlens.interp.axes import require
 from mixlens.interp.bootstrap import LEVEL
 from mixlens.interp.circuits.circuit import Circuit
-from mixlens.interp.circuits.trial import Trial, average
+from mixlens.interp.circuits.trial import Trial, variables_of
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.batches import Data, Tokens, tokenised
 from mixlens.interp.inputs.options import (
@@ -34,6 +33,7 @@ from mixlens.interp.interventions.replacements import Ablation
 from mixlens.interp.lift import Analysis, Source, lift
 from mixlens.interp.results import make_result
 from mixlens.interp.scoring import Metric
+from mixlens.interp.verdicts import Measured
 from mixlens.signatures import Count
 from mixlens.tasks.task import Task
 
@@ -48,13 +48,15 @@ def distance_variables(trial: Trial, scores: Mapping[Member, float]) -> dict[str
     sizes = (FRACTIONS * len(ranked)).astype(int)
     distinct, index = np.unique(sizes, return_inverse=True)
     cuts = [trial.all_but(ranked[:size]) for size in distinct]
-    score, model = trial.run(cuts).score[:, index], trial.intact.score
-    curve = trial.faithfulness(score)(1 - LEVEL)
-    # Once it is known on which side of 1 each point lies, the area is a ratio of means.
-    shortfall = average(trial, model[:, None] - trial.ungrouped.run(cuts).score[:, index])
-    gap = average(trial, model - trial.ungrouped.empty.score)
-    weights = _WEIGHTS * np.sign(shortfall) * np.sign(gap)
-    area = trial.share((model - score.T).T @ weights, model - trial.empty.score)(1 - LEVEL)
+
+    def measured(trial: Trial) -> tuple[Measured, Measured]:
+        score, model = trial.run(cuts).score[:, index], trial.intact.score
+        # Once it is known on which side of 1 each point lies, the area is a ratio of means.
+        shortfall, gap = model[:, None] - score, model - trial.empty.score
+        weights = _WEIGHTS * np.sign(trial.average(shortfall)) * np.sign(trial.average(gap))
+        return trial.faithfulness(score), trial.share(shortfall @ weights, gap)
+
+    curve, area = (each(1 - LEVEL) for each in trial.measure(measured))
     return {
         **area._replace(low=np.maximum(area.low, 0)).variables("circuit_model_distance"),
         **curve.variables("faithfulness_by_fraction", ["fraction"]),
@@ -134,21 +136,7 @@ def circuit_model_distance(
     """
     named = _by_name(scores)
     digest = hashlib.sha256(repr(sorted(named.items())).encode()).hexdigest()[:16]
-    setup = AblationOptions(
-        ablation=ablation,
-        keep=keep,
-        metric=metric,
-        positions=positions,
-        labels=labels,
-        answers=answers,
-        reference=reference,
-        pad_token=pad_token,
-        bos=bos,
-        batch_size=batch_size,
-        draws=draws,
-        n_sequences=n_sequences,
-        seed=seed,
-    ).tokenised(model)
+    setup = AblationOptions.of(model, locals())
     data = tokenised(data, model)
 
     def prepare(own: Task | None) -> Analysis:
@@ -170,8 +158,8 @@ def circuit_model_distance(
             # Sorting keeps the order of ties, so edges that were scored 0 precede those left out.
             ranking = {edges[name]: score for name, score in named.items()}
             ranking |= {edge: 0.0 for name, edge in edges.items() if name not in named}
-            variables = trial.measure(partial(distance_variables, scores=ranking))
-            variables |= {"ablation": setup.ablation} | trial.measure(_model_and_empty_scores)
+            variables = distance_variables(trial, ranking)
+            variables |= {"ablation": setup.ablation} | variables_of(trial.measure(_ends))
             notes = trial.experiment.replacements.warnings()
             return make_result(
                 "circuit_model_distance", variables, settings=settings, warnings=notes
@@ -182,9 +170,11 @@ def circuit_model_distance(
     return lift(model, prepare)
 
 
-def _model_and_empty_scores(trial: Trial) -> dict[str, Any]:
-    model, empty = (trial.mean(each.score)(1 - LEVEL) for each in (trial.intact, trial.empty))
-    return model.variables("model_score") | empty.variables("empty_score")
+def _ends(trial: Trial) -> dict[str, Measured]:
+    return {
+        "model_score": trial.mean(trial.intact.score),
+        "empty_score": trial.mean(trial.empty.score),
+    }
 
 
 def _by_name(scores: Any) -> dict[str, float]:

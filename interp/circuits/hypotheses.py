@@ -76,7 +76,8 @@ class Hypothesis(Checked):
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterable[Criterion]:
         """All that must hold, measured on the test data. The first gives the `effect`.
 
-        It may be called twice, to find the error of the ablation's means: see `Trial.measure`.
+        It is called several times to find the error of the ablation's means, so keep no state in
+        it. It may choose what to measure from the scores.
 
         Args:
             circuit: the circuit, as it is named in this model.
@@ -179,11 +180,18 @@ class Implements(Hypothesis):
             fit = Blend(regression, predicted).fit
             return fit, fit.moments(predicted)
 
-        def predictions(cut: Removal) -> Iterator[Any]:
-            return (data.predictions(Caller(draw)) for draw in trial.predictors(cut))
+        def of_each_draw(cut: Removal, compute: Callable[[Any], Any]) -> list[Any]:
+            return [compute(data.predictions(Caller(draw))) for draw in trial.predictors(cut)]
+
+        def kl(predicted: Any) -> Any:
+            return data.kl_by_position(data.outputs[index], predicted).sum(dim=1).numpy()[rows]
+
+        def ablate() -> tuple[list[Any], list[Array]]:
+            without = of_each_draw(trial.cut(circuit), fit.moments)
+            return without, of_each_draw(trial.all_but(circuit), kl)
 
         fit, intact = trial.once(("intact fit", self.space), fit_intact)
-        knocked = list(map(fit.moments, predictions(trial.cut(circuit))))
+        knocked, kls = trial.once((repr(self), circuit, trial.grouped), ablate)
 
         def weights(counts: Array) -> tuple[Array, Array]:
             """The mechanism's weight in each resample, before and after the knockout."""
@@ -196,8 +204,6 @@ class Implements(Hypothesis):
         drop = trial.interval(lambda counts: np.subtract(*weights(counts)))
         note = f"from {before:.2f} to {after:.2f}"
         yield Criterion("drop in weight", drop, above=self.drop, note=note)
-        alone = predictions(trial.all_but(circuit))
-        kls = [data.kl_by_position(data.outputs[index], q).sum(dim=1).numpy()[rows] for q in alone]
         distance = trial.mean(np.mean(kls, axis=0) / trial.sizes)
         yield Criterion("KL from the mechanism", distance, below=self.kl)
 

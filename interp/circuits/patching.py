@@ -3,7 +3,7 @@
 A patch is between prompts and their counterfactuals, or between two models on the same prompts.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -18,7 +18,9 @@ from mixlens.interp import bootstrap
 from mixlens.interp.analyses.knockouts import by_head
 from mixlens.interp.analyses.linear_paths import direct_terms
 from mixlens.interp.calling import Caller, Chunk
-from mixlens.interp.circuits.trial import Scale, chance_sums
+from mixlens.interp.circuits.baselines import Scale
+from mixlens.interp.circuits.direct import direct_sums, logit_weights
+from mixlens.interp.circuits.trial import chance_sums
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.batches import Data, Tokens, tokenised
 from mixlens.interp.inputs.options import (
@@ -29,6 +31,7 @@ from mixlens.interp.inputs.options import (
     Token,
 )
 from mixlens.interp.inputs.parts import (
+    Part,
     Parts,
     heads,
     mlps,
@@ -38,7 +41,7 @@ from mixlens.interp.inputs.parts import (
 )
 from mixlens.interp.inputs.positions import Positions, describe, select
 from mixlens.interp.interventions.cutting import Removal
-from mixlens.interp.interventions.edges import Graph, inputs_named, require_additive
+from mixlens.interp.interventions.edges import EMBED, Graph, Input, inputs_named, require_additive
 from mixlens.interp.interventions.experiment import Experiment
 from mixlens.interp.interventions.grafting import require_same_architecture
 from mixlens.interp.interventions.knockout import require_parts
@@ -47,7 +50,7 @@ from mixlens.interp.lift import Analysis, Paired, Partner, Source, lift
 from mixlens.interp.results import make_result
 from mixlens.interp.scoring import Metric, Scorer, target_columns
 from mixlens.signatures import Count, NonNegative
-from mixlens.tasks.task import Predictor, Task, require_discrete
+from mixlens.tasks.task import Batch, Predictor, Task, require_discrete
 
 Direction = Literal["noising", "denoising", "both"]
 At = Positions | Mapping[str, Positions]
@@ -126,19 +129,7 @@ def patch(
         >>> ml.circuits.patch(model, task, "shuffled", n_sequences=16)["share"].dims
         ('layer', 'head')
     """
-    options = AblationOptions(
-        ablation="counterfactual",
-        reference=counterfactuals,
-        metric=metric,
-        positions=positions,
-        labels=labels,
-        answers=answers,
-        pad_token=pad_token,
-        bos=bos,
-        batch_size=batch_size,
-        n_sequences=n_sequences,
-        seed=seed,
-    )
+    options = _options(model, locals())
     return _patched(model, data, options, parts, direction, at, by_position, donor, receivers=None)
 
 
@@ -216,26 +207,20 @@ def path_patch(
     words = receivers.lower().replace(",", " ").split() if isinstance(receivers, str) else []
     if not words:
         raise MixlensError(f'receivers can\'t be {receivers!r}: write text such as "1.2.k logits"')
-    options = AblationOptions(
-        ablation="counterfactual",
-        reference=counterfactuals,
-        metric=metric,
-        positions=positions,
-        labels=labels,
-        answers=answers,
-        pad_token=pad_token,
-        bos=bos,
-        batch_size=batch_size,
-        n_sequences=n_sequences,
-        seed=seed,
-    )
+    options = _options(model, locals())
     return _patched(model, data, options, parts, direction, at, by_position, donor, receivers=words)
+
+
+def _options(model: Source, arguments: dict[str, Any]) -> AblationOptions:
+    """A patch is a counterfactual ablation."""
+    fixed = {"ablation": "counterfactual", "reference": arguments["counterfactuals"]}
+    return AblationOptions.of(model, arguments | fixed)
 
 
 def _patched(
     model: Source,
     data: Any,
-    options: AblationOptions,
+    setup: AblationOptions,
     parts: Any,
     direction: Direction,
     at: At,
@@ -249,10 +234,9 @@ def _patched(
     if embed:
         listed = [spec for spec in listed if spec != _EMBED]
     require_parts(listed)
-    by_default = isinstance(options.reference, str) and options.reference == "component"
+    by_default = isinstance(setup.reference, str) and setup.reference == "component"
     if donor is not None and not by_default:
         raise MixlensError("a donor runs on the prompts themselves: leave out counterfactuals")
-    setup = options.tokenised(model)
     data = tokenised(data, model)
     directions = [way for way in _DIRECTIONS if direction in (way, "both")]
     targets = [target for word in receivers or [] for target in inputs_named(word)]
@@ -261,6 +245,10 @@ def _patched(
         # With a donor the prompts are their own reference, as they are for mean ablation.
         sampling = setup if donor is None else replace(setup, ablation="mean", reference=None)
         prompts = replace(sampling.prompts(data, own, "kl"), options=setup)
+        columns = torch.arange(prompts.batch.mask.shape[1]).clamp(
+            max=prompts.reference.mask.shape[1] - 1
+        )
+        swapped = replace(prompts.batch, tokens=prompts.reference.tokens[:, columns])
         places = _places(at, by_position, prompts)
         fixed = {key: getattr(setup, key) for key in ("ablation", "keep", "draws")}
         settings = prompts.settings | fixed | {"receivers": receivers}
@@ -273,20 +261,16 @@ def _patched(
             if partner is not None:
                 require_same_architecture(*(Caller(x).backend.model for x in (predictor, other)))
             graph = Graph(Caller(predictor).backend.cfg)
-            seen = torch.ones(len(graph.inputs), dtype=torch.bool)
-            if targets:
-                columns = torch.tensor([graph.column(target) for target in targets])
-                seen = torch.isin(torch.arange(len(seen)), columns)
-            first = torch.arange(len(graph.exists))[:, None] == 0
-            cuts = {_EMBED: graph.exists & first} if embed else {}
+            sets = {_EMBED: frozenset([EMBED])} if embed else {}
             if not embed or listed:
-                sets = named_sets(listed, graph.cfg)
-                cuts |= {label: graph.cut(each) for label, each in sets.items()}
-            everywhere = [Removal.of(graph, cut & seen) for cut in cuts.values()]
+                sets |= named_sets(listed, graph.cfg, neurons=True)
+            everywhere = [_removal(graph, each, targets) for each in sets.values()]
             removals = [replace(each, at=where) for each in everywhere for where in places.values()]
-            ends, changes = _sums(predictor, other, prompts, directions, removals)
-            changes = changes.reshape(-1, len(directions), len(cuts), len(places))
-            coords = {"direction": directions, "part": list(cuts), "position": list(places)}
+            patched = predictor, other, prompts, swapped, directions, removals
+            sums = direct_sums(*patched) if targets == [Input()] else None
+            ends, changes = sums or _sums(*patched)
+            changes = changes.reshape(-1, len(directions), len(sets), len(places))
+            coords = {"direction": directions, "part": list(sets), "position": list(places)}
             variables, notes = _effects(prompts, directions, ends, changes, partner is not None)
             result = make_result(name, variables, coords, settings=settings, warnings=notes)
             if not by_position and not isinstance(at, Mapping):
@@ -297,6 +281,19 @@ def _patched(
         return analyse
 
     return lift(model, prepare if donor is None else Paired(prepare, "donor", donor))
+
+
+def _removal(graph: Graph, parts: Collection[Part], receivers: list[Input]) -> Removal:
+    """The parts' edges into these inputs. With none, the parts whole."""
+    if not receivers:
+        return Removal(parts)
+    for neuron in (part for part in parts if part.neuron is not None):
+        raise MixlensError(
+            f"{neuron} is a neuron, but paths leave whole MLPs: name mlp{neuron.layer}, or use patch"
+        )
+    seen = torch.zeros(len(graph.inputs), dtype=torch.bool)
+    seen[[graph.column(receiver) for receiver in receivers]] = True
+    return Removal.of(graph, graph.cut(parts) & seen)
 
 
 def _places(at: At, by_position: bool, prompts: Prompts) -> dict[Any, Positions]:
@@ -318,7 +315,12 @@ def _places(at: At, by_position: bool, prompts: Prompts) -> dict[Any, Positions]
 
 
 def _sums(
-    model: Any, donor: Any, prompts: Prompts, directions: list[str], removals: list[Removal]
+    model: Any,
+    donor: Any,
+    prompts: Prompts,
+    swapped: Batch,
+    directions: list[str],
+    removals: list[Removal],
 ) -> tuple[bootstrap.Array, bootstrap.Array]:
     """The metric's sums: `[prompt, 3]` unpatched, and `[prompt, direction, removal]` changes.
 
@@ -349,8 +351,6 @@ def _sums(
         return metric.for_chunk(own, noising.caller(own))
 
     forward, backward = (removals if way in directions else [] for way in _DIRECTIONS)
-    columns = torch.arange(batch.mask.shape[1]).clamp(max=others.mask.shape[1] - 1)
-    swapped = replace(batch, tokens=others.tokens[:, columns])
     before, lost = noising.sums(batch, replace(metric, for_chunk=score_and_keep), forward)
     after, restored = denoising.sums(swapped, replace(metric, for_chunk=as_the_prompt), backward)
     return torch.stack([before, after, guess], 1).numpy(), torch.cat([lost, restored], 1).numpy()
@@ -448,16 +448,7 @@ def logit_attribution(
         >>> ml.circuits.logit_attribution(model, task, n_sequences=16)["attribution"].dims
         ('layer', 'head')
     """
-    setup = AblationOptions(
-        positions=positions,
-        labels=labels,
-        answers=answers,
-        pad_token=pad_token,
-        bos=bos,
-        batch_size=batch_size,
-        n_sequences=n_sequences,
-        seed=seed,
-    ).tokenised(model)
+    setup = AblationOptions.of(model, locals())
     data = tokenised(data, model)
 
     def prepare(own: Task | None) -> Analysis:
@@ -498,10 +489,7 @@ def _attributed(predictor: Any, prompts: Prompts, settings: dict[str, Any]) -> x
 def _contrast(prompts: Prompts, chunk: Chunk, logits: Tensor) -> Float[Tensor, "selected vocab"]:
     """The weight of each logit in the difference that is split."""
     if prompts.options.answers is not None:
-        with torch.enable_grad():
-            logits = logits.clone().requires_grad_()
-            difference = prompts.scoring.for_chunk(chunk, logits)(logits)
-            return torch.autograd.grad(difference.sum(), logits)[0]
+        return logit_weights(prompts.scoring.for_chunk(chunk, logits), logits)
     scored = torch.tensor(prompts.batch.scored_tokens or range(logits.shape[1]))
     contrast = torch.zeros_like(logits).index_fill_(1, scored, -1 / len(scored))
     targets = scored[target_columns(prompts.batch, chunk, len(scored))]

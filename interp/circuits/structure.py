@@ -14,16 +14,10 @@ from annotated_types import Ge, Gt, Le, Lt
 from mixlens.errors import MixlensError, brief
 from mixlens.interp import bootstrap
 from mixlens.interp.bootstrap import Array
-from mixlens.interp.circuits.circuit import Circuit
+from mixlens.interp.circuits.baselines import Ratio, Scale, faithfulness_over_chance, share_of_lead
+from mixlens.interp.circuits.circuit import Circuit, source_of
 from mixlens.interp.circuits.hypotheses import Hypothesis
-from mixlens.interp.circuits.trial import (
-    Ratio,
-    Scale,
-    Trial,
-    average,
-    faithfulness_over_chance,
-    share_of_lead,
-)
+from mixlens.interp.circuits.trial import Trial
 from mixlens.interp.inputs.positions import select
 from mixlens.interp.interventions.edges import Edge, Element, Member, bare, place_of, placed
 from mixlens.interp.interventions.prompts import Prompts
@@ -43,8 +37,10 @@ from mixlens.tasks.task import require_size
 
 # Where a knockout is worse than chance, its rivals must leave this much of the lead over chance.
 _LEFT_BY_RIVALS = 0.5
-# As a place, this stands for all of the circuit's places together.
-_ANYWHERE = "anywhere"
+
+Kind = tuple[str | None, bool]
+"""A member's positions, and whether it is a neuron. A rival has as many of each as the circuit."""
+_ANY: Kind = "any", False
 
 
 def _faithful(trial: Trial, score: Array, least: float) -> Ratio:
@@ -128,10 +124,10 @@ class Equivalence(_AgainstTheModel):
         return np.where(abs(change) > self.tie, np.sign(change), 0)
 
     def _imbalance(self, circuit: Circuit, trial: Trial) -> Measured:
-        signs = self._signs(circuit, trial.ungrouped)
+        signs = self._signs(circuit, trial)
         wins, losses = int((signs > 0).sum()), int((signs < 0).sum())
-        half = 0.5 if wins >= losses else -0.5
-        statistic, _ = bootstrap.ratio(half * self._signs(circuit, trial))
+        half = trial.once((repr(self), circuit), lambda: 0.5 if wins >= losses else -0.5)
+        statistic, _ = bootstrap.ratio(half * signs)
         widened = trial.interval(statistic, partial(imbalance, wins, losses, len(signs)))
         return lambda alpha: widened(alpha).mapped(lambda ends: ends.clip(0, 0.5))
 
@@ -159,7 +155,7 @@ class Independence(_AgainstTheModel):
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterator[Criterion]:
         self.prepare(trial.prompts)
-        model, rest = trial.intact.score, trial.ungrouped.without(circuit).score
+        model, rest = trial.intact.score, trial.without(circuit).score
         note = ""
         if not np.isfinite([model, rest]).all() or np.ptp(model) <= self.tie:
             measured = exactly(np.nan)
@@ -167,7 +163,7 @@ class Independence(_AgainstTheModel):
         elif np.ptp(rest) <= self.tie:
             measured = exactly(0)
         else:
-            measured = _dependence(trial, model, trial.without(circuit).score)
+            measured = _dependence(trial, model, rest)
         yield Criterion("dependence", measured, below=self.dependence, note=note)
 
 
@@ -177,6 +173,10 @@ def _dependence(trial: Trial, model: Array, rest: Array) -> Measured:
         lambda counts: of_first(counts[:, :n]), partial(dependence, model, rest)
     )
     return lambda alpha: widened(alpha).mapped(lambda ends: ends.clip(0, 1))
+
+
+def _kind(member: Member) -> Kind:
+    return place_of(member), source_of(member).neuron is not None
 
 
 def _apart(trial: Trial) -> Callable[[Sequence[Member], Sequence[Member]], list[Member]]:
@@ -207,22 +207,25 @@ class _AgainstRivals(Hypothesis):
     def _split(self, circuit: Circuit, trial: Trial) -> tuple[list[Member], list[Member]]:
         """The candidates inside and outside the circuit: edges if it names any, or else parts.
 
-        They have the positions that its own members have.
+        They have the positions that its own members have. An MLP of which it names neurons is
+        replaced by all its neurons.
         """
         edges = any(isinstance(bare(member), Edge) for member in circuit)
         held = list(circuit.as_edges(trial.model) if edges else circuit)
-        pool = trial.candidates(edges=edges, at=[*dict.fromkeys(map(place_of, held))] or [None])
+        places = [*dict.fromkeys(map(place_of, held))] or [None]
+        layers = {part.layer for part in map(source_of, held) if part.neuron is not None}
+        pool = trial.candidates(edges=edges, at=places, neurons=layers)
         own = set(held)
         return [member for member in pool if member in own], _apart(trial)(pool, held)
 
     def _sets(
-        self, pool: Sequence[Member], sizes: Mapping[str | None, int], trial: Trial
+        self, pool: Sequence[Member], sizes: Mapping[Kind, int], trial: Trial
     ) -> tuple[list[Sequence[Member]], bool]:
-        """All subsets with so many at each place, or a sample of them; and whether it is a sample."""
+        """All subsets with so many of each kind, or a sample of them; and whether it is a sample."""
         apart = _apart(trial)
-        pools = {at: [m for m in pool if at in (place_of(m), _ANYWHERE)] for at in sizes}
-        sizes = {at: min(size, len(pools[at])) for at, size in sizes.items()}
-        sampled = math.prod(math.comb(len(pools[at]), n) for at, n in sizes.items()) > self.n_random
+        pools = {kind: [m for m in pool if kind in (_kind(m), _ANY)] for kind in sizes}
+        sizes = {kind: min(size, len(pools[kind])) for kind, size in sizes.items()}
+        sampled = math.prod(math.comb(len(pools[k]), n) for k, n in sizes.items()) > self.n_random
         rng = stream(trial.prompts.options.seed, "random circuits")
 
         def choices(free: list[Member], size: int) -> Iterable[Sequence[Member]]:
@@ -232,8 +235,8 @@ class _AgainstRivals(Hypothesis):
             return [[free[index] for index in rng.choice(len(free), size, replace=False)]]
 
         sets: list[Sequence[Member]] = [[]] * (self.n_random if sampled else 1)
-        for at, size in sizes.items():
-            sets = [[*old, *new] for old in sets for new in choices(apart(pools[at], old), size)]
+        for kind, size in sizes.items():
+            sets = [[*old, *new] for old in sets for new in choices(apart(pools[kind], old), size)]
         return sets, sampled
 
     def _lead(self, trial: Trial, leads: Array, sampled: bool) -> Measured:
@@ -249,18 +252,18 @@ class _Sized(_AgainstRivals):
     _: KW_ONLY
     size: Count | None = None
 
-    def _sizes(self, inside: Sequence[Member], pool: Sequence[Member]) -> dict[str | None, int]:
-        """How many members a rival has at each place."""
+    def _sizes(self, inside: Sequence[Member], pool: Sequence[Member]) -> dict[Kind, int]:
+        """How many members a rival has of each kind."""
         if self.size is None:
-            return Counter(map(place_of, inside))
-        if any(map(place_of, [*inside, *pool])):
+            return Counter(map(_kind, inside))
+        if any(any(_kind(member)) for member in [*inside, *pool]):
             raise MixlensError(
-                "the rivals of a circuit with positions have its own number of parts at each of "
-                "them: leave out size"
+                "the rivals of a circuit with positions or neurons have its own number of parts at "
+                "each position, and of neurons: leave out size"
             )
         if self.size > len(pool):
             raise MixlensError(f"size is {self.size}, but there are {len(pool)} to draw from")
-        return {None: self.size}
+        return {(None, False): self.size}
 
 
 def _rivals_note(sets: Sequence[Sequence[Member]], sampled: bool) -> str:
@@ -335,8 +338,8 @@ class Necessity(_Sized):
         sets, sampled = self._sets(outside, self._sizes(inside or list(circuit), outside), trial)
         harm, rivals = trial.without(circuit).distance, trial.run(map(trial.cut, sets)).distance
         guess, from_chance = trial.chance.distance, None
-        mean_harm = average(trial, trial.ungrouped.without(circuit).distance)
-        if Scale.of(trial).inflated and mean_harm > average(trial, guess):
+        mean_harm = trial.average(harm)
+        if Scale.of(trial).inflated and mean_harm > trial.average(guess):
             left = self._lead_from_chance(trial, guess[:, None] - rivals, sampled)
             name = "the share of the model's lead over chance that other knockouts leave"
             from_chance = Criterion(name, left, above=_LEFT_BY_RIVALS)
@@ -351,9 +354,9 @@ class Necessity(_Sized):
 
     def _explanation(self, trial: Trial, harm: Array, rivals: Array) -> str:
         """A circuit can fail because it does nothing, or because its rivals are needed too."""
-        own, worst = average(trial, harm), average(trial, rivals).max()
+        own, worst = trial.average(harm), trial.average(rivals).max()
         moves = f"knocking it out moves the metric {trial.prompts.scoring.name} by {own:.3g}"
-        whole = min(average(trial, each.distance) for each in (trial.empty, trial.chance))
+        whole = min(trial.average(each.distance) for each in (trial.empty, trial.chance))
         if (
             not trial.mean(harm)(0.05).low > self.lead * whole > 0
             or own - worst > self.lead * whole
@@ -393,19 +396,18 @@ class Minimality(_AgainstRivals):
         if not inside:
             yield Criterion(name, exactly(0), above=self.lead, note="the circuit is empty")
             return
-        extras, sampled = self._sets(outside, {_ANYWHERE: 1}, trial)
+        extras, sampled = self._sets(outside, {_ANY: 1}, trial)
         require_size("a test of minimality", 16 * len(trial.sizes) * len(inside) * len(extras))
         smaller = ([other for other in inside if other != element] for element in inside)
         larger = ([*inside, *extra] for extra in extras)
         cuts = list(map(trial.all_but, [inside, *smaller, *larger]))
-        distances, ungrouped = trial.run(cuts).distance, trial.ungrouped.run(cuts).distance
-        each = self._lead(trial, _importance(trial, distances, ungrouped, len(inside)), sampled)
+        distances = trial.run(cuts).distance
+        each = self._lead(trial, _importance(trial, distances, len(inside)), sampled)
         from_chance = None
         if Scale.of(trial).inflated:
             limit = trial.chance.distance[:, None]
-            beyond = average(trial, ungrouped) > average(trial, limit)
-            distances, ungrouped = (np.where(beyond, limit, x) for x in (distances, ungrouped))
-            leads = _importance(trial, distances, ungrouped, len(inside))
+            beyond = trial.average(distances) > trial.average(limit)
+            leads = _importance(trial, np.where(beyond, limit, distances), len(inside))
             least = weakest(self._lead_from_chance(trial, leads, sampled))
             from_chance = Criterion(f"{name} up to chance", least, above=self.lead)
         values = each(0.05).value
@@ -413,13 +415,13 @@ class Minimality(_AgainstRivals):
         yield Ratio(name, weakest(each), above=self.lead, note=note, from_chance=from_chance)
 
 
-def _importance(trial: Trial, distances: Array, ungrouped: Array, size: int) -> Array:
+def _importance(trial: Trial, distances: Array, size: int) -> Array:
     """`[prompt, removed, added]`: the distance that a removal adds, less an addition's change.
 
     `distances[prompt, circuit]` are of the circuit, then without each of its `size` members, then
-    with each addition. The direction of an addition's change is taken from the `ungrouped` ones.
+    with each addition.
     """
     whole, fewer, more = np.split(distances, [1, 1 + size], axis=1)
-    added = (more - whole) * np.sign(average(trial, ungrouped[:, 1 + size :] - ungrouped[:, :1]))
+    added = (more - whole) * np.sign(trial.average(more - whole))
     leads: Array = (fewer - whole)[:, :, None] - added[:, None]
     return leads

@@ -1,17 +1,8 @@
-"""One model on one set of prompts, on which circuits are run and scored.
-
-An ablation can leave a model confidently wrong. If the empty circuit has a loss of 20 and guessing
-has 2.5, a circuit that merely guesses has a faithfulness of 0.88. So wherever the empty circuit is
-worse than chance, verdicts and searches also measure from chance.
-
-Counterfactuals that flip the answer are worse than chance by design, and a guess recovers about half
-of the gap to them. They count as inflating a ratio only if a guess would pass for faithful.
-"""
+"""One model on one set of prompts, on which circuits are run and scored."""
 
 import copy
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -20,26 +11,25 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mixlens.errors import MixlensError
 from mixlens.interp.bootstrap import LEVEL, Array, Estimate, weighted_sums
 from mixlens.interp.calling import Chunk
 from mixlens.interp.circuits.circuit import Circuit, CircuitLike, elements_of, source_of, spared
+from mixlens.interp.circuits.repeating import ALL_THE_WAY, Repeats, moved
 from mixlens.interp.groups import Statistic
+from mixlens.interp.inputs.parts import Part
 from mixlens.interp.interventions.cutting import PlacedRemoval, Removal, removal_of
-from mixlens.interp.interventions.edges import EMBED, Cut, Element, Member, bare, place_of, placed
+from mixlens.interp.interventions.edges import EMBED, Cut, Member, bare, placed
 from mixlens.interp.interventions.experiment import Experiment, Pass
 from mixlens.interp.interventions.prompts import Prompts
-from mixlens.interp.scoring import normalised
-from mixlens.interp.verdicts import Criterion, Measured, exactly, jackknife
+from mixlens.interp.scoring import kl_from
+from mixlens.interp.verdicts import Measured, jackknife
+from mixlens.models.forward.backend import Site
 from mixlens.tasks.task import Predictor, require_size
 
 # A change in a score below this is rounding.
-_NOTHING = 1e-7
-_OTHER_CALLS = (
-    "this hypothesis measured other things when it was run again with other means or donors, so "
-    "their error can't be found: make the same calls of trial.mean and trial.share whatever the "
-    "scores are"
-)
+NOTHING = 1e-7
+# The logit of a token that the task doesn't score. It is finite, so that no metric gives NaN.
+_UNSCORED = -100.0
 
 T = TypeVar("T")
 
@@ -83,16 +73,37 @@ class Trial:
     def __init__(self, model: Any, prompts: Prompts) -> None:
         self.model, self.prompts = model, prompts
         self.batch, self.task = prompts.batch, prompts.batch.task
-        self.experiment = Experiment(model, prompts.options, prompts.reference, reuse=True)
+        self._kept: dict[Hashable, Any] = {}  # shared with the copies of this trial
         self.graph = self.experiment.graph
         self.spared = self.graph.cut(spared(prompts.options.keep, self.graph.cfg))
         self.sizes = prompts.scoring.chosen.sum(dim=1)[prompts.rows].numpy()
         self.ablates_embedding = False
-        self._kept: dict[Hashable, Any] = {}  # shared with the copies of this trial
         # `measure` sets these three in the copies that it makes.
-        self._ungrouped: Trial | None = None
+        self._step = 0.0
         self._statistics: list[Statistic] = []
-        self._statistics_within_groups: Callable[[], list[Statistic]] | None = None
+        self._repeats: Repeats | None = None
+
+    @property
+    def experiment(self) -> Experiment:
+        """What runs the model."""
+        return self.experiment_for([])
+
+    def experiment_for(self, parts: Iterable[Part]) -> Experiment:
+        """The experiment, which gets replacements for neurons when it first needs them.
+
+        Args:
+            parts: those that will be ablated.
+        """
+        known: set[Site] = self.once("sites of neurons", set)
+        needed = {part.site for part in parts if part.neuron is not None}
+        if "experiment" not in self._kept or not needed <= known:
+            known |= needed
+            options, reference = self.prompts.options, self.prompts.reference
+            self._kept["experiment"] = Experiment(
+                self.model, options, reference, reuse=True, sites=sorted(known)
+            )
+        experiment: Experiment = self._kept["experiment"]
+        return experiment
 
     def with_embedding(self, ablated: bool) -> Self:
         """The trial for circuits that ablate the embedding, as their empty circuit then does too.
@@ -107,46 +118,35 @@ class Trial:
     def measure(self, function: Callable[["Trial"], T]) -> T:
         """Call `function(trial)`, so that its intervals include the error of means or donors.
 
-        To find that error, `function` is called a second time, with a trial whose prompts take
-        their means or donors from their own group of the reference (see `interp.groups`). Each
-        interval of the first call is widened by the corresponding statistic of the second. So both
-        must ask for the same intervals in the same order: base any decision on `trial.ungrouped`.
-
-        `check` calls a hypothesis's `criteria` this way. Elsewhere, as in a function that names a
-        circuit, an interval has only the error over prompts.
+        To find that error, `function` is called again with slightly other scores, once an interval
+        is read after it has returned. One that it reads itself has only the error over prompts.
+        `check` calls a hypothesis's `criteria` this way.
 
         Args:
-            function: computes with scores, and puts intervals on the results.
+            function: computes with scores, and returns intervals such as those of `mean`.
         """
         if len(self.experiment.repeats) == 1:
             return function(self)
 
-        @cache
-        def within_groups() -> list[Statistic]:
-            second = copy.copy(self)
-            second._ungrouped, second._statistics = self, []
-            function(second)
-            return second._statistics
+        def call_again(step: float) -> list[Statistic]:
+            again = copy.copy(self)
+            again._step, again._statistics = step, []
+            function(again)
+            return again._statistics
 
-        first = copy.copy(self)
-        first._statistics, first._statistics_within_groups = [], within_groups
+        first, repeats = copy.copy(self), Repeats(call_again, len(self.sizes))
+        first._statistics, first._repeats = repeats.first, repeats
         result = function(first)
-        if first._statistics and len(first._statistics) != len(within_groups()):
-            raise MixlensError(_OTHER_CALLS)
+        repeats.ready = True
         return result
 
     @property
     def grouped(self) -> bool:
-        """Whether this is the trial of the second call in `measure`."""
-        return self._ungrouped is not None
-
-    @property
-    def ungrouped(self) -> "Trial":
-        """The trial with the means or donors of the whole reference: usually this one."""
-        return self._ungrouped or self
+        """Whether `predictors` take their means or donors from groups, as in a call of `measure`."""
+        return self._step == ALL_THE_WAY
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """Compute a value on first use, and share it between both calls in `measure`.
+        """Compute a value on first use, and share it between all calls in `measure`.
 
         Args:
             key: names the value.
@@ -176,12 +176,12 @@ class Trial:
     @property
     def intact(self) -> Scores:
         """The scores of the model itself."""
-        return self.once("intact", lambda: self.ungrouped.without([]))
+        return self.once("intact", lambda: self.without([]))
 
     @property
     def empty(self) -> Scores:
         """The scores of the empty circuit."""
-        return self.once(("empty", self.grouped, self.ablates_embedding), lambda: self.alone([]))
+        return self.once(("empty", self._step, self.ablates_embedding), lambda: self.alone([]))
 
     @property
     def chance(self) -> Scores:
@@ -192,6 +192,14 @@ class Trial:
             return Scores(*sums.T.numpy() / self.sizes)
 
         return self.once("chance", scores)
+
+    def average(self, values: Array) -> Any:
+        """The value of `mean`, without an interval.
+
+        Args:
+            values: `[prompt, ...]`.
+        """
+        return self.sizes @ np.asarray(values) / self.sizes.sum()
 
     def mean(self, values: Array) -> Measured:
         """The mean of a value for each prompt, in which each scored position counts once.
@@ -215,9 +223,9 @@ class Trial:
 
         def at(alpha: float) -> Estimate:
             estimate, below = ratio(alpha), denominator(alpha)
-            if below.low > _NOTHING or below.high < -_NOTHING:
+            if below.low > NOTHING or below.high < -NOTHING:
                 return estimate
-            value = estimate.value if abs(below.value) > _NOTHING else estimate.value * np.nan
+            value = estimate.value if abs(below.value) > NOTHING else estimate.value * np.nan
             return Estimate(value, np.full_like(value, -np.inf), np.full_like(value, np.inf))
 
         return at
@@ -248,17 +256,17 @@ class Trial:
             over_prompts: makes its interval over prompts alone. By default that is a jackknife.
         """
         over_prompts = cache(over_prompts or partial(jackknife, statistic, len(self.sizes)))
+        repeats, index = self._repeats, len(self._statistics)
         self._statistics.append(statistic)
-        if self._statistics_within_groups is None:
-            # Computed only if it is read, which the second call in `measure` seldom does.
-            return lambda alpha: over_prompts()(alpha)
-        seconds, index = self._statistics_within_groups(), len(self._statistics) - 1
-        every = np.ones((1, len(self.sizes)))
-        with np.errstate(invalid="ignore", divide="ignore"):
-            if index >= len(seconds) or seconds[index](every).shape != statistic(every).shape:
-                raise MixlensError(_OTHER_CALLS)
-        rows = np.flatnonzero(self.prompts.rows)
-        return self.experiment.intervals.widen(over_prompts(), [statistic, seconds[index]], rows)
+        intervals, rows = self.experiment.intervals, np.flatnonzero(self.prompts.rows)
+
+        @cache
+        def widened(repeats: Repeats) -> Measured:
+            return intervals.widen(over_prompts(), [statistic, repeats.within_groups(index)], rows)
+
+        return lambda alpha: (widened(repeats) if repeats and repeats.ready else over_prompts())(
+            alpha
+        )
 
     def free_edges(self, embedding: bool = False) -> Cut:
         """The edges that a circuit may lack, as a mask `[source, input]`.
@@ -289,21 +297,26 @@ class Trial:
         return self._removal(members, self.free_edges(opts_in or EMBED in map(source_of, members)))
 
     def _removal(self, members: list[Member], within: Cut | None) -> Removal:
-        named = self.graph.cut(map(bare, members))
-        if any(map(place_of, members)):
-            return removal_of(members, graph=self.graph, within=within)
-        return Removal.of(self.graph, named if within is None else within & ~named)
+        self.graph.cut(map(bare, members))  # checks the names
+        return removal_of(members, graph=self.graph, within=within)
 
-    def candidates(self, *, edges: bool, at: Sequence[str | None] = (None,)) -> list[Member]:
+    def candidates(
+        self, *, edges: bool, at: Sequence[str | None] = (None,), neurons: Collection[int] = ()
+    ) -> list[Member]:
         """What a circuit may or may not hold.
 
         Args:
             edges: list edges instead of heads and MLPs.
             at: list each once for each of these positions, such as `["0:9", "9"]`. None is all.
+            neurons: the layers whose neurons are listed in place of their MLP, or of its edges.
         """
         free = self.free_edges()
         parts = [part for part, row in self.graph.rows.items() if free[row].any()]
-        elements: Sequence[Element] = self.graph.edges(free) if edges else parts
+        divided = [part for part in parts if part in map(Part, neurons)]
+        for mlp in divided:
+            free[self.graph.row(mlp)] = False
+        whole = self.graph.edges(free) if edges else [part for part in parts if part not in divided]
+        elements = [*whole, *(neuron for mlp in divided for neuron in self.graph.neurons(mlp))]
         return [placed(element, place) for place in at for element in elements]
 
     def predictors(self, cut: Removal) -> list[Predictor]:
@@ -312,7 +325,7 @@ class Trial:
         Args:
             cut: what to ablate, from `cut(circuit)` or `all_but(circuit)`.
         """
-        return self.experiment.predictors(cut, grouped=self.grouped)
+        return self.experiment_for(cut.parts).predictors(cut, grouped=self.grouped)
 
     def run(self, cuts: Iterable[Removal]) -> Scores:
         """The scores `[prompt, cut]` with each of `cuts` ablated in turn.
@@ -322,29 +335,36 @@ class Trial:
         Args:
             cuts: each from `cut(circuit)` or `all_but(circuit)`.
         """
-        keyed = [((self.grouped, _key(cut)), cut) for cut in cuts]
-        new = {key: cut for key, cut in keyed if key not in self._kept}
+        cuts = list(cuts)
+        scores = self._scores(cuts, grouped=False)
+        if self._step:
+            scores = moved(scores, self._scores(cuts, grouped=True), self._step, self.sizes)
+        return Scores(*scores)
+
+    def _scores(self, cuts: list[Removal], *, grouped: bool) -> Array:
+        """`[field, prompt, cut]`."""
+        keys = [(grouped, _key(cut)) for cut in cuts]
+        new = {key: cut for key, cut in zip(keys, cuts, strict=True) if key not in self._kept}
         if new:
-            self._kept.update(zip(new, np.stack(self.run_anew(new.values())).T, strict=True))
-        by_cut = np.array([self._kept[key] for key, _ in keyed])
-        return Scores(*by_cut.reshape(len(keyed), len(self.sizes), len(Scores._fields)).T)
+            self._kept.update(zip(new, self._run(list(new.values()), grouped), strict=True))
+        by_cut = np.array([self._kept[key] for key in keys])
+        return by_cut.reshape(len(cuts), len(self.sizes), len(Scores._fields)).T
 
-    def run_anew(self, cuts: Iterable[Removal]) -> Scores:
-        """`run`, without keeping the scores: for a search, which tries very many cuts once each.
-
-        Args:
-            cuts: each from `cut(circuit)` or `all_but(circuit)`.
-        """
-        removals, batch, metric = list(cuts), self.batch, self.prompts.scoring
-        shape = len(removals), len(batch), len(Scores._fields)
+    def _run(self, cuts: list[Removal], grouped: bool) -> Array:
+        """`[cut, prompt, field]`."""
+        experiment = self.experiment_for(part for cut in cuts for part in cut.parts)
+        shape = len(cuts), len(self.batch), len(Scores._fields)
         require_size("the effects on each prompt", 2 * math.prod(shape))
-        sums, share = torch.zeros(shape, dtype=torch.float64), 1 / len(self.experiment.draws)
-        for intact, ablated in self.experiment.run(batch, metric.chosen, removals, [self.grouped]):
+        sums, share = torch.zeros(shape, dtype=torch.float64), 1 / len(experiment.draws)
+        for intact, ablated in experiment.run(
+            self.batch, self.prompts.scoring.chosen, cuts, [grouped]
+        ):
             scores_of = _scorer(self.prompts, intact.chunk, intact.logits)
             rows = intact.chunk.places()[0]
             for index, _, logits in ablated:
                 sums[index].index_add_(0, rows, scores_of(logits), alpha=share)
-        return Scores(*sums[:, self.prompts.rows].numpy().T / self.sizes[:, None])
+        means: Array = sums[:, self.prompts.rows].numpy() / self.sizes[:, None]
+        return means
 
     def passes(self, floats_per_token: int = 0) -> Iterable[Pass]:
         """Each chunk's intact pass. Those of small data are computed once.
@@ -368,41 +388,17 @@ def _scorer(
     prompts: Prompts, chunk: Chunk, intact: Float[Tensor, "selected vocab"]
 ) -> Callable[[Tensor], Float[Tensor, "selected 3"]]:
     """From any logits of a chunk to the fields of `Scores` at each scored position."""
-    batch, score = prompts.batch, prompts.scoring.for_chunk(chunk, intact)
-    before, expected = score(intact).double(), normalised(intact, batch)
+    score = prompts.scoring.for_chunk(chunk, intact)
+    is_kl = prompts.scoring.name == "kl" and not callable(prompts.options.metric)
+    kl_of = None if is_kl else kl_from(prompts.batch, intact)
+    before = score(intact).double()
 
     def scores_of(logits: Tensor) -> Tensor:
         after = score(logits).double()
-        kl = batch.output.divergence(expected, normalised(logits, batch))
+        kl = after if kl_of is None else kl_of(logits)
         return torch.stack([after, (after - before).abs(), kl], dim=1)
 
     return scores_of
-
-
-# A baseline beyond chance by less than this share of the model's lead over chance gets no warning.
-_NEGLIGIBLE = 0.05
-# The share of the gap to counterfactuals that a guess may recover: the default margin of `Faithful`.
-_MOST_BY_GUESSING = 0.8
-# A difference between two scores below this is rounding.
-_ROUNDING = 1e-5
-# The logit of a token that the task doesn't score. It is finite, so that no metric gives NaN.
-_UNSCORED = -100.0
-
-
-@dataclass(frozen=True)
-class Ratio(Criterion):
-    """A criterion that is measured relative to the empty circuit.
-
-    Attributes:
-        from_chance: what must hold as well, because the empty circuit is worse than chance.
-        refutes: whether failing that refutes the hypothesis. Otherwise it only prevents support.
-        explanation: words that follow the numbers, if the criterion itself isn't met.
-    """
-
-    _: KW_ONLY
-    from_chance: Criterion | None = None
-    refutes: bool = False
-    explanation: str = ""
 
 
 def chance_sums(
@@ -421,112 +417,7 @@ def chance_sums(
     return sums
 
 
-def has_gap(trial: Trial) -> bool:
-    """Whether the empty circuit scores differently from the model, as faithfulness needs."""
-    floor = trial.empty.score
-    return bool(
-        np.isfinite(floor).all() and abs(average(trial, trial.intact.score - floor)) > _NOTHING
-    )
-
-
-def average(trial: Trial, values: Array) -> Any:
-    """The mean over scored positions of `[prompt, ...]`, without an interval."""
-    return trial.sizes @ np.asarray(values) / trial.sizes.sum()
-
-
-@dataclass(frozen=True)
-class Scale:
-    """The mean scores of the model, of a ratio's baseline and of chance.
-
-    Attributes:
-        harm: the sign of a change for the worse. If it is 0, the model is taken to beat chance.
-        counterfactual: whether the baseline is the model's score on counterfactuals.
-    """
-
-    model: float
-    baseline: float
-    chance: float
-    harm: int
-    counterfactual: bool
-
-    @classmethod
-    def of(cls, trial: Trial) -> "Scale":
-        scores = trial.intact, trial.ungrouped.empty, trial.chance
-        model, empty, guess = (float(average(trial, each.score)) for each in scores)
-        counterfactual = trial.prompts.options.ablation == "counterfactual"
-        return cls(model, empty, guess, trial.prompts.scoring.harm, counterfactual)
-
-    def _worse_by(self, score: float, than: float) -> float:
-        return (score - than) * (self.harm or float(np.sign(self.chance - self.model)))
-
-    @property
-    def model_beats_chance(self) -> bool:
-        return self._worse_by(self.chance, self.model) > _ROUNDING
-
-    @property
-    def chance_beats_baseline(self) -> bool:
-        return self._worse_by(self.baseline, self.chance) > _ROUNDING
-
-    @property
-    def inflated(self) -> bool:
-        """Whether a ratio to the baseline must also be measured from chance."""
-        by_guessing, gap = (self._worse_by(self.baseline, x) for x in (self.chance, self.model))
-        by_design = self.counterfactual and by_guessing < _MOST_BY_GUESSING * gap
-        return self.chance_beats_baseline and not by_design
-
-    @property
-    def worth_a_warning(self) -> bool:
-        lead = self._worse_by(self.chance, self.model)
-        return self.inflated and self._worse_by(self.baseline, self.chance) > _NEGLIGIBLE * lead
-
-
-def better_baseline(trial: Trial) -> Array:
-    """Each prompt's score under the empty circuit, or under chance if that one inflates ratios."""
-    scale = Scale.of(trial)
-    return trial.chance.score if scale.inflated and scale.model_beats_chance else trial.empty.score
-
-
-def share_of_lead(trial: Trial, values: Array, lead: Array) -> Measured:
-    """`values` as a share of the model's `lead` over chance; NaN if it has none."""
-    return trial.share(values, lead if Scale.of(trial).model_beats_chance else 0 * lead)
-
-
-def faithfulness_over_chance(trial: Trial, score: Array) -> Measured:
-    """Faithfulness, from the better of the empty circuit and chance."""
-    scale = Scale.of(trial)
-    if not scale.chance_beats_baseline:
-        return trial.faithfulness(score)
-    if not scale.model_beats_chance:
-        return exactly(np.nan)
-    guess = trial.chance.score
-    return trial.share(score - guess, trial.intact.score - guess)
-
-
-def raw_scores(trial: Trial, circuit: Circuit) -> dict[str, Any]:
-    """The variables that go with every ratio: the metric of circuit, model, empty circuit, chance."""
-    named = {
-        "score": trial.alone(circuit),
-        "model_score": trial.intact,
-        "empty_score": trial.empty,
-        "chance_score": trial.chance,
-    }
-    variables: dict[str, Any] = {}
-    for name, scores in named.items():
-        variables |= trial.mean(scores.score)(1 - LEVEL).variables(name)
-    return variables
-
-
-def baseline_warnings(trial: Trial, advice: str) -> list[str]:
-    scale = Scale.of(trial)
-    if not scale.worth_a_warning:
-        return []
-    null = f"{trial.prompts.batch.output.null_name} predictions"
-    if not scale.model_beats_chance:
-        return [
-            f"neither the model nor the empty circuit scores better than chance ({null}), "
-            "so a ratio between them supports nothing: read the raw scores"
-        ]
-    return [
-        f"the empty circuit scores worse than chance ({null}), which inflates "
-        f"faithfulness and other ratios to it: {advice}"
-    ]
+def variables_of(measured: Mapping[str, Measured], *dims: str) -> dict[str, Any]:
+    """The variables of a result: each value by name, with its 95% interval."""
+    each = (at(1 - LEVEL).variables(name, list(dims)) for name, at in measured.items())
+    return {name: variable for variables in each for name, variable in variables.items()}

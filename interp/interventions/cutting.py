@@ -1,7 +1,7 @@
 """What an ablation removes, whole parts or single edges, as edits of a forward pass."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
 
@@ -9,18 +9,21 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from mixlens.errors import MixlensError
 from mixlens.interp.calling import Chunk
 from mixlens.interp.inputs.parts import Part
 from mixlens.interp.inputs.positions import Positions
 from mixlens.interp.interventions.edges import (
     Cut,
     Edge,
+    Element,
     Graph,
     Member,
     Placed,
     bare,
     place_of,
     require_additive,
+    whole,
 )
 from mixlens.interp.interventions.replacements import Values, acting_positions, replace_parts
 from mixlens.models.forward.backend import Backend, Edits, Site, Trace
@@ -56,9 +59,9 @@ class Removal:
     @classmethod
     def of(cls, graph: Graph, cut: Cut) -> Self:
         """A part that loses all its edges is knocked out, which is faster than cutting them."""
-        whole = (cut == graph.exists).all(dim=1)
-        parts = [graph.sources[row] for row in whole.nonzero()[:, 0].tolist()]
-        edges = cut & ~whole[:, None]
+        lost = (cut == graph.exists).all(dim=1)
+        parts = [graph.sources[row] for row in lost.nonzero()[:, 0].tolist()]
+        edges = cut & ~lost[:, None]
         return cls(parts, edges=edges if edges.any() else None)
 
     @property
@@ -151,13 +154,30 @@ def removal_of(
     has_edges = any(isinstance(element, Edge) for element in elements)
     if any(isinstance(member, Placed) for member in members):
         if graph is not None and within is not None:
-            parts = set(graph.sources)
+            parts |= set(graph.sources)
         edges = graph.exists if graph is not None and has_edges else None
         return PlacedRemoval(parts, at, edges, members=members, within=within)
     if graph is None or (within is None and not has_edges):
         return Removal(parts, at)
-    cut = graph.cut(elements)
-    return replace(Removal.of(graph, cut if within is None else within & ~cut), at=at)
+    neurons = {part for part in parts if part.neuron is not None}
+    if within is None:
+        cut = graph.cut(elements - neurons)
+    else:
+        cut, neurons = within & ~graph.cut(elements), _other_neurons(elements, graph, within)
+    removal = Removal.of(graph, cut)
+    return Removal([*removal.parts, *neurons], at, removal.edges)
+
+
+def _other_neurons(kept: set[Element], graph: Graph, within: Cut) -> set[Part]:
+    """Those that aren't kept, in the MLPs of which only some neurons are."""
+    divided = {whole(part) for part in kept if isinstance(part, Part)} - kept
+    for edge in (each for each in kept if isinstance(each, Edge) and each.source in divided):
+        raise MixlensError(
+            f"{edge} carries all neurons of {edge.source}, but the circuit also names some of them, "
+            "which stand for all their edges: name either its neurons or its edges"
+        )
+    free = (mlp for mlp in divided if within[graph.row(mlp)].any())
+    return {neuron for mlp in free for neuron in graph.neurons(mlp) if neuron not in kept}
 
 
 def _with_edges(

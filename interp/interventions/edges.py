@@ -70,6 +70,11 @@ Cut = Bool[Tensor, "source input"]
 """The edges that are ablated. Source 0 is the embedding."""
 
 
+def whole(part: Part) -> Part:
+    """A neuron's MLP, or any other part itself."""
+    return part if part.neuron is None else Part(part.layer)
+
+
 def depth(part: Part | None) -> int:
     """Attention and MLP layers counted together. The logits come last."""
     return _LAST if part is None else 2 * part.layer + (part.head is None)
@@ -78,7 +83,7 @@ def depth(part: Part | None) -> int:
 def in_order(element: Element) -> tuple[int, ...]:
     """A key that sorts as the forward pass does."""
     if isinstance(element, Part):
-        return depth(element), element.head or 0
+        return depth(element), element.index or 0
     part, letter = element.target
     head = 0 if part is None else part.head or 0
     return *in_order(element.source), depth(part), head, _LETTERS.find(letter)
@@ -186,9 +191,15 @@ class Graph:
         return int(self.cfg.d_model * (len(self.parts) + 8 * self.cfg.n_heads))
 
     def row(self, part: Part) -> int:
-        if part not in self.rows:
-            resolve(str(part), self.cfg)  # says what the model has instead
-        return self.rows[part]
+        """That of a neuron is its MLP's."""
+        source = whole(part)
+        beyond = part.neuron is not None and part.neuron >= (self.cfg.d_mlp or 0)
+        if beyond or source not in self.rows:
+            resolve(str(part), self.cfg, neurons=True)  # says what the model has instead
+        return self.rows[source]
+
+    def neurons(self, mlp: Part) -> list[Part]:
+        return sorted(resolve(f"{mlp}.*", self.cfg, neurons=True))
 
     def column(self, target: Input) -> int:
         if target in self.columns:
@@ -216,13 +227,14 @@ class Graph:
         return [Edge(self.sources[row], self.inputs[col]) for row, col in cut.nonzero().tolist()]
 
     def cut(self, elements: Any) -> Cut:
-        """These parts and edges. A part stands for all the edges that leave it."""
-        cut, edges = torch.zeros_like(self.exists), []
+        """These parts and edges. A part stands for all the edges that leave it, or its MLP."""
+        cut, rows, edges = torch.zeros_like(self.exists), set(), []
         for element in elements:
             if isinstance(element, Part):
-                cut[self.row(element)] = self.exists[self.row(element)]
+                rows.add(self.row(element))
             else:
                 edges.append((self.row(element.source), self.column(element.target)))
+        cut[list(rows)] = self.exists[list(rows)]
         cut[tuple(torch.tensor(edges, dtype=torch.long).view(-1, 2).T)] = True
         for edge in self.edges(cut & ~self.exists)[:1]:
             raise MixlensError(f"there is no {edge}: this model's MLPs run beside attention")

@@ -6,6 +6,7 @@ import torch
 
 import mixlens as ml
 from mixlens.interp import circuits
+from mixlens.interp.circuits import discovery
 from mixlens.interp.interventions.experiment import Experiment
 from mixlens.interp.interventions.prompts import AblationOptions
 from mixlens.interp.plots import circuits as plots
@@ -50,11 +51,33 @@ def test_the_exhaustive_search_and_faithfulness_agree_with_brute_force(random_mo
     best = min((kept for kept in sets if share[kept] <= 0.5), key=lambda s: (len(s), share[s]))
     expected = ml.Circuit([divmod(head, 2) for head in best])
     assert 0 < len(best) < 4
-    assert circuits.discover(model, task, tolerance=0.5, **options)["circuit"] == str(expected)
+    for method in ("auto", "exhaustive"):
+        found = circuits.discover(model, task, tolerance=0.5, method=method, **options)
+        assert found["circuit"] == str(expected)
     measured = circuits.faithfulness(expected, model, tokens, **options)
     assert measured["faithfulness"].item() == pytest.approx(1 - share[best], abs=1e-4)
     assert measured["faithfulness_low"] < measured["faithfulness"] < measured["faithfulness_high"]
     assert measured["ablation"] == "zero"
+
+
+@pytest.mark.parametrize("method", ["auto", "gradients"])
+def test_the_circuit_is_faithful_and_no_member_can_go(random_model, method):
+    model, task = random_model(d_vocab=4, n_heads=4), ml.MarkovMixture(4, length=8)
+    options = {"ablation": "zero", "n_sequences": 8}
+    found = circuits.discover(model, task, tolerance=0.2, method=method, **options)
+    circuit = ml.Circuit(found["circuit"].item())
+    trial = circuits.Trial(model, AblationOptions(**options).separate(task, None, "kl")[0])
+    limit = 0.2 * min(trial.empty.kl.mean(), trial.chance.kl.mean())
+    assert trial.alone(circuit).kl.mean() <= limit
+    assert min(trial.alone(circuit - [part]).kl.mean() for part in circuit) > limit
+    assert found["size"].values.tolist() == list(range(11))
+
+
+def test_a_search_among_few_candidates_runs_few_sets(monkeypatch):
+    sets, run = [], discovery._errors
+    monkeypatch.setattr(discovery, "_errors", lambda t, new: sets.extend(new) or run(t, new))
+    circuits.discover(circuits.induction_model(length=32, inert=1), TASK, n_sequences=8)
+    assert len(sets) == len(set(sets)) < 2**6 / 2
 
 
 def test_discovery_and_test_share_no_prompt():

@@ -6,7 +6,7 @@ import torch
 
 import mixlens as ml
 from mixlens.interp import circuits
-from mixlens.interp.circuits.discovery import attributions
+from mixlens.interp.circuits.ranking import attributions
 from mixlens.interp.interventions.edges import Graph
 from mixlens.interp.interventions.prompts import AblationOptions
 from tests.both_versions import with_every_hook

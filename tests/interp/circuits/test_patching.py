@@ -4,7 +4,8 @@ import torch
 
 import mixlens as ml
 from mixlens.interp import circuits
-from mixlens.interp.circuits.discovery import attributions
+from mixlens.interp.calling import Caller
+from mixlens.interp.circuits.ranking import attributions
 from mixlens.interp.interventions.prompts import AblationOptions
 from tests.both_versions import with_every_hook
 
@@ -55,6 +56,44 @@ def test_path_patching_matches_split_inputs(random_model):
         expected = difference(split.run_with_hooks(TOKENS, fwd_hooks=hooks)) - difference(logits)
         assert found["effect"][layer, head].item() == pytest.approx(expected, abs=1e-5)
     assert (found["effect"][2] == 0).all()
+
+
+@pytest.mark.parametrize("options", [{"answers": ANSWERS}, {"metric": "loss"}], ids=str)
+@pytest.mark.parametrize(
+    "fields", [{}, {"normalization_type": "RMS"}, {"output_logits_soft_cap": 2.0}], ids=str
+)
+def test_paths_into_the_logits_match_hooks(random_model, fields, options):
+    model, last = random_model(**fields), "blocks.1.hook_resid_post"
+    parts = ["embed", "0.1", "1.0 mlp0", "mlp1"]
+    found = circuits.path_patch(
+        model, TOKENS, OTHERS, parts=parts, direction="both", at="3:", batch_size=4, **options
+    )
+
+    def written(tokens):
+        cache = model.run_with_cache(tokens)[1]
+        heads = [cache["z", i][:, :, 1 - i] @ model.W_O[i, 1 - i] for i in (0, 1)]
+        mlps = [cache["mlp_out", i] for i in (0, 1)]
+        return torch.stack([cache["resid_pre", 0], heads[0], heads[1] + mlps[0], mlps[1]])
+
+    def score(tokens, shift):
+        logits = model.run_with_hooks(tokens, fwd_hooks=[(last, lambda x, hook: x + shift)])
+        loss = torch.nn.functional.cross_entropy(logits[:, :-1].mT, TOKENS[:, 1:]).item()
+        return difference(logits) if "answers" in options else loss
+
+    for effects, (run, donor) in zip(
+        found["effect"], [(TOKENS, OTHERS), (OTHERS, TOKENS)], strict=True
+    ):
+        shifts = (written(donor) - written(run)) * (torch.arange(6) >= 3)[:, None]
+        expected = [score(run, shift) - score(run, 0) for shift in shifts]
+        np.testing.assert_allclose(effects, expected, atol=1e-5)
+    assert found["counterfactual"].item() == pytest.approx(score(OTHERS, 0), abs=1e-5)
+
+
+def test_paths_into_the_logits_take_two_passes(random_model, monkeypatch):
+    calls, call = [], Caller.differentiable
+    monkeypatch.setattr(Caller, "differentiable", lambda *args: calls.append(1) or call(*args))
+    circuits.path_patch(random_model(), TOKENS, OTHERS, answers=ANSWERS, direction="both")
+    assert len(calls) == 2
 
 
 def test_patching_the_embedding_everywhere_swaps_the_prompts(random_model):
@@ -111,6 +150,7 @@ def test_integrated_gradients_sum_to_the_change_and_edges_to_their_parts(random_
     [
         (OTHERS[:, :5], {}, "prompt 0 has 6 tokens and its counterfactual has 5"),
         (OTHERS[:4], {}, "4 counterfactuals for 9 prompts"),
+        (OTHERS, {"parts": "mlp0.1"}, "paths leave whole MLPs"),
         (OTHERS + 7, {}, "vocabulary"),
         ("component", {}, "counterfactual prompts"),
         (OTHERS, {"parts": "1.2"}, "2 heads"),

@@ -237,9 +237,6 @@ def clamped_to(function):
         (lambda: ml.Knockout("mlp0.4:7").apply(MODEL), "6 neurons"),
         (lambda: ml.Knockout("mlp0.4:4").apply(MODEL), "empty"),
         (lambda: ml.Knockout("all but mlp0.1").apply(MODEL), "names neurons"),
-        (lambda: ml.Circuit("mlp0.1"), "mlp0.1 names neurons"),
-        (lambda: ml.Circuit("mlp0.1->1.0.k", model=MODEL), "mlp0.1 names neurons"),
-        (lambda: ml.circuits.patch(MODEL, TOKENS, OTHERS, parts="neurons"), "names neurons"),
     ],
 )
 def test_bad_input_is_refused_by_name(call, message):
