@@ -2,13 +2,16 @@
 
 import base64
 import gzip
+import html
 import itertools
+import json
 import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import jinja2
+import numpy as np
 import pandas as pd
 import xarray as xr
 from PIL import Image
@@ -17,15 +20,25 @@ from mixlens.catalogue.analyses import all_entries, summary
 from mixlens.catalogue.summary import Summary
 from mixlens.errors import MixlensError, first_line
 from mixlens.files import PathLike, read_table, read_text, without_folders
+from mixlens.interp.plots.style import colours
 from mixlens.interp.results import load_result, provenance, with_settings
 from mixlens.interp.tables import troubles
 from mixlens.report.explorer import explorer_data
 from mixlens.report.overview import main_finding, section_rank, verdicts_in_words
 from mixlens.report.trained import what_was_trained
-from mixlens.report.wording import caption_key, setting_text, terms_in, wording
+from mixlens.report.wording import (
+    caption_key,
+    mechanism_in_words,
+    setting_text,
+    terms_in,
+    without_advice,
+    wording,
+)
 from mixlens.written import OutputFolder
 
 _LARGEST_TABLE = 2 * 2**20
+_ROOM = 7_500_000
+"""Bytes for figures, numbers and tables, which leaves the page under 8 MB."""
 _NO_CELL = b"\0"
 
 
@@ -51,21 +64,20 @@ def _figure(png: Path) -> dict[str, Any]:
     if (file := png.with_suffix(".svg")).is_file():
         svg = _slim(file.read_text(encoding="utf-8"))
         address = "data:image/svg+xml," + quote(svg, safe=' "=:/<>;,()!')
-        # matplotlib draws letters as paths, and puts each label beside them as a comment.
-        labels = "\n".join(re.findall(r"<!-- (.*?) -->", svg))
+        labels = html.unescape("\n".join(re.findall(r">([^<]*)</text>", svg)))
     else:
         file, labels = png, ""
         address = "data:image/png;base64," + base64.b64encode(png.read_bytes()).decode()
-    words = {"title": title, "caption": caption, "labels": labels}
-    sizes = {"width": width * 2 // 3, "height": height * 2 // 3}
+    words = {"title": title, "caption": caption, "words": f"{caption}\n{labels}"}
+    sizes = {"width": width * 7 // 8, "height": height * 7 // 8}
     return {"file": file.name, "source": source, "address": address, **words, **sizes}
 
 
 def _slim(svg: str) -> str:
-    """Without indentation, and with paths to a thousandth of a point."""
+    """Without indentation, and with paths to a hundredth of a point."""
 
     def shortened(path: re.Match[str]) -> str:
-        return re.sub(r"(\.\d{3})\d+(?![\de])", r"\1", path[0])
+        return re.sub(r"(\.\d{2})\d+(?![\de])", r"\1", path[0])
 
     return re.sub(r' d="[^"]*"', shortened, re.sub(r"\s*\n\s*", " ", svg)).replace("> <", "><")
 
@@ -73,9 +85,9 @@ def _slim(svg: str) -> str:
 def table_of(file: Path) -> dict[str, Any]:
     """A CSV file, compressed column by column, which takes half the room of row by row.
 
-    `report.js` puts the same bytes together again. A file that is too large gets no `data`.
+    `report.js` puts the same bytes together again.
     """
-    table = {"name": file.name, "data": "", "width": 0}
+    table = {"name": file.name, "data": "", "width": 0, "fits": False}
     if file.stat().st_size > 20 * _LARGEST_TABLE:
         return table
     lines = [_without_paths(line) for line in file.read_bytes().split(b"\n")]
@@ -83,7 +95,17 @@ def table_of(file: Path) -> dict[str, Any]:
     columns = itertools.zip_longest(*(x.split(b",", width - 1) for x in lines), fillvalue=_NO_CELL)
     packed = gzip.compress(b"\n".join(map(b"\n".join, columns)), 6, mtime=0)
     fits = len(packed) <= _LARGEST_TABLE
-    return table | {"data": base64.b64encode(packed).decode(), "width": width} if fits else table
+    return table | {"data": base64.b64encode(packed).decode(), "width": width, "fits": fits}
+
+
+def _leave_out_large_tables(sections: list[dict[str, Any]], explorer: Any) -> None:
+    """Tables get the room that the figures and the explorer leave, the smallest first."""
+    used = len(json.dumps(explorer, separators=(",", ":")))
+    used += sum(len(figure["address"]) for each in sections for figure in each["figures"])
+    tables = [table for each in sections for table in each["tables"]]
+    for table in sorted(tables, key=lambda table: len(table["data"])):
+        used += len(table["data"])
+        table["fits"] &= used <= _ROOM or len(table["data"]) < 10_000
 
 
 def _without_paths(line: bytes) -> bytes:
@@ -106,7 +128,8 @@ _OLD_VERDICTS = (
 def write_report(folder: PathLike, *, overwrite: bool = False) -> Path:
     """Write `report.html`: one offline page that a colleague can read alone.
 
-    It says what was trained and what was found, and holds every figure and table for download.
+    It says what was trained and what was found, shows the model at any chosen checkpoint, and holds
+    the figures and tables for download.
 
     Args:
         folder: the folder of a study, or of any command's `--out`. Its `results/*.nc` are read.
@@ -150,22 +173,37 @@ def report_into(out: OutputFolder) -> Path:
     for section in sections:
         section["words"] = [words for words in section["words"] if words not in main]
     trained = what_was_trained(present or results, settings)
+    explorer = explorer_data(present)
+    _leave_out_large_tables(sections, explorer)
+    mechanisms = _mechanisms(present)
     page = _template().render(
         name=settings.get("name", folder.resolve().name),
         description=settings.get("description", ""),
+        task=without_folders(trained.pop("Task", "")),
+        mechanisms=mechanisms,
         trained={key: without_folders(text) for key, text in trained.items()},
         main=main,
         findings=findings,
         findings_table=table_of(findings_file) if findings else None,
         verdicts={} if unruled else wording()["verdicts"],
-        explorer=explorer_data(present),
+        explorer=explorer if explorer and explorer["runs"] else None,
         sections=sections,
         study=without_folders(read_text(study)) if study.is_file() else "",
         versions=provenance(next(iter(results.values()))).get("versions", {}),
-        terms_of=_Terms(),
+        terms_of=_Terms({each["term"] for each in mechanisms}),
     )
     out.write("report", {REPORT_FILE: page.encode()}, keep_earlier=bool(out.earlier))
     return folder / REPORT_FILE
+
+
+def _mechanisms(results: dict[str, xr.Dataset]) -> list[dict[str, str]]:
+    """Those of the first result that has any, which the page defines before it uses them."""
+    names = next((r["mechanism"].values.ravel() for r in results.values() if "mechanism" in r), [])
+    rows = []
+    for term, colour in colours(names).items():
+        name, meaning = mechanism_in_words(term)
+        rows.append({"term": term, "name": name, "meaning": meaning, "colour": colour})
+    return rows
 
 
 def _summary(result: xr.Dataset, study: dict[str, Any], name: str) -> Summary:
@@ -186,16 +224,15 @@ def _template() -> jinja2.Template:
 
 
 class _Terms:
-    """Called for each section in turn: its terms that are new, and those defined further up."""
+    """Called for each part of the page in turn: the definitions of its terms that are new."""
 
-    def __init__(self) -> None:
-        self._seen: set[str] = set()
+    def __init__(self, defined: set[str]) -> None:
+        self._defined = defined
 
-    def __call__(self, *texts: str) -> tuple[dict[str, str], dict[str, str]]:
-        terms = terms_in(*texts)
-        earlier = {term: terms.pop(term) for term in list(terms) if term in self._seen}
-        self._seen |= terms.keys()
-        return terms, earlier
+    def __call__(self, *texts: str) -> dict[str, str]:
+        new = {term: text for term, text in terms_in(*texts).items() if term not in self._defined}
+        self._defined |= new.keys()
+        return new
 
 
 def _findings(path: Path) -> list[dict[str, str]]:
@@ -222,6 +259,9 @@ def _section(
     if (record := out.recorded(name)) is not None:
         files = [file for file in files if f"results/{file.name}" in record]
         figures = [figure for figure in figures if f"figures/{figure['file']}" in record]
+    if "warnings" in result:
+        plain = np.vectorize(without_advice, otypes=[object])(result["warnings"].values)
+        result = result.assign(warnings=result["warnings"].copy(data=plain))
     entry = all_entries().get(name)
     return {
         "name": name,

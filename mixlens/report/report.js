@@ -29,8 +29,10 @@ onClick("[data-figure]", (button) => {
 onClick("[data-enlarge]", (button) => button.setAttribute("aria-pressed", button.closest("figure").classList.toggle("enlarged")));
 
 // The address holds the chosen cell, which a link to a section must not replace.
+// The same address once more lets Back return to the link.
 onClick("nav a", (link, event) => {
   event.preventDefault();
+  history.pushState(null, "", location.href);
   const section = byId(link.hash.slice(1));
   section.tabIndex = -1;
   section.focus({ preventScroll: true });

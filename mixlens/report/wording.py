@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from mixlens.errors import joined
+from mixlens.errors import joined, split_warnings
 from mixlens.tasks.storage import task_terms
 
 
@@ -49,6 +49,19 @@ def acronyms_spelled_out(text: str, table: str) -> str:
         if not re.search(rf"{term} (\(|is the )", text)
     ]
     return f"Terms: {'; '.join(terms)}." if terms else ""
+
+
+def mechanism_in_words(name: str) -> tuple[str, str]:
+    """Its name spelled out, and what it does, if that is known."""
+    full, definition = spelled_out(name), _definitions().get(name, "")
+    meaning = definition if full == name else definition.partition(": ")[2]
+    return full, meaning[:1].upper() + meaning[1:]
+
+
+def without_advice(warnings: str) -> str:
+    """Each warning up to its last colon. What follows is for someone who can run the analysis."""
+    advice = re.compile(r"^(.*): (?![^(]*\)).*")  # but not a colon in brackets
+    return "; ".join(advice.sub(r"\1", text) for text in split_warnings(warnings))
 
 
 def caption_key(figure: str) -> str | None:
