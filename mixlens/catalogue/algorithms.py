@@ -1,7 +1,7 @@
 """Summaries of what a model runs, reads and has memorised, and of its error."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
@@ -16,15 +16,9 @@ from mixlens.catalogue.summary import Summary
 from mixlens.interp.analyses.implicit_prior import MIN_R2 as PRIOR_MIN_R2
 from mixlens.interp.analyses.implicit_prior import component_noun
 from mixlens.interp.analyses.statistics_fitting import MIN_R2, NOTHING
-from mixlens.interp.axes import (
-    in_space,
-)
-from mixlens.interp.results import blank_of, loss_name, provenance
+from mixlens.interp.results import loss_name, provenance
 from mixlens.interp.tables import table
 from mixlens.report.wording import spelled_out
-
-OF_PHASES = "phase_"
-BORROWED = ("weight", "r2", "explained", "leader", "survives", "failed_control")
 
 
 def _runs(result: xr.Dataset, variable: str) -> Iterator[tuple[str, xr.Dataset]]:
@@ -69,15 +63,6 @@ def _columns(result: xr.Dataset, main: str, *others: str) -> pd.DataFrame:
     return frame.astype({"n_memorised": "Int64"}) if "n_memorised" in frame else frame
 
 
-def with_phases(result: xr.Dataset, others: Mapping[str, xr.Dataset]) -> xr.Dataset:
-    """Borrow the paper's phase diagram, to draw the two side by side."""
-    fit = in_space(others["decomposition"], None).rename(space=f"{OF_PHASES}space")
-    borrowed = {
-        name: fit[name].reindex_like(result, fill_value=blank_of(fit[name])) for name in BORROWED
-    }
-    return result.assign({OF_PHASES + name: values for name, values in borrowed.items()})
-
-
 def statistics_summary(result: xr.Dataset) -> Summary:
     """Of one model, each statistic. Of several, what each reads."""
     if result["reads"].dims:
@@ -92,13 +77,10 @@ def _how_many_are_explained(result: xr.Dataset) -> str:
     null = "0" if "zero_kl" in result else "the uniform distribution"
     if not (n := int(differ.sum())):
         return f"Every checkpoint predicts {null}."
-    text = (
+    return (
         f"A statistic of the context explains {int((differ & result['explained']).sum())} of the "
         f"{n} checkpoints that differ from {null}, at an R² of {MIN_R2} or more."
     )
-    if (r2 := result.get(f"{OF_PHASES}r2")) is not None and r2.where(differ).count() == n:
-        text += f" The task's mechanisms reach that at {int((differ & (r2 >= MIN_R2)).sum())}."
-    return text
 
 
 def prior_summary(result: xr.Dataset) -> Summary:
@@ -127,11 +109,17 @@ def _when(run: xr.Dataset) -> str:
     last = run.isel(step=-1)
     if since[-1] > last["step"] or (last["memorised"] != last["memorised_from"].notnull()).any():
         return ""
+    steps, counts = np.unique(since, return_counts=True)
     earlier = run["step"].values[(run["step"].values < since[0]) & run["explained"].values]
-    start = f"between steps {earlier[-1]} and {since[0]}" if earlier.size else f"by step {since[0]}"
-    if since[0] == since[-1]:
-        return f", learnt {start}"
-    return f", the first learnt {start} and half of them by step {since[(len(since) - 1) // 2]}"
+    if len(steps) == 1:
+        start = f"between steps {earlier[-1]} and" if earlier.size else "by step"
+        return f", learnt {start} {since[0]}"
+    # The first checkpoint with any of them, and the first with half.
+    places = dict.fromkeys([0, int(np.searchsorted(counts.cumsum(), len(since) / 2))])
+    earlier_counts = [
+        f"{counts.cumsum()[i]} by step {steps[i]}" for i in places if steps[i] < last["step"]
+    ]
+    return f", of which it had learnt {' and '.join(earlier_counts)}"
 
 
 def behaviour_summary(result: xr.Dataset) -> Summary:

@@ -48,8 +48,6 @@ _ENTRIES = [
         plots=lambda: [figures.algorithms.statistics_figures],
         command="statistics-used",
         main="r2",
-        others=["decomposition"],
-        borrow=lambda: catalogue.algorithms.with_phases,
     ),
     Entry(
         "prior",
@@ -394,6 +392,7 @@ _ENTRIES = [
         lambda: ml.attention_maps,
         "Attention maps",
         length_is_of_prompts=False,
+        summary=lambda: catalogue.heads.attention_summary,
         plots=lambda: [figures.heads.attention_figures],
         main="attention",
         tables=lambda: catalogue.heads.attention_tables,

@@ -14,7 +14,7 @@ from mixlens.catalogue.sentences import (
     setting,
 )
 from mixlens.catalogue.summary import Summary
-from mixlens.interp.axes import first_seed, in_space
+from mixlens.interp.axes import first_seed, in_space, last_checkpoint, run_axes
 from mixlens.interp.tables import further_tables, table
 
 _OF_DECOMPOSITION = ["ood_kl", "predicted_ood_kl", "weight", "explained"]
@@ -75,8 +75,22 @@ def with_decomposition(result: xr.Dataset, others: Mapping[str, xr.Dataset]) -> 
     return result.merge(fit[_OF_DECOMPOSITION], join="left")
 
 
+def attention_summary(result: xr.Dataset) -> Summary:
+    """Each head's mean attention to the previous token, the current one and the first."""
+    last = last_checkpoint(result, "attention")
+    maps = last["attention"].sel(query=last["query"] > 1)  # before that, the three coincide
+    keys = {"previous_token": maps["query"] - 1, "current_token": maps["query"], "first_token": 0}
+    shares = {
+        name: maps.where(maps["key"] == key).sum("key", min_count=1).mean("query")
+        for name, key in keys.items()
+    }
+    text = f"The attention of each head on the first {result.sizes['query']} tokens of one prompt."
+    return Summary(text, table(xr.Dataset(shares), "previous_token"))
+
+
 def attention_tables(result: xr.Dataset) -> Tables:
-    run = middle_run(result).drop_vars(["warnings", "status", "run_status"], errors="ignore")
+    run = last_checkpoint(middle_run(result), "attention") if run_axes(result) else result
+    run = run.drop_vars(["warnings", "status", "run_status"], errors="ignore")
     yield "", table(run, "attention")
     yield from further_tables(result, "attention")
 

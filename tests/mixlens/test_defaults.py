@@ -61,7 +61,9 @@ def test_one_model_has_one_decomposition_however_it_is_asked_for(tmp_path, cli):
     xr.testing.assert_allclose(of_study.sel(space="probability"), of_library)
     logits = ml.decompose(run, space="logit")["weight"]
     xr.testing.assert_allclose(of_study.sel(space="logit"), logits)
-    assert {"weights_logit", "weights_probability"} <= {path.stem for path in done.figures}
+    diagram = (tmp_path / "study/figures/phase_diagram.svg").read_text()
+    assert ">logit space<" in diagram
+    assert ">probability space<" in diagram
     assert explorer_data(done.results)["spaces"][-1] == "probability"  # where the page opens
 
 

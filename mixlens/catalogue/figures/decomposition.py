@@ -16,7 +16,7 @@ from mixlens.interp.axes import (
 )
 from mixlens.interp.results import by_part
 
-DIAGRAM_SIZE = 5.4, 3.9
+DIAGRAM_SIZE = 4.4, 3.2
 
 
 def decomposition_figures(result: xr.Dataset) -> Figures:
@@ -29,20 +29,11 @@ def decomposition_figures(result: xr.Dataset) -> Figures:
     y = diversity_axis(result)
     others = [axis for axis in axes if axis != y]
     yield from _diagrams("phase_diagram", result)
-    if others:
-        draw = partial(plots.phase_diagram, y=y)
-        yield from panels("phase_diagrams_side_by_side", result, others, [draw], size=(4.2, 3.4))
-    yield from panels(
-        "ood_kl", result, others, [partial(plots.ood_map, y=y)], size=DIAGRAM_SIZE, share=False
-    )
     if y and y in diversity_names(result) and result.sizes[y] > 1:
         draw = partial(plots.ood_by_diversity, x=y)
-        yield from panels("diversity_threshold", result, others, [draw], size=(4.4, 3.4))
-    for space in spaces:
-        draws = [partial(plot, space=space) for plot in (plots.weights, plots.ood_prediction)]
-        yield from panels(f"weights_{space}", result, axes, draws)
-    draws = [partial(plots.kl_over_training, data=data) for data in ("id", "ood")]
-    yield from panels("kl_over_training", result, axes, draws)
+        yield from panels("diversity_threshold", result, others, [draw], size=(4.4, 2.8))
+    draws = [plots.weights, plots.ood_prediction]
+    yield from panels(f"weights_{spaces[0]}", result, axes, draws, size=(3.3, 2))
 
 
 def control_figures(result: xr.Dataset) -> Figures:
@@ -90,20 +81,12 @@ def attribution_figures(result: xr.Dataset) -> Figures:
     maps = [name for name in ("weight_change", "shapley") if name in result]
     draws = [partial(plots.attribution, variable=name) for name in maps]
     small = result.sizes["mechanism"] <= 5 and by_part(result, "poor_fit").sizes["part"] <= 12
-    size = (4.4, 3.1) if small else (5.6, 4.8)
+    size = (4.4, 2.8) if small else (5.6, 4.8)
     yield from panels("attribution", result, runs, draws, size=size, share=False)
-    if result.sizes.get("step", 1) > 1:
-        # The two mechanisms that the last checkpoints have most of.
-        weights = last_checkpoint(result, "r2")["weight"]
-        weights = weights.drop_sel(
-            mechanism="zero" if result["space"] == "prediction" else "uniform"
-        )
-        peaks = weights.max([dim for dim in weights.dims if dim != "mechanism"]).to_series()
-        names = sorted(peaks.nlargest(2).index)
-        draws = [partial(plots.attribution, mechanism=name) for name in names]
-        yield from panels("attribution_over_training", result, runs, [plots.weights, *draws])
 
 
 context_figures = Panels(
-    "kl_by_context", [partial(plots.kl_by_context, data=data) for data in ("id", "ood")]
+    "kl_by_context",
+    [partial(plots.kl_by_context, data=data) for data in ("id", "ood")],
+    size=(3.3, 2),
 )

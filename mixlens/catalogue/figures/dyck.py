@@ -11,6 +11,7 @@ from mixlens.catalogue.layout import HEIGHT, Figures, panels
 from mixlens.interp.axes import run_axes
 from mixlens.interp.plots import bayes, components
 from mixlens.interp.plots.keys import Page
+from mixlens.interp.plots.style import title
 
 
 def grammar_figures(result: xr.Dataset) -> Figures:
@@ -68,10 +69,10 @@ def _size(result: xr.Dataset, *, simplex: bool) -> tuple[float, float]:
 def _under(ablation: str, plot: Callable[..., Axes], run: xr.Dataset, ax: Axes) -> Axes:
     if not run["score"].count():
         ax.set_axis_off()
-        ax.set_title("not run", fontsize=10)
+        title(ax, "not run")
         return ax
     ax = plot(run.sel(ablation=ablation, drop=True), ax=ax)
     step = f", step {run['selected_step'].item():.0f}" if "selected_step" in run else ""
     left_out = "" if run["kept"] else ", left out"
-    ax.set_title(f"{ablation} ablation{step}{left_out}", fontsize=10)
+    title(ax, f"{ablation} ablation{step}{left_out}")
     return ax

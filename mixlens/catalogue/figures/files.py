@@ -7,7 +7,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from mixlens.catalogue.entry import Entry, Results
-from mixlens.interp.plots.keys import DPI
+from mixlens.interp.plots.style import DPI
 
 
 def figure_files(entry: Entry, result: xr.Dataset, others: Results) -> dict[str, bytes]:
@@ -33,6 +33,6 @@ def _lay_out(figure: Figure) -> None:
 def _render(figure: Figure, suffix: str, source: str) -> bytes:
     buffer = io.BytesIO()
     dpi = min(DPI, 8000 / max(figure.get_size_inches()))
-    with matplotlib.rc_context({"svg.hashsalt": "mixlens"}):
+    with matplotlib.rc_context({"svg.hashsalt": "mixlens", "svg.fonttype": "none"}):
         figure.savefig(buffer, format=suffix, dpi=dpi, metadata={"Date": None, "Source": source})
     return buffer.getvalue()

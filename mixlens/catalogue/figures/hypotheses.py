@@ -32,12 +32,12 @@ def hypothesis_figures(result: xr.Dataset) -> Figures:
 
 
 def _over_training(name: str, result: xr.Dataset, ax: Axes) -> Axes:
-    ax.set_title(style.text(name), fontsize=10)
+    style.title(ax, style.text(name))
     return plots.verdicts(result.sel(hypothesis=name), ax=ax)
 
 
 def _drawing(name: str, result: xr.Dataset, ax: Axes) -> Axes:
-    ax.set_title(style.text(name), fontsize=10)
+    style.title(ax, style.text(name))
     circuit = circuits.Circuit(result["circuit"].sel(hypothesis=name).item())
     # Of too many edges to draw, the parts that they leave.
     shown = circuit if len(circuit) <= plots.MOST_EDGES else list(map(source_of, circuit))

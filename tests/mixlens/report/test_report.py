@@ -1,5 +1,6 @@
 """The report's words and files, without a browser."""
 
+import base64
 import shutil
 
 import numpy as np
@@ -12,7 +13,7 @@ from mixlens.interp.results import with_provenance
 from mixlens.report.explorer import _json, explorer_data
 from mixlens.report.overview import verdicts_in_words
 from mixlens.report.trained import what_was_trained
-from mixlens.report.wording import setting_text, terms_in
+from mixlens.report.wording import setting_text, terms_in, without_advice
 
 
 def test_report_is_made_from_the_files_alone(cli, tiny_study, tmp_path):
@@ -140,6 +141,35 @@ def test_the_explorer_shows_no_panel_of_another_model(tiny_study):
     assert explorer_data(results)["runs"][0]["context"]
     results["context"] = with_provenance(results["context"], source={"path": "another"})
     assert explorer_data(results)["runs"][0]["context"] is None
+
+
+def test_attention_is_thinned_to_the_room_of_the_page(tiny_study, monkeypatch):
+    maps = ml.attention_maps(tiny_study.sweep, length=4, n_sequences=1)
+    monkeypatch.setattr("mixlens.report.explorer._MOST_WEIGHTS", 2 * 2 * 8 * 4 * 4)
+    shown = explorer_data(tiny_study.results | {"attention": maps})["runs"][1]["attention"]
+    assert shown["step"] == [0, 30]
+    percents = np.frombuffer(base64.b64decode(shown["percents"][1]), np.uint8)
+    expected = maps["attention"].sel(n_chains=8, seed=0, step=30).values.ravel()
+    np.testing.assert_allclose(percents / 100, expected, atol=0.00501)
+
+
+def test_large_tables_are_named_where_the_page_has_no_room(tiny_study, tmp_path, monkeypatch):
+    copy = shutil.copytree(tiny_study.out, tmp_path / "copy", ignore=shutil.ignore_patterns("runs"))
+    rows = np.random.default_rng(0).random(5000).astype(str)
+    (copy / "results/context.csv").write_text("\n".join(rows))
+    assert "too large" not in ml.write_report(copy).read_text()
+    monkeypatch.setattr("mixlens.report.page._ROOM", 0)
+    assert "results/context.csv (too large for this page)" in ml.write_report(copy).read_text()
+
+
+def test_warnings_leave_out_what_a_reader_cannot_do(tiny_study):
+    warnings = "few prompts (first: a): raise n_sequences; it failed (Error: x)"
+    assert without_advice(warnings) == "few prompts (first: a); it failed (Error: x)"
+    page = (tiny_study.out / "report.html").read_text()
+    stored = tiny_study.results["decomposition"]["warnings"].values.ravel()
+    [(what, _, advice), *_] = (text.split("; ")[0].rpartition(": ") for text in stored if text)
+    assert what[1:] in page
+    assert advice not in page
 
 
 def test_verdicts_without_a_rule_are_not_given_todays_meaning(tiny_study, tmp_path):

@@ -30,8 +30,7 @@ def test_says_between_which_checkpoints_chains_are_memorised():
         "memorised_from": ("component", [30, np.nan, 10, 20]),
     }
     told = ml.summary(make_result("implicit_prior", variables, {"step": [0, 10, 20, 30]})).text
-    assert "3 of 4 at step 30, the first learnt between steps 0 and 10" in told
-    assert told.endswith("half of them by step 20")
+    assert told.endswith("3 of 4 at step 30, of which it had learnt 1 by step 10 and 2 by step 20")
 
 
 def test_uniform_and_missing_checkpoints_are_not_counted():
@@ -61,5 +60,5 @@ def test_the_demo_draws_both_diagrams_and_says_what_is_memorised(cli, tmp_path):
     report = (tmp_path / "report.html").read_text()
     assert "checkpoints that differ from the uniform" in report
     assert "of 8 at step 30" in report
-    for name in ("what_is_read", "memorisation", "recovered_prior"):
+    for name in ("what_is_read", "memorisation"):
         assert (tmp_path / "figures" / f"{name}.png").is_file()
