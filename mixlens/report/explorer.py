@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from mixlens import interp
 from mixlens.errors import split_warnings
 from mixlens.interp.analyses.implicit_prior import component_noun
 from mixlens.interp.axes import diversity_names, is_seed
-from mixlens.interp.plots.phases import UNEXPLAINED_R2
-from mixlens.interp.plots.style import colours
 from mixlens.interp.results import by_part, provenance
 from mixlens.models.sweep import Point
 from mixlens.report.trained import models_of
@@ -59,7 +58,9 @@ def _of_run(result: xr.Dataset | None, point: Point, variable: str) -> xr.Datase
 
 def _fit(run: xr.Dataset) -> Record:
     run = run.assign({name: run[name].broadcast_like(run["r2"]) for name in _KL})
-    run["unexplained"] = ~run["explained"].astype(bool) & (run["r2"] < UNEXPLAINED_R2)
+    run["unexplained"] = ~run["explained"].astype(bool) & (
+        run["r2"] < interp.plots.phases.UNEXPLAINED_R2
+    )
     record = _record(run, "step", *_FIT, *_KL, "unexplained", first=("space", "step"))
     record["warnings"] = [
         [split_warnings(without_advice(cell)) for cell in row]
@@ -145,7 +146,7 @@ def explorer_data(results: Mapping[str, xr.Dataset]) -> Record | None:
                 measured = _of_run(results.get(name), point, variable)
                 record[name] = None if measured is None else to_record(measured)
             runs.append(record)
-    diversity, palette = diversity_names(fit), colours(fit["mechanism"].values)
+    diversity, palette = diversity_names(fit), interp.plots.style.colours(fit["mechanism"].values)
     order = sorted(axes, key=lambda a: (len(axes[a]) == 1, a not in diversity, is_seed(a)))
     return {
         "axes": [{"name": a, "values": list(map(str, v))} for a, v in axes.items()],

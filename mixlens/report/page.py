@@ -16,11 +16,11 @@ import pandas as pd
 import xarray as xr
 from PIL import Image
 
+from mixlens import interp
 from mixlens.catalogue.analyses import all_entries, summary
 from mixlens.catalogue.summary import Summary
 from mixlens.errors import MixlensError, first_line
 from mixlens.files import PathLike, read_table, read_text, without_folders
-from mixlens.interp.plots.style import colours
 from mixlens.interp.results import load_result, provenance, with_settings
 from mixlens.interp.tables import troubles
 from mixlens.report.explorer import explorer_data
@@ -200,7 +200,7 @@ def _mechanisms(results: dict[str, xr.Dataset]) -> list[dict[str, str]]:
     """Those of the first result that has any, which the page defines before it uses them."""
     names = next((r["mechanism"].values.ravel() for r in results.values() if "mechanism" in r), [])
     rows = []
-    for term, colour in colours(names).items():
+    for term, colour in interp.plots.style.colours(names).items():
         name, meaning = mechanism_in_words(term)
         rows.append({"term": term, "name": name, "meaning": meaning, "colour": colour})
     return rows

@@ -20,6 +20,7 @@ from mixlens.interp.axes import (
     run_axes,
 )
 from mixlens.interp.plots.keys import Page
+from mixlens.interp.plots.spacing import SMALL
 from mixlens.interp.plots.style import (
     BLUE,
     GREY,
@@ -28,8 +29,10 @@ from mixlens.interp.plots.style import (
     axes,
     colours,
     curve,
+    finish,
     finish_over_training,
     text,
+    title,
 )
 from mixlens.models.sweep import folder_name
 
@@ -58,13 +61,9 @@ def _bars(
         value, low, high = np.array([bar.mean for bar in bars]).T
         ax.bar(x, value, 0.9 * width, color=colour, label=text(name))
         ax.vlines(x, low, high, color=INK, linewidth=1)
-    ax.set_xticks(range(len(x)), list(map(text, groups)), fontsize=9)
+    ax.set_xticks(range(len(x)), list(map(text, groups)))
     ax.axhline(0, color=INK, linewidth=0.6)
-    ax.set_ylabel(ylabel)
-    ax.margins(y=0.22)
-    ax.spines[["top", "right"]].set_visible(False)
-    ax.legend(fontsize=8, frameon=False, loc="upper center", ncols=3, columnspacing=1)
-    return ax
+    return finish(ax, "", ylabel)
 
 
 def _weights(fit: xr.Dataset, mechanism: str) -> list[Evidence]:
@@ -96,7 +95,6 @@ def _interchange_bars(result: xr.Dataset, ax: Axes) -> None:
     }
     bars = [evidence_of(best, name).within(-np.inf) for name in groups]
     _bars(ax, groups.values(), {f"swapped after {best['after'].item()}": (BLUE, bars)}, "score")
-    ax.set_ylim(top=1.4)
 
 
 def _survival_bars(result: xr.Dataset, ax: Axes) -> None:
@@ -137,13 +135,12 @@ def _curves(runs: xr.Dataset, cases: tuple[str, str], ax: Axes) -> None:
     ):
         own = runs.sel({AXIS: case})
         curve(ax, own, "weight", "step", label=_CASES[case], color=colour, linestyle=dash)
-    finish_over_training(ax, runs, "weight of BICL").set_ylim(0, 1.1)
-    ax.legend(fontsize=8, frameon=False, loc="upper left")
+    finish_over_training(ax, runs, "weight of BICL").set_ylim(0, 1)
 
 
 def _story(runs: xr.Dataset, others: Mapping[str, xr.Dataset]) -> Figure:
-    figure = Page((10.5, 11))
-    grid = list(figure.subplot_mosaic("12;33;45", gridspec_kw={"hspace": 0.07}).values())
+    figure = Page((8, 8.5))
+    grid = list(map(axes, figure.subplot_mosaic("12;33;45").values()))
     clamps, swaps, grafts = others["clamps"], others["interchange"], others["grafts"]
     learning = causes.where_each_leads(clamps)["BICL"]["step"].item()
     early = grafts["step"].sel(step=learning, method="nearest").item()
@@ -163,9 +160,9 @@ def _story(runs: xr.Dataset, others: Mapping[str, xr.Dataset]) -> Figure:
     findings = *causes.interchange_findings(swaps), *causes.graft_findings(grafts, early=early)
     verdicts = [f"survives: {survives.verdict}; dies: {dies.verdict}"]
     verdicts += [finding.verdict for finding in (*findings, *causes.training_findings(runs))]
-    for index, (title, verdict) in enumerate(zip(titles, verdicts, strict=True)):
-        grid[index].set_title(f"{index + 1}. {title}\n    [{verdict}]", fontsize=11, loc="left")
-    figure.supxlabel(_CAPTION, fontsize=9)
+    for index, (question, verdict) in enumerate(zip(titles, verdicts, strict=True)):
+        title(grid[index], f"{index + 1}. {question}\n[{verdict}]")
+    figure.supxlabel(_CAPTION, fontsize=SMALL)
     return figure
 
 
