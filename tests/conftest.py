@@ -7,13 +7,13 @@ import matplotlib
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from matplotlib.text import Annotation, Text
 
 import mixlens as ml
 from mixlens import cli as command_line
+from mixlens.catalogue.figures import files
 from mixlens.models.lens import empty_model, filled, has_hooked_transformer, parameters_of
 from mixlens.models.lens_config import LensConfig
-from mixlens.studies import outputs
+from tests.figure_faults import figure_faults
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -121,45 +121,18 @@ def cli(capsys, monkeypatch):
 
 @pytest.fixture(scope="session")
 def text_faults():
-    """Draws a figure, and lists the texts that overprint or leave it, and a size beyond a page."""
-
-    def faults(figure):
-        drawn, draw = {}, Text.draw
-
-        def record(text, renderer):
-            if text.get_visible() and text.get_text().strip():
-                if isinstance(text, Annotation):
-                    text.update_positions(renderer)
-                drawn[text] = Text.get_window_extent(text, renderer).padded(-1)
-
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Text, "draw", lambda *given: (draw(*given), record(*given)))
-            figure.draw_without_rendering()
-        boxes = [(text.get_text(), box) for text, box in drawn.items()]
-        problems = [
-            f"{name!r} overprints {other!r}"
-            for index, (name, box) in enumerate(boxes)
-            if box.count_overlaps([earlier for _, earlier in boxes[:index]])
-            for other, earlier in boxes[:index]
-            if box.fully_overlaps(earlier)
-        ]
-        inside = figure.bbox.contains
-        problems += [f"{n!r} is cut" for n, b in boxes if not (inside(*b.min) and inside(*b.max))]
-        width, height = figure.get_size_inches()
-        return problems + [f"{width} × {height} inches"] * bool(width > 12 or height > 16)
-
-    return faults
+    return figure_faults
 
 
 @pytest.fixture
-def legible_figures(monkeypatch, text_faults):
-    """Holds each figure that a study or a command writes in this test to `text_faults`."""
-    problems, lay_out = [], outputs._lay_out
+def legible_figures(monkeypatch):
+    """Holds each figure that a study or a command writes in this test to `figure_faults`."""
+    problems, lay_out = [], files._lay_out
 
     def checked(figure):
         lay_out(figure)
-        problems.extend(text_faults(figure))
+        problems.extend(figure_faults(figure))
 
-    monkeypatch.setattr(outputs, "_lay_out", checked)
+    monkeypatch.setattr(files, "_lay_out", checked)
     yield
     assert problems == []

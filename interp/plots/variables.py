@@ -61,8 +61,8 @@ def _over_training(result: xr.Dataset, ax: Axes) -> Axes:
 def _by_depth_and_step(result: xr.Dataset, ax: Axes) -> Axes:
     scores = style.reduce(cells.fill_gaps(result["score"], result), "after", "step")
     steps, depths = scores["step"], scores["after"]
-    corners = cells.edges(steps), cells.edges(depths)
-    mesh = ax.pcolormesh(*corners, scores.values, cmap="Blues", vmin=0, vmax=1, rasterized=True)
+    xs, ys = cells.edges(steps), cells.edges(depths)
+    mesh = cells.paint(ax, xs, ys, scores.values, cmap="Blues", vmin=0, vmax=1)
     colour_bar(ax, mesh, "score (dots: supported)", extend="min")
     supported = (result["verdict"] == "supported").where(result["score"].notnull())
     rows, columns = (style.reduce(supported, "after", "step").values == 1).nonzero()
