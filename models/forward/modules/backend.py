@@ -44,7 +44,7 @@ class Shortcuts(NamedTuple):
         logits: those at positions that aren't selected.
         last_mlp: the last MLP at those positions.
         last_heads: the last output projection at those positions.
-        below: this many layers, whose output is in the trace.
+        below: this many layers, whose output is in the trace, or else their heads' and MLPs'.
         attention: that of the next layer, whose `z` is in the trace.
     """
 
@@ -241,15 +241,19 @@ class ModuleBackend(Backend):
             return activation
 
         layers = range(self.cfg.n_layers)
-        sites = [*(Site("resid_pre", i) for i in layers), *(Site("z", i) for i in layers)]
-        usable = [] if self.layout.no_stream else [site for site in sites if not self.lacks(site)]
-        return {site: partial(record, site) for site in usable}
+        sites = {Site("z", layer) for layer in layers if self.layout.layers[layer].heads}
+        sites |= {site for layer in layers for site in self._to_start_at(layer)}
+        return {site: partial(record, site) for site in sites}
+
+    def _to_start_at(self, layer: int) -> list[Site]:
+        """What a trace must hold. Without a stream between blocks, that is all earlier outputs."""
+        if not self.layout.no_stream:
+            return [Site("resid_pre", layer)]
+        earlier = (Site(kind, index) for index in range(layer) for kind in ("z", "mlp_out"))
+        return [site for site in earlier if not self.lacks(site)]
 
     def _skip(self, stack: ExitStack, select: Tensor, trace: Trace, shortcuts: Shortcuts) -> None:
         layers = self.layout.layers
-
-        def skip(name: Any, output: Callable[[], Tensor]) -> None:
-            hooks.skip(stack, self.submodule(name), self.layout.returns[name], output)
 
         def selected(x: Tensor) -> Tensor:
             return x.reshape(*select.shape, -1)[select.to(x.device)][None]
@@ -262,16 +266,10 @@ class ModuleBackend(Backend):
 
         for module in self._gelus if shortcuts.gelu else ():
             hooks.set_for_now(stack, vars(module), "forward", partial(F.gelu, approximate="tanh"))
-        if shortcuts.below:
-            stream = trace[Site("resid_pre", shortcuts.below)]
-            if layers[0].block in self.layout.sequence_first:
-                stream = stream.transpose(0, 1)
-            stream = stream.clone(memory_format=torch.contiguous_format)
-            for layer in layers[: shortcuts.below]:
-                skip(layer.block, lambda: stream)
+        for site in self._to_start_at(shortcuts.below) if shortcuts.below else ():
+            self._from_trace(stack, site, trace[site])
         if shortcuts.attention:
-            layer, z = layers[shortcuts.below], trace[Site("z", shortcuts.below)]
-            skip(layer.attention, partial(self.submodule(str(layer.heads)), z.flatten(2)))
+            self._from_trace(stack, Site("z", shortcuts.below), trace[Site("z", shortcuts.below)])
         last = layers[-1]
         for name, taken in ((last.heads, shortcuts.last_heads), (last.mlp, shortcuts.last_mlp)):
             if taken and name:
@@ -279,6 +277,23 @@ class ModuleBackend(Backend):
                 hooks.on_output(stack, self.submodule(name), spread)
         if shortcuts.logits:
             hooks.on_input(stack, self.submodule(str(self.layout.unembed)), selected)
+
+    def _from_trace(self, stack: ExitStack, site: Site, values: Tensor) -> None:
+        """The modules that compute this activation don't run."""
+        layers = self.layout.layers
+        own = layers[site.layer]
+
+        def skip(name: str | None, output: Callable[[], Tensor]) -> None:
+            hooks.skip(stack, self.submodule(str(name)), self.layout.returns[str(name)], output)
+
+        if site.kind == "z":
+            skip(own.attention, partial(self.submodule(str(own.heads)), values.flatten(2)))
+            return
+        names = [own.mlp_out] if site.kind == "mlp_out" else [x.block for x in layers[: site.layer]]
+        values = values.transpose(0, 1) if names[0] in self.layout.sequence_first else values
+        output = values.clone(memory_format=torch.contiguous_format)
+        for name in names:
+            skip(name, lambda: output)
 
     def _shortcuts(self, select: Tensor, edits: Edits, trace: Trace) -> Shortcuts:
         """The most that this pass can leave out."""
@@ -293,10 +308,13 @@ class ModuleBackend(Backend):
         elif in_last & {"attn_out", "resid_mid"}:
             taken = taken._replace(last_heads=False)
         first = min((site.layer for site in edits), default=0)
-        if not edits or Site("resid_pre", first) not in trace:
+        if not edits or not all(site in trace for site in self._to_start_at(first)):
             return taken
-        own = (site.kind in _AFTER_HEADS for site in edits if site.layer == first)
-        known = all(own) and Site("z", first) in trace and self.layout.layers[first].attention
+        layer, times = self.layout.layers[first], self.layout.times
+        mlp_first = layer.heads and layer.mlp_out and times[layer.mlp_out] < times[layer.heads]
+        after_heads = ("z", "attn_out") if mlp_first else _AFTER_HEADS
+        own = (site.kind in after_heads for site in edits if site.layer == first)
+        known = all(own) and Site("z", first) in trace and layer.attention
         for attention in (True, False):
             saves_work = known if attention else first > 0
             if saves_work and self._resumes(first, attention):

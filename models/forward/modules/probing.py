@@ -89,15 +89,20 @@ class Setup:
     def running(self) -> Iterator[ExitStack]:
         """A pass in eval mode and in at least float32. The stack takes its hooks."""
         with ExitStack() as stack, uncompiled(), full_precision():
-            for module in self.modules:
-                if module.training:
-                    hooks.set_for_now(stack, vars(module), "training", False)
+            training = [module for module in self.modules if module.training]
+            stack.callback(_set_training, training, True)
+            _set_training(training, False)
             for module in self._rotary:
                 hooks.with_fresh_rotary(stack, module)
             for config in self._eager:
                 hooks.with_eager_attention(stack, config)
             with Widening() if self._widens else nullcontext(), ExitStack() as of_pass:
                 yield of_pass
+
+
+def _set_training(modules: Iterable[nn.Module], mode: bool) -> None:
+    for module in modules:
+        vars(module)["training"] = mode
 
 
 def running(model: nn.Module) -> AbstractContextManager[ExitStack]:

@@ -173,15 +173,14 @@ def _owners(layout: Layout, parameter: str) -> tuple[set[PartKey], bool]:
     layer, readers = layout.layers[number], layout.readers[number]
     heads: set[PartKey] = {(number, head) for head in range(layer.n_heads)}
     mlp: set[PartKey] = {(number, None)} if layer.mlp_out else set()
-    if readers.shared_norm and readers.norm in around:
-        return heads | mlp, True
+    if readers.norm in around:
+        return heads | mlp if readers.shared_norm else heads, True
     if layer.mlp in around or readers.mlp in around:
         return mlp, True
     if layer.attn_out and ran[-1] != layer.block:
-        if start < layout.times[layer.attn_out][1]:
-            return heads, True
-        if layer.mlp_out and start < layout.times[layer.mlp_out][1]:
-            return mlp, True
+        writers = {layer.attn_out: heads} | ({layer.mlp_out: mlp} if layer.mlp_out else {})
+        if later := [name for name in writers if start < layout.times[name][1]]:
+            return writers[min(later, key=layout.times.__getitem__)], True
     return heads | mlp, False
 
 

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import mixlens as ml
+from mixlens.models.lens import config_of, filled, parameters_of
+from mixlens.models.transformer import Transformer
 
 ROTARY = {"positional_embedding_type": "rotary", "rotary_dim": 4}
 CONFIGS = [
@@ -172,3 +174,17 @@ def test_edits_and_hooks_are_refused_by_name(random_model):
     model.blocks[0].attn.hook_z.add_hook(lambda z, hook: 2 * z)
     with pytest.raises(ml.MixlensError, match="hooks"):
         ml.composition_scores(model)
+
+
+@pytest.mark.parametrize("adjacent", [False, True])
+def test_rotated_scores_give_the_attention_of_any_kind_of_model(random_model, adjacent):
+    model = random_model(**ROTARY, d_head=8, rotary_adjacent_pairs=adjacent)
+    ours = filled(Transformer(config_of(model)), config_of(model), parameters_of(model))
+    tokens = torch.zeros(49, 7, dtype=torch.long)
+    tokens[:, [6, 3]] = PAIRS
+    logs = model.run_with_cache(tokens)[1]["blocks.0.attn.hook_pattern"][:, :, 6].log()
+    expected = (logs[..., 3] - logs[..., 6]).T.reshape(-1, 7, 7)
+    for each in (model, ours):
+        table = ml.qk_table(each, PROMPTS, heads="0.*", offsets=[0, 3], position=6)["score"].values
+        differences = table[:, 1] - table[:, 0].diagonal(axis1=1, axis2=2)[:, :, None]
+        np.testing.assert_allclose(differences, expected, atol=1e-4)

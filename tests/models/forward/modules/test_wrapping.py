@@ -164,22 +164,47 @@ def test_a_circuit_follows_its_model_through_training():
     torch.testing.assert_close(applied(tokens), expected)
 
 
-@pytest.mark.parametrize("torchs_own", [False, True])
-def test_the_layers_below_an_edit_are_reused(monkeypatch, torchs_own):
-    if torchs_own:
+class WithoutBlocks(GPT):
+    """Its forward pass calls each attention and MLP, so no module takes and returns the stream."""
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = x + block.attn(block.ln_1(x))
+            x = x + block.mlp(block.ln_2(x))
+        return self.head(self.ln_f(x))
+
+
+class MLPFirst(Block):
+    def forward(self, x):
+        x = x + self.mlp(self.ln_2(x))
+        return x + self.attn(self.ln_1(x))
+
+
+@pytest.mark.parametrize("module", [WithoutBlocks(), GPT(block=MLPFirst)])
+def test_a_pass_from_the_trace_follows_the_order_of_the_parts(module):
+    assert_equals_plain_hooks(module, **NAMES)
+    result = ml.ablate(ml.wrap(module, **NAMES), ROWS, ["mlp1", "mlp2"], ablation="zero")
+    expected = [loss_without_output(module, ROWS, f"blocks.{layer}.mlp") for layer in (1, 2)]
+    np.testing.assert_allclose(result["baseline"] + result["effect"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["blocks", "no blocks", "torch's own"])
+def test_the_layers_below_an_edit_are_reused(monkeypatch, kind):
+    if kind == "torch's own":
         model = ml.wrap(module := SequenceFirst(), **TORCHS_NAMES)
         first = module.layers[0].linear1
     else:
-        model = ml.wrap(module := GPT(), **NAMES)
+        model = ml.wrap(module := GPT() if kind == "blocks" else WithoutBlocks(), **NAMES)
         first = module.blocks[0].mlp[0]
     tokens, calls = torch.tensor(prompts([10] * 5)), []
 
     def counted(self, x):
-        calls.append(self is first and len(tokens) in x.shape)
+        calls.append(self is first and x.numel() >= len(tokens) * 9 * x.shape[-1])  # not a trial
         return nn.functional.linear(x, self.weight, self.bias)
 
     monkeypatch.setattr(nn.Linear, "forward", counted)
-    ml.ablate(model, tokens, ["1.0", "1.1"], ablation="zero")
+    ml.ablate(model, tokens, ["1.0", "1.1"], ablation="zero", batch_size=len(tokens))
     assert sum(calls) == 1
 
 
