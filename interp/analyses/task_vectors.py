@@ -29,8 +29,8 @@ from mixlens.tasks.task import Batch, Task, require_size, require_task
 _FEWEST_SEQUENCES = 3
 # A share of variance below this is rounding.
 _ROUNDING = 1e-9
-# What one position, whose component is certain, adds to the regression's sums of squares.
-_ONE_POSITION = 1.0
+# Less evidence for a vector than this share of one sequence is a mere trace.
+_TRACE = 0.1
 
 
 def _streams(model: Any, batch: Batch, chosen: Bool[Tensor, "batch pos"]) -> dict[str, Tensor]:
@@ -81,7 +81,11 @@ class _Regression:
         # Posteriors sum to 1, so only differences between vectors are determined. The solution of
         # least norm is the one whose vectors sum to 0. A component that no fitted sequence has
         # would get a huge vector from its traces in the posteriors, so those are left out.
-        least = _ONE_POSITION if self.evidence.min() < _FEWEST_SEQUENCES else 0.0
+        least = (
+            _TRACE * len(self._rows) / len(batch)
+            if self.evidence.min() < _FEWEST_SEQUENCES
+            else 0.0
+        )
         self._inverses = [
             torch.linalg.pinv(x.T @ x, atol=least, rtol=_ROUNDING, hermitian=True)
             for x, _ in self._designs
