@@ -37,6 +37,10 @@ def emergence(
         result: of `emergence` on a series or a sweep.
         variable: what is drawn.
         ax: the axes to draw on; by default a new figure's.
+
+    Example:
+        >>> run = ml.train(ml.MarkovMixture(length=16), "run", steps=10)
+        >>> ax = ml.plots.emergence(ml.emergence(run, n_sequences=20))
     """
     require(result, "ood_loss", "emergence")
     require_choice("variable", variable, _LABELS)

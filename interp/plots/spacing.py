@@ -95,7 +95,7 @@ class Spacing(Artist):
         if below:
             height -= _legend_below(ax, below, width, left).get_window_extent().height
         for text in (ax.yaxis.label, *(bar.yaxis.label for bar in ax.child_axes)):
-            self._wrap(text, height - 0.65 * inch)
+            self._wrap(text, height - 0.45 * inch)
 
     def _undo(self, ax: Axes) -> None:
         for text, (whole, wrapped) in self._wrapped.items():

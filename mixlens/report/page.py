@@ -88,7 +88,7 @@ def table_of(file: Path) -> dict[str, Any]:
     `report.js` puts the same bytes together again.
     """
     table = {"name": file.name, "data": "", "width": 0, "fits": False}
-    if file.stat().st_size > 20 * _LARGEST_TABLE:
+    if file.stat().st_size > 4 * _LARGEST_TABLE:
         return table
     lines = [_without_paths(line) for line in file.read_bytes().split(b"\n")]
     width = lines[0].count(b",") + 1
@@ -190,7 +190,7 @@ def report_into(out: OutputFolder) -> Path:
         sections=sections,
         study=without_folders(read_text(study)) if study.is_file() else "",
         versions=provenance(next(iter(results.values()))).get("versions", {}),
-        terms_of=_Terms({each["term"] for each in mechanisms}),
+        terms_of=_Terms(mechanisms),
     )
     out.write("report", {REPORT_FILE: page.encode()}, keep_earlier=bool(out.earlier))
     return folder / REPORT_FILE
@@ -226,11 +226,15 @@ def _template() -> jinja2.Template:
 class _Terms:
     """Called for each part of the page in turn: the definitions of its terms that are new."""
 
-    def __init__(self, defined: set[str]) -> None:
-        self._defined = defined
+    def __init__(self, mechanisms: list[dict[str, str]]) -> None:
+        self._names = [each["name"] for each in mechanisms]
+        self._defined = {term for each in mechanisms for term in (each["term"], "mechanism")}
 
     def __call__(self, *texts: str) -> dict[str, str]:
-        new = {term: text for term, text in terms_in(*texts).items() if term not in self._defined}
+        whole = "\n".join(texts)
+        for name in self._names:  # "BLBA (bigram retrieval)" needs neither of its words defined
+            whole = whole.replace(name, "")
+        new = {term: text for term, text in terms_in(whole).items() if term not in self._defined}
         self._defined |= new.keys()
         return new
 

@@ -55,7 +55,7 @@ function attentionPanel(_, measured, index) {
     reading.textContent = `Head ${heads[head]}, at ${named(query)}, puts ${number(weight(head, query, key))} of its attention on ${named(key)}.`;
     prompt.forEach((token, position) => {
       const shade = Math.sqrt(weight(head, query, position));
-      token.style.cssText = `background:rgba(0,0,0,${shade});color:${shade > 0.55 ? "#fff" : "#000"}`;
+      token.style.cssText = `background:hsl(0 0% ${100 * (1 - shade)}%);color:${shade > 0.55 ? "#fff" : "#000"}`;
       token.className = position === query ? "query" : "";
     });
   }

@@ -62,9 +62,11 @@ def attention_figures(result: xr.Dataset) -> Figures:
     """The maps of the first prompt, and those of the mean if the result has it."""
     middle, runs = first_seed(middle_run(result))
     [(_, run)] = slices(middle, runs)
+    run = last_checkpoint(run, "attention") if runs else run
     dims = ["step"] if "step" in run.dims else []
+    where = condition(run, [*runs, "step"] if runs and "step" in run.coords else runs)
     # A panel has room for each token's label, up to about 60 of them.
-    side = min(7.5, max(2.8, 0.11 * run.sizes["query"] + (1.3 if "word" in run else 0.5)))
+    side = min(7.5, max(2.4, 0.09 * run.sizes["query"] + (1.3 if "word" in run else 0.5)))
     for name, variable in (("attention", "attention"), ("attention_mean", "mean_attention")):
         if variable not in run:
             continue
@@ -76,7 +78,7 @@ def attention_figures(result: xr.Dataset) -> Figures:
             for layer, head in sorted(heads.nlargest(_MOST_MAPS).index)
         ]
         subset = f"the {len(draws)} of {len(heads)} heads that differ most from the average head"
-        notes = [condition(run, runs), subset if len(draws) < len(heads) else ""]
+        notes = [where, subset if len(draws) < len(heads) else ""]
         note = "; ".join(filter(None, notes))
         yield from panels(
             name,
