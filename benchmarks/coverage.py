@@ -5,7 +5,7 @@
 
 Each repeat draws fresh prompts and a fresh reference. The model is that run's last checkpoint, in
 which mlp0 is the strongest part, 0.3 the strongest head, 0.1 a weak one, and 0.2 so slight that
-its interval takes no second run. `response_curve` gets a small model of two coins, which is
+many of its intervals take no second run. `response_curve` gets a small model of two coins, which is
 trained here. A row holds several quantities, and the table gives their mean coverage and that of
 the worst.
 """

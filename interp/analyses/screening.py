@@ -121,12 +121,15 @@ def _screen(
     asked = resolve(text, backend.cfg, neurons=True)
     if not asked:
         raise MixlensError("there are no parts to screen: name at least one")
-    sites = [part.site for part in sorted({part.site: part for part in asked}.values())]
+    one_at_each = {part.site: part for part in asked}
+    sites = sorted(one_at_each, key=one_at_each.__getitem__)  # in the order of the forward pass
     every = [part for site in sites for part in _parts_at(site, backend)]
     places = [place for place, part in enumerate(every) if part in asked]
     parts = [every[place] for place in places]
 
-    experiment = Experiment(model, prompts.options, prompts.reference, [], sites=sites)
+    experiment = Experiment(
+        model, prompts.options, prompts.reference, [], sites=sites, intervals=confirm > 0
+    )
     experiment.check(prompts.batch, metric.chosen)
     first_order, estimate = (
         each[places].numpy() for each in estimated_effects(experiment, prompts, sites, at)

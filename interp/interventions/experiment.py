@@ -299,7 +299,7 @@ class Experiment:
         changes = baseline.new_zeros(len(removals), len(baseline))
         for intact, ablated in self.run(batch, metric.chosen, removals, [grouped]):
             score, cells = metric.for_chunk(intact.chunk, intact.logits), intact.chunk.places()[0]
-            count = distances and distances.for_chunk(intact.chunk, intact.logits, n_draws)
+            count = distances and distances.for_chunk(intact.chunk, intact.logits)
             if columns is not None:
                 cells = n_columns * cells + intact.chunk.take(columns)
             before = score(intact.logits).double()

@@ -3,8 +3,8 @@
 Where a model responds linearly to a part, an error in the part's mean moves the effect by the mean
 gradient times that error. The effects on single prompts vary by the same product with one prompt's
 deviation from the mean, and by more where the gradient varies too. So the means of N sequences add
-at most the variance of N prompts. Where it doesn't respond linearly they can add ten times as much,
-which neither this bound nor the intact model's gradient shows.
+at most the variance of N prompts. For a strong part this bound fails, and so does the intact model's
+gradient, which can understate the response tenfold.
 """
 
 from collections.abc import Callable
@@ -21,48 +21,54 @@ from mixlens.interp.scoring import normalised
 from mixlens.seeds import stream
 from mixlens.tasks.task import Batch
 
-SLIGHT = 0.02
-_POSITIONS = 512
+SLIGHT = 0.05
+_PROMPTS = 32
 
 
 class Distances:
-    """How far each removal moves the predictions, at a sample of the scored positions.
+    """How far each removal moves the predictions, on a sample of the prompts.
 
-    A removal is slight if that is under `SLIGHT` of their distance from the null, by two measures.
-    KL alone would miss a change behind a saturated softmax, and the variance of the logits alone
-    would miss one that is small beside the logits of impossible tokens.
+    A removal is slight if that is under `SLIGHT` of their mean distance from the null. Each position
+    counts in proportion to its own distance, so a large change at a few of them isn't slight.
+
+    It must be so by two measures. KL alone would miss a change behind a saturated softmax, and the
+    variance of the logits alone one that is small beside the logits of impossible tokens.
     """
 
     def __init__(
         self, batch: Batch, chosen: Bool[Tensor, "batch pos"], n_removals: int, seed: int
     ) -> None:
-        draws = torch.from_numpy(stream(seed, "slight").random(chosen.shape))
-        self._batch, self._sampled = batch, chosen & (draws * chosen.sum() < _POSITIONS)
-        self._moved, self._from_null = torch.zeros(n_removals, 2), torch.zeros(2)
+        rows = stream(seed, "slight").permutation(np.flatnonzero(chosen.any(dim=1)))[:_PROMPTS]
+        self._batch, self._sampled = batch, torch.zeros_like(chosen)
+        self._sampled[rows] = chosen[rows]
+        self._sums, self._squares = torch.zeros(2, n_removals, 2)
+        self._from_null = torch.zeros(2)
 
     def for_chunk(
-        self, chunk: Chunk, intact: Float[Tensor, "selected vocab"], draws: int
+        self, chunk: Chunk, intact: Float[Tensor, "selected vocab"]
     ) -> Callable[[int, Tensor], None]:
-        """A function that counts the logits of one draw of the removal with that index."""
+        """A function that counts the chunk's logits under the removal with that index."""
         output, sampled = self._batch.output, chunk.take(self._sampled).nonzero()[:, 0]
         before = normalised(intact[sampled], self._batch)
         possible = before.isfinite()
 
-        def distance(after: Tensor) -> Float[Tensor, "2"]:
+        def distances(after: Tensor) -> Float[Tensor, "2 sampled"]:
             change = (after - before).where(possible, 0)
             if not output.real:
                 change -= change.mean(dim=1, keepdim=True)
-            return torch.stack([output.divergence(before, after).sum(), change.square().sum()])
+            return torch.stack([output.divergence(before, after).abs(), change.square().sum(dim=1)])
 
         def count(index: int, logits: Tensor) -> None:
-            self._moved[index] += distance(normalised(logits[sampled], self._batch)) / draws
+            moved = distances(normalised(logits[sampled], self._batch))
+            self._sums[index] += moved.sum(dim=1)
+            self._squares[index] += moved.square().sum(dim=1)
 
-        self._from_null += distance(output.null(before))
+        self._from_null += distances(output.null(before)).sum(dim=1) / self._sampled.sum()
         return count
 
     @property
     def slight(self) -> Bool[Tensor, "removal"]:
-        return (self._moved < SLIGHT * self._from_null).all(dim=1)
+        return (self._squares <= SLIGHT * self._from_null * self._sums).all(dim=1)
 
 
 def with_bound(estimate: Estimate, n_prompts: int, n_reference: int, where: ArrayLike) -> Estimate:

@@ -246,10 +246,10 @@ def test_a_slight_knockout_isnt_repeated_and_still_covers_a_small_reference(rand
     with torch.no_grad():
         model.blocks[1].mlp.W_out *= 0.01
     chosen = AblationOptions(**options).prompts(TASK, None, "loss")
-    removals = [Removal([Part(1)]), Removal([Part(0)])]
+    removals = [Removal([Part(1)]), Removal([Part(0)]), Removal([Part(0)], at=8)]
     experiment = Experiment(model, chosen.options, chosen.reference, removals)
     changes = experiment.effects(chosen.batch, chosen.scoring, removals, experiment.repeats)[1]
-    assert (changes[:, 0] != changes[:, 1]).sum(dim=0)[:, 0].tolist() == [0, 14 * 5]
+    assert (changes[:, 0] != changes[:, 1]).sum(dim=0)[:, 0].tolist() == [0, 14 * 5, 14 * 5]
 
     truth = ml.ablate(model, TASK, "mlp1", metric=first_logit, n_sequences=3000)["effect"]
     references = (TASK.sample(16, seed=100 + seed) for seed in range(20))
