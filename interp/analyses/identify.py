@@ -1,13 +1,13 @@
 """What a model reads, which mechanisms fit it and what it memorised, as one answer.
 
-`identify_rule.py` decides on the algorithm's name. This file runs the three analyses that it needs,
-and puts their results into sentences.
+`identify_rule.py` decides on the algorithm's name. This file runs the analyses that it needs, and
+puts their results into sentences.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Annotated, Any, TypeVar
 
 import xarray as xr
@@ -18,18 +18,22 @@ from mixlens.interp.analyses.blend import MIN_WEIGHT
 from mixlens.interp.analyses.decomposition import Decomposer
 from mixlens.interp.analyses.identify_rule import MOSTLY, Evidence, estimate_of, with_meaning
 from mixlens.interp.analyses.implicit_prior import PriorFitter, component_noun
+from mixlens.interp.analyses.interchange import Search, default_depth
 from mixlens.interp.analyses.mechanisms import Mechanisms
 from mixlens.interp.analyses.prior_prompts import WithPrior
 from mixlens.interp.analyses.statistics import N_FOR_STATISTICS, StatisticsReader
 from mixlens.interp.analyses.statistics_fitting import NONE_OF_THESE, NOTHING
 from mixlens.interp.analyses.statistics_inputs import Statistics
-from mixlens.interp.bootstrap import Estimate
+from mixlens.interp.bootstrap import LEVEL, Estimate
 from mixlens.interp.calling import Caller
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.options import N_SEQUENCES, Seed
+from mixlens.interp.inputs.pairs import Split, named_variable, pairs_of_task
 from mixlens.interp.inputs.positions import Positions, describe
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result
+from mixlens.tasks.capabilities import Chains, order_of
+from mixlens.tasks.markov_mechanisms import mechanism_names
 from mixlens.tasks.output import output_of
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Task, require_task
@@ -55,6 +59,16 @@ _FAILURES = {
     "sharpness": "it mostly goes once the model's confidence is fitted",
     "placebo": "components that the model never saw get a similar weight",
     "sharpness and placebo": "it fails both controls",
+}
+
+# For each verdict of an interchange: the value of `retrieval`, and how the answer says it.
+_KINDS_OF_RETRIEVAL = {
+    "supported": ("holds the chain", "It holds which chain the prompt is from"),
+    "refuted": (
+        "no chain variable",
+        "It retrieves with no variable for the chain that a swap finds",
+    ),
+    "inconclusive": ("undecided", "It may or may not hold which chain the prompt is from"),
 }
 
 
@@ -245,14 +259,43 @@ class Identifier:
             return fit, None
         return fit, decomposer.with_free_sharpness().of_predictions(*predictions)
 
+    @cached_property
+    def _pairs(self) -> Split:
+        posterior, n = named_variable(self.task, "posterior")[1], self.n_sequences or N_SEQUENCES
+        options: dict[str, Any] = {"at": None, "positions": self.positions, "seed": self.seed}
+        return pairs_of_task(self.task, posterior, n_pairs=n, learns=True, **options)
+
+    def _kind_of_retrieval(
+        self, predictor: Any, fit: xr.Dataset | None
+    ) -> tuple[str, dict[str, Any]]:
+        """For a model that mostly retrieves a chain: whether its stream holds which one it is."""
+        if fit is None or not isinstance(self.task, Chains):
+            return "", {}
+        weights = dict(zip(fit["mechanism"].values, fit["weight"].values, strict=True))
+        if not weights.get(mechanism_names(order_of(self.task))[0], 0) > MOSTLY:
+            return "", {}
+        try:
+            after = default_depth(predictor)
+            swap = Search(seed=self.seed)(predictor, after, self._pairs)
+        except MixlensError:  # a function has no stream, and a single chain leaves nothing to swap
+            return "", {}
+        kind, words = _KINDS_OF_RETRIEVAL[swap.verdict]
+        score = swap.score(swap.errors.swapped)(1 - LEVEL)
+        sentence = (
+            f"{words}: swapping the best subspace after {after} for another prompt's scores "
+            f"{score:z.2f}, where 1 is predicting by that prompt's chain and 0 is ignoring it."
+        )
+        return sentence, {"retrieval": kind, **score.variables("swap_score")}
+
     def __call__(self, predictor: Any) -> xr.Dataset:
         used = None if self._reader is None else self._reader(predictor)
         fit, free = self._decomposed(predictor)
         prior = None if self._fitter is None else self._fitter(predictor)
         evidence = Evidence(used, fit, free, prior, output_of(self.task))
         missing = [f"{name} was left out, because {why}." for name, why in self._left_out.items()]
-        variables: dict[str, Any] = {"answer": " ".join([answer(evidence), *missing])}
-        variables["algorithm"] = evidence.algorithm
+        of_retrieval, swapped = self._kind_of_retrieval(predictor, fit)
+        sentences = filter(None, [answer(evidence), of_retrieval, *missing])
+        variables = {"answer": " ".join(sentences), "algorithm": evidence.algorithm, **swapped}
         if used is not None:
             variables["reads"], r2 = what_it_reads(evidence)
             variables |= r2.variables("r2")
@@ -284,6 +327,8 @@ def identify(
 
     It runs `statistics_used`, `decompose` with its controls, and `implicit_prior`. A task without
     mechanisms or without such a prior gets a shorter answer, and the result lacks those variables.
+    Where a transformer mostly retrieves a Markov chain, `interchange` also tells whether its residual
+    stream holds which chain that is.
 
     Args:
         model: a model or any function from tokens to logits; or a `Series` or a `Sweep`, which add
@@ -314,7 +359,9 @@ def identify(
         `mechanism` its `weight`, whether it `survives` the controls, `failed_control` and
         `weight_placebo`; `weight_free`, `sharpness` and `r2_free`, of the fit with a free sharpness.
         From `implicit_prior`: `prior_r2`, `temperature`, `evidence`, `n_memorised` and
-        `memorised[component]`. Variables that end in `_low` and `_high` bound 95% intervals.
+        `memorised[component]`. From `interchange`: `retrieval`, which is "holds the chain", "no chain
+        variable" or "undecided", and `swap_score`. Variables that end in `_low` and `_high` bound
+        95% intervals.
 
     Example:
         >>> task = ml.MarkovMixture(8, 3, length=24)

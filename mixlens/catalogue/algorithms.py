@@ -55,7 +55,7 @@ def identify_summary(result: xr.Dataset) -> Summary:
         "accounts for: 1 is all of it.)"
     )
     names = "algorithm", "reads", "r2", "ceiling", "mechanisms_r2", "prior_r2", "n_memorised"
-    return Summary("\n\n".join(paragraphs), _columns(result, *names, "temperature"))
+    return Summary("\n\n".join(paragraphs), _columns(result, *names, "temperature", "retrieval"))
 
 
 def _columns(result: xr.Dataset, main: str, *others: str) -> pd.DataFrame:

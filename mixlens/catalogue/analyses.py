@@ -377,7 +377,6 @@ _ENTRIES = [
         claims=lambda: claims.causes.interchange_findings,
         main="score",
         details={"d_model": "basis", "rank": "basis"},
-        defaults={"checkpoints": 6},
     ),
     Entry(
         "task_vectors",

@@ -162,3 +162,20 @@ def test_a_model_near_one_mechanism_mostly_runs_it():
 def test_bad_positions_are_refused():
     with pytest.raises(ml.MixlensError, match="position"):
         ml.identify(TASK.bayes, TASK, positions="500:", n_sequences=20)
+
+
+@pytest.mark.slow
+def test_retrieval_that_holds_the_chain_is_told_from_retrieval_that_does_not():
+    task = ml.MarkovMixture(3, 3, length=32)
+    identify = Identifier(
+        task, statistics=["token"], prior=False, positions="50%:", n_sequences=100
+    )
+    holds = identify(ml.circuits.retrieval_model(task))
+    assert (holds["retrieval"], holds["swap_score_low"] > 0.9) == ("holds the chain", True)
+    assert "It holds which chain" in holds["answer"].item()
+    # The same predictions, from logits that the stream has no part in.
+    hollow = ml.build_model(task)
+    hollow.register_forward_hook(lambda _, args, logits: task.bayes(args[0]) + 0 * logits)
+    assert identify(hollow)["retrieval"] == "no chain variable"
+    for other in (task.bayes, ml.circuits.induction_model(3, length=32)):
+        assert "retrieval" not in identify(other)
