@@ -85,6 +85,22 @@ def test_markov_chains_as_text(root, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_subjects_number_is_carried_on_other_nouns(root, tmp_path):
+    try:
+        huggingface_hub.hf_hub_download("distilbert/distilgpt2", "config.json")
+    except OSError:
+        pytest.skip("distilgpt2 can't be downloaded here")
+    runpy.run_path(root / "examples/subject_number.py")["main"](tmp_path)
+    found, tested = (ml.load_result(tmp_path / f"{name}.nc") for name in ("found", "tested"))
+    assert (found["basis"].shape, tested["verdict"]) == ((768, 1), "supported")
+
+
+@pytest.mark.slow
+def test_which_chain_names_steps_that_the_demo_saves(cli, root):
+    assert cli("study", root / "examples/which_chain.toml", "--dry-run").status == 0
+
+
+@pytest.mark.slow
 def test_tutorial_runs_and_its_progress_bars_render(root, tmp_path, monkeypatch):
     import nbclient
     import nbformat
