@@ -22,7 +22,7 @@ MOST_BYTES = 2e9
 # An analysis that needs more passes than this ablates many parts, and may take four stock passes.
 _FEW_PASSES = 8
 # The most that these may cost on distilgpt2, as a share of the passes that they need.
-_TARGETS = {"knockout": 0.5, "path_patch": 2.5}
+_TARGETS = {"knockout": 0.5, "path_patch": 2.5, "screen": 1}
 
 
 class Timing(NamedTuple):

@@ -170,6 +170,8 @@ class Pretrained:
         options = {key: value for key, value in given.items() if key in taken}
         if name == "loss":
             options["positions"] = -2
+        if name == "screen":
+            options["confirm"] = 0  # each confirmation is one more knockout
         if name == "probe":
             options["labels"] = lambda tokens: tokens.roll(1, 1)
         config = self.model.config
