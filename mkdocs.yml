@@ -11,6 +11,7 @@ nav:
   - Interventions: interventions.md
   - Circuits: circuits.md
   - Your models and prompts: your-models.md
+  - From your loop to your paper: your-loop.md
   - Tasks: tasks.md
   - Studies: studies.md
   - Methods: methods.md

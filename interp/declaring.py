@@ -23,6 +23,7 @@ from mixlens.interp.results import provenance, with_settings
 from mixlens.interp.tables import troubles
 from mixlens.models.loading.origin import Origin, other_task_notes
 from mixlens.models.loading.reader import callers_level
+from mixlens.models.sweep import Sweep
 from mixlens.signatures import plain_type, require_valid
 
 P = ParamSpec("P")
@@ -55,7 +56,10 @@ def analysis() -> Callable[[Callable[P, xr.Dataset]], Callable[P, xr.Dataset]]:
             call.apply_defaults()
             for name, annotation in options.items():
                 require_valid(name, call.arguments[name], annotation)
-            settings = {name: _recorded(call.arguments[name]) for name in options}
+            model, task = call.arguments.get("model"), call.arguments.get("task")
+            if isinstance(model, Sweep) and task is not None:
+                model.require_shared_task()
+            settings = {name: recorded(call.arguments[name]) for name in options}
             with collecting() as raised, bar(function.__name__):
                 result = with_settings(function(*args, **kwargs), settings)
             if not result:  # of an `UntrainedRun`
@@ -80,7 +84,7 @@ def _small_sample(result: xr.Dataset) -> list[str]:
     return few_sequences(size) if isinstance(size, int) else []
 
 
-def _recorded(value: Any) -> Any:
+def recorded(value: Any) -> Any:
     """An option as JSON. A function is recorded by its name."""
 
     def as_json(item: Any) -> Any:

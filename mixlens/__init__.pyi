@@ -60,6 +60,8 @@ from .interp.interventions.values import Freeze as Freeze
 from .interp.results import load_result as load_result
 from .interp.results import provenance as provenance
 from .interp.results import save_result as save_result
+from .interp.tracker import Tracker as Tracker
+from .interp.tracker import load_tracked as load_tracked
 from .models.config import ModelConfig as ModelConfig
 from .models.config import TrainConfig as TrainConfig
 from .models.forward.modules.wrapping import wrap as wrap
@@ -70,7 +72,7 @@ from .models.sweep import Sweep as Sweep
 from .models.sweep import open_sweep as open_sweep
 from .models.training.loop import train as train
 from .models.training.stack import build_model as build_model
-from .report.page import write_report as write_report
+from .studies.reporting import write_report as write_report
 from .studies.running import StudyResult as StudyResult
 from .studies.running import run_study as run_study
 from .tasks.capabilities import counterfactuals as counterfactuals

@@ -1,5 +1,6 @@
 """Runs that differ along named axes, such as `n_chains` and `seed`."""
 
+import inspect
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,9 +11,12 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 import tomli_w
+import torch
+from typing_extensions import TypeIs
 
 from mixlens.errors import MixlensError, brief, require_integer, suggest
 from mixlens.files import STRUCTURED_SUFFIXES, PathLike, check_format, read_table
+from mixlens.models.config import ModelConfig, TrainConfig
 from mixlens.models.loading import hub
 from mixlens.models.loading.hub import is_hub_name
 from mixlens.models.loading.origin import origin_of, other_task_notes, remember
@@ -20,7 +24,7 @@ from mixlens.models.loading.reader import Loaded, Loader, Reader
 from mixlens.models.run_folder import RunFolder
 from mixlens.models.series import Applied, KnownTask, Series, find_series, series_of, task_beside
 from mixlens.tasks.storage import counted_components, describe_task
-from mixlens.tasks.task import Task
+from mixlens.tasks.task import Task, require_task
 from mixlens.tasks.task_files import open_task
 
 FORMAT_VERSION = 1
@@ -32,6 +36,8 @@ _STEP_NAMES = re.compile(r"((global|ckpt|checkpoint|model)[_-])?(step|epoch|iter
 AxisValue = int | float | str
 Point = Mapping[str, AxisValue]
 """A run's value on each axis."""
+Tasks = Task | Callable[..., Task] | None
+"""One task for all runs, or a function from a run's axes to its task."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,7 @@ class Sweep:
     points: Sequence[Point]
     _runs: Sequence[_Run]
     _reader: Reader
-    _task: Task | None
+    _task: Tasks
     _max_checkpoints: int | None = None
     _applied: tuple[Applied, ...] = ()
     _bare: bool = False
@@ -86,7 +92,8 @@ class Sweep:
         matching = [(place, run) for place, run in runs if point.items() <= place.items()]
         if len(matching) != 1:
             raise MixlensError(f"{len(matching)} runs have {point}: choose one from {self.axes}")
-        [(place, run)], task = matching, self._task
+        [(place, run)] = matching
+        task = given = task_at(place, self._task)
         if task is None and run.task is not None:
             task = open_task(run.task)
         series = series_of(run.path, self._reader.for_run(run.config), task)
@@ -95,11 +102,11 @@ class Sweep:
         if self._bare:
             series = series.bare()
         notes: tuple[str, ...] = ()
-        if run.task is not None and self._task is not None and series.trained_on is None:
+        if run.task is not None and given is not None and series.trained_on is None:
             # The given task may be there to replace one that can't be read.
             with suppress(MixlensError):
                 listed = describe_task(open_task(run.task))
-                notes = other_task_notes(listed, describe_task(self._task))
+                notes = other_task_notes(listed, describe_task(given))
         problems = _misplaced(place, series) if (self.path / "study.toml").is_file() else []
         if problems and not self._reader.inspecting:
             raise MixlensError(problems[0])
@@ -108,6 +115,22 @@ class Sweep:
             series, notes=(*series.notes, *notes), problems=(*series.problems, *problems)
         )
         return series if self._max_checkpoints is None else series.thinned(self._max_checkpoints)
+
+    def require_shared_task(self) -> None:
+        """Refuse one task for all runs, where an axis may change the task and nothing records it."""
+        settings = {*ModelConfig.model_fields, *TrainConfig.model_fields}
+        varied = (axis for axis, values in self.axes.items() if len(values) > 1)
+        axis = next((a for a in varied if a not in settings and not a.endswith("seed")), None)
+        if axis is None:
+            return
+        unknown = (run for run in open_runs(self) if isinstance(run, Series) and run.task is None)
+        digests = {(run.trained_on or {}).get("digest") for run in unknown}
+        if None in digests or len(digests) > 1:
+            raise MixlensError(
+                f"these runs differ in {axis}, so they may have trained on different tasks: give "
+                f"open_sweep a function, as task=lambda {axis}: …, or a command --task "
+                "MODULE:FUNCTION. If they do share one, let the function return that"
+            )
 
     def thinned(self, count: int) -> "Sweep":
         """The same runs, each with fewer checkpoints, as in `Series.thinned`.
@@ -137,6 +160,26 @@ class Sweep:
         names = "".join(f"{applied.name} on " for applied in reversed(self._applied))
         bare = ", bare" if self._bare else ""
         return f"{names}Sweep({str(self.path)!r}, {len(self)} runs, axes={self.axes}{bare})"
+
+
+def task_at(point: Point, tasks: Tasks) -> Task | None:
+    """A function gets the axes that it names, or all if it takes `**axes`."""
+    if not is_function(tasks):
+        return tasks
+    parameters = inspect.signature(tasks).parameters
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    named = {axis: value for axis, value in point.items() if takes_all or axis in parameters}
+    try:
+        inspect.signature(tasks).bind(**named)
+    except TypeError as error:
+        raise MixlensError(
+            f"the function that gives the task is {error}, but the axes are: {brief(point) or 'none'}"
+        ) from None
+    return require_task(tasks(**named))
+
+
+def is_function(tasks: Tasks) -> TypeIs[Callable[..., Task]]:
+    return isinstance(tasks, type) or (callable(tasks) and not isinstance(tasks, Task))
 
 
 def open_runs(source: Series | Sweep) -> list[Series | MixlensError]:
@@ -206,7 +249,7 @@ def is_sweep(path: Path) -> bool:
 def open_sweep(
     folder: PathLike,
     config: Any = None,
-    task: Task | None = None,
+    task: Tasks = None,
     loader: Loader | None = None,
     *,
     trust: bool = False,
@@ -223,7 +266,9 @@ def open_sweep(
         folder: the folder, or the manifest's file.
         config: the configuration of checkpoints that don't store one, as in `load_checkpoint`. It
             applies to every run, and replaces the manifest's.
-        task: the task of every run. It replaces the manifest's.
+        task: a function from a run's axes to its task, as `lambda n, seed: MyTask(n)`. It gets the
+            axes that it names. Or one task for all, if the runs differ only in seeds and in
+            fields of `ModelConfig` and `TrainConfig`. It replaces the manifest's.
         loader: your own function from a `Path` to a predictor, for any other format.
         trust: also open pickles that can run code. Only for files whose author you trust.
 
@@ -241,7 +286,7 @@ def open_sweep(
     return sweep_of(Path(folder).expanduser(), reader, task)
 
 
-def sweep_of(path: Path, reader: Reader, task: Task | None) -> Sweep:
+def sweep_of(path: Path, reader: Reader, task: Tasks) -> Sweep:
     if not path.exists():
         raise MixlensError(f"{path} doesn't exist")
     manifest = path if path.is_file() else path / MANIFEST
@@ -252,17 +297,19 @@ def sweep_of(path: Path, reader: Reader, task: Task | None) -> Sweep:
         raise MixlensError(
             f"{path} is not a sweep: name its folders like n=64, or list them in {MANIFEST}"
         )
-    points, runs = _aligned([point for point, _ in entries]), [run for _, run in entries]
+    points, runs = aligned([point for point, _ in entries]), [run for _, run in entries]
     seen: dict[frozenset[object], _Run] = {}
     for point, run in zip(points, runs, strict=True):
         if (first := seen.setdefault(frozenset(point.items()), run)) is not run:
             raise MixlensError(
                 f"{first.path} and {run.path} both have {point}: add an axis that tells them apart"
             )
+    if task is not None and not is_function(task):
+        Sweep(path, points, runs, reader, None).require_shared_task()
     return Sweep(path, points, runs, reader, task)
 
 
-def _aligned(points: list[Point]) -> list[Point]:
+def aligned(points: list[Point]) -> list[Point]:
     """Points with the same axes, and each axis all numbers or all text."""
     for point in points:
         if point.keys() != points[0].keys():
@@ -372,16 +419,19 @@ def _number_or_text(text: str) -> AxisValue:
 
 
 def open_with_notes(
-    name: str, reader: Reader, task: Task | None
+    name: str, reader: Reader, tasks: Tasks
 ) -> tuple[Loaded | Series | Sweep, KnownTask]:
     """As `open_any`, but a single model comes with notes on how it was read."""
     path = Path(name).expanduser()
+    if os.path.exists(path) and is_sweep(path):
+        return sweep_of(path, reader, tasks), KnownTask(None)
+    # One run of a sweep, or one of its checkpoints, has its axes in the names of its folders.
+    axes = {axis: v for part in path.absolute().parts for axis, v in _point_in(part).items()}
+    task = task_at(axes, tasks)
     if hub.is_pattern(name):
         return series_of(name, reader, task), KnownTask(None)
     if not os.path.exists(path):
         return reader.open(name), KnownTask(task)
-    if is_sweep(path):
-        return sweep_of(path, reader, task), KnownTask(None)
     if (series := find_series(path, reader, task)) is not None:
         return series, KnownTask(None)
     loaded = reader.open(path)
@@ -396,9 +446,10 @@ def open_with_notes(
 def open_any(
     name: str,
     config: Any = None,
-    task: Task | None = None,
+    task: Tasks = None,
     trust: bool = False,
     *,
+    loader: Loader | None = None,
     over_steps: bool = False,
 ) -> tuple[Any, Task | None]:
     """A model with its task if known, or a `Series` or `Sweep`, which carry their own, and None.
@@ -407,12 +458,14 @@ def open_any(
     include the notes on how the models were read. A repository on the hub stands for its main
     branch, but with `over_steps` for its series.
     """
-    reader = Reader(config, trust=trust, quiet=True)
+    reader = Reader(config, loader, trust=trust, quiet=True)
     if over_steps and hub.is_hub_name(name) and "@" not in name:
-        return series_of(name, reader, task), None
+        return series_of(name, reader, task_at({}, task)), None
     source, known = open_with_notes(name, reader, task)
     if not isinstance(source, Loaded):
         return source, None
+    if not isinstance(source.model, torch.nn.Module):  # a plain function can't carry its task
+        return series_of(name, reader, known.task), None
     model = source.model_with_origin()
     remember(model, replace(origin_of(model), own_task=known.task))
     return model, known.task

@@ -223,6 +223,13 @@ def _mentions(table: Any, names: set[str]) -> bool:
     return bool(table.keys() & names) or any(_mentions(value, names) for value in inner)
 
 
+def named_tasks(name: str) -> Any:
+    """What a user names on a command line: a task's file, or by `module:name` a task or a function."""
+    if re.match(IMPORT_PATH, name) and not os.path.exists(name):
+        return imported(name)
+    return open_task(name, imports=True)
+
+
 def open_task(path: PathLike, *, imports: bool = False) -> Task:
     """The task of a TOML or JSON file: a table `[task]` or its keys alone, or a run's `task.json`.
 

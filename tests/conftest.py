@@ -1,5 +1,8 @@
 import gc
 import json
+import os
+import shutil
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -48,6 +51,21 @@ def close_figures():
     from matplotlib import pyplot
 
     pyplot.close("all")
+
+
+@pytest.fixture
+def compile_latex(tmp_path):
+    if not shutil.which("pdflatex") and not os.environ.get("MIXLENS_REQUIRE_LATEX"):
+        pytest.skip("pdflatex isn't installed")
+
+    def run(body):
+        start = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+        (tmp_path / "paper.tex").write_text(rf"{start}{body}\end{{document}}", encoding="utf-8")
+        command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper.tex"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, errors="replace")
+        assert done.returncode == 0, done.stdout
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -85,6 +85,9 @@ def _leaders_by_context(fit: xr.Dataset) -> str:
 def _weight_table(result: xr.Dataset) -> pd.DataFrame:
     """A column for each mechanism's weight, and one that names the weights that fail a control."""
     weights = result["weight"].to_dataset("mechanism")
+    for end in ("low", "high") if "weight_low" in result else ():
+        ends = result[f"weight_{end}"].to_dataset("mechanism")
+        weights = weights.assign({f"{name}_{end}": values for name, values in ends.items()})
     shown = ["leader", "r2", *weights.data_vars, "ood_kl", "predicted_ood_kl"]
     if "failed_control" in result:
         names, failed = result["mechanism"].values, result["failed_control"]

@@ -22,6 +22,7 @@ from mixlens.interp.axes import (
     finished_only,
     last_checkpoint,
     last_step,
+    run_axes,
 )
 from mixlens.interp.circuits.checking import ALPHA
 from mixlens.interp.declaring import analysis
@@ -130,11 +131,16 @@ def check_tables(
 
 def hypothesis_summary(result: xr.Dataset) -> Summary:
     def clause(run: xr.Dataset) -> str:
-        if "hypothesis" not in run.coords:
-            return f"the hypothesis is {run['verdict'].item()}"
-        pairs = zip(run["hypothesis"].values.flat, run["verdict"].values.flat, strict=True)
-        return brief((f"“{name}” is {verdict}" for name, verdict in pairs), MOST_RUNS)
+        names = run["hypothesis"].values.flat if "hypothesis" in run.coords else [None]
+        verdicts = []
+        for name, verdict, reason in zip(
+            names, run["verdict"].values.flat, run["reason"].values.flat, strict=True
+        ):
+            words = f"the hypothesis is {verdict}" if name is None else f"“{name}” is {verdict}"
+            verdicts.append(f"{words} ({reason})" if reason and one_run else words)
+        return brief(verdicts, MOST_RUNS)
 
+    one_run = all(result.sizes[axis] == 1 for axis in run_axes(result, seeds=None))
     text = of_each_run(final_verdicts(result), "verdict", "Verdicts", clause)
     return Summary(text, _verdict_table(result))
 

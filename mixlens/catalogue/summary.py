@@ -7,7 +7,7 @@ import html
 import math
 import re
 import textwrap
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mixlens.errors import brief
+from mixlens.errors import brief, require_choice
 from mixlens.report.wording import acronyms_spelled_out
 
 WIDTH = 100
@@ -27,20 +27,9 @@ _THINNED, _ROWS_IF_THINNED = ("step", "context", "distance"), 30
 _RANKED_BY = ("effect", "attribution", "specialization")
 _MOST_LINES = 90  # for further blocks of columns, after the first two
 _TEXT_WIDTH, _LABELS_WIDTH, _MOST_CHARACTERS, _GAP = 38, 58, 300, 2
-_MOST_SHARED = 12
+_MOST_SHARED, _MOST_INTERVALS = 12, 4
 _INTERVAL = " [low, high]"
 _ELSEWHERE = "All rows are in `.table`, in a command's --json and in the CSV files."
-_LATEX = {
-    **{character: "\\" + character for character in "&%$#_{}"},
-    # After the \\ that ends a row, LaTeX would take [ or * for an argument.
-    **{character: f"{{{character}}}" for character in "[*"},
-    **{character: f"${character}$" for character in "<>|"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "²": "$^2$",
-    "−": "$-$",
-}
 
 Columns = dict[str, list[str]]
 """A table as text: the cells under each heading."""
@@ -88,18 +77,22 @@ class Summary:
         after = f"<p>{html.escape(_left_out(omitted))}</p>" if omitted else ""
         return f"{before}{table}{after}"
 
-    def to_latex(self) -> str:
-        """Every row of the table as a `tabular`, for a document that loads `booktabs`."""
+    def to_latex(self, columns: Sequence[str] | None = None) -> str:
+        """Every row of the table as a `tabular`, for a document that loads `booktabs`.
+
+        An estimate and its interval are rounded to the first digit of half of the interval's width.
+        Other numbers have three digits, counted from their column's largest.
+
+        Args:
+            columns: those of `table` to keep, in this order. Each comes with its interval.
+        """
+        from mixlens.catalogue.latex import tabular
+
         frame = self.table.rename(columns=str)
-        columns, numeric = _cells(frame, self.labels), _numeric(frame)
-        alignment = "".join("r" if name in numeric else "l" for name in columns)
-        heading, *rows = (
-            " & ".join(" ".join(cell.split()).translate(str.maketrans(_LATEX)) for cell in row)
-            + r" \\"
-            for row in (columns, *zip(*columns.values(), strict=True))
-        )
-        start = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", heading, r"\midrule"]
-        return "\n".join([*start, *rows, r"\bottomrule", r"\end{tabular}", ""])
+        for name in columns or ():
+            require_choice("a column", name, list(frame))
+        wanted = [name + end for name in columns or () for end in ("", "_low", "_high")]
+        return tabular(frame.filter(wanted) if columns else frame, self.labels)
 
 
 def wrapped(text: str, indent: str = "") -> str:
@@ -145,6 +138,9 @@ def _for_screen(
     frame = frame.rename(columns=str)
     keys = [name for name in frame if name in labels]
     shown, omitted = (frame, []) if all_rows else _fewer_rows(frame, keys)
+    ends = [name for name in shown if name.endswith(("_low", "_high")) and name not in keys]
+    if len(shown) > 1 and len(ends) > 2 * _MOST_INTERVALS:
+        shown, omitted = shown.drop(columns=ends), [*omitted, "the intervals"]
     columns = _cells(shown, keys)
     if any(len(cell) > _MOST_CHARACTERS for cells in columns.values() for cell in cells):
         omitted.append("the ends of long texts")

@@ -33,7 +33,7 @@ from mixlens.studies.outputs import (
     require_same_source,
     write_analysis,
 )
-from mixlens.tasks.task_files import open_task
+from mixlens.tasks.task_files import imported, named_tasks
 from mixlens.written import OutputFolder
 
 # A study's metrics that ignore answers, and so give way to the default when --answers is given.
@@ -92,10 +92,13 @@ def analyse(
 
     out = None if flags["out"] is None else OutputFolder(flags["out"], flags["overwrite"])
     earlier = None if out is None else earlier_result(out, name)
-    task = flags["task"] and open_task(flags["task"], imports=True)
+    task = flags["task"] and named_tasks(flags["task"])
+    loader = flags["loader"] and imported(flags["loader"])
     over_steps = "checkpoints" in values
     with bar("loading the model"):
-        source, task = open_any(path, flags["config"], task, flags["trust"], over_steps=over_steps)
+        source, task = open_any(
+            path, flags["config"], task, flags["trust"], loader=loader, over_steps=over_steps
+        )
         measurement = measurement.fitted(limits_of(source, task))
     if out is not None and earlier is not None:
         require_same_source(out, name, earlier, source, measurement)

@@ -21,6 +21,7 @@ from mixlens.cli.flags import (
     CONFIG,
     DEVICE,
     JSON,
+    LOADER,
     OUT,
     OVERWRITE,
     PATH_HELP,
@@ -65,7 +66,7 @@ def analysis_command(name: str, entry: Entry) -> Command:
         body, flags, details = _hypothesis, [_HYPOTHESES, *flags], _EXIT_STATUS_HELP
     if any("--tokens" in flag.opts for flag in flags):
         flags.append(_COLUMN)
-    flags += [TASK, CONFIG, TRUST, DEVICE, _JOBS, SCHEDULER, OUT, OVERWRITE, JSON]
+    flags += [TASK, CONFIG, LOADER, TRUST, DEVICE, _JOBS, SCHEDULER, OUT, OVERWRITE, JSON]
     about = _PHASE_DIAGRAM if name == "phase-diagram" else _about(entry)
     return Command(
         name,

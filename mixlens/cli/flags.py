@@ -9,7 +9,14 @@ PATH_HELP = (
     "@REVISION, or @* for its steps."
 )
 
-TASK = Option(["--task"], type=Path, metavar="FILE", help="The task that the model was trained on.")
+TASK = Option(
+    ["--task"],
+    metavar="FILE",
+    help="The task that the model was trained on; or MODULE:FUNCTION, from a run's axes to its task.",
+)
+LOADER = Option(
+    ["--loader"], metavar="MODULE:FUNCTION", help="Your own function from a file's path to a model."
+)
 CONFIG = Option(
     ["--config"],
     type=Path,

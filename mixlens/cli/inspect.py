@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from mixlens.cli.flags import CONFIG, JSON, PATH_HELP, TASK, TRUST
+from mixlens.cli.flags import CONFIG, JSON, LOADER, PATH_HELP, TASK, TRUST
 from mixlens.errors import MixlensError, MixlensWarning
 
 if TYPE_CHECKING:
@@ -25,8 +25,12 @@ _KINDS = ("d_vocab", "d_vocab_out", "attn_only", "act_fn", "normalization_type",
 _ROTARY = ("rotary_dim", "rotary_base", "rotary_adjacent_pairs")
 
 
-@click.command(params=[click.Argument(["path"]), CONFIG, TASK, TRUST, JSON], epilog=PATH_HELP)
-def inspect(path: str, config: Path | None, task: Path | None, trust: bool, as_json: bool) -> None:
+@click.command(
+    params=[click.Argument(["path"]), CONFIG, TASK, LOADER, TRUST, JSON], epilog=PATH_HELP
+)
+def inspect(
+    path: str, config: Path | None, task: str | None, loader: str | None, trust: bool, as_json: bool
+) -> None:
     """Show the architecture, the steps and the task, and what was left out.
 
     Reads every checkpoint, and names those that are damaged, repeat another or belong to
@@ -36,12 +40,14 @@ def inspect(path: str, config: Path | None, task: Path | None, trust: bool, as_j
     from mixlens.models.loading.reader import Reader
     from mixlens.models.series import Series
     from mixlens.models.sweep import Sweep, open_with_notes
-    from mixlens.tasks.task_files import open_task
+    from mixlens.tasks.task_files import imported, named_tasks
 
     with warnings.catch_warnings(), bar("reading the checkpoints"):
         warnings.simplefilter("ignore", MixlensWarning)  # The records say it all, and in full.
-        given = None if task is None else open_task(task, imports=True)
-        reader = Reader(config, trust=trust, quiet=True, inspecting=True)
+        given = None if task is None else named_tasks(task)
+        reader = Reader(
+            config, loader and imported(loader), trust=trust, quiet=True, inspecting=True
+        )
         source, known = open_with_notes(path, reader, given)
         if isinstance(source, Sweep):
             records = _of_sweep(source)
@@ -64,12 +70,12 @@ def _of_model(loaded: "Loaded", task: "Task | None") -> Record:
     from mixlens.models.lens_config import REAL_INPUT
     from mixlens.tasks.storage import describe_task
 
-    pretrained = loaded.layout == "Hugging Face"
+    own_pass = loaded.layout in ("Hugging Face", "a loader")
     return {
         "format": loaded.layout,
         **(loaded.revision.record() if loaded.revision else {}),
         "config": loaded.config.origin,
-        **(_of_own_pass(loaded) if pretrained else _of_config(loaded.model.cfg)),
+        **(_of_own_pass(loaded) if own_pass else _of_config(loaded.model.cfg)),
         **({REAL_INPUT: True} if has_real_input(loaded.model) else {}),
         "parameters": loaded.n_parameters,
         "tokenizer": getattr(loaded.model, "tokenizer", None) is not None,
@@ -106,7 +112,7 @@ def _of_series(series: "Series") -> Record:
 
     model: Record = {}
     notes, left_out = list(series.notes), list(series.left_out)
-    problems, errors, first_with = list(series.problems), [], dict[str | None, int]()
+    problems, errors, first_with = list(series.problems), [], dict[str, int]()
     for step in series.steps[-1:] if series.hub_name else series.steps:
         try:
             loaded = series.read(step)
@@ -118,11 +124,11 @@ def _of_series(series: "Series") -> Record:
         left_out += loaded.left_out
         described = _of_model(loaded, series.task)
         changed = [k for k in (*_SIZES, *_KINDS) if described.get(k) != model.get(k)]
-        same_way = ("runs_as_itself" in model) == ("runs_as_itself" in described)
-        if model and changed and same_way:
+        if model and changed:
             problems.append(f"step {step}: another {', '.join(changed)} than the step before")
         model = described
-        if (twin := first_with.setdefault(weights_digest(loaded.model), step)) != step:
+        digest = weights_digest(loaded.model) or str(step)
+        if (twin := first_with.setdefault(digest, step)) != step:
             problems.append(f"step {step}: same weights as step {twin}")
         del loaded
     if not model:

@@ -14,9 +14,9 @@ from mixlens.errors import MixlensError
 def report(folder: Path, overwrite: bool) -> None:
     """Write DIR/report.html: one page that works offline, with findings, figures and data.
 
-    DIR is a study's folder, or a command's --out.
+    DIR is a study's folder, a command's --out, or the folder that trackers share.
     """
-    from mixlens.report.page import write_report
+    from mixlens.studies.reporting import write_report
 
     print(write_report(folder, overwrite=overwrite))
 

@@ -20,7 +20,7 @@ from mixlens import interp
 from mixlens.catalogue.analyses import all_entries, summary
 from mixlens.catalogue.summary import Summary
 from mixlens.errors import MixlensError, first_line
-from mixlens.files import PathLike, read_table, read_text, without_folders
+from mixlens.files import read_table, read_text, without_folders
 from mixlens.interp.results import load_result, provenance, with_settings
 from mixlens.interp.tables import troubles
 from mixlens.report.explorer import explorer_data
@@ -123,28 +123,6 @@ _OLD_VERDICTS = (
     "An earlier version of mixlens gave these verdicts, by other rules: run the study again to "
     "judge them by today's."
 )
-
-
-def write_report(folder: PathLike, *, overwrite: bool = False) -> Path:
-    """Write `report.html`: one offline page that a colleague can read alone.
-
-    It says what was trained and what was found, shows the model at any chosen checkpoint, and holds
-    the figures and tables for download.
-
-    Args:
-        folder: the folder of a study, or of any command's `--out`. Its `results/*.nc` are read.
-        overwrite: also replace a `report.html` that mixlens didn't write, or that was changed since.
-
-    Returns:
-        The path of the page.
-
-    Example:
-        >>> result = ml.loss(ml.circuits.induction_model(), ml.MarkovMixture(), n_sequences=20)
-        >>> _ = ml.save_result(result, "out/results/loss.nc")
-        >>> ml.write_report("out").name
-        'report.html'
-    """
-    return report_into(OutputFolder(Path(folder), overwrite))
 
 
 def report_into(out: OutputFolder) -> Path:

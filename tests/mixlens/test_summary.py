@@ -51,18 +51,39 @@ def test_a_users_text_stays_text_in_html(others):
 def test_latex_has_every_row_with_its_names_escaped():
     said = ml.summary(knockouts(**{"*.3": 0.5, "[a_b] 5% & \\x": -1.25}))
     assert said.to_latex().splitlines() == [
-        r"\begin{tabular}{llr}",
+        r"\begin{tabular}{lrr}",
         r"\toprule",
-        r"part & effect {[}low, high] & baseline \\",
+        r"part & effect & baseline \\",
         r"\midrule",
-        r"{*}.3 & 0.5000 {[}0.2500, 0.7500] & 1.5000 \\",
-        r"{[}a\_b] 5\% \& \textbackslash{}x & -1.2500 {[}-1.5000, -1.0000] & 1.5000 \\",
+        r"{}*.3 & $0.5$ $[0.2, 0.8]$ & $1.50$ \\",
+        r"{}[a\_b] 5\% \& {\textbackslash}x & $-1.2$ $[-1.5, -1.0]$ & $1.50$ \\",
         r"\bottomrule",
         r"\end{tabular}",
     ]
     many = ml.summary(knockouts(**{f"part {i}": i / 7 for i in range(100)}))
     assert many.to_latex().count(r"\\") == 101
     assert "the 40 rows whose effect is nearest to 0" in many._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("value", "low", "high", "cell"),
+    [
+        (0.71234, 0.6912, 0.7336, "$0.71$ $[0.69, 0.73]$"),
+        (0.00213, 0.0018, 0.0025, "$0.0021$ $[0.0018, 0.0025]$"),
+        (-0.001, -0.052, 0.049, "$0.00$ $[-0.05, 0.05]$"),
+        (46.37, 40.2, 53.9, "$46$ $[40, 54]$"),
+        (2.5, 1.25, float("inf"), r"$2.50$ $[1.25, \infty]$"),
+    ],
+)
+def test_latex_rounds_an_estimate_to_its_precision(value, low, high, cell):
+    said = ml.summary(xr.Dataset({"size": value, "size_low": low, "size_high": high}))
+    assert said.to_latex(["size"]).splitlines()[4] == cell + r" \\"
+
+
+@pytest.mark.slow
+def test_any_name_compiles(compile_latex):
+    names = ["*.3", "[a_b] 5% & \\x", '~^#${}<>|"', "α ≥ β × ‖γ‖ → é", r"\input{/no/such/file}"]
+    compile_latex(ml.summary(knockouts(**dict.fromkeys(names, 0.5))).to_latex())
 
 
 def test_other_data_get_the_range_of_their_first_variable():
