@@ -191,12 +191,14 @@ _ENTRIES = [
     ),
     Entry(
         "hypothesis",
-        lambda: catalogue.hypotheses.check_tables,
+        lambda: ml.circuits.check,
         "Circuit hypotheses",
         summary=lambda: catalogue.hypotheses.hypothesis_summary,
         plots=lambda: [figures.hypotheses.hypothesis_figures],
         main="verdict",
         details={"criterion": "value"},
+        about="Test circuit hypotheses.",
+        stating=lambda: catalogue.hypotheses.from_tables,
         recorded_as="check",
     ),
     Entry(

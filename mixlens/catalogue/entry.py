@@ -54,6 +54,8 @@ class Entry:
         length_is_of_prompts: whether the option `length` must fit the model's context.
         read_parts: takes an option that names parts and a model's shape, and refuses absent ones.
         in_study: from the options, those that a study changes in order to draw more.
+        stating: its keyword parameters are further options. It turns them into arguments of the
+            analysis that a settings file can't hold.
         reading: its keyword parameters are further options, which change how the result is read
             and not how it is computed. It records them in the result's provenance.
         recorded_as: the "analysis" in its results' provenance; by default `command`, with underscores.
@@ -79,6 +81,7 @@ class Entry:
     length_is_of_prompts: bool = True
     read_parts: Lazy[Callable[[Any, Any], object]] = lambda: catalogue.parts.ablated
     in_study: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
+    stating: Lazy[Callable[..., Mapping[str, Any]]] | None = None
     reading: Lazy[Callable[..., xr.Dataset]] | None = None
     recorded_as: str = ""
     others: Sequence[str] = ()

@@ -1,13 +1,12 @@
 """Circuit hypotheses as tables of a file, and the summaries of circuits."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import pandas as pd
 import xarray as xr
-from annotated_types import Gt, Lt
 
 from mixlens.catalogue.sentences import (
     MOST_RUNS,
@@ -24,25 +23,7 @@ from mixlens.interp.axes import (
     last_step,
     run_axes,
 )
-from mixlens.interp.circuits.checking import ALPHA
-from mixlens.interp.declaring import analysis
-from mixlens.interp.inputs.batches import Data, Tokens
-from mixlens.interp.inputs.options import (
-    DRAWS,
-    N_SEQUENCES,
-    Counterfactual,
-    Draws,
-    Seed,
-    Sequences,
-    Token,
-)
-from mixlens.interp.inputs.parts import PartSet
-from mixlens.interp.inputs.positions import Positions
-from mixlens.interp.interventions.replacements import Ablation
-from mixlens.interp.lift import Source
-from mixlens.interp.scoring import Metric
 from mixlens.interp.tables import table
-from mixlens.signatures import Count
 
 Table = dict[str, object]
 
@@ -55,78 +36,16 @@ KINDS = {
 }
 
 
-@analysis()
-def check_tables(
-    model: Source,
-    data: Data | None = None,
-    *,
-    hypothesis: list[Table] | Table,
-    circuit: str | list[object] | Table | None = None,
-    alpha: Annotated[float, Gt(0), Lt(0.5)] = ALPHA,
-    held_out: bool = False,
-    ablation: Ablation = "mean",
-    keep: PartSet | Sequence[str] | None = None,
-    metric: Metric | None = None,
-    positions: Positions = None,
-    labels: Tokens | None = None,
-    answers: Tokens | None = None,
-    reference: Data | Counterfactual | None = None,
-    pad_token: Token | None = None,
-    bos: bool | None = None,
-    batch_size: Count | None = None,
-    draws: Draws = DRAWS,
-    n_sequences: Sequences = N_SEQUENCES,
-    seed: Seed = 0,
-) -> xr.Dataset:
-    """Test circuit hypotheses.
+def from_tables(
+    *, hypothesis: list[Table] | Table, circuit: str | list[object] | Table | None = None
+) -> dict[str, Any]:
+    """The argument `hypothesis` of `check`, from what a file can hold.
 
     Args:
-        model: a model, or a `Series` or a `Sweep` of them.
-        data: a task to sample, or prompts as tokens or text. By default a run's own task.
         hypothesis: tables, each with a `kind`, that kind's arguments, and optionally a `name`.
         circuit: for the hypotheses that name none.
-        alpha: the chance that any interval of a run misses, shared out by Bonferroni's rule.
-        held_out: of given prompts, test only the half that `discover` with this seed doesn't search.
-        ablation: what replaces a part's output: its "mean" over the reference, its output on another
-            sequence ("resample") or on the "counterfactual", "matched_noise", N(0, 1) "noise" or "zero".
-        keep: parts that are never ablated; "mlps" is all MLPs.
-        metric: "loss", "kl" from the intact model, "kl_truth", "accuracy", "logit_diff" or
-            "prob_diff". By default "loss", and with `answers` "logit_diff".
-        positions: the positions that are scored, such as "9:13", -1 or "50%:". By default all, and
-            for "logit_diff" the last.
-        labels: targets in place of the next tokens, with -100 for none.
-        answers: the pair (right, wrong) for "logit_diff" and "prob_diff", or a pair for each prompt.
-        reference: the data that means and resampled outputs come from; by default `data`. For
-            counterfactual ablation, a prompt for each prompt, or "component" or "shuffled".
-        pad_token: a token that is padding, or -1 for none. By default the tokenizer's own.
-        bos: whether text gets the tokenizer's start token. By default as the tokenizer does.
-        batch_size: prompts in one forward pass; by default as many as suit the memory.
-        draws: how many draws of noise or of resampled outputs are averaged.
-        n_sequences: how many sequences to sample from a task.
-        seed: seeds the sample, any noise, and the resampling behind the intervals.
     """
-    if isinstance(reference, str):
-        require_choice("with a reference, ablation", ablation, ["counterfactual"])
-    return circuits.check(
-        named_hypotheses(hypothesis, circuit),
-        model,
-        data,
-        alpha=alpha,
-        held_out=held_out,
-        ablation=ablation,
-        keep=keep,
-        metric=metric,
-        positions=positions,
-        labels=labels,
-        answers=answers,
-        reference=reference,
-        pad_token=pad_token,
-        bos=bos,
-        batch_size=batch_size,
-        draws=draws,
-        n_sequences=n_sequences,
-        seed=seed,
-    )
+    return {"hypothesis": named_hypotheses(hypothesis, circuit)}
 
 
 def hypothesis_summary(result: xr.Dataset) -> Summary:
@@ -178,7 +97,7 @@ def final_verdicts(result: xr.Dataset) -> xr.Dataset:
 
 
 def read_hypotheses(path: Path) -> dict[str, Any]:
-    """The content of a file of hypotheses: the options of `check_tables`."""
+    """The content of a file of hypotheses: the options of the entry "hypothesis"."""
     content = read_table(path, default="toml")
     tables = content.get("hypothesis")
     tables = [tables] if isinstance(tables, dict) else tables

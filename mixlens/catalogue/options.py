@@ -25,7 +25,7 @@ def options_model(entry: Entry) -> type[Settings]:
     An analysis that takes `mechanisms` also gets `extra`, which names the user's own.
     """
     fields: dict[str, Any] = {}
-    for function in (load() for load in (entry.analysis, entry.reading) if load):
+    for function in (load() for load in (entry.analysis, entry.stating, entry.reading) if load):
         described = descriptions(function)
         for name, parameter in parameters(function).items():
             if kind := plain_type(parameter.annotation):

@@ -47,7 +47,7 @@ QUESTIONS = {
     "Train, and report": "study train report compare inspect",
     "Which algorithm, and when in training": (
         "identify decompose phase-diagram statistics-used implicit-prior context context-phases "
-        "control residuals markov-probes"
+        "control residuals markov-probes emergence"
     ),
     "How well it predicts": "loss kl grammar",
     "Which heads and neurons matter": "knockout screen attribute specialization best-specialization",

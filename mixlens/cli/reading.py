@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mixlens.catalogue.sentences import plural
 from mixlens.cli import printing
 from mixlens.errors import MixlensError, brief, require_choice
 from mixlens.interp.inputs.columns import Kind
@@ -58,7 +59,7 @@ def _columns_by_kind(columns: Sequence[str], files: Mapping[str, str]) -> dict[K
 
 
 def _counted(n: int, noun: str) -> str:
-    return f"{n:,} {noun}" if n == 1 else f"{n:,} {noun}s"
+    return f"{n:,} {plural(noun, n)}"
 
 
 def _span(sizes: list[int], noun: str) -> str:

@@ -46,19 +46,7 @@ _COMPARE = [
 
 
 @click.command(params=[*_COMPARE, OUT, OVERWRITE, JSON])
-def compare(
-    path: Path,
-    axis: str | None,
-    of: str | None,
-    variables: tuple[str, ...],
-    baseline: str | None,
-    only: tuple[str, ...],
-    paired_by: str | None,
-    alpha: float | None,
-    out: Path | None,
-    overwrite: bool,
-    as_json: bool,
-) -> None:
+def compare(path: Path, out: Path | None, overwrite: bool, as_json: bool, **given: Any) -> None:
     """How a result differs between the values of an axis, paired by seed and corrected for all tests.
 
     PATH is a result's .nc file, or a study's folder. AXIS is the axis to compare along, as
@@ -75,24 +63,16 @@ def compare(
     from mixlens.written import OutputFolder
 
     stated: dict[str, Any] = {}
-    if axis is None:
+    if given["axis"] is None:
         if not (table := study_table(path, NAME)):
             raise MixlensError(f"name the axis to compare, as in: compare {path} weight_decay")
         stated = parse_options(table)
     kept = {}
-    for dim, equals, values in (text.partition("=") for text in only):
+    for dim, equals, values in (text.partition("=") for text in given["only"]):
         if not equals:
             raise MixlensError(f"--only {dim} must be DIM=VALUES, as step=last")
         kept[dim] = values.split(",")
-    given = {
-        "axis": axis,
-        "of": of,
-        "variables": list(variables) or None,
-        "baseline": baseline,
-        "only": stated.get("only", {}) | kept,
-        "paired_by": paired_by,
-        "alpha": alpha,
-    }
+    given |= {"variables": list(given["variables"]) or None, "only": stated.get("only", {}) | kept}
     chosen = stated | {key: value for key, value in given.items() if value is not None}
     name = chosen.pop("of", None)
     if path.is_dir():

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from mixlens.studies.document import Document
     from mixlens.studies.plan import Study
 
+Flags = dict[str, Any]
+"""The values of `_TRAINING_FLAGS`, by name."""
 _TRAINING_FLAGS = [
     Option(
         ["--set", "assignments"],
@@ -53,18 +55,7 @@ _TRAINING_FLAGS = [
         ),
     ]
 )
-def study(
-    name: str,
-    out: Path | None,
-    assignments: tuple[str, ...],
-    jobs: int | None,
-    stack: int | None,
-    device: str | None,
-    scheduler: str | None,
-    overwrite: bool,
-    as_json: bool,
-    dry_run: bool,
-) -> int:
+def study(name: str, out: Path | None, dry_run: bool, **flags: Any) -> int:
     """Train a sweep, analyse it, draw the figures and print the findings.
 
     Give the name of a built-in study, a study file or a study's folder.
@@ -72,17 +63,16 @@ def study(
     The same command continues a study that was interrupted. The study in DIR keeps its seeds, steps
     and analyses, unless you add --overwrite. Exit status 1: a run failed.
     """
-    from mixlens.studies.running import default_out, require_counts
+    from mixlens.studies.running import default_out
 
-    require_counts(jobs, stack)
-    document = _read(name, assignments, device)
+    document = _read(name, flags)
     out = out or default_out(name, document)
-    plan = _plan(document, out, overwrite)
+    plan = _plan(document, out, flags["overwrite"])
     if dry_run:
         click.echo(plan.to_toml().encode(), nl=False)  # a TOML file is UTF-8, whatever the locale
-        _print_estimate(plan, jobs, stack)
+        _print_estimate(plan, flags["jobs"], flags["stack"])
         return 0
-    return _carry_out(plan, out, jobs, stack, scheduler, overwrite, as_json, analyse=True)
+    return _carry_out(plan, out, flags, analyse=True)
 
 
 @click.command(
@@ -92,54 +82,46 @@ def study(
         *_TRAINING_FLAGS,
     ]
 )
-def train(
-    name: str | None,
-    out: Path | None,
-    assignments: tuple[str, ...],
-    jobs: int | None,
-    stack: int | None,
-    device: str | None,
-    scheduler: str | None,
-    overwrite: bool,
-    as_json: bool,
-) -> int:
+def train(name: str | None, out: Path | None, **flags: Any) -> int:
     """Train without analysing. Without a sweep or a scheduler, DIR itself becomes the series.
 
     Give a study, or the folder of a run to extend.
     """
     from mixlens.models.training import loop as training
     from mixlens.studies.document import run_document
-    from mixlens.studies.running import default_out, require_counts
+    from mixlens.studies.running import default_out
 
-    require_counts(jobs, stack)
     stored = run_document(Path(name)) if name else None
-    document = _read(stored or name or {"analyses": {}}, assignments, device)
-    sweep = bool(document["sweep"] or scheduler)
+    document = _read(stored or name or {"analyses": {}}, flags)
+    sweep = bool(document["sweep"] or flags["scheduler"])
     if out is None and name and (stored or sweep):
         out = Path(name) if stored else default_out(name, document)
     if out is None:
         raise MixlensError("say where to train with --out DIR")
-    if stored and scheduler:
+    if stored and flags["scheduler"]:
         raise MixlensError(f"{name} is a single run, which trains here: drop --scheduler")
     if sweep:
-        plan = _plan(document, out, overwrite)
-        return _carry_out(plan, out, jobs, stack, scheduler, overwrite, as_json, analyse=False)
+        plan = _plan(document, out, flags["overwrite"])
+        return _carry_out(plan, out, flags, analyse=False)
     run = _plan(document).runs[0]
     try:
         series = training.train(run.task, out, model=run.model, **run.recipe.model_dump())
     except KeyboardInterrupt:
         _say_how_to_continue(out)
         raise
-    print(json.dumps([{"step": step} for step in series.steps]) if as_json else _wrapped(series))
+    steps = [{"step": step} for step in series.steps]
+    print(json.dumps(steps) if flags["as_json"] else _wrapped(series))
     return 0
 
 
-def _read(source: Any, assignments: tuple[str, ...], device: str | None) -> "Document":
+def _read(source: Any, flags: Flags) -> "Document":
     from mixlens.studies.document import parse_assignment, read_document
+    from mixlens.studies.running import require_counts
 
-    overrides = dict(map(parse_assignment, assignments))
-    if device:
-        overrides["train.device"] = device
+    require_counts(flags["jobs"], flags["stack"])
+    overrides = dict(map(parse_assignment, flags["assignments"]))
+    if flags["device"]:
+        overrides["train.device"] = flags["device"]
     return read_document(source, overrides)
 
 
@@ -157,17 +139,7 @@ def _plan(document: "Document", out: Path | None = None, overwrite: bool = False
     return plan
 
 
-def _carry_out(
-    plan: "Study",
-    out: Path,
-    jobs: int | None,
-    stack: int | None,
-    scheduler: str | None,
-    overwrite: bool,
-    as_json: bool,
-    *,
-    analyse: bool,
-) -> int:
+def _carry_out(plan: "Study", out: Path, flags: Flags, *, analyse: bool) -> int:
     import pandas as pd
 
     from mixlens.cli import printing
@@ -176,21 +148,14 @@ def _carry_out(
     from mixlens.studies.running import carry_out
 
     try:
-        done = carry_out(
-            plan,
-            out,
-            analyse=analyse,
-            jobs=jobs,
-            stack=stack,
-            client=scheduler,
-            overwrite=overwrite,
-        )
+        how = {name: flags[name] for name in ("jobs", "stack", "overwrite")}
+        done = carry_out(plan, out, analyse=analyse, client=flags["scheduler"], **how)
     except KeyboardInterrupt:
         _say_how_to_continue(out)
         raise
     if done.earlier:
         printing.note(f"The results that were there are kept in {done.earlier}.")
-    if as_json:
+    if flags["as_json"]:
         for result in done.results.values():
             printing.warn(troubles(result))
         rows = map(asdict, done.findings) if done.results else done.sweep.points

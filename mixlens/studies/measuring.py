@@ -94,7 +94,8 @@ class Measurement:
         elif (count := self.options["checkpoints"]) is not None:
             source = source.thinned(count)
         function = self.entry.function  # as catalogue/analyses.py names it
-        key = function.__module__, function.__name__, self._options_for(function)
+        stated = self._options_for(self.entry.stating()) if self.entry.stating else {}
+        key = function.__module__, function.__name__, self._options_for(function) | stated
         cache = Cache(*key) if self.is_cacheable and not inputs else None
         with adjusted(cache=cache), collecting():  # commands and studies show the warnings
             result = function(model=source, **self._arguments() | inputs)
@@ -132,13 +133,18 @@ class Measurement:
         with collecting():
             self.entry.function(model=UntrainedRun(task), **self._arguments())
 
-    def _options_for(self, function: Callable[..., xr.Dataset]) -> dict[str, Any]:
+    def _options_for(self, function: Callable[..., object]) -> dict[str, Any]:
         taken = parameters(function)
         return {name: value for name, value in self.options.items() if name in taken}
 
     def _arguments(self) -> dict[str, Any]:
-        extra = {"mechanisms": self._with_extra} if self.options.get("extra") else {}
-        return self._options_for(self.entry.function) | extra
+        arguments = self._options_for(self.entry.function)
+        if self.entry.stating:
+            stating = self.entry.stating()
+            arguments |= stating(**self._options_for(stating))
+        if self.options.get("extra"):
+            arguments["mechanisms"] = self._with_extra
+        return arguments
 
     def _with_extra(self, task: Task) -> dict[str, Predictor]:
         from mixlens.interp.analyses.mechanisms import named_mechanisms

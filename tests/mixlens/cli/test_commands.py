@@ -130,7 +130,7 @@ def test_every_public_analysis_is_in_the_catalogue():
     analyses = {f for f in public if inspect.isfunction(f) and hasattr(f, "__wrapped__")}
     analyses = {f for f in analyses if inspect.signature(f).return_annotation is xr.Dataset}
     analyses = {f for f in analyses if "result" not in inspect.signature(f).parameters}
-    wrapped = {ml.ablate, ml.knockout, ml.check, ml.information_sharing, ml.phase_diagram}
+    wrapped = {ml.ablate, ml.knockout, ml.information_sharing, ml.phase_diagram}
     wrapped |= {ml.circuits.circuit_model_distance}  # takes a ranking, and `discover` reports it
     assert len(analyses) > 25
     assert analyses - wrapped <= {entry.function for entry in ANALYSES.values()}
