@@ -359,13 +359,15 @@ class MarkovMixture(BuiltInMixture):
         self, tokens: Int[Tensor, "batch pos"]
     ) -> Float[Tensor, "batch pos chain vocab"]:
         require_size("each chain's predictions", tokens.numel() * self.n_chains * self.d_vocab_out)
-        rows = self._row_indices(tokens)
-        return self._state_tokens.spread(self._log_rows.float()[rows])
+        logs = F.embedding(self._row_indices(tokens) % len(self._log_rows), self._log_rows)
+        return self._state_tokens.spread(logs.unflatten(-1, (self.n_chains, -1)))
 
     def log_likelihoods(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos chain"]:
         require_size("each chain's likelihoods", 2 * tokens.numel() * self.n_chains)
         events = ngram_index(self.decode(tokens), self.n_states, self.order + 1)
-        totals = F.embedding(events, self._log_rows.mT.flatten(0, 1)).cumsum_(1)
+        # The chains go first, since a running sum is several times as fast along the last axis.
+        steps = self._log_events.gather(1, events.flatten().expand(self.n_chains, -1))
+        totals = steps.view(self.n_chains, *events.shape).cumsum_(dim=2).movedim(0, -1)
         return F.pad(totals, (0, 0, 1, 0)) if self._state_tokens.offset else totals
 
     def to_dict(self) -> dict[str, Any]:
@@ -389,8 +391,12 @@ class MarkovMixture(BuiltInMixture):
         return torch.tensor(all_rows(self.matrices.numpy(), self._start))
 
     @cached_property
-    def _log_rows(self) -> Float[Tensor, "row chain state"]:
-        return self._rows.log().transpose(0, 1).contiguous()
+    def _log_rows(self) -> Float[Tensor, "row chain*state"]:
+        return self._rows.float().log().transpose(0, 1).flatten(1).contiguous()
+
+    @cached_property
+    def _log_events(self) -> Float[Tensor, "chain row*state"]:
+        return self._rows.log().flatten(1)
 
     @cached_property
     def _walks(self) -> Walks:

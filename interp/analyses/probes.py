@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mixlens.bars import track
 from mixlens.errors import MixlensError
 from mixlens.interp import bootstrap
 from mixlens.interp.analyses.points import at_points, point_numbers, posterior_at, thinned
@@ -173,7 +174,7 @@ def residual_streams(
     require_size("the residual streams to probe", len(sites) * int(chosen.sum()) * cfg.d_model)
     out = torch.empty(len(sites), int(chosen.sum()), cfg.d_model, dtype=torch.float32)
     numbers = point_numbers(chosen)
-    for chunk in caller.chunks(batch, chosen):
+    for chunk in track(list(caller.chunks(batch, chosen)), "running the model"):
         _, trace = caller.recorded(chunk, sites)
         streams = torch.stack([trace[site][chunk.select] for site in sites]).float().cpu()
         if not streams.sum().isfinite():

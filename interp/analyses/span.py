@@ -13,6 +13,7 @@ from annotated_types import Ge
 from jaxtyping import Float
 from torch import Tensor
 
+from mixlens.bars import track
 from mixlens.errors import MixlensError
 from mixlens.interp import bootstrap
 from mixlens.interp.analyses.attention import pattern_sums
@@ -43,11 +44,11 @@ from mixlens.interp.scoring import Length, Lengths, as_lengths, final_probabilit
 from mixlens.models.forward.backend import Site
 from mixlens.seeds import stream
 from mixlens.tasks.capabilities import Encoded, Mixed, counterfactuals, symbols_of, tokens_of
+from mixlens.tasks.sampling import MIN_LOG_WEIGHT, rows_that_fit
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Batch, Predictor, Task, require_discrete, require_size, require_task
 
 _PER_DOUBLING = 32  # candidate temperatures in each doubling
-_ROWS = 32  # prompts whose candidates are computed at a time
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ class Candidates:
         temperatures = 2 ** (doublings / _PER_DOUBLING)
         require_size("the candidates' predictions", 8 * len(batch) * (length + 500) * len(scored))
         parts = []
-        for tokens in torch.split(batch.tokens, _ROWS):
+        width = len(task.prior) * max(len(temperatures) + length, length * len(scored))
+        for tokens in batch.tokens.split(rows_that_fit(batch.tokens.device, width)):
             so_far = F.pad(task.log_likelihoods(tokens).double(), (0, 0, 1, 0)).flip(1)
             if not so_far.isfinite().all():
                 raise MixlensError(
@@ -77,7 +79,9 @@ class Candidates:
             tempered = total / torch.from_numpy(temperatures)[:, None]
             evidence = torch.cat([tempered, total - so_far[:, 1 : length + 1]], dim=1)
             predictions = task.component_log_probs(tokens)[:, -1][..., scored].double().exp()
-            parts.append((evidence + task.prior.log()).softmax(dim=-1) @ predictions)
+            evidence += task.prior.log()
+            weights = evidence.sub_(evidence.amax(dim=-1, keepdim=True)).clamp_(min=MIN_LOG_WEIGHT)
+            parts.append(weights.exp_() @ predictions / weights.sum(dim=-1, keepdim=True))
         return cls(temperatures, *torch.cat(parts).split([len(temperatures), length], dim=1))
 
     @property
@@ -134,7 +138,7 @@ class Profiler:
         sizes = torch.zeros_like(sums)
         for caller in map(Caller, draws):
             before = final_probabilities(caller, self._batch)
-            for index, distance in enumerate(self.distances.tolist()):
+            for index, distance in enumerate(track(self.distances.tolist(), "distances")):
                 changed, counted = self._changed(distance)
                 moved = (final_probabilities(caller, changed) - before).abs().sum(dim=1) / 2
                 sums[:, index] += moved * counted

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from mixlens.bars import track
 from mixlens.errors import MixlensError
 from mixlens.interp import bootstrap
 from mixlens.interp.analyses.points import thinned
@@ -179,7 +180,7 @@ class StatisticsFitter:
         fits = _Fits((first + second) / 2)
         if noise.value > MAX_NOISE:
             second = first  # The mean over the noise is too small to divide by.
-        for name in self._statistics:
+        for name in track(self._statistics, "statistics"):
             fits.own[name] = self._ridge_fits(name, fits)
             fits.best[name] = self._stacked(name, fits)
         if learn and uniform_kl >= UNIFORM_KL and noise.value <= MAX_NOISE:
