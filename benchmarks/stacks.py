@@ -19,8 +19,9 @@ import xarray as xr
 import mixlens as ml
 from benchmarks.training import stepper
 from mixlens.models.training.trainer import Trainer
+from mixlens.studies.document import read_document
 from mixlens.studies.placement import find_gpu, form_stacks
-from mixlens.studies.plan import plan_study
+from mixlens.studies.plan import plan_document
 
 GPU = find_gpu("cuda")
 ON_CPU = {} if GPU else {"device": "cpu", "compile": False}
@@ -55,7 +56,8 @@ def _step(title: str, preset: str, most: float, gain: float) -> None:
     """The stack is the first that the study would form. Stock has float32, AdamW and no dropout."""
     overrides = ON_CPU | {"analyses": {}, "steps": 10**6} | ({} if GPU else {"batch_size": 2})
     with tempfile.TemporaryDirectory() as out:
-        runs = [run.training(Path(out)) for run in plan_study(preset, overrides).runs]
+        study = plan_document(read_document(preset, overrides))
+        runs = [run.training(Path(out)) for run in study.runs]
         stack = (form_stacks(runs, 1, GPU[1]) if GPU else form_stacks(runs, 1, 0, 2))[0]
     trainer, steps, first = Trainer(stack), itertools.count(1), stack[0]
     # Data is drawn for up to 1,024 steps at once. Our steps span several such draws.

@@ -16,7 +16,6 @@ import xarray as xr
 from mixlens.catalogue import comparing
 from mixlens.catalogue.analyses import ANALYSES
 from mixlens.errors import MixlensError, MixlensWarning, require_choice
-from mixlens.files import PathLike
 from mixlens.interp.analyses.comparison import pairing
 from mixlens.interp.lengths import Limit
 from mixlens.models.config import ModelConfig, TrainConfig, checkpoint_steps
@@ -33,7 +32,6 @@ from mixlens.studies.document import (
     analysis_tables,
     axis_name,
     named_cases,
-    read_document,
 )
 from mixlens.studies.measuring import LAST, STEP, Measurement
 from mixlens.tasks.task import Task
@@ -153,13 +151,6 @@ def _swept_keys(sweep: Mapping[str, Any]) -> list[str]:
         for name, axis in sweep.items()
     ]
     return [key for keys in by_axis for key in sorted(keys)]
-
-
-def plan_study(
-    source: PathLike | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
-) -> Study:
-    """Read and check a built-in study, a study file or its tables."""
-    return plan_document(read_document(source, overrides or {}))
 
 
 def plan_document(document: Document) -> Study:

@@ -14,7 +14,7 @@ from mixlens.catalogue.options import options_model
 from mixlens.cli.commands import analysis_command
 from mixlens.report.explorer import explorer_data
 from mixlens.settings import plain
-from mixlens.studies.plan import plan_study
+from tests.planning import plan_study
 
 PUBLIC = [getattr(module, name) for module in (ml, ml.circuits) for name in module.__all__]
 

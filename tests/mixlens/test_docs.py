@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mixlens.studies.plan import plan_study
+from tests.planning import plan_study
 
 ROOT = Path(__file__).resolve().parents[2]
 README = ROOT / "README.md"  # `make test-readme` runs its code, which needs the demo

@@ -4,7 +4,7 @@ import pytest
 import xarray as xr
 
 import mixlens as ml
-from mixlens.studies.plan import plan_study
+from tests.planning import plan_study
 
 SPAN = {"n_sequences": 8, "n_distances": 0}
 

@@ -17,7 +17,7 @@ from mixlens.cli.analysing import Analysed
 from mixlens.cli.commands import command_entries
 from mixlens.interp.results import combine
 from mixlens.report.wording import caption_key
-from mixlens.studies.plan import plan_study
+from tests.planning import plan_study
 
 TASKS = {
     "markov": {"n_chains": 3, "length": 12},

@@ -3,7 +3,7 @@ import pytest
 
 import mixlens as ml
 from mixlens.interp.analyses import specialization as best
-from mixlens.studies.plan import plan_study
+from tests.planning import plan_study
 
 SMALL = {"train.steps": 3, "task.max_brackets": 12, "model.n_layers": 1, "model.n_heads": 2}
 

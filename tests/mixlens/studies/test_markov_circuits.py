@@ -3,7 +3,7 @@
 import pytest
 
 import mixlens as ml
-from mixlens.studies.plan import plan_study
+from tests.planning import plan_study
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import mixlens as ml
-from mixlens.studies.plan import plan_study
+from tests.planning import plan_study
 
 
 def test_the_table_becomes_an_interchange_at_its_layer():

@@ -18,7 +18,7 @@ from mixlens.models.loading.stored import read_tensors
 from mixlens.models.training.data import training_bytes
 from mixlens.studies import jobs, placement
 from mixlens.studies.placement import form_stacks
-from mixlens.studies.plan import plan_study
+from tests.planning import plan_study
 
 H100 = 80 * 10**9
 STUDY = {

@@ -9,7 +9,7 @@ import xarray as xr
 import mixlens as ml
 from mixlens.studies.document import presets
 from mixlens.studies.measuring import Measurement
-from mixlens.studies.plan import plan_study
+from tests.planning import plan_study
 
 BARE = {
     "task": {"n_chains": 2, "length": 8},

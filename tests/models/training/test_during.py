@@ -24,7 +24,7 @@ from mixlens.models.training.optimiser import orthogonalise
 from mixlens.models.training.stack import Training, stack_key
 from mixlens.models.training.trainer import Trainer
 from mixlens.studies.document import parse_assignment, run_document
-from mixlens.studies.plan import plan_study
+from tests.planning import plan_study
 
 TASK = ml.MarkovMixture(2, 3, length=10)
 SMALL = {"d_model": 8, "n_heads": 2}

@@ -9,7 +9,7 @@ import mixlens as ml
 from mixlens.catalogue.analyses import ANALYSES
 from mixlens.interp.analyses.causes import _random_change
 from mixlens.studies.measuring import Measurement
-from mixlens.studies.plan import plan_study
+from tests.planning import plan_study
 
 TASK = ml.MarkovMixture(4, length=48)
 QUICK = {"n_sequences": 24, "positions": "50%:"}

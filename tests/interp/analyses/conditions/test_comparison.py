@@ -7,7 +7,7 @@ import xarray as xr
 
 import mixlens as ml
 from mixlens.interp.results import with_provenance
-from mixlens.studies.plan import plan_study
+from tests.planning import plan_study
 
 END = {"step": "last", "mechanism": "BICL"}
 
