@@ -120,14 +120,14 @@ def simplex_figures(result: xr.Dataset) -> Figures:
         )
 
 
-probe_figures = Panels("probe", [plots.probe], size=(4.8, 3.4))
-logit_attribution_figures = Panels(
+probe_figures: Panels = Panels("probe", [plots.probe], size=(4.8, 3.4))
+logit_attribution_figures: Panels = Panels(
     "logit_attribution",
     [partial(plots.head_map, variable="attribution")],
     share=False,
     seeds="each",
 )
-logit_figures = Panels(
+logit_figures: Panels = Panels(
     "logits",
     [plots.logits_by_part, plots.logits_by_depth],
     size=(5.4, 4.6),
