@@ -13,7 +13,7 @@ from mixlens.interp.calling import EditedModel
 from mixlens.interp.inputs.parts import PartSet, as_text, is_pair, named_sets, resolve, split_ends
 from mixlens.interp.lift import weights_digest
 from mixlens.models.during import ENDS
-from mixlens.models.forward.backend import PartKey
+from mixlens.models.forward.backend import PartKey, has_mlp
 from mixlens.models.forward.dispatch import backend_for
 from mixlens.models.forward.modules.layout import text_config
 from mixlens.models.forward.modules.wrapping import unwrapped
@@ -26,7 +26,7 @@ _INCIDENTAL = re.compile(
 )
 # Those of a Hugging Face config that do, without showing in the shapes of the weights.
 _ARCHITECTURAL = re.compile(
-    r"model_type|.*(rope|rotary|_act$|activation|_eps|window|layer_types).*"
+    r"model_type|layer_types|sliding_window|hidden_act.*|activation_function|.*(rope|rotary|_eps).*"
 )
 
 
@@ -126,8 +126,10 @@ def with_weights(
 def graft_sets(parts: Any, cfg: Any) -> dict[str, frozenset[PartKey]]:
     """As `named_sets`, with "embed" and "unembed". None is those, each layer's heads and each MLP."""
     if parts is None:
-        blocks = [(f"{n}.*", f"mlp{n}")[: 2 - cfg.attn_only] for n in range(cfg.n_layers)]
-        parts = [ENDS[0], *(part for block in blocks for part in block), ENDS[1]]
+        parts = [ENDS[0]]
+        for layer in range(cfg.n_layers):
+            parts += [f"{layer}.*", f"mlp{layer}"] if has_mlp(cfg, layer) else [f"{layer}.*"]
+        parts.append(ENDS[1])
     if isinstance(parts, Mapping):
         sets = {str(name): _one_set(spec, cfg)[1] for name, spec in parts.items()}
     else:

@@ -175,6 +175,7 @@ class Pretrained(NamedTuple):
     notes: tuple[str, ...]
 
 
+@torch.inference_mode(False)  # a model's parts are found from its backward graph
 def load_pretrained(
     source: Revision | Path, given: Mapping[str, Any], *, trust: bool
 ) -> Pretrained:

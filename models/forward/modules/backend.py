@@ -1,6 +1,5 @@
 """A module's own forward pass, with edits made by hooks and with shortcuts that were verified."""
 
-import copy
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -24,7 +23,6 @@ from mixlens.models.forward.backend import (
 from mixlens.models.forward.modules import hooks, linear, weights
 from mixlens.models.forward.modules.hooks import Attentions, Change, state_of
 from mixlens.models.forward.modules.inputs import INPUTS, Inputs
-from mixlens.models.forward.modules.layout import text_config
 from mixlens.models.forward.modules.probing import Setup, close, logits_of, require_positions
 from mixlens.models.forward.modules.wrapping import layout_of, unwrapped
 from mixlens.models.precision import dtype_of
@@ -426,25 +424,13 @@ class ModuleBackend(Backend):
         return weights.score_matrices(self.module, self.layout, self._inputs, layer, offsets)
 
     def parameters(self) -> dict[str, Tensor]:
-        return dict(self.module.named_parameters(remove_duplicate=False))
+        return weights.parameters(self.module)
 
     def weights_of(self, parts: Collection[PartKey]) -> dict[str, Any]:
         return weights.weights_of(self.module, self.layout, self._inputs, parts)
 
-    @torch.inference_mode(False)
     def with_parameters(self, changed: Mapping[str, Tensor]) -> nn.Module:
-        """Each changed weight is a parameter of its own in the copy, even if it was tied."""
-        tokenizers = (getattr(each, "tokenizer", None) for each in (self.model, self.module))
-        model = copy.deepcopy(self.model, {id(tokenizer): tokenizer for tokenizer in tokenizers})
-        module = unwrapped(model)
-        n_distinct = len(list(module.parameters()))
-        for name, value in changed.items():
-            owner, _, own = name.rpartition(".")
-            new = nn.Parameter(value, module.get_parameter(name).requires_grad)
-            module.get_submodule(owner).register_parameter(own, new)
-        if len(list(module.parameters())) > n_distinct and (config := text_config(module)):
-            config.tie_word_embeddings = False  # or else saving it would drop one of the two
-        return model
+        return weights.with_parameters(self.model, changed)
 
 
 def _late(tokens: Tensor, end: int) -> Tensor:

@@ -100,8 +100,9 @@ def with_frozen_weights(stack: ExitStack, modules: Iterable[nn.Module]) -> None:
 
 
 def _of_user(hook: Any) -> bool:
-    """Transformers leaves hooks of its own on a model once it has returned hidden states."""
-    return not str(getattr(hook, "__module__", "")).startswith("transformers.")
+    """Transformers leaves hooks of its own on a model, and a bridge's blocks hook their norms."""
+    own = ("transformers.", "transformer_lens.model_bridge.generalized_components.block")
+    return not str(getattr(hook, "__module__", "")).startswith(own)
 
 
 def has_hooks(model: nn.Module) -> bool:

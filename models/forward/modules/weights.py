@@ -1,6 +1,7 @@
 """A module's weights by part: what its heads read, how they score, and whose each parameter is."""
 
-from collections.abc import Collection, Iterator, Sequence
+import copy
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from mixlens.models.forward.modules.inputs import Columns, Inputs
 from mixlens.models.forward.modules.layout import Layout, text_config
 from mixlens.models.forward.modules.linear import affine, is_conv1d, norm_of
 from mixlens.models.forward.modules.probing import Probe, close, logits_of
+from mixlens.models.forward.modules.wrapping import unwrapped
 
 _MEASURE = "measure its heads on prompts with attention_maps and logit_attribution"
 # Made-up queries and values are so large that any clipping shows, and scores so that a cap does.
@@ -133,6 +135,31 @@ def _first_head(
     return patterns[-1][:, 0, :, :length].cpu().float(), z.cpu().float()
 
 
+def parameters(model: nn.Module) -> dict[str, Tensor]:
+    """Under the names that the layout has for their modules. A bridge's own names are others."""
+    return {
+        name: weight
+        for prefix, module in model.named_modules()
+        for name, weight in nn.Module.named_parameters(module, prefix, recurse=False)
+    }
+
+
+@torch.inference_mode(False)
+def with_parameters(model: nn.Module, changed: Mapping[str, Tensor]) -> nn.Module:
+    """A copy, in which each changed weight is a parameter of its own even if it was tied."""
+    tokenizers = (getattr(each, "tokenizer", None) for each in (model, unwrapped(model)))
+    result: nn.Module = copy.deepcopy(model, {id(tokenizer): tokenizer for tokenizer in tokenizers})
+    module = unwrapped(result)
+    n_distinct = len(list(module.parameters()))
+    for name, value in changed.items():
+        owner, _, own = name.rpartition(".")
+        new = nn.Parameter(value, module.get_parameter(name).requires_grad)
+        module.get_submodule(owner).register_parameter(own, new)
+    if len(list(module.parameters())) > n_distinct and (config := text_config(module)):
+        config.tie_word_embeddings = False  # or else saving it would drop one of the two
+    return result
+
+
 def weights_of(
     model: nn.Module, layout: Layout, inputs: Inputs, parts: Collection[PartKey]
 ) -> dict[str, Any]:
@@ -140,7 +167,7 @@ def weights_of(
     if layout.no_stream:
         raise MixlensError(f"this needs the weights of each layer, but {layout.no_stream}")
     indices: dict[str, Any] = {}
-    for name, _ in model.named_parameters(remove_duplicate=False):
+    for name in parameters(model):
         owners, certain = _owners(layout, name)
         if owners <= set(parts) and (certain or "embed" not in owners):
             indices[name] = slice(None)
@@ -195,11 +222,11 @@ def _of_heads(
             if set(range(group * size, (group + 1) * size)) <= set(heads):
                 chosen.setdefault(projection, []).extend(own)
     indices: dict[str, Any] = {}
-    for name, index in chosen.items():
+    for name, columns in chosen.items():
         module = _plain_linear(model, name)
-        indices[f"{name}.weight"] = (slice(None), index) if is_conv1d(module) else index
+        indices[f"{name}.weight"] = (slice(None), columns) if is_conv1d(module) else columns
         if module.bias is not None:
-            indices[f"{name}.bias"] = index
+            indices[f"{name}.bias"] = columns
     z = torch.arange(layer.n_heads * layer.d_head).view(layer.n_heads, -1)[heads].flatten().tolist()
     by_row = is_conv1d(_plain_linear(model, str(layer.heads)))
     return indices | {f"{layer.heads}.weight": z if by_row else (slice(None), z)}

@@ -164,6 +164,7 @@ ANALYSES = {
     "resample": _ablated("resample"),
     "patch": lambda m: ml.circuits.patch(m, TOKENS, TOKENS.flip(0), positions=-1)["effect"],
     "direct": lambda m: ml.circuits.logit_attribution(m, TOKENS)["attribution"],
+    "table": lambda m: ml.qk_table(m, TOKENS, vocabulary=[2, 3], through="0.1")["score"],
     "attention": lambda m: ml.attention_maps(m, TOKENS, length=6)["attention"],
     "clamp": lambda m: ml.loss(ml.Clamp("1.2", pattern="uniform").apply(m), ROWS)["loss"],
     "steer": lambda m: ml.loss(ml.Steer("1.1", project_out=torch.arange(32.0)).apply(m), ROWS)[
@@ -218,6 +219,17 @@ def test_the_full_circuit_is_the_model(model):
     whole = ml.circuits.Circuit.full(model).apply(model, TOKENS)
     with torch.no_grad():
         assert_close(whole(TOKENS).flatten(0, 1), backend_for(model)(TOKENS))
+
+
+@slow
+def test_a_graft_is_the_same_function_on_every_back_end(model, lens):
+    def grafted(model):
+        backend = backend_for(model)
+        halved = {name: weight.detach() / 2 for name, weight in backend.parameters().items()}
+        graft = ml.graft(model, backend.with_parameters(halved), "embed 0.1 1.* mlp2")
+        return backend_for(graft)(TOKENS)
+
+    assert_close(grafted(model), grafted(lens), atol=1e-4, rtol=0)
 
 
 def test_a_wrapped_module_is_recorded_and_can_be_sent_to_a_worker(models):

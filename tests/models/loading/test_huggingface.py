@@ -131,6 +131,16 @@ def test_training_starts_from_a_folder_of_gpt2(write_hugging_face, tmp_path):
     torch.testing.assert_close(start(tokens), original(tokens).logits, atol=1e-5, rtol=0)
 
 
+def test_a_model_loaded_in_inference_mode_has_its_mlps(write_hugging_face, tmp_path):
+    original = write_hugging_face(tmp_path)
+    with torch.inference_mode():
+        model = ml.load_checkpoint(tmp_path)
+    effects = (
+        ml.ablate(m, prompts(9), "mlp1", ablation="zero")["effect"] for m in (model, original)
+    )
+    assert next(effects).item() == pytest.approx(next(effects).item(), abs=1e-6)
+
+
 def test_inspect_gives_the_sizes(write_hugging_face, cli, tmp_path):
     write_hugging_face(tmp_path, "phi3", **PHI_3)
     [record] = cli("inspect", tmp_path, "--json").json()
