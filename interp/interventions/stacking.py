@@ -32,7 +32,9 @@ def edited_logits(
                 continue
             n, first = len(stack), min(site.layer for site in sites)
             copies = Chunk(**{name: torch.cat([x] * n) for name, x in vars(chunk).items()})
-            start = {site: torch.cat([x] * n) for site, x in trace.items() if site.layer == first}
+            # A pass starts at the stream before its first edit, if the model shows one.
+            needed = [s for s in trace if s.layer == first or Site("resid_pre", first) not in trace]
+            start = {site: torch.cat([trace[site]] * n) for site in needed}
             joint = {site: Pointwise(_by_copy, [each[site] for each in stack]) for site in sites}
             yield from caller(copies, joint, start).chunk(n)
 

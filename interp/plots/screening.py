@@ -46,6 +46,7 @@ def screen(result: xr.Dataset, *, most: int = 25, ax: Axes | None = None) -> Axe
     )
     ax.set_yticks(rows, [style.part_name(name) for name in result["part"].values[order]])
     ax.set_ylim(len(order) - 0.4, -0.6)
+    ax.locator_params(axis="x", nbins=4)  # small effects have long labels
     subset = f" ({len(order)} largest of {len(estimate):,})" if len(order) < len(estimate) else ""
     return style.finish(
         style.title_step(ax, result), _unit(result, "effect"), f"knocked out{subset}"
