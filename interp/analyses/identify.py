@@ -28,8 +28,8 @@ from mixlens.interp.bootstrap import LEVEL, Estimate
 from mixlens.interp.calling import Caller
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.options import N_SEQUENCES, Seed
-from mixlens.interp.inputs.pairs import Split, named_variable, pairs_of_task
 from mixlens.interp.inputs.positions import Positions, describe
+from mixlens.interp.interventions.pairs import Split, named_variable, pairs_of_task
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result
 from mixlens.tasks.capabilities import Chains, order_of

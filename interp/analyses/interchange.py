@@ -17,9 +17,16 @@ from mixlens.interp.calling import Caller
 from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.batches import Data, Tokens, as_batch, describe_data, tokenised
 from mixlens.interp.inputs.options import N_SEQUENCES, Seed, SeveralSequences, Token
-from mixlens.interp.inputs.pairs import Pairs, Split, given_pairs, named_variable, pairs_of_task
 from mixlens.interp.inputs.positions import Positions, select
 from mixlens.interp.inputs.text import answer_tokens, language_if
+from mixlens.interp.interventions.pairs import (
+    Numbers,
+    Pairs,
+    Split,
+    given_pairs,
+    named_variable,
+    pairs_of_task,
+)
 from mixlens.interp.interventions.stream import (
     Basis,
     depths,
@@ -53,13 +60,14 @@ class Interchange:
     pairs: Pairs
 
     @cached_property
-    def _units(self) -> Any:
+    def _units(self) -> Numbers:
         return self.pairs.units(MIN_SEQUENCES)
 
     @property
     def n_units(self) -> int:
         """How many independent pairs, or groups of pairs, the intervals rest on."""
-        return min(int(self._units.max()) + 1, len(self.pairs))
+        count, (first, second) = int(self._units.max()) + 1, self._units.T
+        return count if (first == second).all() else count // 2
 
     def ratio(self, values: Array, of: Array | None = None) -> Measured:
         """Σ values / Σ of, by default the mean. The jackknife leaves out all pairs of a unit."""
@@ -226,7 +234,7 @@ def interchange(
             of a linear probe for the variable, or for the expected answers. Or give vectors
             `[d_model, rank]`, such as an earlier `basis` or the `direction` of `probe` at one depth.
             All your pairs are then scored.
-        steps: of gradient descent.
+        steps: how many steps of gradient descent learn the subspace.
         pad_token: padding to remove from the prompts; -1 for none. By default the tokenizer's own.
         bos: whether text gets the tokenizer's start token. By default as the tokenizer does.
         n_sequences: how many pairs of a task are scored. Three times as many other sequences find
@@ -239,9 +247,9 @@ def interchange(
         swap seldom beats. `cost`, by how many nats the KL from the right answer on ordinary prompts
         rises when the subspace is held at its mean, beside `cost_random`. `verdict`, which is
         "supported" if the intervals show a score above 0.5, a lead of 0.1 over the random subspaces
-        and a cost above 0. `basis[d_model, rank]`, with orthonormal columns. `accuracy`, the share of
-        pairs on which the likeliest output is the target's; `kl_blind`, the denominator of the score;
-        and `n_pairs`, how many were scored.
+        and a cost above 0; under 20 independent pairs are "inconclusive". `basis[d_model, rank]`,
+        with orthonormal columns. `accuracy`, the share of pairs on which the likeliest output is the
+        target's; `kl_blind`, the denominator of the score; and `n_pairs`, how many were scored.
 
     Example:
         >>> task = ml.MarkovMixture(n_chains=3, length=16)

@@ -1,6 +1,6 @@
 """Swapping a subspace at one depth of one model: finding the subspace, and scoring it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from torch.optim.adam import adam
 from mixlens.bars import track
 from mixlens.interp.bootstrap import Array
 from mixlens.interp.calling import Caller, Chunk
-from mixlens.interp.inputs.pairs import Pairs
+from mixlens.interp.interventions.pairs import Pairs
 from mixlens.interp.interventions.stream import Basis, orthonormal, probe_directions
 from mixlens.interp.interventions.swap import Mask, Streams, streams_at, swapping
 from mixlens.models.forward.backend import Site, Trace
@@ -95,6 +95,7 @@ class Swapper:
         reruns, rng = list(self._reruns(_WHOLE_PROMPTS)), stream(seed, "subspace")
         free = self._start(rank, reruns[:2], rng).requires_grad_()
         # The class `torch.optim.Adam` would import the compiler, which takes seconds.
+        state: tuple[list[Tensor], ...]
         state = [torch.zeros_like(free)], [torch.zeros_like(free)], [], [torch.zeros(())]
         for step in track(range(steps), "learning the subspace"):
             rerun, draw = reruns[rng.integers(len(reruns))], step % pairs.partners.shape[1]
@@ -133,7 +134,7 @@ class Swapper:
     @torch.no_grad()
     def errors(self, basis: Basis, seed: int) -> Errors:
         pairs, rng = self.pairs, stream(seed, "random subspaces")
-        kl, sums = pairs.output.divergence, torch.empty(len(Errors._fields), len(pairs))
+        kl, errors = pairs.output.divergence, torch.empty(len(Errors._fields), len(pairs))
         randoms = [_orthonormalised(_gaussian(rng, *basis.shape)) for _ in range(_RANDOM_SUBSPACES)]
         counts = pairs.donors.swapped.sum(dim=1)
         filled = (torch.arange(self._donors.shape[1]) < counts[:, None]).sum(dim=0)
@@ -144,18 +145,18 @@ class Swapper:
             donors, means = self._donors[pairs.partners[rows, 0]], mean.expand(len(rows), -1, -1)
             predicted = partial(self._predicted, rerun)
             swapped, intact = predicted(basis, donors), predicted(basis[:, :0], donors)
-            each = Errors(
-                blind=kl(target, pairs.blind[rows]),
-                swapped=kl(target, swapped),
-                random=sum(kl(target, predicted(r, donors)) for r in randoms) / len(randoms),
-                unswapped=kl(target, intact),
-                intact=kl(own, intact),
-                removed=kl(own, predicted(basis, means)),
-                random_removed=sum(kl(own, predicted(r, means)) for r in randoms) / len(randoms),
-                right=(swapped.argmax(dim=1) == target.argmax(dim=1)).float(),
-            )
-            sums[:, rows] = torch.stack(each).float()
-        return Errors(*sums.double().numpy())
+            each = {
+                "blind": kl(target, pairs.blind[rows]),
+                "swapped": kl(target, swapped),
+                "random": _mean(kl(target, predicted(r, donors)) for r in randoms),
+                "unswapped": kl(target, intact),
+                "intact": kl(own, intact),
+                "removed": kl(own, predicted(basis, means)),
+                "random_removed": _mean(kl(own, predicted(r, means)) for r in randoms),
+                "right": swapped.argmax(dim=1) == target.argmax(dim=1),
+            }
+            errors[:, rows] = torch.stack([each[name].float() for name in Errors._fields])
+        return Errors(*errors.double().numpy())
 
     def _predicted(self, rerun: _Rerun, basis: Basis, donors: Streams) -> Predictions:
         logits = rerun.logits(swapping(basis, donors, rerun.swapped))
@@ -182,6 +183,10 @@ def _from_trace(caller: Caller, chunk: Chunk, site: Site) -> Callable[[Edit], Te
     caller(chunk, trace=trace)
     trace = {at: x for at, x in trace.items() if at.layer == site.layer}
     return lambda edit: caller.differentiable(chunk, {site: edit}, trace)
+
+
+def _mean(values: Iterable[Tensor]) -> Tensor:
+    return torch.stack(list(values)).mean(dim=0)
 
 
 def _orthonormalised(columns: Columns) -> Basis:

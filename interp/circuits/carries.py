@@ -8,8 +8,8 @@ from mixlens.interp.analyses.interchange import MIN_SCORE, STEPS, Search, Steps,
 from mixlens.interp.circuits.circuit import Circuit
 from mixlens.interp.circuits.hypotheses import Hypothesis
 from mixlens.interp.circuits.trial import Trial
-from mixlens.interp.inputs.pairs import Split, given_pairs, named_variable, pairs_of_task
 from mixlens.interp.inputs.positions import Positions
+from mixlens.interp.interventions.pairs import Split, given_pairs, named_variable, pairs_of_task
 from mixlens.interp.interventions.prompts import Prompts
 from mixlens.interp.interventions.stream import Vectors, require_depth
 from mixlens.interp.interventions.values import frozen_positions, with_digests
@@ -35,7 +35,7 @@ class Carries(Hypothesis):
         subspace: vectors `[d_model, rank]` to test, or "probe". By default it is learnt, on other
             prompts than those that test it.
         at: the positions that are swapped. By default the one that predicts.
-        steps: of gradient descent.
+        steps: how many steps of gradient descent learn the subspace.
         score: the least score, where 1 is a perfect swap and 0 is ignoring the donor.
 
     Example:
@@ -77,5 +77,6 @@ class Carries(Hypothesis):
         return search, given_pairs(*batches, scoring.answers or [], scoring.chosen, **shared)
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterable[Criterion]:
+        search: Search
         search, split = self.prepared(trial.prompts)
         return search(trial.model, self.circuit, split).criteria(self.score)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import xarray as xr
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 
 from mixlens.interp.axes import require
@@ -9,13 +10,14 @@ from mixlens.interp.plots import cells, style
 from mixlens.interp.plots.keys import colour_bar
 from mixlens.interp.plots.spacing import arranged
 
-_SCORE = "interchange score"
+_BELOW_ZERO = "#dddddd"
 
 
 def interchange(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """The score of `interchange` by depth and step. A dot marks support in every seed.
 
-    Of one depth or one checkpoint it draws a curve, beside that of random subspaces.
+    Scores below 0 are grey. Of one depth or one checkpoint it draws a curve, beside that of
+    random subspaces.
 
     Args:
         result: the result of that analysis.
@@ -50,7 +52,7 @@ def _by_depth(result: xr.Dataset, ax: Axes) -> Axes:
     _curves(result.assign_coords(after=np.arange(len(names))), "after", ax)
     every = 1 + len(names) // 8
     ax.set_xticks(np.arange(len(names))[::every], names[::every])
-    return style.finish(ax, "residual stream after", _SCORE)
+    return style.finish(ax, "residual stream after", "interchange score")
 
 
 def _over_training(result: xr.Dataset, ax: Axes) -> Axes:
@@ -62,7 +64,8 @@ def _by_depth_and_step(result: xr.Dataset, ax: Axes) -> Axes:
     scores = style.reduce(cells.fill_gaps(result["score"], result), "after", "step")
     steps, depths = scores["step"], scores["after"]
     xs, ys = cells.edges(steps), cells.edges(depths)
-    mesh = cells.paint(ax, xs, ys, scores.values, cmap="Blues", vmin=0, vmax=1)
+    shades = colormaps["Blues"].with_extremes(under=_BELOW_ZERO)
+    mesh = cells.paint(ax, xs, ys, scores.values, cmap=shades, vmin=0, vmax=1)
     colour_bar(ax, mesh, "score (dots: supported)", extend="min")
     supported = (result["verdict"] == "supported").where(result["score"].notnull())
     rows, columns = (style.reduce(supported, "after", "step").values == 1).nonzero()

@@ -8,6 +8,7 @@ import huggingface_hub
 import pytest
 
 import mixlens as ml
+from mixlens.studies.plan import plan_study
 
 
 @pytest.mark.slow
@@ -95,9 +96,9 @@ def test_a_subjects_number_is_carried_on_other_nouns(root, tmp_path):
     assert (found["basis"].shape, tested["verdict"]) == ((768, 1), "supported")
 
 
-@pytest.mark.slow
-def test_which_chain_names_steps_that_the_demo_saves(cli, root):
-    assert cli("study", root / "examples/which_chain.toml", "--dry-run").status == 0
+def test_which_chain_names_steps_that_the_demo_saves(root):
+    study = plan_study(root / "examples/which_chain.toml", {"sweep.n_chains": [4]})
+    assert (len(study.runs), list(study.analyses)) == (3, ["interchange"])
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import mixlens as ml
 from mixlens.interp.analyses.subspaces import Swapper
 from mixlens.interp.calling import Caller
 from mixlens.interp.inputs.batches import as_batch
-from mixlens.interp.inputs.pairs import given_pairs, pairs_of_task
+from mixlens.interp.interventions.pairs import given_pairs, pairs_of_task
 from mixlens.interp.interventions.stream import site_after
 
 TASK = ml.MarkovMixture(n_chains=4, n_states=4, length=24)
@@ -113,6 +113,7 @@ def test_a_subspace_may_come_from_a_probe():
         ml.interchange(retrieval(), TASK, subspace=by_depth)
     late = ml.interchange(retrieval(), TASK, subspace=by_depth.isel(depth=-1), n_sequences=30)
     assert late.sizes["rank"] == 3  # four posteriors sum to 1
+    assert late["score"] > late["score_random"] + 0.5
 
 
 def test_the_score_equals_plain_hooks_and_plain_sums():
@@ -197,12 +198,23 @@ def test_no_prompt_is_both_learnt_from_and_scored(dense):
     assert (len(learnt), len(scored), learnt & scored) == (20, 20, set())
 
 
+@pytest.mark.slow
 def test_carries_is_checked_like_any_hypothesis():
     claims = {"1.*": ml.circuits.Carries("1.*", "posterior", steps=40)}
     claims["inert"] = ml.circuits.Carries("1.*", subspace=written_by(retrieval(), 1))
     result = ml.check(claims, retrieval(), TASK, n_sequences=100)
     assert result["verdict"].values.tolist() == ["supported", "refuted"]
     assert result["effect_name"].values[0] == "interchange score"
+
+
+@pytest.mark.slow
+def test_carries_is_a_kind_in_a_file_of_hypotheses(cli, tmp_path):
+    run = ml.train(ml.MarkovMixture(3, length=8), tmp_path / "run", steps=1)
+    file = tmp_path / "claims.toml"
+    file.write_text('[[hypothesis]]\nkind = "carries"\ncircuit = "mlp0"\nsteps = 3\nat = "-2:"')
+    done = cli("hypothesis", run.path, file, "--n-sequences", 60, "--out", tmp_path / "out")
+    assert (done.status, done.err.count("warning")) == (0, 0)
+    assert "“carries” is refuted" in done.out
 
 
 PROMPTS, DONORS, ANSWERS = [[0, 1], [1, 2]], [[1, 2], [0, 1]], [(0, 1), (1, 0)]

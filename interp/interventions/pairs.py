@@ -298,7 +298,8 @@ def given_pairs(
         first, second = torch.eye(2).log()
         classes = torch.tensor([labels[expected] for _, expected in own_names])
         return Pairs(
-            *(side.rows(rows) for side in sides),
+            prompts=sides[0].rows(rows),
+            donors=sides[1].rows(rows),
             partners=torch.arange(n)[:, None],
             targets=second.expand(n, 1, 2),
             own=first.expand(n, 2),
