@@ -213,7 +213,7 @@ def test_carries_is_a_kind_in_a_file_of_hypotheses(cli, tmp_path):
     file = tmp_path / "claims.toml"
     file.write_text('[[hypothesis]]\nkind = "carries"\ncircuit = "mlp0"\nsteps = 3\nat = "-2:"')
     done = cli("hypothesis", run.path, file, "--n-sequences", 60, "--out", tmp_path / "out")
-    assert (done.status, done.err.count("warning")) == (0, 0)
+    assert (done.status, done.err.count("warning")) == (1, 0)  # 1 is a refutation
     assert "“carries” is refuted" in done.out
 
 
