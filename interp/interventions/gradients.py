@@ -101,7 +101,7 @@ def _product(
     return (terms if where is None else terms * where[..., None].to(terms)).sum(dim=1)
 
 
-@torch.enable_grad()  # type: ignore[no-untyped-call]
+@torch.enable_grad()
 def gradients(
     caller: Caller, chunk: Chunk, score: Scorer, sites: Iterable[Site], edits: Edits | None = None
 ) -> dict[Site, tuple[Tensor, Tensor]]:

@@ -68,7 +68,7 @@ class Distances:
 
     @property
     def slight(self) -> Bool[Tensor, "removal"]:
-        return (self._squares <= SLIGHT * self._from_null * self._sums).all(dim=1)
+        return torch.all(self._squares <= SLIGHT * self._from_null * self._sums, dim=1)
 
 
 def with_bound(estimate: Estimate, n_prompts: int, n_reference: int, where: ArrayLike) -> Estimate:

@@ -111,7 +111,7 @@ def _by_part(attribution: xr.Dataset) -> xr.Dataset:
     changes = [name + end for name in ("weight_change", "ood_kl_change") for end in _ENDS]
     names = [name for name in (*changes, "poor_fit", "carries") if name in attribution]
     parts = {name: by_part(attribution, name) for name in names}
-    return attribution.drop_dims(["layer", "head"]).assign(parts)
+    return attribution.drop_dims(["layer", "head"], errors="ignore").assign(parts)
 
 
 def _attribution(run: xr.Dataset) -> Record:
