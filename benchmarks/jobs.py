@@ -44,7 +44,8 @@ def needed_passes(name: str, n_layers: int, n_heads: int) -> float:
         "best_specialization": 4 * (n_heads + 2),  # three draws of noise, and the mean
         "circuit_model_distance": 12,
         "clamps": n_layers + 1,
-        "discover": 3 * 8 + parts + 16,  # gradients, a run without each part, and the curve
+        # Gradients if there are many parts, a run without each part, and the curve.
+        "discover": (3 * 8 if parts > 12 else 0) + parts + 16,
         "grafts": parts + 2,
         "grammar": 3,
         "identify": 6,
@@ -52,9 +53,8 @@ def needed_passes(name: str, n_layers: int, n_heads: int) -> float:
         "probes": 2,
         "profile": 129,
         "response": 21,
-        "screen": 5,
+        "screen": 5 + 20,  # it confirms 20
         "specialization": 64 * (heads + 2),  # its sample is of each of 64 chains
-        "swaps": 10,
     }.get(name, 1)
 
 
@@ -170,12 +170,12 @@ class Pretrained:
         options = {key: value for key, value in given.items() if key in taken}
         if name == "loss":
             options["positions"] = -2
-        if name == "screen":
-            options["confirm"] = 0  # each confirmation is one more knockout
         if name == "probe":
             options["labels"] = lambda tokens: tokens.roll(1, 1)
         config = self.model.config
         passes = needed_passes(name, config.num_hidden_layers, config.num_attention_heads)
+        if name == "screen":
+            options["confirm"], passes = 0, 5
         if name == "profile":
             passes = self._tokens.shape[1] + 1
         return _job(name, self.model, options, passes, self.one_pass)
