@@ -144,6 +144,8 @@ def _bridge(lens: Any, cfg: LensConfig) -> LensModel:
     require_size(f"a bridge's masks for n_ctx = {cfg.n_ctx}", cfg.n_layers * cfg.n_ctx**2)
     config = lens.TransformerBridgeConfig(**settings, device="cpu", init_weights=False)
     model = lens.TransformerBridge.boot_native(config, dtype=cfg.dtype)
+    head = model.unembed.original_component
+    head.bias = torch.nn.Parameter(head.bias)  # as a buffer, a user's optimiser wouldn't train it
     if cfg.real_input:
         model.__class__ = RealInputBridge  # `boot_native` builds no subclass
     if cfg.positional_embedding_type == "rotary" and not cfg.rotary_adjacent_pairs:

@@ -21,7 +21,7 @@ def state_dict_3(model):
 
 
 def with_every_hook(model):
-    """A copy, for `run_with_hooks` and `run_with_cache`. The cache has full hook names.
+    """A copy, for `run_with_hooks`, `run_with_cache` by full names, and `named_parameters`.
 
     A bridge has no working hooks on each head's inputs and result, and its `hook_resid_mid` is only
     the MLP's input. So a naive transformer takes its place, once their logits agree.
@@ -38,8 +38,11 @@ def with_every_hook(model):
 
 class Naive:
     def __init__(self, bridge):
-        self.cfg, self.weights = lens.config_of(bridge), lens.parameters_of(bridge)
-        self.b_O = bridge.b_O
+        self.cfg, self.b_O, own = lens.config_of(bridge), bridge.b_O, lens.parameters_of(bridge)
+        self.weights = {name: x.detach().clone().requires_grad_() for name, x in own.items()}
+
+    def named_parameters(self):
+        return self.weights.items()
 
     def run_with_cache(self, tokens):
         cache = {}
@@ -79,8 +82,10 @@ class Naive:
         q, k, v = qkv
         if cfg.positional_embedding_type == "rotary":
             q, k = self.rotated(q), self.rotated(k)
-        causal = cfg.attention_dir == "causal"
-        z = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=1 / cfg.attn_scale)
+        scores = q @ k.mT / cfg.attn_scale
+        if cfg.attention_dir == "causal":
+            scores = scores + torch.full_like(scores, -torch.inf).triu(1)
+        z = at(f"{block}attn.hook_pattern", scores.softmax(dim=-1)) @ v
         z = at(f"{block}attn.hook_z", z.transpose(1, 2).clone())
         result = at(f"{block}attn.hook_result", torch.einsum("bphe,hed->bphd", z, w["attn.W_O"]))
         resid = resid + at(f"{block}hook_attn_out", result.sum(dim=2) + w["attn.b_O"])

@@ -21,7 +21,7 @@ _LENS_ROOT = re.compile(r"(.*\.|)(?:embed\.W_E|blocks\.\d+\.attn\.(?:W_[QO]|q\.w
 _GPT_ROOT = re.compile(r"(?:.*\.|)((?:wte|wpe|ln_f|lm_head)\.\w+|h\.\d+\..*)")
 _GPT_UNUSED = re.compile(r"(^|\.)(lin\.\w+|attn\.masked_bias)$")
 _PLACE = re.compile(r"(?:.*\.|)((?:blocks|h)\.\d+\..*|(?:ln_final|ln_f|unembed|lm_head)\.\w+)")
-_EMBEDDING = re.compile(r"(W_E|W_U|W_pos|(wte|wpe|lm_head)\.weight)$")
+_EMBEDDING = re.compile(r"(W_E|W_U|W_pos|(wte|wpe|lm_head|embed)\.weight)$")
 # The model makes these from its config. Their size and value differ between versions.
 BUFFER = re.compile(r"\.attn\.(mask|IGNORE|rotary_sin|rotary_cos)$")
 BRIDGE = "TransformerBridge"

@@ -2,13 +2,14 @@ from types import SimpleNamespace
 
 import mixlens as ml
 from mixlens.models.during import part_weights
+from mixlens.models.lens import parameters_of
 
 
 def test_each_weight_belongs_to_one_group_of_parts():
     model = ml.build_model(
         ml.MarkovMixture(), {"n_heads": 2, "positional_embedding_type": "learned"}
     )
-    names = [name for name, _ in model.named_parameters()]
+    names = list(parameters_of(model))
     groups = [{"embed"}, {"unembed"}, {(0, None)}, {(1, None)}, {(0, 0), (0, 1)}, {(1, 0), (1, 1)}]
     taken = [name for group in groups for name in part_weights(group, names, model.cfg)]
     assert sorted(taken) == sorted(names)

@@ -3,6 +3,7 @@
 import runpy
 
 import numpy as np
+from mixlens.models.lens import parameters_of
 import pytest
 
 import mixlens as ml
@@ -37,7 +38,7 @@ def folder(tmp_path_factory):
                 name: value.detach().roll(seed, 0)
                 if ".attn." in name and "b_O" not in name
                 else value.detach()
-                for name, value in model.named_parameters()
+                for name, value in parameters_of(model).items()
             }
             names = "n_layers d_model n_heads d_head d_mlp n_ctx d_vocab act_fn"
             names += " normalization_type use_attn_scale"

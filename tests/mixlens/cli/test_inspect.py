@@ -1,13 +1,14 @@
 import pytest
 import torch
 
+from tests.both_versions import state_dict_3
 import mixlens as ml
 
 
 @pytest.fixture
 def folder(random_model, tmp_path):
     for name, seed in {"10": 0, "20": 0, "100": 1, "final": 2}.items():
-        torch.save(random_model(seed, d_vocab_out=3).state_dict(), tmp_path / f"{name}.pt")
+        torch.save(state_dict_3(random_model(seed, d_vocab_out=3)), tmp_path / f"{name}.pt")
     (tmp_path / "config.json").write_text('{"n_layers": 2, "d_model": 16, "act_fn": "relu"}')
     (tmp_path / "30.pt").write_text("version https://git-lfs.github.com/spec/v1\n")
     return tmp_path

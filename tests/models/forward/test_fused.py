@@ -82,7 +82,7 @@ def test_an_edit_of_any_site_equals_a_hook_in_logits_and_gradient(
     def with_gradient(logits):
         return logits, *torch.autograd.grad(logits.square().mean(), strength)
 
-    oracle = model if kind == "pattern" else with_every_hook(model)
+    oracle = with_every_hook(model)
     expected = oracle.run_with_hooks(tokens, fwd_hooks=[(site.hook_name, edit)])[tokens > 2]
     expected = with_gradient(expected)
     for forward in (forward_pass(model), HookedPass(model)):

@@ -12,6 +12,7 @@ import warnings
 import zipfile
 
 import numpy as np
+from tests.both_versions import state_dict_3
 import pytest
 import safetensors.torch
 import torch
@@ -32,7 +33,7 @@ def model(random_model):
 
 @pytest.fixture
 def saved(model, tmp_path):
-    torch.save(model.state_dict(), tmp_path / "model.pt")
+    torch.save(state_dict_3(model), tmp_path / "model.pt")
     return tmp_path / "model.pt"
 
 
@@ -107,7 +108,7 @@ def test_a_whole_config_without_the_activation(saved, printed_config):
 @pytest.mark.parametrize("prefix", ["", "model."])
 @pytest.mark.parametrize("suffix", ["pt", "safetensors"])
 def test_one_tensor_under_two_names(model, tmp_path, prefix, suffix):
-    state, path = {prefix + k: v for k, v in model.state_dict().items()}, tmp_path / f"a.{suffix}"
+    state, path = {prefix + k: v for k, v in state_dict_3(model).items()}, tmp_path / f"a.{suffix}"
     save = torch.save if suffix == "pt" else safetensors.torch.save_file
     save(state | {"tokens.weight": model.W_E.detach().clone()}, path)
     assert torch.equal(ml.load_checkpoint(path, CONFIG)(TOKENS), model(TOKENS))
@@ -131,7 +132,7 @@ LOCAL = {"use_local_attn": True, "window_size": 3, "attn_types": ["global", "loc
 )
 def test_a_stored_mask_that_is_not_causal(model, random_model, saved, masks, fields):
     stored = {f"blocks.{layer}.attn.mask": mask for layer, mask in enumerate(masks)}
-    torch.save(model.state_dict() | stored, saved)
+    torch.save(state_dict_3(model) | stored, saved)
     with pytest.raises(ml.MixlensError, match="stored attention mask") as caught:
         ml.load_checkpoint(saved, CONFIG)
     assert (json.dumps(fields) if fields else "loader") in str(caught.value)
@@ -141,7 +142,7 @@ def test_a_stored_mask_that_is_not_causal(model, random_model, saved, masks, fie
 
 
 def test_an_adapter_stored_beside_the_state_dict(model, saved):
-    torch.save({"model": model.state_dict(), "lora": {"q.A": torch.ones(2, 2)}}, saved)
+    torch.save({"model": state_dict_3(model), "lora": {"q.A": torch.ones(2, 2)}}, saved)
     with pytest.raises(ml.MixlensError, match="LoRA adapter"):
         ml.load_checkpoint(saved, CONFIG)
 
@@ -151,7 +152,7 @@ def test_notes_of_a_sweep_come_once(random_model, tmp_path, jobs):
     for seed in (0, 1):
         (tmp_path / f"seed={seed}").mkdir()
         for step, name in enumerate((1, 2, "final")):
-            torch.save(random_model(step).state_dict(), tmp_path / f"seed={seed}/{name}.pt")
+            torch.save(state_dict_3(random_model(step)), tmp_path / f"seed={seed}/{name}.pt")
 
     def mechanism(tokens):
         warnings.warn("from inside the analysis", ml.MixlensWarning, stacklevel=1)
@@ -183,7 +184,7 @@ def test_harmless_objects_need_no_trust(model, tmp_path, monkeypatch):
     newer = type("PosixPath", (), {"__module__": "pathlib._local"})
     newer.__reduce__ = lambda self: (newer, ("out/run",))
     extra = [newer(), pathlib.PureWindowsPath("a"), torch.__version__, datetime.datetime.now()]
-    content = {"model": model.state_dict(), "args": types.SimpleNamespace(**CONFIG), "more": extra}
+    content = {"model": state_dict_3(model), "args": types.SimpleNamespace(**CONFIG), "more": extra}
     with monkeypatch.context() as patch:
         if "pathlib._local" in sys.modules:
             extra[0] = pathlib.Path("out/run")
@@ -195,8 +196,8 @@ def test_harmless_objects_need_no_trust(model, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("version", ["2.6.0", "2.9.1+cu128"])
 def test_pickles_need_trust_on_an_old_torch(model, tmp_path, monkeypatch, version):
-    torch.save(model.state_dict(), tmp_path / "a.pt")
-    safetensors.torch.save_file(model.state_dict(), tmp_path / "b.safetensors")
+    torch.save(state_dict_3(model), tmp_path / "a.pt")
+    safetensors.torch.save_file(state_dict_3(model), tmp_path / "b.safetensors")
     (tmp_path / "mine.pkl").write_bytes(pickle.dumps(CONFIG))
     (tmp_path / "hf").mkdir()
     (tmp_path / "hf/config.json").write_text('{"model_type": "gpt2", "architectures": []}')
@@ -213,7 +214,7 @@ def test_refusals_name_the_true_cause(model, tmp_path):
     np.savez(tmp_path / "arrays.npz", embed=np.ones(3))
     with zipfile.ZipFile(tmp_path / "packed.zip", "w") as archive:
         archive.writestr("run/model.pt", b"")
-    renamed = {k.replace(".mlp.", ".ffn."): v for k, v in model.state_dict().items()}
+    renamed = {k.replace(".mlp.", ".ffn."): v for k, v in state_dict_3(model).items()}
     torch.save(renamed, tmp_path / "renamed.pt")
     (tmp_path / "adapter").mkdir()
     adapter = {"base_model.model.transformer.h.0.attn.c_attn.lora_A.weight": torch.ones(2, 2)}

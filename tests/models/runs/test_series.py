@@ -5,6 +5,7 @@ import pickle
 import weakref
 
 import numpy as np
+from tests.both_versions import state_dict_3
 import pytest
 import torch
 
@@ -20,7 +21,7 @@ STEPS = [0, 6400, 64000, 915200]
 @pytest.fixture(scope="module")
 def marked(random_model):
     """A state dict that tells its step."""
-    state = random_model(n_layers=1).state_dict()
+    state = state_dict_3(random_model(n_layers=1))
     return lambda step: state | {"unembed.b_U": torch.arange(7.0) + step}
 
 

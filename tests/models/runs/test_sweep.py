@@ -5,6 +5,7 @@ import pickle
 import warnings
 
 import numpy as np
+from tests.both_versions import state_dict_3
 import pytest
 import torch
 
@@ -48,7 +49,7 @@ def test_manifest_with_configs_and_tasks(random_model, tmp_path):
     for name, (n, act_fn, steps) in runs.items():
         (tmp_path / "runs" / name).mkdir(parents=True)
         for step in steps:
-            torch.save(random_model(step).state_dict(), tmp_path / f"runs/{name}/{step}.pt")
+            torch.save(state_dict_3(random_model(step)), tmp_path / f"runs/{name}/{step}.pt")
         np.save(tmp_path / f"{name}.npy", ml.MarkovMixture(n, 3).matrices)
         (tmp_path / f"{name}.toml").write_text(f'matrices = "{name}.npy"\nlength = 12')
         config = json.dumps({"n_layers": 2, "d_model": 16, "act_fn": act_fn})

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from tests.both_versions import state_dict_3, with_every_hook
 import pytest
 import torch
 import torch.nn.functional as F
@@ -84,7 +85,7 @@ def test_gradients_and_steps_equal_a_stock_loop(monkeypatch):
         update(grads, *others)
 
     monkeypatch.setattr(trainer._optimiser, "update", watched)
-    model = ml.build_model(TASK, run.model)
+    model = with_every_hook(ml.build_model(TASK, run.model))
     named = dict(model.named_parameters())
     groups = [
         {"params": [v for k, v in named.items() if (".W_" in k) == big], "weight_decay": 3 * big}
@@ -139,7 +140,7 @@ def test_a_frozen_head_is_held_and_muon_sees_only_the_others():
 
 def test_all_but_freezes_every_other_weight():
     run = run_of([ml.Freeze("all but mlp1")], {"positional_embedding_type": "learned"})
-    first, last = ml.build_model(TASK, run.model).state_dict(), trained([run], 2)[1][0]
+    first, last = state_dict_3(ml.build_model(TASK, run.model)), trained([run], 2)[1][0]
     changed = {name.rpartition(".")[0] for name in first if not first[name].equal(last[name])}
     assert changed == {"blocks.1.mlp", "blocks.1.ln2"}
 
@@ -229,7 +230,7 @@ def weights_at(folder, step):
 
 def test_a_run_resumes_exactly_before_at_and_after_the_end_of_a_range(tmp_path):
     init = ml.build_model(TASK, SMALL | {"n_layers": 1}, seed=5)
-    before = {name: value.clone() for name, value in init.state_dict().items()}
+    before = {name: value.clone() for name, value in state_dict_3(init).items()}
     train = partial(ml.train, TASK, init=init, during=MIXED, batch_size=4, optimizer="muon")
     train(tmp_path / "whole", steps=5)
     for steps in (1, 2, 3):
@@ -239,7 +240,7 @@ def test_a_run_resumes_exactly_before_at_and_after_the_end_of_a_range(tmp_path):
         ml.train(TASK, tmp_path / "parts", model=run.model, **run.recipe.model_dump())
     whole, parts = (weights_at(tmp_path / name, 5) for name in ("whole", "parts"))
     assert all(value.equal(parts[name]) for name, value in whole.items())
-    for weights in (init.state_dict(), weights_at(tmp_path / "whole", 0)):
+    for weights in (state_dict_3(init), weights_at(tmp_path / "whole", 0)):
         assert all(value.equal(weights[name]) for name, value in before.items())
     with pytest.raises(ml.MixlensError, match=r"train\.init"):
         train(tmp_path / "whole", init=ml.build_model(TASK, SMALL | {"n_layers": 1}), steps=6)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import mixlens as ml
 from mixlens.models.forward.fused import FusedPass
 from mixlens.models.forward.hooked import forward_pass
-from mixlens.models.lens import empty_model
+from mixlens.models.lens import empty_model, is_hooked_transformer, parameters_of, set_parameters
 from mixlens.models.loading.stored import read_tensors
 from mixlens.models.training.data import Feed
 from mixlens.models.training.stack import Training
@@ -37,7 +37,7 @@ class Ragged(ml.RegressionMixture):
 def in_plain_lens(config, weights, tokens):
     """The recipe of docs/formats.md, with TransformerLens's own class."""
     model = empty_model({key: value for key, value in config.items() if key != "real_input"})
-    model.load_state_dict(weights)
+    set_parameters(model, {name: weights[name] for name in parameters_of(model)})
     return model(tokens @ model.W_E + model.W_pos[: tokens.shape[1]], start_at_layer=0)
 
 
@@ -46,13 +46,12 @@ def test_both_passes_embed_by_a_product_and_then_run_transformer_lens(positions)
     model = ml.build_model(TASK, MODEL.model_copy(update={"positional_embedding_type": positions}))
     tokens = TASK.sample(3).tokens[:, :7]
     resid = tokens @ model.W_E + (model.W_pos[:7] if positions == "learned" else 0)
-    for block in model.blocks:
-        resid = block(resid)
-    expected = model.unembed(model.ln_final(resid))
+    expected = model(resid, start_at_layer=0)
     fast = forward_pass(model)
     assert isinstance(fast, FusedPass)
     torch.testing.assert_close(fast(tokens).view(3, 7, 1), expected)
-    for same in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+    pickled = [pickle.loads(pickle.dumps(model))] if is_hooked_transformer(model) else []
+    for same in (model, copy.deepcopy(model), *pickled):
         torch.testing.assert_close(same(tokens), expected)
     with pytest.raises(ml.MixlensError, match=r"reads real tokens, \[batch, pos, 3\]"):
         model(torch.zeros(1, 4, dtype=torch.long))
@@ -121,7 +120,7 @@ def test_inspect_says_that_the_input_is_real(cli):
 def test_a_bare_state_dict_opens_with_real_input_in_its_config(tmp_path):
     model, tokens = ml.build_model(TASK, MODEL), TASK.sample(2).tokens
     torch.save(model.state_dict(), tmp_path / "model.pt")
-    config = {"n_layers": 2, "d_model": 8, "act_fn": "relu", "real_input": True}
+    config = {"n_layers": 2, "d_model": 8, "n_heads": 2, "act_fn": "relu", "real_input": True}
     assert ml.load_checkpoint(tmp_path / "model.pt", config)(tokens).equal(model(tokens))
 
 

@@ -2,6 +2,7 @@ import json
 import os
 import stat
 
+from tests.both_versions import with_every_hook
 import pytest
 import torch
 import torch.nn.functional as F
@@ -39,8 +40,10 @@ def test_steps_equal_a_stock_training_loop(monkeypatch, tied, d_vocab):
     recipe = ml.TrainConfig(targets="sampled", grad_clip=0.05, weight_decay=3.0)
     runs = [Training(TASK, config, recipe)]
     trainer, feed = Trainer(runs), Feed(runs, torch.device("cpu"))
-    model = ml.build_model(TASK, config)
-    trained = {k: v for k, v in model.named_parameters() if not (tied and k == "unembed.W_U")}
+    model = with_every_hook(ml.build_model(TASK, config))
+    named = dict(model.named_parameters())
+    W_E, W_U = named["embed.W_E"], named["unembed.W_U"]
+    trained = {k: v for k, v in named.items() if not (tied and k == "unembed.W_U")}
     groups = [
         {"params": [v for k, v in trained.items() if (".W_" in k) == big], "weight_decay": 3 * big}
         for big in (True, False)
@@ -48,16 +51,20 @@ def test_steps_equal_a_stock_training_loop(monkeypatch, tied, d_vocab):
     optimizer = torch.optim.AdamW(groups, 3e-3, (0.9, 0.99))
     for step in range(1, 6):
         examples = feed.examples(step)
-        shared = {"unembed.W_U": model.W_E.T} if tied else {}
-        logits = torch.func.functional_call(model, shared, examples.tokens[0])
+        if tied:
+            W_U.data, W_U.grad = W_E.detach().T.clone(), None
+        logits = model.run_with_hooks(examples.tokens[0])
         loss = F.cross_entropy(logits.mT, examples.wanted[0].argmax(-1))
         optimizer.zero_grad()
         loss.backward()
+        if tied:
+            W_E.grad += W_U.grad.T
         torch.nn.utils.clip_grad_norm_(trained.values(), 0.05)
         optimizer.step()
         assert trainer.step(step).item() == pytest.approx(loss.item(), abs=1e-5)
     ours = trainer.tensors(0)
-    torch.testing.assert_close(ours["blocks.1.mlp.W_in"], model.W_in[1], atol=2e-5, rtol=0)
+    name = "blocks.1.mlp.W_in"
+    torch.testing.assert_close(ours[name], named[name], atol=2e-5, rtol=0)
     assert ours["unembed.W_U"].equal(ours["embed.W_E"].T) == tied
 
 
@@ -135,6 +142,7 @@ def test_only_learned_positions_move(tmp_path, kind):
     assert after.any() == (kind != "none")
 
 
+@pytest.mark.hooked_transformer
 def test_checkpoint_opens_in_plain_transformer_lens(tmp_path):
     from safetensors import safe_open
     from safetensors.torch import load_file
