@@ -20,6 +20,24 @@ def state_dict_3(model):
     return weights | dict(Transformer(lens.config_of(model)).named_buffers())
 
 
+def rotated_in(model, cache, layer, letter):
+    """The queries or keys `[batch, pos, head, d_head]` after any rotation, which a bridge hides."""
+    vectors = cache[letter, layer]
+    if model.cfg.positional_embedding_type != "rotary":
+        return vectors
+    if lens.is_hooked_transformer(model):
+        return cache[f"rot_{letter}", layer]
+    return model.original_model.rotary.apply_rope(*[vectors.transpose(1, 2)] * 2)[0].transpose(1, 2)
+
+
+def scores_in(model, cache, layer):
+    """The attention scores. A bridge's `hook_attn_scores` shows the pattern instead."""
+    if lens.is_hooked_transformer(model):
+        return cache["attn_scores", layer]
+    q, k = (rotated_in(model, cache, layer, letter).transpose(1, 2) for letter in "qk")
+    return q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT / model.blocks[layer].attn.scale
+
+
 def with_every_hook(model):
     """A copy, for `run_with_hooks`, `run_with_cache` by full names, and `named_parameters`.
 

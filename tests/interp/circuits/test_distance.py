@@ -99,7 +99,7 @@ def test_the_distance_follows_its_definition(random_model):
     fractions = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1]
     sizes = [int(fraction * len(edges)) for fraction in fractions]
     means = np.array([plain.run(dict.fromkeys(ranked[size:], 1))[0].mean() for size in sizes])
-    empty = plain.model(OTHERS)[:, -1].mean(dim=0)
+    empty = model(OTHERS)[:, -1].mean(dim=0)
     curve = (means - (empty[2] - empty[5]).item()) / (means[-1] - (empty[2] - empty[5]).item())
     errors = abs(1 - curve)
 

@@ -6,6 +6,7 @@ import mixlens as ml
 from mixlens.interp import decoding as stepping
 from mixlens.interp.decoding import decode
 from mixlens.models.forward import fused
+from mixlens.models.forward.stock import is_stock
 
 PROMPTS = [[1, 2, 3, 4, 5], [6], [0, 3, 3], [2, 2, 1, 0, 6], [5, 4]]
 REFERENCE = np.random.default_rng(0).integers(7, size=(20, 30))
@@ -66,7 +67,7 @@ def test_knockouts_decode_as_when_called_on_each_string(random_model, path, opti
     expected = one_by_one(edited, PROMPTS, 6, stop=2)
     assert strings(decode(edited, PROMPTS, max_new_tokens=6, stop=2)) == expected
     assert expected != one_by_one(model, PROMPTS, 6, stop=2)
-    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    assert is_stock(model)
 
 
 def test_groups_of_rows_change_nothing(random_model, path, monkeypatch):

@@ -1,16 +1,18 @@
-import copy
-
 import pytest
 import torch
 
 import mixlens as ml
+from mixlens.models.lens import parameters_of, set_parameters
 
 TOKENS = torch.randint(7, (5, 6), generator=torch.Generator().manual_seed(0))
 
 
 def by_state_dict(model, donor, whole=(), rows=()):
     """The graft by hand: tensors whose names begin with one of `whole`, and single `rows`."""
-    own, other = copy.deepcopy(model.state_dict()), donor.state_dict()
+    own, other = (
+        {k: v.detach().clone() for k, v in parameters_of(model).items()},
+        parameters_of(donor),
+    )
     own |= {name: value for name, value in other.items() if name.startswith(whole)}
     for name, row in rows:
         own[name][row] = other[name][row]
@@ -35,7 +37,7 @@ def head(layer, index, leaves="W_Q W_K W_V W_O b_Q b_K b_V"):
 )
 def test_a_graft_equals_an_edited_state_dict(random_model, parts, whole, rows, fields):
     model, donor, expected = (random_model(seed, **fields) for seed in (0, 1, 2))
-    expected.load_state_dict(by_state_dict(model, donor, whole, rows))
+    set_parameters(expected, by_state_dict(model, donor, whole, rows))
     grafted = ml.graft(model, donor, parts)
     torch.testing.assert_close(grafted.state_dict(), expected.state_dict(), rtol=0, atol=0)
     assert torch.equal(grafted(TOKENS), expected(TOKENS))
@@ -49,11 +51,11 @@ def test_the_inputs_share_nothing_with_the_graft_and_hooks_are_kept(random_model
     assert torch.equal(grafted(TOKENS), before[0])  # the hook hides the only change
     grafted.reset_hooks()
     assert not torch.equal(grafted(TOKENS), before[0])
-    grafted.cfg.use_attn_result = True
+    grafted.cfg.use_hook_mlp_in = True
     for parameter in grafted.parameters():
         parameter.data.zero_()
     torch.testing.assert_close([model(TOKENS), donor(TOKENS)], before, rtol=0, atol=0)
-    assert not model.cfg.use_attn_result
+    assert not model.cfg.use_hook_mlp_in
     assert torch.equal(state, torch.get_rng_state())
 
 

@@ -244,7 +244,7 @@ def test_a_response_on_few_prompts_allows_for_rare_ones():
 def test_a_slight_knockout_isnt_repeated_and_still_covers_a_small_reference(random_model):
     model, options = random_model(d_vocab=4), {"metric": first_logit, "n_sequences": 200}
     with torch.no_grad():
-        model.blocks[1].mlp.W_out *= 0.01
+        model.blocks[1].mlp.W_out.mul_(0.01)
     chosen = AblationOptions(**options).prompts(TASK, None, "loss")
     removals = [Removal([Part(1)]), Removal([Part(0)]), Removal([Part(0)], at=8)]
     experiment = Experiment(model, chosen.options, chosen.reference, removals)

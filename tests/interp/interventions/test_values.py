@@ -23,8 +23,11 @@ def tiny(**options):
     shape = {"d_model": 8, "d_head": 4, "n_heads": 2, "n_layers": 2, "n_ctx": 8, "d_vocab": 4}
     model = lens.empty_model(shape | {"d_mlp": 6, "act_fn": "gelu"} | options)
     generator = torch.Generator().manual_seed(0)
-    for weight in model.parameters():
-        weight.detach().normal_(0, 0.6, generator=generator)
+    weights = lens.parameters_of(model)
+    for name, weight in weights.items():
+        unbiased = "gated_mlp" in options and ".mlp.b_" in name  # as a bridge's gated MLP is
+        weights[name] = torch.randn(weight.shape, generator=generator) * (0 if unbiased else 0.6)
+    lens.set_parameters(model, weights)
     return model.requires_grad_(False)
 
 

@@ -3,12 +3,12 @@
 import runpy
 
 import numpy as np
-from mixlens.models.lens import parameters_of
 import pytest
 
 import mixlens as ml
 from mixlens.catalogue.hypotheses import named_hypotheses, read_hypotheses
 from mixlens.interp import circuits as c
+from mixlens.models.lens import parameters_of
 from mixlens.models.loading.stored import save_checkpoint
 from mixlens.tasks.storage import save_task
 

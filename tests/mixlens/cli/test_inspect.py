@@ -1,8 +1,10 @@
 import pytest
 import torch
 
-from tests.both_versions import state_dict_3
 import mixlens as ml
+from mixlens.models.lens import config_of
+from mixlens.models.transformer import Transformer
+from tests.both_versions import state_dict_3
 
 
 @pytest.fixture
@@ -47,7 +49,7 @@ def test_sweep_with_a_run_that_failed(cli, tmp_path):
 
 
 def test_bad_input_is_one_line_and_trust_opens_a_pickle(cli, folder, random_model):
-    torch.save(random_model(), folder / "whole.pt")
+    torch.save(Transformer(config_of(random_model())), folder / "whole.pt")
     (folder / "empty").mkdir()
     for name, message in {
         "whole.pt": "--trust",

@@ -247,8 +247,9 @@ def add_a_global_pre_hook(model, monkeypatch, request):
 
 
 def patch_a_method(model, monkeypatch, request):
-    forward = model.blocks[0].mlp.forward
-    model.blocks[0].mlp.forward = lambda x: late(forward(x))
+    mlp = getattr(model.blocks[0].mlp, "original_component", model.blocks[0].mlp)
+    forward = mlp.forward
+    mlp.forward = lambda x: late(forward(x))
 
 
 def patch_a_class(model, monkeypatch, request):

@@ -86,10 +86,11 @@ def test_a_clamp_starts_from_a_trace_and_scores_some_positions():
 
 def test_a_stack_is_clamped_in_one_graph_and_without_the_host():
     models = [tiny(0), tiny(1)]
-    stack, _ = torch.func.stack_module_state(models)
+    cfg, (first, second) = lens.config_of(models[0]), map(lens.parameters_of, models)
+    stack = {name: torch.stack([first[name], second[name]]).detach() for name in first}
 
     def logits(weights, tokens):
-        return FusedPass(weights, models[0].cfg)(tokens, edits=edits_for(tokens))
+        return FusedPass(weights, cfg)(tokens, edits=edits_for(tokens))
 
     expected = torch.cat(list(map(by_hooks, models, TOKENS.chunk(2))))
     for function in (logits, torch.compile(logits, backend="eager", fullgraph=True)):

@@ -18,6 +18,7 @@ import torch
 from huggingface_hub import constants
 
 import mixlens as ml
+from tests.both_versions import state_dict_3
 
 pytestmark = pytest.mark.filterwarnings("error::mixlens.errors.MixlensWarning")
 
@@ -243,7 +244,7 @@ def test_offline(hub, run, random_model, write_tokenizer, tmp_path, monkeypatch)
     toy = random_model(attn_only=True, d_vocab=13)
     write_tokenizer(tmp_path / "words")
     (tmp_path / "toy").mkdir()
-    torch.save(toy.state_dict(), tmp_path / "toy/model_final.pth")
+    torch.save(state_dict_3(toy), tmp_path / "toy/model_final.pth")
     config = {"n_layers": 2, "d_model": 16, "tokenizer_name": "NeelNanda/words", "control": 1}
     (tmp_path / "toy/config.json").write_text(json.dumps(config))
     hub.branches |= {f"NeelNanda/{name}": {"main": tmp_path / name} for name in ("toy", "words")}

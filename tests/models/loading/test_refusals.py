@@ -12,12 +12,12 @@ import warnings
 import zipfile
 
 import numpy as np
-from tests.both_versions import state_dict_3
 import pytest
 import safetensors.torch
 import torch
 
 import mixlens as ml
+from tests.both_versions import state_dict_3
 
 pytestmark = pytest.mark.filterwarnings("error::mixlens.errors.MixlensWarning")
 
@@ -137,8 +137,8 @@ def test_a_stored_mask_that_is_not_causal(model, random_model, saved, masks, fie
         ml.load_checkpoint(saved, CONFIG)
     assert (json.dumps(fields) if fields else "loader") in str(caught.value)
     if fields:
-        loaded = ml.load_checkpoint(saved, CONFIG | fields)
-        assert torch.equal(loaded(TOKENS), random_model(**fields)(TOKENS))
+        expected = random_model(**fields)(TOKENS)
+        assert torch.equal(ml.load_checkpoint(saved, CONFIG | fields)(TOKENS), expected)
 
 
 def test_an_adapter_stored_beside_the_state_dict(model, saved):

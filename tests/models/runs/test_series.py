@@ -5,12 +5,12 @@ import pickle
 import weakref
 
 import numpy as np
-from tests.both_versions import state_dict_3
 import pytest
 import torch
 
 import mixlens as ml
 from mixlens.models.sweep import open_any
+from tests.both_versions import state_dict_3
 
 pytestmark = pytest.mark.filterwarnings("error::mixlens.errors.MixlensWarning")
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tests.both_versions import state_dict_3, with_every_hook
 import pytest
 import torch
 import torch.nn.functional as F
@@ -26,6 +25,7 @@ from mixlens.models.training.stack import Training, stack_key
 from mixlens.models.training.trainer import Trainer
 from mixlens.studies.document import parse_assignment, run_document
 from tests.planning import plan_study
+from tests.both_versions import state_dict_3, with_every_hook
 
 TASK = ml.MarkovMixture(2, 3, length=10)
 SMALL = {"d_model": 8, "n_heads": 2}

@@ -2,7 +2,6 @@ import json
 import os
 import stat
 
-from tests.both_versions import with_every_hook
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,6 +13,7 @@ from mixlens.models.training.data import Feed
 from mixlens.models.training.optimiser import orthogonalise
 from mixlens.models.training.stack import Training
 from mixlens.models.training.trainer import Trainer
+from tests.both_versions import with_every_hook
 
 TASK = ml.MarkovMixture(2, 3, length=16)
 SMALL = {"d_model": 16, "n_heads": 2}

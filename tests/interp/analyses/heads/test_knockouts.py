@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import mixlens as ml
 from mixlens.interp.axes import ceased_at, lasting_from
+from mixlens.models.forward.stock import is_stock
 from tests.tiny_families import next_tokens
 
 TOKENS = torch.randint(6, (12, 9), generator=torch.Generator().manual_seed(0))
@@ -225,9 +226,8 @@ def test_a_failing_metric_leaves_everything_as_it_was(random_model, fields):
 
     with pytest.raises(KeyError, match="mine"):
         ml.ablate(model, TOKENS, metric=metric)
-    assert all(
-        m.training and not m._forward_hooks and not m._forward_pre_hooks for m in model.modules()
-    )
+    assert is_stock(model)
+    assert all(module.training for module in model.modules())
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
     assert model.cfg.to_dict() == config
     assert torch.equal(torch.get_rng_state(), states[0])

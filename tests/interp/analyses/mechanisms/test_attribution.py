@@ -57,7 +57,7 @@ def test_a_knockout_that_leaves_no_mechanism_has_removed_it():
     with torch.no_grad():
         attention.W_V[1], attention.b_V[1], attention.W_O[1] = 0, 0, 0
         attention.b_V[1, 0], attention.W_O[1, 0] = 1, -direction
-        attention.b_O += direction
+        attention.b_O.add_(direction)
     result = ml.attribute(model, TASK, ablation="zero", describe="none", **SMALL)
     own = result.sel({"layer": 1, "head": 1, "mechanism": "BICL"})
     without = ml.decompose(ml.Knockout("1.1", ablation="zero").apply(model), TASK, **SMALL)

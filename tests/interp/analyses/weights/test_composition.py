@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import mixlens as ml
+from mixlens.models.lens import is_hooked_transformer
 
 
 def lens_scores(model):
@@ -23,7 +24,7 @@ def test_folding_is_that_of_transformer_lens(random_model):
     model = random_model()
     ours = ml.composition_scores(model, draws=40)["score"]
     assert abs(ours - lens_scores(model).numpy()).max() > 0.01
-    model.process_weights_()
+    (model.process_weights_ if is_hooked_transformer(model) else model.process_weights)()
     np.testing.assert_allclose(ours, lens_scores(model), atol=1e-5)
 
 

@@ -7,6 +7,7 @@ import torch
 import mixlens as ml
 from mixlens.models.lens import config_of, filled, parameters_of
 from mixlens.models.transformer import Transformer
+from tests.both_versions import rotated_in, scores_in
 
 ROTARY = {"positional_embedding_type": "rotary", "rotary_dim": 4}
 CONFIGS = [
@@ -53,7 +54,7 @@ def test_scores_are_transformer_lens_own(random_model, fields):
         tokens = torch.zeros(49, 7, dtype=torch.long)
         tokens[:, [6, 6 - offset]] = PAIRS
         cache = cache_of_path(model, tokens, result["norm_scale"])
-        scores = torch.cat([cache["attn_scores", i][:, :, 6, 6 - offset] for i in (0, 1)], dim=1)
+        scores = torch.cat([scores_in(model, cache, i)[:, :, 6, 6 - offset] for i in (0, 1)], dim=1)
         table = result["score"].sel(offset=offset)
         np.testing.assert_allclose(table, scores.T.reshape(-1, 7, 7), atol=1e-5)
 
@@ -68,8 +69,7 @@ def test_keys_through_an_earlier_head_are_transformer_lens_own(random_model, fie
     tokens[:, [6, 1]] = PAIRS
     keys = cache_of_path(model, tokens, result["norm_scale"], through=1, back=2)
     queries = cache_of_path(model, tokens, result["norm_scale"])
-    rot = "rot_" * bool(fields)
-    q, k = (c[f"blocks.1.attn.hook_{rot}{x}"] for c, x in ((queries, "q"), (keys, "k")))
+    q, k = rotated_in(model, queries, 1, "q"), rotated_in(model, keys, 1, "k")
     k = k.repeat_interleave(q.shape[2] // k.shape[2], dim=2)
     scores = (q[:, 6] * k[:, 3]).sum(dim=-1).T.reshape(-1, 7, 7) / 2
     np.testing.assert_allclose(result["score"].sel(offset=3), scores, atol=1e-5)
@@ -96,8 +96,8 @@ def test_logits_are_what_attending_to_the_token_adds(random_model, fields):
     values = values.repeat_interleave(2 * model.cfg.n_heads // values.shape[1], dim=1)
     written = torch.einsum("the,hed->htd", values, model.W_O.flatten(0, 1))
     norm, scale = getattr(model, "ln_final", torch.nn.Identity()), result["norm_scale"][2].item()
-    fixed = [("ln_final.hook_scale", lambda x, hook: 0 * x + scale)] * hasattr(model, "ln_final")
-    with model.hooks(fixed), torch.no_grad():
+    fixed = [("ln_final.hook_scale", lambda x, hook: 0 * x + scale)]
+    with model.hooks(fixed if model.cfg.normalization_type else []), torch.no_grad():
         added = model.unembed(norm(written)) - model.unembed(norm(0 * written))
     np.testing.assert_allclose(result["logit"], added - added.mean(2, keepdim=True), atol=1e-5)
     some = ml.ov_table(model, PROMPTS, mlps=False, position=2, heads="1.1", vocabulary=[5, 2])[
