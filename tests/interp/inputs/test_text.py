@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import transformers
 
 import mixlens as ml
+from mixlens.models.lens import is_hooked_transformer
 from tests.tiny_families import tiny_model
 
 pytestmark = pytest.mark.filterwarnings(
@@ -40,7 +41,10 @@ def with_tokenizer(random_model, tmp_path_factory):
         )
         own = transformers.AutoTokenizer.from_pretrained(folder)
         model = random_model(d_vocab=len(WORDS))
-        model.set_tokenizer(copy.deepcopy(own))
+        if is_hooked_transformer(model):
+            model.set_tokenizer(copy.deepcopy(own))
+        else:
+            model.tokenizer = copy.deepcopy(own)
         return model, own
 
     return make

@@ -24,8 +24,8 @@ from mixlens.models.training.optimiser import orthogonalise
 from mixlens.models.training.stack import Training, stack_key
 from mixlens.models.training.trainer import Trainer
 from mixlens.studies.document import parse_assignment, run_document
-from tests.planning import plan_study
 from tests.both_versions import state_dict_3, with_every_hook
+from tests.planning import plan_study
 
 TASK = ml.MarkovMixture(2, 3, length=10)
 SMALL = {"d_model": 8, "n_heads": 2}
