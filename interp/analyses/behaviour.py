@@ -65,7 +65,7 @@ def _components(
     task: Any, tokens: Tensor, chosen: Bool[Tensor, "batch pos"]
 ) -> Float[Tensor, "selected component scored"]:
     """Each component's log-probabilities."""
-    predicted = task.component_log_probs(tokens)[chosen][..., list(task.scored_tokens)]
+    predicted: Tensor = task.component_log_probs(tokens)[chosen][..., list(task.scored_tokens)]
     # A component that is ruled out may predict anything, NaN included.
     predicted = predicted.nan_to_num(0, neginf=-np.inf).log_softmax(dim=-1)
     return predicted.nan_to_num(-np.log(predicted.shape[-1]), neginf=-np.inf)
@@ -127,7 +127,7 @@ def behaviour(
         general = None if rival is None else ood.predictions(rival)
         caveats = cache(lambda: _caveats(in_support, blends, general, tolerance))
         drawn = {"task": describe_task(used), "data": describe_data(None, ood.batch)}
-        settings = drawn | {"generalist": f"{generalist or rival!s:.200}"}
+        settings: dict[str, Any] = drawn | {"generalist": f"{generalist or rival!s:.200}"}
         settings["n_reweighted"] = int(blends.kept.sum())
 
         def analyse(predictor: Any) -> xr.Dataset:

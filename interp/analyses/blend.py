@@ -175,11 +175,15 @@ class SharpnessFit:
 
     def _grams(self, sharpness: Array, target: Tensor) -> Array:
         """For each sequence, the inner products of its `_columns`."""
-        factors = torch.tensor(sharpness).to(self.logits)[:, None, None]
+        n, factors = len(sharpness), torch.tensor(sharpness).to(self.logits)[:, None, None]
 
         def gram(logits: Tensor, target: Tensor) -> Tensor:
-            columns = [*self._columns(logits * factors), target[:, None]]
-            flat = torch.cat(columns, dim=1).flatten(2).double()
+            columns = target.new_empty(
+                (len(target), 2 * n + 1, *target.shape[1:]), dtype=torch.float64
+            )
+            columns[:, :n], columns[:, n:-1] = self._columns(logits * factors)
+            columns[:, -1] = target
+            flat = columns.flatten(2)
             return flat @ flat.mT
 
         return by_sequences(gram, 3 * self.logits[0].numel(), self.logits, target)

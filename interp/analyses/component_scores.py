@@ -125,8 +125,12 @@ class ComponentScores:
             self._batch = task.prompts(n_sequences, ood=True, seed=seed)
             self.floor = np.zeros(len(self.names))
         self.units = torch.arange(len(self._batch)) % n_sequences
-        self.settings = {"task": describe_task(task), "score": self.score, "components": self.names}
-        self.settings["n_sequences"] = n_sequences
+        self.settings = {
+            "task": describe_task(task),
+            "score": self.score,
+            "components": self.names,
+            "n_sequences": n_sequences,
+        }
 
     def _keep_likeliest(self, most: int) -> None:
         prior = np.asarray(components_of(self._task, self.reference)[1])[self._indices]
@@ -157,8 +161,8 @@ class ComponentScores:
             before[rows] = score(intact.logits)
             for index, _, logits in passes:
                 after[index, rows] += score(logits) / len(experiment.draws)
-        scores = torch.stack([torch.cat([before[None], x]) for x in after.split(len(removals))])
-        return scores.unflatten(2, (len(self.names), -1)).permute(0, 3, 1, 2).numpy()
+        scores = torch.stack([torch.cat([before[None], x]) for x in after.chunk(len(repeats))])
+        return torch.unflatten(scores, 2, (len(self.names), -1)).permute(0, 3, 1, 2).numpy()
 
     def _of_one(self, predictor: Predictor) -> np.ndarray:
         if self.score == "kl":

@@ -22,6 +22,7 @@ Evidence = Literal["transitions", "unigram"]
 BATCH = 256
 LEARNING_RATE = 0.06
 _K_MEANS_STEPS = 3
+_FEW_ROWS = 12
 _TRIAL_SHARE = 0.2
 _KEPT_SHARES = (0.8, 0.67, 0.5, 0.33, 0.2)
 _TEMPERATURES = (1.0, 2.0, 4.0, 10.0, 30.0)
@@ -154,9 +155,10 @@ class Descent:
         targets: Float[Tensor, "at next"],
         states: Float[Tensor, "state atom"] | None = None,
     ) -> None:
-        n_atoms = atoms.shape[-1]
+        _, k, n_atoms = atoms.shape
         self.evidence, self.counts, self.rows, self.targets = evidence, counts, rows, targets
         self.features = _features(counts, evidence)
+        self._cells = rows[:, None] * k + torch.arange(k)
         self._slots: dict[int | None, tuple[Tensor, int]] = {}
         # A coin's one row is also its distribution over states.
         if states is None and evidence == "unigram" and len(atoms) > 1:
@@ -202,21 +204,11 @@ class Descent:
         sharpness = math.exp(-self.log_temperature.item())
         posterior = torch.addmm(self.log_weight, features, evidence, alpha=sharpness).softmax(dim=1)
         torch.threshold_(posterior, _NEGLIGIBLE, 0.0)
-        # Each position needs one row of the atoms, so the positions are grouped by their row.
-        slots, size = self._slots.get(at.start) or self._group(at)
-
-        def grouped(values: Tensor) -> Float[Tensor, "row slot width"]:
-            empty = values.new_zeros(len(tables) * size, values.shape[1])
-            return empty.index_copy_(0, slots, values).view(len(tables), size, -1)
-
-        weights = grouped(posterior)
-        predicted = weights.bmm(tables.mT).view(-1, k).index_select(0, slots)
-        residual = predicted - self.targets[at]
-        spread = grouped(residual)
-        by_score = spread.bmm(tables).flatten(0, 1).index_select(0, slots)
-        by_score.sub_((residual * predicted).sum(1, keepdim=True)).mul_(posterior)
+        backward = self._by_every_row if len(tables) <= _FEW_ROWS else self._by_own_row
+        offset, by_score, by_log = backward(at, posterior, tables)
+        by_score.sub_(offset).mul_(posterior)
+        by_log.mul_(flat)
         by_evidence = (features.T @ by_score).mul_(sharpness)
-        by_log = spread.mT.bmm(weights).view_as(flat).mul_(flat)
         if fixed_start:
             by_log += by_evidence[:-k]
         else:
@@ -225,6 +217,33 @@ class Descent:
         by_logits = by_log.addcmul_(tables, by_log.sum(dim=1, keepdim=True), value=-1)
         by_temperature = -(by_evidence * evidence).sum()
         return torch.cat([by_logits.flatten(), by_score.sum(dim=0), by_temperature[None]])
+
+    def _by_every_row(self, at: slice, posterior: Tensor, tables: Tensor) -> list[Tensor]:
+        """residual · prediction, and the error's gradients by the posterior and by the tables."""
+        flat, cells = tables.flatten(0, 1), self._cells[at]
+        every_row = posterior @ flat.T
+        predicted = every_row.gather(1, cells)
+        residual = predicted - self.targets[at]
+        spread = every_row.zero_().scatter_(1, cells, residual)
+        return [(residual * predicted).sum(1, keepdim=True), spread @ flat, spread.T @ posterior]
+
+    def _by_own_row(self, at: slice, posterior: Tensor, tables: Tensor) -> list[Tensor]:
+        """The same for many rows, of which each position needs one: the positions are grouped."""
+        slots, size = self._slots.get(at.start) or self._group(at)
+
+        def grouped(values: Tensor) -> Float[Tensor, "row slot width"]:
+            empty = values.new_zeros(len(tables) * size, values.shape[1])
+            return empty.index_copy_(0, slots, values).view(len(tables), size, -1)
+
+        weights = grouped(posterior)
+        predicted = weights.bmm(tables.mT).flatten(0, 1)[slots]
+        residual = predicted - self.targets[at]
+        spread = grouped(residual)
+        return [
+            (residual * predicted).sum(1, keepdim=True),
+            spread.bmm(tables).flatten(0, 1)[slots],
+            spread.mT.bmm(weights).flatten(0, 1),
+        ]
 
     def _group(self, at: slice) -> tuple[Int[Tensor, "at"], int]:
         """Each position's place in an array `[row, slot]`, and the number of slots."""

@@ -59,7 +59,7 @@ def _newton_step(q: Array, curvature: Array, room: Array, pull: Array) -> Array:
     _, n, k = q.shape
     if n <= k:
         hessian = (q * curvature[:, None]) @ q.swapaxes(1, 2) + np.eye(n) / room[:, None]
-        return np.linalg.solve(hessian, pull[..., None])[..., 0]
+        return np.asarray(np.linalg.solve(hessian, pull[..., None])[..., 0], dtype=np.float64)
     scaled = q * room[..., None]  # Woodbury's identity
     inner = scaled.swapaxes(1, 2) @ q + np.eye(k) / curvature[:, None]
     step: Array = (

@@ -68,7 +68,7 @@ class Candidates:
         require_size("the candidates' predictions", 8 * len(batch) * (length + 500) * len(scored))
         parts = []
         width = len(task.prior) * max(len(temperatures) + length, length * len(scored))
-        for tokens in batch.tokens.split(rows_that_fit(batch.tokens.device, width)):
+        for tokens in torch.split(batch.tokens, rows_that_fit(batch.tokens.device, width)):
             so_far = F.pad(task.log_likelihoods(tokens).double(), (0, 0, 1, 0)).flip(1)
             if not so_far.isfinite().all():
                 raise MixlensError(

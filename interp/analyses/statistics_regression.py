@@ -82,7 +82,7 @@ class _Ridge:
         n = len(self._fitted)
         moments = target[:n].T if self._wide else target[:n].T @ self._fitted
         shrunk = moments @ self._basis / max(n, 1) / (self._spectrum + penalties[:, None])[:, None]
-        solved = shrunk @ self._basis.T
+        solved: Tensor = shrunk @ self._basis.T
         return (solved @ self._fitted if self._wide else solved).mT
 
 

@@ -6,7 +6,7 @@ import scipy
 import torch
 
 import mixlens as ml
-from mixlens.interp.analyses import attention, behaviour, component_scores, probes
+from mixlens.interp.analyses import attention, behaviour, component_scores, prior_fit, probes
 from mixlens.interp.analyses.points import thinned
 from mixlens.interp.analyses.reweighting import GAP, nearest_reweighting
 
@@ -102,3 +102,16 @@ def test_markov_probes_of_a_model_are_those_of_its_plain_function(random_model):
     )
     for name in ("bigram_utilisation", "retrieval_proximity"):
         np.testing.assert_allclose(cached[name], plain[name], atol=1e-5)
+
+
+def test_the_prior_s_gradient_is_the_same_with_positions_grouped_by_row(monkeypatch):
+    rng = np.random.default_rng(0)
+    atoms, counts, targets = (
+        torch.tensor(rng.random(shape)).float() for shape in ((4, 4, 5), (30, 5, 4), (30, 4))
+    )
+    rows = torch.tensor(rng.integers(3, size=30))
+    descent = prior_fit.Descent("transitions", atoms, counts, rows, targets)
+    arguments = slice(10, 30), descent.prior().states.log()
+    expected = descent.gradient(*arguments)
+    monkeypatch.setattr(prior_fit, "_FEW_ROWS", 0)
+    torch.testing.assert_close(descent.gradient(*arguments), expected)
