@@ -77,6 +77,5 @@ class Carries(Hypothesis):
         return search, given_pairs(*batches, scoring.answers or [], scoring.chosen, **shared)
 
     def criteria(self, circuit: Circuit, trial: Trial) -> Iterable[Criterion]:
-        search: Search
         search, split = self.prepared(trial.prompts)
-        return search(trial.model, self.circuit, split).criteria(self.score)
+        yield from search(trial.model, self.circuit, split).criteria(self.score)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mixlens.models.forward.backend import Backend, Site, Trace
 from mixlens.models.forward.fused import FusedPass
-from mixlens.models.forward.kernels.attention import attend, rotate
+from mixlens.models.forward.kernels.attention import KeyValueCache, attend, rotate
 
 Edit = Callable[[Tensor], Tensor]
 
@@ -54,12 +54,11 @@ class LastPosition:
         return self._forward(self._tokens, None, {self._site: edit}, self._trace, self._layers)
 
 
-class _Attention:
-    """Takes the place of a layer's `KeyValueCache`. It sees whole prompts, and then single positions."""
-
-    length = 0
+class _Attention(KeyValueCache):
+    """A cache that never grows. It sees whole prompts once, and then their one position."""
 
     def __init__(self, read: Bool[Tensor, "batch pos"], *, keeps: bool, is_last: bool) -> None:
+        super().__init__(read.shape[1])
         self._read, self._keeps, self._wanted = read, keeps, read if is_last else None
         self._filled = False
 

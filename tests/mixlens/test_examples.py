@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 
 import mixlens as ml
-from mixlens.studies.plan import plan_study
+from tests.planning import plan_study
 
 
 @pytest.mark.slow

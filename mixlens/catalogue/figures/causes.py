@@ -90,7 +90,7 @@ def _interchange_bars(result: xr.Dataset, ax: Axes) -> None:
     best = causes.at_best_depth(result)
     groups = {
         "score": "a learnt\nsubspace",
-        "score_random": "control: a\nrandom subspace",
+        "score_random": "control:\na random one",
         "score_unswapped": "control:\nno swap",
     }
     bars = [evidence_of(best, name).within(-np.inf) for name in groups]
@@ -140,7 +140,7 @@ def _curves(runs: xr.Dataset, cases: tuple[str, str], ax: Axes) -> None:
 
 def _story(runs: xr.Dataset, others: Mapping[str, xr.Dataset]) -> Figure:
     figure = Page((8, 8.5))
-    grid = list(map(axes, figure.subplot_mosaic("12;33;45").values()))
+    grid = list(map(axes, figure.subplot_mosaic("12;3.;45").values()))
     clamps, swaps, grafts = others["clamps"], others["interchange"], others["grafts"]
     learning = causes.where_each_leads(clamps)["BICL"]["step"].item()
     early = grafts["step"].sel(step=learning, method="nearest").item()
