@@ -243,8 +243,8 @@ def _shares(result: xr.Dataset, ax: Axes | None) -> Axes:
     names = [condition(run, varied) for _, run in slices(result, varied) if varied]
     ax = axes(ax)
     for index, values in enumerate(np.atleast_2d(share.values)):
-        known, look = np.isfinite(values), style.line_style(index) | {"marker": "o", "ms": 3}
-        (line,) = ax.plot(share["step"].values[known], values[known], **look)
+        known, look = np.isfinite(values), style.line_style(index)
+        (line,) = ax.plot(share["step"].values[known], values[known], marker="o", ms=3, **look)
         if names:
             line.set_label(names[index])
     ax.set_ylim(-0.03, 1.03)

@@ -141,8 +141,8 @@ def weights(
     if "step" in result.dims:
         for part in _draw(ax, result, "step", _mechanism_lines(result, "weight", 1.5)):
             _mark_poor_fits(ax, part, "weight")
-            failed = failed_controls(part) * part.get("explained", 1)
-            _mark(ax, part["weight"], failed, FAILS, **_CROSS)
+            in_good_fits = failed_controls(part) * part.get("explained", 1)
+            _mark(ax, part["weight"], in_good_fits, FAILS, **_CROSS)
         return finish_over_training(ax, result, ylabel)
     values = reduce(result["weight"], "mechanism")
     palette, places = colours(values["mechanism"].values), np.arange(len(values))

@@ -21,7 +21,8 @@ UNEXPLAINED_R2 = 0.5
 """A poorly fitted cell below this R² loses its colour and its label."""
 _BAND: dict[str, Any] = {"facecolor": (1, 1, 1, 0.4), "edgecolor": "white", "linewidth": 0.4}
 _MARK: dict[str, Any] = {"linestyle": "", "mfc": "white", "mec": INK, "mew": 0.5}
-_DOT, _CROSS = _MARK | {"marker": "o", "ms": 3}, _MARK | {"marker": "X", "ms": 5}
+_DOT: dict[str, Any] = _MARK | {"marker": "o", "ms": 3}
+_CROSS: dict[str, Any] = _MARK | {"marker": "X", "ms": 5}
 
 
 def phase_diagram(

@@ -76,7 +76,7 @@ class Spacing(Artist):
         """Place the legend, wrap long titles and labels, and turn crowded names upright."""
         ax: Any = self.axes
         self._undo(ax)
-        self.arranged_for, inch = tuple(ax.figure.bbox.size / ax.figure.dpi), ax.figure.dpi
+        self.arranged_for, inch = _inches(ax), ax.figure.dpi
         (width, height), below = room(ax), None
         if (drawn := ax.get_legend()) and drawn.get_label() == _MOVABLE:
             drawn = legend(ax, keys_of(drawn), drawn.get_title().get_text())
@@ -164,7 +164,11 @@ def _legend_below(ax: Axes, old: Legend, width: float, left: float) -> Legend:
     anchor = offset_copy(ax.transAxes, figure, y=-depth)
     keys, title = keys_of(old), old.get_title().get_text()
     for rows in range(1, len(keys) + 1):
-        options = {"ncols": -(-len(keys) // rows), "title": title, "loc": "upper center"}
+        options: dict[str, Any] = {
+            "ncols": -(-len(keys) // rows),
+            "title": title,
+            "loc": "upper center",
+        }
         drawn = ax.legend(keys.values(), keys, **options, **_LEGEND)
         if (needed := drawn.get_window_extent().width) <= width + left:
             break
@@ -173,6 +177,11 @@ def _legend_below(ax: Axes, old: Legend, width: float, left: float) -> Legend:
     drawn.set_bbox_to_anchor((0.5 if centred else 1, 0), anchor)
     drawn.set_loc("upper center" if centred else "upper right")
     return drawn
+
+
+def _inches(ax: Axes) -> tuple[float, float]:
+    """The size of the axes' figure."""
+    return ax.figure.bbox.width / ax.figure.dpi, ax.figure.bbox.height / ax.figure.dpi
 
 
 def spacings(ax: Axes) -> list[Spacing]:
@@ -190,7 +199,7 @@ def arranged(ax: Axes) -> Axes:
 def arrange_resized(figure: Figure) -> None:
     for ax in figure.axes:
         for spacing in spacings(ax):
-            if spacing.arranged_for != tuple(ax.figure.bbox.size / figure.dpi):
+            if spacing.arranged_for != _inches(ax):
                 spacing.arrange()
 
 

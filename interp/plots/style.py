@@ -160,7 +160,8 @@ def finish(ax: Axes, xlabel: str, ylabel: str, legend_title: str = "") -> Axes:
     """Name the axes, and give the lines and bars that have a label a legend."""
     ax.set(xlabel=xlabel, ylabel=ylabel)
     ax.spines[["top", "right"]].set_visible(False)
-    keys = {str(each.get_label()): each for each in (*ax.containers, *ax.get_lines())}
+    drawn: list[Any] = [*ax.containers, *ax.get_lines()]
+    keys = {str(each.get_label()): each for each in drawn}
     if keys := {k: v for k, v in keys.items() if not k.startswith(("_child", "_container"))}:
         legend(ax, keys, legend_title)
     return arranged(ax)
@@ -233,10 +234,9 @@ MOST_BANDS = 4
 """More bands than this would hide one another, and the curves."""
 
 
-def curve(
-    ax: Axes, result: xr.Dataset, name: str, x: str, *, banded: bool = True, **style: Any
-) -> None:
-    """A variable over `x`, with its `band`."""
+def curve(ax: Axes, result: xr.Dataset, name: str, x: str, **style: Any) -> None:
+    """A variable over `x`, with its `band` unless the style has `banded=False`."""
+    banded = style.pop("banded", True)
     middle = reduce(result[name], x)
     known = np.isfinite(middle.values)
     where = middle[x].values[known]

@@ -3,7 +3,7 @@
 import base64
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -132,7 +132,7 @@ def explorer_data(results: Mapping[str, xr.Dataset]) -> Record | None:
     fit = fit if "space" in fit.dims else fit.expand_dims("space")
     axes = {axis: fit[axis].values.tolist() for axis in provenance(fit).get("axes", [])}
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    panels = {
+    panels: dict[str, tuple[str, Callable[[xr.Dataset], Record | None]]] = {
         "attention": ("attention", lambda run: _attention(run, _MOST_WEIGHTS // len(points))),
         "prior": ("r2", _prior),
         "attribution": ("r2", _attribution),

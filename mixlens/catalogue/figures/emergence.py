@@ -10,5 +10,5 @@ from mixlens.interp import plots
 
 def emergence_figures(result: xr.Dataset) -> Figures:
     if "step" in result.dims:
-        draws = [plots.emergence, partial(plots.emergence, variable="induction")]
+        draws = [partial(plots.emergence, variable=name) for name in ("ood_loss", "induction")]
         yield from panels("emergence", result, [], draws, size=(4.0, 3.0), across=True)
