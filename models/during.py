@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Self, get_args
 
 from mixlens.errors import MixlensError, brief, require_choice, require_integer
+from mixlens.models.forward.backend import PartKey
 from mixlens.models.forward.patterns import PatternName
 from mixlens.settings import plain
-
-PartKey = tuple[int, int | None] | str
-"""(layer, head), (layer, None) for the layer's MLP, "embed" or "unembed"."""
 
 _ENDS = {"embed": "embed", "pos_embed": "embed", "ln_final": "unembed", "unembed": "unembed"}
 _BLOCK = re.compile(r"blocks\.(\d+)\.(\w+)\.(.+)")

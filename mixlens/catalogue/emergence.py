@@ -13,7 +13,9 @@ def emergence_summary(result: xr.Dataset) -> Summary:
         loss, score = evidence_of(run, "ood_loss"), evidence_of(run, "induction")
         words = f"OOD loss {loss:.2f}, induction score {score:.2f}"
         if unused := int(run["unused_tokens"].max()):
-            words += f", {float(run['outside'].mean()):.2%} of the mass on {unused} unused tokens"
+            words += (
+                f", {100 * float(run['outside'].mean()):.2g}% of the mass on {unused} unused tokens"
+            )
         return words
 
     heading = "In-context learning on unseen components"
