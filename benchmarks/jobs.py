@@ -49,6 +49,7 @@ def needed_passes(name: str, n_layers: int, n_heads: int) -> float:
         "grafts": parts + 2,
         "grammar": 3,
         "identify": 6,
+        "interchange": 12,  # its steps of gradient descent start from recorded activations
         "path_patch": 2,
         "probes": 2,
         "profile": 129,
@@ -166,12 +167,12 @@ class Pretrained:
             return None
         words = self._tokens.unique().tolist()
         given = {"data": self.prompts, "counterfactuals": self.counterfactuals}
-        given |= {"answers": self.answers, "vocabulary": words}
+        given |= {"answers": self.answers, "donors": self.counterfactuals, "vocabulary": words}
         options = {key: value for key, value in given.items() if key in taken}
         if name == "loss":
             options["positions"] = -2
         if name == "probe":
-            options["labels"] = lambda tokens: tokens.roll(1, 1)
+            options["labels"] = lambda tokens: tokens.roll(1, 1) % 2
         config = self.model.config
         passes = needed_passes(name, config.num_hidden_layers, config.num_attention_heads)
         if name == "screen":
