@@ -20,6 +20,7 @@ from torch import Tensor
 from mixlens.errors import MixlensError
 from mixlens.interp import bootstrap
 from mixlens.interp.analyses.blend import Blend, Controls, Scale, placebo_outputs
+from mixlens.interp.analyses.loss import outside_mass
 from mixlens.interp.analyses.mechanisms import (
     Fit,
     MechanismData,
@@ -58,6 +59,7 @@ EPSILON = 1e-3
 MIN_R2 = 0.8
 CLOSE_KL = 0.01
 POOR_FIT = f"the mechanisms are a poor fit to the model (R² is below {MIN_R2})"
+_SEQUENCES_FOR_OUTSIDE = 20
 _NO_OOD = "the task's out-of-distribution prompts lack these positions, so the OOD KLs are NaN"
 
 
@@ -184,7 +186,19 @@ class Decomposer:
 
     def __call__(self, predictor: Any) -> xr.Dataset:
         caller = Caller(predictor, onto=self.device)
-        return self.of_predictions(*(part.predictions(caller) for part in self.parts))
+        result = self.of_predictions(*(part.predictions(caller) for part in self.parts))
+        return result.assign(self._outside(caller))
+
+    def _outside(self, caller: Caller) -> dict[str, float]:
+        """The mean probability of a model's tokens beyond the task's, if it has any."""
+        if caller.model is not None and caller.backend.cfg.d_vocab_out == self.task.d_vocab_out:
+            return {}
+        few, masses = self.held_out.batch[:_SEQUENCES_FOR_OUTSIDE], []
+        for chunk in caller.chunks(few, few.mask):
+            if (logits := caller(chunk)).shape[-1] <= self.task.d_vocab_out:
+                return {}
+            masses.append(outside_mass(logits, self.task))
+        return {"outside": torch.cat(masses).mean().item()}
 
     def of_predictions(self, fitted: Tensor, held_out: Tensor, ood: Tensor) -> xr.Dataset:
         """The result, from a model's predictions on each of the three `parts`."""
@@ -321,7 +335,8 @@ def decompose(
         with less than twice the squared error.
 
         `sharpened` says whether `weight`, and all that follows from it, is that of the fit with a
-        free sharpness. Then `sharpness` has intervals too.
+        free sharpness. Then `sharpness` has intervals too. If the model has more tokens than the
+        task, `outside` is their mean probability, which the fit leaves out.
 
     Example:
         >>> task = ml.MarkovMixture(4, 3, length=16)

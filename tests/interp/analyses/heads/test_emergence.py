@@ -43,6 +43,15 @@ def test_scores_are_over_the_tasks_tokens_with_the_rest_reported(wide, analyse):
     assert "outside" not in cut
 
 
+def test_a_decomposition_reports_the_mass_that_it_leaves_out():
+    def leaky(tokens):
+        return F.pad(TASK.bayes(tokens).log_softmax(-1), (0, 3))
+
+    result = ml.decompose(leaky, TASK, n_sequences=20)
+    assert result["leader"] == "BLBA"
+    np.testing.assert_allclose(result["outside"], 0.75, atol=1e-6)
+
+
 def test_only_the_planted_induction_model_has_an_induction_head():
     task = ml.MarkovMixture()
     models = ml.circuits.induction_model(), ml.build_model(task)
