@@ -46,7 +46,7 @@ def inspect(
         warnings.simplefilter("ignore", MixlensWarning)  # The records say it all, and in full.
         given = None if task is None else named_tasks(task)
         reader = Reader(
-            config, loader and imported(loader), trust=trust, quiet=True, inspecting=True
+            config, imported(loader) if loader else None, trust=trust, quiet=True, inspecting=True
         )
         source, known = open_with_notes(path, reader, given)
         if isinstance(source, Sweep):

@@ -56,7 +56,8 @@ def rotate(
 ) -> Float[Tensor, "batch pos head d_head"]:
     """Turn each adjacent pair (a, b) into (a cos − b sin, b cos + a sin)."""
     pairs, (cos, sin) = x.unflatten(-1, (-1, 2)), turn[:, None].split(1, dim=-1)
-    return (pairs * cos + pairs.flip(-1) * torch.cat([-sin, sin], dim=-1)).flatten(-2)
+    turned: Tensor = pairs * cos + pairs.flip(-1) * torch.cat([-sin, sin], dim=-1)
+    return turned.flatten(-2)
 
 
 def native_kernel(d_head: int, like: Tensor) -> Any:
