@@ -177,7 +177,7 @@ def report_into(out: OutputFolder) -> Path:
 def _mechanisms(results: dict[str, xr.Dataset]) -> list[dict[str, str]]:
     """Those of the first result that has any, which the page defines before it uses them."""
     fits = [result for result in results.values() if "mechanism" in result]
-    names = fits[0]["mechanism"].values.ravel() if fits else []
+    names: list[str] = fits[0]["mechanism"].values.ravel().tolist() if fits else []
     rows = []
     for term, colour in interp.plots.style.colours(names).items():
         name, meaning = mechanism_in_words(term)
