@@ -4,7 +4,7 @@ Half precision and TF32 round by more than the effect of most heads.
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, Literal
 
@@ -25,7 +25,7 @@ _DESCRIBING = {"__get__", "__len__", "data_ptr", "dim", "numel", "size", "view"}
 
 @contextmanager
 def using_precision(precision: Precision) -> Iterator[None]:
-    """Choose what `full_precision` and `in_float32` do within this block."""
+    """Choose what `full_precision` and `Widening` do within this block."""
     token = _precision.set(precision)
     try:
         yield
@@ -109,11 +109,6 @@ def dtype_of(model: nn.Module) -> torch.dtype:
 
 def needs_widening(model: nn.Module) -> bool:
     return _precision.get() == "float32" and any(x.dtype in _HALVES for x in model.parameters())
-
-
-def in_float32(model: nn.Module) -> AbstractContextManager[object]:
-    """Within this block the model computes what `model.float()` would, and stays as it is."""
-    return Widening() if needs_widening(model) else nullcontext()
 
 
 class Widening(TorchFunctionMode):

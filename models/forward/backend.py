@@ -96,7 +96,7 @@ UNLIMITED = 2**31
 
 @dataclass(frozen=True)
 class Shape:
-    """The fields of a `HookedTransformerConfig` that analyses read, for any other model.
+    """The fields of a `LensConfig` that analyses read, for any other model.
 
     Attributes:
         n_heads: the most in any layer, as `d_head` is the widest.

@@ -18,6 +18,6 @@ def backend_for(model: Any) -> Backend:
     if isinstance(model, Wrapped) or needs_no_wrap(model):
         return ModuleBackend(model)
     raise MixlensError(
-        f"this needs the heads of a HookedTransformer, not a {type(model).__name__}: a Hugging Face "
-        "model works too, and so does any torch module after mixlens.wrap"
+        f"this needs the heads of a TransformerLens model, not a {type(model).__name__}: a Hugging "
+        "Face model works too, and so does any torch module after mixlens.wrap"
     )

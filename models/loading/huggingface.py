@@ -282,6 +282,7 @@ def add_lens_tokenizer(model: LensModel, name: str) -> tuple[str, ...]:
             if is_hooked_transformer(model):
                 model.set_tokenizer(tokenizer)
             else:
+                tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # for `to_tokens`
                 model.tokenizer = tokenizer
     except MixlensError as error:
         return (_without_tokenizer(error),)

@@ -128,7 +128,7 @@ def architecture(
         raise MixlensError(f"{origin} has tokenized: false, and mixlens studies models of tokens")
     if on["rope"] and on["pos_embed"]:
         raise MixlensError(
-            f"{origin} has both rope and pos_embed, and a HookedTransformer can have only one: "
+            f"{origin} has both rope and pos_embed, and a TransformerLens model can have only one: "
             f"{USE_A_LOADER}"
         )
     positions = "rotary" if on["rope"] else "standard" if on["pos_embed"] else "none"

@@ -224,11 +224,11 @@ class Trainer:
         return self._diverged.tolist()
 
     def tensors(self, run: int) -> dict[str, Tensor]:
-        """The state dict of one run's `HookedTransformer`, on the CPU."""
+        """The state dict of one run's `Transformer`, on the CPU."""
         return self.state_dict_of(self.state(run, step=0))
 
     def state_dict_of(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The state dict of a `HookedTransformer` with the weights in `state`, without a copy."""
+        """The state dict of a `Transformer` with the weights in `state`, without a copy."""
         weights = {name: state[f"weight/{name}"] for name in self._trained}
         return self._state_dict | self._tied(weights)
 
@@ -334,7 +334,7 @@ class Trainer:
         return initial
 
     def _tied(self, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """A `HookedTransformer`'s parameters, as a function of what is trained."""
+        """A `Transformer`'s parameters, as a function of what is trained."""
         tensors, heads = dict(trained), self._model.n_heads
         for name in self._shared_outputs():
             shared = tensors[name] / heads

@@ -71,7 +71,7 @@ def test_bad_donors_are_refused(random_model):
         "leave out counterfactuals": {"donor": model, "counterfactuals": TOKENS},
         "n_layers is 2 against 1": {"donor": random_model(n_layers=1)},
         "give a run, or a model as donor": {"donor": 3},
-        "HookedTransformer": {"donor": lambda tokens: tokens},
+        "TransformerLens model": {"donor": lambda tokens: tokens},
     }.items():
         with pytest.raises(ml.MixlensError, match=message):
             ml.circuits.patch(model, TOKENS, **options)

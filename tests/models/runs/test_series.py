@@ -1,5 +1,6 @@
 """Folders of checkpoints as training scripts leave them."""
 
+import gc
 import json
 import pickle
 import weakref
@@ -149,7 +150,9 @@ def test_opening_reads_no_weights(write, tmp_path, monkeypatch):
 
 def test_a_series_keeps_no_model(write):
     series = ml.open_series(write("{}.pt"))
-    assert [weakref.ref(series.load(step).W_E)() for step in STEPS] == [None] * len(STEPS)
+    weights = [weakref.ref(series.load(step).W_E) for step in STEPS]
+    gc.collect()  # a bridge refers to itself
+    assert [weight() for weight in weights] == [None] * len(STEPS)
 
 
 def test_a_few_given_fields_correct_the_config_beside(write):
