@@ -266,7 +266,7 @@ def test_a_sweep_says_from_when_each_chain_is_memorised(tmp_path):
     true, recovered = ml.plots.recovered_matrices(result, most=1).collections
     np.testing.assert_allclose(true.get_array(), recovered.get_array(), atol=0.03)
 
-    sweep = ml.implicit_prior(ml.open_sweep(tmp_path, task=task, loader=load), **QUICK)
+    sweep = ml.implicit_prior(ml.open_sweep(tmp_path, task=lambda n: task, loader=load), **QUICK)
     assert set(sweep["memorised_from"].dims) == {"n", "component"}
     for line in ml.plots.memorisation(sweep).get_lines():
         assert line.get_ydata() == pytest.approx([2 / 3, 1 / 3, 2 / 3])
