@@ -200,7 +200,7 @@ def check(
 
 def _allows_for_chance(claim: Hypothesis) -> bool:
     """The built-in kinds do, in their verdicts."""
-    return type(claim).criteria.__module__.startswith("mixlens.")
+    return str(type(claim).criteria.__module__).startswith("mixlens.")
 
 
 def _named(hypotheses: Any) -> dict[str, Hypothesis]:

@@ -17,7 +17,7 @@ from mixlens.bars import track
 from mixlens.errors import MixlensError
 from mixlens.interp.analyses.linear_paths import centres, norm_scale
 from mixlens.interp.bootstrap import Array
-from mixlens.interp.calling import Caller, Chunk
+from mixlens.interp.calling import Caller, Chunk, EditedModel, as_trained
 from mixlens.interp.circuits.trial import chance_sums
 from mixlens.interp.interventions.cutting import PositionMasks, Removal
 from mixlens.interp.interventions.edges import Graph, require_additive
@@ -51,18 +51,19 @@ def direct_sums(
 ) -> tuple[Array, Array] | None:
     """The metric's sums: `[prompt, 3]` unpatched, and `[prompt, direction, removal]` changes.
 
-    The three are the prompt's, the counterfactual's and chance's. None if the logits are more than
-    a norm and a linear layer of the stream, as with a cap on them or a user's hook.
+    The three are the prompt's, the counterfactual's and chance's. None for a model with edits or
+    hooks, and if the logits are more than a norm and a linear layer of the stream, as with a cap.
     """
     batch, metric = prompts.batch, prompts.scoring
     callers = Caller(model), Caller(donor)
     graph = Graph(callers[0].backend.cfg)
     require_additive(graph.cfg, "edges")
+    edited = any(isinstance(as_trained(each), EditedModel) for each in (model, donor))
+    if edited or not all(caller.backend.unmodified for caller in callers):
+        return None
     try:
         readouts = [_Readout(caller.backend.unembedding()) for caller in callers]
     except MixlensError:
-        return None
-    if not all(caller.backend.unmodified for caller in callers):
         return None
     require_size("the effects on each prompt", 2 * len(directions) * len(removals) * len(batch))
     ends = torch.zeros(len(batch), 3, dtype=torch.float64)

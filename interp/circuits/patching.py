@@ -261,7 +261,7 @@ def _patched(
             if partner is not None:
                 require_same_architecture(*(Caller(x).backend.model for x in (predictor, other)))
             graph = Graph(Caller(predictor).backend.cfg)
-            sets = {_EMBED: frozenset([EMBED])} if embed else {}
+            sets: dict[str, frozenset[Part]] = {_EMBED: frozenset([EMBED])} if embed else {}
             if not embed or listed:
                 sets |= named_sets(listed, graph.cfg, neurons=True)
             everywhere = [_removal(graph, each, targets) for each in sets.values()]
