@@ -96,7 +96,7 @@ def test_todays_preset_continues_a_stored_study_and_loses_nothing(with_init, tmp
     mine = shutil.copy(with_init / "figures/knockout.png", with_init / "figures/fig2.png")
     trained, stored = checkpoints(with_init), contents(with_init)
     small = {"length": 12, "n_states": 3, "steps": 20, "batch_size": 4, "sweep.n_chains": [2]}
-    small |= {"checkpoints_per_decade": 1, "first_checkpoint": 10}
+    small |= {"checkpoints_per_decade": 1, "first_checkpoint": 10, "sweep.seed": [0]}
     small |= {"init": str(tmp_path / "start.safetensors")}
     small |= {"analyses": {"decomposition": {"n_sequences": 24}}}
     done = ml.run_study("markov", with_init, overrides=small, jobs=1, progress=False)

@@ -68,6 +68,15 @@ def test_padding_is_reported_and_trust_reaches_the_file(cli, run, tmp_path, monk
     assert (ran.status, "without 1 position of padding" in ran.err) == (0, True), ran.err
 
 
+def token_of(model, word):
+    [token] = model.tokenizer.encode(word)
+    return token
+
+
+def last_logits(model, text):
+    return model(**model.tokenizer(text, return_tensors="pt")).logits[0, -1]
+
+
 @pytest.mark.slow
 def test_auto_circuits_file_on_distilgpt2(cli, real):
     path = real / "prompt-tables/capital_cities.json"
@@ -78,8 +87,8 @@ def test_auto_circuits_file_on_distilgpt2(cli, real):
     assert read == [clean, corrupt, answers]
     model = ml.load_checkpoint(MODEL)
     result = ml.circuits.patch(model, *read[:2], answers=read[2], parts="5.6")
-    ids = torch.tensor([[model.to_single_token(word) for word in pair] for pair in answers])
-    logits = torch.stack([model(text)[0, -1] for text in clean]).detach().gather(1, ids)
+    ids = torch.tensor([[token_of(model, word) for word in pair] for pair in answers])
+    logits = torch.stack([last_logits(model, text) for text in clean]).detach().gather(1, ids)
     assert result["baseline"] == pytest.approx(float(-logits.diff().mean()), abs=1e-3)
     both = ["--tokens", path, "--answers", path, "--parts", "5.6", "--json"]
     patched = cli("patch", MODEL, *both, "--counterfactuals", path)
@@ -116,6 +125,6 @@ def test_answers_in_words_serve_as_labels(cli, tmp_path):
     ran = cli("loss", MODEL, "--tokens", path, "--labels", path, "--positions", "-1", "--json")
     model, pairs = ml.load_checkpoint(MODEL), pd.read_csv(path).values
     losses = [
-        -model(text)[0, -1].log_softmax(0)[model.to_single_token(w)].item() for text, w in pairs
+        -last_logits(model, text).log_softmax(0)[token_of(model, w)].item() for text, w in pairs
     ]
     assert ran.json()[0]["loss"] == pytest.approx(np.mean(losses), abs=1e-3), ran.err
