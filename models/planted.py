@@ -223,8 +223,9 @@ class _Layout:
         sizes |= {"n_heads": self.copies + inert, "n_layers": 2, "n_ctx": length, "d_vocab": k}
         columns = 8 * sizes["n_heads"] * sizes["d_head"] + 4 * sizes["d_mlp"]
         require_size("this model", columns * ends[-1] + 2 * length**2)
-        choices = {"normalization_type": "RMS", "use_attn_scale": False}
-        self.model: Any = Transformer(LensConfig(**sizes | choices)).requires_grad_(False)
+        cfg = LensConfig(**sizes, normalization_type="RMS", use_attn_scale=False)
+        self.model: Any = Transformer(cfg)
+        self.model.requires_grad_(False)
         for name, parameter in self.model.named_parameters():
             parameter.fill_(_OFFSET / math.sqrt(ends[-1]) if name.endswith(".w") else 0)
         self.speeds = 2 * math.pi / _PERIOD_RATIO ** torch.arange(1, clocks + 1).double()

@@ -138,7 +138,7 @@ class FusedPass:
         self, layer: int, resid: Tensor, edits: LayerEdits
     ) -> Float[Tensor, "batch pos 3 head d_head"]:
         norm, heads = self._norm(f"blocks.{layer}.ln1"), self._cfg.n_heads
-        qkv = dense(resid, norm, self._qkv[layer]).unflatten(-1, (3, heads, -1))
+        qkv: Tensor = dense(resid, norm, self._qkv[layer]).unflatten(-1, (3, heads, -1))
         if not edits.keys() & _INPUTS:
             return qkv
         # Each head reads a stream of its own, so the heads are computed like the runs of a stack.
@@ -170,7 +170,7 @@ class FusedPass:
             return unedited()
         if isinstance(edit, FixedPatterns):
             return edit.outputs(qkv[:, :, 2], unedited)
-        pattern = edit(_pattern(qkv, turn, causal=causal))
+        pattern: Tensor = edit(_pattern(qkv, turn, causal=causal))
         return (pattern @ qkv[:, :, 2].transpose(1, 2)).transpose(1, 2)
 
     def _mlp(self, layer: int, resid: Tensor, edit: Callable[[Tensor], Tensor] | None) -> Tensor:

@@ -189,8 +189,8 @@ class HookedPass:
             stack.enter_context(
                 model.unembed.register_forward_pre_hook(lambda _, inputs: inputs[0][select][None])
             )
-            logits = model(start, **options)[0]
-            return logits
+            selected: Tensor = model(start, **options)[0]
+            return selected
 
 
 class LensBackend(Backend):

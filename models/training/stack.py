@@ -49,9 +49,10 @@ def build_model(task: Task, model: ModelConfig | None = None, *, seed: int = 0) 
 
 
 def initial_model(task: Task, model: ModelConfig, *, seed: int = 0) -> Transformer:
-    built: Any = Transformer(LensConfig(**lens_fields(model, task)))
+    built = Transformer(LensConfig(**lens_fields(model, task)))
+    weights = parameters_of(built)
     with torch.no_grad():
-        for name, parameter in built.named_parameters():
+        for name, parameter in weights.items():
             if ".W_" in name:
                 generator = torch.Generator().manual_seed(derive_seed(seed, name))
                 parameter.normal_(std=model.initializer_range, generator=generator)
@@ -60,17 +61,17 @@ def initial_model(task: Task, model: ModelConfig, *, seed: int = 0) -> Transform
             if name.endswith("W_O") and model.heads == "averaged":
                 parameter.copy_(parameter[:1] / model.n_heads)
         # Small logits: the model starts at the uniform distribution, whatever its width.
-        built.unembed.W_U *= min(1, 0.02 / model.initializer_range)
+        weights["unembed.W_U"] *= min(1, 0.02 / model.initializer_range)
         if model.shared_embedding:
             generator = torch.Generator().manual_seed(derive_seed(seed, "shared embedding"))
             shared = torch.randn(model.d_model, generator=generator)
-            built.embed.W_E += model.shared_embedding * shared / shared.norm()
+            weights["embed.W_E"] += model.shared_embedding * shared / shared.norm()
         if model.tie_word_embeddings:
-            built.unembed.W_U.copy_(built.embed.W_E.T)
+            weights["unembed.W_U"].copy_(weights["embed.W_E"].T)
         if model.positional_embedding_type == "sinusoidal":
-            built.pos_embed.W_pos.copy_(sinusoids(*built.pos_embed.W_pos.shape))
+            weights["pos_embed.W_pos"].copy_(sinusoids(*weights["pos_embed.W_pos"].shape))
         elif model.positional_embedding_type == "none":
-            built.pos_embed.W_pos.zero_()
+            weights["pos_embed.W_pos"].zero_()
     return built
 
 
@@ -121,8 +122,8 @@ def starting_point(
     config = _architecture(init, task, stated)
     parameters = parameters_of(init).items()
     weights = {name: value.detach().to("cpu", copy=True) for name, value in parameters}
-    for name, value in weights.items():
-        if not value.isfinite().all():
+    for name, weight in weights.items():
+        if not weight.isfinite().all():
             raise MixlensError(f"init's {name} is not finite: start from an earlier checkpoint")
     for key, value, sign, holds in _constraints(weights, config):
         if getattr(config, key) == value and not holds:
