@@ -92,6 +92,8 @@ class Spacing(Artist):
         self._turn_names(ax, width)
         for text in (ax.title, ax.xaxis.label):
             self._wrap(text, width + min(left, right) + 0.1 * inch)
+        if self._turned:
+            height -= max(box.height for box in _boxes(_tick_labels(ax.xaxis)))
         if below:
             height -= _legend_below(ax, below, width, left).get_window_extent().height
         for text in (ax.yaxis.label, *(bar.yaxis.label for bar in ax.child_axes)):
@@ -137,18 +139,19 @@ class Spacing(Artist):
         self._separated_for = size
         self._restore_sizes()
         for axis in (ax.xaxis, ax.yaxis):
-            self._separate(_tick_labels(axis), ticks=True)
-        self._separate([text for text in ax.texts if text.get_visible() and text.get_text()])
+            self._separate(_tick_labels(axis), renderer, ticks=True)
+        texts = [text for text in ax.texts if text.get_visible() and text.get_text()]
+        self._separate(texts, renderer)
 
-    def _separate(self, texts: list[Text], *, ticks: bool = False) -> None:
+    def _separate(self, texts: list[Text], renderer: Any, *, ticks: bool = False) -> None:
         """Shrink texts until none overlap. If that isn't enough, hide those that can be spared."""
-        if len(texts) < 2 or not (hits := _collisions(texts)).any():
+        if len(texts) < 2 or not (hits := _collisions(texts, renderer)).any():
             return
         self._sizes |= {text: text.get_fontproperties().get_size() for text in texts}
         if not (ticks and _is_scale(texts)):
             for text in texts:
                 text.set_fontsize(min(_SMALLEST, self._sizes[text]))
-            hits = _collisions(texts)
+            hits = _collisions(texts, renderer)
         shown = np.ones(len(texts), dtype=bool)
         for index, text in enumerate(texts if hits.any() else ()):
             covers = (ticks or text.get_label() == OPTIONAL) and (hits[index] & shown).any()
@@ -248,19 +251,19 @@ def _is_scale(labels: list[Text]) -> bool:
     return len(set(names)) == len(names) and all(map(_NUMBER.fullmatch, names))
 
 
-def _boxes(texts: list[Text]) -> list[Bbox]:
+def _boxes(texts: list[Text], renderer: Any = None) -> list[Bbox]:
     """Each text's box, with a little space before and after it."""
     boxes = []
     for text in texts:
         gap = 0.2 * text.get_fontproperties().get_size() * text.figure.dpi / 72
         gap *= 1 + (text.get_bbox_patch() is not None)
         upright = text.get_rotation() % 180 == 0
-        boxes.append(text.get_window_extent().padded(gap * upright, gap * (not upright)))
+        boxes.append(text.get_window_extent(renderer).padded(gap * upright, gap * (not upright)))
     return boxes
 
 
-def _collisions(texts: list[Text]) -> np.ndarray:
+def _collisions(texts: list[Text], renderer: Any) -> np.ndarray:
     """`[i, j]` is true where text i overlaps an earlier text j."""
-    corners = np.reshape([box.extents for box in _boxes(texts)], (-1, 2, 2))
+    corners = np.reshape([box.extents for box in _boxes(texts, renderer)], (-1, 2, 2))
     before = (corners[:, None, 0] < corners[None, :, 1]).all(axis=-1)
     return np.tril(before & before.T, -1)

@@ -8,6 +8,7 @@ import xarray as xr
 
 import mixlens as ml
 from mixlens.catalogue.analyses import ANALYSES
+from mixlens.catalogue.figures import files
 from mixlens.catalogue.layout import panels
 from mixlens.interp.results import make_result, with_provenance
 from tests.figure_faults import figure_faults
@@ -81,6 +82,17 @@ def test_words_stay_text():
     assert figure_faults(ax.figure) == []
     shown = [r"\$x", r"^\$", "␣a", r"\n", r"\t", r"\u6f22", "wwwwwww…wwwwww"]
     assert [tick.get_text() for tick in ax.get_xticklabels() if tick.get_visible()] == shown
+
+
+def test_a_file_keeps_the_labels_that_have_room():
+    """An SVG file has other dots per inch than the layout before it."""
+    parts = [f"a long name {letter}" for letter in "abc"]
+    draw = partial(ml.plots.head_map, variable="value")
+    result = result_of(value=noise(layer=[0], head=parts))
+    [(_, figure)] = panels("x", result, [], [draw], size=(3.3, 2), share=False)
+    files._lay_out(figure)
+    svg = files._render(figure, "svg", "x").decode()
+    assert [name for name in parts if f">{name}<" in svg] == parts
 
 
 def large(name):
