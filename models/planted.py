@@ -224,8 +224,8 @@ class _Layout:
         columns = 8 * sizes["n_heads"] * sizes["d_head"] + 4 * sizes["d_mlp"]
         require_size("this model", columns * ends[-1] + 2 * length**2)
         cfg = LensConfig(**sizes, normalization_type="RMS", use_attn_scale=False)
-        self.model: Any = Transformer(cfg)
-        self.model.requires_grad_(False)
+        model: Any = Transformer(cfg)  # whose parameters the type checker doesn't know
+        self.model = model.requires_grad_(False)
         for name, parameter in self.model.named_parameters():
             parameter.fill_(_OFFSET / math.sqrt(ends[-1]) if name.endswith(".w") else 0)
         self.speeds = 2 * math.pi / _PERIOD_RATIO ** torch.arange(1, clocks + 1).double()
