@@ -8,6 +8,7 @@ from pylatexenc.latexencode import unicode_to_latex
 
 _HEADINGS = {"r2": "R²", "kl": "KL", "id": "ID", "ood": "OOD"}
 _DIGITS = 3
+_DECIMALS = 6  # beyond these, float32 has only its rounding
 _LONGEST_LINE, _PARAGRAPH = 40, "p{0.35\\linewidth}"
 
 
@@ -21,6 +22,7 @@ def tabular(frame: pd.DataFrame, labels: Collection[object]) -> str:
         values = frame[name]
         if pd.api.types.is_float_dtype(values) and name not in labels:
             low, high = (frame.get(f"{name}_{end}", values * math.nan) for end in ("low", "high"))
+            values, low, high = (each.round(_DECIMALS) + 0.0 for each in (values, low, high))
             most = _most_decimals(values)
             cells = [_estimate(*row, most) for row in zip(values, low, high, strict=True)]
         else:
@@ -55,21 +57,22 @@ def _most_decimals(values: pd.Series) -> int:
     finite = values[values.abs() < math.inf]
     if (finite % 1 == 0).all():
         return 0
-    return max(0, _DIGITS - 1 - math.floor(math.log10(finite.abs().max())))
+    return _DIGITS - 1 - math.floor(math.log10(finite.abs().max()))
 
 
 def _estimate(value: float, low: float, high: float, most: int) -> str:
-    """Rounded to the first digit of half of the interval's width."""
+    """Rounded to the first digit of half of the interval's width, or the second if the first is 1."""
     if math.isnan(value):
         return ""
     if math.isnan(high - low):
         return f"${_number(value, most)}$"
     decimals = most
     if 0 < high - low < math.inf:
-        decimals = min(max(0, math.ceil(-math.log10((high - low) / 2))), max(most, 2) + 1)
-    value_, low_, high_ = (_number(each, decimals) for each in (value, low, high))
-    return f"${value_}$ $[{low_}, {high_}]$"
+        decimals = math.ceil(-math.log10((high - low) / 4))
+    # An end that rounds to 0 keeps its sign, which says whether the interval holds 0.
+    low_, high_ = (_number(end, decimals, zero="") for end in (low, high))
+    return f"${_number(value, decimals)}$ $[{low_}, {high_}]$"
 
 
-def _number(value: float, decimals: int) -> str:
-    return f"{value:z.{decimals}f}".replace("inf", r"\infty")
+def _number(value: float, decimals: int, zero: str = "z") -> str:
+    return f"{value:{zero}.{min(max(decimals, 0), _DECIMALS)}f}".replace("inf", r"\infty")

@@ -80,8 +80,9 @@ class Summary:
     def to_latex(self, columns: Sequence[str] | None = None) -> str:
         """Every row of the table as a `tabular`, for a document that loads `booktabs`.
 
-        An estimate and its interval are rounded to the first digit of half of the interval's width.
-        Other numbers have three digits, counted from their column's largest.
+        An estimate and its interval are rounded to the first digit of half of the interval's width,
+        or to the second if the first is 1. Other numbers have three digits, counted from their
+        column's largest. None has more than six decimals.
 
         Args:
             columns: those of `table` to keep, in this order. Each comes with its interval.
@@ -92,7 +93,7 @@ class Summary:
         for name in columns or ():
             require_choice("a column", name, list(frame))
         wanted = [name + end for name in columns or () for end in ("", "_low", "_high")]
-        return tabular(frame.filter(wanted) if columns else frame, self.labels)
+        return tabular(frame.filter(list(dict.fromkeys(wanted))) if columns else frame, self.labels)
 
 
 def wrapped(text: str, indent: str = "") -> str:
