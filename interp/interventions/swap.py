@@ -11,6 +11,7 @@ from torch import Tensor
 from mixlens.errors import MixlensError
 from mixlens.interp.calling import Caller, Chunk, LayeredModel
 from mixlens.interp.inputs.batches import Tokens, as_batch, tokenised
+from mixlens.interp.inputs.options import Token
 from mixlens.interp.inputs.positions import Positions, select, select_in
 from mixlens.interp.inputs.text import as_list
 from mixlens.interp.interventions.stream import (
@@ -50,6 +51,7 @@ class Swap(Checked):
             for all: a `Batch`, tokens, or text for a model with a tokenizer.
         at: the positions that are swapped, such as -1 or "9:13". By default all. Each prompt and
             each donor counts them in its own length, and the two must have equally many.
+        pad_token: padding to remove from the donors; -1 for none. By default the tokenizer's own.
         bos: whether donors that are text get the start token. By default as the tokenizer does.
 
     Example:
@@ -65,6 +67,7 @@ class Swap(Checked):
     donors: Batch | Tokens
     _: KW_ONLY
     at: Positions = None
+    pad_token: Token | None = None
     bos: bool | None = None
 
     def __post_init__(self) -> None:
@@ -107,7 +110,7 @@ class SwappedModel(LayeredModel):
             span("basis", swap.basis, cfg.d_model),
         )
         self._at = ":" if swap.at is None else swap.at
-        donors = as_batch(tokenised(swap.donors, base), bos=swap.bos)
+        donors = as_batch(tokenised(swap.donors, base), pad_token=swap.pad_token, bos=swap.bos)
         where = select(self._at, donors.mask, "at")
         self._counts, self._streams = (
             where.sum(dim=1),

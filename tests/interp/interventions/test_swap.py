@@ -85,6 +85,12 @@ def test_rows_keep_their_donors_in_any_chunks():
     assert torch.allclose(one_for_all[:, -1], model(DONORS[:1])[:, -1], atol=1e-5)
 
 
+def test_padded_donors_end_at_their_own_last_token():
+    model, padded = ml.build_model(TASK), torch.nn.functional.pad(DONORS[:, :4], (0, 3), value=99)
+    swapped = ml.Swap("mlp1", torch.eye(32), padded, at=-1, pad_token=99).apply(model)
+    assert torch.allclose(swapped(PROMPTS)[:, -1], model(DONORS)[:, 3], atol=1e-5)
+
+
 def test_a_swap_is_a_value():
     first, same, other = (ml.Swap("1.*", vectors(32), x) for x in (DONORS, DONORS.numpy(), PROMPTS))
     assert first == same == pickle.loads(pickle.dumps(first)) != other
