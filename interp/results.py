@@ -88,7 +88,9 @@ def combine(points: Sequence[Point], outcomes: Sequence[xr.Dataset | MixlensErro
         assert isinstance(outcomes[0], MixlensError)
         raise outcomes[0]
     taken = {*results[0].variables, *results[0].dims}
-    points = [{f"run_{k}" if k in taken else k: v for k, v in point.items()} for point in points]
+    # NetCDF allows no slash in a name.
+    names = {axis: f"run_{axis}" if axis in taken else axis.replace("/", "_") for axis in points[0]}
+    points = [{names[axis]: value for axis, value in point.items()} for point in points]
     axes = axes_of(points)
     blank = xr.Dataset(attrs=results[0].attrs)
     runs = [

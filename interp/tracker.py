@@ -31,7 +31,6 @@ from mixlens.interp.results import (
     with_settings,
 )
 from mixlens.models.sweep import aligned, axis_value, folder_name
-from mixlens.settings import plain
 from mixlens.tasks.capabilities import roles_of
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Predictor, Task, require_task
@@ -51,7 +50,7 @@ class Tracker:
     mode and gradients, and all random streams, as they were.
 
     Each measurement is saved at once. After a restart, a new tracker goes on from the step at which
-    it is first called. What was measured after that step belongs to a history that was given up,
+    it is first called. What was measured from that step on belongs to a history that was given up,
     and moves to the run's folder `earlier/`. With several processes, track in one of them.
 
     Args:
@@ -87,7 +86,7 @@ class Tracker:
         self._task, self._options = require_task(task), options
         self._log, self._per_decade = log, per_decade
         self._decomposers: dict[str, Decomposer] = {}
-        point = {name: axis_value(value) for name, value in sorted(plain(axes or {}).items())}
+        point = {name: axis_value(value) for name, value in sorted((axes or {}).items())}
         self._folder = Path(out).expanduser().absolute() / TRACKED / folder_name(point)
         with _random_streams_kept():
             if options:
@@ -98,8 +97,7 @@ class Tracker:
 
     def __call__(self, model: Predictor, step: int) -> None:
         """Measure `model` if a measurement is due at `step`, the number of updates so far."""
-        self._reach(step)
-        if step >= self._due:
+        if self._reach(step) >= self._due:
             self.measure(model, step)
 
     def measure(self, model: Predictor, step: int) -> None:
@@ -109,7 +107,7 @@ class Tracker:
             model: a module, or any function from tokens to logits.
             step: the number of updates so far.
         """
-        self._reach(step)
+        step = self._reach(step)
         self._due = self._due_after(step)
         try:
             with _random_streams_kept(), collecting() as notes:
@@ -135,7 +133,7 @@ class Tracker:
         """Record what is tracked here, and refuse a folder whose runs can't be joined with this."""
         parameters = inspect.signature(decompose).parameters.values()
         defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
-        options = defaults | self._options
+        options = {name: self._options.get(name, value) for name, value in defaults.items()}
         if isinstance(options["mechanisms"], Mapping):  # each run's are those of its own task
             options["mechanisms"] = list(options["mechanisms"])
         record = {
@@ -160,9 +158,13 @@ class Tracker:
                     )
         write_json(self._folder / _RECORD, record)
 
-    def _reach(self, step: int) -> None:
+    def _reach(self, given: Any) -> int:
+        """The step as an int. An optimiser's own count is a tensor of floats."""
+        step = given.item() if hasattr(given, "item") else given
+        if isinstance(step, float) and step.is_integer():
+            step = int(step)
+        require_integer("step", step, 0)
         if self._last_step is None:
-            require_integer("step", step, 0)
             self._go_on_from(step)
         elif step < self._last_step:
             raise MixlensError(
@@ -170,15 +172,15 @@ class Tracker:
                 "epochs, and make a new Tracker to train again"
             )
         self._last_step = step
+        return int(step)
 
     def _go_on_from(self, step: int) -> None:
         files = _files_by_step(self._folder)
-        if step == 0 or step < max(files, default=0):
-            output = OutputFolder(self._folder)
-            for given_up in [each for each in files if each >= step]:
-                output.keep(files[given_up].name)
-                files.pop(given_up).unlink()
-        self._due = self._due_after(max(files)) if files else 0
+        again, output = step in files, OutputFolder(self._folder)
+        for given_up in [each for each in files if each >= step]:
+            output.keep(files[given_up].name)
+            files.pop(given_up).unlink()
+        self._due = self._due_after(max(files)) if files and not again else 0
 
     def _due_after(self, step: int) -> int:
         index = math.floor(self._per_decade * math.log10(max(step, _FIRST_STEP)))

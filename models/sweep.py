@@ -32,6 +32,8 @@ MANIFEST = "sweep.toml"
 _FILE_KEYS = ("path", "config", "task")
 _DECIMAL = r"-?\d*\.?\d+(?:[eE][-+]?\d+)?"
 _STEP_NAMES = re.compile(r"((global|ckpt|checkpoint|model)[_-])?(step|epoch|iter|iteration)")
+_CONSTANTS: dict[object, bool | None] = {"None": None, "True": True, "False": False}
+_CONSTANTS |= {"true": True, "false": False}
 
 AxisValue = int | float | str
 Point = Mapping[str, AxisValue]
@@ -129,7 +131,7 @@ class Sweep:
             raise MixlensError(
                 f"these runs differ in {axis}, so they may have trained on different tasks: give "
                 f"open_sweep a function, as task=lambda {axis}: …, or a command --task "
-                "MODULE:FUNCTION. If they do share one, let the function return that"
+                f"MODULE:FUNCTION, with a parameter {axis}. If they do share one, let it return that"
             )
 
     def thinned(self, count: int) -> "Sweep":
@@ -166,9 +168,8 @@ def task_at(point: Point, tasks: Tasks) -> Task | None:
     """A function gets the axes that it names, or all if it takes `**axes`."""
     if not is_function(tasks):
         return tasks
-    parameters = inspect.signature(tasks).parameters
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    named = {axis: value for axis, value in point.items() if takes_all or axis in parameters}
+    # As text, the "False" of a folder's name would count as true.
+    named = {axis: _CONSTANTS.get(v, v) for axis, v in point.items() if _takes(tasks, axis)}
     try:
         inspect.signature(tasks).bind(**named)
     except TypeError as error:
@@ -176,6 +177,20 @@ def task_at(point: Point, tasks: Tasks) -> Task | None:
             f"the function that gives the task is {error}, but the axes are: {brief(point) or 'none'}"
         ) from None
     return require_task(tasks(**named))
+
+
+def _takes(function: Callable[..., Task], axis: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return axis in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _is_one_task(tasks: Tasks, axes: Iterable[str]) -> bool:
+    """A task; or a function that would fall back on its defaults, as if it had misnamed an axis."""
+    if not is_function(tasks):
+        return tasks is not None
+    parameters = inspect.signature(tasks).parameters.values()
+    has_defaults = any(p.default is not p.empty and not p.name.endswith("seed") for p in parameters)
+    return has_defaults and not any(_takes(tasks, a) for a in axes if not a.endswith("seed"))
 
 
 def is_function(tasks: Tasks) -> TypeIs[Callable[..., Task]]:
@@ -267,8 +282,9 @@ def open_sweep(
         config: the configuration of checkpoints that don't store one, as in `load_checkpoint`. It
             applies to every run, and replaces the manifest's.
         task: a function from a run's axes to its task, as `lambda n, seed: MyTask(n)`. It gets the
-            axes that it names. Or one task for all, if the runs differ only in seeds and in
-            fields of `ModelConfig` and `TrainConfig`. It replaces the manifest's.
+            axes that it names, with True, False and None as themselves. Or one task for all, if the
+            runs differ only in seeds and in fields of `ModelConfig` and `TrainConfig`. It replaces
+            the manifest's.
         loader: your own function from a `Path` to a predictor, for any other format.
         trust: also open pickles that can run code. Only for files whose author you trust.
 
@@ -304,7 +320,7 @@ def sweep_of(path: Path, reader: Reader, task: Tasks) -> Sweep:
             raise MixlensError(
                 f"{first.path} and {run.path} both have {point}: add an axis that tells them apart"
             )
-    if task is not None and not is_function(task):
+    if _is_one_task(task, points[0]):
         Sweep(path, points, runs, reader, None).require_shared_task()
     return Sweep(path, points, runs, reader, task)
 
@@ -379,7 +395,9 @@ def _manifest_run(
 
 def axis_value(value: object) -> AxisValue:
     """A setting as a coordinate: a number, or else its text."""
-    if isinstance(value, list):
+    if hasattr(value, "tolist"):  # from numpy or torch
+        value = value.tolist()
+    if isinstance(value, list | tuple):
         return " ".join(str(axis_value(item)) for item in value)
     if isinstance(value, bool):
         return str(value).lower()

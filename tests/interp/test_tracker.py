@@ -57,6 +57,7 @@ def test_tracking_changes_nothing_and_equals_decompose(tmp_path):
         (range(1001), [0, 10, 32, 100, 316, 1000]),
         (range(1, 400, 30), [1, 31, 61, 121, 331]),
         ([10, 10, 11], [10]),
+        ([np.int64(1), torch.tensor([10]), torch.tensor(11.0), 32.0], [1, 10, 32]),
     ],
 )
 def test_it_measures_at_log_spaced_steps_or_the_first_call_after(tmp_path, steps, measured):
@@ -65,6 +66,7 @@ def test_it_measures_at_log_spaced_steps_or_the_first_call_after(tmp_path, steps
     for step in steps:
         tracker(TASK.bayes, step)
     assert [numbers["step"] for numbers in logged] == measured
+    assert {type(numbers["step"]) for numbers in logged} == {int}
     assert logged[0]["weight/BLBA"] == pytest.approx(1, abs=1e-3)
 
 
@@ -86,6 +88,20 @@ def test_a_restart_goes_on_and_mixes_no_histories(tmp_path):
     assert leaders("BICL", range(40, 101)) == {0: "BLBA", 10: "BLBA", 100: "BICL"}
     assert leaders("UICL", range(5, 11)) == {0: "BLBA", 10: "UICL"}
     assert len(list(tmp_path.glob("tracked/run/earlier/1/*.nc"))) == 2
+
+
+def test_a_loop_from_1_that_starts_again_keeps_nothing_of_the_first_model(tmp_path):
+    for name in ("BLBA", "UICL"):
+        ml.Tracker(TASK, tmp_path, **QUICK)(TASK.mechanisms()[name], 1)
+    assert ml.load_tracked(tmp_path)["leader"].to_series().to_dict() == {1: "UICL"}
+
+
+def test_runs_may_have_their_own_prompts_and_any_axes(tmp_path):
+    for size in torch.tensor([10, 2]):
+        data = TASK.sample(40, seed=int(size)).tokens
+        ml.Tracker(TASK, tmp_path, axes={"net/size": size}, data=data, **QUICK)(TASK.bayes, 0)
+    ml.save_result(ml.load_tracked(tmp_path), tmp_path / "all.nc")
+    assert ml.load_result(tmp_path / "all.nc")["net_size"].values.tolist() == [2, 10]
 
 
 def test_what_cant_be_joined_is_refused(tmp_path):

@@ -35,10 +35,21 @@ def test_each_run_is_analysed_on_its_own_task(mine):
         ml.open_sweep("runs", task=lambda size: make_task(size), loader=loader).series(n=2)
 
 
+def test_a_function_gets_true_false_and_none_as_themselves(mine, tmp_path):
+    make_task, loader = mine
+    (tmp_path / "runs/n=2,seed=0").rename(tmp_path / "runs/many=False,cap=None")
+    (tmp_path / "runs/n=9,seed=0").rename(tmp_path / "runs/many=True,cap=None")
+    task = lambda many, cap: make_task(cap or (9 if many else 2))  # noqa: E731
+    sweep = ml.open_sweep("runs", task=task, loader=loader)
+    assert [sweep.series(**point).task.n_chains for point in sweep.points] == [2, 9]
+
+
 def test_one_task_for_runs_that_may_differ_in_it_is_refused(mine, tmp_path):
     make_task, loader = mine
     with pytest.raises(ml.MixlensError, match="differ in n"):
         ml.open_sweep("runs", task=make_task(2), loader=loader)
+    with pytest.raises(ml.MixlensError, match="with a parameter n"):
+        ml.open_sweep("runs", task=lambda size=2, seed=0: make_task(size), loader=loader)
     with pytest.raises(ml.MixlensError, match="differ in n"):
         ml.decompose(ml.open_sweep("runs", loader=loader), make_task(2))
     for folder in (tmp_path / "runs").iterdir():
