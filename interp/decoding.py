@@ -63,7 +63,8 @@ def decode(
         predictor: a model, perhaps with a knockout applied, or any function from tokens to logits.
         max_new_tokens: the most tokens that are added to a prompt.
         prompts: a batch, tokens, which may differ in length, or text for a model with a tokenizer.
-        task: needed where its inputs are not its outputs, as with transition tokens.
+        task: needed where its inputs are not its outputs, as with transition tokens. Only its
+            tokens are then generated, though the model may have more.
         sample: draw each token from the prediction. Otherwise take the likeliest, and draw among
             equally likely ones.
         stop: the output token that ends a string, and is its last.
@@ -93,6 +94,7 @@ def decode(
     require_discrete("decode", batch, "call the model on the prompts to get its predictions")
     codec = task if task is not None and isinstance(require_task(task), Encoded) else None
     choices = _choices(allowed, codec)
+    outputs = task.d_vocab_out if task is not None and choices is None else None
     if caller.model is not None and codec is None and caller.backend.cfg.d_vocab:
         _require_readable_outputs(caller.backend.cfg, choices, task)
     next(caller.chunks(batch, batch.mask))  # checks the prompts against the model
@@ -114,7 +116,7 @@ def decode(
                 break
             if not len(rows):
                 continue
-            predicted = _over(stepper(tokens[:, :length], rows, going), choices)
+            predicted = _over(stepper(tokens[:, :length], rows, going)[:, :outputs], choices)
             weights = predicted.exp() if sample else _likeliest(predicted)
             if (weights.count_nonzero(dim=1) > 1).any():
                 chosen = _drawn(weights, uniform()[rows, length - starts[rows]])

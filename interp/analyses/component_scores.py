@@ -58,7 +58,13 @@ def completed(
 
     most = max(1, longest + 1 - prompts.tokens.shape[1])
     return decode(
-        predictor, prompts, max_new_tokens=most, stop=task.stop_token, until=lost, seed=seed
+        predictor,
+        prompts,
+        max_new_tokens=most,
+        task=task,
+        stop=task.stop_token,
+        until=lost,
+        seed=seed,
     ).tokens
 
 

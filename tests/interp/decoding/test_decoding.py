@@ -139,6 +139,12 @@ def test_bad_input(random_model, prompts, options, complaint):
         decode(random_model(), prompts, **{"max_new_tokens": 2} | options)
 
 
+def test_tokens_that_the_task_lacks_are_never_generated():
+    task, likes_the_last = ml.CoinMixture(), lambda t: torch.arange(50.0).expand(*t.shape, -1)
+    decoded = decode(likes_the_last, task.sample(2).tokens[:, :2], task=task, max_new_tokens=3)
+    assert (decoded.tokens[:, 2:] == task.d_vocab_out - 1).all()
+
+
 def test_a_model_whose_outputs_are_not_its_inputs(random_model):
     with pytest.raises(ml.MixlensError, match="give the task"):
         decode(random_model(d_vocab_out=3), PROMPTS, max_new_tokens=1)
