@@ -4,7 +4,7 @@ A model with heads runs through its `Backend`, which can edit activations. An `E
 model with edits of its own. Any other predictor is called as a plain `Function`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -330,7 +330,7 @@ class Function:
                 stack.enter_context(uncompiled())
                 stack.enter_context(widening)
             output = self._predictor(tokens.clone())
-        logits = getattr(output, "logits", output)
+        logits = _logits_in(output, tokens)
         return torch.as_tensor(logits) if hasattr(logits, "__array__") else logits
 
     def _try(self, tokens: Tensor) -> None:
@@ -343,6 +343,16 @@ class Function:
                 "any other randomness anew in each call"
             )
         self._tried, self._widens = True, widening.saw_half_weights
+
+
+def _logits_in(output: Any, tokens: Tensor) -> Any:
+    """By their name; or of a tuple such as (logits, loss), the only entry that has their shape."""
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    if type(output) is not tuple:
+        return getattr(output, "logits", output)
+    fitting = [x for x in output if isinstance(x, Tensor) and x.shape[:-1] == tokens.shape[:2]]
+    return fitting[0] if len(fitting) == 1 else output
 
 
 def _checked(logits: Any, tokens: Tensor) -> Tensor:

@@ -77,6 +77,17 @@ def test_a_logger_with_a_parameter_for_the_step_gets_it_there(tmp_path):
     assert "step" not in logged[100]
 
 
+def test_a_module_may_return_more_than_its_logits(tmp_path):
+    class WithLoss(Noisy):
+        def forward(self, tokens):
+            return super().forward(tokens), None
+
+    (tracker := ml.Tracker(TASK, tmp_path, **QUICK))(WithLoss(), 0)
+    assert tracker.result()["id_kl"].item() == ml.decompose(Noisy(), TASK, **QUICK)["id_kl"].item()
+    with pytest.raises(ml.MixlensError, match="returned tuple"):  # either could be the logits
+        ml.loss(lambda tokens: (TASK.bayes(tokens),) * 2, TASK)
+
+
 def test_a_restart_goes_on_and_mixes_no_histories(tmp_path):
     def leaders(name, steps):
         tracker = ml.Tracker(TASK, tmp_path, per_decade=1, **QUICK)
