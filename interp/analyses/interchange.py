@@ -39,6 +39,7 @@ from mixlens.interp.interventions.values import digest_of
 from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result, stack
 from mixlens.interp.verdicts import Criterion, Measured, Verdict, all_of, jackknife
+from mixlens.settings import plain
 from mixlens.signatures import Count
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Task
@@ -258,6 +259,7 @@ def interchange(
         >>> result["verdict"].item(), result["basis"].dims
         ('supported', ('d_model', 'rank'))
     """
+    after = plain(after)
     search, asked = Search(rank, subspace, steps, seed), _asked_depths(after)
     data, donors = tokenised(data, model), tokenised(donors, model)
     language = language_if(model, answers)

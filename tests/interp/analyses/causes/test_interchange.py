@@ -262,3 +262,9 @@ def test_a_run_is_summarised_and_drawn_at_a_papers_widths(tmp_path, text_faults)
             figure, ax = pyplot.subplots(figsize=(width, 0.7 * width), layout="constrained")
             ml.plots.interchange(part, ax=ax)
             assert not text_faults(figure)
+
+
+def test_depths_may_come_from_a_results_coordinate():
+    task, depths = ml.MarkovMixture(3, 3, length=8), np.array(["0.*", "1.*"])
+    result = ml.interchange(ml.build_model(task), task, after=depths, steps=1, n_sequences=20)
+    assert result["after"].values.tolist() == ["0.*", "1.*"]
