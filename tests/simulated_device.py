@@ -48,7 +48,8 @@ class _Operations(TorchDispatchMode):
             assert all(isinstance(x, Remote) or x.ndim == 0 for x in tensors), function
         involved = remote
         if (generator := kwargs.get("generator")) is not None:
-            assert not remote and kwargs.get("device", generator.device).type == "cpu", function
+            assert not remote, function
+            assert kwargs.get("device", generator.device).type == "cpu", function
         if kwargs.get("device") is not None:
             if remote and kwargs["device"].type == "cpu":
                 self.largest_to_host = max(self.largest_to_host, args[0].numel())
