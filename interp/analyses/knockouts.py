@@ -193,7 +193,8 @@ def _knock_out(
     distinct = list(dict.fromkeys([*sets.values(), *singles]))
     removals = [removal_of(each, at) for each in distinct]
 
-    experiment = Experiment(model, prompts.options, prompts.reference, removals)
+    subsets = "group" in breakdown.coords
+    experiment = Experiment(model, prompts.options, prompts.reference, removals, subsets=subsets)
     baseline, change = experiment.effects(
         prompts.batch, prompts.scoring, removals, experiment.repeats, breakdown.columns
     )

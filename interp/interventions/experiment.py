@@ -70,6 +70,7 @@ class Experiment:
         donor: the model whose activations on the reference are used, if not `model` itself.
         units: for the prompts of `run`, as in `Replacements.values`.
         intervals: without them, the means of groups aren't kept.
+        subsets: whether effects will also be averaged over subsets of the prompts.
     """
 
     def __init__(
@@ -84,6 +85,7 @@ class Experiment:
         donor: Any = None,
         units: Int[Tensor, "row"] | None = None,
         intervals: bool = True,
+        subsets: bool = False,
     ) -> None:
         self.model, self.options, self.reference = model, options, reference
         self.caller, self._reuse = Caller(model), reuse
@@ -95,7 +97,7 @@ class Experiment:
             self._sites = [part.site for removal in removals for part in removal.parts]
             self._for_circuits = False
         self._sites += sites
-        self._units, self._intervals = units, intervals
+        self._units, self._intervals, self._subsets = units, intervals, subsets
         self._passes: dict[tuple[Tensor, int], list[Pass]] = {}
 
     @cached_property
@@ -274,10 +276,12 @@ class Experiment:
             baseline, changes = self._changes(batch, metric, removals, repeats[0], columns)
             return baseline, changes[:, None]
 
-        distances = Distances(batch, metric.chosen, len(removals), self.options.seed)
+        distances = None
+        if self.reference is batch and not self._subsets:
+            distances = Distances(batch, metric.chosen, len(removals), self.options.seed)
         baseline, changes = self._changes(batch, metric, removals, False, columns, distances)
         repeated = changes.clone()
-        if strong := (~distances.slight).nonzero()[:, 0].tolist():
+        if strong := distances.strong if distances else list(range(len(removals))):
             weights = self.repeat_weights(metric.chosen)
             sample = replace(metric, chosen=metric.chosen & (weights > 0)[:, None])
             _, again = self._changes(batch, sample, [removals[i] for i in strong], True, columns)

@@ -3,8 +3,9 @@
 Where a model responds linearly to a part, an error in the part's mean moves the effect by the mean
 gradient times that error. The effects on single prompts vary by the same product with one prompt's
 deviation from the mean, and by more where the gradient varies too. So the means of N sequences add
-at most the variance of N prompts. For a strong part this bound fails, and so does the intact model's
-gradient, which can understate the response tenfold.
+at most the variance of N prompts, if the prompts are those sequences. Another reference may vary far
+more than the prompts do, and all prompts more than one group of them. For a strong part the bound
+fails too, and so does the intact model's gradient, which can understate the response tenfold.
 """
 
 from collections.abc import Callable
@@ -67,8 +68,10 @@ class Distances:
         return count
 
     @property
-    def slight(self) -> Bool[Tensor, "removal"]:
-        return torch.all(self._squares <= SLIGHT * self._from_null * self._sums, dim=1)
+    def strong(self) -> list[int]:
+        """The indices of the removals that aren't slight."""
+        slight = torch.all(self._squares <= SLIGHT * self._from_null * self._sums, dim=1)
+        return (~slight).nonzero()[:, 0].tolist()
 
 
 def with_bound(estimate: Estimate, n_prompts: int, n_reference: int, where: ArrayLike) -> Estimate:

@@ -255,3 +255,23 @@ def test_a_slight_knockout_isnt_repeated_and_still_covers_a_small_reference(rand
     references = (TASK.sample(16, seed=100 + seed) for seed in range(20))
     results = [ml.ablate(model, TASK, "mlp1", reference=each, **options) for each in references]
     assert sum(r["effect_low"] <= truth <= r["effect_high"] for r in results) >= 17
+
+
+@pytest.mark.parametrize("as_group", [False, True])
+def test_a_slight_knockout_of_prompts_that_vary_less_than_the_reference(random_model, as_group):
+    model = random_model(d_vocab=4)
+    with torch.no_grad():
+        model.blocks[1].mlp.W_out.mul_(0.01)
+    alike, results = TASK.sample(1, seed=0).tokens.expand(20, -1), []
+    for seed in range(1, 13):
+        others, options = TASK.sample(60, seed=seed).tokens, {"metric": first_logit, "seed": seed}
+        if as_group:
+            prompts, groups = torch.cat([alike, others]), [0] * 20 + [1] * 60
+            results.append(
+                ml.ablate(model, prompts, "mlp1", groups=groups, **options).isel(group=0)
+            )
+        else:
+            results.append(ml.ablate(model, alike, "mlp1", reference=others, **options))
+    name = "effect_by_group" if as_group else "effect"
+    truth = np.mean([each[name] for each in results])
+    assert sum(r[f"{name}_low"] <= truth <= r[f"{name}_high"] for r in results) >= 10
