@@ -230,10 +230,12 @@ class Series:
             step: one of `steps`.
         """
         source, reader = self._sources[step], self._reader
-        # A user's loader may give any model, and an adapter's commit doesn't fix its base.
+        if reader.loader is not None:  # it may give any model
+            return None
+        # An adapter's commit doesn't fix its base.
         if isinstance(source, Revision) and not source.file(hub.ADAPTER_CONFIG):
             return source.commit, reader.pretrained_key()
-        if isinstance(source, Path) and self.record and reader.loader is None:
+        if isinstance(source, Path) and self.record:
             content = hashlib.sha256(read_bytes(source)).hexdigest()
             return content, step, self.record["settings"], reader.config and reader.config.document
         return None

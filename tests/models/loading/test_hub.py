@@ -297,6 +297,11 @@ def test_a_failing_hub_is_quoted(hub, run, monkeypatch, status):
         assert_is_step(ml.load_checkpoint(name), run, 16)
 
 
+def test_a_commit_doesnt_identify_what_a_loader_makes_of_it(hub):
+    assert ml.open_series("hf://lab/pythia").checkpoint_key(0)
+    assert ml.open_series("hf://lab/pythia", loader=torch.load).checkpoint_key(0) is None
+
+
 @pytest.mark.slow
 def test_commands_cache_results_by_commit(hub, run, cli, tmp_path):
     (tmp_path / "task.toml").write_text("n_chains = 2\nn_states = 3\nlength = 12")
