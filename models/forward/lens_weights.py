@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError
 from mixlens.models.forward.backend import HeadInputs
-from mixlens.models.lens import is_hooked_transformer
+from mixlens.models.lens import is_hooked_transformer, is_native_bridge
 from mixlens.models.lens_config import LensConfig, score_divisor
 from mixlens.models.precision import widened
 from mixlens.models.transformer import rotary_angles
@@ -70,9 +70,14 @@ def _turned(model: Any, cfg: LensConfig, layer: int, place: int) -> Float[Tensor
     if is_hooked_transformer(model):  # which may have scaled frequencies
         rotate = model.blocks[layer].attn.apply_rotary
         return torch.clone(rotate(turned[:, None, None], place)[:, 0, 0].cpu())
-    angles = rotary_angles(replace(cfg, dtype=torch.float32), place + 1)[place]
-    half, axes = len(angles) // 2, torch.arange(len(angles))
-    first, second = axes.view(half, 2).T if cfg.rotary_adjacent_pairs else axes.view(2, half)
-    turned[axes, axes] = angles.cos()
-    turned[first, second], turned[second, first] = angles[first].sin(), -angles[first].sin()
+    axes = torch.arange(cfg.rotary_dim or cfg.d_head)
+    first, second = axes.view(-1, 2).T if cfg.rotary_adjacent_pairs else axes.view(2, -1)
+    if is_native_bridge(model):  # and so may this
+        rotary = model.original_model.rotary
+        cos, sin = (x[place, ::2].cpu().float() for x in (rotary.cos_cached, rotary.sin_cached))
+    else:
+        angles = rotary_angles(replace(cfg, dtype=torch.float32), place + 1)[place, first]
+        cos, sin = angles.cos(), angles.sin()
+    turned[first, first] = turned[second, second] = cos
+    turned[first, second], turned[second, first] = sin, -sin
     return turned

@@ -14,10 +14,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.utils._device import DeviceContext
 
-from mixlens.models.lens import (
-    LensModel,
-    is_native_bridge,
-)
+from mixlens.models.forward.modules.hooks import is_of_user
+from mixlens.models.lens import LensModel, is_native_bridge
 from mixlens.models.lens_config import LensConfig
 from mixlens.models.precision import Widening
 from mixlens.models.transformer import Transformer, rotary_angles
@@ -65,8 +63,7 @@ def _is_plain(module: nn.Module) -> bool:
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     return (
         (_of_lens(cls) or cls in _TORCH_MODULES)
-        # The blocks of a bridge have hooks of their own, which are their methods.
-        and all(_of_lens(type(getattr(hook, "__self__", None))) for hook in hooks)
+        and not any(map(is_of_user, hooks))
         and not any(
             callable(own[key]) and inspect.isroutine(getattr(cls, key, None)) for key in own
         )

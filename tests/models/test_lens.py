@@ -148,12 +148,27 @@ def test_a_saved_bridge_needs_its_heads_and_must_be_native(tmp_path):
 @pytest.mark.parametrize("hooked", [False, True])
 def test_a_users_bridge_is_knocked_out_as_by_its_hooks(fields, hooked):
     bridge = own_bridge(**fields)
+    bridge(TOKENS)  # the first pass adds hooks of its own
     if hooked:
         bridge.add_hook("blocks.0.hook_mlp_out", lambda x, hook: 3 * x)
     assert isinstance(forward_pass(bridge), FusedPass) == (not hooked and "gated_mlp" not in fields)
     knocked_out = ml.Knockout("1.0", ablation="zero").apply(bridge, TOKENS)(TOKENS)
     bridge.add_hook("blocks.1.attn.hook_z", lambda z, hook: z * torch.tensor([[0], [1]]))
     assert_close(knocked_out, bridge(TOKENS), atol=1e-5, rtol=0)
+
+
+def test_a_qk_table_has_the_scaled_frequencies_of_a_bridge():
+    with lens.transformer_lens():
+        from transformer_lens.config import TransformerBridgeConfig
+        from transformer_lens.model_bridge import TransformerBridge
+
+        cfg = TransformerBridgeConfig(**SIZES, positional_embedding_type="rotary", seed=0)
+        cfg.rope_scaling = {"type": "linear", "factor": 4.0}
+        bridge = randomised(TransformerBridge.boot_native(cfg)).eval()
+    tokens = torch.tensor([[1, 2, 3, 0, 1, 2]])
+    scores = bridge.run_with_cache(tokens)[1]["blocks.0.attn.hook_pattern"][0, 1, 5].log()
+    table = ml.qk_table(bridge, tokens, heads="0.1", offsets=[5, 2])["score"].values[0, :, 2]
+    assert table[0, 1] - table[1, 0] == pytest.approx(float(scores[0] - scores[3]), abs=1e-4)
 
 
 def test_training_starts_from_a_users_bridge(tmp_path):

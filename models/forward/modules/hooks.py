@@ -99,7 +99,7 @@ def with_frozen_weights(stack: ExitStack, modules: Iterable[nn.Module]) -> None:
                 set_for_now(stack, module._parameters, name, weight.detach())
 
 
-def _of_user(hook: Any) -> bool:
+def is_of_user(hook: Any) -> bool:
     """Transformers leaves hooks of its own on a model, and a bridge's blocks hook their norms."""
     own = ("transformers.", "transformer_lens.model_bridge.generalized_components.block")
     return not str(getattr(hook, "__module__", "")).startswith(own)
@@ -109,7 +109,7 @@ def has_hooks(model: nn.Module) -> bool:
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return True
     tables = (getattr(module, name) for module in model.modules() for name in _HOOKS)
-    return any(_of_user(hook) for table in tables for hook in table.values())
+    return any(is_of_user(hook) for table in tables for hook in table.values())
 
 
 def without_hooks(stack: ExitStack, model: nn.Module) -> None:
