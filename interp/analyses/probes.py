@@ -216,6 +216,19 @@ def _logistic(
     return weights / scale, intercepts - (weights / scale) @ mean
 
 
+def _shuffled(positions: NDArray[np.intp], rng: np.random.Generator) -> NDArray[np.intp]:
+    """For the control, another point at each one's position. Those that are alone trade places.
+
+    None keeps its own target: with ten points at a position, that would leave a fifth of the R².
+    """
+    pools = np.where(np.bincount(positions)[positions] > 1, positions, -1)
+    others = np.empty_like(positions)
+    for pool in np.unique(pools):
+        places = rng.permutation(np.flatnonzero(pools == pool))
+        others[places] = np.roll(places, 1)
+    return others
+
+
 class _Fit(NamedTuple):
     """One probe. For each held-out point, its squared error and whether its class is right."""
 
@@ -258,11 +271,7 @@ class _Probe:
                 "the probe's target is the same everywhere: there is nothing to find"
             )
         self._spread = np.square(self._truth - self._truth.mean(axis=0)).sum(axis=1)
-        # The control keeps what the position alone tells, and nothing of the sequence.
-        positions, self._shuffled = positions[~self.held_out], np.arange(len(self._fitted))
-        for position in np.unique(positions):
-            places = np.flatnonzero(positions == position)
-            self._shuffled[places] = rng.permutation(places)
+        self._shuffled = _shuffled(positions[~self.held_out], rng)
 
     def distinct_points(self) -> tuple[NDArray[np.intp], Array]:
         """Some held-out points and their targets. Most lie in a few corners, and are shown once."""

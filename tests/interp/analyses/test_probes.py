@@ -112,3 +112,11 @@ def test_labels_of_prompts_cannot_be_memorised_even_if_prompts_repeat(random_mod
 def test_bad_labels_are_refused(induction, options, message):
     with pytest.raises(ml.MixlensError, match=message):
         ml.probe(induction, **{"data": TOKENS} | options)
+
+
+def test_the_control_finds_nothing_where_few_sequences_share_a_position():
+    task = ml.MarkovMixture(3, length=100)
+    tokens = task.sample(8).tokens
+    result = ml.probe(ml.circuits.retrieval_model(task), data=tokens, labels=tokens.float())
+    assert result["r2"][0] > 0.99
+    assert result["r2_control"].max() < 0.15
