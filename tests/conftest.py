@@ -113,6 +113,7 @@ def tiny_study(tmp_path_factory):
         "task.length": 16,
         "model.d_model": 16,
         "sweep.n_chains": [1, 8],
+        "sweep.seed": [0],
         "analyses.decomposition.n_sequences": 40,
         "analyses.context.n_sequences": 40,
         "analyses.statistics": False,

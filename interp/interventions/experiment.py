@@ -89,7 +89,7 @@ class Experiment:
     ) -> None:
         self.model, self.options, self.reference = model, options, reference
         self.caller, self._reuse = Caller(model), reuse
-        self._donor = self.caller if donor is None else Caller(donor)
+        self._donor = self.caller if donor is None or donor is model else Caller(donor)
         self.graph = Graph(self.caller.backend.cfg)
         self.draws = range(options.draws if options.ablation in RANDOM else 1)
         self._sites, self._for_circuits = list(self.graph.writers), True

@@ -147,12 +147,13 @@ def test_a_stored_folder_of_trackers_opens(root):
 
 @pytest.mark.slow
 def test_the_manuals_example_ends_in_a_figure_a_table_and_a_report(
-    root, tmp_path, monkeypatch, compile_latex
+    root, tmp_path, monkeypatch, capsys, compile_latex
 ):
     code = re.search(r"```python\n(.*?)```", (root / "docs/your-loop.md").read_text(), re.S)[1]
     assert len(code.splitlines()) <= 40
     monkeypatch.chdir(tmp_path)
     exec(code, {})
+    compile_latex(capsys.readouterr().out)
     assert (tmp_path / "phases.pdf").read_bytes().startswith(b"%PDF")
     last = ml.load_tracked("out").isel(step=-1)["weight"].sel(mechanism="retrieval")
     assert last.sel(n=3).min() > last.sel(n=48).max()
@@ -160,4 +161,3 @@ def test_the_manuals_example_ends_in_a_figure_a_table_and_a_report(
     assert "counting" in page
     assert str(tmp_path) not in page
     assert (tmp_path / "out/figures/phase_diagram.png").is_file()
-    compile_latex((tmp_path / "table.tex").read_text())

@@ -11,8 +11,8 @@ from tests.planning import plan_study
 ROOT = Path(__file__).resolve().parents[2]
 README = ROOT / "README.md"  # `make test-readme` runs its code, which needs the demo
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
-# The examples of the architecture page have tests of their own.
-HOW_TO = [page for page in MANUAL if page.name != "architecture.md"]
+# The examples of these two pages have tests of their own.
+HOW_TO = [page for page in MANUAL if page.name not in ("architecture.md", "your-loop.md")]
 
 
 def blocks(page, language):
