@@ -124,7 +124,11 @@ class Tracker:
             _send(self._log, result, step)
 
     def result(self) -> xr.Dataset:
-        """This run's measurements so far, as `decompose` gives them for a series."""
+        """This run's measurements so far.
+
+        Returns:
+            What `decompose` gives for a series, with the dimension `step`.
+        """
         result = _load_run(self._folder)
         raise_warnings(result)
         return result

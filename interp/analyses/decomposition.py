@@ -193,7 +193,7 @@ class Decomposer:
         """The mean probability of a model's tokens beyond the task's, if it has any."""
         if caller.model is not None and caller.backend.cfg.d_vocab_out == self.task.d_vocab_out:
             return {}
-        few, masses = self.held_out.batch[:_SEQUENCES_FOR_OUTSIDE], []
+        few, masses = self.task.sample(_SEQUENCES_FOR_OUTSIDE, seed=self.seed), []
         for chunk in caller.chunks(few, few.mask):
             if (logits := caller(chunk)).shape[-1] <= self.task.d_vocab_out:
                 return {}

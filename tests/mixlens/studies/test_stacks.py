@@ -81,7 +81,7 @@ def test_stacks_on_a_gpu_are_limited_by_tokens_and_memory(tmp_path):
 
 def test_stacks_on_a_cpu_are_of_small_steps_and_keep_all_cores_busy(tmp_path):
     assert sizes(planned("coins", tmp_path), 2, 0) == [1] * 6
-    assert sizes(planned("markov", tmp_path), 2, 0) == [3, 3]
+    assert sizes(planned("markov", tmp_path), 2, 0) == [6, 6]
     assert sizes(planned(STUDY, tmp_path), 2, 0) == [2, 2]
     assert sizes(planned(STUDY, tmp_path), 16, 0) == [1] * 4
     uneven = planned(STUDY, tmp_path, **{"sweep.steps": [10, 1000], "sweep.d_model": [8, 16]})
