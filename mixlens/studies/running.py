@@ -172,7 +172,8 @@ def carry_out(
         for folder in (out, out / "results", out / "figures", out / RECORDS):
             remove_partial_files(folder)
         write_study_files(study, output)
-        unfinished = [each for run in runs if not _is_finished(each := run.training(out))]
+        trainings = (run.training(out.absolute()) for run in runs)  # a worker may be elsewhere
+        unfinished = [each for each in trainings if not _is_finished(each)]
         done = up_to_date(study, out) if analyses and not unfinished and not overwrite else set()
         to_do = {name: analysis for name, analysis in analyses.items() if name not in done}
         with watch(

@@ -300,3 +300,8 @@ def test_no_file_names_a_folder_and_a_moved_study_continues(finished, tmp_path, 
     moved = (home / "out").rename(tmp_path / "moved")
     shutil.rmtree(home)
     assert run(None, moved, steps=4).sweep.series(lr=0.003).steps == [0, 2, 3, 4]
+
+
+def test_a_study_runs_in_a_relative_folder(finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run("out").results["loss"].equals(ml.load_result(finished / "results/loss.nc"))
