@@ -72,7 +72,7 @@ def required_options(name: str) -> dict[str, Any]:
     """The options that have no default."""
     circuit = "0.0 1.0 1.1 mlp0 mlp1"
     return {
-        "hypothesis": {"hypothesis": {"kind": "faithful", "circuit": circuit}},
+        "hypothesis": {"hypothesis": ml.circuits.Faithful(circuit)},
         "faithfulness": {"circuit": circuit},
         "circuit_model_distance": {"scores": {"0.0->1.0.k": 1.0}},
     }.get(name, {})

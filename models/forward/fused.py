@@ -139,7 +139,7 @@ class FusedPass:
     ) -> Float[Tensor, "batch pos 3 head d_head"]:
         norm, heads = self._norm(f"blocks.{layer}.ln1"), self._cfg.n_heads
         qkv: Tensor = dense(resid, norm, self._qkv[layer]).unflatten(-1, (3, heads, -1))
-        if not edits.keys() & _INPUTS:
+        if not any(kind in edits for kind in _INPUTS):  # torch 2.11 can't compile `keys() &`
             return qkv
         # Each head reads a stream of its own, so the heads are computed like the runs of a stack.
         weight, bias = (x.unflatten(-1, (3, heads, -1)) for x in self._qkv[layer])

@@ -254,7 +254,7 @@ def test_analyses_of_parts_agree_with_knocking_out_by_hand(run):
 
 REFUSED = {"prior", "probes", "qk_table", "ov_table", "response", "span", "profile"}
 REFUSED |= {"markov_test", "grammar", "best_specialization", "behaviour", "sharing"}
-REFUSED |= {"logit_attribution"}
+REFUSED |= {"logit_attribution", "emergence"}
 
 
 @pytest.mark.slow
@@ -276,4 +276,4 @@ def test_every_analysis_runs_and_is_drawn_or_is_refused_before_training(name, ru
     assert (result["status"] == "ok").all()
     assert result[entry.main].notnull().any()
     write_analysis(OutputFolder(tmp_path), entry, result, figures={})
-    assert list(entry.figures(result)) or entry.plots == []
+    assert list(entry.figures(result)) or entry.plots() == []
