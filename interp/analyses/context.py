@@ -11,12 +11,7 @@ from torch import Tensor
 from mixlens.interp import bootstrap
 from mixlens.interp.analyses.blend import Scale
 from mixlens.interp.analyses.decomposition import EPSILON, SPACE, Decomposer, Epsilon, Space
-from mixlens.interp.analyses.mechanisms import (
-    MechanismData,
-    Mechanisms,
-    fitting_device,
-    named_mechanisms,
-)
+from mixlens.interp.analyses.mechanisms import MechanismData, Mechanisms, named_mechanisms
 from mixlens.interp.bootstrap import Array
 from mixlens.interp.calling import Caller
 from mixlens.interp.computing import chosen_device
@@ -70,7 +65,7 @@ def kl_by_context(
         predictors = named_mechanisms(used, mechanisms)
         names = [*predictors, output_of(used).null_name]
         settings = {"task": describe_task(used), "mechanisms": names}
-        curves, device = {}, fitting_device(chosen_device())
+        curves, device = {}, chosen_device()
         for name, sample in (("id", used.sample), ("ood", used.sample_ood)):
             batch = sample(n_sequences, seed=seed)
             data = MechanismData.of_sample(

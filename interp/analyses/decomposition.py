@@ -25,7 +25,6 @@ from mixlens.interp.analyses.mechanisms import (
     Fit,
     MechanismData,
     Mechanisms,
-    fitting_device,
     named_mechanisms,
     own_prompts,
     require_same_tokens,
@@ -92,7 +91,7 @@ class Decomposer:
             raise MixlensError(
                 f"epsilon can't be {self.epsilon!r}: choose a floor such as {EPSILON}"
             )
-        self.device, self._mechanisms = fitting_device(self.device), self._predictors(task)
+        self._mechanisms = self._predictors(task)
         self.names = [*self._mechanisms, output_of(task).null_name]
         source = task if self.data is None else self.data
         if isinstance(source, Task):

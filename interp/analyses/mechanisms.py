@@ -88,11 +88,6 @@ def scored_positions(batch: Batch, positions: Positions) -> Bool[Tensor, "batch 
     return with_target_if_any(batch, select(positions, batch.mask))
 
 
-def fitting_device(device: str) -> str:
-    """Where the fits of a model on `device` are computed. They need float64, which MPS lacks."""
-    return "cpu" if torch.device(device).type == "mps" else device
-
-
 def _columns(values: Float[Tensor, "batch pos scored"], used: Bool[Tensor, "pos"]) -> Tensor:
     return values if used.all() else values[:, used]
 

@@ -187,7 +187,7 @@ _ENTRIES = [
         plots=lambda: [figures.decomposition.context_phase_figures],
         claims=lambda: claims.markov.context_phase_findings,
         main="weight",
-        recorded_as="decompose_by_context",
+        recorded_as="decompose",
     ),
     Entry(
         "hypothesis",

@@ -85,7 +85,7 @@ def test_an_analysis_gives_the_results_of_the_cpu(runs, name, kind, device):
         assert_same_numbers(analysed(name, run, run.task), expected)
 
 
-@pytest.mark.parametrize("name", ["decomposition", "knockout", "patterns", "patch", "ov_table"])
+@pytest.mark.parametrize("name", ["decomposition", "knockout", "patterns", "patch", "screen"])
 def test_a_users_model_stays_on_its_device(runs, name, device):
     model, task = runs["markov"].load(30), TASKS["markov"]
     expected = analysed(name, model, task)
