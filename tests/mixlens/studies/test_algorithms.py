@@ -60,5 +60,5 @@ def test_the_demo_draws_both_diagrams_and_says_what_is_memorised(cli, tmp_path):
     report = (tmp_path / "report.html").read_text()
     assert "checkpoints that differ from the uniform" in report
     assert "of 8 at step 30" in report
-    for name in ("what_is_read", "memorisation"):
+    for name in ("what_is_read", "recovered_prior"):
         assert (tmp_path / "figures" / f"{name}.png").is_file()

@@ -46,7 +46,8 @@ def test_effects_match_plain_hooks(random_model):
 def test_intervals_are_those_of_a_knockout_scored_there(random_model):
     # Those include the error of means, which their own tests check.
     model, options = random_model(), {"ablation": "mean", "parts": ["0.1", "1.0@2:4"]}
-    split = ml.ablate(model, TOKENS, by_position="scored", groups=["all"] * 40, **options)
+    options["groups"] = ["all"] * 40  # without groups, a slight knockout gets a bound instead
+    split = ml.ablate(model, TOKENS, by_position="scored", **options)
     alone = ml.ablate(model, TOKENS, positions=3, **options)
     for end in ("", "_low", "_high"):
         at_three = split[f"effect_by_position{end}"].sel(position=3, group="all")
