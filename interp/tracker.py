@@ -23,8 +23,6 @@ from mixlens.interp.declaring import collecting, raise_warnings, recorded, with_
 from mixlens.interp.lift import UntrainedRun, lift
 from mixlens.interp.results import (
     combine,
-    load_result,
-    netcdf_bytes,
     provenance,
     stack,
     with_provenance,
@@ -69,7 +67,7 @@ class Tracker:
         >>> for step in range(20):
         ...     tracker(model, step)  # and then train
         >>> tracker.result()["step"].values.tolist()
-        [0, 10, 16]
+        [0, 10, 18]
     """
 
     def __init__(
@@ -79,7 +77,7 @@ class Tracker:
         *,
         axes: Mapping[str, Any] | None = None,
         log: Callable[..., object] | None = None,
-        per_decade: int = 5,
+        per_decade: int = 4,
         **options: Any,
     ) -> None:
         require_integer("per_decade", per_decade, 1)
@@ -198,7 +196,8 @@ class Tracker:
         return self._decomposers[device]
 
     def _save(self, step: int, result: xr.Dataset) -> None:
-        write_bytes(self._folder / f"step_{step:06d}.nc", netcdf_bytes(result))
+        # NetCDF 3 is written many times as fast as the HDF5 of other results.
+        write_bytes(self._folder / f"step_{step:06d}.nc", bytes(result.to_netcdf(engine="scipy")))
 
 
 @contextmanager
@@ -245,8 +244,17 @@ def _files_by_step(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(step), file) for step, file in steps if step.isdecimal()))
 
 
+def _load_step(file: Path) -> xr.Dataset:
+    try:
+        result = xr.load_dataset(file, engine="scipy")
+    except (OSError, TypeError, ValueError, IndexError) as error:
+        raise MixlensError(f"{file} is damaged: delete it, to go on without that step") from error
+    texts = [name for name, values in result.variables.items() if values.dtype == object]
+    return result.assign({name: result[name].variable.astype(str) for name in texts})
+
+
 def _load_run(folder: Path) -> xr.Dataset:
-    results = {step: load_result(file) for step, file in _files_by_step(folder).items()}
+    results = {step: _load_step(file) for step, file in _files_by_step(folder).items()}
     if not results:
         raise MixlensError(f"{folder} has no measurement yet: call the tracker with a model")
     record, result = _record_of(folder), stack(results, "step", list(results))

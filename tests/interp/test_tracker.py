@@ -140,6 +140,14 @@ def test_a_model_that_diverges_doesnt_stop_the_loop(tmp_path):
     assert result["status"].values[1].startswith("failed")
 
 
+def test_a_damaged_measurement_is_named(tmp_path):
+    (tracker := ml.Tracker(TASK, tmp_path, **QUICK))(TASK.bayes, 0)
+    file = tmp_path / "tracked/run/step_000000.nc"
+    file.write_bytes(file.read_bytes()[:900])
+    with pytest.raises(ml.MixlensError, match="is damaged"):
+        tracker.result()
+
+
 def test_a_stored_folder_of_trackers_opens(root):
     result = ml.load_tracked(root / "tests/fixtures/tracked")
     assert result["leader"].to_series().to_dict() == {(4, 0): "BLBA"}
