@@ -64,10 +64,10 @@ class Tracker:
     Example:
         >>> task = ml.MarkovMixture(4, 3, length=16)
         >>> model, tracker = ml.build_model(task), ml.Tracker(task, "out", n_sequences=20)
-        >>> for step in range(20):
+        >>> for step in range(30):
         ...     tracker(model, step)  # and then train
         >>> tracker.result()["step"].values.tolist()
-        [0, 10, 18]
+        [0, 10, 22]
     """
 
     def __init__(
@@ -77,7 +77,7 @@ class Tracker:
         *,
         axes: Mapping[str, Any] | None = None,
         log: Callable[..., object] | None = None,
-        per_decade: int = 4,
+        per_decade: int = 3,
         **options: Any,
     ) -> None:
         require_integer("per_decade", per_decade, 1)

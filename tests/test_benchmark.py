@@ -14,7 +14,9 @@ def test_the_benchmark_has_every_public_analysis():
     public = [getattr(module, name) for module in (ml, ml.circuits) for name in module.__all__]
     # `@analysis` gives all its functions the same code.
     analyses = {f.__name__ for f in public if getattr(f, "__code__", None) is ml.loss.__code__}
-    timed = {name for e in JOBS["ENTRIES"].values() for name in (e.function.__name__, e.recorded_as)}
+    timed = {
+        name for e in JOBS["ENTRIES"].values() for name in (e.function.__name__, e.recorded_as)
+    }
     assert {"decompose", "discover"} <= analyses
     assert analyses - timed - OF_RESULTS == set()
 
