@@ -33,7 +33,9 @@ static Matrix carve(float *arena, long *used, int rows, int columns) {
 }
 
 /* Rows move as whole vectors, which reach into the next rows. Only the last few can't. */
-INLINE int roomy_rows(Matrix m, int rows) { return rows - (padded(m.columns) - 1) / m.columns; }
+INLINE int roomy_rows(Matrix m, int rows) {
+    return m.columns ? rows - (padded(m.columns) - 1) / m.columns : 0; /* an absent layer has none */
+}
 
 static void load(Matrix m, const float *from, int rows) {
     int r = 0, n = vectors(m), roomy = roomy_rows(m, rows);
