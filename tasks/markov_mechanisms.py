@@ -18,6 +18,7 @@ from torch import Tensor
 
 from mixlens.errors import MixlensError, require_integer
 from mixlens.tasks.sampling import (
+    FEW_ROWS,
     MIN_LOG_WEIGHT,
     Array,
     as_array,
@@ -25,13 +26,16 @@ from mixlens.tasks.sampling import (
     draw,
     in_chunks,
     long_run,
+    mixed_rows,
     moved,
     on_host,
 )
 from mixlens.tasks.task import require_size
 
 MAX_ORDER, MAX_CONTEXTS = 7, 256
-_TABLE_ELEMENTS, _CHUNK_ELEMENTS = 2**20, 2**17
+_TABLE_ELEMENTS, _TILE, _GROUPED_TILE = 2**20, 2**17, 2**19
+# Log-weights are moved back to a largest of 0 after this many positions, so that they round little.
+_LONGEST_SUM = 1024
 
 GENERALIST = "BICL"
 """The mechanism that is right for a first-order chain outside the mixture."""
@@ -229,39 +233,37 @@ class Retrieval:
         gains[-len(self.start) :] += self.log_prior
         return gains
 
+    @cached_property
+    def _tables(self) -> Float[Tensor, "row state chain"]:
+        tables = self.matrices.permute(1, 2, 0)
+        return tables if len(tables) <= FEW_ROWS else tables.contiguous()
+
     def _in_tiles(self, events: Tensor, contexts: Tensor) -> Float[Tensor, "batch pos state"]:
         """For a CPU: in pieces that stay in the cache, and in bits, since exp2 is faster than exp."""
         n, n_rows, k = self.matrices.shape
-        gains, matrices = self._gains / math.log(2), self.matrices.flatten(1)
-        out = matrices.new_empty((*contexts.shape, k))
-        size = _CHUNK_ELEMENTS // max(n, n_rows * k)
+        gains, out = self._gains / math.log(2), self.matrices.new_empty((*contexts.shape, k))
+        size = _TILE // max(n, n_rows * k) if n_rows <= FEW_ROWS else _GROUPED_TILE // max(n, k)
         rows = max(1, min(len(contexts), size))
+        span = max(1, min(size // rows, _LONGEST_SUM))
         for top in range(0, len(contexts), rows):
             running = gains.new_zeros(n)
-            for left in range(0, contexts.shape[1], span := max(1, size // rows)):
+            for left in range(0, contexts.shape[1], span):
                 tile = slice(top, top + rows), slice(left, left + span)
                 bits = F.embedding(events[tile].T.contiguous(), gains)
                 # This loop is several times as fast as cumsum over so wide an array.
                 for gain in bits:
                     running = gain.add_(running)
                 running = bits.sub_(bits.amax(dim=-1, keepdim=True))[-1].clone()
-                averaged = bits.clamp_(min=MIN_LOG_WEIGHT / math.log(2)).exp2_() @ matrices
-                out[tile] = _row_of(averaged.transpose(0, 1), contexts[tile], k)
+                weights = bits.clamp_(min=MIN_LOG_WEIGHT / math.log(2)).exp2_()
+                out[tile] = mixed_rows(weights, self._tables, contexts[tile].T).transpose(0, 1)
         return out
 
     def _at_once(self, events: Tensor, contexts: Tensor) -> Float[Tensor, "batch pos state"]:
         """For a GPU: in few launches, and few passes over the weights."""
         gains, matrices = (moved(table, contexts.device) for table in (self._gains, self.matrices))
         weights = F.embedding(events, gains).cumsum_(dim=1).softmax(dim=-1)
-        floor = math.exp(MIN_LOG_WEIGHT) * matrices.sum(dim=0).flatten()
-        return _row_of(F.linear(weights, matrices.flatten(1).T, floor), contexts, matrices.shape[2])
-
-
-def _row_of(
-    matrices: Float[Tensor, "batch pos row*state"], contexts: Int[Tensor, "batch pos"], k: int
-) -> Float[Tensor, "batch pos state"]:
-    index = contexts[..., None, None].expand(-1, -1, 1, k)
-    return torch.gather(matrices.unflatten(2, (-1, k)), 2, index)[:, :, 0]
+        floor = math.exp(MIN_LOG_WEIGHT) * matrices.sum(dim=0)[contexts]
+        return mixed_rows(weights, matrices.permute(1, 2, 0), contexts).add_(floor)
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,9 @@ _HOST_ELEMENTS, _DEVICE_ELEMENTS = 2**21, 2**27
 # Wide enough for a row typed with four decimals, or saved in single precision.
 _SUM_TOLERANCE = 1e-3
 
+FEW_ROWS = 6
+"""Up to this many, computing all rows of a table is faster than grouping places by their row."""
+
 MIN_LOG_WEIGHT = -60.0
 """The floor on a posterior weight's logarithm, relative to the largest.
 
@@ -67,6 +70,22 @@ def in_chunks(function: Callable[..., Tensor], width: int, *arrays: Tensor) -> T
         return function(*arrays)
     chunks = zip(*(array.split(size) for array in arrays), strict=True)
     return torch.cat([function(*chunk) for chunk in chunks])
+
+
+def mixed_rows(
+    weights: Float[Tensor, "*at component"],
+    tables: Float[Tensor, "row next component"],
+    rows: Int[Tensor, "*at"],
+) -> Float[Tensor, "*at next"]:
+    """Σᵢ weightsᵢ tables[row, :, i], with the row that each place names."""
+    if len(tables) <= FEW_ROWS or not on_host(rows.device):
+        every_row = (weights @ tables.flatten(0, 1).T).unflatten(-1, tables.shape[:2])
+        index = rows[..., None, None].expand(*rows.shape, 1, tables.shape[1])
+        return torch.gather(every_row, -2, index)[..., 0, :]
+    order, sizes = rows.flatten().argsort(), rows.flatten().bincount(minlength=len(tables))
+    groups = weights.flatten(0, -2).index_select(0, order).split(sizes.tolist())
+    mixed = torch.cat([table @ group.T for table, group in zip(tables, groups, strict=True)], 1).T
+    return mixed.new_empty(mixed.shape).index_copy_(0, order, mixed).view(*rows.shape, -1)
 
 
 @contextmanager
