@@ -154,31 +154,28 @@ class PriorFitter:
         self._order = reached // data.rows.shape[1], reached % data.rows.shape[1]
         self._settings = {"task": describe_task(task), "n_atoms": self._atoms, "n_sequences": n}
 
-    def _problem(
+    def _starting_atoms(
         self, data: Prompts, predictions: Predictions
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The starting atoms; and the counts, rows and targets of the fitted positions, shuffled."""
-        shape, rng = (self._pool.shape[1], self._atoms), stream(self.seed, "atoms")
-        n = self._n_fitted
-        atoms = starting_atoms(predictions[:n], data.rows[:n], data.source[:n], shape, rng)
-        counts, rows, targets = (x[self._order] for x in (data.counts, data.rows, predictions))
-        return atoms, counts, rows, targets
+    ) -> Float[Tensor, "row next atom"]:
+        shape, n = (self._pool.shape[1], self._atoms), self._n_fitted
+        rng = stream(self.seed, "atoms")
+        return starting_atoms(predictions[:n], data.rows[:n], data.source[:n], shape, rng)
 
+    @torch.inference_mode()
     def _fit(self, data: Prompts, predictions: Predictions, *forms: Evidence) -> Prior:
-        with torch.inference_mode():
-            return fit_prior(forms, *self._problem(data, predictions), self.fit_steps)
+        atoms = self._starting_atoms(data, predictions)
+        counts, rows, targets = (x[self._order] for x in (data.counts, data.rows, predictions))
+        return fit_prior(forms, atoms, counts, rows, targets, self.fit_steps)
 
     def _best_window(self, predictions: Predictions) -> int:
         """The number of recent tokens from which the starting atoms predict best."""
-        atoms, _, rows, targets = self._problem(self._data, predictions)
-        tried, n = tuple(index[: 4 * BATCH] for index in self._order), 4 * BATCH
+        data, atoms = self._data, self._starting_atoms(self._data, predictions)
+        tried = tuple(index[: 4 * BATCH] for index in self._order)
 
         def error(window: int) -> float:
-            counts = self._data.within(window).counts[tried]
-            return min(
-                Descent(form, atoms, counts, rows[:n], targets[:n]).first_error
-                for form in self._forms
-            )
+            counts = data.recent_counts(window, tried[0], data.positions[tried][:, None])[:, 0]
+            problem = atoms, counts, data.rows[tried], predictions[tried]
+            return min(Descent(form, *problem).first_error for form in self._forms)
 
         # Windows start at 6 tokens. In shorter ones, atoms could be a lookup table of contexts.
         half_octaves = range(5, max(6, int(2 * math.log2(self.task.length))))
@@ -186,8 +183,9 @@ class PriorFitter:
 
     def _use(self, data: Prompts, prior: Prior) -> Float[Tensor, "atom"]:
         """Each atom's mean posterior, over the prompts' middle and last positions."""
-        parts = data.counts[:, [data.counts.shape[1] // 2, -1]].split(16 * _CHUNK)
-        return torch.cat([prior.posterior(part).mean(dim=1) for part in parts]).mean(dim=0)
+        counts = data.counts[:, [data.counts.shape[1] // 2, -1]].flatten(0, 1)
+        sums = [prior.posterior(part).sum(dim=0) for part in counts.split(8 * _CHUNK)]
+        return torch.stack(sums).sum(dim=0) / len(counts)
 
     def _nearest(self, components: Matrices, prior: Prior, use: Tensor) -> tuple[Tensor, Tensor]:
         """The distance from each component to the nearest atom in use, and that atom."""
@@ -205,18 +203,19 @@ class PriorFitter:
     ) -> tuple[Estimate, bool]:
         """R² against the uniform distribution, and whether the predictor is all but uniform."""
         counts, rows, held = (x[self._n_fitted :] for x in (data.counts, data.rows, predictions))
-        parts = zip(counts.split(_CHUNK), rows.split(_CHUNK), strict=True)
-        fitted = torch.cat([prior.predict(*part) for part in parts])
-        error = (fitted - held).double().square().sum(dim=(1, 2))
+        error = (prior.predict(counts, rows) - held).double().square().sum(dim=(1, 2))
         total = (held.double() - 1 / held.shape[-1]).square().sum(dim=(1, 2)).clamp(min=1e-12)
         r2 = bootstrap.mean((total - error).numpy(), total.numpy(), seed=self.seed)
         return r2.mapped(lambda x: x.clip(min=0)), bool(total.sum() / rows.numel() < _NEAR_UNIFORM)
 
+    def _predictions(self, predictor: Any) -> Predictions:
+        batch, positions = self._data.batch, self._data.positions
+        select = torch.zeros_like(batch.mask).scatter_(1, positions, True)
+        places = point_numbers(select).gather(1, positions)
+        return predictions_at(predictor, batch, select)[places].exp_()
+
     def __call__(self, predictor: Any) -> xr.Dataset:
-        data = self._data
-        select = torch.zeros_like(data.batch.mask).scatter_(1, data.positions, True)
-        places = point_numbers(select).gather(1, data.positions)
-        predictions = predictions_at(predictor, data.batch, select)[places].exp()
+        data, predictions = self._data, self._predictions(predictor)
         prior, window = self._fit(data, predictions, *self._forms), None
         r2, uniform = self._held_out_r2(data, prior, predictions)
         if r2.value < MIN_R2 and not uniform:

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mixlens.bars import track
+from mixlens.bars import bar
 from mixlens.interp.calling import Caller
 from mixlens.interp.scoring import normalised
 from mixlens.tasks.capabilities import Mixed
@@ -66,8 +66,10 @@ def predictions_at(
     """`log_probs(...)[chosen]`, with no array over all positions."""
     caller, numbers = Caller(predictor), point_numbers(chosen)
     out = torch.empty(int(chosen.sum()), len(batch.scored_tokens or ()), dtype=torch.float32)
-    for chunk in track(list(caller.chunks(batch, chosen)), "running the model"):
-        out[chunk.take(numbers)] = normalised(caller(chunk), batch).float()
+    with bar("running the model", int(chosen.any(dim=1).sum())) as progress:
+        for chunk in caller.chunks(batch, chosen):
+            out[chunk.take(numbers)] = normalised(caller(chunk), batch).float()
+            progress.advance(len(chunk.rows))
     return out
 
 

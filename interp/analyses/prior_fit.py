@@ -9,6 +9,7 @@ Atoms are the last axis of every array here, since torch is slow along a short l
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -17,12 +18,13 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mixlens.tasks.sampling import FEW_ROWS, in_chunks, mixed_rows
+
 Evidence = Literal["transitions", "unigram"]
 
 BATCH = 256
 LEARNING_RATE = 0.06
 _K_MEANS_STEPS = 3
-_FEW_ROWS = 12
 _TRIAL_SHARE = 0.2
 _KEPT_SHARES = (0.8, 0.67, 0.5, 0.33, 0.2)
 _TEMPERATURES = (1.0, 2.0, 4.0, 10.0, 30.0)
@@ -46,22 +48,26 @@ class Prior:
     temperature: float
 
     def posterior(self, counts: Float[Tensor, "*at source next"]) -> Float[Tensor, "*at atom"]:
+        scores = F.linear(_features(counts, self.evidence), self._gains.T, self.weight.log())
+        return torch.threshold_(scores.softmax(dim=-1), _NEGLIGIBLE, 0.0)
+
+    @cached_property
+    def _gains(self) -> Float[Tensor, "feature atom"]:
         table = self.states
         if self.evidence == "transitions":
             table = torch.cat([self.matrices.flatten(0, 1), table])
-        evidence = _features(counts, self.evidence) @ table.clamp(min=1e-30).log()
-        posterior = (evidence / self.temperature + self.weight.log()).softmax(dim=-1)
-        return torch.threshold_(posterior, _NEGLIGIBLE, 0.0)
+        return table.clamp(min=1e-30).log() / self.temperature
 
     def predict(
         self, counts: Float[Tensor, "*at source next"], rows: Int[Tensor, "*at"]
     ) -> Float[Tensor, "*at next"]:
         """Row -1 is for a position before the first state."""
         table = torch.cat([self.matrices, self.states[None]])
-        means: Tensor = (self.posterior(counts) @ table.flatten(0, 1).T).unflatten(
-            -1, table.shape[:2]
-        )
-        return means.take_along_dim(rows[..., None, None] % len(table), dim=-2)[..., 0, :]
+
+        def means(counts: Tensor, rows: Tensor) -> Tensor:
+            return mixed_rows(self.posterior(counts), table, rows % len(table))
+
+        return in_chunks(means, 2 * rows[0].numel() * len(self.weight), counts, rows)
 
 
 def _features(counts: Tensor, evidence: Evidence) -> Tensor:
@@ -92,7 +98,9 @@ def starting_atoms(
     lateness = torch.linspace(0.1, 1, rows.shape[1], dtype=torch.float32)[:, None]
     sums = (F.one_hot(rows, n_rows) * lateness).mT @ predictions
     visits = sums.sum(dim=-1, keepdim=True).expand_as(sums).flatten(1)
-    squares = (predictions.square() * lateness).sum(dim=(1, 2))[:, None]
+    # A prompt's squared error at a centre c is squares + visits · c² − 2 sums · c.
+    squares = (predictions.square() * lateness).sum(dim=(1, 2))
+    moments = torch.cat([visits, sums.flatten(1)], dim=1)
     overall = F.normalize(sums.sum(dim=0) + 1e-3, p=1, dim=-1)
 
     def means(totals: Tensor) -> Tensor:
@@ -101,8 +109,9 @@ def starting_atoms(
     def pooled(groups: Tensor, size: int) -> Tensor:
         return sums.new_zeros(size, *overall.shape).index_add_(0, groups, sums)
 
-    def errors(centres: Tensor) -> Float[Tensor, "batch atom"]:
-        return squares + visits @ centres.square().T - 2 * sums.flatten(1) @ centres.T
+    def nearest(centres: Tensor) -> Int[Tensor, "batch"]:
+        table = torch.cat([centres.square(), -2 * centres], dim=1).T
+        return in_chunks(lambda some: (some @ table).argmin(dim=1), len(centres), moments)
 
     sources, groups = source.unique(return_inverse=True)
     by_source = 1 < len(sources) <= n_atoms
@@ -110,9 +119,10 @@ def starting_atoms(
     centres = means(pooled(groups, len(sources))) if by_source else points[:1]
     centres = _with_far_points(centres, points, rng.random(n_atoms - len(centres)))
     for _ in range(0 if by_source else _K_MEANS_STEPS):
-        groups = errors(centres).argmin(dim=1)
+        groups = nearest(centres)
         centres = means(pooled(groups, n_atoms) + 0.1 * centres.view(-1, *overall.shape))
-    own, sizes = errors(centres).gather(1, groups[:, None])[:, 0], groups.bincount(None, n_atoms)
+    own = squares + (centres[groups] * (visits * centres[groups] - 2 * sums.flatten(1))).sum(dim=1)
+    sizes = groups.bincount(None, n_atoms)
     # An atom with few prompts matches them by construction, so each gets one average prompt more.
     mismatch = ((groups.bincount(own, n_atoms) + own.mean()) / (sizes + 1)).where(
         sizes > 0, torch.inf
@@ -122,13 +132,14 @@ def starting_atoms(
 
 def _with_far_points(centres: Tensor, points: Tensor, draws: Iterable[float]) -> Tensor:
     """Add a point for each uniform draw, in proportion to its squared distance, as k-means++ does."""
-    gaps = torch.cdist(points, centres).amin(dim=1).square()
+    gaps = in_chunks(lambda some: torch.cdist(some, centres).amin(dim=1), len(centres), points) ** 2
+    added, norms = [], points.square().sum(dim=1)
     for draw in draws:
         cumulative = (gaps + 1e-9).cumsum(dim=0)
-        point = points[(cumulative < draw * cumulative[-1]).sum()]
-        centres = torch.cat([centres, point[None]])
-        gaps = gaps.minimum((points - point).square().sum(dim=1))
-    return centres
+        added.append(index := int((cumulative < draw * cumulative[-1]).sum()))
+        distances = torch.addmv(norms + norms[index], points, points[index], alpha=-2)
+        gaps = gaps.minimum(distances.clamp_(min=0))
+    return torch.cat([centres, points[added]])
 
 
 class Descent:
@@ -204,7 +215,7 @@ class Descent:
         sharpness = math.exp(-self.log_temperature.item())
         posterior = torch.addmm(self.log_weight, features, evidence, alpha=sharpness).softmax(dim=1)
         torch.threshold_(posterior, _NEGLIGIBLE, 0.0)
-        backward = self._by_every_row if len(tables) <= _FEW_ROWS else self._by_own_row
+        backward = self._by_every_row if len(tables) <= FEW_ROWS else self._by_own_row
         offset, by_score, by_log = backward(at, posterior, tables)
         by_score.sub_(offset).mul_(posterior)
         by_log.mul_(flat)

@@ -5,6 +5,7 @@ Some come from placebo components, which no model was trained on. Every componen
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -25,6 +26,7 @@ WithPrior = Chains | IndependentDraws
 _FEWEST_PLACEBOS, _MOST_PLACEBOS = 16, 32
 _RENAMINGS = 10
 _DISTINCT = 0.1
+_SAMPLED_TOKENS = 2**20
 
 
 def require_prior(task: object) -> WithPrior:
@@ -73,18 +75,17 @@ def transition_counts(
 
     There are k + 1 sources: the last stands for the start, and so holds the first state.
     """
-    if window is not None:
-        return transition_counts(states, positions, k) - transition_counts(
-            states, positions - window, k
-        )
     n, chosen = positions.shape
     counts = torch.zeros(n, chosen + 1, k + 1, k, dtype=torch.float32)
     size = rows_that_fit(states.device, 4 * states.shape[1])
     for into, some, at in zip(*(x.split(size) for x in (counts, states, positions)), strict=True):
         sources = F.pad(some[:, :-1], (1, 0), value=-1) % (k + 1)
+        cells, real = sources * k + some.clamp(min=0), (some >= 0).float()
         times = torch.arange(some.shape[1]).repeat(len(some), 1)
-        cells = (torch.searchsorted(at.contiguous(), times) * (k + 1) + sources) * k
-        into.flatten(1).scatter_add_(1, cells + some.clamp(min=0), (some >= 0).float())
+        # A transition counts from its own time on, until the window has passed it.
+        for delay, sign in [(0, 1)] if window is None else [(0, 1), (window, -1)]:
+            first = torch.searchsorted(at.contiguous(), times + delay)
+            into.flatten(1).scatter_add_(1, first * (k + 1) * k + cells, sign * real)
     for index in range(1, chosen):  # several times as fast as cumsum along a middle axis
         counts[:, index] += counts[:, index - 1]
     return counts[:, :-1]
@@ -111,10 +112,13 @@ class Prompts:
 
     def within(self, window: int) -> "Prompts":
         """The same prompts, with the counts of the last `window` tokens only."""
-        states = states_of(require_prior(self.batch.task), self.batch.tokens)
-        return replace(
-            self, counts=transition_counts(states, self.positions, self.counts.shape[-1], window)
-        )
+        return replace(self, counts=self.recent_counts(window, slice(None), self.positions))
+
+    def recent_counts(
+        self, window: int, prompts: Tensor | slice, positions: Int[Tensor, "prompt chosen"]
+    ) -> Float[Tensor, "prompt chosen source next"]:
+        states = states_of(require_prior(self.batch.task), self.batch.tokens[prompts])
+        return transition_counts(states, positions, self.counts.shape[-1], window)
 
     def counting_predictions(self) -> Float[Tensor, "batch chosen next"]:
         """Bayes under a flat prior, which knows no component: BICL, or the generalist."""
@@ -171,14 +175,21 @@ def _of_chains(task: Chains, n: int, seed: int) -> tuple[Tensor, Tensor, Matrice
     while len(matrices) < total:
         own_seed = derive_seed(seed, "prior_pool", len(matrices))
         chains, names = _next_pool(task, matrices, own_seed)
-        batch = chains.sample(math.ceil(n * size / total), seed=own_seed)
-        assert batch.component is not None
-        source = batch.component + len(matrices)
-        tokens.append(task.encode(names[task.decode(batch.tokens[source < total])]))
-        sources.append(source[source < total])
+        for batch in _samples(chains, math.ceil(n * size / total), own_seed):
+            assert batch.component is not None
+            source = batch.component + len(matrices)
+            tokens.append(task.encode(names[task.decode(batch.tokens[source < total])]))
+            sources.append(source[source < total])
         matrices = torch.cat([matrices, _renamed(chains.matrices, names)])
-        del batch  # its true distributions are large, and the next sample has its own
     return torch.cat(tokens), torch.cat(sources), matrices[size:total]
+
+
+def _samples(task: Chains, n: int, seed: int) -> Iterator[Batch]:
+    """`n` sequences in pieces, since their true distributions are large and aren't needed."""
+    size = max(1, _SAMPLED_TOKENS // task.length)
+    for start in range(0, n, size):
+        own_seed = derive_seed(seed, "piece", start) if start else seed
+        yield task.sample(min(size, n - start), seed=own_seed)
 
 
 def _renamed(matrices: Matrices, names: Int[Tensor, "state"]) -> Matrices:

@@ -23,14 +23,15 @@ from tests.planted_algorithms import (
 QUICK = {"n_sequences": 400, "fit_steps": 200}
 
 
-def test_counts_match_a_loop():
+@pytest.mark.parametrize("window", [None, 1, 3, 30])
+def test_counts_match_a_loop(window):
     states = torch.randint(3, (4, 12), generator=torch.Generator().manual_seed(0))
     states[:, 0] = -1
     positions = torch.tensor([[0, 1, 5, 5, 10]] * 4)
-    counts = transition_counts(states, positions, 3)
+    counts = transition_counts(states, positions, 3, window)
     for (row, place), last in np.ndenumerate(positions.numpy()):
         expected = torch.zeros(4, 3)
-        for t in range(1, last + 1):
+        for t in range(1, last + 1)[-window if window else 0 :]:
             expected[states[row, t - 1], states[row, t]] += 1
         assert torch.equal(counts[row, place], expected)
 
