@@ -202,7 +202,11 @@ class Decomposer:
     def of_predictions(self, fitted: Tensor, held_out: Tensor, ood: Tensor) -> xr.Dataset:
         """The result, from a model's predictions on each of the three `parts`."""
         notes = self.ood.undefined(ood) if self.ood.counted.any() else [_NO_OOD]
-        by_space = {fit.space: self._in_space(fit, fitted, held_out, notes) for fit in self.fits}
+        by_space = {}
+        for fit in self.fits:
+            blend = Blend(fit, fitted, self.scale)
+            expected = self.kl(self.ood, blend.on(self.ood)).variables("predicted_ood_kl")
+            by_space[fit.space] = self._report(fit, blend, fitted, held_out, notes).assign(expected)
         if len(by_space) == 1:
             result = by_space[self.fits[0].space].assign_coords(space=self.fits[0].space)
         else:
@@ -216,6 +220,11 @@ class Decomposer:
         }
         return result.assign(measured | self._of_mechanisms)
 
+    def in_distribution(self, fitted: Tensor, held_out: Tensor) -> xr.Dataset:
+        """The weights and their controls in the one space, which need no OOD sample."""
+        [fit] = self.fits
+        return self._report(fit, Blend(fit, fitted, self.scale), fitted, held_out, [])
+
     def kl(self, part: MechanismData, predicted: Tensor) -> Estimate:
         """The mean KL between the truth and these predictions; NaN where the truth is unknown."""
         if part.batch.truth is None or not part.counted.any():
@@ -223,8 +232,9 @@ class Decomposer:
         pair = (predicted, part.truth) if self.reverse else (part.truth, predicted)
         return part.mean_kl(*pair, self.seed)
 
-    def _in_space(self, fit: Fit, fitted: Tensor, held_out: Tensor, notes: list[str]) -> xr.Dataset:
-        blend = Blend(fit, fitted, self.scale)
+    def _report(
+        self, fit: Fit, blend: Blend, fitted: Tensor, held_out: Tensor, notes: list[str]
+    ) -> xr.Dataset:
         weight, r2, sharpness, warnings = blend.fitted(fitted, self.names, self.seed)
         fit_kl = self.held_out.mean_kl(held_out, blend.on(self.held_out), self.seed)
         explained = bool(r2.value >= MIN_R2 or fit_kl.value <= CLOSE_KL)
@@ -237,7 +247,6 @@ class Decomposer:
         if sharpness is not None:
             variables |= sharpness.variables("sharpness", ["mechanism"])
         variables |= r2.variables("r2") | fit_kl.variables("fit_kl")
-        variables |= self.kl(self.ood, blend.on(self.ood)).variables("predicted_ood_kl")
         variables |= {"leader": self._leader(fit, weight.value), "explained": explained}
         variables["sharpened"] = blend.free is not None
         settings = self.settings

@@ -30,7 +30,7 @@ from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.options import N_SEQUENCES, Seed
 from mixlens.interp.inputs.positions import Positions, describe
 from mixlens.interp.interventions.pairs import Split, named_variable, pairs_of_task
-from mixlens.interp.lift import Analysis, Source, lift, task_or_default
+from mixlens.interp.lift import Analysis, Source, has_checkpoints, lift, task_or_default
 from mixlens.interp.results import make_result
 from mixlens.tasks.capabilities import Chains, order_of
 from mixlens.tasks.markov_mechanisms import mechanism_names
@@ -193,6 +193,7 @@ class Identifier:
 
     task: Task
     _: KW_ONLY
+    reused: bool = True
     statistics: Statistics = None
     mechanisms: Mechanisms = None
     positions: Positions = None
@@ -207,6 +208,7 @@ class Identifier:
         reader = partial(
             StatisticsReader,
             task,
+            reused=self.reused,
             statistics=self.statistics,
             positions=positions,
             n_sequences=n or N_FOR_STATISTICS,
@@ -251,13 +253,13 @@ class Identifier:
         if (decomposer := self._decomposer) is None:
             return None, None
         caller = Caller(predictor, onto=decomposer.device)
-        predictions = [part.predictions(caller) for part in decomposer.parts]
-        fit = decomposer.of_predictions(*predictions)
+        seen = [part.predictions(caller) for part in (decomposer.fitted, decomposer.held_out)]
+        fit = decomposer.in_distribution(*seen)
         if fit["sharpened"]:
             return fit, fit
         if fit["weight_free"].max() <= MOSTLY:
             return fit, None
-        return fit, decomposer.with_free_sharpness().of_predictions(*predictions)
+        return fit, decomposer.with_free_sharpness().in_distribution(*seen)
 
     @cached_property
     def _pairs(self) -> Split:
@@ -375,6 +377,7 @@ def identify(
     def prepare(own: Task | None) -> Analysis:
         return Identifier(
             task_or_default(task, own),
+            reused=has_checkpoints(model),
             statistics=statistics,
             mechanisms=mechanisms,
             positions=positions,

@@ -33,7 +33,7 @@ from mixlens.interp.inputs.positions import Positions, describe, select
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.interventions.values import Ablated
-from mixlens.interp.lift import Analysis, Source, lift, task_or_default
+from mixlens.interp.lift import Analysis, Source, has_checkpoints, lift, task_or_default
 from mixlens.interp.results import make_result
 from mixlens.interp.scoring import log_probs, with_target_if_any
 from mixlens.tasks.capabilities import Exchangeable
@@ -60,10 +60,14 @@ def _expected(caller: Caller, batch: Batch, chosen: Tensor) -> Float[Tensor, "ba
 
 @dataclass(eq=False)
 class StatisticsReader:
-    """The work of `statistics_used` that is the same for every model. Call it with a model."""
+    """The work of `statistics_used` that is the same for every model. Call it with a model.
+
+    One that isn't `reused` for further models needs half the memory.
+    """
 
     task: Task
     _: KW_ONLY
+    reused: bool = True
     statistics: Statistics = None
     data: Data | None = None
     positions: Positions = None
@@ -88,7 +92,10 @@ class StatisticsReader:
         # A task's own sample repeats a prompt just as often as new samples would.
         if not isinstance(source, Task):
             chosen = _each_prompt_once(batch, chosen)
-        self.fitter = StatisticsFitter(task, batch, chosen, self.statistics, seed=self.seed)
+        reused = self.reused or self.knockouts is not None
+        self.fitter = StatisticsFitter(
+            task, batch, chosen, self.statistics, reused=reused, seed=self.seed
+        )
         self._sufficient = source.sufficient_statistic if isinstance(source, Exchangeable) else ""
         # A knockout's noise depends on the row of the batch, so a repeated prompt gets another row.
         contexts = self.fitter.contexts
@@ -280,6 +287,7 @@ def statistics_used(
     def prepare(own: Task | None) -> Analysis:
         return StatisticsReader(
             task_or_default(task, own),
+            reused=has_checkpoints(model),
             statistics=statistics,
             data=data,
             positions=positions,

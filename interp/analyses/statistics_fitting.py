@@ -99,6 +99,8 @@ class _Fits:
 class StatisticsFitter:
     """Prepared once for a task and a batch. `read` then says what any predictor reads.
 
+    If it is `reused`, it keeps its regressions for the next predictor. They are most of its memory.
+
     Attributes:
         chosen: the positions at which predictions are needed: those given, or a sample of them.
         null: what a predictor that knows nothing expects of each output.
@@ -111,11 +113,12 @@ class StatisticsFitter:
         chosen: Bool[Tensor, "batch pos"],
         statistics: Statistics = None,
         *,
+        reused: bool = True,
         seed: int = 0,
     ) -> None:
         require_tokens(batch.tokens[batch.mask], task.d_vocab)
         rng, self.seed = stream(seed, "statistics"), seed
-        self.output = batch.output
+        self.output, self._reused = batch.output, reused
         self.null = 0.0 if self.output.real else 1 / len(task.scored_tokens)
         sequences = torch.from_numpy(rng.permutation(chosen.any(dim=1).nonzero()[:, 0].numpy()))
         if (n := len(sequences)) < MIN_SEQUENCES:
@@ -271,7 +274,8 @@ class StatisticsFitter:
         if regression is None:
             features = self._features(name, parameter)
             regression = Regression(features, self.split, self._generator(name), self.output.real)
-        self._regressions[name, parameter] = regression
+        if self._reused:
+            self._regressions[name, parameter] = regression
         searched = [key for key in self._regressions if key[1] is not None]
         while sum(self._regressions[key].size for key in searched) > _KEPT_NUMBERS:
             del self._regressions[searched.pop(0)]

@@ -5,6 +5,7 @@ choosing a window or a lag. `fit_network` and `fit_atoms` are slower, for where 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -25,6 +26,8 @@ _SHARED_UNITS = 16
 _UNITS = 96
 _HIDDEN, _LEARNING_RATE = 64, 6e-3
 _ATOMS = 128
+# Large arrays are worked on in pieces of this many points, which stay in the cache.
+_ROWS = 512
 _PENALTIES = torch.tensor([1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, torch.inf])
 
 
@@ -45,25 +48,54 @@ class Split:
         return [(g, int((g < ends[0]).sum()), int((g < ends[1]).sum())) for g in groups]
 
 
-def standardised(values: Float[Tensor, "point feature"]) -> Float[Tensor, "point varying"]:
-    centred = values - values.mean(dim=0)
-    spread = centred.square().mean(dim=0).sqrt()
-    varying: Bool[Tensor, "feature"] = spread > 1e-5 * values.abs().amax(dim=0)
-    return (centred / spread)[:, varying] if not varying.all() else centred.div_(spread)
+def standardised(*parts: Float[Tensor, "point feature"]) -> Float[Tensor, "point varying"]:
+    """The parts' columns side by side, with mean 0 and variance 1. Constant ones are left out."""
+    values = torch.cat(parts, dim=1)
+    largest = values.amax(dim=0).maximum(-values.amin(dim=0))
+    values -= values.mean(dim=0)
+    squares = torch.stack([some.square().sum(dim=0) for some in values.split(_ROWS)]).sum(dim=0)
+    spread = (squares / len(values)).sqrt()
+    varying: Bool[Tensor, "feature"] = spread > 1e-5 * largest
+    values /= spread
+    return values if varying.all() else values[:, varying]
 
 
 def inputs_of(features: Features, generator: torch.Generator) -> Float[Tensor, "point feature"]:
     """Values and guesses side by side, standardised, and projected at random if they are many."""
-    inputs = standardised(torch.cat([features.values, *features.guesses], dim=1))
+    inputs = standardised(features.values, *features.guesses)
     if (width := inputs.shape[1]) > MAX_FEATURES + _PROJECTED // 2:
         return inputs @ torch.randn(width, _PROJECTED, generator=generator) / math.sqrt(width)
     return inputs
 
 
-def _random_units(inputs: Tensor, units: int, generator: torch.Generator) -> Tensor:
-    weights = torch.randn(inputs.shape[-1], units, generator=generator)
-    weights *= 1.5 / max(1, inputs.shape[-1]) ** 0.5
-    return F.gelu(F.linear(inputs, weights.T, torch.randn(units, generator=generator)))
+def _random_units(width: int, units: int, generator: torch.Generator) -> Callable[[Tensor], Tensor]:
+    """A hidden layer with random weights, for inputs of this width."""
+    weights = torch.randn(width, units, generator=generator) * (1.5 / max(1, width) ** 0.5)
+    biases = torch.randn(units, generator=generator)
+    return lambda inputs: F.gelu(F.linear(inputs, weights.T, biases))
+
+
+def _shared_design(
+    features: Features, generator: torch.Generator, real: bool
+) -> Float[Tensor, "point scored feature"]:
+    """The guesses for each symbol, and random nonlinear functions of them and of the position."""
+    (points, k), n = features.guesses[0].shape, len(features.guesses)
+    if real:
+        sizes = torch.stack([guess.square().mean() for guess in features.guesses])
+        centre, scale = 0.0, 1 / sizes.sqrt().clamp(min=1e-30)
+    else:
+        centre, scale = 1 / k, torch.tensor(k**0.5)
+    place = standardised(features.values[:, :2])[:, None].expand(-1, k, -1) / 3
+    units = _random_units(n + place.shape[-1], _SHARED_UNITS, generator)
+    design = place.new_empty(points, k, n + _SHARED_UNITS)
+    for start in range(0, points, _ROWS):
+        rows = slice(start, start + _ROWS)
+        scaled = (torch.stack([guess[rows] for guess in features.guesses], -1) - centre) * scale
+        own = torch.cat([scaled, units(torch.cat([scaled, place[rows]], dim=-1))], dim=-1)
+        design[rows] = (
+            own if real else own - own.mean(dim=1, keepdim=True)
+        )  # probabilities sum to 1
+    return design
 
 
 class _Ridge:
@@ -98,22 +130,15 @@ class Regression:
         self, features: Features, split: Split, generator: torch.Generator, real: bool = False
     ) -> None:
         self._split = split
-        guesses = torch.stack(list(features.guesses), dim=-1)
-        k = guesses.shape[1]
-        if real:
-            scaled = guesses / guesses.square().mean(dim=(0, 1)).sqrt().clamp(min=1e-30)
-        else:
-            scaled = (guesses - 1 / k) * k**0.5
-        place = standardised(features.values[:, :2])[:, None].expand(-1, k, -1)
-        units = _random_units(torch.cat([scaled, place / 3], dim=-1), _SHARED_UNITS, generator)
-        shared = torch.cat([scaled, units], dim=-1)
-        if not real:  # probabilities sum to 1
-            shared -= shared.mean(dim=1, keepdim=True)
-        self._shared = _Ridge(shared.flatten(0, 1), split.fitted.stop * k)
+        shared = _shared_design(features, generator, real)
+        self._shared = _Ridge(shared.flatten(0, 1), split.fitted.stop * shared.shape[1])
         inputs = inputs_of(features, generator)
-        units = _random_units(inputs, min(_UNITS, 8 * inputs.shape[1]), generator)
-        design = torch.cat([torch.full((len(inputs), 1), 3.0), inputs, units], dim=1)
-        self._blocks = [_Ridge(design[points], n) for points, n, _ in split.by_last_symbol]
+        units = _random_units(inputs.shape[1], min(_UNITS, 8 * inputs.shape[1]), generator)
+        self._blocks = []
+        for points, n, _ in split.by_last_symbol:
+            own = inputs.index_select(0, points)
+            design = torch.cat([torch.full((len(own), 1), 3.0), own, units(own)], dim=1)
+            self._blocks.append(_Ridge(design, n))
 
     @property
     def size(self) -> int:
@@ -222,5 +247,4 @@ def fit_atoms(
     descent = Descent(evidence, atoms, counts[fitted], rows[fitted], probabilities[fitted], states)
     descent.log_temperature.fill_(1.0)  # A soft posterior at first lets every atom learn.
     descent.run(steps, steps)
-    chunks = counts.split(4096), rows.split(4096)
-    return torch.cat([*map(descent.prior().predict, *chunks)])[:, :k] - 1 / k
+    return descent.prior().predict(counts, rows)[:, :k] - 1 / k
