@@ -61,6 +61,12 @@ def ood_batch(task: Task, data: Batch | Tokens | None, n: int, seed: int) -> Bat
     return replace(batch, scored_tokens=tuple(task.scored_tokens))
 
 
+def _affordable(task: Any, chosen: Bool[Tensor, "batch pos"], seed: int) -> Tensor:
+    """As many of the chosen positions as every component's predictions can be held for."""
+    most = _MOST_ENTRIES // (len(task.prior) * len(task.scored_tokens))
+    return thinned(chosen, most, stream(seed, "reweighting"))
+
+
 def _components(
     task: Any, tokens: Tensor, chosen: Bool[Tensor, "batch pos"]
 ) -> Float[Tensor, "selected component scored"]:
@@ -192,8 +198,7 @@ class _Reweightings:
 
     def __init__(self, prompts: _Prompts) -> None:
         task, batch = prompts.task, prompts.batch
-        most = _MOST_ENTRIES // (len(task.prior) * len(task.scored_tokens))
-        chosen = thinned(prompts.chosen, most, stream(prompts.seed, "reweighting"))
+        chosen = _affordable(task, prompts.chosen, prompts.seed)
         self.kept: Bool[Tensor, "selected"] = chosen[prompts.chosen]
         self._components = at_points(
             lambda tokens, some: _floored(_components(task, tokens, some).float()),
@@ -334,7 +339,9 @@ def information_sharing(
 ) -> xr.Dataset:
     """`sharing_bound` for a task's own Bayes predictor, averaged over OOD positions.
 
-    A Dyck mixture needs noise for this: give `task.with_noise("informative")`.
+    A Dyck mixture needs noise for this: give `task.with_noise("informative")`. Past 2²⁵ predictions
+    (positions × components × tokens) it takes a random sample of the positions, and the intervals
+    include the error of that sample.
 
     Args:
         task: a mixture that can say what each of its components predicts.
@@ -355,7 +362,7 @@ def information_sharing(
     """
     used = mixed_task("information_sharing", task)
     batch = ood_batch(used, data, n_sequences, seed)
-    chosen, truth = select(positions, batch.mask), truth_of(batch)
+    chosen, truth = _affordable(used, select(positions, batch.mask), seed), truth_of(batch)
     width = len(used.prior) * used.d_vocab_out
 
     def of_rows(rows: Tensor) -> Float[Tensor, "selected 4"]:
