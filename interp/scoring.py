@@ -211,18 +211,20 @@ def scoring(
     truth = truth_of(batch) if metric == "kl_truth" else None
 
     def kl(chunk: Chunk, intact: Tensor) -> Scorer:
-        return kl_from(batch, intact) if truth is None else partial(_kl, batch, chunk.take(truth))
+        return kl_from(batch, intact) if truth is None else kl_against(batch, chunk.take(truth))
 
     return Scoring(metric, for_kl(batch, chosen), kl, 1)
 
 
 def kl_from(batch: Batch, intact: Float[Tensor, "selected vocab"]) -> Scorer:
     """KL(intact ‖ any logits of the same positions)."""
-    return partial(_kl, batch, normalised(intact, batch))
+    return kl_against(batch, normalised(intact, batch))
 
 
-def _kl(batch: Batch, p: Predictions, logits: Tensor) -> Float[Tensor, "selected"]:
-    return batch.output.divergence(p, normalised(logits, batch))
+def kl_against(batch: Batch, p: Predictions) -> Scorer:
+    """KL(p ‖ any logits of the same positions)."""
+    divergence = batch.output.divergence_from(p)
+    return lambda logits: divergence(normalised(logits, batch))
 
 
 def _correct(batch: Batch, logits: Tensor, chunk: Chunk) -> Float[Tensor, "selected"]:

@@ -2,8 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import ClassVar
 
@@ -15,6 +16,9 @@ from mixlens.errors import MixlensError, require_choice
 
 IGNORE = -100
 """The target of a position that no loss counts, where targets are tokens."""
+
+# Posteriors are floored near 1e-26, and that floor must not make a divergence infinite.
+_NEGLIGIBLE = 1e-20
 
 Predictions = Float[Tensor, "*shape scored"]
 """A predictor's outputs after `Output.normalised`: log-probabilities, or means."""
@@ -63,6 +67,10 @@ class Output(ABC):
     @abstractmethod
     def divergence(self, p: Predictions, q: Predictions) -> Float[Tensor, "*shape"]:
         """KL(p ‖ q), in nats."""
+
+    def divergence_from(self, p: Predictions) -> Callable[[Predictions], Float[Tensor, "*shape"]]:
+        """`divergence` for many q that hold no NaN. Work that needs only p is done once."""
+        return partial(self.divergence, p)
 
     @abstractmethod
     def expected(self, predicted: Predictions) -> Float[Tensor, "*shape scored"]:
@@ -146,8 +154,12 @@ class Categorical(Output):
 
     def divergence(self, p: Predictions, q: Predictions) -> Tensor:
         weights = p.exp()
-        # Posteriors are floored near 1e-26, and that floor must not make a divergence infinite.
-        return torch.where(weights > 1e-20, weights * (p - q), 0).sum(dim=-1)
+        return torch.where(weights > _NEGLIGIBLE, weights * (p - q), 0).sum(dim=-1)
+
+    def divergence_from(self, p: Predictions) -> Callable[[Predictions], Tensor]:
+        weights = torch.threshold(p.exp(), _NEGLIGIBLE, 0)
+        # A weight of 0 times an infinite difference is NaN, and counts as 0.
+        return lambda q: (p - q).mul_(weights).nansum(dim=-1)
 
     def expected(self, predicted: Predictions) -> Tensor:
         return predicted.exp()

@@ -16,7 +16,7 @@ from mixlens.interp.inputs.positions import Positions, describe, select
 from mixlens.interp.interventions.cutting import Removal
 from mixlens.interp.interventions.experiment import Experiment
 from mixlens.interp.interventions.replacements import FROM_MEANS
-from mixlens.interp.scoring import for_kl, normalised, truth_of
+from mixlens.interp.scoring import for_kl, kl_against, truth_of
 from mixlens.seeds import derive_seed
 from mixlens.tasks.capabilities import Grammatical, components_of
 from mixlens.tasks.dyck.strings import Grammar
@@ -183,12 +183,11 @@ class ComponentScores:
 
     def _scorer(self, chunk: Chunk) -> Callable[[torch.Tensor], Float[torch.Tensor, "row"]]:
         """From a chunk's logits to exp(−KL) for each of its sequences."""
-        truth, rows = chunk.take(self._truth), chunk.select.nonzero()[:, 0]
+        kl, rows = kl_against(self._batch, chunk.take(self._truth)), chunk.select.nonzero()[:, 0]
         sizes = chunk.select.sum(dim=1).double()
 
         def score(logits: torch.Tensor) -> torch.Tensor:
-            kl = self._batch.output.divergence(truth, normalised(logits, self._batch))
-            sums = torch.zeros_like(sizes).index_add_(0, rows, kl.double())
+            sums = torch.zeros_like(sizes).index_add_(0, rows, kl(logits).double())
             return (-sums / sizes).exp().clamp(max=1)
 
         return score

@@ -9,6 +9,8 @@ import mixlens as ml
 from mixlens.interp.analyses import attention, behaviour, component_scores, prior_fit, probes
 from mixlens.interp.analyses.points import thinned
 from mixlens.interp.analyses.reweighting import GAP, nearest_reweighting
+from mixlens.tasks.output import Categorical
+from mixlens.tasks.sampling import FEW_ROWS, mixed_rows
 
 TASK = ml.MarkovMixture(3, 4, length=24)
 
@@ -113,5 +115,36 @@ def test_the_prior_s_gradient_is_the_same_with_positions_grouped_by_row(monkeypa
     descent = prior_fit.Descent("transitions", atoms, counts, rows, targets)
     arguments = slice(10, 30), descent.prior().states.log()
     expected = descent.gradient(*arguments)
-    monkeypatch.setattr(prior_fit, "_FEW_ROWS", 0)
+    monkeypatch.setattr(prior_fit, "FEW_ROWS", 0)
     torch.testing.assert_close(descent.gradient(*arguments), expected)
+
+
+@pytest.mark.parametrize("n_rows", [1, FEW_ROWS, FEW_ROWS + 1, 40])
+def test_each_place_mixes_the_row_that_it_names(n_rows):
+    generator = torch.Generator().manual_seed(n_rows)
+    weights = torch.rand(3, 5, 7, generator=generator)
+    tables = torch.rand(n_rows, 4, 7, generator=generator)
+    rows = torch.randint(n_rows, (5, 3), generator=generator).T
+    expected = torch.einsum("abc,abnc->abn", weights, tables[rows])
+    torch.testing.assert_close(mixed_rows(weights, tables, rows), expected)
+
+
+def test_a_prepared_divergence_has_the_value_and_the_gradient_of_kl():
+    p = torch.tensor([[0.5, 0.5, 0.0], [0.2, 0.3, 0.5], [1.0, 0.0, 0.0], [0.5, 0.0, 0.5]])
+    q = torch.tensor([[0.1, 0.6, 0.3], [0.2, 0.3, 0.5], [0.5, 0.5, 0.0], [0.5, 0.5, 0.0]])
+    log_q = q.log().requires_grad_()
+    kl = Categorical().divergence_from(p.log())(log_q)
+    expected = scipy.special.rel_entr(p.numpy(), q.numpy()).sum(axis=1)
+    np.testing.assert_allclose(kl.detach(), expected, atol=1e-6)
+    kl[:3].sum().backward()
+    torch.testing.assert_close(log_q.grad[:3], -p[:3])
+
+
+def test_a_sample_of_positions_estimates_the_same_sharing(monkeypatch):
+    whole = ml.information_sharing(TASK, n_sequences=200)
+    monkeypatch.setattr(behaviour, "_MOST_ENTRIES", 3 * 4 * 1000)
+    some = ml.information_sharing(TASK, n_sequences=200)
+    names = [name for name in whole if f"{name}_low" in whole]
+    assert any(some[name] != whole[name] for name in names)
+    for name in names:
+        assert some[f"{name}_low"] - 1e-6 <= whole[name] <= some[f"{name}_high"] + 1e-6
