@@ -73,7 +73,7 @@ def main(names: Sequence[str], models: Sequence[str]) -> bool:
     cells: dict[tuple[str, str], str] = {}
     for model in models:
         subject, stock = subjects(FOLDER)[model], None
-        if model == "paper" and isinstance(subject, Small):
+        if model.startswith("paper") and isinstance(subject, Small):
             subject.job("loss")  # trains the model
             stock = _seconds(subject.stock_pass)
         for name in names:

@@ -1,4 +1,4 @@
-"""What the benchmark runs: each analysis of the catalogue on three models, and the passes it needs.
+"""What the benchmark runs: each analysis of the catalogue on four models, and the passes it needs.
 
 An analysis that is added to the catalogue is timed without a change here. It is then held against
 one forward pass over its own sample.
@@ -87,9 +87,10 @@ def _job(name: str, model: Any, options: dict[str, Any], passes: float, one_pass
 
 @dataclass
 class Small:
-    """Models of one shape, trained for a short while on 64 Markov chains, on coins or on Dyck."""
+    """Models of one shape, trained for a short while on Markov chains, on coins or on Dyck."""
 
     folder: Path
+    n_chains: int
     n_states: int
     length: int
     shape: dict[str, int]
@@ -99,8 +100,9 @@ class Small:
     def _trained(self, kind: str) -> tuple[ml.Series, Any, Callable[[], None]]:
         """A run's last checkpoint as a series and as a model, and a forward pass of that."""
         if kind not in self._subjects:
+            chains = ml.MarkovMixture(self.n_chains, self.n_states, length=self.length)
             task, recipe = {
-                "markov": (ml.MarkovMixture(64, self.n_states, length=self.length), self.recipe),
+                "markov": (chains, self.recipe),
                 "coins": (ml.CoinMixture(), _BRIEFLY),
                 "dyck": (ml.DyckMixture(["()[]", "(){}", "[]{}"]), _BRIEFLY),
             }[kind]
@@ -183,11 +185,12 @@ class Pretrained:
 
 
 def subjects(folder: Path) -> dict[str, Small | Pretrained]:
-    """The three models. The small ones are trained into `folder`, once, when first needed."""
+    """The models. The small ones are trained into `folder`, once, when first needed."""
     demo = {"steps": 1000, "optimizer": "muon"}
     paper = {"steps": 300, "optimizer": "muon", "batch_size": 8}
     return {
-        "demo": Small(folder / "demo", 4, 96, {}, demo),
-        "paper": Small(folder / "paper", 10, 512, {"d_model": 64}, paper),
+        "demo": Small(folder / "demo", 64, 4, 96, {}, demo),
+        "paper": Small(folder / "paper", 64, 10, 512, {"d_model": 64}, paper),
+        "paper-2048": Small(folder / "paper-2048", 2048, 10, 512, {"d_model": 64}, paper),
         "distilgpt2": Pretrained("distilbert/distilgpt2"),
     }
