@@ -131,7 +131,7 @@ class Small:
 
     @torch.no_grad()
     def stock_pass(self) -> None:
-        """TransformerLens's own, on four prompts at a time, which is its fastest."""
+        """TransformerLens's own, on four prompts at a time."""
         run, model, _ = self._trained("markov")
         for tokens in run.task.sample(PROMPTS).tokens.split(4):
             model(tokens)
