@@ -104,6 +104,8 @@ class ComponentScores:
         )
         require_integer("n_sequences", n_sequences, 2)
         self.score = score or ("grammar" if isinstance(task, Grammatical) else "kl")
+        if self.score == "kl" and not fitting and isinstance(task, BaseMixture):
+            _require_room(task, n_sequences * len(_chosen(task, task.sample(1), components)[0]))
         self.reference = task.sample(max(300, n_sequences), seed=derive_seed(seed, "reference"))
         # No mean exists past the end of the reference's longest string.
         longest = int(self.reference.mask.sum(dim=1).max())
@@ -218,12 +220,16 @@ def _with_a_position(chosen: torch.Tensor, positions: Positions) -> torch.Tensor
     return chosen
 
 
+def _require_room(task: Task, n_sequences: int) -> None:
+    require_sample_size(n_sequences, task.length, 8 * len(task.scored_tokens))
+
+
 def _of_each(task: Task, indices: list[int], names: list[str], n: int, seed: int) -> Batch:
     """`n` sequences of each component in turn, picked out of samples of the mixture.
 
     Where a component is too rare for that, a task that can draws its sequences directly.
     """
-    require_sample_size(n * len(indices), task.length, 8 * len(task.scored_tokens))
+    _require_room(task, n * len(indices))
     size = max(4 * n, _POOL_TOKENS // task.length)
     if isinstance(task, BaseMixture) and task.prior[indices].min() * size * _FEW_POOLS < n:
         own_seed = derive_seed(seed, "components")

@@ -11,7 +11,12 @@ from torch import Tensor
 from mixlens.interp import bootstrap
 from mixlens.interp.analyses.blend import Scale
 from mixlens.interp.analyses.decomposition import EPSILON, SPACE, Decomposer, Epsilon, Space
-from mixlens.interp.analyses.mechanisms import MechanismData, Mechanisms, named_mechanisms
+from mixlens.interp.analyses.mechanisms import (
+    MechanismData,
+    Mechanisms,
+    named_mechanisms,
+    sample_for,
+)
 from mixlens.interp.bootstrap import Array
 from mixlens.interp.calling import Caller
 from mixlens.interp.computing import chosen_device
@@ -66,8 +71,8 @@ def kl_by_context(
         names = [*predictors, output_of(used).null_name]
         settings = {"task": describe_task(used), "mechanisms": names}
         curves, device = {}, chosen_device()
-        for name, sample in (("id", used.sample), ("ood", used.sample_ood)):
-            batch = sample(n_sequences, seed=seed)
+        inside = sample_for(predictors, used, n_sequences, seed)
+        for name, batch in (("id", inside), ("ood", used.sample_ood(n_sequences, seed=seed))):
             data = MechanismData.of_sample(
                 predictors, used, batch, positions, ood=name == "ood", device=device
             )

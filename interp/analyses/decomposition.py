@@ -28,6 +28,7 @@ from mixlens.interp.analyses.mechanisms import (
     named_mechanisms,
     own_prompts,
     require_same_tokens,
+    sample_for,
 )
 from mixlens.interp.bootstrap import Array, Estimate
 from mixlens.interp.calling import Caller
@@ -96,7 +97,7 @@ class Decomposer:
         source = task if self.data is None else self.data
         if isinstance(source, Task):
             require_same_tokens(source.scored_tokens, task)
-            fitted = self._outputs(source.sample(n, seed=seed), self.positions)
+            fitted = self._outputs(sample_for(self._mechanisms, source, n, seed), self.positions)
         else:
             fitted, self.held_out = self._outputs(own_prompts(source, task), self.positions).halves(
                 seed

@@ -22,6 +22,7 @@ from mixlens.interp.analyses.mechanisms import (
     named_mechanisms,
     own_prompts,
     require_same_tokens,
+    sample_for,
 )
 from mixlens.interp.bootstrap import LEVEL, Array, Estimate
 from mixlens.interp.calling import Caller, Chunk, EditedModel
@@ -289,7 +290,7 @@ def decompose_logits(
         predictors, source = named_mechanisms(used, mechanisms), used if data is None else data
         if isinstance(source, Task):
             require_same_tokens(source.scored_tokens, used)
-            batch = source.sample(n_sequences, seed=seed)
+            batch = sample_for(predictors, source, n_sequences, seed)
         else:
             batch = own_prompts(source, used)
         outputs = MechanismData.of_sample(predictors, used, batch, positions)

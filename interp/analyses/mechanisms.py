@@ -74,6 +74,17 @@ def require_same_tokens(scored: Sequence[int] | None, task: Task) -> None:
         )
 
 
+def require_room(mechanisms: Mapping[str, Predictor], n_positions: int, width: int) -> None:
+    """Refuse a sample on which the mechanisms' predictions, and a fit's copies of them, won't fit."""
+    require_size("the mechanisms' predictions", 4 * len(mechanisms) * n_positions * width)
+
+
+def sample_for(mechanisms: Mapping[str, Predictor], task: Task, n: int, seed: int) -> Batch:
+    """`task.sample`, refused before it is drawn if there is no room for the mechanisms on it."""
+    require_room(mechanisms, n * task.length, len(task.scored_tokens))
+    return task.sample(n, seed=seed)
+
+
 def own_prompts(data: Data, task: Task) -> Batch:
     """A user's batch or tokens, checked against the task whose mechanisms will read them."""
     batch = as_batch(data, task=task if output_of(task).real else None)
@@ -139,7 +150,7 @@ class MechanismData:
     ) -> "MechanismData":
         """The last mechanism of the result is the null, such as the uniform distribution."""
         width = len(batch.scored_tokens or ())
-        require_size("the mechanisms' predictions", 4 * len(mechanisms) * chosen.numel() * width)
+        require_room(mechanisms, chosen.numel(), width)
         used, warnings = chosen.any(dim=0), []
         shape = len(mechanisms) + 1, len(batch), int(used.sum()), width
         outputs = torch.empty(shape, dtype=torch.float32, device=device)

@@ -16,7 +16,13 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mixlens.interp import bootstrap
-from mixlens.interp.analyses.statistics_fitting import MAX_NOISE, MIN_R2, Reading, StatisticsFitter
+from mixlens.interp.analyses.statistics_fitting import (
+    MAX_NOISE,
+    MIN_R2,
+    POINTS_OF_A_SEQUENCE,
+    Reading,
+    StatisticsFitter,
+)
 from mixlens.interp.analyses.statistics_inputs import (
     Statistics,
     require_few_points,
@@ -37,6 +43,7 @@ from mixlens.interp.lift import Analysis, Source, has_checkpoints, lift, task_or
 from mixlens.interp.results import make_result
 from mixlens.interp.scoring import log_probs, with_target_if_any
 from mixlens.tasks.capabilities import Exchangeable
+from mixlens.tasks.output import output_of
 from mixlens.tasks.storage import describe_task
 from mixlens.tasks.task import Batch, Task, require_task
 
@@ -83,7 +90,9 @@ class StatisticsReader:
         source = task if self.data is None else self.data
         require_few_symbols(len(task.scored_tokens))
         if isinstance(source, Task):
-            require_few_points(self.n_sequences, source.length, len(task.scored_tokens))
+            whole = self.positions is None and not output_of(task).real
+            points = self.n_sequences * (min(source.length, POINTS_OF_A_SEQUENCE) if whole else 1)
+            require_few_points(points, source.length, len(task.scored_tokens))
         batch = as_batch(source, n_sequences=self.n_sequences, seed=self.seed, task=task)
         self.batch = batch = scored_by(task, batch)
         chosen = select(self.positions, batch.mask)

@@ -45,7 +45,7 @@ UNIFORM_KL = 1e-3
 MAX_NOISE = 0.9
 MIN_SEQUENCES = 8
 
-_POINTS, _POINTS_OF_A_SEQUENCE, _SCREENED_POINTS = 2**14, 16, 1536
+_POINTS, POINTS_OF_A_SEQUENCE, _SCREENED_POINTS = 2**14, 16, 1536
 # A window or a lag is fitted in full only if it gains this share of the variance in the screen.
 _SCREEN_GAIN = 0.005
 _COARSE_STEPS = 8
@@ -126,7 +126,7 @@ class StatisticsFitter:
                 f"only {n} different sequences have a selected position, which is too few to fit "
                 f"some and hold out others: give at least {MIN_SEQUENCES}, and better several hundred"
             )
-        self.chosen = thinned(chosen, max(_POINTS, _POINTS_OF_A_SEQUENCE * n), rng)
+        self.chosen = thinned(chosen, max(_POINTS, POINTS_OF_A_SEQUENCE * n), rng)
         self._sequence, positions = self.chosen[sequences].nonzero(as_tuple=True)
         self.contexts = contexts_of(task, batch, sequences[self._sequence], positions)
         self._statistics, self.names = named_statistics(task, self.contexts, statistics)

@@ -92,9 +92,8 @@ def _shared_design(
         rows = slice(start, start + _ROWS)
         scaled = (torch.stack([guess[rows] for guess in features.guesses], -1) - centre) * scale
         own = torch.cat([scaled, units(torch.cat([scaled, place[rows]], dim=-1))], dim=-1)
-        design[rows] = (
-            own if real else own - own.mean(dim=1, keepdim=True)
-        )  # probabilities sum to 1
+        # Probabilities sum to 1, so what all symbols share says nothing.
+        design[rows] = own if real else own - own.mean(dim=1, keepdim=True)
     return design
 
 

@@ -148,3 +148,19 @@ def test_a_sample_of_positions_estimates_the_same_sharing(monkeypatch):
     assert any(some[name] != whole[name] for name in names)
     for name in names:
         assert some[f"{name}_low"] - 1e-6 <= whole[name] <= some[f"{name}_high"] + 1e-6
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["decompose", "decompose_logits", "kl_by_context", "statistics_used", "specialization"],
+)
+def test_what_cannot_fit_is_refused_before_its_sample_is_drawn(name, random_model, monkeypatch):
+    task, sample = ml.MarkovMixture(64, 10, length=512), ml.MarkovMixture.sample
+
+    def only_small(self, n, **options):
+        assert n <= 300
+        return sample(self, n, **options)
+
+    monkeypatch.setattr(ml.MarkovMixture, "sample", only_small)
+    with pytest.raises(ml.MixlensError, match="past the limit"):
+        getattr(ml, name)(random_model(d_vocab=10), task, n_sequences=100_000)
