@@ -5,6 +5,7 @@ busy machine too.
 """
 
 import functools
+import multiprocessing
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.harness import observe
-from benchmarks.jobs import ENTRIES, Job, Small, subjects
+from benchmarks.jobs import ENTRIES, Job, subjects
 
 FOLDER = Path("out/bench")
 MODELS = list(subjects(FOLDER))
@@ -40,6 +41,23 @@ def _seconds(function: Callable[[], Any]) -> float:
 @functools.cache
 def _seconds_of_pass(one_pass: Callable[[], Any]) -> float:
     return min(_seconds(one_pass) for _ in range(3))
+
+
+def _time_stock_pass() -> float:
+    torch.set_num_threads(1)
+    paper = subjects(FOLDER)["paper"]
+    paper.job("loss")  # loads the model
+    return _seconds(paper.stock_pass)
+
+
+@functools.cache
+def _seconds_of_stock_pass() -> float:
+    """In a new process, since its time depends on what malloc has kept from earlier work."""
+    subjects(FOLDER)["paper"].job("loss")  # trains the model
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        seconds = pool.apply(_time_stock_pass)
+    print(f"1 TL is {seconds:.1f} s", file=sys.stderr)
+    return seconds
 
 
 def _measure(job: Job) -> Timing:
@@ -72,10 +90,8 @@ def main(names: Sequence[str], models: Sequence[str]) -> bool:
     torch.set_num_threads(1)
     cells: dict[tuple[str, str], str] = {}
     for model in models:
-        subject, stock = subjects(FOLDER)[model], None
-        if model.startswith("paper") and isinstance(subject, Small):
-            subject.job("loss")  # trains the model
-            stock = _seconds(subject.stock_pass)
+        subject = subjects(FOLDER)[model]
+        stock = _seconds_of_stock_pass() if model.startswith("paper") else None
         for name in names:
             if (job := subject.job(name)) is None:
                 continue
@@ -84,8 +100,6 @@ def main(names: Sequence[str], models: Sequence[str]) -> bool:
             except Exception as error:  # one failure mustn't cost the rest of a long run
                 cells[name, model], note = "failed", repr(error)
             print(f"{model}, {name}: {note}", file=sys.stderr, flush=True)
-        if stock is not None:
-            print(f"{model}: 1 TL is {stock:.1f} s", file=sys.stderr)
     print(f"\n| analysis | {' | '.join(models)} |\n|---|{'---|' * len(models)}")
     for name in names:
         row = " | ".join(cells.get((name, model), "") for model in models)
