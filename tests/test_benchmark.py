@@ -23,7 +23,7 @@ def test_the_benchmark_has_every_public_analysis():
 
 @pytest.mark.slow
 def test_a_job_runs_its_analysis_and_counts_its_passes(tmp_path):
-    small = JOBS["Small"](tmp_path, 3, 8, {"d_model": 8, "n_heads": 2}, {"steps": 1})
+    small = JOBS["Small"](tmp_path, 4, 3, 8, {"d_model": 8, "n_heads": 2}, {"steps": 1})
     job = small.job("faithfulness")
     assert job.call()["circuit"] == "0.0 mlp0 1.0 1.1 mlp1"
     assert small.job("knockout").passes == 4 + 2
