@@ -91,8 +91,8 @@ class StatisticsReader:
         require_few_symbols(len(task.scored_tokens))
         if isinstance(source, Task):
             whole = self.positions is None and not output_of(task).real
-            points = self.n_sequences * (min(source.length, POINTS_OF_A_SEQUENCE) if whole else 1)
-            require_few_points(points, source.length, len(task.scored_tokens))
+            size = self.n_sequences * (min(source.length, POINTS_OF_A_SEQUENCE) if whole else 1)
+            require_few_points(size, source.length, len(task.scored_tokens))
         batch = as_batch(source, n_sequences=self.n_sequences, seed=self.seed, task=task)
         self.batch = batch = scored_by(task, batch)
         chosen = select(self.positions, batch.mask)
