@@ -1,6 +1,7 @@
 """How well a predictor serves each component of a task, sequence by sequence."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -79,7 +80,6 @@ class ComponentScores:
     Attributes:
         names: of the components.
         left_out: how many components were cut.
-        reference: training sequences, for the means and donors of a knockout.
         longest: the most positions of a completion, under this `ablation`.
         units: for each prompt, the row of the scores that it goes into.
         floor: `[component]`, the score of a predictor that knows nothing.
@@ -104,13 +104,10 @@ class ComponentScores:
         )
         require_integer("n_sequences", n_sequences, 2)
         self.score = score or ("grammar" if isinstance(task, Grammatical) else "kl")
-        if self.score == "kl" and not fitting and isinstance(task, BaseMixture):
-            _require_room(task, n_sequences * len(_chosen(task, task.sample(1), components)[0]))
-        self.reference = task.sample(max(300, n_sequences), seed=derive_seed(seed, "reference"))
-        # No mean exists past the end of the reference's longest string.
-        longest = int(self.reference.mask.sum(dim=1).max())
-        self.longest = longest if ablation in FROM_MEANS else task.length
-        self._indices, self.names = _chosen(task, self.reference, components)
+        self._n_reference = max(300, n_sequences)
+        # A mixture names its components, so too large a job is refused before the reference is drawn.
+        sample = task.sample(1) if isinstance(task, BaseMixture) else self.reference
+        self._indices, self.names = _chosen(task, sample, components)
         self.left_out = 0
         if self.score == "kl" and fitting:
             room = _MANY_TOKENS // (task.length * len(self.names))
@@ -132,6 +129,9 @@ class ComponentScores:
         else:
             self._batch = task.prompts(n_sequences, ood=True, seed=seed)
             self.floor = np.zeros(len(self.names))
+        # No mean exists past the end of the reference's longest string.
+        longest = int(self.reference.mask.sum(dim=1).max())
+        self.longest = longest if ablation in FROM_MEANS else task.length
         self.units = torch.arange(len(self._batch)) % n_sequences
         self.settings = {
             "task": describe_task(task),
@@ -139,6 +139,14 @@ class ComponentScores:
             "components": self.names,
             "n_sequences": n_sequences,
         }
+
+    @cached_property
+    def reference(self) -> Batch:
+        """Training sequences, for the means and donors of a knockout."""
+        sample: Batch = self._task.sample(
+            self._n_reference, seed=derive_seed(self._seed, "reference")
+        )
+        return sample
 
     def _keep_likeliest(self, most: int) -> None:
         prior = np.asarray(components_of(self._task, self.reference)[1])[self._indices]
@@ -220,16 +228,12 @@ def _with_a_position(chosen: torch.Tensor, positions: Positions) -> torch.Tensor
     return chosen
 
 
-def _require_room(task: Task, n_sequences: int) -> None:
-    require_sample_size(n_sequences, task.length, 8 * len(task.scored_tokens))
-
-
 def _of_each(task: Task, indices: list[int], names: list[str], n: int, seed: int) -> Batch:
     """`n` sequences of each component in turn, picked out of samples of the mixture.
 
     Where a component is too rare for that, a task that can draws its sequences directly.
     """
-    _require_room(task, n * len(indices))
+    require_sample_size(n * len(indices), task.length, 8 * len(task.scored_tokens))
     size = max(4 * n, _POOL_TOKENS // task.length)
     if isinstance(task, BaseMixture) and task.prior[indices].min() * size * _FEW_POOLS < n:
         own_seed = derive_seed(seed, "components")
