@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mixlens.interp.analyses.prior_fit import BATCH, Descent, Evidence
+from mixlens.tasks.sampling import in_chunks
 from mixlens.tasks.statistics import Features
 
 Target = Float[Tensor, "point scored"]
@@ -26,7 +27,7 @@ _SHARED_UNITS = 16
 _UNITS = 96
 _HIDDEN, _LEARNING_RATE = 64, 6e-3
 _ATOMS = 128
-# Large arrays are worked on in pieces of this many points, which stay in the cache.
+# Squares are summed over this many points at a time, which stay in the cache.
 _ROWS = 512
 _PENALTIES = torch.tensor([1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, torch.inf])
 
@@ -79,7 +80,7 @@ def _shared_design(
     features: Features, generator: torch.Generator, real: bool
 ) -> Float[Tensor, "point scored feature"]:
     """The guesses for each symbol, and random nonlinear functions of them and of the position."""
-    (points, k), n = features.guesses[0].shape, len(features.guesses)
+    k, n = features.guesses[0].shape[1], len(features.guesses)
     if real:
         sizes = torch.stack([guess.square().mean() for guess in features.guesses])
         centre, scale = 0.0, 1 / sizes.sqrt().clamp(min=1e-30)
@@ -87,14 +88,14 @@ def _shared_design(
         centre, scale = 1 / k, torch.tensor(k**0.5)
     place = standardised(features.values[:, :2])[:, None].expand(-1, k, -1) / 3
     units = _random_units(n + place.shape[-1], _SHARED_UNITS, generator)
-    design = place.new_empty(points, k, n + _SHARED_UNITS)
-    for start in range(0, points, _ROWS):
-        rows = slice(start, start + _ROWS)
-        scaled = (torch.stack([guess[rows] for guess in features.guesses], -1) - centre) * scale
-        own = torch.cat([scaled, units(torch.cat([scaled, place[rows]], dim=-1))], dim=-1)
+
+    def design(place: Tensor, *guesses: Tensor) -> Tensor:
+        scaled = (torch.stack(guesses, dim=-1) - centre) * scale
+        own = torch.cat([scaled, units(torch.cat([scaled, place], dim=-1))], dim=-1)
         # Probabilities sum to 1, so what all symbols share says nothing.
-        design[rows] = own if real else own - own.mean(dim=1, keepdim=True)
-    return design
+        return own if real else own - own.mean(dim=1, keepdim=True)
+
+    return in_chunks(design, 8 * k * (n + _SHARED_UNITS), place, *features.guesses)
 
 
 class _Ridge:
