@@ -64,11 +64,6 @@ def lift(source: Source, prepare: Prepare) -> xr.Dataset:
     return outcome
 
 
-def has_checkpoints(source: Source) -> bool:
-    """Whether `lift` will call what it has prepared with more than one model."""
-    return isinstance(source, Series | Sweep)
-
-
 def _analyse_model(model: Predictor, prepare: Prepare) -> xr.Dataset:
     origin = origin_of(model)
     # A single model stays where it is, so the analysis is prepared for that device.

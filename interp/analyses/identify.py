@@ -30,8 +30,10 @@ from mixlens.interp.declaring import analysis
 from mixlens.interp.inputs.options import N_SEQUENCES, Seed
 from mixlens.interp.inputs.positions import Positions, describe
 from mixlens.interp.interventions.pairs import Split, named_variable, pairs_of_task
-from mixlens.interp.lift import Analysis, Source, has_checkpoints, lift, task_or_default
+from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result
+from mixlens.models.series import Series
+from mixlens.models.sweep import Sweep
 from mixlens.tasks.capabilities import Chains, order_of
 from mixlens.tasks.markov_mechanisms import mechanism_names
 from mixlens.tasks.output import output_of
@@ -377,7 +379,7 @@ def identify(
     def prepare(own: Task | None) -> Analysis:
         return Identifier(
             task_or_default(task, own),
-            reused=has_checkpoints(model),
+            reused=isinstance(model, Series | Sweep),
             statistics=statistics,
             mechanisms=mechanisms,
             positions=positions,

@@ -39,9 +39,11 @@ from mixlens.interp.inputs.positions import Positions, describe, select
 from mixlens.interp.interventions.knockout import KnockoutOptions
 from mixlens.interp.interventions.replacements import UnpairedAblation
 from mixlens.interp.interventions.values import Ablated
-from mixlens.interp.lift import Analysis, Source, has_checkpoints, lift, task_or_default
+from mixlens.interp.lift import Analysis, Source, lift, task_or_default
 from mixlens.interp.results import make_result
 from mixlens.interp.scoring import log_probs, with_target_if_any
+from mixlens.models.series import Series
+from mixlens.models.sweep import Sweep
 from mixlens.tasks.capabilities import Exchangeable
 from mixlens.tasks.output import output_of
 from mixlens.tasks.storage import describe_task
@@ -296,7 +298,7 @@ def statistics_used(
     def prepare(own: Task | None) -> Analysis:
         return StatisticsReader(
             task_or_default(task, own),
-            reused=has_checkpoints(model),
+            reused=isinstance(model, Series | Sweep),
             statistics=statistics,
             data=data,
             positions=positions,
