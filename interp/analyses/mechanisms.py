@@ -74,14 +74,14 @@ def require_same_tokens(scored: Sequence[int] | None, task: Task) -> None:
         )
 
 
-def require_room(mechanisms: Mapping[str, Predictor], n_positions: int, width: int) -> None:
+def _require_room(mechanisms: Mapping[str, Predictor], n_positions: int, width: int) -> None:
     """Refuse a sample on which the mechanisms' predictions, and a fit's copies of them, won't fit."""
     require_size("the mechanisms' predictions", 4 * len(mechanisms) * n_positions * width)
 
 
 def sample_for(mechanisms: Mapping[str, Predictor], task: Task, n: int, seed: int) -> Batch:
     """`task.sample`, refused before it is drawn if there is no room for the mechanisms on it."""
-    require_room(mechanisms, n * task.length, len(task.scored_tokens))
+    _require_room(mechanisms, n * task.length, len(task.scored_tokens))
     return task.sample(n, seed=seed)
 
 
@@ -150,7 +150,7 @@ class MechanismData:
     ) -> "MechanismData":
         """The last mechanism of the result is the null, such as the uniform distribution."""
         width = len(batch.scored_tokens or ())
-        require_room(mechanisms, chosen.numel(), width)
+        _require_room(mechanisms, chosen.numel(), width)
         used, warnings = chosen.any(dim=0), []
         shape = len(mechanisms) + 1, len(batch), int(used.sum()), width
         outputs = torch.empty(shape, dtype=torch.float32, device=device)

@@ -121,8 +121,8 @@ def starting_atoms(
     for _ in range(0 if by_source else _K_MEANS_STEPS):
         groups = nearest(centres)
         centres = means(pooled(groups, n_atoms) + 0.1 * centres.view(-1, *overall.shape))
-    own = squares + (centres[groups] * (visits * centres[groups] - 2 * sums.flatten(1))).sum(dim=1)
-    sizes = groups.bincount(None, n_atoms)
+    assigned, sizes = centres[groups], groups.bincount(None, n_atoms)
+    own = squares + (assigned * (visits * assigned - 2 * sums.flatten(1))).sum(dim=1)
     # An atom with few prompts matches them by construction, so each gets one average prompt more.
     mismatch = ((groups.bincount(own, n_atoms) + own.mean()) / (sizes + 1)).where(
         sizes > 0, torch.inf
